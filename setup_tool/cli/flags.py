@@ -1,0 +1,112 @@
+"""Every option, once. Each is also an IMPRINT_<NAME> variable."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from ..errors import SetupError, file_errors
+from ..options import PROFILES, SMOKE_TIMEOUT, Options, parse_without
+from .console import Console
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+FOLDER = {"type": click.Path(file_okay=False, path_type=Path), "metavar": "DIR"}
+SECONDS = {"type": click.FloatRange(0.05, 1e6), "metavar": "SECONDS", "show_default": True}
+
+
+def option(*names: str, help: str, **settings: Any) -> Decorator:
+    variable = next(name for name in names if name.startswith("--")).partition("/")[0][2:]
+    settings.setdefault("is_flag", None if {"type", "metavar"} & set(settings) else True)
+    return click.option(*names, help=help, envvar=f"IMPRINT_{variable.upper().replace('-', '_')}", **settings)
+
+
+PROFILE = option(
+    "--profile",
+    type=click.Choice(PROFILES, case_sensitive=False),
+    help="auto uses the GPU if it works; gpu tests it on every run.  [default: as saved, else auto]",
+)
+WITHOUT = option("--without", metavar="LIST", help="Leave out cudnn, cufft or both; `none` restores them.")
+ENVIRONMENT = [
+    option("--venv", **FOLDER, help="The environment.  [default: VIRTUAL_ENV, else ./.venv]"),
+    option("--python", type=click.Path(path_type=Path), help="An existing interpreter instead, such as conda's."),
+]
+LOCKS = option(
+    "--locks", **FOLDER, help="The folder of locks, or `shipped`.  [default: as remembered, else ./locks, else shipped]"
+)
+DATA_DIR = option("--data-dir", **FOLDER, help="Where gpu_state.json and profile.json are kept.")
+CACHE_DIR = option("--cache-dir", **FOLDER, help="Where downloads are kept.  [default: the user's cache folder]")
+SOURCES = [
+    option("--index-url", metavar="URL", help="The package index.  [default: pip's]"),
+    option("--wheelhouse", **FOLDER, help="A folder of wheels to look in first."),
+    option("--offline", help="Use no network."),
+]
+REQUIRE_GPU = option("--require-gpu", help="Exit 3 unless the GPU is proven.")
+DRY_RUN = option("--dry-run", help="Show what would change, and write nothing.")
+SMOKE_TIMEOUT_FLAG = option(
+    "--smoke-timeout", **SECONDS, default=SMOKE_TIMEOUT, help="How long the smoke test may take."
+)
+FLOW = [
+    PROFILE,
+    *ENVIRONMENT,
+    LOCKS,
+    DATA_DIR,
+    CACHE_DIR,
+    *SOURCES,
+    WITHOUT,
+    option("--no-autoload", help="Leave out the start-up hook that preloads CUDA."),
+    option("--autoload", help="Put the hook back."),
+    option("--retry-gpu", help="Ignore the recorded CUDA verdict."),
+    option("--replace", help="Replace another vendor's build of ONNX Runtime."),
+    SMOKE_TIMEOUT_FLAG,
+]
+ONE_RUN = [
+    REQUIRE_GPU,
+    option("--repair", help="Check every locked file by hash, and mend it."),
+    option("--no-smoke", help="Install without testing CUDA, as in an image build."),
+    DRY_RUN,
+]
+_OUTPUT = [
+    option("--json", "as_json", help="Print JSON on stdout."),
+    option("-q", "--quiet", help="Print only warnings and errors."),
+    option("-v", "--verbose", help="Print details too."),
+]
+
+
+def takes(*decorators: Decorator) -> Decorator:
+    """Adds these options. The command gets a console, the shared Options, and its own options by name."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def wrapper(as_json: bool, quiet: bool, verbose: bool, **values: Any) -> Any:
+            if click.get_current_context().invoked_subcommand:
+                return None
+            options = _options(values)
+            with Console(as_json, quiet, verbose) as console, file_errors():
+                return command(console, options, **values)
+
+        decorated: Callable[..., Any] = wrapper
+        for decorator in reversed([*decorators, *_OUTPUT]):
+            decorated = decorator(decorated)
+        return decorated
+
+    return decorate
+
+
+def _options(values: dict[str, Any]) -> Options:
+    """Takes the shared options out of `values`."""
+    source = click.get_current_context().get_parameter_source
+    for one, other in (("venv", "python"), ("autoload", "no_autoload")):
+        for flag, variable in ((one, other), (other, one)):
+            if source(flag) is ParameterSource.COMMANDLINE and source(variable) is ParameterSource.ENVIRONMENT:
+                values[variable] = None
+    on, off = values.pop("autoload", None), values.pop("no_autoload", None)
+    if on and off:
+        raise SetupError("usage", "--autoload and --no-autoload contradict each other.", "Give only one.")
+    shared = {name: values.pop(name) for name in Options.__struct_fields__ if name in values}
+    if shared.get("without") is not None:
+        shared["without"] = parse_without(shared["without"])
+    return Options(**shared, autoload=bool(on) if on or off else None, smoke=not values.pop("no_smoke", False))

@@ -1,0 +1,60 @@
+"""What the target's interpreter says about itself."""
+
+import os
+from typing import Any, TypeVar
+
+import msgspec
+
+from ..child import ask
+from ..errors import SetupError
+
+T = TypeVar("T")
+
+
+class Interpreter(msgspec.Struct, frozen=True):
+    executable: str
+    version: str
+    prefix: str
+    is_venv: bool
+    home: str
+    platform: str
+    glibc: str | None
+    scheme: dict[str, str]
+    headers: str
+    sites: list[str]
+    externally_managed: bool
+    markers: dict[str, str]
+
+    def __str__(self) -> str:
+        return f"Python {self.version} on {self.platform}" + (f" (glibc {self.glibc})" if self.glibc else "")
+
+    @property
+    def own_sites(self) -> list[str]:
+        """Where it installs packages. Often one folder under two names (lib and lib64)."""
+        pure, platform = self.scheme["purelib"], self.scheme["platlib"]
+        return [pure] if os.path.realpath(pure) == os.path.realpath(platform) else [pure, platform]
+
+    def tags(self) -> list[str]:
+        import packaging
+
+        return _ask(self.executable, "tags", list[str], packaging=packaging.__path__[0])
+
+
+def describe(python: str) -> Interpreter:
+    return _ask(python, "describe", Interpreter)
+
+
+def _ask(python: str, module: str, kind: type[T], **request: Any) -> T:
+    try:
+        answer = ask(python, module, request, timeout=60).wait().reply(kind)
+        cause = "it did not answer as Python 3.11 or later does"
+    except OSError as error:
+        answer, cause = None, str(error.strerror)
+    if answer is None:
+        raise SetupError(
+            "python_unusable",
+            f"Cannot use {python}: {cause}.",
+            "Name a working Python with --python, or a new folder with --venv. "
+            "An environment whose base Python was moved or removed must be made again.",
+        )
+    return answer

@@ -1,0 +1,47 @@
+"""The one family of errors, each with a code, a cause and a next step."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .privacy import hide_credentials
+
+
+class SetupError(Exception):
+    """Something that stopped the run. A GPU that fails its test is a result, not one of these."""
+
+    def __init__(self, code: str, message: str, fix: str) -> None:
+        self.code = code
+        self.message = hide_credentials(message)
+        self.fix = hide_credentials(fix)
+        super().__init__(self.code, self.message, self.fix)
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}"
+
+    def to_dict(self) -> dict[str, object]:
+        """The document that `--json` prints for this failure."""
+        return {"schema": 1, "error": {"code": self.code, "message": self.message, "fix": self.fix}}
+
+
+@contextmanager
+def file_errors(place: str | os.PathLike[str] = "a file") -> Iterator[None]:
+    """Turn the operating system's complaints into ours. `place` is named when the error names no path."""
+    try:
+        yield
+    except OSError as error:
+        path, cause = error.filename or os.fspath(place), error.strerror or error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise SetupError(
+                "disk_full",
+                f"The disk filled up while writing {path}.",
+                "Free some space (`imprint-setup clean` may help) and run again.",
+            ) from error
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            raise SetupError(
+                "not_writable",
+                f"Cannot use {path}: {cause}.",
+                "Run as a user who may write there, or choose another folder (--venv, --data-dir, --cache-dir).",
+            ) from error
+        raise SetupError("file_error", f"Cannot use {path}: {cause}.", "Check that path, then run again.") from error

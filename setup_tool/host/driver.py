@@ -1,0 +1,115 @@
+"""Asks the NVIDIA driver what it supports and which GPUs a program would see."""
+
+import os
+import sys
+from typing import Literal
+
+import msgspec
+
+from ..child import Child, ask
+from . import smi
+from .hardware import numbers, tables
+from .smi import Gpu, Trouble
+
+TIMEOUT = 15.0
+
+_STUB_LIBRARY = 34  # the toolkit's link-time stand-in for the driver
+_INIT_ERRORS: dict[int | None, Trouble] = {None: "timeout", 100: "no_devices", 803: "mismatch", 804: "mismatch"}
+
+
+class Driver(msgspec.Struct, frozen=True):
+    state: Literal["absent", "failing", "answering"]
+    version: str | None = None
+    cuda: str | None = None
+    gpus: tuple[Gpu, ...] = ()  # the visible ones
+    trouble: Trouble | None = None
+
+    def gpu_for(self, cuda_major: int | None) -> Gpu | None:
+        """The GPU to test: the first that is known to be supported, else the first that may be, else any."""
+        ranks = {False: 0, None: 1, True: 2}
+        return min(self.gpus, key=lambda gpu: ranks[too_old(gpu, cuda_major)], default=None)
+
+    def selecting(self, gpu: Gpu | None) -> dict[str, str]:
+        """The variables that make a child use `gpu`."""
+        return {"CUDA_VISIBLE_DEVICES": gpu.uuid} if gpu and gpu.uuid and len(self.gpus) > 1 else {}
+
+
+class _Library(msgspec.Struct, frozen=True):
+    loaded: bool
+    cuda: str | None = None
+    status: int | None = None
+    gpus: tuple[Gpu, ...] = ()
+
+
+def too_old(gpu: Gpu, cuda_major: int | None) -> bool | None:
+    needs = tables().cuda.get(cuda_major or 0)
+    return numbers(gpu.capability) < numbers(needs.capability) if needs and gpu.capability else None
+
+
+def detect() -> Driver:
+    header, gpus = _ask_smi()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not header.cuda:
+        library = _ask_library()
+        if library.status == 0 and library.gpus:
+            return Driver("answering", header.driver, library.cuda, library.gpus)
+        if not header.driver:
+            if not header.trouble and (not library.loaded or library.status == _STUB_LIBRARY):
+                return Driver("absent")
+            trouble = header.trouble or _INIT_ERRORS.get(library.status, "error")
+            hidden = visible is not None and library.status == 100 and not header.trouble
+            return Driver("failing", cuda=library.cuda, trouble="hidden" if hidden else trouble)
+        header = smi.Header(header.driver, library.cuda)
+    if visible is not None:
+        selected = _select(gpus, visible)
+        if selected is None:
+            return Driver("failing", header.driver, header.cuda, trouble="hidden")
+        gpus = selected
+    return Driver("answering", header.driver, header.cuda, gpus)
+
+
+def _ask_smi() -> tuple[smi.Header, tuple[Gpu, ...]]:
+    program = smi.locate()
+    if program is None:
+        return smi.Header(), ()
+
+    def query(fields: str) -> Child:
+        return Child([program, f"--query-gpu={fields}", "--format=csv,noheader"], TIMEOUT)
+
+    try:
+        with Child([program], TIMEOUT, with_stderr=True) as table, query("uuid,name,compute_cap") as listing:
+            header = smi.read_header(table.wait())
+            if header.trouble:
+                return header, ()
+            rows = listing.wait()
+        if rows.code and not smi.read_gpus(rows):  # old drivers don't know compute_cap
+            rows = query("uuid,name").wait()
+    except OSError:
+        return smi.Header(trouble="error"), ()
+    return header, smi.read_gpus(rows)
+
+
+def _ask_library() -> _Library:
+    run = ask(sys.executable, "driver", {}, TIMEOUT, flags=["-S"]).wait()
+    return run.reply(_Library) or _Library(loaded=False)
+
+
+def _select(gpus: tuple[Gpu, ...], visible: str) -> tuple[Gpu, ...] | None:
+    """The GPUs that CUDA_VISIBLE_DEVICES leaves, or None if it hides them all. nvidia-smi ignores it."""
+    entries = [entry.strip() for entry in visible.split(",")]
+    if entries[0].startswith("MIG-") or (not gpus and (entries[0].isdecimal() or "GPU-" in entries[0])):
+        return gpus[:1]  # we cannot tell which one it means, so the child inherits the variable
+    mixed = len({gpu.name for gpu in gpus}) > 1
+    in_smi_order = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    if mixed and entries[0].isdecimal() and not in_smi_order and (ordered := _ask_library().gpus):
+        return ordered  # a number counts in CUDA's order, which only the library knows
+    chosen: list[Gpu] = []
+    for entry in entries:
+        if entry.isdecimal():
+            matches = list(gpus[int(entry) : int(entry) + 1])
+        else:
+            matches = [gpu for gpu in gpus if entry.startswith("GPU-") and (gpu.uuid or "").startswith(entry)]
+        if len(matches) != 1:  # CUDA stops at the first entry that names no GPU
+            break
+        chosen += matches
+    return tuple(chosen) or None

@@ -1,0 +1,79 @@
+"""Finds `nvidia-smi` and reads what it prints."""
+
+import os
+import re
+import shutil
+from typing import Literal
+
+import msgspec
+
+from ..child import Finished
+
+Trouble = Literal["mismatch", "not_loaded", "no_devices", "permission", "hidden", "timeout", "crash", "error"]
+
+_COMPLAINTS: dict[str, Trouble] = {
+    "version mismatch": "mismatch",
+    "couldn't communicate": "not_loaded",
+    "driver not loaded": "not_loaded",
+    "no devices were found": "no_devices",
+    "insufficient permissions": "permission",
+}
+
+
+class Gpu(msgspec.Struct, frozen=True):
+    name: str
+    uuid: str | None = None
+    capability: str | None = None
+
+
+class Header(msgspec.Struct, frozen=True):
+    driver: str | None = None
+    cuda: str | None = None
+    trouble: Trouble | None = None
+
+
+def locate() -> str | None:
+    if os.name == "nt":
+        elsewhere = [
+            os.path.join(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32"),
+            os.path.join(os.environ.get("PROGRAMFILES", r"C:\Program Files"), "NVIDIA Corporation", "NVSMI"),
+        ]
+    else:
+        elsewhere = ["/usr/lib/wsl/lib", "/usr/local/nvidia/bin"]  # WSL, Kubernetes
+    return shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=os.pathsep.join(elsewhere))
+
+
+def read_header(run: Finished) -> Header:
+    """A version counts whatever the exit code: a corrupt infoROM gives 14 with a good table."""
+    text = run.text
+    driver, cuda = _version(text, "KMD|Driver"), _version(text, "CUDA UMD|CUDA")
+    if driver or cuda:
+        return Header(driver, cuda)
+    if run.code is None:
+        return Header(trouble="timeout")
+    if run.code < 0 or run.code > 255:
+        return Header(trouble="crash")
+    known = (trouble for words, trouble in _COMPLAINTS.items() if words in text.lower())
+    return Header(trouble=next(known, "error"))
+
+
+def read_gpus(run: Finished) -> tuple[Gpu, ...]:
+    """The rows of a `--query-gpu` answer. Errors share stdout with them, so each field is known by its shape."""
+    gpus = []
+    for line in run.text.splitlines():
+        fields = [field.strip() for field in line.split(",")]
+        uuid = _first(fields, r"GPU-[0-9A-Fa-f-]+")
+        capability = _first(fields, r"\d{1,2}\.\d")
+        name = _first(fields, r"(?!GPU-|N/A$)[^\W\d].*")
+        if name and (uuid or capability) and not re.search(r"\bNPU\b", name):
+            gpus.append(Gpu(name, uuid, capability))
+    return tuple(gpus)
+
+
+def _version(text: str, labels: str) -> str | None:
+    match = re.search(rf"\b(?:{labels}) Version[ \t]*:[ \t]*(\d{{1,4}}(?:\.\d{{1,4}})+)", text, re.I | re.A)
+    return match[1] if match else None
+
+
+def _first(fields: list[str], pattern: str) -> str | None:
+    return next((field for field in fields if re.fullmatch(pattern, field)), None)

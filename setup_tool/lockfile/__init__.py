@@ -1,0 +1,1 @@
+"""Reads locks, and says what they pin."""

@@ -1,0 +1,91 @@
+"""A lock, and the digest that ties a verdict to it."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+from packaging.version import InvalidVersion, Version
+
+from ..errors import SetupError
+from ..packages import RUNTIME, Build, cuda_suffix, nvidia_library
+
+
+class Pin(msgspec.Struct, frozen=True):
+    name: str
+    version: str
+    hashes: frozenset[str]
+    marker: str | None = None
+    origin: str = ""  # the file and line, for messages
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    def applies(self, markers: Mapping[str, str]) -> bool:
+        if self.marker is None:
+            return True
+        from packaging.markers import Marker
+
+        try:
+            return Marker(self.marker).evaluate({**markers, "extra": ""})
+        except (ValueError, KeyError) as error:
+            raise SetupError(
+                "lock_invalid",
+                f"{self.origin}: the marker of {self.name} cannot be evaluated ({error}).",
+                "Correct the marker, or make the lock again with `imprint-setup lock`.",
+            ) from error
+
+
+class Lock(msgspec.Struct, frozen=True):
+    path: Path
+    build: Build
+    pins: tuple[Pin, ...]
+    options: tuple[tuple[str, str], ...] = ()  # where its author found the wheels
+
+    @property
+    def runtime(self) -> Pin | None:
+        return next((pin for pin in self.pins if pin.name == RUNTIME[self.build]), None)
+
+    @property
+    def cuda_major(self) -> int | None:
+        """From the CUDA runtime's pin, and from nowhere else."""
+        for pin in self.pins:
+            if nvidia_library(pin.name) == "cuda-runtime":
+                return cuda_suffix(pin.name) or Version(pin.version).major
+        return None
+
+    def select(self, markers: Mapping[str, str]) -> "Lock":
+        """The lock as one interpreter sees it: one pin for each package whose marker holds."""
+        chosen: dict[str, Pin] = {}
+        for pin in self.pins:
+            if not pin.applies(markers):
+                continue
+            other = chosen.get(pin.name, pin)
+            if not same_version(other.version, pin.version):
+                raise SetupError(
+                    "lock_invalid",
+                    f"{pin.origin}: {pin.name} is pinned twice, to {other.version} and {pin.version}.",
+                    "Remove one of the two pins.",
+                )
+            chosen[pin.name] = msgspec.structs.replace(other, hashes=other.hashes | pin.hashes)
+        return msgspec.structs.replace(self, pins=tuple(chosen.values()))
+
+
+def same_version(one: str, other: str) -> bool:
+    try:
+        return one == other or Version(one) == Version(other)
+    except InvalidVersion:
+        return False
+
+
+def digest(pins: Iterable[Pin], installed: Mapping[str, str]) -> str:
+    """Identifies a runtime: the pins that apply, and the versions that stay as `installed` instead."""
+    lines = [f"{pin.name} {_shortest(pin.version)} {','.join(sorted(pin.hashes))}" for pin in pins]
+    lines += [f"{name} {version} installed" for name, version in installed.items()]
+    return "sha256:" + hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
+
+
+def _shortest(version: str) -> str:
+    while version.endswith(".0"):
+        version = version[:-2]
+    return version

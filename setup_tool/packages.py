@@ -1,0 +1,52 @@
+"""What a package's name says about it."""
+
+import re
+from typing import Literal
+
+Build = Literal["cpu", "gpu"]
+
+CPU_RUNTIME = "onnxruntime"
+GPU_RUNTIME = "onnxruntime-gpu"
+RUNTIME: dict[Build, str] = {"cpu": CPU_RUNTIME, "gpu": GPU_RUNTIME}
+HELPER = "imprint-runtime"
+INSTALLER = "imprint-setup"
+WHEEL_HASH_FILE = "imprint-wheel.sha256"  # in the dist-info folder of what we install
+
+# The NVIDIA libraries that the CUDA provider loads.
+CUDA_LIBRARIES = ("cublas", "cuda-nvrtc", "cuda-runtime", "cudnn", "cufft", "curand", "nvjitlink")
+
+# What `--without NAME` leaves out, and what then does not run. cuBLAS arrives as cuDNN's dependency, but
+# the provider links it, so it stays.
+OPTIONAL = {"cudnn": ("cudnn",), "cufft": ("cufft", "nvjitlink")}
+CUDNN_OPTIONAL_FROM = "1.28"  # of onnxruntime-gpu
+NEEDED_FOR = {"cudnn": "convolution, pooling, batch normalization and recurrent layers", "cufft": "FFT operators"}
+
+_SEPARATORS = re.compile(r"[-_.]+")
+_NVIDIA = re.compile(r"nvidia-(.+?)(?:-cu(\d+))?")
+
+
+def canonical(name: str) -> str:
+    # Not packaging's: recovery must work while a swap has moved that library out of our own environment.
+    return _SEPARATORS.sub("-", name).lower()
+
+
+def nvidia_library(name: str) -> str | None:
+    """`cudnn` for `nvidia-cudnn-cu13`; None for what is not NVIDIA's."""
+    match = _NVIDIA.fullmatch(name)
+    return match[1] if match else None
+
+
+def cuda_suffix(name: str) -> int | None:
+    """13 for `nvidia-cudnn-cu13`."""
+    match = _NVIDIA.fullmatch(name)
+    return int(match[2]) if match and match[2] else None
+
+
+def share_files(one: str, other: str) -> bool:
+    """Builds of one NVIDIA library for two CUDA majors write the same paths, if both names have a suffix."""
+    both_suffixed = cuda_suffix(one) and cuda_suffix(other)
+    return bool(one != other and both_suffixed and nvidia_library(one) == nvidia_library(other))
+
+
+def left_out(name: str, without: tuple[str, ...]) -> bool:
+    return any(nvidia_library(name) in OPTIONAL[choice] for choice in without)

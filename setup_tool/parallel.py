@@ -1,0 +1,71 @@
+"""Runs jobs on a few threads while the calling thread stays free for progress and Ctrl-C."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class CancelledError(Exception):
+    """Raised inside a job once another has failed or the caller was interrupted."""
+
+
+class Stop(threading.Event):
+    def check(self) -> None:
+        if self.is_set():
+            raise CancelledError
+
+    def sleep(self, seconds: float) -> None:
+        self.wait(seconds)
+        self.check()
+
+
+def run_all(
+    job: Callable[[T], R],
+    items: Sequence[T],
+    workers: int,
+    stop: Stop | None = None,
+    tick: Callable[[], None] = lambda: None,
+) -> list[R]:
+    """Each item's result, in order; or the first error, after setting `stop`.
+
+    Not a ThreadPoolExecutor: that joins its threads at exit, so one stalled socket would hold up Ctrl-C.
+    """
+    stop = stop or Stop()
+    waiting = deque(enumerate(items))
+    results: dict[int, R] = {}
+    errors: list[Exception] = []
+
+    def work() -> None:
+        while not stop.is_set():
+            try:
+                number, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[number] = job(item)
+            except Exception as error:
+                errors.append(error)
+                stop.set()
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(workers, len(items)))]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            while thread.is_alive() and not errors:
+                thread.join(0.1)
+                tick()
+        if errors:
+            raise errors[0]
+    except BaseException:
+        stop.set()
+        deadline = time.monotonic() + 1
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join(max(0, deadline - time.monotonic()))
+        raise
+    return [results[number] for number in range(len(items))]

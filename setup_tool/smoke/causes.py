@@ -1,0 +1,153 @@
+"""Names the cause of a failed smoke test, and says whether it will pass by itself."""
+
+import re
+import signal
+
+import msgspec
+
+from ..privacy import anonymous
+from .report import SYSTEM_LIBRARIES, Report
+
+
+class Cause(msgspec.Struct, frozen=True):
+    code: str
+    message: str
+    fix: str
+    lasting: bool = True  # otherwise it clears with no change to the verdict's key, so it is no verdict
+    blamed: str | None = None  # a system library
+
+
+_REPAIR = "Run `imprint-setup --repair --retry-gpu`; if it fails again, `imprint-setup doctor` tells more."
+_FULL = Cause("gpu_memory_full", "The GPU is out of memory.", "Free some: `nvidia-smi` shows who has it.", False)
+_NEARLY_FULL = 200e6  # with less, cuBLAS and cuDNN fail to start and say only "internal error"
+
+# By CUDA's error number, or by the name that some messages give instead.
+_CUDA_ERRORS: list[tuple[str, str, Cause]] = [
+    ("2", r"cudaErrorMemoryAllocation|ALLOC(ATION)?_FAILED|Failed to allocate memory|bad_alloc", _FULL),
+    (
+        "46",
+        "cudaErrorDevicesUnavailable",
+        Cause("gpu_busy", "The GPU is reserved by another process.", "Wait for that to end.", False),
+    ),
+    (
+        "3|100",
+        "cudaErrorInitializationError|cudaErrorNoDevice",
+        Cause("gpu_not_visible", "CUDA sees no GPU.", "Check CUDA_VISIBLE_DEVICES and `nvidia-smi`.", False),
+    ),
+    (
+        "802",
+        "cudaErrorSystemNotReady",
+        Cause("fabric_manager", "The GPUs' fabric is not ready.", "Start nvidia-fabricmanager.", False),
+    ),
+    (
+        "803|804",
+        "cudaErrorSystemDriverMismatch|cudaErrorCompatNotSupportedOnDevice",
+        Cause(
+            "driver_mismatch",
+            "The driver library that was loaded does not match the running driver.",
+            "Reboot, and take any cuda-compat folder off the library path.",
+            False,
+        ),
+    ),
+    (
+        "999",
+        "cudaErrorUnknown",
+        Cause("driver_confused", "CUDA is in an unknown state, as after a suspend.", "Reboot.", False),
+    ),
+    (
+        "35|222",
+        "cudaErrorInsufficientDriver|cudaErrorUnsupportedPtxVersion",
+        Cause("driver_too_old", "The NVIDIA driver is too old for this build's CUDA.", "Update the driver."),
+    ),
+    (
+        "209",
+        "cudaErrorNoKernelImageForDevice|no kernel image",
+        Cause(
+            "no_kernel",
+            "This build of ONNX Runtime has no kernels for this GPU.",
+            "Use a lock with a release that supports it (`imprint-setup lock --upgrade`).",
+        ),
+    ),
+]
+
+_STAGES = {
+    "start": "starting Python",
+    "import": "importing onnxruntime",
+    "cpu": "the check on CPU",
+    "preload": "loading the CUDA libraries",
+    "mul": "the Mul check",
+    "matmul": "the MatMul check (cuBLAS)",
+    "conv": "the Conv check (cuDNN)",
+    "pool": "the AveragePool check",
+}
+_LIBRARY = r"[\w.+-]+\.(?:so(?:\.\d+)*|dll)"
+_UNLOADABLE = re.compile(
+    rf"({_LIBRARY}): (?:cannot open shared|file too short|invalid ELF|version |undefined symbol|cannot read)"
+    rf"|(?:Failed to load|dlopen failed for|LoadLibrary failed for|depends on) \"?({_LIBRARY})"
+)
+# A kill from outside: SIGHUP, SIGINT, SIGKILL and SIGTERM; on Windows, taskkill, psutil and Ctrl-C.
+_KILLED = (-1, -2, -9, -15, 0xC000013A)
+_KILLED_ON_WINDOWS = (1, 15)
+
+
+def name_cause(report: Report, exit_code: int | None, *, windows: bool) -> Cause | None:
+    stage = _STAGES.get(report.stage.partition("_")[0], report.stage)
+    if report.error:
+        return _from_error(report, stage)
+    if exit_code is None and not report.finished:
+        fix = "Check the GPU with `nvidia-smi`, or allow more time with --smoke-timeout."
+        return Cause("smoke_timeout", f"The smoke test hung during {stage}.", fix, False)
+    if not report.finished:
+        if exit_code in _KILLED or (windows and exit_code in _KILLED_ON_WINDOWS):
+            fix = "Check whether the machine ran out of memory."
+            return Cause("smoke_killed", f"The smoke test was killed during {stage}.", fix, False)
+        return Cause("smoke_crashed", f"ONNX Runtime crashed ({_exit(exit_code or 0)}) during {stage}.", _REPAIR)
+    if report.stage in report.wrong and not report.stage.startswith("pool"):
+        message = f"ONNX Runtime returned wrong numbers in {stage}: {report.wrong[report.stage]}."
+        return Cause("wrong_results", message, _REPAIR)
+    return None
+
+
+def _from_error(report: Report, stage: str) -> Cause:
+    for numbers, words, cause in _CUDA_ERRORS:
+        if re.search(rf"CUDA failure ({numbers}):|{words}", report.error):
+            return cause
+    if report.free_memory is not None and report.free_memory < _NEARLY_FULL:
+        return _FULL
+    if report.providers is not None and "CUDAExecutionProvider" not in report.providers:
+        return Cause("not_gpu_build", "The onnxruntime that gets imported has no CUDA provider.", _REPAIR)
+    if names := _unloadable(report):
+        blamed = next((name for name in names if name in SYSTEM_LIBRARIES), None)
+        message = f"{', '.join(names)} could not be loaded."
+        if blamed:
+            return Cause("system_library_missing", message, SYSTEM_LIBRARIES[blamed], blamed=blamed)
+        fix = "Check that the lock pins the NVIDIA wheel that has it (`imprint-setup lock`), then add --repair."
+        return Cause("library_missing", message, fix)
+    if report.stage == "import":
+        fix = "Run `imprint-setup --repair`. An old glibc or Visual C++ runtime can cause this too."
+        return Cause("import_failed", f"onnxruntime cannot be imported: {essence(report.error)}.", fix)
+    return Cause("smoke_error", f"ONNX Runtime failed during {stage}: {essence(report.error)}.", _REPAIR)
+
+
+def _unloadable(report: Report) -> list[str]:
+    text = "\n".join(
+        [report.preload, report.error, *(e for n, e in report.load_errors.items() if n not in SYSTEM_LIBRARIES)]
+    )
+    names = [a or b for a, b in _UNLOADABLE.findall(text)]
+    # The Windows loader does not say which dependency it missed, so those were tried one by one.
+    tried = [name for name in report.load_errors if name in SYSTEM_LIBRARIES and name.endswith(".dll")]
+    return list(dict.fromkeys(names + [name for name in tried if report.stage != "import" or name != "nvcuda.dll"]))
+
+
+def essence(error: str) -> str:
+    """An error of ONNX Runtime's without its C++ signatures, its source paths and the host's name."""
+    failure = re.search(r"\b(CU[A-Z]*|CUDNN_FE) failure[^;\n]*", error)
+    text = failure[0] if failure else re.sub(r"(\w+: )?\[ONNXRuntimeError\] : \d+ : \w+ : ", "", error)
+    text = re.sub(r"\S+\.(cc|h|cu|cpp):\d+ .*?\)( const)? ", "", text)
+    text = " ".join(re.sub(r"\x1b\[[\d;]*m|[\x00-\x1f]", " ", anonymous(text)).split()).rstrip(".")
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-195:]}"
+
+
+def _exit(code: int) -> str:
+    names = {-number.value: number.name for number in signal.Signals}
+    return names.get(code) or (f"exit code {code:#x}" if code > 255 else f"exit code {code}")

@@ -1,0 +1,25 @@
+"""The child's side of the protocol: a request in its arguments, replies as marked lines of JSON on stdout.
+
+A child may reply several times. The last reply counts, so the parent knows how far a crashed child came.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+MARK = "@imprint-reply "
+
+
+def reply(document: object) -> None:
+    data = f"\n{MARK}{json.dumps(document)}\n".encode()
+    while data:
+        data = data[os.write(1, data) :]
+
+
+def serve(module: str, request: str) -> None:
+    name = f"{__package__}.{module}"
+    __import__(name)
+    reply(sys.modules[name].answer(**json.loads(request)))
+    os._exit(0)  # unloading CUDA takes time, and can crash after a good answer

@@ -1,0 +1,1 @@
+"""Finds, downloads, caches and unpacks wheels."""

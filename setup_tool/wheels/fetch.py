@@ -1,0 +1,193 @@
+"""Turns pins into wheel files whose hashes the lock lists: from the cache, a folder or the network."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self, TypeVar
+
+from packaging.tags import Tag
+from packaging.utils import parse_wheel_filename
+
+from ..errors import SetupError, file_errors
+from ..lockfile.lock import Pin, same_version
+from ..messages import Event, Progress, amount, count
+from ..parallel import run_all
+from .cache import Cache, sha256_of
+from .download import Download
+from .index import Index, Offer
+from .network import NetworkError
+from .sources import Sources
+
+T = TypeVar("T")
+
+_WORKERS = max(4, min(8, os.cpu_count() or 1))
+
+
+@dataclass
+class Wanted:
+    """A pin, and the first of the places where its wheel may be."""
+
+    pin: Pin
+    first: Path | Offer | None
+    others: Iterator[Path | Offer]
+    size: int | None = None
+    to_download: int | None = 0
+    downloads: list[Download] = field(default_factory=list)
+
+
+class Fetcher:
+    def __init__(self, sources: Sources, cache: Cache, tags: Sequence[str], target: str, progress: Progress) -> None:
+        """`tags` are the ones that the target accepts, best first; `target` names it in messages."""
+        self._index, self._cache, self._target, self._progress = Index(sources), cache, target, progress
+        self._ranks = {tag: rank for rank, tag in reversed(list(enumerate(tags)))}
+        self.downloaded = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._index.client.close()
+
+    def find(self, pins: Sequence[Pin]) -> list[Wanted]:
+        """Where each pin's wheel is, largest first; or one error that names all that are missing."""
+        wanted = run_all(self._find, pins, _WORKERS * 2, self._index.stop)
+        if missing := [each.pin for each in wanted if each.first is None]:
+            self._index.raise_if_unreachable()
+            raise self._not_found(missing)
+        return sorted(wanted, key=lambda each: -(each.size or 0))
+
+    def get(self, wanted: Sequence[Wanted], use: Callable[[Path, str, Callable[[], None]], T]) -> list[T]:
+        """Call `use(path, sha256, check_for_cancel)` on each wheel as soon as it is verified."""
+        remote = [each for each in wanted if isinstance(each.first, Offer)]
+        sizes = [each.size for each in remote]
+        total = None if None in sizes else sum(filter(None, sizes))
+        title = f"Downloading {count(len(remote), 'wheel')}" + (f" ({amount(total)})" if total else "")
+
+        def tick() -> None:
+            if remote:
+                done = sum(download.position for each in remote for download in each.downloads[-1:])
+                self._progress(Event("download", title, done, total))
+
+        try:
+            tick()
+            stop = self._index.stop
+            results = run_all(lambda each: use(*self._verified(each), stop.check), wanted, _WORKERS, stop, tick)
+            tick()
+            return results
+        finally:
+            self.downloaded += sum(download.received for each in wanted for download in each.downloads)
+
+    def _find(self, pin: Pin) -> Wanted:
+        places = self._places(pin)
+        wanted = Wanted(pin, next(places, None), places)
+        if isinstance(wanted.first, Path):
+            with file_errors():
+                wanted.size = wanted.first.stat().st_size
+        elif wanted.first:
+            wanted.size = wanted.to_download = self._index.size(wanted.first)
+            with suppress(OSError):
+                have = self._partial(pin, wanted.first).stat().st_size
+                wanted.to_download = wanted.size and max(0, wanted.size - have)
+        return wanted
+
+    def _places(self, pin: Pin) -> Iterator[Path | Offer]:
+        yield from self._cached(pin)
+        for offers in self._index.by_source(pin.name, pin.version):
+            listed = [(o.tags, o) for o in offers if o.sha256 is None or o.sha256 in pin.hashes]
+            for offer in self._best_first(listed):
+                yield offer.link.file_path if offer.link.is_file else offer
+
+    def _cached(self, pin: Pin) -> list[Path]:
+        found = []
+        for path in self._cache.wheels(pin.hashes):
+            with suppress(ValueError):
+                name, version, _, tags = parse_wheel_filename(path.name)
+                found += [(tags, path)] if name == pin.name and same_version(str(version), pin.version) else []
+        return self._best_first(found)
+
+    def _best_first(self, tagged: Iterable[tuple[frozenset[Tag], T]]) -> list[T]:
+        """Those that suit the target."""
+        ranked = [
+            (min(ranks), item)
+            for tags, item in tagged
+            if (ranks := [self._ranks[str(tag)] for tag in tags if str(tag) in self._ranks])
+        ]
+        return [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
+
+    def _verified(self, wanted: Wanted) -> tuple[Path, str]:
+        pin, place, problem = wanted.pin, wanted.first, None
+        while place:
+            try:
+                if isinstance(place, Offer):
+                    return self._download(wanted, place)
+                return self._check(pin, place)
+            except SetupError as error:
+                if error.code not in ("hash_mismatch", "download_failed"):
+                    raise
+                problem = error
+            place = next(wanted.others, None)
+        assert problem
+        raise problem
+
+    def _check(self, pin: Pin, path: Path) -> tuple[Path, str]:
+        cached = path.is_relative_to(self._cache.folder) and path.parent.name in pin.hashes
+        with file_errors(path):
+            sha256 = sha256_of(path, self._index.stop).hexdigest() if path.exists() else "nothing"
+        if sha256 not in pin.hashes:
+            if cached:
+                with suppress(OSError):
+                    path.unlink()
+            raise _mismatch(pin, str(path), sha256)
+        return path, sha256
+
+    def _download(self, wanted: Wanted, offer: Offer) -> tuple[Path, str]:
+        pin, name, partial = wanted.pin, offer.link.filename, self._partial(wanted.pin, offer)
+        download = Download(self._index, offer.link.url_without_fragment, partial)
+        wanted.downloads.append(download)
+        with file_errors(self._cache.folder), self._cache.exclusive(partial, self._index.stop):
+            for path in self._cached(pin):  # another run may have fetched it while we waited
+                with suppress(SetupError):
+                    download.position = wanted.size or 0
+                    return self._check(pin, path)
+            download.position = 0
+            try:
+                sha256 = download.run(pin.hashes)
+            except NetworkError as error:
+                raise SetupError(
+                    "download_failed",
+                    f"Could not download {name}: {error}.",
+                    "Check the network and run again; the download goes on from where it stopped.",
+                ) from None
+            if sha256 not in pin.hashes:
+                partial.unlink()
+                raise _mismatch(pin, name, sha256)
+            return self._cache.keep(partial, sha256, name), sha256
+
+    def _partial(self, pin: Pin, offer: Offer) -> Path:
+        return self._cache.partial(f"{offer.link.filename} {offer.sha256 or sorted(pin.hashes)}")
+
+    def _not_found(self, missing: list[Pin]) -> SetupError:
+        pin = missing[0]
+        offers = self._index.everything(pin.name, pin.version)
+        if suitable := self._best_first((offer.tags, offer) for offer in offers):
+            return _mismatch(pin, suitable[0].link.filename, suitable[0].sha256 or "")
+        looked = ", ".join(["the cache", *(place.url for place in self._index.sources.places)])
+        if self._index.sources.offline:
+            fix = "Add what is missing to the wheelhouse (`imprint-setup bundle` makes a whole one)."
+        elif offers:
+            fix = "That release has wheels for other platforms or Pythons only: `imprint-setup audit` shows which."
+        else:
+            fix = "Check --index-url and `pip config debug`, or refresh the lock with `imprint-setup lock`."
+        names = ", ".join(map(str, missing))
+        return SetupError("wheel_missing", f"Found no wheel of {names} for {self._target} in {looked}.", fix)
+
+
+def _mismatch(pin: Pin, file: str, sha256: str) -> SetupError:
+    return SetupError(
+        "hash_mismatch",
+        f"The hash of {file} (sha256 {sha256}) is not one that the lock lists for {pin} ({pin.origin}).",
+        "The file is damaged or was replaced. Fetch it from a source you trust; "
+        "refresh the lock only if you expected the change.",
+    )
