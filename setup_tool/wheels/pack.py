@@ -24,7 +24,7 @@ def pack(folder: Path, name: str, version: str, files: Mapping[str, bytes]) -> P
     path = folder / f"{stem}-py3-none-any.whl"
     with zipfile.ZipFile(path, "w") as archive:
         for member, data in members.items():
-            archive.writestr(member, data)
+            archive.writestr(zipfile.ZipInfo(member), data)  # undated, so the same files give the same hash
     return path
 
 

@@ -103,12 +103,14 @@ class _Wheel(WheelFile):
     def __init__(self, archive: zipfile.ZipFile) -> None:
         super().__init__(archive)
         self._archive = archive
+        for name in archive.namelist():
+            _inside(name)
 
     def get_contents(self) -> Iterator[WheelContentElement]:
         lines = filter(None, self.read_dist_info("RECORD").splitlines())
         records = {_inside(row[0]): row for row in parse_record_file(lines)}
         for info in self._archive.infolist():
-            path = _inside(info.filename)
+            path = info.filename
             if info.is_dir() or "__pycache__/" in path:
                 continue
             record, mode = records.get(path, (path, "", "")), info.external_attr >> 16

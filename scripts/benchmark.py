@@ -1,0 +1,192 @@
+"""Times imprint-setup, uv and pip in turn, on the same locks, wheels and ready-made empty environments.
+
+Run it on Linux with the Python of `.tool`, after scripts/test.py has made that. It needs about 12 GB of disk.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+import psutil
+import uv
+from wheelserver import WheelServer
+
+from setup_tool import shipped
+from setup_tool.environment.interpreter import describe
+from setup_tool.options import Options
+from setup_tool.smoke.run import smoke_test
+from setup_tool.wheels.sources import configured_sources
+
+TOOLS = ("imprint-setup", "uv", "pip")
+US = str(Path(sys.executable).with_name("imprint-setup"))
+HOOK = (
+    "import os, site, sys, time; sys.path.append(sys.argv[1]); start = time.perf_counter();"
+    "site.addpackage(sys.argv[1], 'imprint_runtime.pth', set()); print(time.perf_counter() - start)"
+)
+
+
+class Bench:
+    def __init__(self, scratch: Path, index: str) -> None:
+        self.scratch, self.index = scratch, index
+        self.samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+        self.peak = 0
+        self.variables = {
+            k: v for k, v in os.environ.items() if not k.startswith(("PIP_", "UV_", "IMPRINT_")) or k == "PIP_CERT"
+        }
+        self.variables |= {"PIP_CONFIG_FILE": os.devnull, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+        subprocess.run([sys.executable, "-m", "venv", scratch / "empty"], check=True)
+
+    def reset(self, tool: str, *, keep_cache: bool = False) -> None:
+        for name in ("env",) if keep_cache else ("env", "cache"):
+            shutil.rmtree(self.scratch / tool / name, ignore_errors=True)
+        shutil.copytree(self.scratch / "empty", self.scratch / tool / "env", symlinks=True)
+        os.sync()
+
+    def python(self, tool: str) -> str:
+        return str(self.scratch / tool / "env/bin/python")
+
+    def site(self, tool: str) -> Path:
+        return next((self.scratch / tool).glob("env/lib/*/site-packages"))
+
+    def install(self, tool: str, profile: str) -> list[str]:
+        common = ["--index-url", self.index, "--cache-dir", str(self.scratch / tool / "cache")]
+        lock = ["--require-hashes", "-r", str(shipped.LOCKS / f"{'cpu' if profile == 'cpu' else 'gpu'}.lock.txt")]
+        return {
+            "imprint-setup": [US, "--python", self.python(tool), "--locks", "shipped", "--profile", profile, "--json"],
+            "uv": [uv.find_uv_bin(), "pip", "install", "--no-config", "--python", self.python(tool), *lock],
+            "pip": [self.python(tool), "-m", "pip", "install", "--trusted-host", "127.0.0.1", *lock],
+        }[tool] + common
+
+    def time(self, row: str, tool: str, command: list[str]) -> str:
+        with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+            start = time.perf_counter()
+            process = subprocess.Popen(command, env=self.variables, stdout=out, stderr=err)
+            while "cache" in row and tool == "imprint-setup" and process.poll() is None:
+                with suppress(OSError, IndexError):
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    self.peak = max(self.peak, int(status.split("VmHWM:")[1].split()[0]) * 1024)
+                time.sleep(0.02)
+            code = process.wait()
+            self.samples[row][tool].append(time.perf_counter() - start)
+            out.seek(0), err.seek(0)
+            if code:
+                sys.exit(f"{tool} failed: {err.read()}")
+            return out.read()
+
+
+def cold(bench: Bench, profile: str, tool: str) -> None:
+    bench.reset(tool)
+    bench.time(f"{profile.upper()} lock, empty cache", tool, bench.install(tool, profile))
+
+
+def back_to_gpu(bench: Bench) -> None:
+    us = TOOLS[0]
+    bench.time("GPU to CPU", us, bench.install(us, "cpu"))
+    if json.loads(bench.time("CPU back to GPU", us, bench.install(us, "gpu")))["downloaded_bytes"]:
+        sys.exit("Going back to the GPU build downloaded something.")
+
+
+def nothing_to_do(bench: Bench, suffix: str, runs: int) -> None:
+    us = TOOLS[0]
+    subprocess.run(bench.install(us, "auto"), env=bench.variables, check=True, capture_output=True)
+    for _ in range(runs):
+        for tool in TOOLS:
+            bench.time(f"Nothing to do{suffix}", tool, bench.install(tool, "auto"))
+        bench.time(f"status{suffix}", us, [US, "status", "--python", bench.python(us)])
+    bench.samples[f"status{suffix}"]["pip"] = bench.samples[f"Nothing to do{suffix}"]["pip"]
+
+
+def crowd(site: Path) -> None:
+    for number in range(2000):
+        info = site / f"package{number}-1.0.dist-info"
+        info.mkdir()
+        head = f"Metadata-Version: 2.1\nName: package{number}\nVersion: 1.0\nRequires-Dist: numpy>=1\n"
+        (info / "METADATA").write_text(f"{head}\n{'A description. ' * 300}")
+        (info / "RECORD").write_text(f"package{number}.py,,\n")
+        (site / f"package{number}.py").touch()
+
+
+def cut_and_run_again(bench: Bench, server: WheelServer, tool: str) -> None:
+    """The largest wheel stops at 90%, and the tool is killed once the others are through."""
+    bench.reset(tool)
+    server.cut, bench.index = "nvidia_cudnn", server.url
+    server.was_cut.clear()
+    quiet = subprocess.DEVNULL
+    with psutil.Popen(bench.install(tool, "gpu"), env=bench.variables, stdout=quiet, stderr=quiet) as process:
+        server.was_cut.wait(300)
+        time.sleep(8)
+        process.kill()
+    server.cut, server.sent = None, 0
+    bench.time("Cut at 90%, run again", tool, bench.install(tool, "gpu"))
+    bench.samples["  its download, in MB"][tool].append(server.sent / 1e6)
+
+
+def report(bench: Bench) -> None:
+    print(f"{'median, in seconds':34}{'imprint-setup':>14}{'uv':>9}{'pip':>9}{'of uv':>8}{'of pip':>8}  our range")
+    for row, samples in bench.samples.items():
+        us, *others = (median(samples[tool]) if samples[tool] else None for tool in TOOLS)
+        cells = [f"{value:9.3f}" if value else " " * 9 for value in others]
+        cells += [f"{us / value:8.2f}" if us and value else " " * 8 for value in others]
+        print(f"{row:34}{us:14.3f}{''.join(cells)}  {min(samples[TOOLS[0]]):.3f}-{max(samples[TOOLS[0]]):.3f}")
+    back, first = (median(bench.samples[row][TOOLS[0]]) for row in ("CPU back to GPU", "GPU lock, empty cache"))
+    print(f"CPU back to GPU: {back / first:.2f} of our cold install. Our peak memory: {bench.peak / 1e6:.0f} MB.")
+
+
+def measure(bench: Bench, server: WheelServer, runs: int, cuts: int) -> None:
+    us = TOOLS[0]
+    for profile in ("cpu", "gpu"):
+        for _ in range(runs):
+            for tool in TOOLS:
+                cold(bench, profile, tool)
+    for _ in range(runs):
+        for tool in TOOLS[:2]:
+            bench.reset(tool, keep_cache=True)
+            bench.time("Second environment, warm cache", tool, bench.install(tool, "gpu"))
+        back_to_gpu(bench)
+        start = time.perf_counter()
+        if not smoke_test(describe(bench.python(us)), 120, cuda=True).failure:
+            bench.samples["CUDA smoke test"][us].append(time.perf_counter() - start)
+    for _ in range(runs * 4):
+        seconds = subprocess.check_output([bench.python(us), "-S", "-c", HOOK, bench.site(us)])
+        bench.samples["Start-up hook, in ms"][us].append(float(seconds) * 1000)
+    nothing_to_do(bench, "", runs * 3)
+    for tool in TOOLS:
+        crowd(bench.site(tool))
+    nothing_to_do(bench, ", 2,000 packages", runs)
+    for _ in range(cuts):
+        for tool in TOOLS:
+            cut_and_run_again(bench, server, tool)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--cuts", type=int, default=3, help="runs of the download that is cut off")
+    parser.add_argument("--wheelhouse", type=Path, help="serve these wheels on loopback instead of using pip's index")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        wheels = arguments.wheelhouse or scratch / "wheels"
+        if not arguments.wheelhouse:
+            subprocess.run([US, "bundle", wheels, "--no-tool", "--locks", "shipped", "-q"], check=True)
+        server = WheelServer(wheels)
+        index = next(place.url for place in configured_sources(Options()).places if place.is_index)
+        bench = Bench(scratch, server.url if arguments.wheelhouse else index)
+        measure(bench, server, arguments.runs, arguments.cuts)
+        for command in ([uv.find_uv_bin(), "--version"], [bench.python("pip"), "-m", "pip", "--version"]):
+            print(*subprocess.check_output(command, text=True).split()[:2], end=", ")
+        print(f"Python {sys.version.split()[0]}, {os.cpu_count()} cores")
+        report(bench)
+
+
+if __name__ == "__main__":
+    main()

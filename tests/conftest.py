@@ -1,0 +1,31 @@
+import os
+import sys
+
+import pytest
+from hypothesis import settings
+
+from .kit.world import World
+
+settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def world(tmp_path):
+    """Every test that uses it also covers a path with a space and a non-ASCII letter."""
+    if sys.platform == "darwin":
+        pytest.skip("the stand-in GPU needs a platform that has a GPU build")
+    made = World(tmp_path / "é x")
+    yield made
+    made.server.close()
+
+
+@pytest.fixture
+def in_process(world, monkeypatch):
+    """The world's folder and variables, for calls to the API."""
+    monkeypatch.chdir(world.folder)
+    for name in set(os.environ) - set(world.env):
+        monkeypatch.delenv(name)
+    for name, value in world.env.items():
+        monkeypatch.setenv(name, value)
+    return {"locks": world.locks, "cache_dir": world.folder / "cache"}

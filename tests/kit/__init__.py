@@ -1,0 +1,1 @@
+"""Real parts for the tests, and stand-ins for the hardware."""

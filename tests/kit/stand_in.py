@@ -1,0 +1,113 @@
+"""The source of the stand-in `onnxruntime`: the real CPU runtime, behind a make-believe CUDA provider.
+
+It fails as the real one was seen to. FAULT is built into a wheel; the STAND_IN_FAULT variable is the machine's.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+SITE, GPU, __version__, FAULT = "", False, "", ""  # replaced when the wheel is made
+
+if FAULT == "import":
+    raise ImportError("this build cannot be imported")
+
+_HERE = Path(__file__).parent
+__path__.append(os.path.join(SITE, "onnxruntime"))  # noqa: F821
+
+from onnxruntime.capi import _pybind_state as _real  # noqa: E402
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as _RealSession  # noqa: E402
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+preloaded = False
+
+
+def get_available_providers():
+    return [CUDA, CPU] if GPU else [CPU]
+
+
+def _library(name):
+    return next((path for site in sys.path for path in Path(site).glob(f"nvidia/*/lib/{name}*")), None)
+
+
+def preload_dlls(**_):
+    global preloaded
+    preloaded = True
+    print("a banner on stdout")
+    if GPU and not _library("libcublas"):
+        print("Failed to load libcublas.so.13: libcublas.so.13: cannot open shared object file: No such file")
+    if real := os.environ.get("STAND_IN_LOADS"):
+        __import__("ctypes").CDLL(real)
+
+
+class SessionOptions:
+    def __init__(self):
+        self.entries = {}
+
+    def add_session_config_entry(self, name, value):
+        self.entries[name] = value
+
+
+class InferenceSession:
+    def __init__(self, model, options=None, providers=(CPU,), enable_fallback=1):
+        entries = dict(options.entries) if options else {}
+        strict = entries.pop("session.disable_cpu_ep_fallback", None) and not enable_fallback
+        first, self._options = providers[0] if isinstance(providers[0], tuple) else (providers[0], {})
+        self._fault = os.environ.get("STAND_IN_FAULT") or FAULT
+        self._model = model if isinstance(model, bytes) else Path(model).read_bytes()
+        self._cuda = first == CUDA and GPU and preloaded and bool(_library("libcublas"))
+        if first == CUDA and not self._cuda and strict:
+            raise RuntimeError("[ONNXRuntimeError] : 1 : FAIL : fallback to CPU EP has been explicitly disabled")
+        if self._cuda:
+            self._start_cuda()
+        real = _real.SessionOptions()
+        for entry in entries.items():
+            real.add_session_config_entry(*entry)
+        self._real = _RealSession(model, real, providers=[CPU])
+        self.get_inputs, self.get_outputs = self._real.get_inputs, self._real.get_outputs
+
+    def _start_cuda(self):
+        if log := os.environ.get("STAND_IN_LOG"):
+            Path(log).write_text(f"{os.getpid()} {os.environ.get('CUDA_VISIBLE_DEVICES')}")
+        if self._fault.isdigit():
+            raise RuntimeError(
+                f"cuda_call.cc:154 CUDA failure {self._fault}: trouble ; GPU=0 ; hostname=node7 ; line=3"
+            )
+        if self._fault.startswith("lib"):
+            try:
+                __import__("ctypes").CDLL(self._fault)
+            except OSError:
+                raise RuntimeError(f"{self._fault}: cannot open shared object file: No such file") from None
+        if self._fault == "hang":
+            time.sleep(600)
+        if self._fault == "abort":
+            os.write(2, "Invalid handle".encode("utf-16"))
+            os.abort()
+
+    def get_providers(self):
+        return [CUDA, CPU] if self._cuda else [CPU]
+
+    def get_provider_graph_assignment_info(self):
+        nodes = [node for part in self._real.get_provider_graph_assignment_info() for node in part.get_nodes()]
+        return [
+            SimpleNamespace(ep_name=CUDA if self._cuda and node.op_type != "Det" else CPU, get_nodes=[node].copy)
+            for node in nodes
+        ]
+
+    def run(self, names, feeds):
+        outputs = self._real.run(names, feeds)
+        if os.environ.get("STAND_IN_SLOW") == self.get_providers()[0]:
+            time.sleep(0.02)
+        if self._cuda and b"Conv" in self._model:
+            if not _library("libcudnn.so") or self._options.get("enable_cudnn") == "0":
+                raise RuntimeError("[ONNXRuntimeError] : 9 : NOT_IMPLEMENTED : cuDNN is unavailable or disabled")
+            engines = _library("libcudnn_engines_precompiled")
+            if self._fault == "conv" or not engines or not engines.read_bytes().startswith(b"good"):
+                return [-output for output in outputs]
+        if self._cuda and b"AveragePool" in self._model and self._fault == "pool":
+            return [np.where(output == output.flat[-1], 8, output) for output in outputs]
+        return outputs

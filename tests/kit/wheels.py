@@ -1,0 +1,84 @@
+"""Small real wheels, and locks of them."""
+
+import base64
+import hashlib
+import sysconfig
+import zipfile
+from pathlib import Path
+
+SITE = sysconfig.get_path("platlib")
+
+
+def wheel(folder, name, version, files=None, requires=(), tag="py3-none-any", script=None, record_extra=""):
+    stem = f"{name.replace('-', '_')}-{version}"
+    files = {f"{name.replace('-', '_')}_module.py": f"VERSION = {version!r}\n"} if files is None else dict(files)
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    extras = {line.rpartition("extra == ")[2].strip("'\"") for line in requires if "extra ==" in line}
+    metadata += "".join(f"Provides-Extra: {extra}\n" for extra in sorted(extras))
+    files[f"{stem}.dist-info/METADATA"] = metadata + "".join(f"Requires-Dist: {line}\n" for line in requires)
+    files[f"{stem}.dist-info/WHEEL"] = f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n"
+    if script:
+        files[f"{stem}.dist-info/entry_points.txt"] = f"[console_scripts]\n{script}\n"
+    files = {path: data.encode() if isinstance(data, str) else data for path, data in files.items()}
+    lines = [
+        f"{path},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}\n"
+        for path, data in files.items()
+    ]
+    files[f"{stem}.dist-info/RECORD"] = f"{''.join(lines)}{record_extra}{stem}.dist-info/RECORD,,\n".encode()
+    path = Path(folder) / f"{stem}-{tag}.whl"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(path, "w") as archive:
+        for member, data in files.items():
+            archive.writestr(zipfile.ZipInfo(member), data, zipfile.ZIP_DEFLATED)
+    return path
+
+
+def runtime(folder, name="onnxruntime-gpu", version="1.32.0", fault="", cuda=13, requires=(), **options):
+    gpu = name == "onnxruntime-gpu"
+    source = Path(__file__).with_name("stand_in.py").read_text()
+    files = {
+        "onnxruntime/__init__.py": source.replace('"", False, "", ""', repr((SITE, gpu, version, fault))),
+        "onnxruntime/capi/build_and_package_info.py": f"cuda_version = '{cuda}.0'\n" if gpu else "\n",
+        "onnxruntime/capi/libonnxruntime.so": name * 100,
+    }
+    if gpu:
+        files["onnxruntime/capi/cuda_kernels.bin"] = "kernels"
+    needs = ["numpy>=1.21", "protobuf>=4", *requires]
+    return wheel(folder, name, version, files, needs, script="onnxruntime_test = onnxruntime:preload_dlls", **options)
+
+
+def numpy(folder, version="2.4.0"):
+    """Hands over to the real numpy that the tests run with."""
+    source = f"import sys\nsys.path.insert(0, {SITE!r})\ndel sys.modules['numpy']\nimport numpy\ndel sys.path[0]\n"
+    return wheel(folder, "numpy", version, {"numpy.py": source})
+
+
+def nvidia(folder, cuda=13, minor=5):
+    suffix, home = ("", "cu13") if cuda == 13 else (f"-cu{cuda}", "cublas")
+    cudnn = {
+        "nvidia/cudnn/lib/libcudnn.so.9": f"cudnn {minor} for {cuda}" * cuda,
+        "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9": "good engines" * cuda,
+    }
+
+    def library(name, version, file, requires=()):
+        return wheel(folder, f"nvidia-{name}{suffix}", version, {f"nvidia/{home}/lib/{file}": version * 9}, requires)
+
+    return [
+        library("cuda-runtime", f"{cuda}.{minor}", f"libcudart.so.{cuda}"),
+        library("cublas", f"{cuda}.{minor + 6}", f"libcublas.so.{cuda}"),
+        library("cufft", f"{cuda - 1}.{minor}", "libcufft.so", [f"nvidia-nvjitlink{suffix}"]),
+        library("nvjitlink", f"{cuda}.{minor}", "libnvJitLink.so"),
+        wheel(folder, f"nvidia-cudnn-cu{cuda}", f"9.{24 + minor}.0", cudnn, [f"nvidia-cublas{suffix}"]),
+    ]
+
+
+def sha256(path):
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+def lock_text(wheels):
+    hashes = {}
+    for path in wheels:
+        name, version = path.name.split("-")[:2]
+        hashes.setdefault(f"{name.replace('_', '-')}=={version}", []).append(sha256(path))
+    return "".join(" \\\n    --hash=sha256:".join([pin, *each]) + "\n" for pin, each in hashes.items())

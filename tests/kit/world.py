@@ -1,0 +1,240 @@
+"""A machine for one test: an index, locks, an environment and a fake `nvidia-smi`, all in one folder."""
+
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+import venv
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from setup_tool.host import driver
+
+from . import wheels
+from .server import Server
+
+ROOT = Path(__file__).parents[2]
+TOOL = [sys.executable, "-m", "setup_tool"]
+RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
+GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+
+
+@dataclass
+class Run:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    def __getitem__(self, name):
+        return self.json[name]
+
+    @property
+    def outcome(self):
+        assert "error" not in self.json, self.err
+        return self["runtime"], self["device"], self["reason"]["code"]
+
+    @property
+    def error(self):
+        assert self.code == 1, self.out
+        return self["error"]["code"]
+
+    @property
+    def findings(self):
+        return [finding["code"] for finding in self["findings"] if finding["severity"] != "info"]
+
+    @property
+    def warnings(self):
+        return " ".join(self["warnings"])
+
+
+class Machine:
+    """Runs the tool in a folder, with an `nvidia-smi` of its own first on PATH."""
+
+    def __init__(self, folder, env):
+        self.folder, self.venv, self.bin = folder, folder / ".venv", folder / "bin"
+        self.bin.mkdir(parents=True)
+        self.env = {name: value for name, value in env.items() if name not in ("VIRTUAL_ENV", "CUDA_VISIBLE_DEVICES")}
+        self.env |= {"PATH": f"{self.bin}{os.pathsep}{env['PATH']}", "IMPRINT_CACHE_DIR": str(folder / "cache")}
+
+    def set_driver(self, cuda="13.0", version="580.65.06", gpus=(RTX,), says=None):
+        header = says or f"| NVIDIA-SMI {version}   Driver Version: {version}   CUDA Version: {cuda} |"
+        (self.bin / "query").write_text("".join(f"{gpu}\n" for gpu in gpus))
+        (self.bin / "header").write_text(header + "\n")
+        if os.name == "nt":
+            script = '@if "%1"=="" (type "%~dp0header") else (type "%~dp0query")\n'
+            (self.bin / "nvidia-smi.bat").write_text(script)
+        else:
+            self.set_smi('if [ $# = 0 ]; then cat "${0%/*}/header"; else cat "${0%/*}/query"; fi')
+
+    def set_smi(self, script):
+        draft = self.bin / "draft"
+        draft.write_text(f"#!/bin/sh\n{script}\n")
+        draft.chmod(0o755)
+        draft.replace(self.bin / "nvidia-smi")
+
+    def remove_smi(self):
+        for path in self.bin.glob("nvidia-smi*"):
+            path.unlink()
+
+    def no_driver(self):
+        if _has_real_driver():
+            pytest.skip("this machine has a real NVIDIA driver")
+        self.remove_smi()
+
+    @property
+    def python(self):
+        return str(self.venv / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+
+    @property
+    def site(self):
+        return self.venv / "Lib/site-packages" if os.name == "nt" else next(self.venv.glob("lib/*/site-packages"))
+
+    @property
+    def state_file(self):
+        return self.venv / ".imprint" / "gpu_state.json"
+
+    @property
+    def state(self):
+        return json.loads(self.state_file.read_text())
+
+    @property
+    def installed(self):
+        names = (path.name.removesuffix(".dist-info").split("-") for path in self.site.glob("*.dist-info"))
+        return {name.replace("_", "-"): version for name, version in names}
+
+    def start(self, *arguments, command=TOOL, cwd=None, **env):
+        return subprocess.Popen(
+            [*command, *map(str, arguments)],
+            cwd=cwd or self.folder,
+            env={name: str(value) for name, value in (self.env | env).items() if value is not None},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+        )
+
+    def text(self, *arguments, **options):
+        return finish(self.start(*arguments, **options))
+
+    def run(self, *arguments, **options):
+        return self.text(*arguments, "--json", **options)
+
+    def program(self, source, **env):
+        return self.text("-c", source, command=[self.python], **env)
+
+    def pip(self, *arguments):
+        """The real pip, as a user would run it on the environment."""
+        run = self.text(*arguments, command=[sys.executable, "-m", "pip", "--python", self.python])
+        assert run.code == 0, run.out + run.err
+        return run.out
+
+    def add(self, *paths):
+        self.pip("install", "--no-index", "--no-deps", "--force-reinstall", *paths)
+
+    def snapshot(self):
+        return snapshot(self.venv)
+
+    def litter(self):
+        home = self.venv / ".imprint"
+        return [*home.glob("swap-*"), *home.glob(".*.tmp")]
+
+
+class World(Machine):
+    def __init__(self, folder):
+        mine = ("PIP_", "IMPRINT_", "UV_", "NVIDIA_", "LD_PRELOAD")
+        env = {k: v for k, v in os.environ.items() if not k.startswith(mine) and not k.lower().endswith("_proxy")}
+        super().__init__(folder, env)
+        self.files, self.locks = folder / "files", folder / "my locks"
+        self.common = [wheels.numpy(self.files), wheels.wheel(self.files, "protobuf", "7.0")]
+        self.cpu, self.gpu = wheels.runtime(self.files, "onnxruntime"), wheels.runtime(self.files)
+        self.nvidia = wheels.nvidia(self.files)
+        self.lock("cpu", self.cpu)
+        self.lock("gpu", self.gpu, *self.nvidia)
+        self.server = Server(self.files)
+        self.env |= {
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_INDEX_URL": self.server.url,
+            "PIP_RETRIES": "1",
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+            "IMPRINT_LOCKS": str(self.locks),
+            "ORT_DISABLE_TELEMETRY": "1",
+            "PYTHONUTF8": "1",
+        }
+        self.set_driver()
+        venv.create(self.venv, symlinks=os.name != "nt")
+
+    def lock(self, build, *paths):
+        self.locks.mkdir(exist_ok=True)
+        (self.locks / f"{build}.lock.txt").write_text(wheels.lock_text([*self.common, *paths]))
+
+    def refresh(self, version="1.33.0", fault=""):
+        self.lock("gpu", wheels.runtime(self.files, version=version, fault=fault), *self.nvidia)
+
+
+def finish(process):
+    with process:
+        try:
+            out, err = process.communicate(timeout=900)
+        finally:
+            process.kill()
+    assert "Traceback" not in err or "imprint-setup" not in err, err
+    assert "internal_error" not in out, out
+    return Run(process.returncode, out, err)
+
+
+def snapshot(root):
+    """Every file and folder, apart from bytecode and our own records."""
+    return {
+        path.relative_to(root).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+        for path in root.rglob("*")
+        if not {".imprint", "__pycache__"} & set(path.parts) and not path.is_symlink()
+    }
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 90
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return value
+
+
+def with_mounts(*mounts, command=TOOL):
+    """A command that runs in a private mount namespace, after `mount` with each of these argument lists."""
+    if not _can_unshare():
+        pytest.skip("needs user namespaces")
+    script = " && ".join(shlex.join(["mount", *map(str, mount)]) for mount in mounts)
+    return ["unshare", "-rm", "sh", "-c", f'{script} && exec "$@"', "sh", *command]
+
+
+def read_only(folder):
+    return with_mounts(["--bind", folder, folder], ["-o", "remount,bind,ro", folder])
+
+
+@cache
+def _can_unshare():
+    try:
+        return (
+            subprocess.run(["unshare", "-rm", "mount", "-t", "tmpfs", "x", "/mnt"], capture_output=True).returncode == 0
+        )
+    except OSError:
+        return False
+
+
+@cache
+def _has_real_driver():
+    return driver.detect().state != "absent"

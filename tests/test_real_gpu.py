@@ -1,0 +1,145 @@
+"""The shipped locks on a real NVIDIA GPU: `python scripts/test.py -m gpu`.
+
+It fills the GPU's memory for a few seconds. With no network, set IMPRINT_OFFLINE=1 and IMPRINT_WHEELHOUSE.
+"""
+
+import json
+import os
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+from setup_tool import shipped
+from setup_tool.target import graph
+
+from .kit import wheels
+from .kit.world import Machine, finish, linux_only
+
+pytestmark = pytest.mark.gpu
+
+GPU_OK = ("gpu", "cuda", "gpu_ok")
+FILL = """
+import ctypes, sys, time
+cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+context, pointer, free, total = (ctypes.c_void_p() for _ in range(4))
+cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0), cuda.cuCtxSetCurrent(context)
+cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+print(cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(free.value - int(sys.argv[1]) * 2**20)), flush=True)
+time.sleep(120)
+"""
+
+
+@pytest.fixture(scope="module")
+def shared_machine(tmp_path_factory):
+    return Machine(tmp_path_factory.mktemp("gpu"), dict(os.environ))
+
+
+@pytest.fixture
+def machine(shared_machine):
+    shared_machine.remove_smi()
+    run = shared_machine.run("--profile", "auto", "--locks", "shipped", "--without", "none")
+    assert run.outcome == GPU_OK, run.err
+    return shared_machine
+
+
+@pytest.fixture
+def conv_model(machine):
+    x, w, y = (np.zeros(shape, np.float32) for shape in ([8, 64, 56, 56], [64, 64, 3, 3], [8, 64, 54, 54]))
+    (machine.folder / "conv.onnx").write_bytes(graph.model("Conv", {"x": x, "w": w}, y, {}))
+    return "conv.onnx"
+
+
+def test_ok_is_recorded_and_the_libraries_come_from_the_wheels(machine):
+    state = machine.state
+    verdict = state["verdicts"][-1]
+    assert (state["ort_gpu"], verdict.get("warnings")) == ("ok", None)
+    assert re.fullmatch("sha256:[0-9a-f]{64}", state["ort_gpu_env"]["runtime"])
+    assert set(verdict["checks"].values()) == {"passed"}
+    assert all(path.startswith("nvidia/") for path in verdict["libraries"].values())
+    assert any("cudnn_engines_precompiled" in name for name in verdict["libraries"])
+    again = machine.run()
+    assert (again["changed"], again["smoke_tested"], machine.run("doctor").code) == (False, False, 0)
+
+
+def test_an_old_driver_goes_to_cpu_and_the_real_one_comes_back_without_the_nvidia_wheels(machine):
+    machine.set_driver("12.8", "570.133.20")
+    assert machine.run().outcome == ("cpu", "cpu", "driver_too_old")
+    machine.remove_smi()
+    back = machine.run()
+    assert (back.outcome, back["downloaded_bytes"]) == (GPU_OK, 0)
+    assert [change["name"] for change in back["changes"]] == ["onnxruntime", "onnxruntime-gpu"]
+
+
+def test_a_hidden_gpu_records_no_verdict(machine):
+    before = machine.state
+    assert machine.run("--retry-gpu", CUDA_VISIBLE_DEVICES="-1").outcome == ("gpu", "cpu", "driver_unavailable")
+    assert machine.run("--profile", "gpu", CUDA_VISIBLE_DEVICES="-1").outcome == ("gpu", "cpu", "smoke_inconclusive")
+    assert machine.state == before
+
+
+@pytest.mark.parametrize("megabytes_left", [20, 500, 560, 620, 700])
+def test_a_full_gpu_is_never_called_broken(machine, megabytes_left):
+    hog = machine.start("-c", FILL, megabytes_left, command=[machine.python])
+    try:
+        assert hog.stdout.readline() == "0\n"
+        run = machine.run("--retry-gpu")
+    finally:
+        hog.kill()
+        finish(hog)
+    print(megabytes_left, run["reason"], run.warnings)
+    assert run.outcome == ("gpu", "cpu", "smoke_inconclusive") or (run.outcome == GPU_OK and megabytes_left > 20)
+    assert (machine.state["ort_gpu"], run["warnings"]) == ("ok", [])
+
+
+def test_a_deleted_cudnn_engine_is_repaired(machine):
+    engines = next(machine.site.glob("nvidia/cudnn/*/*cudnn_engines_precompiled*"))
+    engines.unlink()
+    run = machine.run()
+    assert (run.outcome, engines.exists()) == (GPU_OK, True)
+    assert f"{engines.name} is missing" in run.warnings
+
+
+def test_a_bad_lock_is_rolled_back(machine):
+    """Its runtime is the real one with an empty CUDA provider."""
+    files = {
+        path.relative_to(machine.site).as_posix(): b"" if "providers_cuda" in path.name else path.read_bytes()
+        for path in (machine.site / "onnxruntime").rglob("*")
+        if path.is_file() and path.suffix != ".pyc"
+    }
+    locks = shutil.copytree(shipped.LOCKS, machine.folder / "bad")
+    bad = wheels.wheel(locks, "onnxruntime-gpu", "1.99.0", files)
+    others = re.sub(r"onnxruntime-gpu==.*(\n +--hash.*)+", "", (locks / "gpu.lock.txt").read_text())
+    (locks / "gpu.lock.txt").write_text(others + wheels.lock_text([bad]))
+    runs = [machine.run("--locks", locks, "--wheelhouse", locks) for _ in range(2)]
+    assert [(run.outcome[2], run["smoke_tested"]) for run in runs] == [
+        ("kept_previous", True),
+        ("kept_previous", False),
+    ]
+    assert machine.run("doctor").code == 0
+
+
+@linux_only
+def test_a_program_that_never_preloads_runs_on_the_wheels_cuda(machine, conv_model):
+    run = machine.program(
+        "import json, numpy, onnxruntime\n"
+        f"session = onnxruntime.InferenceSession('{conv_model}', providers=['CUDAExecutionProvider'])\n"
+        "[y] = session.run(None, {each.name: numpy.ones(each.shape, 'f') for each in session.get_inputs()})\n"
+        "maps = {line.split()[-1] for line in open('/proc/self/maps') if 'libcudnn' in line or 'libcublas' in line}\n"
+        "print(json.dumps([session.get_providers()[0], float(y.mean()), sorted(maps)]))"
+    )
+    provider, mean, libraries = json.loads(run.out)
+    assert (provider, mean) == ("CUDAExecutionProvider", 576)
+    assert libraries and all(path.startswith(str(machine.site.resolve())) for path in libraries)
+
+
+def test_check_sees_that_convolution_needs_cudnn(machine, conv_model):
+    run = machine.run("check", conv_model)
+    assert (run.code, run["agrees"], run["needs_cudnn"], run["cpu_operators"]) == (0, True, True, {})
+
+
+def test_the_lean_install_passes(machine):
+    run = machine.run("--without", "cudnn,cufft")
+    assert (run.outcome, run["smoke_tested"]) == (GPU_OK, True)
+    assert not {"nvidia-cudnn-cu13", "nvidia-cufft", "nvidia-nvjitlink"} & set(machine.installed)

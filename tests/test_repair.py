@@ -1,0 +1,79 @@
+"""Every run notices damage, and repairs it before blaming the GPU."""
+
+import pytest
+
+from .kit import wheels
+
+GPU_OK = ("gpu", "cuda", "gpu_ok")
+ENGINES = "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9"
+
+DAMAGE = {
+    "cpu over gpu": lambda world: world.add(world.cpu),
+    "hollow": lambda world: (world.add(world.cpu), world.pip("uninstall", "-y", "onnxruntime")),
+    "missing": lambda world: (world.site / ENGINES).unlink(),
+    "truncated": lambda world: (world.site / "protobuf_module.py").write_text(""),
+    "no record": lambda world: next(world.site.glob("nvidia_cublas*/RECORD")).unlink(),
+    "cu12 over cu13": lambda world: world.add(wheels.nvidia(world.files, 12)[-1]),
+    "two versions": lambda world: (
+        (world.site / "protobuf-8.0.dist-info").mkdir() or (world.site / "protobuf-8.0.dist-info/METADATA").touch()
+    ),
+    "hook": lambda world: (world.site / "imprint_autoload.py").unlink(),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_damage_is_repaired_from_the_cache(world, kind):
+    world.run()
+    healthy = world.snapshot()
+    DAMAGE[kind](world)
+    run = world.run("--offline")
+    assert (run.outcome, run["changed"]) == (GPU_OK, True)
+    assert world.snapshot() == healthy
+
+
+def test_the_package_that_brings_the_cpu_build_back_is_named(world):
+    world.run()
+    world.add(wheels.wheel(world.files, "fastembed", "1", requires=["onnxruntime>=1.17"]), world.cpu)
+    run = world.run()
+    assert run.outcome == GPU_OK
+    assert "fastembed" in run.warnings
+    assert "--no-deps" in run.warnings
+
+
+@pytest.mark.parametrize("option", ["--repair", "--retry-gpu"])
+def test_damage_that_keeps_the_size_is_found_by_hash(world, option):
+    """--retry-gpu finds it because the smoke test fails, and that failure is not the verdict."""
+    world.run()
+    path = world.site / ENGINES
+    good = path.read_bytes()
+    path.write_bytes(bytes(len(good)))
+    assert world.run()["changed"] is False
+    run = world.run(option)
+    assert run.outcome == GPU_OK
+    assert "libcudnn_engines_precompiled.so.9 has the wrong content" in run.warnings
+    assert (path.read_bytes(), [verdict["result"] for verdict in world.state["verdicts"]]) == (good, ["ok"])
+
+
+def test_two_wheels_that_share_a_stray_file_do_not_cause_endless_repairs(world):
+    strays = [wheels.wheel(world.files, name, "1", {"LICENSE": name}) for name in ("one", "another")]
+    world.lock("cpu", world.cpu, *strays)
+    assert [world.run("--profile", "cpu")["changed"] for _ in range(2)] == [True, False]
+
+
+def test_clean_frees_only_our_unused_nvidia_wheels_and_the_cache(world):
+    world.run()
+    assert world.run("clean", "--dry-run")["removed"] == []
+    world.run("--profile", "cpu")
+    theirs = wheels.nvidia(world.files, 12)[-1]
+    world.add(wheels.wheel(world.files, "app", "1", requires=["nvidia-cufft"]), theirs)
+    (world.folder / "cache/not ours").touch()
+    cached = sum(path.stat().st_size for path in (world.folder / "cache").rglob("*.whl"))
+    before = world.snapshot()
+    planned = world.run("clean", "--dry-run")
+    assert world.snapshot() == before
+    run = world.run("clean")
+    assert run["removed"] == ["nvidia-cublas 13.11", "nvidia-cuda-runtime 13.5", "nvidia-cudnn-cu13 9.29.0"]
+    assert planned["freed_bytes"] == run["freed_bytes"] > run["cache_bytes"] == cached
+    assert (world.site / ENGINES).exists()  # the CUDA 12 wheel has it too
+    assert (world.folder / "cache/not ours").exists()
+    assert world.run("clean")["freed_bytes"] == 0

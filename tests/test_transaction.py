@@ -1,0 +1,228 @@
+"""Whatever happens, the environment ends with the runtime it had or a better one."""
+
+import errno
+import itertools
+import json
+import random
+import shutil
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import setup_tool
+from setup_tool.environment import journal
+
+from .kit import saboteur, wheels
+from .kit.saboteur import sabotage
+from .kit.world import TOOL, finish, linux_only, posix_only, snapshot, wait_for, with_mounts
+
+
+def no_space():
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+class Crash(BaseException):
+    pass
+
+
+def crash():
+    raise Crash
+
+
+def test_a_failure_at_every_step_of_the_swap_is_undone(world, in_process):
+    world.lock("gpu", world.gpu, world.nvidia[1], world.nvidia[4])
+    setup_tool.ensure("cpu", **in_process)
+    before = world.snapshot()
+    for step in itertools.count(1):
+        with sabotage(step, no_space, only="os.rename"):
+            try:
+                setup_tool.ensure("gpu", smoke=False, offline=True, wheelhouse=world.files, **in_process)
+                break
+            except setup_tool.SetupError as error:
+                assert error.code == "disk_full"
+        assert (world.snapshot(), world.litter()) == (before, []), f"at rename {step}"
+    assert step > 40
+
+
+def two_swaps(root):
+    """Replaces a file twice, removes a folder, and adds another."""
+    for name in ("site/pkg/a.py", "site/pkg/__pycache__/a.cpython-311.pyc", "site/old/b.py"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text("old")
+    transaction = journal.Transaction(root / ".imprint")
+
+    def run():
+        for text in ("new", "newer"):
+            staging = transaction.new_folder()
+            names = {
+                str(root / name): str(staging / str(n))
+                for n, name in enumerate(["site/pkg/a.py", f"site/{text}/x/c.py"])
+            }
+            for staged in names.values():
+                Path(staged).write_text(text)
+            transaction.swap([str(root / "site/old/b.py"), str(root / "site/new/x/c.py")], names, [str(root / "site")])
+
+    return run
+
+
+def test_recovery_survives_a_crash_at_every_step_of_the_swap_and_of_itself(tmp_path):
+    cases = 0
+    for first in itertools.count(1):
+        for second in itertools.count(1):
+            root = tmp_path / f"{first}-{second}"
+            run = two_swaps(root)
+            before = snapshot(root)
+            with sabotage(first, crash) as changes, suppress(Crash):
+                run()
+            with sabotage(second, crash) as undone, suppress(Crash):
+                journal.recover(root / ".imprint")
+            journal.recover(root / ".imprint")
+            assert snapshot(root) == before, (first, second)
+            assert journal.leftovers(root / ".imprint") == []
+            cases += 1
+            shutil.rmtree(root)
+            if len(undone) < second:
+                break
+        if len(changes) < first:
+            break
+    assert cases > 500
+
+
+@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("fault", ["", "209"], ids=["gpu works", "falls back"])
+def test_kill_9_at_seeded_points_is_always_recovered(world, part, fault):
+    """8 cases of 8 points each. The run that falls back swaps twice."""
+    world.run("--profile", "cpu")
+    before, template = world.snapshot(), shutil.copytree(world.venv, world.folder / "template", symlinks=True)
+    arguments = ["--profile", "auto", "--offline", "--wheelhouse", world.files]
+    world.env["STAND_IN_FAULT"] = fault
+
+    def killed_at(point):
+        shutil.rmtree(world.venv)
+        shutil.copytree(template, world.venv, symlinks=True)
+        return world.text(point, *arguments, command=[sys.executable, saboteur.__file__])
+
+    changes = int(killed_at(0).err.splitlines()[-1])
+    after = world.snapshot()
+    for point in random.Random(7).sample(range(1, changes - 5), 32)[part::4]:
+        assert killed_at(point).code not in (0, 1)
+        if point % 2:  # recovery alone, which the next run would otherwise paper over
+            journal.recover(world.venv / ".imprint")
+            assert world.snapshot() in (before, after), point
+        else:
+            assert world.run(*arguments).code == 0
+            # A run that is killed after it has recorded `broken` leaves the next no reason to fetch NVIDIA's wheels.
+            assert world.snapshot() in ([before, after] if fault else [after]), point
+            assert world.litter() == []
+
+
+@pytest.mark.parametrize("share", [0.01, 0.02, 0.3, 0.8])
+def test_a_kill_while_the_environment_is_being_created(world, share):
+    shutil.rmtree(world.venv)
+    killed = world.text(int(1000 * share) + 2, "--profile", "cpu", command=[sys.executable, saboteur.__file__])
+    assert killed.code not in (0, 1)
+    assert world.run("--profile", "cpu").code == 0
+    assert world.text("-m", "pip", "check", command=[world.python]).code == 0
+
+
+def test_a_journal_of_schema_1_is_undone(world):
+    swap = world.venv / ".imprint/swap-000000"
+    swap.mkdir(parents=True)
+    (swap / "backup").write_text("old")
+    (world.venv / "file").write_text("new")
+    backup, staged = (str(Path(".imprint/swap-000000", name)) for name in ("backup", "staged"))
+    swaps = [{"displaced": [["file", backup]], "placed": [[staged, "file"]], "folders": []}]
+    (swap / "journal.json").write_text(json.dumps({"schema": 2, "swaps": swaps}))
+    assert world.run().error == "recovery_failed"
+    assert "swap_unfinished" in world.run("doctor").findings
+    (swap / "journal.json").write_text(json.dumps({"schema": 1, "swaps": swaps}))
+    assert "Undid" in world.run().err
+    assert (world.venv / "file").read_text() == "old"
+
+
+@posix_only
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("during", ["download", "smoke test"])
+def test_a_signal_undoes_the_run_and_leaves_no_child(world, number, during):
+    world.run("--profile", "cpu")
+    before, log = world.snapshot(), world.folder / "log"
+    world.server.faults["onnxruntime_gpu"] = ["stall"] if during == "download" else []
+    process = world.start("--profile", "gpu", "--json", STAND_IN_FAULT="hang", STAND_IN_LOG=log, PIP_TIMEOUT=600)
+    wait_for(lambda: world.server.stalled.is_set() or log.exists())
+    children = psutil.Process(process.pid).children()
+    process.send_signal(number)
+    run = finish(process)
+    assert (run.code, run["error"]["code"]) == (130, "interrupted")
+    assert (world.snapshot(), world.litter()) == (before, [])
+    assert not any(child.is_running() for child in children)
+
+
+def test_the_smoke_test_dies_with_its_parent(world):
+    log = world.folder / "log"
+    process = world.start(STAND_IN_FAULT="hang", STAND_IN_LOG=log)
+    child = psutil.Process(int(wait_for(lambda: log.exists() and log.read_text()).split()[0]))
+    next(each for each in child.parents() if "setup_tool" in each.cmdline()).kill()
+    finish(process)
+    wait_for(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_free_space_is_checked_before_downloading(world):
+    world.lock(
+        "cpu", world.cpu, wheels.wheel(world.files, "big", "1", {"big.bin": random.Random(0).randbytes(3 << 20)})
+    )
+    small = with_mounts(["-t", "tmpfs", "-o", "size=1m", "none", world.bin])
+    run = world.run("--profile", "cpu", "--cache-dir", world.bin, command=small)
+    assert run.error == "disk_full"
+    assert f"3.2 MB in {world.bin}" in run["error"]["message"]
+    assert world.server.downloads == []
+
+
+def test_a_disk_that_really_fills_up(world):
+    world.run("--profile", "cpu")
+    world.lock("gpu", world.gpu, *world.nvidia, wheels.wheel(world.files, "zeros", "1", {"zeros": bytes(20 << 20)}))
+    script = 'cp -a .venv small/env && "$@"; diff -r -x __pycache__ -x lock .venv small/env >&2 && echo same >&2'
+    (world.folder / "small").mkdir()
+    command = with_mounts(["-t", "tmpfs", "-o", "size=4m", "none", "small"], command=["sh", "-c", script, "sh", *TOOL])
+    run = world.run("--profile", "gpu", "--venv", "small/env", command=command)
+    assert run["error"]["code"] == "disk_full"
+    assert run.err.endswith("same\n")
+
+
+def test_eight_runs_at_once_leave_the_environment_right(world):
+    shutil.rmtree(world.venv)
+    runs = [finish(each) for each in [world.start("--json") for _ in range(8)]]
+    assert [run.outcome for run in runs] == [("gpu", "cuda", "gpu_ok")] * 8
+    assert sum(run["smoke_tested"] for run in runs) == 1
+    runs = [finish(each) for each in [world.start("--profile", profile) for profile in ["cpu", "gpu"] * 4]]
+    assert [run.code for run in runs] == [0] * 8
+    assert len({"onnxruntime", "onnxruntime-gpu"} & set(world.installed)) == 1
+    assert (world.run("update", "--repair")["changed"], world.litter()) == (False, [])
+
+
+@posix_only
+def test_a_run_says_who_it_waits_for(world):
+    log = world.folder / "log"
+    first = world.start(STAND_IN_FAULT="hang", STAND_IN_LOG=log)
+    wait_for(log.exists)
+    second = world.start()
+    assert f"pid {first.pid}" in second.stderr.readline()
+    first.kill()
+    finish(first)
+    assert finish(second).code == 0
+
+
+@linux_only
+def test_processes_that_hold_the_old_runtime_are_named_and_left_running(world):
+    world.run()
+    library = world.site / "onnxruntime/capi/libonnxruntime.so"
+    source = f"import mmap, time; f = open({str(library)!r}, 'r+b'); m = mmap.mmap(f.fileno(), 0); print(flush=True); time.sleep(99)"
+    holder = world.start("-c", source, command=[world.python])
+    holder.stdout.readline()
+    assert f"(pid {holder.pid})" in world.run("--profile", "cpu").warnings
+    assert holder.poll() is None
+    holder.kill()
+    finish(holder)
