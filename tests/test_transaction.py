@@ -219,8 +219,8 @@ def test_a_run_says_who_it_waits_for(world):
 def test_processes_that_hold_the_old_runtime_are_named_and_left_running(world):
     world.run()
     library = world.site / "onnxruntime/capi/libonnxruntime.so"
-    source = f"import mmap, time; f = open({str(library)!r}, 'r+b'); m = mmap.mmap(f.fileno(), 0); print(flush=True); time.sleep(99)"
-    holder = world.start("-c", source, command=[world.python])
+    source = "import mmap,sys,time; f = open(sys.argv[1], 'r+b'); m = mmap.mmap(f.fileno(), 0); print(); time.sleep(99)"
+    holder = world.start("-uc", source, library, command=[world.python])
     holder.stdout.readline()
     assert f"(pid {holder.pid})" in world.run("--profile", "cpu").warnings
     assert holder.poll() is None

@@ -1,0 +1,118 @@
+"""Each of `doctor`'s findings, on an environment that is really broken in that way."""
+
+import getpass
+import shutil
+import socket
+
+import pytest
+
+from .kit import wheels
+from .kit.world import GTX, linux_only, snapshot
+
+CUDNN = "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9"
+
+
+def cuda_12_build(world):
+    world.add(wheels.runtime(world.files, version="1.26.0", cuda=12))
+
+
+def zero(path):
+    path.write_bytes(bytes(path.stat().st_size))
+
+
+def mask(world):
+    (world.bin / "libcudnn.so.9").write_text("the system's")
+    world.env["LD_LIBRARY_PATH"] = str(world.bin)
+
+
+def break_libz(world):
+    (world.bin / "libz.so.1").write_text("not a library")
+    world.env["LD_LIBRARY_PATH"] = str(world.bin)
+
+
+def container(world):
+    world.no_driver()
+    world.env |= {"container": "podman", "NVIDIA_VISIBLE_DEVICES": "all"}
+
+
+def smi_says(text):
+    return lambda world: (world.no_driver(), world.set_driver(says=text))
+
+
+BROKEN = [
+    ("no_driver", lambda world: world.no_driver()),
+    ("driver_mismatch", smi_says("Failed to initialize NVML: Driver/library version mismatch")),
+    ("driver_unavailable", smi_says("Failed to initialize NVML: Insufficient Permissions")),
+    ("container_without_gpu", container),
+    ("driver_too_old", lambda world: world.set_driver("12.8", "570.1")),
+    ("gpu_too_old", lambda world: world.set_driver(gpus=[GTX])),
+    ("gpu_hidden", lambda world: world.env.update(CUDA_VISIBLE_DEVICES="-1")),
+    ("cpu_build_shadows_gpu", lambda world: world.add(world.cpu)),
+    ("builds_clash", lambda world: world.add(world.cpu) or world.add(world.gpu)),
+    ("hollow_package", lambda world: world.add(world.cpu) or world.pip("uninstall", "-y", "onnxruntime")),
+    ("runtime_missing", lambda world: world.pip("uninstall", "-y", "onnxruntime-gpu")),
+    ("nvidia_wheels_clash", lambda world: world.add(wheels.nvidia(world.files, 12)[-1])),
+    ("files_damaged", lambda world: zero(world.site / CUDNN)),
+    ("cuda_major_mismatch", lambda world: cuda_12_build(world) or world.env.update(STAND_IN_FAULT="libcublas.so.0")),
+    ("no_autoload", lambda world: world.pip("uninstall", "-y", "imprint-runtime")),
+    ("no_kernel", lambda world: world.env.update(STAND_IN_FAULT="209")),
+    ("average_pool_defect", lambda world: world.env.update(STAND_IN_FAULT="pool")),
+    ("defect_wrong_results", lambda world: world.add(wheels.runtime(world.files, version="1.27.0"))),
+    pytest.param("system_library_masks_wheel", mask, marks=linux_only),
+    pytest.param("system_library_missing", break_libz, marks=linux_only),
+]
+
+
+@pytest.mark.parametrize(("code", "damage"), BROKEN)
+def test_the_root_cause_comes_first_and_nothing_changes(world, code, damage):
+    world.run()
+    damage(world)
+    before = {path: path.lstat().st_mtime_ns for path in world.venv.rglob("*")}
+    run = world.run("doctor")
+    assert run.findings[0] == code
+    assert run.code == (run["findings"][0]["severity"] == "error")
+    assert all(finding["message"] and finding["fix"] for finding in run["findings"])
+    assert {path: path.lstat().st_mtime_ns for path in world.venv.rglob("*")} == before
+
+
+def test_a_healthy_gpu_environment_fits_one_screen(world):
+    world.run()
+    assert world.run("doctor").findings == []
+    run = world.text("doctor")
+    assert (run.code, len(run.out.splitlines()) < 24) == (0, True)
+    assert "Ada Lovelace 8.9" in run.out
+
+
+def test_a_healthy_cpu_machine_that_we_never_touched_has_no_errors(world):
+    world.add(*world.common, world.cpu)
+    assert world.run("doctor").findings == ["gpu_unused"]
+    world.no_driver()
+    before = snapshot(world.folder)
+    run = world.run("doctor", IMPRINT_LOCKS="nowhere")
+    assert (run.code, run.findings, run["checks"]) == (0, [], {"cpu": "passed"})
+    assert (snapshot(world.folder), (world.venv / ".imprint").exists()) == (before, False)
+    shutil.rmtree(world.venv)
+    assert (world.run("doctor").findings, world.venv.exists()) == (["no_environment"], False)
+
+
+def test_only_the_advisories_for_this_gpu_are_shown(world):
+    world.lock("gpu", world.gpu, *world.nvidia[:-1], cudnn(world, "9.19.0.56"))
+    world.run()
+    assert world.run("doctor").findings == []
+    world.set_driver(gpus=["GPU-1, Tesla T4, 7.5"])
+    assert world.run("doctor").findings == ["defect_speed"]
+
+
+def cudnn(world, version):
+    files = {CUDNN: "good", "nvidia/cudnn/lib/libcudnn.so.9": "cudnn"}
+    return wheels.wheel(world.files, "nvidia-cudnn-cu13", version, files)
+
+
+def test_the_output_is_safe_to_paste(world):
+    user, host = getpass.getuser(), socket.gethostname()
+    world.venv = world.folder / user / host
+    world.run("--venv", world.venv)
+    for arguments in (["--json"], []):
+        run = world.text("doctor", "--venv", world.venv, *arguments, STAND_IN_FAULT="777")
+        assert "CUDA failure 777" in run.out
+        assert not any(secret in run.out + run.err for secret in (f"/{user}", host, "node7"))

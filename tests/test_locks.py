@@ -1,0 +1,160 @@
+"""`lock` and `audit`, with the real pip-tools and a loopback index."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.markers import Marker
+
+from setup_tool import advisories, shipped
+from setup_tool.lockfile.read import read_lock
+from setup_tool.maintain.targets import marker_for, targets_of
+
+from .kit import wheels
+
+PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_28_aarch64", "win_amd64", "macosx_14_0_arm64"]
+
+
+@pytest.fixture
+def project(world):
+    folder = world.folder / "requirements"
+    folder.mkdir()
+    (folder / "app.txt").touch()
+    (folder / "cpu.txt").write_text("onnxruntime\n-r app.txt\n")
+    (folder / "gpu.txt").write_text("onnxruntime-gpu\nnvidia-cudnn-cu13\nnvidia-cuda-runtime\n-r app.txt\n")
+    for path in world.locks.iterdir():
+        path.unlink()
+    return folder
+
+
+def pins(world, build):
+    return {pin.name: pin for pin in read_lock(world.locks, build).pins}
+
+
+def native(world, name, version, platforms):
+    return [wheels.wheel(world.files, name, version, tag=f"py3-none-{platform}") for platform in platforms]
+
+
+def test_locks_are_reproducible_installable_and_move_only_on_upgrade(world, project):
+    (world.folder / "constraints").write_text("protobuf==0\n")
+    wheels.wheel(world.bin, "protobuf", "99.0")
+    leaks = {"PIP_FIND_LINKS": world.bin.as_uri(), "PIP_CONSTRAINT": "constraints"}
+    first = world.run("lock", **leaks)
+    assert (first.code, first["changed"], pins(world, "cpu")["protobuf"].version) == (0, True, "7.0")
+    texts = [path.read_text() for path in sorted(world.locks.iterdir())]
+    assert not any(word in "".join(texts) for word in ("127.0.0.1", "index", "find-links", world.folder.name))
+    assert world.run().outcome == ("gpu", "cuda", "gpu_ok")
+
+    wheels.wheel(world.files, "protobuf", "8.0")
+    assert world.run("lock")["changed"] is False
+    assert "~ protobuf 7.0 -> 8.0" in world.text("lock", "--upgrade").out
+
+
+def test_it_steps_back_from_a_release_that_lacks_a_platform(world, project):
+    whole = native(world, "fast", "1", PLATFORMS)
+    native(world, "fast", "2", PLATFORMS[:2])
+    native(world, "fast", "3", PLATFORMS[:2] + PLATFORMS[3:])
+    (project / "app.txt").write_text("fast\n")
+    run = world.run("lock")
+    assert run["stepped_back"] == ["Stepped back from fast 3: it has no wheel for win_amd64."]
+    assert pins(world, "gpu")["fast"].hashes == set(map(wheels.sha256, whole))
+
+    before = {path: path.read_bytes() for path in world.locks.iterdir()}
+    (project / "gpu.txt").write_text("onnxruntime-gpu\nfast>=2\n")
+    wheels.wheel(world.files, "protobuf", "8.0")
+    assert world.run("lock", "--upgrade").error == "resolution_failed"
+    assert {path: path.read_bytes() for path in world.locks.iterdir()} == before
+
+
+@pytest.mark.parametrize("plain_index", [False, True])
+def test_other_platforms_dependencies_are_locked_and_the_cpu_build_stays_out(world, project, plain_index):
+    world.server.html, world.server.hashes, world.server.ranges = plain_index, not plain_index, not plain_index
+    needs = ["onnxruntime", "mac-only; sys_platform == 'darwin'", "protobuf<7; python_version >= '3.14'"]
+    wheels.wheel(world.files, "embed", "1", requires=needs)
+    wheels.wheel(world.files, "protobuf", "6.0")
+    native(world, "mac-only", "1", PLATFORMS[3:])
+    (project / "app.txt").write_text("embed\n")
+    assert world.run("lock").code == 0
+    assert pins(world, "cpu")["mac-only"].marker == 'sys_platform == "darwin"'
+    assert pins(world, "gpu")["protobuf"].version == "6.0"
+    assert "mac-only" not in pins(world, "gpu")
+    assert "onnxruntime==" not in (world.locks / "gpu.lock.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [("no-such-thing", "resolution_failed"), ("-e .", "requirements_invalid"), ("-r cpu.txt", "requirements_invalid")],
+)
+def test_bad_requirements(world, project, line, code):
+    (project / "app.txt").write_text(line)
+    assert world.run("lock").error == code
+    assert list(world.locks.iterdir()) == []
+
+
+@given(st.sets(st.sampled_from(targets_of("cpu")), min_size=1))
+def test_a_made_marker_holds_for_exactly_its_targets(needed):
+    marker = marker_for(needed, targets_of("cpu"))
+    assert {each for each in targets_of("cpu") if not marker or Marker(marker).evaluate(each.markers)} == needed
+
+
+def test_audit_passes_a_good_lock_and_says_what_has_no_build(world):
+    run = world.run("audit")
+    assert (run.code, run.findings) == (0, [])
+    assert run["cudnn_exposure"] == {"cpu": "none", "gpu": "nvidia-cudnn-cu13 9.29.0"}
+    text = world.text("audit").out
+    assert all(words in text for words in ("3.11-3.14", "no build at all for linux_ppc64le", "not_reviewed"))
+
+
+def test_audit_names_each_fault(world):
+    partial = native(world, "fast", "1", PLATFORMS[:2]) + [
+        wheels.wheel(world.files, "fast", "1", tag="cp311-none-win_amd64")
+    ]
+    world.lock("gpu", world.gpu, *wheels.nvidia(world.files, 12), *partial)
+    world.server.yanked.add(world.cpu)
+    with (world.locks / "cpu.lock.txt").open("a") as lock:
+        lock.write("nvidia-cublas==13.11\n")
+    run = world.run("audit")
+    assert (run.code, sorted(run.findings)) == (
+        1,
+        ["cuda_major_mismatch", "defect_memory", "pin_unhashed", "pin_yanked", "wheel_missing"],
+    )
+    assert "fast 1 has no wheel with a locked hash for win_amd64 (Python 3.12, 3.13, 3.14)" in run.out
+
+
+def test_audit_finds_defects_offline(world):
+    world.refresh("1.27.0")
+    world.server.close()
+    assert (world.run("audit", "--offline").code, world.run("audit", "--offline").findings) == (
+        1,
+        ["defect_wrong_results"],
+    )
+    assert world.run("audit").findings == ["defect_wrong_results", "index_unreachable"]
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "capabilities", "codes"),
+    [
+        ("nvidia-cudnn-cu12", "9.10.2.21", ["6.1"], ["defect_wrong_results"]),
+        ("nvidia-cudnn-cu12", "9.11.0.98", ["6.1"], ["defect_unsupported"]),
+        ("nvidia-cudnn-cu13", "9.21.0.82", ["12.0"], ["defect_hang"]),
+        ("nvidia-cudnn-cu13", "9.21.1.3", ["12.0"], []),
+        ("nvidia-cudnn-cu13", "9.22.0.52", ["9.0"], ["defect_memory"]),
+        ("nvidia-cudnn-cu13", "9.23.1.3", ["8.6"], ["defect_wrong_results", "not_reviewed"]),
+        ("nvidia-cublas", "13.4.0.1", ["9.0"], ["defect_speed"]),
+        ("onnxruntime-gpu", "1.29.0", None, []),
+        ("onnxruntime", "1.27.0", None, []),
+    ],
+)
+def test_advisories(name, version, capabilities, codes):
+    assert [finding.code for finding in advisories.findings_for({name: version}, capabilities)] == codes
+
+
+def test_an_advisory_names_its_gpus_and_its_fix():
+    [hang] = [each for each in advisories.findings_for({"nvidia-cudnn-cu13": "9.21.0"}) if each.code == "defect_hang"]
+    assert "Blackwell (10.x, 12.x)" in hang.message
+    assert "9.21.1" in hang.fix
+
+
+def test_the_shipped_locks_agree_on_what_they_share():
+    cpu, gpu = ({pin.name: pin.version for pin in read_lock(shipped.LOCKS, build).pins} for build in ("cpu", "gpu"))
+    assert cpu.pop("onnxruntime") == gpu["onnxruntime-gpu"]
+    assert cpu.items() <= gpu.items()

@@ -1,0 +1,98 @@
+"""A real `watch` process."""
+
+import json
+import queue
+import sys
+import threading
+
+import psutil
+import pytest
+
+from .kit import wheels
+from .kit.world import linux_only, posix_only
+
+pytestmark = posix_only
+
+
+class Watch:
+    def __init__(self, world):
+        self.process = world.start("watch", "--json", "--interval", "0.1")
+        self.events = queue.Queue()
+        self.reader = threading.Thread(target=lambda: [self.events.put(json.loads(x)) for x in self.process.stdout])
+        self.reader.start()
+
+    def next(self, *kinds):
+        while (event := self.events.get(timeout=90))["event"] not in kinds:
+            pass
+        return event
+
+    def outcome(self):
+        event = self.next("updated", "unchanged", "failed")
+        return (
+            event["error"]["code"] if "error" in event else (event["result"]["onnxruntime"], event["result"]["device"])
+        )
+
+
+@pytest.fixture
+def watch(world):
+    watch = Watch(world)
+    with watch.process:
+        try:
+            assert watch.outcome() == ("1.32.0", "cuda")
+            yield watch
+        finally:
+            watch.process.terminate()
+            watch.reader.join()
+    assert watch.process.returncode == 0
+
+
+def test_it_follows_the_locks_the_driver_and_a_clobbered_runtime_and_survives_a_broken_lock(world, watch):
+    assert world.run()["changed"] is False
+    assert world.run("--retry-gpu").code == 0  # so it holds no lock while idle
+    world.refresh()
+    assert watch.outcome() == ("1.33.0", "cuda")
+    world.add(world.cpu)
+    assert watch.outcome() == ("1.33.0", "cuda")
+    assert "onnxruntime" not in world.installed
+    (world.locks / "gpu.lock.txt").write_text("broken")
+    assert [watch.outcome(), watch.outcome()] == ["lock_invalid"] * 2
+    world.refresh("1.34.0")
+    assert watch.next("updated")["result"]["onnxruntime"] == "1.34.0"
+    world.set_driver("12.8", "570.1")
+    assert watch.outcome() == ("1.32.0", "cpu")
+
+
+@linux_only
+def test_it_waits_for_a_lock_that_is_being_written(world, watch):
+    text = wheels.lock_text([wheels.runtime(world.files, version="1.33.0"), *world.common, *world.nvidia])
+    with (world.locks / "gpu.lock.txt").open("w") as lock:
+        lock.write(text[: text.index("numpy")])  # a valid lock by itself
+        lock.flush()
+        assert f"pid {psutil.Process().pid}" in watch.next("waiting", "updated")["message"]
+        lock.write(text[text.index("numpy") :])
+    assert watch.outcome() == ("1.33.0", "cuda")
+
+
+def test_it_waits_for_another_installer(world, watch):
+    world.server.faults["onnxruntime-"] = ["stall"]
+    pip = world.start(
+        "--python", world.python, "install", "onnxruntime", command=[sys.executable, "-m", "pip"], PIP_TIMEOUT=99
+    )
+    with pip:
+        world.server.stalled.wait(60)
+        world.refresh()
+        event = watch.next("waiting", "updated")
+        pip.terminate()
+        for child in psutil.process_iter(["cmdline"]):
+            if world.python in (child.info["cmdline"] or ()) and "install" in child.info["cmdline"]:
+                child.terminate()
+    assert event["event"] == "waiting"
+    assert watch.outcome() == ("1.33.0", "cuda")
+
+
+def test_it_backs_off_from_a_tug_of_war_and_names_the_cause(world, watch):
+    embed = wheels.wheel(world.files, "fastembed", "1", requires=["onnxruntime"])
+    for _ in range(3):
+        world.add(embed, world.cpu)
+        watch.next("updated")
+    assert "pip brings onnxruntime back for fastembed" in watch.next("backing_off")["message"]
