@@ -26,8 +26,13 @@ def mask(world):
 
 
 def break_libz(world):
+    """For the target alone: our own Python may need it to start."""
     (world.bin / "libz.so.1").write_text("not a library")
-    world.env["LD_LIBRARY_PATH"] = str(world.bin)
+    python = world.venv / "bin/python"
+    script = f'#!/bin/bash\nLD_LIBRARY_PATH="{world.bin}" exec -a "$0" "{python.resolve()}" "$@"\n'
+    python.unlink()
+    python.write_text(script)
+    python.chmod(0o755)
 
 
 def container(world):

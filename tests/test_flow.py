@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -147,6 +148,17 @@ def test_a_system_copy_of_a_cuda_library_is_a_warning_that_names_the_file(world)
     run = world.run(STAND_IN_LOADS=stray)
     assert run.outcome == GPU_OK
     assert "bin/libcublas.so.13" in run.warnings
+
+
+@linux_only
+def test_a_build_that_links_a_wheels_library_gets_it_from_the_hook(world):
+    files = {"nvidia/cu13/lib/liblinked.so.13": Path(any_shared_library()).read_bytes()}
+    linked = wheels.wheel(world.files, "nvidia-linked", "1", files)
+    world.lock("gpu", wheels.runtime(world.files, fault="links"), *world.nvidia, linked)
+    assert world.run().outcome == GPU_OK
+    assert world.program("import onnxruntime; print(onnxruntime.preloaded)").out == "True\n"
+    world.pip("uninstall", "-y", "imprint-runtime")
+    assert "--autoload" in world.run("doctor")["findings"][0]["fix"]
 
 
 def test_the_average_pool_defect_is_a_warning_on_every_run(world):

@@ -105,9 +105,8 @@ def test_audit_passes_a_good_lock_and_says_what_has_no_build(world):
 
 
 def test_audit_names_each_fault(world):
-    partial = native(world, "fast", "1", PLATFORMS[:2]) + [
-        wheels.wheel(world.files, "fast", "1", tag="cp311-none-win_amd64")
-    ]
+    one_python = wheels.wheel(world.files, "fast", "1", tag="cp311-none-win_amd64")
+    partial = [*native(world, "fast", "1", PLATFORMS[:2]), one_python]
     world.lock("gpu", world.gpu, *wheels.nvidia(world.files, 12), *partial)
     world.server.yanked.add(world.cpu)
     with (world.locks / "cpu.lock.txt").open("a") as lock:

@@ -83,7 +83,7 @@ def test_another_pin_is_another_digest(tmp_path, change):
     ],
 )
 def test_a_line_that_cannot_be_honoured_is_refused_by_name(tmp_path, line, words):
-    with pytest.raises(SetupError, match="gpu.lock.txt, line 3") as error:
+    with pytest.raises(SetupError, match=r"gpu\.lock\.txt, line 3") as error:
         read(tmp_path, CLEAN + line)
     assert words in error.value.message
     assert "secret" not in str(error.value)

@@ -161,7 +161,7 @@ def _judge(reply: _Reply, outputs: list[Output], speedup: float | None, precisio
         return Reason("outputs_differ", message, "Run `imprint-setup doctor`, and try real data with --inputs.")
     if speedup is None:
         fix = "Add cuDNN with `imprint-setup --without none`." if "cuDNN" in cause else "Run `imprint-setup doctor`."
-        return Reason("model_fails_on_cuda", f"Keep this model on CPU: on CUDA, {cause}.", fix)
+        return Reason("model_fails_on_cuda", f"This model fails on CUDA ({cause}).", fix)
     if speedup < _WORTH_IT or reply.on_cuda == {}:
         fix = (
             "Try its fp32 or fp16 export on the GPU."

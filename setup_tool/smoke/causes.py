@@ -122,6 +122,8 @@ def _from_error(report: Report, stage: str) -> Cause:
         if blamed:
             return Cause("system_library_missing", message, SYSTEM_LIBRARIES[blamed], blamed=blamed)
         fix = "Check that the lock pins the NVIDIA wheel that has it (`imprint-setup lock`), then add --repair."
+        if report.stage == "import":
+            fix = "This build needs it before preload_dlls() can run. `imprint-setup --autoload` sees to that."
         return Cause("library_missing", message, fix)
     if report.stage == "import":
         fix = "Run `imprint-setup --repair`. An old glibc or Visual C++ runtime can cause this too."
@@ -143,6 +145,7 @@ def essence(error: str) -> str:
     """An error of ONNX Runtime's without its C++ signatures, its source paths and the host's name."""
     failure = re.search(r"\b(CU[A-Z]*|CUDNN_FE) failure[^;\n]*", error)
     text = failure[0] if failure else re.sub(r"(\w+: )?\[ONNXRuntimeError\] : \d+ : \w+ : ", "", error)
+    text = re.sub(r"Non-zero status code returned while running (\S+) node\..*?Status Message:", r"\1:", text)
     text = re.sub(r"\S+\.(cc|h|cu|cpp):\d+ .*?\)( const)? ", "", text)
     text = " ".join(re.sub(r"\x1b\[[\d;]*m|[\x00-\x1f]", " ", anonymous(text)).split()).rstrip(".")
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-195:]}"

@@ -31,15 +31,27 @@ def _preload_after(loader: "Any") -> None:
     execute = loader.exec_module
 
     def exec_module(module: "ModuleType") -> None:
-        execute(module)
-        if module.__name__ == "onnxruntime":
-            try:
-                __import__("imprint_runtime").preload()
-            except Exception as error:
-                if sys.stderr is not None and not getattr(sys.stderr, "closed", False):
-                    sys.stderr.write(f"imprint_runtime could not preload CUDA: {error!r}\n")
+        if module.__name__ != "onnxruntime":
+            execute(module)
+            return
+        try:
+            execute(module)
+        except ImportError as error:  # some builds (1.27) link the CUDA runtime, so they need it before any preload
+            if not _call("load_named_in", str(error)):
+                raise
+            execute(module)
+        _call("preload")
 
     loader.exec_module = exec_module
+
+
+def _call(function: str, *arguments: str) -> object:
+    try:
+        return getattr(__import__("imprint_runtime"), function)(*arguments)
+    except Exception as error:
+        if sys.stderr is not None and not getattr(sys.stderr, "closed", False):
+            sys.stderr.write(f"imprint_runtime could not preload CUDA: {error!r}\n")
+        return None
 
 
 sys.meta_path.insert(0, _Finder())

@@ -75,6 +75,18 @@ def load_libraries(onnxruntime: Any) -> None:
                     ctypes.CDLL(os.path.join(os.path.dirname(path.value), name))
 
 
+def load_named_in(complaint: str) -> bool:
+    """Load the library that the loader's complaint begins with, if one of NVIDIA's wheels has it."""
+    import glob
+
+    name = glob.escape(complaint.partition(":")[0])
+    for site in sys.path:
+        for path in glob.glob(os.path.join(glob.escape(site), "nvidia", "*", "lib", name)) if ".so" in name else []:
+            ctypes.CDLL(path)
+            return True
+    return False
+
+
 def driver_library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 

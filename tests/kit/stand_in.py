@@ -15,6 +15,8 @@ SITE, GPU, __version__, FAULT = "", False, "", ""  # replaced when the wheel is 
 
 if FAULT == "import":
     raise ImportError("this build cannot be imported")
+if FAULT == "links" and "liblinked.so.13" not in Path("/proc/self/maps").read_text():
+    raise ImportError("liblinked.so.13: cannot open shared object file: No such file or directory")
 
 _HERE = Path(__file__).parent
 __path__.append(os.path.join(SITE, "onnxruntime"))  # noqa: F821

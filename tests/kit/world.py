@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 TOOL = [sys.executable, "-m", "setup_tool"]
 RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
 GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
+HAS_REAL_DRIVER = driver.detect().state != "absent"  # asked now, before a test puts a fake one on PATH
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
@@ -66,7 +67,8 @@ class Machine:
     def __init__(self, folder, env):
         self.folder, self.venv, self.bin = folder, folder / ".venv", folder / "bin"
         self.bin.mkdir(parents=True)
-        self.env = {name: value for name, value in env.items() if name not in ("VIRTUAL_ENV", "CUDA_VISIBLE_DEVICES")}
+        unwanted = ("VIRTUAL_ENV", "CUDA_VISIBLE_DEVICES", "PYTHONDONTWRITEBYTECODE")
+        self.env = {name: value for name, value in env.items() if name not in unwanted}
         self.env |= {"PATH": f"{self.bin}{os.pathsep}{env['PATH']}", "IMPRINT_CACHE_DIR": str(folder / "cache")}
 
     def set_driver(self, cuda="13.0", version="580.65.06", gpus=(RTX,), says=None):
@@ -90,7 +92,7 @@ class Machine:
             path.unlink()
 
     def no_driver(self):
-        if _has_real_driver():
+        if HAS_REAL_DRIVER:
             pytest.skip("this machine has a real NVIDIA driver")
         self.remove_smi()
 
@@ -217,12 +219,16 @@ def with_mounts(*mounts, command=TOOL):
     """A command that runs in a private mount namespace, after `mount` with each of these argument lists."""
     if not _can_unshare():
         pytest.skip("needs user namespaces")
-    script = " && ".join(shlex.join(["mount", *map(str, mount)]) for mount in mounts)
-    return ["unshare", "-rm", "sh", "-c", f'{script} && exec "$@"', "sh", *command]
+    script = " && ".join([*(shlex.join(["mount", *map(str, mount)]) for mount in mounts), 'exec "$@"'])
+    return ["unshare", "-rm", "sh", "-c", script, "sh", *command]
 
 
 def read_only(folder):
     return with_mounts(["--bind", folder, folder], ["-o", "remount,bind,ro", folder])
+
+
+def without_network(command):
+    return ["unshare", "-rn", *with_mounts(command=command)]
 
 
 @cache
@@ -233,8 +239,3 @@ def _can_unshare():
         )
     except OSError:
         return False
-
-
-@cache
-def _has_real_driver():
-    return driver.detect().state != "absent"
