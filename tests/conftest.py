@@ -1,10 +1,11 @@
 import os
+import subprocess
 import sys
 
 import pytest
 from hypothesis import settings
 
-from .kit.world import World
+from .kit.world import TOOL, World
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
@@ -18,6 +19,18 @@ def world(tmp_path):
     made = World(tmp_path / "é x")
     yield made
     made.server.close()
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="session")
+def bundle(shared):
+    """The real CPU lock's wheels, the tool's own and its dependencies'."""
+    subprocess.run([*TOOL, "bundle", "usb", "--profile", "cpu", "--cache-dir", "cache"], cwd=shared, check=True)
+    return shared / "usb"
 
 
 @pytest.fixture

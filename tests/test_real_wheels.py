@@ -22,25 +22,12 @@ main()
 """
 
 
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    return tmp_path_factory.mktemp("shared")
-
-
 @pytest.fixture
 def machine(tmp_path, shared):
     made = Machine(tmp_path, {name: value for name, value in os.environ.items() if not name.startswith("IMPRINT_")})
     made.env["IMPRINT_CACHE_DIR"] = str(shared / "cache")
     made.no_driver()
     return made
-
-
-@pytest.fixture(scope="module")
-def bundle(shared):
-    """With the tool's own wheel and its dependencies."""
-    command = [sys.executable, "-m", "setup_tool", "bundle", "usb", "--profile", "cpu", "--cache-dir", "cache"]
-    subprocess.run(command, cwd=shared, check=True)
-    return shared / "usb"
 
 
 @pytest.fixture(scope="module")

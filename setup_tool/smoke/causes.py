@@ -109,8 +109,10 @@ def name_cause(report: Report, exit_code: int | None, *, windows: bool) -> Cause
 
 
 def _from_error(report: Report, stage: str) -> Cause:
+    # On Windows the provider loads without a driver, and CUDA then calls it too old (35) or unsupported (801).
+    no_driver = "nvcuda.dll" in report.load_errors and re.search(r"CUDA failure (35|801):", report.error)
     for numbers, words, cause in _CUDA_ERRORS:
-        if re.search(rf"CUDA failure ({numbers}):|{words}", report.error):
+        if not no_driver and re.search(rf"CUDA failure ({numbers}):|{words}", report.error):
             return cause
     if report.free_memory is not None and report.free_memory < _NEARLY_FULL:
         return _FULL
@@ -138,7 +140,8 @@ def _unloadable(report: Report) -> list[str]:
     names = [a or b for a, b in _UNLOADABLE.findall(text)]
     # The Windows loader does not say which dependency it missed, so those were tried one by one.
     tried = [name for name in report.load_errors if name in SYSTEM_LIBRARIES and name.endswith(".dll")]
-    return list(dict.fromkeys(names + [name for name in tried if report.stage != "import" or name != "nvcuda.dll"]))
+    on_cpu = report.stage in ("import", "cpu")
+    return list(dict.fromkeys(names + [name for name in tried if not (on_cpu and name == "nvcuda.dll")]))
 
 
 def essence(error: str) -> str:

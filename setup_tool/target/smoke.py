@@ -24,8 +24,9 @@ def answer(parent: int, cuda: bool, cudnn: bool, system_libraries: list[str]) ->
     except Exception as error:
         report["error"] = f"{type(error).__name__}: {error}"
         report["free_memory"] = libraries.free_gpu_memory() if cuda else None
-        if report["stage"] == "import" or "fallback to CPU EP" in str(error):
-            _explain_loading(report, system_libraries)
+        report["load_errors"] = libraries.answer(system_libraries)
+        if "fallback to CPU EP" in str(error):
+            _explain_loading(report)
     return {**report, "libraries": libraries.loaded(), "finished": True}
 
 
@@ -80,9 +81,8 @@ def _passes(onnxruntime: Any, check: Check, provider: str, report: dict[str, Any
     return right
 
 
-def _explain_loading(report: dict[str, Any], system_libraries: list[str]) -> None:
+def _explain_loading(report: dict[str, Any]) -> None:
     """ONNX Runtime tells only stderr why its provider did not load. The loader tells us."""
-    report["load_errors"] = libraries.answer(system_libraries)
     reply(report)  # loading a provider by hand can crash
     folder = glob.escape(os.path.join(report.get("package", os.devnull), "capi"))
     for name in ("shared", "cuda"):

@@ -1,0 +1,15 @@
+# Built where there is no GPU, and proven where it runs. From the checkout's root, after `pip wheel --no-deps -w dist .`:
+#
+#   docker build -f deploy/Dockerfile -t my-app dist
+FROM python:3.12-slim
+
+COPY imprint_setup-*.whl /opt/wheel/
+RUN python -m venv /opt/tool && /opt/tool/bin/pip install --no-cache-dir /opt/wheel/*.whl
+RUN --mount=type=cache,target=/root/.cache \
+    /opt/tool/bin/imprint-setup --venv /opt/app --profile gpu --no-smoke
+
+# The verdict goes to /state, so that /opt/app can be read-only.
+ENV VIRTUAL_ENV=/opt/app PATH=/opt/app/bin:/opt/tool/bin:$PATH \
+    IMPRINT_PROFILE=auto IMPRINT_OFFLINE=1 IMPRINT_DATA_DIR=/state \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+CMD ["imprint-setup", "--require-gpu"]

@@ -1,0 +1,58 @@
+# Installs imprint-setup on each host, runs it, and prints the host's device and reason.
+#
+#   ansible-playbook -i hosts deploy/playbook.yml -e imprint_wheel=$PWD/dist/imprint_setup-0.1.0-py3-none-any.whl
+#
+# docs/deployment.md lists the variables.
+- name: Give each host a proven ONNX Runtime
+  hosts: all
+  gather_facts: false
+  environment: "{{ imprint_environment | default({}) }}"
+  vars:
+    home: "{{ imprint_home | default('/opt/imprint') }}"
+    locks: "{{ home ~ '/locks' if imprint_locks is defined else 'shipped' }}"
+    report: "{{ run.stdout | from_json }}"
+
+  tasks:
+    - name: Copy the tool's wheel
+      ansible.builtin.copy:
+        src: "{{ imprint_wheel }}"
+        dest: "{{ home }}/wheel/"
+        mode: "0644"
+      register: wheel
+
+    # The stamp follows the wheel's content, since new locks can come under the same version.
+    - name: Install the tool
+      ansible.builtin.shell:
+        cmd: >-
+          cd {{ home | quote }} &&
+          {{ imprint_python | default('python3') | quote }} -m venv --clear tool &&
+          tool/bin/python -m pip install wheel/{{ imprint_wheel | basename | quote }} &&
+          touch {{ stamp | quote }}
+        creates: "{{ home }}/{{ stamp }}"
+      vars:
+        stamp: "tool/installed-{{ wheel.checksum | default('pending') }}"
+      register: install
+
+    - name: Copy the application's locks
+      ansible.builtin.copy:
+        src: "{{ imprint_locks }}/"
+        dest: "{{ locks }}/"
+        mode: "0644"
+      when: imprint_locks is defined
+      register: copied
+
+    - name: Run imprint-setup
+      ansible.builtin.command:
+        argv: >-
+          {{ [home ~ '/tool/bin/imprint-setup', '--json', '--locks', locks,
+              '--venv', imprint_venv | default(home ~ '/venv'), '--profile', imprint_profile | default('auto')]
+             + imprint_options | default([]) + (['--dry-run'] if ansible_check_mode else []) }}
+      check_mode: false
+      when: not (ansible_check_mode and (install is changed or copied is changed))
+      register: run
+      changed_when: run.rc in [0, 3] and (report.changed or report.changes | length > 0)
+
+    - name: Say where inference runs
+      ansible.builtin.debug:
+        msg: "{{ report.device or 'untested' }} ({{ report.reason.code }}): {{ report.reason.message }}"
+      when: run is not skipped

@@ -1,0 +1,113 @@
+"""Runs the real tool on Windows Python and the real Windows wheels, under Wine, from a bundle and with no network.
+
+Run it on Linux with the Python of `.tool`. docs/windows.md says what it needs, and what it proves.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from subprocess import PIPE
+from typing import Any
+
+# Wine's own C++ runtime is too incomplete for ONNX Runtime, and its debugger would wait for a click after a crash.
+OVERRIDES = "ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d"
+APP = "my app é"
+PYTHON = f"{APP}/Scripts/python.exe"
+
+
+def start(*command: str) -> "subprocess.Popen[bytes]":
+    """Windows Python under Wine needs pipes for all three streams."""
+    return subprocess.Popen(["wine", *command], stdin=PIPE, stdout=PIPE, stderr=PIPE)
+
+
+def run(*command: str) -> bytes:
+    process = start(*command)
+    out, err = process.communicate(timeout=900)
+    if process.returncode or b"\0" in out + err or b"\\u0000" in out:
+        sys.exit(f"FAILED: {command} exited {process.returncode}\n{(out + err).decode(errors='replace')}")
+    return out
+
+
+def tool(*arguments: str, locks: str = "usb") -> Any:
+    offline = ("--offline", "--wheelhouse", "usb", "--locks", locks) if arguments[0] == "--profile" else ()
+    return json.loads(run("tool/Scripts/imprint-setup.exe", *arguments, *offline, "--venv", APP, "--json"))
+
+
+def expect(what: str, holds: object, seen: object) -> None:
+    print(f"{'ok' if holds else 'FAILED'}: {what}: {seen}", flush=True)
+    if not holds:
+        sys.exit(1)
+
+
+def builds() -> list[str]:
+    return [path.name.partition("-")[0] for path in Path(APP).glob("Lib/site-packages/onnxruntime*.dist-info")]
+
+
+def scenario(python: str) -> None:
+    subprocess.run(["wine", "winecfg", "-v", "win10"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+    run(python, "-m", "venv", "tool")
+    run("tool/Scripts/python.exe", "-m", "pip", "install", "--no-index", "--find-links", "usb", "imprint-setup")
+
+    first, second = tool("--profile", "auto"), tool("--profile", "auto")
+    expect("CPU install", (first["device"], builds()) == ("cpu", ["onnxruntime"]), first["reason"]["message"])
+    expect("a second run changes nothing", not second["changed"], run(PYTHON, "-m", "pip", "check").decode().strip())
+    report = tool("doctor")
+    expect("doctor", report["checks"] == {"cpu": "passed"}, report["python"])
+
+    gpu = tool("--profile", "gpu")
+    expect("swap to the GPU build", builds() == ["onnxruntime_gpu"], builds())
+    expect("the missing driver is named", "nvcuda.dll" in gpu["reason"]["message"], gpu["reason"])
+
+    holder = start(PYTHON, "-uc", "import onnxruntime; print(); input(); print(onnxruntime.get_device())")
+    assert holder.stdout
+    holder.stdout.readline()
+    back = tool("--profile", "cpu")
+    expect("swap back while a process has the runtime loaded", builds() == ["onnxruntime"], back["warnings"])
+    device = holder.communicate(b"\n")[0].strip()
+    expect("that process lived on", device == b"GPU", device.decode())
+    tool("--profile", "cpu")
+    litter = list(Path(APP).glob(".imprint/swap-*"))
+    expect("the next run removes the old files", not litter, litter)
+
+    next(Path(APP).glob("Lib/site-packages/nvidia/**/cublasLt64_*.dll")).write_bytes(b"")
+    repaired = tool("--profile", "gpu")["warnings"]
+    expect("a truncated DLL is repaired", any("Repaired nvidia-cublas" in each for each in repaired), repaired)
+
+    Path("locks").mkdir()
+    for lock in Path("usb").glob("*.lock.txt"):
+        Path("locks", lock.name).write_text(re.sub(r"nvidia-cublas==.*(\n +--hash.*)+", "", lock.read_text()))
+    run(PYTHON, "-m", "pip", "uninstall", "-y", "nvidia-cublas")
+    reason = tool("--profile", "gpu", locks="locks")["reason"]
+    expect("a DLL that the lock lacks is named", "cublasLt64_13.dll" in reason["message"], reason)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("python", type=Path, help="python.exe of a Windows Python 3.11")
+    parser.add_argument("--bundle", type=Path, help="a bundle for win_amd64 and 3.11; by default one is made")
+    arguments = parser.parse_args()
+    python = arguments.python.absolute()
+    with tempfile.TemporaryDirectory() as folder:
+        if not arguments.bundle:
+            target = ["--platform", "win_amd64", "--python-version", "3.11", "--locks", "shipped"]
+            subprocess.run([sys.executable, "-m", "setup_tool", "bundle", folder, *target], check=True)
+            sys.exit(subprocess.call(["unshare", "-rn", sys.executable, __file__, python, "--bundle", folder]))
+        Path(folder, "usb").symlink_to(arguments.bundle.absolute())
+        os.chdir(folder)
+        for name in [name for name in os.environ if name.startswith(("PIP_", "PYTHON", "IMPRINT_"))]:
+            del os.environ[name]
+        os.environ.update(WINEPREFIX=f"{folder}/prefix", WINEDLLOVERRIDES=OVERRIDES, WINEDEBUG="-all", LC_ALL="C.UTF-8")
+        os.environ["WINEPATH"] = f"{python.parent};{python.parent / 'Library/bin'}"
+        try:
+            scenario(str(python))
+        finally:
+            subprocess.run(["wineserver", "--kill"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""The files in `deploy/`, under the real systemd and Ansible."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from .kit.world import HAS_REAL_DRIVER, ROOT, World, linux_only
+
+pytestmark = linux_only
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+def test_systemd_accepts_the_unit(world):
+    tool = world.folder / "home/.local/bin/imprint-setup"
+    tool.parent.mkdir(parents=True)
+    tool.symlink_to(Path(sys.executable).with_name("imprint-setup"))
+    unit = ROOT / "deploy/imprint-setup-watch.service"
+    run = world.text(
+        "verify", "--user", unit, command=["systemd-analyze"], HOME=world.folder / "home", XDG_RUNTIME_DIR=world.bin
+    )
+    assert (run.code, unit.name in run.out + run.err) == (0, False), run.err
+
+
+@pytest.mark.network
+@pytest.mark.skipif(HAS_REAL_DRIVER, reason="one host must have no driver")
+def test_the_playbook_reports_each_host_and_changes_nothing_the_second_time(world, bundle):
+    hosts = {"new": world, "old": World(world.folder / "old"), "bare": World(world.folder / "bare")}
+    hosts["old"].set_driver("12.8", "570.133.20")
+    hosts["bare"].no_driver()
+    inventory = {
+        name: {
+            "imprint_home": str(host.folder / "opt"),
+            "imprint_environment": {"PATH": host.env["PATH"], "PIP_FIND_LINKS": bundle.as_uri(), "PIP_NO_COMPILE": "0"},
+        }
+        for name, host in hosts.items()
+    }
+    shared = {
+        "ansible_connection": "local",
+        "ansible_python_interpreter": sys.executable,
+        "ansible_pipelining": True,
+        "imprint_python": sys.executable,
+        "imprint_wheel": str(next(bundle.glob("imprint_setup-*.whl"))),
+        "imprint_locks": str(world.locks),
+    }
+    (world.folder / "hosts.json").write_text(json.dumps({"all": {"hosts": inventory, "vars": shared}}))
+
+    def play(*options):
+        command = [Path(sys.executable).with_name("ansible-playbook"), "-i", "hosts.json"]
+        run = world.text(ROOT / "deploy/playbook.yml", *options, command=command, HOME=world.folder, LC_ALL="C.UTF-8")
+        assert run.code == 0, run.out + run.err
+        said = dict(re.findall(r'ok: \[(\w+)\] => {\s+"msg": "(\w+ \(\w+\))', run.out))
+        return said, {name for name, times in re.findall(r"(\w+) +: ok=\d+ +changed=(\d+)", run.out) if times != "0"}
+
+    try:
+        devices = {"new": "cuda (gpu_ok)", "old": "cpu (driver_too_old)", "bare": "cpu (no_gpu)"}
+        assert play() == (devices, set(hosts))
+        assert play() == (devices, set())
+        hosts["old"].set_driver()
+        assert play("--check", "--limit", "old") == ({"old": "untested (smoke_pending)"}, {"old"})
+        assert play("--limit", "old") == ({"old": "cuda (gpu_ok)"}, {"old"})
+    finally:
+        for name in ("old", "bare"):
+            hosts[name].server.close()
