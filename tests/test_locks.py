@@ -65,6 +65,16 @@ def test_it_steps_back_from_a_release_that_lacks_a_platform(world, project):
     assert {path: path.read_bytes() for path in world.locks.iterdir()} == before
 
 
+def test_a_marker_on_the_runtime_limits_the_whole_lock(world, project):
+    native(world, "fast", "1", [PLATFORMS[0], PLATFORMS[2]])
+    wheels.wheel(world.files, "embed", "1", requires=["onnxruntime", "fast"])
+    (project / "gpu.txt").write_text('onnxruntime-gpu; platform_machine != "aarch64"\nnvidia-cuda-runtime\nembed\n')
+    run = world.run("lock")
+    assert (run.code, run.findings) == (0, ["platform_excluded"])
+    assert "linux_aarch64" in run["findings"][0]["message"]
+    assert [name for name, pin in pins(world, "gpu").items() if pin.marker] == ["onnxruntime-gpu"]
+
+
 @pytest.mark.parametrize("plain_index", [False, True])
 def test_other_platforms_dependencies_are_locked_and_the_cpu_build_stays_out(world, project, plain_index):
     world.server.html, world.server.hashes, world.server.ranges = plain_index, not plain_index, not plain_index

@@ -17,7 +17,7 @@ from ..parallel import run_all
 from ..wheels.index import Index, Offer
 from ..wheels.metadata import read_hash
 from ..wheels.sources import configured_sources
-from .targets import by_platform, describe, targets_of
+from .targets import Target, by_platform, describe, targets_of
 
 _REFRESH = "Run `imprint-setup lock`."
 _VERSIONED_AS_CUDA = ("cuda-runtime", "cuda-nvrtc", "cublas", "nvjitlink")
@@ -75,6 +75,13 @@ def _offline_findings(lock: Lock) -> Iterator[Finding]:
                 f"Require NVIDIA's wheels for CUDA {needs}, or another runtime. {_REFRESH}",
             )
         yield from advisories.findings_for({pin.name: pin.version})
+    if excluded := [target for target in targets_of(lock.build) if not _serves(lock, target)]:
+        yield Finding(
+            "platform_excluded",
+            "warning",
+            f"A marker keeps {lock.path.name}'s runtime from {describe(excluded)}.",
+            "If that is not meant, remove the marker. " + _REFRESH,
+        )
     if lock.build == "gpu" and lock.cuda_major is None:
         yield Finding(
             "cuda_unpinned",
@@ -84,13 +91,17 @@ def _offline_findings(lock: Lock) -> Iterator[Finding]:
         )
 
 
+def _serves(lock: Lock, target: Target) -> bool:
+    return any(pin.name == RUNTIME[lock.build] and pin.applies(target.markers) for pin in lock.pins)
+
+
 def _cuda_of(pin: Pin) -> int | None:
     by_version = numbers(pin.version)[0] if nvidia_library(pin.name) in _VERSIONED_AS_CUDA else None
     return cuda_suffix(pin.name) or by_version
 
 
 def _coverage(lock: Lock, options: Options) -> Iterator[tuple[Coverage, list[Finding]]]:
-    targets = targets_of(lock.build, required=False)
+    targets = [target for target in targets_of(lock.build, required=False) if _serves(lock, target)]
     with Index(configured_sources(options, lock_options=lock.options, shared_only=True)) as index:
 
         def locked_wheels(pin: Pin) -> list[Offer]:

@@ -70,7 +70,10 @@ def _solve(
 ) -> list[tuple[Pin, set[str]]]:
     """Resolve, check the result on every target, narrow what failed, and resolve again."""
     sources = configured_sources(options, lock_options=tuple(wanted.options), shared_only=True)
-    targets, limits, cache = targets_of(build), dict(wanted.limits), Cache(options.cache_dir).folder
+    limits, cache = dict(wanted.limits), Cache(options.cache_dir).folder
+    # A marker on the runtime limits the whole lock, as it must for CUDA 12, which has no build for aarch64.
+    everywhere = targets_of(build)
+    targets = [target for target in everywhere if not wanted.excludes(RUNTIME[build], target.markers)]
     with file_errors(cache):
         cache.mkdir(parents=True, exist_ok=True)  # the resolver downloads wheels, and /tmp may be small
     with Index(sources) as index, tempfile.TemporaryDirectory(dir=cache, prefix="lock-") as scratch:
@@ -87,10 +90,9 @@ def _solve(
         if narrower or RUNTIME[build] not in nodes:
             problem = f"cannot be met for {', '.join(narrower)}" if narrower else f"does not bring in {RUNTIME[build]}"
             raise SetupError("resolution_failed", f"{wanted.path} {problem}.", "Correct the requirements.")
-        return [
-            (catalogue.pin(name, node.version, marker_for(node.targets, targets)), node.via)
-            for name, node in sorted(nodes.items())
-        ]
+        markers = {name: marker_for(node.targets, targets) for name, node in nodes.items()}
+        markers[RUNTIME[build]] = marker_for(nodes[RUNTIME[build]].targets, everywhere)
+        return [(catalogue.pin(name, node.version, markers[name]), node.via) for name, node in sorted(nodes.items())]
 
 
 def _objections(catalogue: Catalogue, nodes: dict[str, Node], notes: list[str]) -> Iterator[tuple[str, SpecifierSet]]:
@@ -105,7 +107,7 @@ def _objections(catalogue: Catalogue, nodes: dict[str, Node], notes: list[str]) 
             if not usable:
                 raise SetupError(
                     "resolution_failed",
-                    f"No release of {name}{node.specifier} has every required wheel: "
+                    f"No allowed release of {name} has every required wheel: "
                     f"{node.version} has none for {describe(lacking)}.",
                     "Allow other releases, or limit the requirement to some platforms with a marker.",
                 )

@@ -32,6 +32,11 @@ class Requirements:
         self.options: list[tuple[str, str]] = []
         self._read(path, constraints=False, parents=())
 
+    def excludes(self, name: str, markers: Mapping[str, str]) -> bool:
+        """Whether this package is asked for by name, but only on other platforms."""
+        named = [each for _, each in self.roots if canonical(each.name) == name]
+        return bool(named) and all(each.marker and not each.marker.evaluate(markers) for each in named)
+
     def _read(self, path: Path, *, constraints: bool, parents: tuple[Path, ...]) -> None:
         if not path.is_file() or path.resolve() in parents:
             raise SetupError(
