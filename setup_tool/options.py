@@ -11,7 +11,7 @@ from .packages import OPTIONAL
 
 Profile = Literal["auto", "gpu", "cpu"]
 PROFILES: tuple[Profile, ...] = get_args(Profile)
-SMOKE_TIMEOUT = 120.0
+SMOKE_TIMEOUT = 120
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,16 @@ from .console import Console
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
+
+def _seconds(value: str) -> float:
+    with suppress(ValueError):
+        if 0.05 <= float(value) <= 1e6:
+            return float(value)
+    raise ValueError(f"{value!r} is not a number of seconds from 0.05 to 1000000.")
+
+
 FOLDER = {"type": click.Path(file_okay=False, path_type=Path), "metavar": "DIR"}
-SECONDS = {"type": click.FloatRange(0.05, 1e6), "metavar": "SECONDS", "show_default": True}
+SECONDS = {"type": _seconds, "metavar": "SECONDS", "show_default": True}
 
 
 def option(*names: str, help: str, **settings: Any) -> Decorator:
