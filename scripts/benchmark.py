@@ -39,9 +39,8 @@ class Bench:
         self.scratch, self.index = scratch, index
         self.samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         self.peak = 0
-        self.variables = {
-            k: v for k, v in os.environ.items() if not k.startswith(("PIP_", "UV_", "IMPRINT_")) or k == "PIP_CERT"
-        }
+        settings = ("PIP_", "UV_", "IMPRINT_", "PYTHON")
+        self.variables = {k: v for k, v in os.environ.items() if not k.startswith(settings) or k == "PIP_CERT"}
         self.variables |= {"PIP_CONFIG_FILE": os.devnull, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         subprocess.run([sys.executable, "-m", "venv", scratch / "empty"], check=True)
 

@@ -25,14 +25,26 @@ def big(world):
         assert (world.site / "big.bin").read_bytes() == data
 
 
+@pytest.fixture
+def tls(world):
+    """The world's index speaks HTTPS. Gives the authority's certificate."""
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(world.folder / "ca.pem")
+    world.server.close()
+    world.server = Server(world.files, context)
+    world.env["PIP_INDEX_URL"] = world.server.url
+    return world.folder / "ca.pem"
+
+
 def ranges(world):
     return [span for name, span in world.server.downloads if name.startswith("big")]
 
 
 @pytest.mark.parametrize("faults", [["cut", "cut", "cut"], [503, "cut"], ["stall"]])
-def test_a_download_is_retried_from_where_it_stopped(world, big, faults):
+def test_a_download_is_retried_from_where_it_stopped(world, tls, big, faults):
     world.server.faults["big"] = list(faults)
-    run = world.run(*CPU, PIP_TIMEOUT=2)
+    run = world.run(*CPU, PIP_TIMEOUT=2, PIP_CERT=tls)
     assert run.code == 0
     assert ranges(world)[-1].startswith("bytes=")
     assert run["downloaded_bytes"] == sum(path.stat().st_size for path in [*world.common, world.cpu, big])
@@ -161,16 +173,8 @@ def test_pips_proxy(world):
     assert all(path.startswith(dead.address) for path in world.server.requests)
 
 
-def test_pips_certificate_and_trusted_host(world):
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(world.folder / "ca.pem")
-    server = Server(world.files, context)
-    try:
-        world.env["PIP_INDEX_URL"] = server.url
-        assert world.run(*CPU).error == "index_unreachable"
-        assert world.run(*CPU, PIP_CERT="nowhere.pem").error == "pip_config_invalid"
-        assert world.run(*CPU, PIP_CERT=world.folder / "ca.pem").code == 0
-        assert world.run("--profile", "gpu", PIP_TRUSTED_HOST="127.0.0.1").code == 0
-    finally:
-        server.close()
+def test_pips_certificate_and_trusted_host(world, tls):
+    assert world.run(*CPU).error == "index_unreachable"
+    assert world.run(*CPU, PIP_CERT="nowhere.pem").error == "pip_config_invalid"
+    assert world.run(*CPU, PIP_CERT=tls).code == 0
+    assert world.run("--profile", "gpu", PIP_TRUSTED_HOST="127.0.0.1").code == 0

@@ -7,7 +7,7 @@ import httpx2
 
 from .cache import sha256_of
 from .index import Index
-from .network import persist
+from .network import persist, read_in_bulk
 
 
 class Download:
@@ -48,6 +48,7 @@ class Download:
                 raise httpx2.RemoteProtocolError("the server sent a range that was not asked for")
             if response.raise_for_status().status_code != 206:  # it ignores ranges
                 self._restart()
+            read_in_bulk(response)
             with self._partial.open("ab", buffering=1 << 18) as file:
                 for block in response.iter_bytes():
                     self._index.stop.check()

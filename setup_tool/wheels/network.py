@@ -4,6 +4,7 @@ import logging
 import os
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import httpx2
@@ -60,6 +61,25 @@ def _tls(sources: Sources) -> ssl.SSLContext:
     if sources.client_cert:
         context.load_cert_chain(os.path.expanduser(sources.client_cert))
     return context
+
+
+class _BulkSocket(ssl.SSLSocket):
+    def recv(self, buflen: int = 1024, flags: int = 0) -> bytes:
+        """Waits for one TLS record, and adds those that have already arrived, up to a megabyte."""
+        records, timeout = [super().recv(buflen, flags)], self.gettimeout()
+        self.setblocking(False)
+        with suppress(OSError):  # no more for now; after a real fault, the next call fails
+            while records[-1] and len(records) < 64:
+                records.append(self.read(1 << 14))
+        self.settimeout(timeout)
+        return b"".join(records)
+
+
+def read_in_bulk(response: httpx2.Response) -> None:
+    """Python reads TLS 16 KB at a time, and a trip through the HTTP stack for each doubles a download's CPU time."""
+    stream = response.extensions.get("network_stream")
+    if stream and type(socket := stream.get_extra_info("socket")) is ssl.SSLSocket:
+        socket.__class__ = _BulkSocket  # the context's `sslsocket_class` would miss the system's trust store
 
 
 def persist(attempt: Callable[[float], T], sources: Sources, stop: Stop, progress: Callable[[], int] = lambda: 0) -> T:

@@ -27,7 +27,7 @@ try:
 except ImportError:
     import zlib  # type: ignore[no-redef]
 
-_BLOCK = 1 << 20
+_BLOCK = 1 << 18
 _MALFORMED: tuple[Any, ...] = (
     *(InstallerError, InvalidRecordEntry, zipfile.BadZipFile, zlib.error),
     *(ValueError, KeyError, EOFError, AssertionError, NotImplementedError),
@@ -89,7 +89,7 @@ class _Member(io.BytesIO):
         inflater, crc = zlib.decompressobj(-15), 0
         while not inflater.eof:
             check()
-            data = inflater.unconsumed_tail or self.compressed.read(_BLOCK // 4)
+            data = inflater.unconsumed_tail or self.compressed.read(_BLOCK // 2)
             block = inflater.decompress(data, _BLOCK)
             if not (data or block):
                 break
