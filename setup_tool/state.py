@@ -56,7 +56,7 @@ class State:
     def __init__(self, folder: Path) -> None:
         file = JsonFile.read(folder / FILE)
         if not isinstance(file.content.get("verdicts") or [], list):
-            file = JsonFile(file.path, {}, unreadable=True)
+            file = JsonFile(file.path, {}, "`verdicts` is not a list")
         self.file = file
         self.history = [v for entry in file.content.get("verdicts") or [] if (v := _parse(entry, Verdict))]
         self.in_force = self._mirrored()

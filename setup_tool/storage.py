@@ -88,7 +88,7 @@ class JsonFile(msgspec.Struct, frozen=True):
 
     path: Path
     content: dict[str, Any]
-    unreadable: bool = False
+    unreadable: str | None = None  # why
 
     @classmethod
     def read(cls, path: Path) -> "JsonFile":
@@ -97,13 +97,15 @@ class JsonFile(msgspec.Struct, frozen=True):
                 content = json.loads(read_text(path, megabytes=1))
             except (FileNotFoundError, NotADirectoryError):
                 return cls(path, {})
+            except json.JSONDecodeError as error:
+                return cls(path, {}, f"invalid JSON at line {error.lineno}, column {error.colno}")
             except (ValueError, RecursionError):
                 content = None
         schema = content.get("schema", SCHEMA) if isinstance(content, dict) else None
         if isinstance(schema, str) and schema.isdecimal() and len(schema) < 9:
             schema = int(schema)
         if not isinstance(schema, int | float):
-            return cls(path, {}, unreadable=True)
+            return cls(path, {}, "not a JSON object with a numeric schema")
         if schema > SCHEMA:
             raise SetupError(
                 "schema_too_new",

@@ -149,9 +149,9 @@ def test_an_unreadable_file_is_set_aside_and_a_newer_or_huge_one_is_refused(worl
         assert world.run().error == code
         assert path.read_text() == text
     path.write_text('{"cut off')
-    assert "unreadable" in world.run("status").warnings
+    assert "unreadable (invalid JSON at line 1, column 2)" in world.run("status").warnings
     assert path.exists()
-    assert "unreadable" in world.run().warnings
+    assert "unreadable (invalid JSON at line 1, column 2)" in world.run().warnings
     assert path.with_name(f"{name}.unreadable-1").read_text() == '{"cut off'
 
 

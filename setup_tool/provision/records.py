@@ -68,7 +68,8 @@ class Records:
 
 def _update(file: JsonFile, changes: dict[str, Any]) -> list[str]:
     with file_errors(file.path):
-        warnings = [f"{file.path} was unreadable, and is kept as {file.set_aside().name}."] if file.unreadable else []
+        why = file.unreadable
+        warnings = [f"{file.path} was unreadable ({why}), and is kept as {file.set_aside().name}."] if why else []
     if changes:
         file.write(changes)
     return warnings

@@ -88,7 +88,11 @@ def read_status(survey: Survey) -> Status:
 
 def _warnings(survey: Survey, damaged: dict[str, str], working: Verdict | None) -> list[str]:
     builds = survey.inventory.builds
-    warnings = [f"{file.path} is unreadable." for file in (survey.state.file, survey.settings.saved) if file.unreadable]
+    warnings = [
+        f"{file.path} is unreadable ({file.unreadable}). Correct it, or the next run will set it aside."
+        for file in (survey.state.file, survey.settings.saved)
+        if file.unreadable
+    ]
     if len(builds) > 1:
         warnings.append(f"{' and '.join(map(str, builds))} have overwritten each other.")
     else:
