@@ -152,6 +152,7 @@ def test_a_system_copy_of_a_cuda_library_is_a_warning_that_names_the_file(world)
 
 @linux_only
 def test_a_build_that_links_a_wheels_library_gets_it_from_the_hook(world):
+    """As 1.27.0 does, whose `preload_dlls()` must also be told where the wheels are."""
     files = {"nvidia/cu13/lib/liblinked.so.13": Path(any_shared_library()).read_bytes()}
     linked = wheels.wheel(world.files, "nvidia-linked", "1", files)
     world.lock("gpu", wheels.runtime(world.files, fault="links"), *world.nvidia, linked)

@@ -54,10 +54,11 @@ def providers() -> list[Any]:
 def load_libraries(onnxruntime: Any) -> None:
     if not hasattr(onnxruntime, "preload_dlls"):  # before 1.21
         return
-    beside = os.path.dirname(os.path.dirname(onnxruntime.__file__))
-    # `preload_dlls()` looks only beside itself, but a base environment's PyTorch may have brought the wheels.
-    for site in [] if os.path.isdir(os.path.join(beside, "nvidia")) else sys.path:
-        cuda, cudnn = (os.path.join(site, "nvidia", name, "lib") for name in ("cu13", "cudnn"))
+    # From CUDA 13 the wheels share one folder. Unless it is told, `preload_dlls()` misses that folder in 1.27, and in
+    # any version if a base environment's PyTorch brought the wheels. It would then take the system's CUDA in silence.
+    major = str(getattr(onnxruntime, "cuda_version", "")).partition(".")[0]
+    for site in sys.path if sys.platform == "linux" else []:
+        cuda, cudnn = (os.path.join(site, "nvidia", name, "lib") for name in (f"cu{major}", "cudnn"))
         if site.endswith("-packages") and os.path.isdir(cuda):
             onnxruntime.preload_dlls(cudnn=False, directory=cuda)
             if os.path.isdir(cudnn):

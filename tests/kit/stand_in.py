@@ -25,6 +25,7 @@ from onnxruntime.capi import _pybind_state as _real  # noqa: E402
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as _RealSession  # noqa: E402
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+cuda_version = "13.0" if GPU else None
 preloaded = False
 
 
@@ -36,9 +37,11 @@ def _library(name):
     return next((path for site in sys.path for path in Path(site).glob(f"nvidia/*/lib/{name}*")), None)
 
 
-def preload_dlls(**_):
+def preload_dlls(cuda=True, cudnn=True, directory=None):
     global preloaded
-    preloaded = True
+    if not cuda:
+        return
+    preloaded = FAULT != "links" or Path(directory or "", "liblinked.so.13").exists()
     print("a banner on stdout")
     if GPU and not _library("libcublas"):
         print("Failed to load libcublas.so.13: libcublas.so.13: cannot open shared object file: No such file")
