@@ -75,6 +75,11 @@ def test_a_bundle_installs_the_tool_and_the_runtime_with_the_network_cut(machine
     assert run.outcome == ("cpu", "cpu", "profile_cpu")
 
 
+def test_a_bundle_for_python_3_12_has_a_setuptools_that_runs_there(machine):
+    wheels = machine.run("bundle", "usb", "--profile", "cpu", "--python-version", "3.12")["wheels"]
+    assert [int(name.split("-")[1].split(".")[0]) > 66 for name in wheels if name.startswith("setuptools-")] == [True]
+
+
 @posix_only
 def test_the_tool_can_live_in_the_target_and_be_killed_while_it_swaps_its_own_dependency(machine, bundle):
     tool = install_tool(machine, "--no-index", "--find-links", bundle, "imprint-setup")

@@ -102,6 +102,7 @@ def _tool_pins(target: Target, sources: Sources) -> list[Pin]:
         (INSTALLER, Requirement(line)) for line in own_distribution(INSTALLER).requires or () if "extra" not in line
     ]
     installed = {canonical(each.name): Version(each.version) for each in reversed(list(metadata.distributions()))}
+    installed.pop("setuptools", None)  # the one that Python 3.11's venv brings cannot be imported on 3.12
     limits: dict[str, SpecifierSet] = {}
     try:
         with Index(sources) as index:
