@@ -75,29 +75,29 @@ def status(
 
 
 def run(options: Options, progress: Progress) -> "Result":
-    from .provision.start import whole_environment
+    from .provision.start import probing, whole_environment
 
-    with file_errors():
-        environment = whole_environment(options, progress)
+    with file_errors(), probing(options, lambda: whole_environment(options, progress)) as (environment, probe):
         if options.dry_run:
             from .provision.preview import preview
             from .provision.survey import Survey
 
-            return preview(Survey(options, environment))
+            return preview(Survey(options, environment, probe))
         from .provision.flow import provision
 
-        return provision(options, environment, progress)
+        return provision(options, environment, probe, progress)
 
 
 def look(options: Options, progress: Progress) -> "Status":
     from .environment.locate import locate
-    from .provision.status import read_status
-    from .provision.survey import Survey
+    from .provision.start import probing
 
-    with file_errors():
-        environment = locate(options)
+    with file_errors(), probing(options, lambda: locate(options)) as (environment, probe):
+        from .provision.status import read_status
+        from .provision.survey import Survey
+
         progress(Event("detail", f"Reading {environment.root}"))
-        return read_status(Survey(options, environment))
+        return read_status(Survey(options, environment, probe))
 
 
 def _paths(**given: _Path) -> dict[str, Any]:

@@ -92,6 +92,25 @@ def test_a_hanging_nvidia_smi_and_its_children_are_ended(world, in_process, monk
 
 
 @posix_only
+def test_a_probe_that_was_started_and_never_read_is_ended(world, in_process):
+    pids = world.bin / "pids"
+    world.set_smi('echo $$ >> "${0%/*}/pids"; exec sleep 600')
+    with driver.Probe() as probe:
+        probe.start()
+        probe.start()
+        wait_for(lambda: pids.exists() and len(pids.read_text().split()) >= 2)
+    assert [psutil.pid_exists(int(pid)) for pid in pids.read_text().split()] == [False, False]
+
+
+@posix_only
+def test_an_nvidia_smi_that_cannot_be_started(world, in_process):
+    world.no_driver()
+    world.set_smi("")
+    (world.bin / "nvidia-smi").write_bytes(b"\x7fELF")
+    assert driver.detect() == driver.Driver("failing", trouble="error")
+
+
+@posix_only
 def test_the_deadline_holds_when_the_child_cannot_be_killed(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(subprocess.Popen, "kill", lambda self: None)

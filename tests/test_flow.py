@@ -216,7 +216,7 @@ def test_with_mixed_gpus_the_first_supported_one_is_tested_and_named(world):
 def test_the_cpu_profile_probes_no_hardware_and_is_saved(world):
     world.set_smi('touch "${0%/*}/asked"')
     assert world.run("--profile", "CPU").outcome == ("cpu", "cpu", "profile_cpu")
-    assert world.run("update")["profile"] == "cpu"
+    assert world.run("update")["profile"] == world.run("status")["profile"] == "cpu"
     assert not (world.bin / "asked").exists()
     assert world.run("--dry-run", IMPRINT_PROFILE="Gpu")["profile"] == "gpu"
     assert world.run("--dry-run", "--profile", "auto", IMPRINT_PROFILE="gpu")["profile"] == "auto"

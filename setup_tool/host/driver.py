@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import ExitStack, suppress
 from typing import Literal
 
 import msgspec
@@ -46,8 +47,52 @@ def too_old(gpu: Gpu, cuda_major: int | None) -> bool | None:
     return numbers(gpu.capability) < numbers(needs.capability) if needs and gpu.capability else None
 
 
+class Probe(ExitStack):
+    """One look at the driver. `nvidia-smi` is slow, so it can be started early. Leaving the `with` block ends it."""
+
+    answer: Driver | None = None
+    _program: str | None = None
+    _running: tuple[Child, Child] | None = None
+
+    def start(self) -> None:
+        self._program = self._program or smi.locate()
+        if self._program and not self._running:
+            with suppress(OSError):
+                table = self.enter_context(Child([self._program], TIMEOUT, with_stderr=True))
+                self._running = table, self._query("uuid,name,compute_cap")
+
+    def driver(self) -> Driver:
+        if self.answer is None:
+            with self:
+                self.start()
+                header, gpus = self._read_smi()
+            self.answer = _complete(header, gpus)
+        return self.answer
+
+    def _query(self, fields: str) -> Child:
+        command = [str(self._program), f"--query-gpu={fields}", "--format=csv,noheader"]
+        return self.enter_context(Child(command, TIMEOUT))
+
+    def _read_smi(self) -> tuple[smi.Header, tuple[Gpu, ...]]:
+        if not self._running:
+            return smi.Header(trouble="error" if self._program else None), ()
+        table, listing = self._running
+        header = smi.read_header(table.wait())
+        if header.trouble:
+            return header, ()
+        rows = listing.wait()
+        if rows.code and not smi.read_gpus(rows):  # old drivers don't know compute_cap
+            with suppress(OSError):
+                rows = self._query("uuid,name").wait()
+        return header, smi.read_gpus(rows)
+
+
 def detect() -> Driver:
-    header, gpus = _ask_smi()
+    return Probe().driver()
+
+
+def _complete(header: smi.Header, gpus: tuple[Gpu, ...]) -> Driver:
+    """What nvidia-smi said, with the driver library's answer where it gave none, and less the hidden GPUs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not header.cuda:
         library = _ask_library()
@@ -66,27 +111,6 @@ def detect() -> Driver:
             return Driver("failing", header.driver, header.cuda, trouble="hidden")
         gpus = selected
     return Driver("answering", header.driver, header.cuda, gpus)
-
-
-def _ask_smi() -> tuple[smi.Header, tuple[Gpu, ...]]:
-    program = smi.locate()
-    if program is None:
-        return smi.Header(), ()
-
-    def query(fields: str) -> Child:
-        return Child([program, f"--query-gpu={fields}", "--format=csv,noheader"], TIMEOUT)
-
-    try:
-        with Child([program], TIMEOUT, with_stderr=True) as table, query("uuid,name,compute_cap") as listing:
-            header = smi.read_header(table.wait())
-            if header.trouble:
-                return header, ()
-            rows = listing.wait()
-        if rows.code and not smi.read_gpus(rows):  # old drivers don't know compute_cap
-            rows = query("uuid,name").wait()
-    except OSError:
-        return smi.Header(trouble="error"), ()
-    return header, smi.read_gpus(rows)
 
 
 def _ask_library() -> _Library:

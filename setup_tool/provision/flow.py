@@ -8,6 +8,7 @@ from ..environment.locate import Environment
 from ..environment.plan import refuse_other_vendors
 from ..environment.turn import own
 from ..errors import SetupError
+from ..host.driver import Probe
 from ..messages import Progress, Reason
 from ..options import Options
 from ..state import Verdict
@@ -17,8 +18,8 @@ from .survey import Survey
 from .workbench import Workbench, WorkNeededError
 
 
-def provision(options: Options, environment: Environment, progress: Progress) -> Result:
-    survey = Survey(options, environment)
+def provision(options: Options, environment: Environment, probe: Probe, progress: Progress) -> Result:
+    survey = Survey(options, environment, probe)
     if not (options.repair and environment.exists):  # hashing is too slow to do twice
         with suppress(WorkNeededError):
             result = _run(Workbench(survey, progress, only_look=True))
@@ -26,7 +27,7 @@ def provision(options: Options, environment: Environment, progress: Progress) ->
                 return result
     locked = survey.writable or not environment.exists
     with own(environment, progress) if locked else nullcontext(environment) as whole:
-        bench = Workbench(Survey(options, whole, survey.probed), progress)
+        bench = Workbench(Survey(options, whole, probe), progress)
         with bench.transaction:
             return _run(bench)
 
@@ -107,7 +108,7 @@ def _settle_on_cpu(bench: Workbench, action: Action) -> None:
 
 def _result(bench: Workbench, verdict: Verdict | None, reason: Reason) -> Result:
     survey = bench.survey
-    build, driver = survey.inventory.builds[0], survey.probed
+    build, driver = survey.inventory.builds[0], survey.probe.answer
     warnings = bench.warnings + (verdict.warnings if verdict else [])
     if verdict and verdict.uuid and driver and len({gpu.name for gpu in driver.gpus}) > 1:
         warnings.append(

@@ -42,7 +42,7 @@ def preview(survey: Survey) -> Result:
         changed=False,
         smoke_tested=False,
         downloaded_bytes=0,
-        driver=DriverVersions.of(survey.probed),
+        driver=DriverVersions.of(survey.probe.answer),
         warnings=warnings
         + [note.replace("Repaired", "Would repair").replace("Kept", "Would keep") for note in plan.notes],
         gpu=verdict.key.gpu if verdict else None,

@@ -1,12 +1,29 @@
-"""The way in to every command that changes an environment."""
+"""What comes before the flow is imported: finding the environment, recovering it, and starting `nvidia-smi`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from ..environment import journal
 from ..environment.locate import Environment, locate
 from ..environment.turn import take_turn
 from ..errors import SetupError
+from ..host.driver import Probe
 from ..messages import Progress
 from ..options import Options
+from ..settings import resolve
 from ..storage import writable
+
+
+@contextmanager
+def probing(options: Options, find: Callable[[], Environment]) -> Iterator[tuple[Environment, Probe]]:
+    """Starts the probe as soon as the profile is known not to be `cpu`, which must not wake a GPU."""
+    with Probe() as probe:
+        if options.profile in ("auto", "gpu"):
+            probe.start()
+        environment = find()
+        if resolve(options, environment).profile != "cpu":
+            probe.start()
+        yield environment, probe
 
 
 def whole_environment(options: Options, progress: Progress) -> Environment:

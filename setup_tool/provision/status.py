@@ -76,7 +76,7 @@ def read_status(survey: Survey) -> Status:
         key_changes=key_changes,
         recorded_key=verdict.key if verdict else None,
         current_key=key,
-        driver=DriverVersions.of(survey.probed),
+        driver=DriverVersions.of(survey.probe.answer),
         warnings=_warnings(survey, plan.damaged, working),
         onnxruntime=builds[0].version if len(builds) == 1 else None,
         without=survey.settings.without,

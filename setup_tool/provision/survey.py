@@ -11,7 +11,7 @@ from ..environment.locate import Environment
 from ..environment.neighbours import Neighbours
 from ..environment.plan import Plan, Planner
 from ..errors import SetupError
-from ..host.driver import Driver, detect
+from ..host.driver import Driver, Probe
 from ..host.hardware import missing_build, numbers, tables
 from ..lockfile.lock import Lock, digest
 from ..lockfile.read import read_lock
@@ -25,11 +25,11 @@ from ..storage import writable
 
 
 class Survey:
-    def __init__(self, options: Options, environment: Environment, driver: Driver | None = None) -> None:
+    def __init__(self, options: Options, environment: Environment, probe: Probe) -> None:
         self.options, self.environment, self.python = options, environment, environment.python
         self.settings = resolve(options, environment)
         self.state = State(self.settings.data_dir)
-        self.probed = driver
+        self.probe = probe
         self._locks: dict[Build, Lock] = {}
         self._verified: set[str] = set()  # hashed or unpacked in this run
         self.read_inventory()
@@ -44,8 +44,7 @@ class Survey:
 
     @property
     def driver(self) -> Driver:
-        self.probed = self.probed or detect()
-        return self.probed
+        return self.probe.driver()
 
     @cached_property
     def writable(self) -> bool:

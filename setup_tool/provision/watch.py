@@ -12,6 +12,7 @@ import msgspec
 from ..environment import processes
 from ..environment.locate import locate
 from ..errors import SetupError, file_errors
+from ..host.driver import Probe
 from ..messages import Document, Event, Progress, now
 from ..options import Options
 from .result import Result
@@ -115,7 +116,7 @@ class Watcher:
 
     def _culprit(self) -> str:
         with suppress(SetupError), file_errors():
-            survey = Survey(self._options, locate(self._options))
+            survey = Survey(self._options, locate(self._options), Probe())
             others = [
                 each
                 for each in survey.inventory.all
