@@ -37,6 +37,17 @@ def test_a_terminal_gets_a_bar_colour_and_wrapped_lines_and_a_pipe_gets_none(wor
     assert "Downloading" in piped.err and "\x1b" not in piped.out + piped.err
 
 
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_reader_that_leaves_changes_neither_the_work_nor_the_exit_code(world, stream):
+    world.set_driver("12.8")
+    for arguments, code in (([], 0), (["status", "--json"], 0), (["--require-gpu"], 3), (["--no-such-flag"], 2)):
+        with world.start(*arguments) as process:
+            getattr(process, stream).close()
+            other = (process.stderr if stream == "stdout" else process.stdout).read()
+        assert (process.returncode, "pipe" in other) == (code, False)
+    assert "onnxruntime" in world.installed
+
+
 @pytest.mark.parametrize(
     ("typed", "offered"), [("up", ["update"]), ("update --ret", ["--retry-gpu"]), ("--profile g", ["gpu"])]
 )

@@ -13,7 +13,7 @@ from ..messages import Finding, now, silent
 from ..options import PROFILES, Options
 from ..version import __version__
 from . import flags, render
-from .console import Console
+from .console import Console, echo
 from .flags import option, takes
 from .signals import Terminated
 
@@ -169,7 +169,7 @@ def watch(console: Console, options: Options, interval: float) -> int:
 
     def log(event: WatchEvent) -> None:
         if not console.quiet or event.event in ("updated", "failed", "backing_off"):
-            click.echo(
+            echo(
                 json.dumps(event.to_dict()) if console.as_json else f"{event.time} {event.event}: {event.message}",
                 err=not console.as_json,
             )

@@ -1,5 +1,6 @@
 """Results go to stdout. Progress, warnings and errors go to stderr."""
 
+import errno
 import json
 import os
 import shutil
@@ -40,7 +41,7 @@ class Console:
         self._end_download()
         render(self, result)
         if self.as_json:
-            click.echo(json.dumps(result.to_dict(), indent=2))
+            echo(json.dumps(result.to_dict(), indent=2))
 
     def line(self, text: str = "", label: str = "", tone: str | None = None, width: int = 0) -> None:
         """A line of the result. Long ones wrap under their own start, after the label."""
@@ -54,7 +55,7 @@ class Console:
         _write(error.message, "error:", "error", 0, err=True)
         _write(error.fix, "", None, len("error: "), err=True)
         if self.as_json:
-            click.echo(json.dumps(error.to_dict(), indent=2))
+            echo(json.dumps(error.to_dict(), indent=2))
 
     def progress(self, event: Event) -> None:
         if self.quiet or (event.kind == "detail" and not self.verbose):
@@ -91,6 +92,17 @@ class Console:
         self._bar = self._download = None
 
 
+def echo(text: str, *, err: bool = False) -> None:
+    """A reader that has left, as `head` does, changes neither the work nor the exit code."""
+    try:
+        click.echo(text, err=err)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word for it
+            raise
+        with open(os.devnull, "wb") as nowhere:  # or Python complains when it flushes at exit
+            os.dup2(nowhere.fileno(), (sys.stderr if err else sys.stdout).fileno())
+
+
 def _write(text: str, label: str, tone: str | None, width: int, *, err: bool) -> None:
     indent = max(width, len(label) + 1 if label else 0)
     if (sys.stderr if err else sys.stdout).isatty():  # a log keeps one line for one message
@@ -101,4 +113,4 @@ def _write(text: str, label: str, tone: str | None, width: int, *, err: bool) ->
         text = ("\n" + " " * indent).join(lines)
     coloured = tone and not os.environ.get("NO_COLOR")
     styled = click.style(label, fg=_COLOURS[tone], bold=True) if tone and coloured and label else label
-    click.echo(f"{styled}{' ' * (indent - len(label))}{text}".rstrip(), err=err)
+    echo(f"{styled}{' ' * (indent - len(label))}{text}".rstrip(), err=err)
