@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Literal
 
@@ -48,25 +49,29 @@ def too_old(gpu: Gpu, cuda_major: int | None) -> bool | None:
 
 
 class Probe(ExitStack):
-    """One look at the driver. `nvidia-smi` is slow, so it can be started early. Leaving the `with` block ends it."""
+    """One look at the driver. Asking is slow, so it can be started early. Leaving the `with` block ends it."""
 
     answer: Driver | None = None
     _program: str | None = None
-    _running: tuple[Child, Child] | None = None
+    _smi: tuple[Child, Child] | None = None
+    _library: Child | None = None
 
     def start(self) -> None:
-        self._program = self._program or smi.locate()
-        if self._program and not self._running:
+        if self._smi or self._library:
+            return
+        self._program = smi.locate()
+        if self._program:
             with suppress(OSError):
                 table = self.enter_context(Child([self._program], TIMEOUT, with_stderr=True))
-                self._running = table, self._query("uuid,name,compute_cap")
+                self._smi = table, self._query("uuid,name,compute_cap")
+        if not self._smi:
+            self._start_library()
 
     def driver(self) -> Driver:
         if self.answer is None:
             with self:
                 self.start()
-                header, gpus = self._read_smi()
-            self.answer = _complete(header, gpus)
+                self.answer = _complete(*self._read_smi(), self._read_library)
         return self.answer
 
     def _query(self, fields: str) -> Child:
@@ -74,28 +79,36 @@ class Probe(ExitStack):
         return self.enter_context(Child(command, TIMEOUT))
 
     def _read_smi(self) -> tuple[smi.Header, tuple[Gpu, ...]]:
-        if not self._running:
+        if not self._smi:
             return smi.Header(trouble="error" if self._program else None), ()
-        table, listing = self._running
-        header = smi.read_header(table.wait())
-        if header.trouble:
-            return header, ()
-        rows = listing.wait()
+        table, listing = self._smi
+        with listing:
+            header = smi.read_header(table.wait())
+            if header.trouble:
+                return header, ()
+            rows = listing.wait()
         if rows.code and not smi.read_gpus(rows):  # old drivers don't know compute_cap
             with suppress(OSError):
                 rows = self._query("uuid,name").wait()
         return header, smi.read_gpus(rows)
+
+    def _start_library(self) -> Child:
+        self._library = self._library or self.enter_context(ask(sys.executable, "driver", {}, TIMEOUT, flags=["-S"]))
+        return self._library
+
+    def _read_library(self) -> _Library:
+        return self._start_library().wait().reply(_Library) or _Library(loaded=False)
 
 
 def detect() -> Driver:
     return Probe().driver()
 
 
-def _complete(header: smi.Header, gpus: tuple[Gpu, ...]) -> Driver:
+def _complete(header: smi.Header, gpus: tuple[Gpu, ...], ask_library: Callable[[], _Library]) -> Driver:
     """What nvidia-smi said, with the driver library's answer where it gave none, and less the hidden GPUs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not header.cuda:
-        library = _ask_library()
+        library = ask_library()
         if library.status == 0 and library.gpus:
             return Driver("answering", header.driver, library.cuda, library.gpus)
         if not header.driver:
@@ -106,26 +119,21 @@ def _complete(header: smi.Header, gpus: tuple[Gpu, ...]) -> Driver:
             return Driver("failing", cuda=library.cuda, trouble="hidden" if hidden else trouble)
         header = smi.Header(header.driver, library.cuda)
     if visible is not None:
-        selected = _select(gpus, visible)
+        selected = _select(gpus, visible, ask_library)
         if selected is None:
             return Driver("failing", header.driver, header.cuda, trouble="hidden")
         gpus = selected
     return Driver("answering", header.driver, header.cuda, gpus)
 
 
-def _ask_library() -> _Library:
-    run = ask(sys.executable, "driver", {}, TIMEOUT, flags=["-S"]).wait()
-    return run.reply(_Library) or _Library(loaded=False)
-
-
-def _select(gpus: tuple[Gpu, ...], visible: str) -> tuple[Gpu, ...] | None:
+def _select(gpus: tuple[Gpu, ...], visible: str, ask_library: Callable[[], _Library]) -> tuple[Gpu, ...] | None:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves, or None if it hides them all. nvidia-smi ignores it."""
     entries = [entry.strip() for entry in visible.split(",")]
     if entries[0].startswith("MIG-") or (not gpus and (entries[0].isdecimal() or "GPU-" in entries[0])):
         return gpus[:1]  # we cannot tell which one it means, so the child inherits the variable
     mixed = len({gpu.name for gpu in gpus}) > 1
     in_smi_order = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    if mixed and entries[0].isdecimal() and not in_smi_order and (ordered := _ask_library().gpus):
+    if mixed and entries[0].isdecimal() and not in_smi_order and (ordered := ask_library().gpus):
         return ordered  # a number counts in CUDA's order, which only the library knows
     chosen: list[Gpu] = []
     for entry in entries:

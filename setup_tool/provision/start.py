@@ -1,4 +1,4 @@
-"""What comes before the flow is imported: finding the environment, recovering it, and starting `nvidia-smi`."""
+"""What comes before the flow is imported: finding the environment, recovering it, and starting the probe."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
