@@ -36,8 +36,8 @@ class Environment(msgspec.Struct, frozen=True):
 
 def locate(options: Options) -> Environment:
     if options.python:
-        found = str(options.python) if options.python.exists() else shutil.which(options.python)
-        python = describe(os.path.abspath(found or options.python))
+        name = str(options.python)  # on Windows, which() takes no Path before Python 3.12
+        python = describe(os.path.abspath(name if os.path.exists(name) else shutil.which(name) or name))
         return Environment(Path(python.prefix), Path(python.home), python, exists=True)
     root = Path(os.path.abspath(options.venv or os.environ.get("VIRTUAL_ENV") or ".venv"))
     with file_errors(root):
