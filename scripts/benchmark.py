@@ -48,7 +48,7 @@ class Bench:
         for name in ("env",) if keep_cache else ("env", "cache"):
             shutil.rmtree(self.scratch / tool / name, ignore_errors=True)
         shutil.copytree(self.scratch / "empty", self.scratch / tool / "env", symlinks=True)
-        os.sync()
+        subprocess.run(["sync"], check=True)
 
     def python(self, tool: str) -> str:
         return str(self.scratch / tool / "env/bin/python")

@@ -8,7 +8,8 @@ from toolenv import ROOT, tool_python
 EVERYTHING = [
     ["ruff", "check", "."],
     ["ruff", "format", "--check", "."],
-    ["mypy"],
+    ["mypy", "--platform", "linux"],
+    ["mypy", "--platform", "win32"],
     ["setup_tool", "audit", "--locks", "locks"],
     ["pytest", "-q", "-n", "auto", "--dist", "worksteal"],
 ]

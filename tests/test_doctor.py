@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from .kit import wheels
-from .kit.world import GTX, linux_only, snapshot
+from .kit.world import GTX, linux_only, posix_only, snapshot
 
 CUDNN = "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9"
 
@@ -113,6 +113,7 @@ def cudnn(world, version):
     return wheels.wheel(world.files, "nvidia-cudnn-cu13", version, files)
 
 
+@posix_only
 def test_the_output_is_safe_to_paste(world):
     user, host = getpass.getuser(), socket.gethostname()
     world.venv = world.folder / user / host

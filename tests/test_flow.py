@@ -123,7 +123,8 @@ def test_a_crash_or_a_wrong_answer_is_a_broken_verdict(world, fault, words):
 def test_a_missing_nvidia_library_is_named_and_not_guessed_at(world):
     world.lock("gpu", world.gpu, *(path for path in world.nvidia if "cublas" not in path.name))
     run = world.run()
-    assert run["reason"]["message"] == "libcublas.so.13 could not be loaded."
+    message = run["reason"]["message"].replace(", nvcuda.dll", "")  # on Windows, the missing driver is named too
+    assert message == "libcublas.so.13 could not be loaded."
     assert "nvidia_cublas" not in world.server.fetched
 
 

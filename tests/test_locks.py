@@ -1,5 +1,7 @@
 """`lock` and `audit`, with the real pip-tools and a loopback index."""
 
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -52,10 +54,11 @@ def test_locks_are_reproducible_installable_and_move_only_on_upgrade(world, proj
 def test_it_steps_back_from_a_release_that_lacks_a_platform(world, project):
     whole = native(world, "fast", "1", PLATFORMS)
     native(world, "fast", "2", PLATFORMS[:2])
-    native(world, "fast", "3", PLATFORMS[:2] + PLATFORMS[3:])
+    tag, lacking = (PLATFORMS[1], "linux_aarch64") if os.name == "nt" else (PLATFORMS[2], "win_amd64")  # never ours
+    native(world, "fast", "3", [each for each in PLATFORMS if each != tag])
     (project / "app.txt").write_text("fast\n")
     run = world.run("lock")
-    assert run["stepped_back"] == ["Stepped back from fast 3: it has no wheel for win_amd64."]
+    assert run["stepped_back"] == [f"Stepped back from fast 3: it has no wheel for {lacking}."]
     assert pins(world, "gpu")["fast"].hashes == set(map(wheels.sha256, whole))
 
     before = {path: path.read_bytes() for path in world.locks.iterdir()}

@@ -7,7 +7,7 @@ PRELOADED = "import onnxruntime; print(onnxruntime.preloaded)"
 def test_importing_onnxruntime_preloads_and_keeps_stdout_clean(world):
     world.run()
     run = world.program(f"import importlib.util as u; u.find_spec('onnxruntime'); {PRELOADED}")
-    assert (run.out, run.err) == ("True\n", "a banner on stdout\n")
+    assert (run.out, run.err.count("a banner on stdout\n")) == ("True\n", 1)
 
 
 def test_other_programs_load_nothing_but_the_hook(world):

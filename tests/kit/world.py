@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -198,10 +199,18 @@ def finish(process):
     return Run(process.returncode, out, err)
 
 
+def _content(path):
+    """A Windows launcher holds the time at which it was made, so only its size counts."""
+    if path.suffix == ".exe":
+        return path.stat().st_size
+    data = path.read_bytes()
+    return hashlib.sha256(re.sub(rb"\.exe,[^,]+", b".exe", data) if path.name == "RECORD" else data).hexdigest()
+
+
 def snapshot(root):
     """Every file and folder, apart from bytecode and our own records."""
     return {
-        path.relative_to(root).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+        path.relative_to(root).as_posix(): _content(path) if path.is_file() else None
         for path in root.rglob("*")
         if not {".imprint", "__pycache__"} & set(path.parts) and not path.is_symlink()
     }
