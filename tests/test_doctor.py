@@ -33,6 +33,8 @@ def break_libz(world):
     python.unlink()
     python.write_text(script)
     python.chmod(0o755)
+    if world.program("import ctypes; ctypes.CDLL('libz.so.1')").code == 0:
+        pytest.skip("this Python brings a libz of its own, as conda's does")
 
 
 def container(world):
