@@ -5,8 +5,8 @@ FROM python:3.12-slim
 
 COPY imprint_setup-*.whl /opt/wheel/
 RUN python -m venv /opt/tool && /opt/tool/bin/pip install --no-cache-dir /opt/wheel/*.whl
-RUN --mount=type=cache,target=/root/.cache \
-    /opt/tool/bin/imprint-setup --venv /opt/app --profile gpu --no-smoke
+RUN --mount=type=cache,target=/var/cache/imprint \
+    /opt/tool/bin/imprint-setup --venv /opt/app --profile gpu --no-smoke --cache-dir /var/cache/imprint
 
 # The verdict goes to /state, so that /opt/app can be read-only.
 ENV VIRTUAL_ENV=/opt/app PATH=/opt/app/bin:/opt/tool/bin:$PATH \
