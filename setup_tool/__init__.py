@@ -1,24 +1,33 @@
 """Puts the right ONNX Runtime into a Python environment, and proves that it works."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
-from .api import ensure, status
-from .errors import SetupError
-from .messages import Event, Reason
 from .version import __version__
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .provision.result import GpuRequiredError, Result
-    from .provision.status import Status
+    from .api import ensure, status
+    from .documents.runs import GpuRequiredError, Result, Status
+    from .errors import SetupError
+    from .messages import Event, Reason
 
 __all__ = ["Event", "GpuRequiredError", "Reason", "Result", "SetupError", "Status", "__version__", "ensure", "status"]
 
+_MODULES = {
+    "Event": "messages",
+    "GpuRequiredError": "documents.runs",
+    "Reason": "messages",
+    "Result": "documents.runs",
+    "SetupError": "errors",
+    "Status": "documents.runs",
+    "ensure": "api",
+    "status": "api",
+}
+
 if not TYPE_CHECKING:
-    _LATER = {"GpuRequiredError": "result", "Result": "result", "Status": "status"}
 
     def __getattr__(name: str) -> object:
-        """These bring in the whole flow, which `--help` and a run that must recover first do without."""
-        if name not in _LATER:
+        """Imported on first use: recovery, and a run with nothing to do, need only the standard library."""
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".provision.{_LATER[name]}", __name__), name)
+        return getattr(import_module(f".{_MODULES[name]}", __name__), name)

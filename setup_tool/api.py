@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .engine.memo import Memo
+from .engine.start import prepared
 from .errors import file_errors
-from .messages import Event, Progress, silent
-from .options import SMOKE_TIMEOUT, Options, parse_profile, parse_without
+from .messages import Progress, silent
+from .options import SMOKE_TIMEOUT, Options, parse_fallback, parse_placement, parse_profile, parse_without
 
 if TYPE_CHECKING:
-    from .provision.result import Result
-    from .provision.status import Status
+    from .documents.runs import Result, Status
 
 _Path = str | os.PathLike[str] | None
 
@@ -27,6 +28,8 @@ def ensure(
     index_url: str | None = None,
     wheelhouse: _Path = None,
     offline: bool = False,
+    placement: str | None = None,
+    fallback: str | Iterable[str] | None = None,
     without: str | Iterable[str] | None = None,
     autoload: bool | None = None,
     retry_gpu: bool = False,
@@ -41,6 +44,8 @@ def ensure(
     """Bring an environment to a profile, as `imprint-setup` does. `progress` is called on the calling thread."""
     options = Options(
         profile=None if profile is None else parse_profile(profile),
+        placement=None if placement is None else parse_placement(placement),
+        fallback=None if fallback is None else parse_fallback(fallback),
         without=None if without is None else parse_without(without),
         autoload=autoload,
         **_paths(venv=venv, python=python, locks=locks, data_dir=data_dir, cache_dir=cache_dir, wheelhouse=wheelhouse),
@@ -54,10 +59,19 @@ def ensure(
         smoke_timeout=smoke_timeout,
         dry_run=dry_run,
     )
-    result = run(options, progress or silent)
-    if require_gpu and result.gpu_ruled_out:
-        from .provision.result import GpuRequiredError
+    memo = Memo([repr(options)], options.cache_dir)
+    kept = memo.recall()
+    if kept:
+        reply = kept["document"]
+    else:
+        with prepared(options, progress or silent) as (environment, probe):
+            from .commands.setup import set_up
 
+            reply = set_up(options, environment, probe, progress or silent, memo).to_dict()
+    from .documents.runs import GpuRequiredError, Result
+
+    result = Result.model_validate(reply)
+    if require_gpu and result.gpu_ruled_out:
         raise GpuRequiredError(result)
     return result
 
@@ -70,34 +84,13 @@ def status(
     data_dir: _Path = None,
     progress: Progress | None = None,
 ) -> "Status":
-    """The recorded verdict and whether it still applies, as `imprint-setup status` gives it. Changes nothing."""
-    return look(Options(**_paths(venv=venv, python=python, locks=locks, data_dir=data_dir)), progress or silent)
+    """What programs get, and whether its test still holds, as `imprint-setup status` gives it. Changes nothing."""
+    from .commands.status import read_status
 
-
-def run(options: Options, progress: Progress) -> "Result":
-    from .provision.start import probing, whole_environment
-
-    with file_errors(), probing(options, lambda: whole_environment(options, progress)) as (environment, probe):
-        if options.dry_run:
-            from .provision.preview import preview
-            from .provision.survey import Survey
-
-            return preview(Survey(options, environment, probe))
-        from .provision.flow import provision
-
-        return provision(options, environment, probe, progress)
-
-
-def look(options: Options, progress: Progress) -> "Status":
-    from .environment.locate import locate
-    from .provision.start import probing
-
-    with file_errors(), probing(options, lambda: locate(options)) as (environment, probe):
-        from .provision.status import read_status
-        from .provision.survey import Survey
-
-        progress(Event("detail", f"Reading {environment.root}"))
-        return read_status(Survey(options, environment, probe))
+    with file_errors():
+        return read_status(
+            Options(**_paths(venv=venv, python=python, locks=locks, data_dir=data_dir)), progress or silent
+        )
 
 
 def _paths(**given: _Path) -> dict[str, Any]:

@@ -5,16 +5,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .privacy import hide_credentials
-
 
 class SetupError(Exception):
     """Something that stopped the run. A GPU that fails its test is a result, not one of these."""
 
     def __init__(self, code: str, message: str, fix: str) -> None:
         self.code = code
-        self.message = hide_credentials(message)
-        self.fix = hide_credentials(fix)
+        self.message = message
+        self.fix = fix
         super().__init__(self.code, self.message, self.fix)
 
     def __str__(self) -> str:

@@ -1,21 +1,27 @@
 """What a caller can ask for. None means "as saved, or else the default"."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
-
-import msgspec
 
 from .errors import SetupError
 from .packages import OPTIONAL
 
 Profile = Literal["auto", "gpu", "cpu"]
+Placement = Literal["overlay", "in-place"]
+PlacementChoice = Literal["auto", "overlay", "in-place"]
 PROFILES: tuple[Profile, ...] = get_args(Profile)
+PLACEMENTS: tuple[PlacementChoice, ...] = get_args(PlacementChoice)
+FALLBACKS = ("cuda12", "cuda12-legacy", "webgpu")
 SMOKE_TIMEOUT = 120
 
 
-class Options(msgspec.Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Options:
     profile: Profile | None = None
+    placement: PlacementChoice | None = None
+    fallback: tuple[str, ...] | None = None
     without: tuple[str, ...] | None = None
     autoload: bool | None = None
     venv: Path | None = None
@@ -35,8 +41,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     dry_run: bool = False
 
     def __post_init__(self) -> None:
-        if self.venv and self.python:
-            raise SetupError("usage", "--venv and --python each name an environment.", "Give only one.")
         if self.require_gpu and not self.smoke:
             raise SetupError(
                 "usage",
@@ -52,9 +56,15 @@ def parse_profile(value: object) -> Profile:
     return name
 
 
+def parse_placement(value: object) -> PlacementChoice:
+    name = str(value).strip().lower().replace("_", "-").replace(" ", "-")
+    if name not in PLACEMENTS:
+        raise SetupError("usage", f"{value!r} is not a placement.", "Use auto, overlay or in-place.")
+    return name
+
+
 def parse_without(value: object) -> tuple[str, ...]:
-    parts = value if isinstance(value, Iterable) and not isinstance(value, str) else str(value).split(",")
-    names = {str(part).strip().lower() for part in parts} - {"", "none"}
+    names = _names(value)
     if unknown := sorted(names - set(OPTIONAL)):
         raise SetupError(
             "usage",
@@ -62,3 +72,30 @@ def parse_without(value: object) -> tuple[str, ...]:
             f"--without takes {', '.join(OPTIONAL)} (with commas between them), or none.",
         )
     return tuple(sorted(names))
+
+
+def parse_fallback(value: object) -> tuple[str, ...]:
+    names = _names(value)
+    if unknown := sorted(names - {*FALLBACKS, "all"}):
+        raise SetupError(
+            "usage",
+            f"{unknown[0]!r} is not a fallback.",
+            "--fallback takes cuda12, webgpu (with a comma between them), all or none.",
+        )
+    if "all" in names:
+        return ("cuda12", "webgpu")
+    return tuple(sorted(names))
+
+
+def allowed_fallbacks(fallback: Iterable[str]) -> list[str]:
+    """In the order in which they are tried. `cuda12` allows its legacy lock too."""
+    names = set(fallback)
+    if "cuda12" in names:
+        names.add("cuda12-legacy")
+    return [name for name in FALLBACKS if name in names]
+
+
+def _names(value: object) -> set[str]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        value = str(value).split(",")
+    return {str(part).strip().lower() for part in value} - {"", "none"}

@@ -1,19 +1,18 @@
 """What a package's name says about it."""
 
 import re
-from typing import Literal
 
-Build = Literal["cpu", "gpu"]
+from .target.imprint_runtime import cuda
 
 CPU_RUNTIME = "onnxruntime"
 GPU_RUNTIME = "onnxruntime-gpu"
-RUNTIME: dict[Build, str] = {"cpu": CPU_RUNTIME, "gpu": GPU_RUNTIME}
-HELPER = "imprint-runtime"
+RUNTIMES = (CPU_RUNTIME, GPU_RUNTIME)
+WEBGPU_PLUGIN = "onnxruntime-ep-webgpu"
+HELPER = "imprint-runtime"  # what a list of changes calls our start-up hook
 INSTALLER = "imprint-setup"
 WHEEL_HASH_FILE = "imprint-wheel.sha256"  # in the dist-info folder of what we install
 
-# The NVIDIA libraries that the CUDA provider loads.
-CUDA_LIBRARIES = ("cublas", "cuda-nvrtc", "cuda-runtime", "cudnn", "cufft", "curand", "nvjitlink")
+CUDA_LIBRARIES = cuda.LIBRARIES  # those of NVIDIA's that the CUDA provider loads
 
 # What `--without NAME` leaves out, and what then does not run. cuBLAS arrives as cuDNN's dependency, but
 # the provider links it, so it stays.
@@ -40,6 +39,11 @@ def cuda_suffix(name: str) -> int | None:
     """13 for `nvidia-cudnn-cu13`."""
     match = _NVIDIA.fullmatch(name)
     return int(match[2]) if match and match[2] else None
+
+
+def cuda_of_library(name: str) -> int:
+    """The CUDA major of an NVIDIA wheel. Most names lost their suffix at 13."""
+    return cuda_suffix(name) or 13
 
 
 def share_files(one: str, other: str) -> bool:

@@ -61,7 +61,7 @@ BROKEN = [
     ("nvidia_wheels_clash", lambda world: world.add(wheels.nvidia(world.files, 12)[-1])),
     ("files_damaged", lambda world: zero(world.site / CUDNN)),
     ("cuda_major_mismatch", lambda world: cuda_12_build(world) or world.env.update(STAND_IN_FAULT="libcublas.so.0")),
-    ("no_autoload", lambda world: world.pip("uninstall", "-y", "imprint-runtime")),
+    ("no_autoload", lambda world: (world.site / "imprint_autoload.py").unlink()),
     ("no_kernel", lambda world: world.env.update(STAND_IN_FAULT="209")),
     ("average_pool_defect", lambda world: world.env.update(STAND_IN_FAULT="pool")),
     ("defect_wrong_results", lambda world: world.add(wheels.runtime(world.files, version="1.27.0"))),
@@ -103,7 +103,7 @@ def test_a_healthy_cpu_machine_that_we_never_touched_has_no_errors(world):
 
 
 def test_only_the_advisories_for_this_gpu_are_shown(world):
-    world.lock("gpu", world.gpu, *world.nvidia[:-1], cudnn(world, "9.19.0.56"))
+    world.lock("gpu", world.gpu, *world.nvidia[:-1], cudnn(world, "9.17.1.4"))
     world.run()
     assert world.run("doctor").findings == []
     world.set_driver(gpus=["GPU-1, Tesla T4, 7.5"])
@@ -111,7 +111,7 @@ def test_only_the_advisories_for_this_gpu_are_shown(world):
 
 
 def cudnn(world, version):
-    files = {CUDNN: "good", "nvidia/cudnn/lib/libcudnn.so.9": "cudnn"}
+    files = {CUDNN: "good", "nvidia/cudnn/lib/libcudnn.so.9": wheels.shared_library()}
     return wheels.wheel(world.files, "nvidia-cudnn-cu13", version, files)
 
 

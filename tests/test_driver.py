@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from setup_tool.child import Child, Finished
+from setup_tool._plumbing.children import Child, Finished
 from setup_tool.host import driver
 from setup_tool.host.smi import Gpu, Header, read_gpus, read_header
 
@@ -28,12 +28,14 @@ from .kit.world import GTX, RTX, linux_only, posix_only, wait_for
         ("No devices were found", 6, Header(trouble="no_devices")),
         ("Failed to initialize NVML: Insufficient Permissions", 4, Header(trouble="permission")),
         ("Failed to initialize NVML: Unknown Error", 255, Header(trouble="error")),
+        ("Failed to initialize NVML: GPU access blocked by the operating system", 17, Header(trouble="blocked")),
+        ("NVIDIA-SMI couldn't find libnvidia-ml.so library in your system.", 12, Header(trouble="no_nvml")),
         ("", -11, Header(trouble="crash")),
         ("", None, Header(trouble="timeout")),
     ],
 )
 def test_headers(text, code, expected):
-    assert read_header(Finished(b"\xff\xfe\x81\n" + text.replace("\n", "\r\n").encode(), code)) == expected
+    assert read_header(Finished(b"\xff\xfe\x81\n" + text.replace("\n", "\r\n").encode(), code))._replace(said="") == expected
 
 
 @given(st.binary(), st.binary(), st.integers(1, 999), st.integers(1, 99), st.booleans())

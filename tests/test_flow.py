@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from .kit import wheels
-from .kit.world import GTX, RTX, linux_only, posix_only, snapshot
+from .kit.world import GPU_OK, GTX, RTX, linux_only, posix_only, snapshot
 
-GPU_OK = ("gpu", "cuda", "gpu_ok")
 OLD_STATE = {
     "ort_gpu": "broken",
     "ort_gpu_reason": "a library was missing",

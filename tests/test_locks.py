@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.markers import Marker
 
-from setup_tool import advisories, shipped
+from setup_tool import shipped
+from setup_tool.host import advisories
 from setup_tool.lockfile.read import read_lock
-from setup_tool.maintain.targets import marker_for, targets_of
+from setup_tool.resolve.targets import marker_for, targets_of
 
 from .kit import wheels
 
@@ -95,7 +96,7 @@ def test_other_platforms_dependencies_are_locked_and_the_cpu_build_stays_out(wor
 
 @pytest.mark.parametrize(
     ("line", "code"),
-    [("no-such-thing", "resolution_failed"), ("-e .", "requirements_invalid"), ("-r cpu.txt", "requirements_invalid")],
+    [("no-such-thing", "resolution_failed"), ("-e elsewhere", "requirements_invalid"), ("-r cpu.txt", "requirements_invalid")],
 )
 def test_bad_requirements(world, project, line, code):
     (project / "app.txt").write_text(line)
@@ -103,10 +104,10 @@ def test_bad_requirements(world, project, line, code):
     assert list(world.locks.iterdir()) == []
 
 
-@given(st.sets(st.sampled_from(targets_of("cpu")), min_size=1))
+@given(st.sets(st.sampled_from(targets_of("onnxruntime")), min_size=1))
 def test_a_made_marker_holds_for_exactly_its_targets(needed):
-    marker = marker_for(needed, targets_of("cpu"))
-    assert {each for each in targets_of("cpu") if not marker or Marker(marker).evaluate(each.markers)} == needed
+    marker = marker_for(needed, targets_of("onnxruntime"))
+    assert {each for each in targets_of("onnxruntime") if not marker or Marker(marker).evaluate(each.markers)} == needed
 
 
 def test_audit_passes_a_good_lock_and_says_what_has_no_build(world):
@@ -147,8 +148,8 @@ def test_audit_finds_defects_offline(world):
     [
         ("nvidia-cudnn-cu12", "9.10.2.21", ["6.1"], ["defect_wrong_results"]),
         ("nvidia-cudnn-cu12", "9.11.0.98", ["6.1"], ["defect_unsupported"]),
-        ("nvidia-cudnn-cu13", "9.21.0.82", ["12.0"], ["defect_hang"]),
-        ("nvidia-cudnn-cu13", "9.21.1.3", ["12.0"], []),
+        ("nvidia-cudnn-cu13", "9.18.0.77", ["12.0"], ["defect_hang"]),
+        ("nvidia-cudnn-cu13", "9.21.1.3", ["12.0"], ["defect_memory", "defect_speed"]),
         ("nvidia-cudnn-cu13", "9.22.0.52", ["9.0"], ["defect_memory"]),
         ("nvidia-cudnn-cu13", "9.23.1.3", ["8.6"], ["defect_wrong_results", "not_reviewed"]),
         ("nvidia-cublas", "13.4.0.1", ["9.0"], ["defect_speed"]),

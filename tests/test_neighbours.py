@@ -6,9 +6,8 @@ import venv
 import pytest
 
 from .kit import wheels
-from .kit.world import posix_only
+from .kit.world import GPU_OK, posix_only
 
-GPU_OK = ("gpu", "cuda", "gpu_ok")
 
 
 def needs(world, name, *requires):

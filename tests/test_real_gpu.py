@@ -15,11 +15,10 @@ from setup_tool import shipped
 from setup_tool.target import graph
 
 from .kit import wheels
-from .kit.world import Machine, finish, linux_only
+from .kit.world import GPU_OK, Machine, finish, linux_only
 
 pytestmark = pytest.mark.gpu
 
-GPU_OK = ("gpu", "cuda", "gpu_ok")
 FILL = """
 import ctypes, sys, time
 cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

@@ -34,7 +34,7 @@ def machine(tmp_path, shared):
 def repository(shared):
     """The checkout as it is now, committed or not."""
     folder = shared / "repository"
-    for name in ("setup_tool", "locks", "data"):
+    for name in ("setup_tool", "locks", "requirements", "data"):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)

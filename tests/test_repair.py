@@ -3,8 +3,8 @@
 import pytest
 
 from .kit import wheels
+from .kit.world import GPU_OK
 
-GPU_OK = ("gpu", "cuda", "gpu_ok")
 ENGINES = "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9"
 
 DAMAGE = {

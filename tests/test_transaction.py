@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import setup_tool
-from setup_tool.environment import journal
+from setup_tool.environment import journal, recovery
 
 from .kit import saboteur, wheels
 from .kit.saboteur import sabotage
@@ -79,10 +79,10 @@ def test_recovery_survives_a_crash_at_every_step_of_the_swap_and_of_itself(tmp_p
             with sabotage(first, crash) as changes, suppress(Crash):
                 run()
             with sabotage(second, crash) as undone, suppress(Crash):
-                journal.recover(root / ".imprint")
-            journal.recover(root / ".imprint")
+                recovery.recover(root / ".imprint")
+            recovery.recover(root / ".imprint")
             assert snapshot(root) == before, (first, second)
-            assert journal.leftovers(root / ".imprint") == []
+            assert recovery.leftovers(root / ".imprint") == []
             cases += 1
             shutil.rmtree(root)
             if len(undone) < second:
@@ -111,7 +111,7 @@ def test_kill_9_at_seeded_points_is_always_recovered(world, part, fault):
     for point in random.Random(7).sample(range(1, changes - 5), 32)[part::4]:
         assert killed_at(point).code not in (0, 1)
         if point % 2:  # recovery alone, which the next run would otherwise paper over
-            journal.recover(world.venv / ".imprint")
+            recovery.recover(world.venv / ".imprint")
             assert world.snapshot() in (before, after), point
         else:
             assert world.run(*arguments).code == 0

@@ -10,9 +10,8 @@ import pytest
 import setup_tool
 
 from .kit import wheels
-from .kit.world import read_only
+from .kit.world import GPU_OK, read_only
 
-GPU_OK = ("gpu", "cuda", "gpu_ok")
 
 
 def test_the_api_returns_what_the_json_says_and_prints_nothing(world, in_process, capfd):

@@ -1,5 +1,7 @@
 """Results go to stdout. Progress, warnings and errors go to stderr."""
 
+from __future__ import annotations
+
 import errno
 import json
 import os
@@ -7,24 +9,24 @@ import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
-import click
-
-from ..errors import SetupError
-from ..messages import Document, Event, amount
+from .._plumbing.redaction import printable
+from .._plumbing.words import amount, sentences
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-D = TypeVar("D", bound=Document)
+    from ..errors import SetupError
+    from ..messages import Event
 
-_COLOURS = {"error": "red", "warning": "yellow", "info": "cyan", "good": "green"}
+_COLOURS = {"error": 31, "warning": 33, "info": 36, "good": 32}
 _SECONDS_BETWEEN_LINES = 5
 
 
 class Console:
+    lost_output: OSError | None = None  # why stdout did not take all that it was given
+
     def __init__(self, as_json: bool = False, quiet: bool = False, verbose: bool = False) -> None:
         self.as_json, self.quiet, self.verbose = as_json, quiet, verbose
         self._bar: Progress | None = None
@@ -37,25 +39,25 @@ class Console:
     def __exit__(self, *_: object) -> None:
         self._end_download()
 
-    def show(self, result: D, render: Callable[["Console", D], None]) -> None:
-        self._end_download()
-        render(self, result)
+    def document(self, document: dict[str, Any]) -> None:
         if self.as_json:
-            echo(json.dumps(result.to_dict(), indent=2))
+            echo(json.dumps(document, indent=2))
 
     def line(self, text: str = "", label: str = "", tone: str | None = None, width: int = 0) -> None:
         """A line of the result. Long ones wrap under their own start, after the label."""
+        self._end_download()
         if not (self.as_json or (self.quiet and tone != "error")):
             _write(text, label, tone, width, err=False)
 
     def warn(self, *parts: str | None) -> None:
-        _write(" ".join(filter(None, parts)), "warning:", "warning", 0, err=True)
+        self._end_download()
+        _write(sentences(*parts), "warning:", "warning", 0, err=True)
 
     def fail(self, error: SetupError) -> None:
         _write(error.message, "error:", "error", 0, err=True)
-        _write(error.fix, "", None, len("error: "), err=True)
-        if self.as_json:
-            echo(json.dumps(error.to_dict(), indent=2))
+        for line in error.fix.splitlines():
+            _write(line, "", None, len("error: "), err=True)
+        self.document(error.to_dict())
 
     def progress(self, event: Event) -> None:
         if self.quiet or (event.kind == "detail" and not self.verbose):
@@ -76,7 +78,7 @@ class Console:
     def _start_download(self, event: Event) -> None:
         _write(event.message, "", None, 0, err=True)
         self._download, self._last_line = event.message, time.monotonic()
-        if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
             from rich import console, progress
 
             columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
@@ -93,24 +95,45 @@ class Console:
 
 
 def echo(text: str, *, err: bool = False) -> None:
-    """A reader that has left, as `head` does, changes neither the work nor the exit code."""
+    """Output that cannot be written never stops the work: a full disk can clear, and `head` leaves early."""
+    stream = sys.stderr if err else sys.stdout
     try:
-        click.echo(text, err=err)
+        if stream:
+            stream.write(f"{text}\n")
+            stream.flush()
     except OSError as error:
-        if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word for it
-            raise
-        with open(os.devnull, "wb") as nowhere:  # or Python complains when it flushes at exit
-            os.dup2(nowhere.fileno(), (sys.stderr if err else sys.stdout).fileno())
+        if not err and error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows' word for the first
+            Console.lost_output = error
+
+
+def discard_unwritten() -> None:
+    """Or Python would complain, and change the exit code, when it flushes at exit."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", " ")
 
 
 def _write(text: str, label: str, tone: str | None, width: int, *, err: bool) -> None:
+    stream, text = sys.stderr if err else sys.stdout, one_line(text)
     indent = max(width, len(label) + 1 if label else 0)
-    if (sys.stderr if err else sys.stdout).isatty():  # a log keeps one line for one message
+    padding = " " * (indent - len(label))
+    if stream and stream.isatty():  # a log keeps one line for one message
         room = max(20, min(shutil.get_terminal_size().columns, 120) - indent - 1)
-        lines = (
-            [text] if len(text) <= room else textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
-        )
-        text = ("\n" + " " * indent).join(lines)
-    coloured = tone and not os.environ.get("NO_COLOR")
-    styled = click.style(label, fg=_COLOURS[tone], bold=True) if tone and coloured and label else label
-    echo(f"{styled}{' ' * (indent - len(label))}{text}".rstrip(), err=err)
+        if len(text) > room:
+            text = ("\n" + " " * indent).join(textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False))
+        if tone and label and _has_colour():
+            label = f"\x1b[1;{_COLOURS[tone]}m{label}\x1b[0m"
+    echo(f"{label}{padding}{text}".rstrip(), err=err)
+
+
+def _has_colour() -> bool:
+    """Windows' old console would print the codes."""
+    understands_codes = os.name != "nt" or "WT_SESSION" in os.environ or "TERM" in os.environ
+    return understands_codes and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"

@@ -1,5 +1,6 @@
 """Every option, once. Each is also an IMPRINT_<NAME> variable."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,10 +11,12 @@ import click
 from click.core import ParameterSource
 
 from ..errors import SetupError, file_errors
-from ..options import PROFILES, SMOKE_TIMEOUT, Options, parse_without
+from ..options import PLACEMENTS, PROFILES, SMOKE_TIMEOUT, Options, parse_fallback, parse_without
 from .console import Console
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_SHARED = [field.name for field in dataclasses.fields(Options)]
 
 
 def _seconds(value: str) -> float:
@@ -39,9 +42,16 @@ PROFILE = option(
     help="auto uses the GPU if it works; gpu tests it on every run.  [default: as saved, else auto]",
 )
 WITHOUT = option("--without", metavar="LIST", help="Leave out cudnn, cufft or both; `none` restores them.")
+FALLBACK = option(
+    "--fallback", metavar="LIST", help="Also try cuda12 (older drivers and GPUs), webgpu (any GPU), `all` or `none`."
+)
 ENVIRONMENT = [
     option("--venv", **FOLDER, help="The environment.  [default: VIRTUAL_ENV, else ./.venv]"),
-    option("--python", type=click.Path(path_type=Path), help="An existing interpreter instead, such as conda's."),
+    option(
+        "--python",
+        type=click.Path(path_type=Path),
+        help="An interpreter instead, such as conda's; with --venv, the one to create it from.",
+    ),
 ]
 LOCKS = option(
     "--locks", **FOLDER, help="The folder of locks, or `shipped`.  [default: as remembered, else ./locks, else shipped]"
@@ -65,11 +75,17 @@ FLOW = [
     DATA_DIR,
     CACHE_DIR,
     *SOURCES,
+    option(
+        "--placement",
+        type=click.Choice(PLACEMENTS, case_sensitive=False),
+        help="overlay keeps the GPU build apart from your packages; in-place puts it in site-packages.",
+    ),
+    FALLBACK,
     WITHOUT,
-    option("--no-autoload", help="Leave out the start-up hook that preloads CUDA."),
+    option("--no-autoload", help="Leave out the start-up hook that loads CUDA for programs."),
     option("--autoload", help="Put the hook back."),
-    option("--retry-gpu", help="Ignore the recorded CUDA verdict."),
-    option("--replace", help="Replace another vendor's build of ONNX Runtime."),
+    option("--retry-gpu", help="Test the GPU again, whatever happened last time."),
+    option("--replace", help="Use the locked build, and not the GPU build or vendor's build that is there."),
     SMOKE_TIMEOUT_FLAG,
 ]
 ONE_RUN = [
@@ -115,7 +131,8 @@ def _options(values: dict[str, Any]) -> Options:
     on, off = values.pop("autoload", None), values.pop("no_autoload", None)
     if on and off:
         raise SetupError("usage", "--autoload and --no-autoload contradict each other.", "Give only one.")
-    shared = {name: values.pop(name) for name in Options.__struct_fields__ if name in values}
-    if shared.get("without") is not None:
-        shared["without"] = parse_without(shared["without"])
+    shared = {name: values.pop(name) for name in _SHARED if name in values}
+    for name, parse in (("without", parse_without), ("fallback", parse_fallback)):
+        if shared.get(name) is not None:
+            shared[name] = parse(shared[name])
     return Options(**shared, autoload=bool(on) if on or off else None, smoke=not values.pop("no_smoke", False))

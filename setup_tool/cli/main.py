@@ -5,12 +5,10 @@ import os
 import sys
 from typing import NoReturn
 
-import click
-
+from ..engine.memo import Memo
 from ..errors import SetupError
-from . import signals
-from .commands import cli
-from .console import Console
+from . import render, signals
+from .console import Console, discard_unwritten
 
 
 def main() -> NoReturn:
@@ -19,29 +17,44 @@ def main() -> NoReturn:
             stream.reconfigure(errors="backslashreplace")
     try:
         signals.install()
-        sys.exit(cli.main(prog_name="imprint-setup", standalone_mode=False, windows_expand_args=False))
+        code = _run()
     except signals.Interrupted:
-        _fail(
-            SetupError(
-                "interrupted", "Interrupted. Nothing is left half done.", "Run again to go on: downloads resume."
-            )
-        )
-    except click.UsageError as error:
-        command = error.ctx.command_path if error.ctx else "imprint-setup"
-        _fail(SetupError("usage", error.format_message(), f"See `{command} --help`."))
+        fix = "Run again to go on: downloads resume."
+        code = _fail(SetupError("interrupted", "Interrupted. Nothing is left half done.", fix))
     except SetupError as error:
-        _fail(error)
+        code = _fail(error)
     except Exception as error:
-        fix = "Please report it, with the output of the same command with -v."
-        if {"-v", "--verbose"} & set(sys.argv):
-            import traceback
+        code = _fail(_bug(error))
+    if Console.lost_output and code == 0:
+        message = f"The command finished, but its output could not be written: {Console.lost_output.strerror}."
+        code = _fail(SetupError("disk_full", message, "Free some space, and run it again."))
+    discard_unwritten()
+    sys.exit(code)
 
-            fix = f"Please report it.\n{traceback.format_exc()}"
-        _fail(SetupError("internal_error", f"imprint-setup has a bug: {error!r}.", fix))
+
+def _run() -> int:
+    memo = Memo.of_command_line()
+    kept = None if "_IMPRINT_SETUP_COMPLETE" in os.environ else memo.recall()
+    if kept:
+        return render.show(Console(**kept["console"]), kept["document"], kept["require_gpu"])
+    from .app import run_command
+
+    return run_command(memo)
 
 
-def _fail(error: SetupError) -> NoReturn:
+def _bug(error: Exception) -> SetupError:
+    import traceback
+
+    from .._plumbing.redaction import hide_addresses
+
+    fix = "Please report it, with the output of the same command with -v."
+    if {"-v", "--verbose"} & set(sys.argv):
+        fix = f"Please report it.\n{hide_addresses(traceback.format_exc())}"
+    return SetupError("internal_error", f"imprint-setup has a bug: {hide_addresses(repr(error))}.", fix)
+
+
+def _fail(error: SetupError) -> int:
     # Not from click: it may have given up before it came to --json.
     as_json = "--json" in sys.argv or os.environ.get("IMPRINT_JSON", "").lower() in ("1", "true", "yes", "on", "t", "y")
     Console(as_json).fail(error)
-    sys.exit({"usage": 2, "interrupted": 130}.get(error.code, 1))
+    return {"usage": 2, "interrupted": 130}.get(error.code, 1)

@@ -1,22 +1,21 @@
-"""The text for `doctor`, `check`, `audit`, `lock` and `bundle`."""
+"""The text of the commands that report: `doctor`, `check`, `clean`, `uninstall`, `audit`, `lock` and `bundle`."""
 
 from __future__ import annotations
 
 import os
 from typing import TYPE_CHECKING
 
+from .._plumbing.words import amount, count, listed, quoted, sentences
 from ..host.hardware import architecture, tables
-from ..messages import Finding, amount, count
-from ..packages import RUNTIME
+from ..messages import Finding
 from .console import Console
-from .render import WIDTH, describe_change
+from .render import WIDTH, describe_change, rows
 
 if TYPE_CHECKING:
-    from ..diagnose.check import Checked
-    from ..diagnose.doctor import Diagnosis
-    from ..maintain.audit import Audit, Coverage
-    from ..maintain.bundle import Bundle
-    from ..maintain.refresh import Refreshed
+    from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, Locked, Setting
+    from ..documents.runs import Cleaned, Uninstalled
+
+_VERBS = {"chosen": "take", "skipped": "skip", "failed": "fail with"}
 
 
 def diagnosis(console: Console, found: Diagnosis) -> None:
@@ -27,7 +26,7 @@ def diagnosis(console: Console, found: Diagnosis) -> None:
     ]
     needs = f", for CUDA {found.cuda_needed}" if found.cuda_needed else ""
     folders = _grouped({name: os.path.dirname(path) for name, path in found.libraries.items()})
-    rows = {
+    lines: dict[str, list[str]] = {
         "Driver": [
             f"{driver.version or 'unknown'}, CUDA {driver.cuda or 'unknown'}"
             if driver.version or driver.cuda
@@ -36,6 +35,8 @@ def diagnosis(console: Console, found: Diagnosis) -> None:
         "GPUs": [f"{gpus.count(gpu)} x {gpu}" for gpu in dict.fromkeys(gpus)] or ["none visible"],
         "Environment": [found.environment, found.python],
         "Build": [", ".join(f"{name} {version}" for name, version in found.builds.items()) + needs or "none"],
+        "Placement": [found.placement] if found.placement else [],
+        "A run would": [f"{_VERBS[each.outcome]} {each.backend} [{each.reason.code}]" for each in found.attempts],
         "NVIDIA": [
             ", ".join(f"{name.removeprefix('nvidia-')} {v}" for name, v in found.nvidia_wheels.items()) or "no wheels"
         ],
@@ -43,75 +44,118 @@ def diagnosis(console: Console, found: Diagnosis) -> None:
         "Loaded from": [f"{folder}: {', '.join(_stems(names))}" for folder, names in folders.items()],
         "Checks": [f"{result}: {', '.join(names)}" for result, names in _grouped(found.checks).items()],
     }
-    _rows(console, rows)
+    rows(console, lines)
     _findings(console, found.findings)
+    console.document(found.to_dict())
 
 
 def checked(console: Console, model: Checked) -> None:
+    for warning in model.warnings:
+        console.warn(warning)
     left = model.cpu_operators
+    shapes = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in model.inputs.items()]
     agreement = [
         f"{each.name}: {'agrees' if each.agrees else 'DIFFERS'}"
         + (f" (largest error {each.max_error:.2g}, cosine {each.cosine:.6f})" if each.cosine is not None else "")
         for each in model.outputs
     ]
-    rows = {
+    lines = {
         "Model": [f"{model.model} ({model.precision})"],
-        "Inputs": [
-            ", ".join(f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in model.inputs.items())
-        ],
-        "CPU": [f"{model.cpu_ms:.2f} ms (median)"],
-        "CUDA": [f"{model.cuda_ms:.2f} ms on {model.gpu}, speed-up {model.speedup:.2f}"] if model.cuda_ms else [],
+        "Inputs": [", ".join(shapes)],
+        "GPU": [model.gpu] if model.gpu else [],
         "Left on CPU": [] if left is None else [", ".join(f"{name} x{n}" for name, n in left.items()) or "nothing"],
         "Outputs": agreement,
         "cuDNN": [] if model.needs_cudnn is None else ["needed" if model.needs_cudnn else "not needed"],
     }
-    _rows(console, rows)
-    tone = {"gpu_faster": "good", "outputs_differ": "error", "model_fails_on_cuda": "error"}.get(
-        model.reason.code, "warning"
+    rows(console, lines)
+    console.line()
+    heading = ["Median time", "One shape", "Changing", "Answers", ""]
+    _table(console, [heading, *(_setting(each, each == model.best) for each in model.settings)])
+    console.line()
+    tone = "error" if model.reason.code in ("outputs_differ", "model_fails_on_cuda") else "warning"
+    advice = sentences(model.recommendation, model.reason.fix)
+    console.line(advice, "Advice", "good" if model.reason.code == "gpu_faster" else tone, WIDTH)
+    console.line(f"providers={model.providers}", "Use", width=WIDTH)
+    if model.saved:
+        console.line("imprint_runtime.providers(model_path) now returns that.", "Saved", width=WIDTH)
+    console.document(model.to_dict())
+
+
+def cleaned(console: Console, done: Cleaned) -> None:
+    if done.removed:
+        console.line(listed(done.removed), "Packages", width=WIDTH)
+    console.line(f"{done.cache} ({amount(done.cache_bytes)})", "Cache", width=WIDTH)
+    console.line(amount(done.freed_bytes), "Would free" if done.dry_run else "Freed", "good", WIDTH)
+    console.document(done.to_dict())
+
+
+def uninstalled(console: Console, done: Uninstalled) -> None:
+    for warning in done.warnings:
+        console.warn(warning)
+    changes = [describe_change(each.name, each.old, each.new) for each in done.changes]
+    rows(
+        console,
+        {"Environment": [done.environment], "Changes": changes, "Files": done.removed if console.verbose else []},
     )
-    console.line(f"{model.recommendation} {model.reason.fix or ''}", "Advice", tone, WIDTH)
+    if not done.removed:
+        console.line("imprint-setup has left nothing here.", "Done", "good", WIDTH)
+    elif done.dry_run:
+        console.line(f"ONNX Runtime {done.onnxruntime} would stay. Nothing was written.", "Dry run", "info", WIDTH)
+    else:
+        console.line(f"ONNX Runtime {done.onnxruntime} stays, and runs on the CPU.", "Done", "good", WIDTH)
+    console.document(done.to_dict())
 
 
 def audit(console: Console, report: Audit) -> None:
     console.line(report.locks, "Locks", width=WIDTH)
-    for build in RUNTIME:
-        if rows := [row for row in report.coverage if row.lock == build]:
-            console.line()
-            _coverage(console, f"{build}.lock.txt", rows)
-    console.line()
-    console.line("; ".join(f"{build} lock: {what}" for build, what in report.cudnn_exposure.items()), "cuDNN exposure")
+    for lock in dict.fromkeys(row.lock for row in report.coverage):
+        console.line()
+        _coverage(console, f"{lock}.lock.txt", [row for row in report.coverage if row.lock == lock])
     _findings(console, report.findings)
+    console.document(report.to_dict())
 
 
-def refreshed(console: Console, done: Refreshed) -> None:
-    moves = {
-        f"{build}.lock.txt": [
-            describe_change(m.name, m.old, m.new, "new hashes") for m in done.moves if m.lock == build
-        ]
-        or ["no pin moved"]
-        for build in RUNTIME
-    }
-    _rows(console, moves | {"Note": done.stepped_back})
-    audit(console, done.audit)
+def locked(console: Console, done: Locked) -> None:
+    """What moved and what needs attention. `audit` has the rest."""
+    moves: dict[str, list[str]] = {}
+    for move in done.moves:
+        moves.setdefault(describe_change(move.name, move.old, move.new, "new hashes"), []).append(move.lock)
+    by_locks = _grouped({move: ", ".join(locks) for move, locks in moves.items()})
+    moved = [f"{locks}: {listed(changes)}" for locks, changes in by_locks.items()]
+    names = ", ".join(done.audit.cudnn_exposure)
+    rows(console, {"Locks": [f"{done.audit.locks}: {names}"], "Moved": moved or ["no pin"], "Note": done.stepped_back})
+    _findings(console, [finding for finding in done.findings if finding.severity != "info"])
+    console.document(done.to_dict())
 
 
 def bundle(console: Console, made: Bundle) -> None:
     for warning in made.warnings:
         console.warn(warning)
-    folder = f'"{made.folder}"' if " " in made.folder else made.folder
+    folder = quoted(made.folder)
     has_tool = any(name.startswith("imprint_setup-") for name in made.wheels)
     steps = [f"pip install --no-index --find-links {folder} imprint-setup"] if has_tool else []
-    _rows(console, {"Over there": [*steps, f"imprint-setup --offline --wheelhouse {folder} --locks {folder}"]})
+    rows(console, {"Over there": [*steps, f"imprint-setup --offline --wheelhouse {folder} --locks {folder}"]})
     what = f"{count(len(made.wheels), 'wheel')} ({amount(made.size_bytes)}) for Python {made.python} on {made.platform}"
     console.line(f"{made.folder} has {what}.", "Ready", "good", WIDTH)
+    console.document(made.to_dict())
 
 
-def _coverage(console: Console, title: str, rows: list[Coverage]) -> None:
+def _setting(setting: Setting, is_best: bool) -> list[str]:
+    words = [setting.provider.removesuffix("ExecutionProvider"), *(f"{k}={v}" for k, v in setting.options.items())]
+    times = ["-" if ms is None else f"{ms:.2f} ms" for ms in (setting.ms, setting.changing_ms)]
+    answers = "fails" if setting.error else {True: "right", False: "DIFFER", None: "-"}[setting.agrees]
+    return [" ".join(words), *times, answers, "<- best" if is_best else ""]
+
+
+def _coverage(console: Console, title: str, pins: list[Coverage]) -> None:
     """The Python versions that have a wheel. A dash means that the platform does not need the pin."""
-    platforms = [name for name in tables().platforms if any(name in row.needed for row in rows)]
+    platforms = [name for name in tables().platforms if any(name in row.needed for row in pins)]
     heads = [name.split("_", 1) for name in platforms]
     table = [["", *(head[0] for head in heads)], [title, *(head[1] for head in heads)]]
-    table += [[f"{row.name} {row.version}", *(_cell(row, name) for name in platforms)] for row in rows]
+    _table(console, table + [[f"{row.name} {row.version}", *(_cell(row, name) for name in platforms)] for row in pins])
+
+
+def _table(console: Console, table: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
         console.line("  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip())
@@ -124,12 +168,6 @@ def _cell(row: Coverage, platform: str) -> str:
         return "NONE" if platform in row.needed else "-"
     unbroken = known[known.index(have[0]) :][: len(have)] == have and len(have) > 1
     return (f"{have[0]}-{have[-1]}" if unbroken else ",".join(have)) + (" !" if platform in row.missing else "")
-
-
-def _rows(console: Console, rows: dict[str, list[str]]) -> None:
-    for label, lines in rows.items():
-        for number, text in enumerate(lines):
-            console.line(text, "" if number else label, width=WIDTH)
 
 
 def _findings(console: Console, findings: list[Finding]) -> None:

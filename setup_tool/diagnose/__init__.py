@@ -1,1 +1,1 @@
-"""The commands that only look: `doctor` and `check`."""
+"""What `doctor` finds wrong with a machine or an environment, and how `check` judges a model."""

@@ -1,72 +1,128 @@
-"""What `doctor` finds wrong with the installed packages."""
+"""What `doctor` finds wrong with an environment's packages, the root cause first."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import combinations
 
-from ..environment.inventory import Distribution, Inventory
-from ..environment.plan import Planner
+from ..engine.current import Current, is_hook_missing
+from ..engine.survey import Snapshot
+from ..environment.inventory import Distribution
+from ..host.hardware import numbers
 from ..messages import Finding, Severity
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, HELPER, nvidia_library, share_files
+from ..packages import GPU_RUNTIME, RUNTIMES, cuda_of_library, nvidia_library, share_files
+from ..smoke.report import SYSTEM_LIBRARIES, SYSTEM_LIBRARIES_HERE
+from ..smoke.run import unloadable
+from ..target.imprint_runtime.cuda import cudnn_major_for
 
-_SET_UP = "Run `imprint-setup` on this environment."
+_SET_UP = "Run `imprint-setup`."
+_REPAIR = "Run `imprint-setup --repair`."
 
 
-def package_findings(inventory: Inventory, planner: Planner, damaged: Mapping[str, str]) -> Iterator[Finding]:
-    builds, explained = inventory.builds, set()
-    names = {each.name for each in builds}
-    hollow = not os.path.isfile(os.path.join(inventory.folder, "__init__.py"))
-    if hollow and (builds or os.path.isdir(inventory.folder)):
-        explained |= names
+def installed_findings(snapshot: Snapshot, now: Current) -> list[Finding]:
+    if snapshot.has_unfinished_swap:  # whatever else looks wrong follows from it
+        message = "A change to this environment is under way, or was cut short."
+        return [Finding("swap_unfinished", "error", message, "Run `imprint-setup update`: it undoes it first.")]
+    explained: set[Distribution] = set()
+    findings = [*_builds(snapshot, now, explained), *_clashes(snapshot, now, explained)]
+    findings += _damage(snapshot, now, explained)
+    if snapshot.shadow:
+        message = f"Programs import another ONNX Runtime, {snapshot.shadow}, before this environment's."
+        findings.append(Finding("runtime_shadowed", "error", message, "Remove it, or take it off PYTHONPATH."))
+    findings += _system_libraries(snapshot, now)
+    if now.is_gpu_build and all(finding.severity != "error" for finding in findings):
+        findings += _libraries(snapshot, now)
+    if (now.libraries or now.overlay) and is_hook_missing(snapshot):
+        message = "The start-up hook is missing, so programs get the CPU build."
+        if not snapshot.contents.active_overlay:
+            message = (
+                "A program that does not call onnxruntime.preload_dlls() will run on CPU, or on the system's CUDA."
+            )
+        severity: Severity = "error" if snapshot.contents.active_overlay else "warning"
+        findings.append(Finding("no_autoload", severity, message, "Run `imprint-setup --autoload`."))
+    return findings
+
+
+def _builds(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> Iterator[Finding]:
+    contents = snapshot.contents
+    inventory, builds = contents.inventory, contents.inventory.builds
+    severity: Severity = "warning" if now.overlay else "error"
+    for_now = " Programs get a whole copy from `.imprint` for now." if now.overlay else ""
+    gpu_build = next((each for each in builds if each.name == GPU_RUNTIME), None)
+    fix = _REPAIR if all(each.name in RUNTIMES for each in builds) else "Run `imprint-setup --replace`."
+    if not inventory.is_importable and (builds or os.path.isdir(inventory.folder)):
         message = "The onnxruntime package is hollow: uninstalling one build took the files that both shared."
-        yield Finding("hollow_package", "error", message, _SET_UP)
-    elif names == {CPU_RUNTIME, GPU_RUNTIME} and GPU_RUNTIME in damaged:
-        explained |= names
+        yield Finding("hollow_package", severity, message + for_now, fix)
+    elif {each.name for each in builds} == set(RUNTIMES) and gpu_build in contents.damaged:
         message = "The CPU build was installed over the GPU build, which silently removes CUDA."
-        yield Finding("cpu_build_shadows_gpu", "error", message, f"{_SET_UP} {planner.cpu_build_returns()}")
+        yield Finding("cpu_build_shadows_gpu", severity, message + for_now, fix)
     elif len(builds) > 1:
-        explained |= names
         message = f"{' and '.join(map(str, builds))} share one folder, so removing or upgrading either breaks both."
-        yield Finding("builds_clash", "error", message, _SET_UP)
-    elif not builds and not (inventory.get(CPU_RUNTIME) or inventory.get(GPU_RUNTIME)):
-        yield Finding("runtime_missing", "error", "ONNX Runtime is not installed here.", _SET_UP)
-    for one, other in combinations(inventory.nvidia, 2):
+        yield Finding("builds_clash", severity, message, fix)
+    else:
+        if not (now.build or inventory.unlisted_version):
+            yield Finding("runtime_missing", "error", "ONNX Runtime is not installed here.", _SET_UP)
+        return
+    explained.update(builds)
+
+
+def _clashes(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> Iterator[Finding]:
+    contents = snapshot.contents
+    for one, other in combinations(contents.inventory.nvidia, 2):
         if share_files(one.name, other.name) and one.site == other.site:
-            explained |= {one.name, other.name}
+            explained.update([one, other])
+            whole = min(one, other, key=contents.damaged.__contains__)
+            theirs = f"Uninstall {(other if whole is one else one).name}. {contents.reinstall(whole)}"
             yield Finding(
                 "nvidia_wheels_clash",
-                "error" if GPU_RUNTIME in names else "warning",
+                "error" if now.is_gpu_build and not contents.active_overlay else "warning",
                 f"{one} and {other} have overwritten each other's files.",
-                "Keep to one CUDA major here. `imprint-setup` repairs it, or names the package that prevents that.",
+                _SET_UP if one.ours or other.ours else theirs,
             )
-    for name, fault in damaged.items():
-        if name not in explained:
-            yield Finding("files_damaged", "error", f"{name} is damaged: {fault}.", "Run `imprint-setup --repair`.")
 
 
-def library_findings(inventory: Inventory, build: Distribution, cuda_works: bool) -> Iterator[Finding]:
-    """For an environment with the GPU build."""
-    severity: Severity = "warning" if cuda_works else "error"
-    major = inventory.cuda_major(build)
-    fitting = inventory.libraries_for(major)
-    unfit = [each for each in inventory.nvidia if each not in fitting]
-    if unfit and all(nvidia_library(each.name) != "cuda-runtime" for each in fitting):
-        message = f"{build} is built for CUDA {major}, but the NVIDIA wheels here are for another major ({unfit[0]})."
-        yield Finding("cuda_major_mismatch", severity, message, _SET_UP)
-    if masks := _masks(fitting):
+def _damage(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> Iterator[Finding]:
+    contents = snapshot.contents
+    if snapshot.active.document.overlay and not contents.active_overlay:
+        yield Finding("files_damaged", "error", "The overlay with the GPU runtime is missing.", _SET_UP)
+    for package, fault in contents.damaged.items():
+        is_unused = package.in_overlay and not (now.overlay and package in now.overlay.packages)
+        if package not in explained and not is_unused:
+            fix = _REPAIR if package.ours else contents.reinstall(package)
+            yield Finding("files_damaged", "error", f"{package.name} is damaged: {fault}.", fix)
+
+
+def _system_libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
+    needs_zlib = any(nvidia_library(each.name) == "cudnn" for each in now.libraries)
+    names = [name for name in SYSTEM_LIBRARIES_HERE if "cuda" not in name and (needs_zlib or name != "libz.so.1")]
+    missing = unloadable(snapshot.machine.python, names) if names else []
+    if missing:
+        message = f"{', '.join(missing)} could not be loaded."
+        yield Finding("system_library_missing", "error", message, SYSTEM_LIBRARIES[missing[0]])
+
+
+def _libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
+    """For an environment with the GPU build. Where the system has CUDA, the first two need not stop it."""
+    found = {nvidia_library(each.name) for each in now.libraries}
+    unfit = [each for each in snapshot.contents.inventory.nvidia if nvidia_library(each.name) not in found]
+    runtimes = [each for each in unfit if nvidia_library(each.name) == "cuda-runtime"]
+    cudnns = [each for each in unfit if nvidia_library(each.name) == "cudnn"]
+    if now.missing_libraries:
+        message = f"NVIDIA's {', '.join(now.missing_libraries)} was there for the test, and is no longer installed."
+        yield Finding("library_missing", "error", message, _SET_UP)
+    elif runtimes:
+        has = f"the NVIDIA wheels here are for CUDA {cuda_of_library(runtimes[0].name)} ({runtimes[0]})"
+        yield Finding(
+            "cuda_major_mismatch", "error", f"{now.build} is built for CUDA {now.cuda_major}, but {has}.", _SET_UP
+        )
+    elif cudnns and numbers(cudnns[0].version)[0] != cudnn_major_for(now.cuda_major or 0):
+        needs = f"{now.build} needs cuDNN {cudnn_major_for(now.cuda_major or 0)}"
+        yield Finding("cudnn_major_mismatch", "error", f"{needs}, and the environment has {cudnns[0]}.", _SET_UP)
+    if masks := _masks(now.libraries):
         yield Finding(
             "system_library_masks_wheel",
             "warning",
             f"The library path has its own {', '.join(masks[:3])}, which the loader can take before the wheels'.",
             "Take that folder out of LD_LIBRARY_PATH (on Windows, PATH), or the file out of LD_PRELOAD.",
-        )
-    helper = inventory.get(HELPER)
-    if fitting and not any(line.path.endswith(".pth") for line in (helper and helper.record) or ()):
-        yield Finding(
-            "no_autoload",
-            "warning",
-            "A program that does not call onnxruntime.preload_dlls() will run on CPU, or on the system's CUDA.",
-            "Call it first in your program, or run `imprint-setup --autoload`.",
         )
 
 
@@ -75,7 +131,6 @@ def _masks(libraries: list[Distribution]) -> list[str]:
     names = {os.path.basename(path) for path in ours if ".so" in path or path.endswith(".dll")}
     folders = filter(None, os.environ.get("PATH" if os.name == "nt" else "LD_LIBRARY_PATH", "").split(os.pathsep))
     paths = [os.path.join(folder, name) for folder in folders for name in sorted(names)]
-    paths += [
-        path for path in os.environ.get("LD_PRELOAD", "").replace(":", " ").split() if os.path.basename(path) in names
-    ]
+    preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    paths += [path for path in preloaded if os.path.basename(path) in names]
     return [path for path in paths if os.path.isfile(path) and os.path.realpath(path) not in ours]

@@ -1,37 +1,34 @@
 """What `doctor` finds wrong with the driver and the GPUs."""
 
-from collections.abc import Iterator
-
-from ..decide import driver_problem, gate
 from ..host import machine
 from ..host.driver import Driver
+from ..host.driver_faults import driver_fault
 from ..messages import Finding, Severity
+from ..runtimes.cuda import Build
 
 
-def machine_findings(driver: Driver, cuda_major: int | None, has_gpu_build: bool) -> Iterator[Finding]:
+def machine_findings(driver: Driver, build: Build, has_gpu_build: bool) -> list[Finding]:
     """With the CPU build, an unusable GPU is a missed chance. With the GPU build it is a fault."""
     severity: Severity = "error" if has_gpu_build else "warning"
-    no_compute = driver.state == "answering" and driver.cuda is None
-    cut_off = driver.state == "absent" or driver.trouble in ("error", "no_devices", "not_loaded")
     has_gpu = machine.has_nvidia_hardware() or machine.expects_gpu()
-    if machine.in_container() and (no_compute or (cut_off and has_gpu)):
-        yield Finding(
-            "container_without_gpu",
-            severity,
-            "This container was started without access to the GPU's compute functions, or has lost it.",
-            "Start it with --gpus all and NVIDIA_DRIVER_CAPABILITIES=compute,utility "
-            "(Kubernetes: request nvidia.com/gpu).",
-        )
-    elif reason := driver_problem(driver):
-        if driver.trouble == "mismatch":
-            yield Finding("driver_mismatch", "error", reason.message, reason.fix or "")
-        elif driver.trouble == "hidden":
-            yield Finding("gpu_hidden", severity, reason.message, reason.fix or "")
-        elif driver.trouble:
-            yield Finding("driver_unavailable", "error", reason.message, reason.fix or "")
-        else:
-            yield Finding(
-                "no_driver", severity if has_gpu or has_gpu_build else "info", reason.message, reason.fix or ""
-            )
-    elif reason := gate(driver, cuda_major):
-        yield Finding(reason.code, severity, reason.message, reason.fix or "")
+    fault, gate = driver_fault(driver), build.gate(driver)
+    if machine.in_container() and not gate and _is_cut_off(driver, has_gpu):
+        message = "This container was started without access to the GPU's compute functions, or has lost it."
+        fix = "Start it with --gpus all and NVIDIA_DRIVER_CAPABILITIES=compute,utility, or request nvidia.com/gpu."
+        return [Finding("container_without_gpu", severity, message, fix)]
+    if fault is None:
+        return [Finding(gate.code, severity, gate.message, gate.fix or "")] if gate else []
+    message, fix = fault.message, fault.fix or ""
+    if driver.trouble == "mismatch":
+        return [Finding("driver_mismatch", "error", message, fix)]
+    if driver.trouble == "hidden":
+        return [Finding("gpu_hidden", severity, message, fix)]
+    if driver.trouble:
+        return [Finding("driver_unavailable", "error", message, fix)]
+    return [Finding("no_driver", severity if has_gpu or has_gpu_build else "info", message, fix)]
+
+
+def _is_cut_off(driver: Driver, has_gpu: bool) -> bool:
+    if driver.state == "answering":
+        return driver.cuda is None
+    return has_gpu and (driver.state == "absent" or driver.trouble in ("error", "no_devices", "not_loaded"))

@@ -1,63 +1,99 @@
-"""Compares installed files with their RECORD. Neither pip nor uv ever does."""
+"""Compares installed files with their RECORD. Neither pip nor uv ever does.
 
-import base64
-import hashlib
+Sizes are compared on every run. A file is hashed when its time is not the one at which its content was last known to
+be right, and once after a restart, since a power cut can leave a new file with its size and without its content.
+"""
+
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
-from ..parallel import run_all
-from .inventory import Distribution, Inventory, RecordLine
+from .._plumbing.files import has_hash
+from .._plumbing.system import boot_id
+from .._plumbing.threads import run_all
+from ..documents.stored import CheckedPackage
+from .inventory import Distribution, RecordLine
 
 
-def damage(packages: Sequence[Distribution], hashed: Collection[str] = ()) -> dict[str, str]:
-    """What is wrong with each damaged package, by name. Sizes are compared, and for `hashed` names, hashes."""
+@dataclass(frozen=True)
+class Integrity:
+    damaged: dict[Distribution, str]  # what is wrong with each
+    checked: dict[str, CheckedPackage]  # for the next run
+
+
+def verify(
+    packages: Sequence[Distribution], hashed: Collection[Distribution], known: Mapping[str, CheckedPackage], root: Path
+) -> Integrity:
+    """Of the packages that are not `hashed`, only the sizes are compared."""
     packages = [each for each in packages if not each.owner]  # conda and distributions patch their files
-    faults = {each.name: [(line, _size_fault(line)) for line in each.record or ()] for each in packages}
-    deep = [(name, line) for name in faults if name in hashed for line, fault in faults[name] if not fault]
-    deep.sort(key=lambda item: -(item[1].size or 0))
-    for (name, line), fault in zip(deep, run_all(lambda item: _hash_fault(item[1]), deep, 8), strict=True):
-        faults[name].append((line, fault))
-    found = {each.name: "its RECORD is missing or unreadable" for each in packages if each.record is None}
-    for name, lines in faults.items():
-        bad = [(line.path, fault) for line, fault in lines if fault and not _shared(line.path, name, faults)]
-        if bad:
-            more = f", and {len(bad) - 1} more" if len(bad) > 1 else ""
-            found[name] = f"{os.path.basename(bad[0][0])} {bad[0][1]}{more}"
-    return found
+    boot = boot_id()
+    faults: dict[Distribution, dict[str, str]] = {package: {} for package in packages}
+    times: dict[Distribution, dict[str, int]] = {package: {} for package in packages}
+    doubtful: list[tuple[Distribution, RecordLine]] = []
+    for package in packages:
+        earlier = known.get(key_of(package, root))
+        trusted = earlier.times if earlier and earlier.boot in (None, boot) else {}
+        for line in checked_lines(package):
+            try:
+                status = os.stat(line.path)
+            except OSError:
+                faults[package][line.path] = "is missing"
+                continue
+            times[package][line.name] = status.st_mtime_ns
+            if status.st_size != line.size:
+                faults[package][line.path] = "has the wrong size"
+            elif package in hashed and line.size and trusted.get(line.name) != status.st_mtime_ns:
+                doubtful.append((package, line))
+
+    doubtful.sort(key=lambda item: -(item[1].size or 0))
+    results = run_all(lambda item: has_hash(item[1].path, item[1].hash), doubtful, workers=8)
+    for (package, line), is_right in zip(doubtful, results, strict=True):
+        if not is_right:
+            faults[package][line.path] = "has the wrong content"
+
+    checked = {}
+    for package in filter(hashed.__contains__, packages):
+        key = key_of(package, root)
+        right = {line.name for line in checked_lines(package) if line.path not in faults[package]}
+        right_times = {name: time for name, time in times[package].items() if name in right}
+        is_on_disk = key in known and known[key].boot != boot and known[key].times == right_times
+        checked[key] = CheckedPackage(times=right_times, boot=None if is_on_disk else boot)
+    return Integrity(_damage(faults), checked)
 
 
-def intact_gpu_build(inventory: Inventory, hashed: bool = False) -> Distribution | None:
-    """The GPU build, if it is the only build and neither it nor its NVIDIA libraries are damaged."""
-    build = inventory.gpu_build
-    parts = [build, *inventory.libraries_for(inventory.cuda_major(build))] if build else []
-    return None if damage(parts, [each.name for each in parts if hashed]) else build
+def as_just_written(packages: Iterable[Distribution], root: Path) -> dict[str, CheckedPackage]:
+    """For packages that this run has unpacked from verified wheels."""
+    checked = {}
+    for package in packages:
+        times = {line.name: os.stat(line.path).st_mtime_ns for line in checked_lines(package)}
+        checked[key_of(package, root)] = CheckedPackage(times=times, boot=boot_id())
+    return checked
 
 
-def _shared(path: str, name: str, faults: dict[str, list[tuple[RecordLine, str | None]]]) -> bool:
-    """Two unrelated wheels can both ship a stray top-level file. Repairing one would only damage the other."""
-    if name.startswith(("onnxruntime", "nvidia-")):
-        return False
-    others = ([fault for line, fault in lines if line.path == path] for n, lines in faults.items() if n != name)
-    return any(found and not any(found) for found in others)
+def key_of(package: Distribution, root: Path) -> str:
+    return package.info.removeprefix(f"{root}{os.sep}").replace(os.sep, "/")
 
 
-def _size_fault(line: RecordLine) -> str | None:
-    if line.size is None or line.path.endswith(".pyc"):
-        return None
-    try:
-        return None if os.stat(line.path).st_size == line.size else "has the wrong size"
-    except OSError:
-        return "is missing"
+def checked_lines(package: Distribution) -> list[RecordLine]:
+    lines = [line for line in package.record or () if line.size is not None and not line.name.endswith(".pyc")]
+    if package.in_overlay:  # a spare has no scripts
+        return [line for line in lines if not line.name.startswith("..")]
+    return lines
 
 
-def _hash_fault(line: RecordLine) -> str | None:
-    algorithm, _, expected = line.hash.partition("=")
-    if algorithm not in ("sha256", "sha384", "sha512") or line.path.endswith(".pyc") or not line.size:
-        return None
-    try:
-        with open(line.path, "rb") as file:
-            digest = hashlib.file_digest(file, algorithm).digest()
-    except OSError:
-        return "cannot be read"
-    matches = expected.rstrip("=") in (base64.urlsafe_b64encode(digest).decode().rstrip("="), digest.hex())
-    return None if matches else "has the wrong content"
+def _damage(faults: dict[Distribution, dict[str, str]]) -> dict[Distribution, str]:
+    intact: set[str] = set()
+    if any(faults.values()):
+        intact = {line.path for each, bad in faults.items() for line in checked_lines(each) if line.path not in bad}
+    damaged = {}
+    for package, bad in faults.items():
+        # Two unrelated wheels can both ship a stray top-level file. Repairing one would only damage the other.
+        may_share = not package.name.startswith(("onnxruntime", "nvidia-"))
+        paths = [path for path in bad if not (may_share and path in intact)]
+        if package.record is None:
+            damaged[package] = "its RECORD is missing or unreadable"
+        elif paths:
+            more = f", and {len(paths) - 1} more" if len(paths) > 1 else ""
+            damaged[package] = f"{os.path.basename(paths[0])} {bad[paths[0]]}{more}"
+    return damaged

@@ -1,17 +1,15 @@
 """What the target's interpreter says about itself."""
 
 import os
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
-import msgspec
-
-from ..child import ask
+from .._plumbing.children import ask
 from ..errors import SetupError
 
-T = TypeVar("T")
 
-
-class Interpreter(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Interpreter:
     executable: str
     version: str
     prefix: str
@@ -22,6 +20,7 @@ class Interpreter(msgspec.Struct, frozen=True):
     scheme: dict[str, str]
     headers: str
     sites: list[str]
+    user_site: str | None  # which an isolated child does not see, and a program does
     externally_managed: bool
     markers: dict[str, str]
 
@@ -37,16 +36,16 @@ class Interpreter(msgspec.Struct, frozen=True):
     def tags(self) -> list[str]:
         import packaging
 
-        return _ask(self.executable, "tags", list[str], packaging=packaging.__path__[0])
+        return list(_ask(self.executable, "tags", packaging=packaging.__path__[0]))
 
 
 def describe(python: str) -> Interpreter:
-    return _ask(python, "describe", Interpreter)
+    return Interpreter(**_ask(python, "describe"))
 
 
-def _ask(python: str, module: str, kind: type[T], **request: Any) -> T:
+def _ask(python: str, module: str, **request: Any) -> Any:
     try:
-        answer = ask(python, module, request, timeout=60).wait().reply(kind)
+        answer = ask(python, module, request, timeout=60, flags=["-B"]).wait().reply()
         cause = "it did not answer as Python 3.11 or later does"
     except OSError as error:
         answer, cause = None, str(error.strerror)

@@ -13,17 +13,20 @@ from ..packages import (
     CUDA_LIBRARIES,
     GPU_RUNTIME,
     INSTALLER,
+    WEBGPU_PLUGIN,
     WHEEL_HASH_FILE,
     canonical,
     cuda_suffix,
     nvidia_library,
 )
+from ..target.imprint_runtime.cuda import major_of
 from .locate import Environment
 
 _SYSTEM_INSTALLERS = ("debian", "dpkg", "rpm", "apk", "pacman", "portage", "nix", "brew", "spack")
 
 
 class RecordLine(NamedTuple):
+    name: str  # as RECORD has it
     path: str  # absolute
     hash: str
     size: int | None
@@ -35,14 +38,18 @@ class Distribution:
         self.name, self.version = canonical(name), version.partition("-")[0]
         self.site, self.info = site, site + os.sep + entry
         self.inside = inside  # otherwise it is a base environment's: we may shadow it, but never change it
+        self.in_overlay = site.startswith(f"{environment.home}{os.sep}")
         self._environment = environment
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
 
     def read(self, name: str) -> str | None:
+        path = os.path.join(self.info, name)
         try:
-            with open(os.path.join(self.info, name), "rb") as file:
+            if not os.path.isfile(path):
+                return None
+            with open(path, "rb") as file:
                 return file.read().decode(errors="replace")
         except OSError:
             return None
@@ -50,18 +57,28 @@ class Distribution:
     @cached_property
     def record(self) -> list[RecordLine] | None:
         """None if it is missing or unreadable. (importlib.metadata would hide the files that are missing.)"""
+        folder, rows = self.site, csv.reader((self.read("RECORD") or "").splitlines())
+        lines = []
         try:
-            return [
-                RecordLine(os.path.normpath(os.path.join(self.site, path)), hash_, int(size) if size else None)
-                for path, hash_, size in filter(None, csv.reader((self.read("RECORD") or "").splitlines()))
-                if "\0" not in path
-            ] or None
+            listed = [row for row in rows if row]
+            if self.info.endswith(".egg-info"):
+                folder = self.info
+                listed = [[name, "", ""] for name in (self.read("installed-files.txt") or "").splitlines()]
+            for name, hash_, size in listed:
+                if name and "\0" not in name:
+                    path = os.path.normpath(os.path.join(folder, name))
+                    lines.append(RecordLine(name, path, hash_, int(size) if size else None))
         except (ValueError, csv.Error):
             return None
+        return lines or None
 
     @cached_property
     def installer(self) -> str:
         return (self.read("INSTALLER") or "").strip().lower()
+
+    @property
+    def installed_by(self) -> str:
+        return self.owner or self.installer.partition(" ")[0][:20] or "another installer"
 
     @property
     def ours(self) -> bool:
@@ -87,7 +104,9 @@ class Inventory:
     def __init__(self, environment: Environment) -> None:
         own = environment.python.own_sites if environment.exists else []
         real = {os.path.realpath(site) for site in own}
-        others = [site for site in environment.python.sites if own and os.path.realpath(site) not in real]
+        visible = [*environment.python.sites, *filter(None, [environment.python.user_site])] if own else []
+        others = [site for site in visible if os.path.realpath(site) not in real]
+        self._exists = environment.exists
         self.folder = os.path.join(environment.python.scheme["platlib"], "onnxruntime")
         self.all: list[Distribution] = []
         self._by_name: dict[str, list[Distribution]] = {}
@@ -95,8 +114,9 @@ class Inventory:
             with suppress(FileNotFoundError, NotADirectoryError):
                 for entry in sorted(os.listdir(site)):
                     if entry.endswith((".dist-info", ".egg-info")) and entry[0] not in "~.":
-                        self.all.append(Distribution(environment, site, entry, site in own))
-                        self._by_name.setdefault(self.all[-1].name, []).append(self.all[-1])
+                        package = Distribution(environment, site, entry, site in own)
+                        self.all.append(package)
+                        self._by_name.setdefault(package.name, []).append(package)
 
     def get(self, name: str) -> Distribution | None:
         """The one that an import would find."""
@@ -122,6 +142,28 @@ class Inventory:
         """The GPU build, if it is the only build."""
         return self.builds[0] if [each.name for each in self.builds] == [GPU_RUNTIME] else None
 
+    @property
+    def is_importable(self) -> bool:
+        """False for the hollow folder that uninstalling one of two builds leaves."""
+        return self._exists and os.path.isfile(os.path.join(self.folder, "__init__.py"))
+
+    @cached_property
+    def unlisted_version(self) -> str | None:
+        """Of an `onnxruntime` folder that no package has installed, such as a link to the user's own build."""
+        if self.builds or not self.is_importable:
+            return None
+        with suppress(OSError), open(os.path.join(self.folder, "__init__.py"), errors="replace") as file:
+            if match := re.search(r"__version__ = ['\"]([\w.+]+)", file.read()):
+                return match[1]
+        return "unknown"
+
+    def torch_with_cudnn(self, major: int) -> Distribution | None:
+        """On Windows, PyTorch carries cuDNN in its own folder."""
+        torch = self.get("torch")
+        if torch and os.path.isfile(os.path.join(torch.site, "torch", "lib", f"cudnn64_{major}.dll")):
+            return torch
+        return None
+
     @cached_property
     def nvidia(self) -> list[Distribution]:
         """The NVIDIA libraries that ONNX Runtime could load, for whichever CUDA major."""
@@ -134,12 +176,9 @@ class Inventory:
 
     def cuda_major(self, build: Distribution) -> int | None:
         """The CUDA major that an installed GPU build needs. One version can be built for several."""
-        with suppress(OSError), open(os.path.join(self.folder, "capi", "build_and_package_info.py"), "rb") as file:
-            if match := re.search(rb"cuda_version\s*=\s*['\"](\d+)", file.read()):
-                return int(match[1])
-        return cuda_of_runtime(build.version)
+        return major_of(os.path.join(build.site, "onnxruntime")) or cuda_of_runtime(build.version)
 
     def versions(self) -> dict[str, str]:
         """The packages that a smoke test's outcome depends on."""
-        found = [*self.builds, *self.nvidia, self.get("numpy")]
+        found = [*self.builds, *self.nvidia, self.get("numpy"), self.get(WEBGPU_PLUGIN)]
         return {each.name: each.version for each in found if each}

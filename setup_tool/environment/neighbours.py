@@ -4,20 +4,19 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
 
 from ..packages import canonical
 from .inventory import Distribution, Inventory
-
-if TYPE_CHECKING:
-    from packaging.requirements import Requirement
 
 _REQUIRES = re.compile(r"^Requires-Dist:[ \t]*(([\w.-]+)[ \t]*(\[?).*)", re.MULTILINE | re.IGNORECASE)
 
 
 class Demand(NamedTuple):
     by: Distribution  # for a requirement behind an extra, the package that asked for the extra
-    requirement: "Requirement"
+    requirement: Requirement
 
     def __str__(self) -> str:
         return f"{self.by} requires {self.requirement.name}{self.requirement.specifier}"
@@ -26,14 +25,14 @@ class Demand(NamedTuple):
         return accepts(self.requirement, version)
 
 
-def accepts(requirement: "Requirement", version: str) -> bool:
+def accepts(requirement: Requirement, version: str) -> bool:
     try:
         return requirement.specifier.contains(version, prereleases=True)
     except ValueError:
         return False
 
 
-def requirements(metadata: str, markers: Mapping[str, str], extra: str = "") -> Iterator["Requirement"]:
+def requirements(metadata: str, markers: Mapping[str, str], extra: str = "") -> Iterator[Requirement]:
     """What a package requires here; or, with `extra`, what that extra adds."""
     return _applying([line for line, _, _ in _lines(metadata)], markers, extra)
 
@@ -94,9 +93,7 @@ def _lines(metadata: str) -> list[tuple[str, str, str]]:
     return _REQUIRES.findall(metadata.replace("\r\n", "\n").partition("\n\n")[0])
 
 
-def _applying(lines: list[str], markers: Mapping[str, str], extra: str) -> Iterator["Requirement"]:
-    from packaging.requirements import Requirement
-
+def _applying(lines: list[str], markers: Mapping[str, str], extra: str) -> Iterator[Requirement]:
     for line in lines:
         if ("extra" in line.partition(";")[2]) == bool(extra):
             with suppress(ValueError, KeyError):  # pip ignores a package whose metadata it cannot parse, too

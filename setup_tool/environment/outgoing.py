@@ -1,35 +1,65 @@
-"""The files that go when packages are removed."""
+"""The files that go when packages are removed or replaced. We touch only what we can account for."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
+from .._plumbing.files import files_under
 from ..errors import SetupError
 from ..packages import nvidia_library
 from .inventory import Distribution, Inventory
-from .journal import compiled_files
 from .locate import Environment
+from .recovery import compiled_files
 
 
-def files_of(packages: Sequence[Distribution], inventory: Inventory, environment: Environment) -> list[str]:
+def files_to_remove(
+    packages: Sequence[Distribution],
+    inventory: Inventory,
+    environment: Environment,
+    incoming: Collection[str] = (),
+    *,
+    replaces_runtime: bool = False,
+) -> list[str]:
+    """Raises an error if any of them, or a file that `incoming` would replace, is someone else's and outside."""
     real = cache(os.path.realpath)
-    roots = tuple(real(folder) + os.sep for folder in (environment.home.parent, *environment.python.own_sites))
-    files = []
+    folders = [str(environment.home.parent), *environment.python.own_sites]
+    as_written = tuple(folder + os.sep for folder in folders)
+    as_resolved = tuple(real(folder) + os.sep for folder in folders)
+    # Where the runtime's folder is a link to the user's own build, the link goes and the build stays.
+    link = inventory.folder if replaces_runtime and os.path.islink(inventory.folder) else None
+    behind_link = (link + os.sep,) if link else ()
+
+    def is_outside(path: str) -> bool:
+        return not (real(os.path.dirname(path)) + os.sep).startswith(as_resolved)
+
+    files: list[str] = []
+    ours = set()
     for package in packages:
-        listed = [line.path for line in package.record or ()]
+        listed = [line.path for line in package.record or () if not line.path.startswith(behind_link)]
         for path in listed:
-            if not (real(os.path.dirname(path)) + os.sep).startswith(roots):
+            if is_outside(path) and not path.startswith(as_written):
                 raise SetupError(
                     "record_invalid",
                     f"The RECORD of {package} lists {path}, which is outside the environment.",
                     f"Remove that line from {os.path.join(package.info, 'RECORD')} and run again.",
                 )
-        files += [*listed, *compiled_files(listed), *tree(package.info)]
-    # Libraries for two CUDA majors can share a file. It stays as long as one of them does.
-    staying = [each for each in inventory.all if nvidia_library(each.name) and each not in packages]
-    claimed = {line.path for each in staying for line in each.record or ()}
-    return [path for path in files if path not in claimed]
+        # Its dist-info goes first, so that no installer takes half a package for a whole one.
+        its_own = [*files_under(package.info), *listed, *compiled_files(listed)]
+        files += its_own
+        if package.ours:
+            ours.update(its_own)
+    if replaces_runtime:  # with whatever an uninstalled build left in the folder
+        files += files_under(inventory.folder)
 
-
-def tree(path: str) -> list[str]:
-    return [os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names] or [path]
+    # Builds of the runtime share files, and so do libraries for two CUDA majors. A file stays while one of them does.
+    sharing = [each for each in inventory.all if nvidia_library(each.name) or each in inventory.builds]
+    claimed = {line.path for each in sharing if each not in packages for line in each.record or ()}
+    files = [path for path in dict.fromkeys(files) if path not in claimed]
+    for path in [*files, *incoming]:
+        if path not in ours and not path.startswith(behind_link) and is_outside(path) and os.path.lexists(path):
+            raise SetupError(
+                "conflict",
+                f"{path} would have to go, but a link puts it outside the environment, and we did not install it.",
+                "Use `--placement overlay`, which leaves it alone, or uninstall its package yourself.",
+            )
+    return files

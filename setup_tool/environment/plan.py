@@ -1,124 +1,101 @@
-"""What has to change for an environment to match a lock, without breaking anything else in it."""
+"""A plan, and the facts about an environment that every planner works from."""
 
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-import msgspec
-
-from ..errors import SetupError
-from ..lockfile.lock import Lock, Pin, digest, same_version
+from ..host.hardware import numbers
+from ..lockfile.lock import Lock, Pin
 from ..messages import Reason
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIME, left_out, nvidia_library, share_files
-from .holds import Hold, find_conflict, find_holds, reinstall, rival_conflict
-from .integrity import damage
+from ..packages import CUDA_LIBRARIES, cuda_of_library, left_out, nvidia_library
+from ..target.imprint_runtime.cuda import SHARED_BY_MAJORS, cudnn_major_for
+from .holds import Hold
 from .inventory import Distribution, Inventory
+from .locate import Environment
 from .neighbours import Neighbours
+from .overlays import Overlay
+from .project import reinstall_command
 
 
-class Plan(msgspec.Struct, frozen=True):
-    lock: Lock
-    digest: str
-    install: list[Pin]
-    remove: list[Distribution]  # with the old copies of what is installed
-    held: dict[str, Hold]
-    damaged: dict[str, str]
-    differs: bool  # it brings another runtime, as opposed to mending the one that is there
-    conflict: Reason | None
-    notes: list[str]  # what the user should hear if the plan is carried out
+@dataclass(frozen=True)
+class Contents:
+    """What an environment holds, and the state of it."""
+
+    environment: Environment
+    inventory: Inventory
+    neighbours: Neighbours
+    damaged: Mapping[Distribution, str]
+    overlays: Sequence[Overlay] = ()
+    active_overlay: Overlay | None = None
+    manager: str | None = None
+
+    def is_intact(self, packages: Iterable[Distribution]) -> bool:
+        return not any(package in self.damaged for package in packages)
+
+    def reinstall(self, package: Distribution) -> str:
+        return f"Run `{reinstall_command(package, self.environment, self.manager)}`."
+
+    def library_for(self, name: str, cuda: int, leaving: Sequence[Distribution] = ()) -> Distribution | None:
+        """The environment's own copy of an NVIDIA library, if a build for this CUDA major would load it."""
+        if name == "cudnn" and (torch := self.inventory.torch_with_cudnn(cudnn_major_for(cuda))):
+            return torch
+        fitting = [each for each in self.inventory.nvidia if each not in leaving and serves(each, name, cuda)]
+        fitting.sort(key=lambda each: (not each.inside, each in self.damaged, cuda_of_library(each.name)))
+        return fitting[0] if fitting else None
+
+
+def serves(package: Distribution, library: str, cuda: int) -> bool:
+    if nvidia_library(package.name) != library:
+        return False
+    if library == "cudnn" and numbers(package.version)[:1] != (cudnn_major_for(cuda),):
+        return False
+    built_for = cuda_of_library(package.name)
+    return built_for == cuda or (built_for < cuda and library in SHARED_BY_MAJORS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What has to change for programs to get one runtime, and what they then have."""
+
+    lock: Lock  # whose sources are asked
+    build: str
+    version: str
+    digest: str  # for the verdict's key
+    packages: dict[str, str]  # the versions that a smoke test's outcome depends on
+    libraries: tuple[str, ...] = ()  # NVIDIA's, which the guard will require
+    differs: bool = False  # it brings another runtime, as opposed to mending the one that programs get
+
+    install: Sequence[Pin] = ()  # into site-packages
+    remove: Sequence[Distribution] = ()  # from there, with the old copies of what is installed
+    new_overlay: Sequence[Pin] = ()
+    overlay: Overlay | None = None  # or one that is there already
+
+    held: Mapping[str, Hold] = field(default_factory=dict)
+    repairs: Mapping[str, str] = field(default_factory=dict)  # the fault, by package
+    conflict: Reason | None = None
+    notes: Sequence[str] = ()  # what the user should hear if the plan is carried out
 
     @property
-    def empty(self) -> bool:
-        return not (self.install or self.remove)
+    def has_overlay(self) -> bool:
+        return bool(self.new_overlay or self.overlay)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.install or self.remove or self.new_overlay)
 
 
-class Planner:
-    def __init__(self, inventory: Inventory, neighbours: Neighbours, without: tuple[str, ...]) -> None:
-        self._inventory, self._neighbours, self._without = inventory, neighbours, without
-
-    def plan(self, lock: Lock, hashed: Collection[str] = (), *, keep_runtime: bool = False) -> Plan:
-        """`hashed` names are checked by hash. `keep_runtime` only mends and fills in around the runtime."""
-        inventory, neighbours = self._inventory, self._neighbours
-        pins = [pin for pin in lock.pins if not left_out(pin.name, self._without)]
-        if keep_runtime:
-            pins = [pin for pin in pins if pin != lock.runtime and not nvidia_library(pin.name)]
-        builds = [] if keep_runtime else inventory.builds
-        rivals = [each for each in inventory.nvidia if any(share_files(each.name, pin.name) for pin in pins)]
-        going = {each.name for group in (pins, builds, rivals) for each in group}
-        held = find_holds(lock, pins, inventory, neighbours, going)
-        going -= set(held)
-        pins = [pin for pin in pins if all(hold.instead_of != pin for hold in held.values())]
-
-        present = [each for pin in pins for each in inventory.inside(pin.name)[:1]]
-        damaged = damage(present + [hold.package for hold in held.values()], hashed)
-        other = [pin for pin in pins if not keep_runtime and self._is_other(pin, lock)]
-        install = [pin for pin in pins if pin in other or pin.name in damaged or self._is_unsound(pin, lock, rivals)]
-        optional = [each for each in inventory.nvidia if each.ours and left_out(each.name, self._without)]
-        dropped = neighbours.unneeded(optional, going) if lock.build == "gpu" and not keep_runtime else []
-        old = [each for pin in install for each in (builds if pin == lock.runtime else inventory.inside(pin.name))]
-        return Plan(
-            lock=lock,
-            digest=digest(pins, {name: hold.package.version for name, hold in held.items()}),
-            install=install,
-            remove=old + [each for each in rivals if each.inside] + dropped,
-            held=held,
-            damaged=damaged,
-            differs=bool(other or dropped or rivals or any(hold.instead_of == lock.runtime for hold in held.values())),
-            conflict=rival_conflict(rivals, neighbours, going) or find_conflict(lock, held, damaged, len(builds)),
-            notes=self._notes(lock, install, held, damaged),
-        )
-
-    def cpu_build_returns(self) -> str:
-        """Why the CPU build keeps coming back over the GPU build, and how to stop that."""
-        culprits = sorted({demand.by.name for demand in self._neighbours.demands(CPU_RUNTIME)})
-        if not culprits:
-            return f"Don't `pip install {CPU_RUNTIME}` here: the GPU build runs on CPU too."
-        return (
-            f"pip brings {CPU_RUNTIME} back for {' and '.join(culprits)}. To stop that, install "
-            f"{'them' if culprits[1:] else 'it'} with `pip install --no-deps` or from your own locks; "
-            "or run `imprint-setup update` after each install."
-        )
-
-    def _is_other(self, pin: Pin, lock: Lock) -> bool:
-        """Whether the environment has something else in this pin's place. For a library, nothing is too."""
-        installed = self._inventory.inside(pin.name)
-        if not installed:
-            return pin == lock.runtime or bool(nvidia_library(pin.name))
-        package = installed[0]
-        unvouched = package.name == GPU_RUNTIME and not package.ours and not package.owner
-        if unvouched and lock.cuda_major not in (None, self._inventory.cuda_major(package)):
-            return True
-        return not same_version(package.version, pin.version) or package.wheel_hash not in (None, *pin.hashes)
-
-    def _is_unsound(self, pin: Pin, lock: Lock, rivals: list[Distribution]) -> bool:
-        """Missing, there twice, or sharing its files with a package that is about to go."""
-        copies = self._inventory.builds if pin == lock.runtime else self._inventory.inside(pin.name)
-        return len(copies) != 1 or any(share_files(each.name, pin.name) and each.inside for each in rivals)
-
-    def _notes(self, lock: Lock, install: list[Pin], held: dict[str, Hold], damaged: dict[str, str]) -> list[str]:
-        notes = []
-        builds = {each.name for each in self._inventory.builds}
-        clobbered = lock.runtime in install and builds >= set(RUNTIME.values())
-        if clobbered:
-            advice = f" {self.cpu_build_returns()}" if lock.build == "gpu" else ""
-            notes.append(f"Repaired: {CPU_RUNTIME} and {GPU_RUNTIME} had overwritten each other.{advice}")
-        for name, fault in damaged.items():
-            if name in held:
-                notes.append(f"{held[name].package} is damaged ({fault}). {reinstall(held[name].package)}")
-            elif not (clobbered and name in builds):
-                notes.append(f"Repaired {name}: {fault}.")
-        libraries = [hold for name, hold in held.items() if nvidia_library(name)]
-        notes += [f"Kept the installed set of NVIDIA libraries, because {hold.why}." for hold in libraries[:1]]
-        return notes + [
-            f"Kept {hold.package} instead of {hold.instead_of}, because {hold.why}."
-            for hold in held.values()
-            if hold not in libraries
-        ]
+def wanted_pins(lock: Lock, without: tuple[str, ...]) -> list[Pin]:
+    return [pin for pin in lock.pins if not left_out(pin.name, without)]
 
 
-def refuse_other_vendors(inventory: Inventory) -> None:
-    for build in inventory.builds:
-        if build.name not in RUNTIME.values():
-            raise SetupError(
-                "other_vendor",
-                f"This environment has {build}, another vendor's build of ONNX Runtime. It was left alone.",
-                "Add --replace to swap it for ours, or use another environment with --venv.",
-            )
+def libraries_among(names: Iterable[str]) -> tuple[str, ...]:
+    present = {nvidia_library(name) for name in names}
+    return tuple(library for library in CUDA_LIBRARIES if library in present)
+
+
+def conflict(message: str, ways: str = "Upgrade or remove that package") -> Reason:
+    return Reason("conflict", f"{message}.", f"{ways}, or give ONNX Runtime an environment of its own with --venv.")
+
+
+def damaged_conflict(contents: Contents, package: Distribution, fault: str, why: str) -> Reason:
+    message = f"{package} is damaged ({fault}), and must stay at that version because {why}."
+    return Reason("conflict", message, contents.reinstall(package))

@@ -4,13 +4,11 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
-import msgspec
-
-from ..child import Child, ask
+from .._plumbing.children import Child, ask
+from .._plumbing.redaction import printable
 from . import smi
-from .hardware import numbers, tables
 from .smi import Gpu, Trouble
 
 TIMEOUT = 15.0
@@ -19,33 +17,24 @@ _STUB_LIBRARY = 34  # the toolkit's link-time stand-in for the driver
 _INIT_ERRORS: dict[int | None, Trouble] = {None: "timeout", 100: "no_devices", 803: "mismatch", 804: "mismatch"}
 
 
-class Driver(msgspec.Struct, frozen=True):
+class Driver(NamedTuple):
     state: Literal["absent", "failing", "answering"]
     version: str | None = None
     cuda: str | None = None
     gpus: tuple[Gpu, ...] = ()  # the visible ones
     trouble: Trouble | None = None
-
-    def gpu_for(self, cuda_major: int | None) -> Gpu | None:
-        """The GPU to test: the first that is known to be supported, else the first that may be, else any."""
-        ranks = {False: 0, None: 1, True: 2}
-        return min(self.gpus, key=lambda gpu: ranks[too_old(gpu, cuda_major)], default=None)
+    said: str = ""  # what nvidia-smi complained of
 
     def selecting(self, gpu: Gpu | None) -> dict[str, str]:
         """The variables that make a child use `gpu`."""
         return {"CUDA_VISIBLE_DEVICES": gpu.uuid} if gpu and gpu.uuid and len(self.gpus) > 1 else {}
 
 
-class _Library(msgspec.Struct, frozen=True):
+class _Library(NamedTuple):
     loaded: bool
     cuda: str | None = None
     status: int | None = None
     gpus: tuple[Gpu, ...] = ()
-
-
-def too_old(gpu: Gpu, cuda_major: int | None) -> bool | None:
-    needs = tables().cuda.get(cuda_major or 0)
-    return numbers(gpu.capability) < numbers(needs.capability) if needs and gpu.capability else None
 
 
 class Probe(ExitStack):
@@ -97,7 +86,9 @@ class Probe(ExitStack):
         return self._library
 
     def _read_library(self) -> _Library:
-        return self._start_library().wait().reply(_Library) or _Library(loaded=False)
+        reply = self._start_library().wait().reply() or {"loaded": False}
+        gpus = tuple(Gpu(printable(each["name"]), each["uuid"], each["capability"]) for each in reply.get("gpus", ()))
+        return _Library(reply["loaded"], reply.get("cuda"), reply.get("status"), gpus)
 
 
 def detect() -> Driver:
@@ -116,7 +107,7 @@ def _complete(header: smi.Header, gpus: tuple[Gpu, ...], ask_library: Callable[[
                 return Driver("absent")
             trouble = header.trouble or _INIT_ERRORS.get(library.status, "error")
             hidden = visible is not None and library.status == 100 and not header.trouble
-            return Driver("failing", cuda=library.cuda, trouble="hidden" if hidden else trouble)
+            return Driver("failing", cuda=library.cuda, trouble="hidden" if hidden else trouble, said=header.said)
         header = smi.Header(header.driver, library.cuda)
     if visible is not None:
         selected = _select(gpus, visible, ask_library)

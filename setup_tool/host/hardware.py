@@ -2,52 +2,58 @@
 
 import re
 import tomllib
+from dataclasses import dataclass
 from functools import cache
 
-import msgspec
-
 from .. import shipped
-from ..packages import Build
+from ..packages import GPU_RUNTIME
 
 
-class Platform(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Platform:
     required: bool
-    builds: dict[Build, str]
+    builds: dict[str, str]  # by distribution: the oldest glibc or macOS that it runs on
     markers: dict[str, str]
 
 
-class Cuda(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Cuda:
     driver: int
     capability: str
     first_runtime: str
 
 
-class Tables(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Tables:
     pythons: list[str]
     platforms: dict[str, Platform]
     cuda: dict[int, Cuda]
+    cudnn: dict[str, str]  # from this release on, the oldest compute capability
+    kernels: dict[str, dict[str, list[str]]]  # by release of onnxruntime-gpu, then by platform
     architectures: dict[str, list[str]]
 
 
 @cache
 def tables() -> Tables:
-    text = (shipped.DATA / "hardware.toml").read_text(encoding="utf-8")
-    return msgspec.convert(tomllib.loads(text), Tables, str_keys=True)
+    data = tomllib.loads((shipped.DATA / "hardware.toml").read_text(encoding="utf-8"))
+    data["platforms"] = {name: Platform(**row) for name, row in data["platforms"].items()}
+    data["cuda"] = {int(major): Cuda(**row) for major, row in data["cuda"].items()}
+    return Tables(**data)
 
 
 def numbers(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version))
 
 
-def missing_build(build: Build, platform: str, glibc: str | None) -> str | None:
+def missing_build(distribution: str, platform: str, glibc: str | None) -> str | None:
     """Why ONNX Runtime has no such build for this platform, or None if it has one."""
     known = tables().platforms.get(platform)
-    name = "GPU build" if build == "gpu" else "build"
-    if known is None and build == "cpu":
+    name = "GPU build" if distribution == GPU_RUNTIME else "build"
+    if known is None and distribution != GPU_RUNTIME:
         return None  # someone's own lock may have a wheel for it
-    if known is None or build not in known.builds:
+    if known is None or distribution not in known.builds:
         return f"ONNX Runtime has no {name} for {platform}"
-    oldest = known.builds[build]
+    oldest = known.builds[distribution]
     if platform.startswith("linux") and numbers(glibc or "0") < numbers(oldest):
         found = f"glibc {glibc}" if glibc else "another C library (musl?)"
         return f"ONNX Runtime's {name} for {platform} needs glibc {oldest}, and this system has {found}"
@@ -56,8 +62,28 @@ def missing_build(build: Build, platform: str, glibc: str | None) -> str | None:
 
 def cuda_of_runtime(version: str) -> int | None:
     """The CUDA major that this release of onnxruntime-gpu was built for."""
-    reached = (m for m, cuda in tables().cuda.items() if numbers(version) >= numbers(cuda.first_runtime))
+    reached = [major for major, cuda in tables().cuda.items() if numbers(version) >= numbers(cuda.first_runtime)]
     return max(reached, default=None)
+
+
+def oldest_gpu_of_cudnn(version: str) -> str | None:
+    reached = [oldest for first, oldest in tables().cudnn.items() if numbers(version) >= numbers(first)]
+    return max(reached, key=numbers, default=None)
+
+
+def lacks_kernels(version: str, platform: str, capability: str) -> bool:
+    """Whether this release of onnxruntime-gpu is known to have nothing that runs on such a GPU."""
+    kernels = tables().kernels.get(version, {}).get(platform)
+    return kernels is not None and not any(_runs_on(kernel, numbers(capability)) for kernel in kernels)
+
+
+def _runs_on(kernel: str, capability: tuple[int, ...]) -> bool:
+    built_for = numbers(kernel)
+    if kernel.endswith("a"):
+        return capability == built_for
+    if kernel.startswith("ptx"):
+        return capability >= built_for
+    return capability[0] == built_for[0] and capability >= built_for
 
 
 def has_capability(capability: str, patterns: list[str]) -> bool:
@@ -65,5 +91,7 @@ def has_capability(capability: str, patterns: list[str]) -> bool:
 
 
 def architecture(capability: str) -> str | None:
-    names = tables().architectures.items()
-    return next((name for name, patterns in names if has_capability(capability, patterns)), None)
+    for name, patterns in tables().architectures.items():
+        if has_capability(capability, patterns):
+            return name
+    return None

@@ -1,10 +1,12 @@
 """Hints that tell a machine without a GPU from one whose GPU is out of reach."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
-_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+_NVIDIA, _AMD, _INTEL = "0x10de", "0x1002", "0x8086"
+_DISPLAY_CLASS = "0x03"
 
 
 def in_container() -> bool:
@@ -14,12 +16,21 @@ def in_container() -> bool:
 
 def has_nvidia_hardware() -> bool:
     """On Linux, a container sees these of its host even when it was given no GPU."""
+    return _NVIDIA in _display_vendors() or os.path.exists("/proc/driver/nvidia/version")
+
+
+def has_other_gpu() -> bool:
+    """A guess that wakes no graphics driver. Nearly every Mac and Windows PC has one."""
+    return sys.platform != "linux" or bool(_display_vendors() & {_AMD, _INTEL})
+
+
+def _display_vendors() -> set[str]:
+    vendors = set()
     for device in Path("/sys/bus/pci/devices").glob("*"):
         with suppress(OSError):
-            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
-            if vendor.startswith(_NVIDIA_VENDOR) and kind.startswith(_DISPLAY_CLASS):
-                return True
-    return os.path.exists("/proc/driver/nvidia/version")
+            if (device / "class").read_text().startswith(_DISPLAY_CLASS):
+                vendors.add((device / "vendor").read_text().strip())
+    return vendors
 
 
 def expects_gpu() -> bool:

@@ -3,13 +3,14 @@
 import os
 import re
 import shutil
-from typing import Literal
+from typing import Literal, NamedTuple
 
-import msgspec
+from .._plumbing.children import Finished
+from .._plumbing.redaction import printable
 
-from ..child import Finished
-
-Trouble = Literal["mismatch", "not_loaded", "no_devices", "permission", "hidden", "timeout", "crash", "error"]
+Trouble = Literal[
+    "mismatch", "not_loaded", "no_devices", "permission", "blocked", "no_nvml", "hidden", "timeout", "crash", "error"
+]
 
 _COMPLAINTS: dict[str, Trouble] = {
     "version mismatch": "mismatch",
@@ -17,19 +18,22 @@ _COMPLAINTS: dict[str, Trouble] = {
     "driver not loaded": "not_loaded",
     "no devices were found": "no_devices",
     "insufficient permissions": "permission",
+    "blocked by the operating system": "blocked",
+    "couldn't find libnvidia-ml": "no_nvml",
 }
 
 
-class Gpu(msgspec.Struct, frozen=True):
+class Gpu(NamedTuple):
     name: str
     uuid: str | None = None
     capability: str | None = None
 
 
-class Header(msgspec.Struct, frozen=True):
+class Header(NamedTuple):
     driver: str | None = None
     cuda: str | None = None
     trouble: Trouble | None = None
+    said: str = ""  # the first line of its complaint
 
 
 def locate() -> str | None:
@@ -54,7 +58,8 @@ def read_header(run: Finished) -> Header:
     if run.code < 0 or run.code > 255:
         return Header(trouble="crash")
     known = (trouble for words, trouble in _COMPLAINTS.items() if words in text.lower())
-    return Header(trouble=next(known, "error"))
+    first_line = text.strip().partition("\n")[0].strip()
+    return Header(trouble=next(known, "error"), said=printable(first_line)[:200])
 
 
 def read_gpus(run: Finished) -> tuple[Gpu, ...]:
@@ -66,7 +71,7 @@ def read_gpus(run: Finished) -> tuple[Gpu, ...]:
         capability = _first(fields, r"\d{1,2}\.\d")
         name = _first(fields, r"(?!GPU-|N/A$)[^\W\d].*")
         if name and (uuid or capability) and not re.search(r"\bNPU\b", name):
-            gpus.append(Gpu(name, uuid, capability))
+            gpus.append(Gpu(printable(name)[:100], uuid, capability))
     return tuple(gpus)
 
 

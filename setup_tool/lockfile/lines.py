@@ -4,6 +4,12 @@ import re
 from collections.abc import Iterator
 
 _COMMENT = re.compile(r"(?:^|(?<=\s))#.*")
+_NOTE = re.compile(r"^[ \t]*#[ \t]*(accept|targets|inputs|from):[ \t]*(.*?)[ \t]*$", re.MULTILINE | re.IGNORECASE)
+
+
+def notes_in(text: str) -> list[tuple[str, str]]:
+    """The comments that speak to imprint-setup, such as `# accept: average-pool`. pip ignores them."""
+    return [(kind.lower(), words) for kind, words in _NOTE.findall(text)]
 
 
 def logical_lines(text: str) -> Iterator[tuple[int, str]]:

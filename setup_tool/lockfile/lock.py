@@ -2,16 +2,28 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
+from packaging.markers import Marker
 from packaging.version import InvalidVersion, Version
 
 from ..errors import SetupError
-from ..packages import RUNTIME, Build, cuda_suffix, nvidia_library
+from ..packages import CPU_RUNTIME, GPU_RUNTIME, cuda_suffix, nvidia_library
+
+# Each lock's name, and the build of ONNX Runtime that it pins. A folder of locks always has the first two.
+BUILD_OF_LOCK = {
+    "cpu": CPU_RUNTIME,
+    "gpu": GPU_RUNTIME,
+    "cuda12": GPU_RUNTIME,
+    "cuda12-legacy": GPU_RUNTIME,
+    "webgpu": CPU_RUNTIME,
+}
+REQUIRED_LOCKS = ("cpu", "gpu")
 
 
-class Pin(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Pin:
     name: str
     version: str
     hashes: frozenset[str]
@@ -24,8 +36,6 @@ class Pin(msgspec.Struct, frozen=True):
     def applies(self, markers: Mapping[str, str]) -> bool:
         if self.marker is None:
             return True
-        from packaging.markers import Marker
-
         try:
             return Marker(self.marker).evaluate({**markers, "extra": ""})
         except (ValueError, KeyError) as error:
@@ -36,15 +46,26 @@ class Pin(msgspec.Struct, frozen=True):
             ) from error
 
 
-class Lock(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Lock:
     path: Path
-    build: Build
+    name: str
     pins: tuple[Pin, ...]
     options: tuple[tuple[str, str], ...] = ()  # where its author found the wheels
+    notes: tuple[tuple[str, str], ...] = ()  # what `imprint-setup lock` wrote in its head
+    skipped: tuple[str, ...] = ()  # a warning for each line that was left out
+
+    @property
+    def build(self) -> str:
+        return BUILD_OF_LOCK[self.name]
+
+    def noted(self, kind: str) -> list[str]:
+        """The words of its `# kind: ...` lines."""
+        return [word for name, words in self.notes if name == kind for word in words.replace(",", " ").split()]
 
     @property
     def runtime(self) -> Pin | None:
-        return next((pin for pin in self.pins if pin.name == RUNTIME[self.build]), None)
+        return next((pin for pin in self.pins if pin.name == self.build), None)
 
     @property
     def cuda_major(self) -> int | None:
@@ -67,8 +88,8 @@ class Lock(msgspec.Struct, frozen=True):
                     f"{pin.origin}: {pin.name} is pinned twice, to {other.version} and {pin.version}.",
                     "Remove one of the two pins.",
                 )
-            chosen[pin.name] = msgspec.structs.replace(other, hashes=other.hashes | pin.hashes)
-        return msgspec.structs.replace(self, pins=tuple(chosen.values()))
+            chosen[pin.name] = replace(other, hashes=other.hashes | pin.hashes)
+        return replace(self, pins=tuple(chosen.values()))
 
 
 def same_version(one: str, other: str) -> bool:

@@ -4,14 +4,15 @@ import os
 import re
 from pathlib import Path
 
+from packaging.markers import Marker
 from packaging.version import InvalidVersion, Version
 
+from .._plumbing.files import read_text
+from .._plumbing.redaction import safe_line
 from ..errors import SetupError, file_errors
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIME, Build, canonical
-from ..privacy import hide_credentials
-from ..storage import read_text
-from .lines import logical_lines
-from .lock import Lock, Pin
+from ..packages import CPU_RUNTIME, GPU_RUNTIME, canonical
+from .lines import logical_lines, notes_in
+from .lock import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin
 
 _REMAKE = "Make the lock again with `imprint-setup lock`, or with `pip-compile --generate-hashes`."
 _PIN = re.compile(r"([A-Za-z0-9][\w.-]*+)\s*+(?:\[[\w\s,.-]*+\])?\s*+(.*)", re.ASCII | re.DOTALL)
@@ -20,54 +21,90 @@ _HASH = re.compile(r"(sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{12
 _SHORT = {"-i": "--index-url", "-f": "--find-links"}
 _SOURCES = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host")
 _ALWAYS_TRUE = ("--only-binary", "--prefer-binary", "--require-hashes", "--pre", "--use-feature")
+PROJECT_ITSELF = re.compile(r"(?:-e|--editable)[=\s]*\.[\w./-]*(?:\[.*\])?(?:\s*;.*)?")
+_NEVER = 'sys_platform == "never"'  # how uv marks a package that an override has removed
+_UV_EXPORT = "uv export --frozen -o requirements.txt"
+_OTHER_FORMATS = {
+    r'^lock-version = "': ("pylock.toml", _UV_EXPORT),
+    r"^version = \d+$": ("uv.lock", _UV_EXPORT),
+    r"^\[\[package\]\]$": ("poetry.lock or pdm.lock", "poetry export -o requirements.txt"),
+}
 
 
 class LineError(Exception):
     """What is wrong with one line."""
 
 
-def lock_path(folder: Path, build: Build) -> Path:
-    return folder / f"{build}.lock.txt"
+def lock_path(folder: Path, name: str) -> Path:
+    return folder / f"{name}.lock.txt"
 
 
-def read_lock(folder: Path, build: Build, *, unhashed_ok: bool = False) -> Lock:
-    path = lock_path(folder, build)
+def locks_in(folder: Path) -> list[str]:
+    """The names of the locks that this folder has, or must have."""
+    return [name for name in BUILD_OF_LOCK if name in REQUIRED_LOCKS or os.path.isfile(lock_path(folder, name))]
+
+
+def read_lock(folder: Path, name: str, *, unhashed_ok: bool = False) -> Lock:
+    path = lock_path(folder, name)
     if not os.path.isfile(path):
-        raise SetupError(
-            "lock_missing",
-            f"There is no lock at {path}.",
-            "Point --locks at a folder with cpu.lock.txt and gpu.lock.txt, make them with "
-            "`imprint-setup lock`, or use `--locks shipped`.",
-        )
+        raise _missing(path)
     with file_errors(path):
         text = read_text(path, megabytes=16)
+    refuse_other_formats(path, text)
     pins: list[Pin] = []
     options: list[tuple[str, str]] = []
+    skipped = []
     for number, line in logical_lines(text):
         origin = f"{path}, line {number}"
         try:
-            if line.startswith("-"):
+            if PROJECT_ITSELF.fullmatch(line):
+                skipped.append(f"{origin}: `{safe_line(line)}` was skipped. Install your own project as you always do.")
+            elif line.startswith("-"):
                 options += read_options(line, path.parent)
-            else:
-                pins.append(_pin(line, origin))
-                if not (pins[-1].hashes or unhashed_ok):
+            elif (pin := _pin(line, origin)).marker != _NEVER:
+                if not (pin.hashes or unhashed_ok):
                     raise LineError("has no sha256 hash")
+                pins.append(pin)
         except LineError as error:
-            shown = "".join(c if c.isprintable() else "?" for c in hide_credentials(line[:999]))
-            shown = shown.partition(" --hash")[0].strip()[:80]
-            raise SetupError("lock_invalid", f"{origin}: `{shown}` {error}.", _REMAKE) from None
-    return Lock(path, build, _one_runtime(pins, path, build), tuple(options))
+            raise SetupError("lock_invalid", f"{origin}: `{safe_line(line)}` {error}.", _REMAKE) from None
+    pinned = _one_runtime(pins, path, BUILD_OF_LOCK[name])
+    return Lock(path, name, pinned, tuple(options), tuple(notes_in(text)), tuple(skipped))
 
 
-def _one_runtime(pins: list[Pin], path: Path, build: Build) -> tuple[Pin, ...]:
+def refuse_other_formats(path: Path, text: str) -> None:
+    for pattern, (name, export) in _OTHER_FORMATS.items():
+        if re.search(pattern, text, re.MULTILINE):
+            raise SetupError(
+                "lock_invalid",
+                f"{path} is in the format of {name}, and not in pip's requirements format.",
+                f"Export it with `{export}`, then run `imprint-setup lock --from requirements.txt`.",
+            )
+
+
+def _missing(path: Path) -> SetupError:
+    if os.path.isfile(path.parent):  # --locks names a file
+        with file_errors(path.parent):
+            refuse_other_formats(path.parent, read_text(path.parent, megabytes=16))
+    return SetupError(
+        "lock_missing",
+        f"There is no lock at {path}.",
+        "Point --locks at a folder with cpu.lock.txt and gpu.lock.txt, make them with "
+        "`imprint-setup lock`, or use `--locks shipped`.",
+    )
+
+
+def _one_runtime(pins: list[Pin], path: Path, build: str) -> tuple[Pin, ...]:
     if not pins:
         raise SetupError("lock_invalid", f"{path} is empty: it pins nothing.", _REMAKE)
-    if all(pin.name != RUNTIME[build] for pin in pins):
-        raise SetupError("lock_invalid", f"{path} does not pin {RUNTIME[build]}.", _REMAKE)
-    if build == "cpu" and (stray := next((pin for pin in pins if pin.name == GPU_RUNTIME), None)):
-        raise SetupError("lock_invalid", f"{stray.origin}: a CPU lock cannot pin {GPU_RUNTIME}.", _REMAKE)
-    # Other tools add the CPU build to a GPU lock for packages that depend on it. Either build serves them.
-    return tuple(pin for pin in pins if build == "cpu" or pin.name != CPU_RUNTIME)
+    if all(pin.name != build for pin in pins):
+        raise SetupError("lock_invalid", f"{path} does not pin {build}.", _REMAKE)
+    if build == GPU_RUNTIME:
+        # Other tools add the CPU build to a GPU lock for packages that depend on it. Either build serves them.
+        return tuple(pin for pin in pins if pin.name != CPU_RUNTIME)
+    for pin in pins:
+        if pin.name == GPU_RUNTIME:
+            raise SetupError("lock_invalid", f"{pin.origin}: a CPU lock cannot pin {GPU_RUNTIME}.", _REMAKE)
+    return tuple(pins)
 
 
 def _pin(line: str, origin: str) -> Pin:
@@ -91,7 +128,7 @@ def _pin(line: str, origin: str) -> Pin:
 def _hashes(options: str) -> frozenset[str]:
     words = options.lower().replace("=", " ").split()
     if stray := next((word for word in words[::2] if word != "--hash"), None):
-        raise LineError(f"has the option {stray[:40]}, which cannot be honoured")
+        raise LineError(f"has the option {safe_line(stray)[:40]}, which cannot be honoured")
     if len(words) % 2 or not all(_HASH.fullmatch(word) for word in words[1::2]):
         raise LineError("has a hash that is cut off or malformed")
     return frozenset(word.removeprefix("sha256:") for word in words[1::2] if word.startswith("sha256:"))
@@ -100,8 +137,6 @@ def _hashes(options: str) -> frozenset[str]:
 def _marker(text: str) -> str | None:
     if not text.strip():
         return None
-    from packaging.markers import Marker
-
     try:
         return str(Marker(text.strip()))
     except (ValueError, SyntaxError, RecursionError):
@@ -112,9 +147,9 @@ def read_options(line: str, folder: Path) -> list[tuple[str, str]]:
     """The options on this line that say where wheels are."""
     found = []
     for option in re.split(r"\s(?=--)", line):
-        name, value = (re.split(r"[=\s]+", option.strip(), maxsplit=1) + [""])[:2]  # noqa: RUF005
+        name, value, *_ = [*re.split(r"[=\s]+", option.strip(), maxsplit=1), ""]
         name, value = _SHORT.get(name, name.lower()), os.path.expandvars(value.strip("\"'"))
-        if name == "--find-links" and value and "://" not in value:
+        if name == "--find-links" and value and "://" not in value and "@" not in value:
             value = str(folder / value)
         if (name in _SOURCES and value) or name == "--no-index":
             found.append((name[2:], value))

@@ -1,24 +1,37 @@
-"""Names the cause of a failed smoke test, and says whether it will pass by itself."""
+"""Names the cause of a failed smoke test, and says whether it is temporary."""
 
 import re
 import signal
+from dataclasses import dataclass
 
-import msgspec
+from .._plumbing.redaction import anonymous
+from ..target.imprint_runtime.sessions import WEBGPU
+from .report import DRIVER_LIBRARIES, SYSTEM_LIBRARIES, Report
 
-from ..privacy import anonymous
-from .report import SYSTEM_LIBRARIES, Report
 
-
-class Cause(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Cause:
     code: str
     message: str
     fix: str
     lasting: bool = True  # otherwise it clears with no change to the verdict's key, so it is no verdict
     blamed: str | None = None  # a system library
 
+    @property
+    def is_unexplained(self) -> bool:
+        """Then only a second failure shows that it lasts."""
+        return self.code in ("smoke_error", "smoke_crashed")
+
 
 _REPAIR = "Run `imprint-setup --repair --retry-gpu`; if it fails again, `imprint-setup doctor` tells more."
 _FULL = Cause("gpu_memory_full", "The GPU is out of memory.", "Free some: `nvidia-smi` shows who has it.", False)
+_LIMITED = Cause(
+    "memory_limit",
+    "The smoke test failed under a limit on its memory. CUDA reserves far more address space than it uses.",
+    "Lift the limit (`ulimit -v unlimited`).",
+    False,
+)
+_OUT_OF_MEMORY = re.compile("failed to map segment|[Cc]annot allocate memory|MemoryError")
 _NEARLY_FULL = 200e6  # with less, cuBLAS and cuDNN fail to start and say only "internal error"
 
 # By CUDA's error number, or by the name that some messages give instead.
@@ -55,6 +68,51 @@ _CUDA_ERRORS: list[tuple[str, str, Cause]] = [
         Cause("driver_confused", "CUDA is in an unknown state, as after a suspend.", "Reboot.", False),
     ),
     (
+        "214",
+        "cudaErrorECCUncorrectable",
+        Cause("gpu_memory_error", "The GPU had an uncorrectable memory error (ECC).", "Reset it, or reboot.", False),
+    ),
+    (
+        "304",
+        "cudaErrorOperatingSystem",
+        Cause(
+            "system_refused",
+            "The operating system refused a call that CUDA needs.",
+            "Loosen the container's or the service's limits (seccomp, locked memory, processes).",
+            False,
+        ),
+    ),
+    (
+        "500",
+        "cudaErrorSymbolNotFound",
+        Cause(
+            "container_toolkit_too_old",
+            "A part of the NVIDIA driver is missing, as in a container under WSL.",
+            "Update the NVIDIA Container Toolkit, or Docker Desktop.",
+            False,
+        ),
+    ),
+    (
+        "702",
+        "cudaErrorLaunchTimeout",
+        Cause("gpu_watchdog", "The display's watchdog stopped the GPU's work.", "Run again when it is idle.", False),
+    ),
+    (
+        "801",
+        "cudaErrorNotSupported",
+        Cause(
+            "gpu_not_licensed",
+            "This GPU does not allow CUDA, as with a virtual GPU that has no licence.",
+            "Check its licence with `nvidia-smi -q`, and that its profile allows compute.",
+            False,
+        ),
+    ),
+    (
+        "805",
+        "cudaErrorMpsConnectionFailed",
+        Cause("mps_unreachable", "CUDA cannot reach its MPS daemon.", "Start it, or unset CUDA_MPS_*.", False),
+    ),
+    (
         "35|222",
         "cudaErrorInsufficientDriver|cudaErrorUnsupportedPtxVersion",
         Cause("driver_too_old", "The NVIDIA driver is too old for this build's CUDA.", "Update the driver."),
@@ -65,7 +123,7 @@ _CUDA_ERRORS: list[tuple[str, str, Cause]] = [
         Cause(
             "no_kernel",
             "This build of ONNX Runtime has no kernels for this GPU.",
-            "Use a lock with a release that supports it (`imprint-setup lock --upgrade`).",
+            "Another release may have them: `--fallback all` tries the others.",
         ),
     ),
 ]
@@ -74,10 +132,10 @@ _STAGES = {
     "start": "starting Python",
     "import": "importing onnxruntime",
     "cpu": "the check on CPU",
-    "preload": "loading the CUDA libraries",
+    "preload": "loading the GPU's libraries",
     "mul": "the Mul check",
-    "matmul": "the MatMul check (cuBLAS)",
-    "conv": "the Conv check (cuDNN)",
+    "matmul": "the MatMul check",
+    "conv": "the Conv check",
     "pool": "the AveragePool check",
 }
 _LIBRARY = r"[\w.+-]+\.(?:so(?:\.\d+)*|dll)"
@@ -90,7 +148,16 @@ _KILLED = (-1, -2, -9, -15, 0xC000013A)
 _KILLED_ON_WINDOWS = (1, 15)
 
 
-def name_cause(report: Report, exit_code: int | None, *, windows: bool) -> Cause | None:
+def name_cause(report: Report, exit_code: int | None, *, windows: bool, memory_limited: bool = False) -> Cause | None:
+    cause = _cause(report, exit_code, windows)
+    said = " ".join([report.error, report.preload, *report.load_errors.values()])
+    could_be_the_limit = cause and (cause.is_unexplained or cause.code in ("import_failed", "gpu_memory_full"))
+    if (report.error and _OUT_OF_MEMORY.search(said)) or (memory_limited and could_be_the_limit):
+        return _LIMITED
+    return cause
+
+
+def _cause(report: Report, exit_code: int | None, windows: bool) -> Cause | None:
     stage = _STAGES.get(report.stage.partition("_")[0], report.stage)
     if report.error:
         return _from_error(report, stage)
@@ -109,11 +176,18 @@ def name_cause(report: Report, exit_code: int | None, *, windows: bool) -> Cause
 
 
 def _from_error(report: Report, stage: str) -> Cause:
-    # On Windows the provider loads without a driver, and CUDA then calls it too old (35) or unsupported (801).
-    no_driver = "nvcuda.dll" in report.load_errors and re.search(r"CUDA failure (35|801):", report.error)
+    if driver := _missing_driver(report):
+        return Cause(
+            "system_library_missing", f"{driver} could not be loaded.", SYSTEM_LIBRARIES[driver], blamed=driver
+        )
     for numbers, words, cause in _CUDA_ERRORS:
-        if not no_driver and re.search(rf"CUDA failure ({numbers}):|{words}", report.error):
+        if re.search(rf"CUDA failure ({numbers}):|{words}", report.error):
             return cause
+    if re.search(
+        r"_ARRAY_API not found|compiled using NumPy 1|numpy\.core\.(multiarray|_multiarray_umath)", report.error
+    ):
+        fix = "Upgrade ONNX Runtime to 1.19 or later (`imprint-setup --replace`), or install `numpy<2`."
+        return Cause("numpy_too_new", "This ONNX Runtime was built for numpy 1, and the environment has numpy 2.", fix)
     if report.free_memory is not None and report.free_memory < _NEARLY_FULL:
         return _FULL
     if report.providers is not None and "CUDAExecutionProvider" not in report.providers:
@@ -123,14 +197,20 @@ def _from_error(report: Report, stage: str) -> Cause:
         message = f"{', '.join(names)} could not be loaded."
         if blamed:
             return Cause("system_library_missing", message, SYSTEM_LIBRARIES[blamed], blamed=blamed)
-        fix = "Check that the lock pins the NVIDIA wheel that has it (`imprint-setup lock`), then add --repair."
-        if report.stage == "import":
-            fix = "This build needs it before preload_dlls() can run. `imprint-setup --autoload` sees to that."
-        return Cause("library_missing", message, fix)
+        return Cause("library_missing", message, "Run `imprint-setup`: it installs the libraries that the GPU needs.")
+    if report.provider == WEBGPU and re.search("fallback to CPU EP|adapter", report.error, re.IGNORECASE):
+        return Cause("no_adapter", "WebGPU found no GPU that it can use.", "Install or update the GPU's driver.", False)
     if report.stage == "import":
         fix = "Run `imprint-setup --repair`. An old glibc or Visual C++ runtime can cause this too."
         return Cause("import_failed", f"onnxruntime cannot be imported: {essence(report.error)}.", fix)
     return Cause("smoke_error", f"ONNX Runtime failed during {stage}: {essence(report.error)}.", _REPAIR)
+
+
+def _missing_driver(report: Report) -> str | None:
+    """Some builds load without the driver's library, and then call the driver too old (35) or unsupported (801)."""
+    if re.search(r"CUDA failure (35|801):", report.error):
+        return next((name for name in DRIVER_LIBRARIES if name in report.load_errors), None)
+    return None
 
 
 def _unloadable(report: Report) -> list[str]:

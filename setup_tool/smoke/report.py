@@ -1,8 +1,7 @@
 """What the smoke test's child reports."""
 
 import os
-
-import msgspec
+from dataclasses import dataclass, field
 
 # Libraries that no wheel brings, and how to get each.
 _DRIVER = "Install the NVIDIA driver; in a container, start it with --gpus all."
@@ -16,18 +15,21 @@ SYSTEM_LIBRARIES = {
     "msvcp140.dll": _VISUAL_CPP,
     "msvcp140_1.dll": _VISUAL_CPP,
 }
+DRIVER_LIBRARIES = ("libcuda.so.1", "nvcuda.dll")
 SYSTEM_LIBRARIES_HERE = [name for name in SYSTEM_LIBRARIES if name.endswith(".dll") == (os.name == "nt")]
 
 
-class Report(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Report:
+    provider: str = ""
     finished: bool = False
     stage: str = "start"  # the last step or check that was begun
-    checks: dict[str, str] = {}  # passed, wrong, failed or skipped
-    wrong: dict[str, str] = {}  # what came out instead
+    checks: dict[str, str] = field(default_factory=dict)  # passed, wrong, failed or skipped
+    wrong: dict[str, str] = field(default_factory=dict)  # what came out instead
     error: str = ""
     preload: str = ""  # what preload_dlls() printed
-    load_errors: dict[str, str] = {}
-    libraries: dict[str, str] = {}
+    load_errors: dict[str, str] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)
     providers: list[str] | None = None
     free_memory: int | None = None
     package: str | None = None

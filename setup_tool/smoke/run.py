@@ -1,24 +1,34 @@
 """Runs the smoke test in the target's interpreter."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-import msgspec
-
-from ..child import ask
+from .._plumbing.children import ask
+from .._plumbing.redaction import anonymous
 from ..environment.interpreter import Interpreter
 from ..messages import Reason
-from ..privacy import anonymous
 from .causes import Cause, name_cause
 from .report import SYSTEM_LIBRARIES_HERE, Report
 
 
-class Outcome(msgspec.Struct, frozen=True):
-    failure: Cause | None
-    checks: dict[str, str]
-    libraries: dict[str, str]  # relative to site-packages, if they come from a wheel
-    warnings: list[Reason]
+@dataclass(frozen=True)
+class View:
+    """The environment as it is about to be, for a child to import from. See `target/view.py`."""
+
+    staged: Sequence[str] = ()
+    overlay: str | None = None
+    leaving: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    failure: Cause | None = None
+    checks: dict[str, str] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)  # as in their wheels, if they come from one
+    warnings: Sequence[Reason] = ()
 
     @property
     def ran_on_cpu(self) -> bool:
@@ -27,26 +37,36 @@ class Outcome(msgspec.Struct, frozen=True):
 
 def smoke_test(
     python: Interpreter,
+    view: View,
+    provider: str,
     timeout: float,
     *,
-    cuda: bool,
     cudnn: bool = True,
     env: Mapping[str, str] | None = None,
-    flags: Sequence[str] = (),
+    write_bytecode: bool = False,
 ) -> Outcome:
-    request = {"parent": os.getpid(), "cuda": cuda, "cudnn": cudnn, "system_libraries": SYSTEM_LIBRARIES_HERE}
-    run = ask(python.executable, "smoke", request, timeout, env=env, flags=flags).wait()
-    report = run.reply(Report) or Report()
-    sites = [os.path.realpath(site) for site in python.sites]
-    from_wheels = {
-        name: Path(path).relative_to(site).as_posix()
-        for name, path in ((name, os.path.realpath(path)) for name, path in report.libraries.items())
-        for site in sites
-        if Path(path).is_relative_to(site)
+    request = {
+        "parent": os.getpid(),
+        "view": asdict(view),
+        "provider": provider,
+        "cudnn": cudnn,
+        "system_libraries": SYSTEM_LIBRARIES_HERE,
     }
-    strays = {name: anonymous(path) for name, path in report.libraries.items() if name not in from_wheels}
+    run = ask(python.executable, "smoke", request, timeout, env=env, flags=[] if write_bytecode else ["-B"]).wait()
+    report = Report(**run.reply() or {})
+    # By way of `nvidia` too, which can be a link to a larger disk.
+    roots = [root for root in (*python.sites, *view.staged, view.overlay) if root]
+    folders = {os.path.realpath(os.path.join(root, top)): top for root in roots for top in ("nvidia", "")}
+    from_wheels, strays = {}, {}
+    for name, path in report.libraries.items():
+        real = Path(os.path.realpath(path))
+        folder = next(filter(real.is_relative_to, folders), None)
+        if folder:
+            from_wheels[name] = Path(folders[folder], real.relative_to(folder)).as_posix()
+        else:
+            strays[name] = anonymous(path)
     return Outcome(
-        failure=name_cause(report, run.code, windows=os.name == "nt"),
+        failure=name_cause(report, run.code, windows=os.name == "nt", memory_limited=_is_memory_limited()),
         checks=report.checks,
         libraries=from_wheels | strays,
         warnings=_warnings(report, list(strays.values())),
@@ -55,9 +75,17 @@ def smoke_test(
 
 def unloadable(python: Interpreter, names: Sequence[str]) -> list[str]:
     """Those of the system's libraries that the target cannot load."""
-    run = ask(python.executable, "libraries", {"names": names}, timeout=30, flags=["-S"]).wait()
-    errors = run.reply(dict[str, str])
+    errors = ask(python.executable, "libraries", {"names": names}, timeout=30, flags=["-S", "-B"]).wait().reply()
     return list(names if errors is None else errors)
+
+
+def _is_memory_limited() -> bool:
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    limits = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return any(limit != resource.RLIM_INFINITY for limit in limits)
 
 
 def _warnings(report: Report, strays: list[str]) -> list[Reason]:
@@ -67,9 +95,9 @@ def _warnings(report: Report, strays: list[str]) -> list[Reason]:
     ]
     if pools and report.finished:
         what = (
-            f"returns wrong numbers on CUDA ({pools[0]} gave {report.wrong[pools[0]]})"
+            f"returns wrong numbers on the GPU ({pools[0]} gave {report.wrong[pools[0]]})"
             if pools[0] in report.wrong
-            else "fails on CUDA"
+            else "fails on the GPU"
         )
         warnings.append(
             Reason(
@@ -83,7 +111,7 @@ def _warnings(report: Report, strays: list[str]) -> list[Reason]:
             Reason(
                 "system_library_loaded",
                 f"CUDA libraries came from the system and not from the wheels: {', '.join(strays)}.",
-                "Take that folder out of LD_LIBRARY_PATH, LD_PRELOAD or PATH, and check that the lock pins its wheel.",
+                "Take that folder out of LD_LIBRARY_PATH, LD_PRELOAD or PATH, or run `imprint-setup --replace`.",
             )
         )
     return warnings

@@ -20,7 +20,7 @@ def on_cpu() -> Check:
     return _matmul()._replace(name="cpu")
 
 
-def on_cuda() -> list[Check]:
+def on_gpu() -> list[Check]:
     x, y = _values(1, 4, 64), _values(2, 4, 64)
     a, b = (_values(3, 32, 64) * 16).astype(np.int8), (_values(4, 64, 32) * 16).astype(np.int8)
     return [

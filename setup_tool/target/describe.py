@@ -17,7 +17,7 @@ def answer() -> dict[str, object]:
     version = "{}.{}".format(*sys.version_info)
     headers = os.path.join(sys.prefix, "include", "site", f"python{version}") if is_venv else paths["include"]
     system, machine = platform.system(), platform.machine()
-    user_site = [] if is_venv else [site.getusersitepackages()]
+    user_site = None if is_venv else site.getusersitepackages()
     return {
         "executable": sys.executable,
         "version": version,
@@ -28,7 +28,8 @@ def answer() -> dict[str, object]:
         "glibc": _glibc(),
         "scheme": {name: paths[name] for name in ("purelib", "platlib", "scripts", "data")},
         "headers": headers,
-        "sites": user_site + [path for path in sys.path if path.endswith("-packages")],
+        "sites": [path for path in sys.path if path.endswith("-packages")],
+        "user_site": user_site,
         "externally_managed": not is_venv and os.path.isfile(os.path.join(paths["stdlib"], "EXTERNALLY-MANAGED")),
         "markers": {
             "implementation_name": sys.implementation.name,

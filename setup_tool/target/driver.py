@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from .imprint_runtime import cuda_devices, driver_library
+from .imprint_runtime.cuda import devices, driver_library
 from .protocol import reply
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
@@ -19,7 +19,7 @@ def answer() -> dict[str, object]:
     version = _integer(library, "cuDriverGetVersion")
     status = library.cuInit(0)
     gpus = []
-    for device, uuid in enumerate([] if status else cuda_devices(library)):
+    for device, uuid in enumerate([] if status else devices(library)):
         name = ctypes.create_string_buffer(256)
         library.cuDeviceGetName(name, len(name), device)
         major = _integer(library, "cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -48,7 +48,72 @@ def generated(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str, A
                 raise InputError(f"{each.name} has the shape {each.shape}, which {given} does not fit")
             sizes.update({size: value for size, value in zip(each.shape, given) if isinstance(size, str)})
     random = np.random.default_rng(0)
-    return {each.name: _values(each, shapes.get(each.name) or _shape(each.shape, sizes), random) for each in signature}
+    feeds = {each.name: _values(each, shapes.get(each.name) or _shape(each.shape, sizes), random) for each in signature}
+    return _with_true_lengths(feeds)
+
+
+def varying_axes(signature: list[Any], shapes: dict[str, list[int]]) -> tuple[dict[str, list[int]], bool]:
+    """The axes of each input to change from call to call, and whether they are likely to change in use too.
+
+    A sequence's length is, unless --shape fixed it. A batch's or an image's size usually is not.
+    """
+    free: dict[str, list[int]] = {}
+    batches: dict[str, list[int]] = {}
+    others: dict[str, list[int]] = {}
+    for each in signature:
+        for axis, size in enumerate(each.shape):
+            name, is_image = str(size or "").lower(), len(each.shape) == 4
+            if isinstance(size, int) or "channel" in name or (is_image and axis == 1):
+                continue
+            if "batch" in name or (axis == 0 and len(each.shape) > 1):
+                group = batches
+            elif is_image or size in shapes or each.name in shapes:
+                group = others
+            else:
+                group = free
+            group.setdefault(each.name, []).append(axis)
+    sequences = {name: axes for name, axes in others.items() if not _is_image(signature, name)}
+    return free or sequences or batches or others, bool(free)
+
+
+def changing(samples: list[dict[str, Any]], axes: dict[str, list[int]]) -> Iterator[dict[str, Any]]:
+    """The samples in turn, stretched or cut so that no shape comes twice: cuDNN remembers those it has seen."""
+    seen = {_shapes_of(samples[0])}
+    for distance in range(200):
+        for change in dict.fromkeys((-distance, distance)):
+            for sample in samples:
+                feeds = _resized(sample, axes, change)
+                if _shapes_of(feeds) not in seen:
+                    seen.add(_shapes_of(feeds))
+                    yield feeds
+
+
+def _is_image(signature: list[Any], name: str) -> bool:
+    return any(each.name == name and len(each.shape) == 4 for each in signature)
+
+
+def _shapes_of(feeds: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
+    return tuple(array.shape for array in feeds.values())
+
+
+def _resized(sample: dict[str, Any], axes: dict[str, list[int]], change: int) -> dict[str, Any]:
+    feeds = dict(sample)
+    for name, its_axes in axes.items() if change else ():
+        for axis in its_axes:
+            step = 32 if feeds[name].ndim == 4 and axis > 1 else 1  # networks halve an image five times
+            size = max(step, feeds[name].shape[axis] + change * step)
+            feeds[name] = np.take(feeds[name], range(size), axis, mode="wrap")
+    return _with_true_lengths(feeds) if change else feeds
+
+
+def _with_true_lengths(feeds: dict[str, Any]) -> dict[str, Any]:
+    """An input such as `input_lengths` holds the length of the sequence beside it."""
+    sequences = [name for name, array in feeds.items() if array.ndim > 1]
+    for name, array in feeds.items():
+        if sequences and array.ndim < 2 and array.dtype.kind in "iu" and re.search(r"len(gth)?s?$", name.lower()):
+            its_own = max(sequences, key=lambda other: name.startswith(other.partition("_")[0]))
+            feeds[name] = np.full(array.shape, max(feeds[its_own].shape[1:]), array.dtype)
+    return feeds
 
 
 def _shape(declared: list[Any], sizes: dict[str, int]) -> list[int]:
@@ -77,9 +142,13 @@ def _values(tensor: Any, shape: list[int], random: Any) -> Any:
         return np.full(shape, "a short example", dtype)
     if "mask" in name:
         return np.ones(shape, dtype)
+    if name == "scales" and shape == [3]:  # a VITS voice's noise, pace and pace noise, as Piper sets them
+        return np.array([0.667, 1, 0.8], dtype)
+    if dtype.kind == "f" and re.search("scale|speed|temperature", name):
+        return np.ones(shape, dtype)
     if dtype.kind == "f":
         return np.asarray(random.standard_normal(shape), dtype)
-    if dtype.kind == "b" or re.search("type|segment", name):
+    if dtype.kind == "b" or re.search("type|segment|^sid$|speaker", name):
         return np.zeros(shape, dtype)
     if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1], dtype=dtype), shape).copy()

@@ -1,57 +1,42 @@
-"""The start-up hook: when a program imports onnxruntime, load the CUDA libraries of NVIDIA's wheels.
+"""The start-up hook: sends `import onnxruntime` to the runtime that imprint-setup proved, and loads its libraries.
 
-Every program in the environment imports this file, so it imports nothing until then.
+Every program in the environment imports this file, so it imports nothing until onnxruntime is asked for.
 """
 
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
     from typing import Any
+
+_MODULES = ("onnxruntime", "onnxruntime_ep_webgpu")
+_DISTRIBUTIONS = ("onnxruntime-gpu", "onnxruntime-ep-webgpu")
 
 
 class _Finder:
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name != "onnxruntime":
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name not in _MODULES:
             return None
-        try:
-            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-                spec = finder.find_spec(name, path, target)
-                if spec is not None:
-                    _preload_after(spec.loader)
-                    return spec
-        except Exception:  # the import goes on as if we were not here
-            pass
-        return None
+        return _call("find_spec", name, sys.meta_path[sys.meta_path.index(self) + 1 :])
+
+    def find_distributions(self, context: "Any" = None) -> "Any":
+        """Only by name. A listing that showed the overlay would make pip uninstall from it."""
+        name = str(getattr(context, "name", "")).lower().replace("_", "-")
+        if name not in _DISTRIBUTIONS:
+            return []
+        return _call("find_distributions", name) or []
 
 
-def _preload_after(loader: "Any") -> None:
-    execute = loader.exec_module
-
-    def exec_module(module: "ModuleType") -> None:
-        if module.__name__ != "onnxruntime":
-            execute(module)
-            return
-        try:
-            execute(module)
-        except ImportError as error:  # some builds (1.27) link the CUDA runtime, so they need it before any preload
-            if not _call("load_named_in", str(error)):
-                raise
-            execute(module)
-        _call("preload")
-
-    loader.exec_module = exec_module
-
-
-def _call(function: str, *arguments: str) -> object:
+def _call(function: str, *arguments: object) -> "Any":
     try:
-        return getattr(__import__("imprint_runtime"), function)(*arguments)
-    except Exception as error:
+        __import__("imprint_runtime.importing")
+        return getattr(sys.modules["imprint_runtime.importing"], function)(*arguments)
+    except Exception as error:  # the import goes on as if we were not here
         if sys.stderr is not None and not getattr(sys.stderr, "closed", False):
-            sys.stderr.write(f"imprint_runtime could not preload CUDA: {error!r}\n")
+            sys.stderr.write(f"imprint-setup's start-up hook failed ({error!r}). Run `imprint-setup update`.\n")
         return None
 
 
-sys.meta_path.insert(0, _Finder())
+def install() -> None:
+    if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Finder())

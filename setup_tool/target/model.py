@@ -1,28 +1,28 @@
-"""Runs a user's model on CPU and on CUDA, and measures. The parent judges."""
+"""Runs a user's model with one setting, and measures it against the CPU. The parent judges."""
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, Iterable
 
-import numpy as np
-import onnxruntime
-
-from . import feeds as make_feeds
-from . import lifeline
-from .imprint_runtime import CPU, CUDA, load_libraries
+from .imprint_runtime import cuda, sessions
+from .imprint_runtime.sessions import CPU, CUDA, WEBGPU
+from .parent import exit_with
 from .protocol import reply
+from .view import import_runtime
 
-_WARM_UP, _RUNS, _SECONDS = 3, 50, 3.0
+_WARM_UP, _RUNS, _CHANGING_RUNS = 3, 50, 12
+_SECONDS = 3.0  # for one series of runs, however much time there is
 
 
-def answer(parent: int, **request: Any) -> dict[str, Any]:
-    lifeline.follow(parent)
+def answer(parent: int, view: dict[str, Any], **request: Any) -> dict[str, Any]:
+    exit_with(parent)
     report: dict[str, Any] = {}
     try:
-        _run(report, **request)
+        _run(report, import_runtime(**view)[0], **request)
     except Exception as error:
         report["error"] = str(error) or type(error).__name__
     return {**report, "finished": True}
@@ -30,50 +30,78 @@ def answer(parent: int, **request: Any) -> dict[str, Any]:
 
 def _run(
     report: dict[str, Any],
+    onnxruntime: Any,
     path: str,
-    inputs: str | None,
+    inputs: list[str],
     shapes: dict[str, list[int]],
-    cuda: bool,
-    cudnn_optional: bool,
+    provider: str,
+    options: dict[str, str],
+    seconds: float,
+    try_without_cudnn: bool,
 ) -> None:
+    from . import feeds
+    from .outputs import compare
+
     def begin(stage: str) -> None:
         report["stage"] = stage
         reply(report)
 
+    deadline = time.monotonic() + seconds
     begin("load")
-    session = _session(path, [CPU])
+    session = _session(onnxruntime, path, CPU, {})
     begin("inputs")
-    signature = session.get_inputs()
-    feeds = make_feeds.from_file(inputs, signature) if inputs else make_feeds.generated(signature, shapes)
-    report["inputs"] = {name: list(array.shape) for name, array in feeds.items()}
+    signature, names = session.get_inputs(), [each.name for each in session.get_outputs()]
+    samples = [feeds.from_file(each, signature) for each in inputs] or [feeds.generated(signature, shapes)]
+    axes, varies = feeds.varying_axes(signature, shapes)
+    report["inputs"] = {name: list(array.shape) for name, array in samples[0].items()}
+    report["varies_in_use"] = varies if len(samples) == 1 else _differ_in_shape(samples)
     report["operators"] = sorted(_operators(session, CPU) or ())
     report["half"] = any("float16" in each.type for each in (*signature, *session.get_outputs()))
     begin("cpu")
-    expected = session.run(None, feeds)
-    report["cpu_ms"] = _latency(session, feeds)
-    if not cuda:
-        return
+    expected = [session.run(None, sample) for sample in samples]
 
-    begin("cuda")
-    load_libraries(onnxruntime)
-    session = _session(path, [CUDA, CPU])
-    report["on_cpu"], report["on_cuda"] = _operators(session, CPU), _operators(session, CUDA)
-    outputs = zip(session.get_outputs(), expected, session.run(None, feeds))
-    report["outputs"] = [{"name": each.name, **_compare(right, actual)} for each, right, actual in outputs]
-    report["cuda_ms"] = _latency(session, feeds)
-    if cudnn_optional:
+    if provider != CPU:
+        begin("gpu")
+        if provider == WEBGPU:
+            sessions.register_webgpu(onnxruntime)
+        else:
+            cuda.preload_dlls(onnxruntime)
+        session = _session(onnxruntime, path, provider, options)
+        report["on_cpu"], report["on_gpu"] = _operators(session, CPU), _operators(session, provider)
+    # On the CPU this is its second run, which shows whether the model draws random numbers.
+    report["outputs"] = [
+        {"name": name, **compare(right, actual)}
+        for sample, rights in zip(samples, expected)
+        for name, right, actual in zip(names, rights, session.run(None, sample))
+    ]
+    share = min(_SECONDS, (deadline - time.monotonic()) / 3)
+    _median_ms(session, [samples[0]] * _WARM_UP, share / 2)
+    report["ms"] = _median_ms(session, [samples[0]] * _RUNS, share)
+    if axes:
+        begin("changing")
+        series = itertools.islice(feeds.changing(samples, axes), _CHANGING_RUNS)
+        try:
+            report["changing_ms"] = _median_ms(session, series, min(2 * _SECONDS, deadline - time.monotonic()))
+        except Exception:  # many models take only some sizes
+            report["changing_ms"] = None
+    if try_without_cudnn and time.monotonic() < deadline:
         begin("no_cudnn")
-        session = _session(path, [(CUDA, {"enable_cudnn": "0"}), CPU])
-        session.run(None, feeds)
+        session = _session(onnxruntime, path, CUDA, {"enable_cudnn": "0"})
+        session.run(None, samples[0])
         report["runs_without_cudnn"] = _operators(session, CPU) == report["on_cpu"]
 
 
-def _session(path: str, providers: list[Any]) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    session = onnxruntime.InferenceSession(path, options, providers=providers, enable_fallback=0)
-    if len(providers) > 1 and CUDA not in session.get_providers():
-        raise RuntimeError("the CUDA provider did not load")
+def _differ_in_shape(samples: list[dict[str, Any]]) -> bool:
+    return len({tuple(array.shape for array in sample.values()) for sample in samples}) > 1
+
+
+def _session(onnxruntime: Any, path: str, provider: str, options: dict[str, str]) -> Any:
+    settings = onnxruntime.SessionOptions()
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    providers = [CPU] if provider == CPU else [(provider, options), CPU]
+    session = onnxruntime.InferenceSession(path, settings, providers=providers, enable_fallback=0)
+    if provider not in session.get_providers():
+        raise RuntimeError(f"{provider} did not load")
     return session
 
 
@@ -85,35 +113,13 @@ def _operators(session: Any, provider: str) -> dict[str, int] | None:
     return dict(Counter(node.op_type for part in parts for node in part.get_nodes()).most_common())
 
 
-def _latency(session: Any, feeds: dict[str, Any]) -> float:
+def _median_ms(session: Any, series: Iterable[dict[str, Any]], seconds: float) -> float:
+    """Stops early when the time is up, but makes one run in any case."""
     times: list[float] = []
-    while len(times) < _WARM_UP + 3 or (len(times) < _WARM_UP + _RUNS and sum(times[_WARM_UP:]) < _SECONDS):
+    for feeds in series:
         start = time.perf_counter()
         session.run(None, feeds)
         times.append(time.perf_counter() - start)
-    return statistics.median(times[_WARM_UP:]) * 1000
-
-
-def _flat(output: Any) -> Any:
-    """Sequences and maps of tensors count as one long tensor."""
-    parts = list(output.values()) if isinstance(output, dict) else output
-    return np.concatenate([_flat(part) for part in parts]) if isinstance(parts, list) and parts else np.ravel(parts)
-
-
-def _compare(right: Any, actual: Any) -> dict[str, Any]:
-    a, b = _flat(right), _flat(actual)
-    if a.shape != b.shape:
-        return {"exact": True, "equal_share": 0.0}
-    exact = a.dtype.kind != "f"
-    same = (a == b) | ((a != a) & (b != b))
-    measures = {"exact": exact, "equal_share": float(same.mean()) if a.size else 1.0}
-    if a.dtype.kind not in "fiub":
-        return measures
-    a, b = a.astype(np.float64), b.astype(np.float64)
-    finite = np.isfinite(a) & np.isfinite(b)
-    if not (finite | same).all():  # NaN or infinity on one side only
-        return measures
-    a, b = a[finite], b[finite]
-    norms, error = float(np.linalg.norm(a) * np.linalg.norm(b)), float(np.abs(a - b).max(initial=0))
-    cosine = float(a @ b) / norms if norms else float(error == 0)
-    return {**measures, "max_error": error, "scale": float(np.abs(a).max(initial=0)), "cosine": cosine}
+        if sum(times) + times[-1] > seconds:
+            break
+    return statistics.median(times) * 1000

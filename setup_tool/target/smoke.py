@@ -2,59 +2,71 @@
 
 from __future__ import annotations
 
-import contextlib
 import glob
 import io
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
-from . import graph, libraries, lifeline
-from .imprint_runtime import CPU, CUDA, load_libraries
+from . import graph, libraries
+from .imprint_runtime import cuda, sessions
+from .imprint_runtime.sessions import CPU, CUDA, WEBGPU
+from .parent import exit_with
 from .protocol import reply
+from .view import import_runtime
 
 if TYPE_CHECKING:
     from .checks import Check
 
 
-def answer(parent: int, cuda: bool, cudnn: bool, system_libraries: list[str]) -> dict[str, Any]:
-    lifeline.follow(parent)
-    report: dict[str, Any] = {"checks": {}, "stage": "import"}
+def answer(
+    parent: int, view: dict[str, Any], provider: str, cudnn: bool, system_libraries: list[str]
+) -> dict[str, Any]:
+    exit_with(parent)
+    report: dict[str, Any] = {"provider": provider, "checks": {}, "stage": "import", "load_errors": {}}
+    complaints = sys.stderr = io.StringIO()
     try:
-        _run(report, cuda, cudnn)
+        _run(report, view, provider, cudnn)
     except Exception as error:
         report["error"] = f"{type(error).__name__}: {error}"
-        report["free_memory"] = libraries.free_gpu_memory() if cuda else None
-        report["load_errors"] = libraries.answer(system_libraries)
-        if "fallback to CPU EP" in str(error):
+        if report["stage"] == "import":  # numpy explains a mismatch there, and the exception has no text
+            report["error"] += " " + complaints.getvalue()[-2000:]
+        report["free_memory"] = libraries.free_gpu_memory() if provider == CUDA else None
+        report["load_errors"].update(libraries.answer(system_libraries))
+        if provider == CUDA and "fallback to CPU EP" in str(error):
             _explain_loading(report)
     return {**report, "libraries": libraries.loaded(), "finished": True}
 
 
-def _run(report: dict[str, Any], cuda: bool, cudnn: bool) -> None:
+def _run(report: dict[str, Any], view: dict[str, Any], provider: str, cudnn: bool) -> None:
     reply(report)
-    import onnxruntime
+    onnxruntime, errors = import_runtime(**view)
     from onnxruntime import InferenceSession  # noqa: F401  (a hollow package imports, but lacks it)
 
     from . import checks
 
     report["package"] = os.path.dirname(onnxruntime.__file__)
-    if not _passes(onnxruntime, checks.on_cpu(), CPU, report) or not cuda:
+    if not _passes(onnxruntime, checks.on_cpu(), CPU, report) or provider == CPU:
         return
     report["stage"] = "preload"
     reply(report)
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        load_libraries(onnxruntime)
-    report["preload"] = printed.getvalue()
-    report["providers"] = onnxruntime.get_available_providers()
-    for check in checks.on_cuda():
-        if check.operator == "Conv" and not cudnn:
+    if provider == WEBGPU:
+        sessions.register_webgpu(onnxruntime)
+    else:
+        # A library that is there and needs one that is not, such as the system's zlib.
+        report["load_errors"] = {name: error for name, error in errors.items() if "shared object" in error}
+        report["preload"] = cuda.preload_dlls(onnxruntime)
+        report["providers"] = onnxruntime.get_available_providers()
+    for check in checks.on_gpu():
+        has_no_kernel = check.operator == "MatMulInteger" and provider == WEBGPU
+        if has_no_kernel or (check.operator == "Conv" and not cudnn):
             report["checks"][check.name] = "skipped"
         elif check.operator == "AveragePool":  # a defect here spoils one operator, not the GPU
             try:
-                _passes(onnxruntime, check, CUDA, report)
+                _passes(onnxruntime, check, provider, report)
             except Exception:
                 report["checks"][check.name] = "failed" if cudnn else "skipped"
-        elif not _passes(onnxruntime, check, CUDA, report):
+        elif not _passes(onnxruntime, check, provider, report):
             return
 
 
@@ -64,7 +76,7 @@ def _passes(onnxruntime: Any, check: Check, provider: str, report: dict[str, Any
     reply(report)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    if provider == CUDA:
+    if provider != CPU:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     model = graph.model(check.operator, check.inputs, check.expected, check.attributes)
     session = onnxruntime.InferenceSession(model, options, providers=[provider], enable_fallback=0)

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock, Timeout
 
-from ..parallel import Stop
-from ..storage import rename
+from .._plumbing.files import move
+from .._plumbing.system import default_cache_folder
+from .._plumbing.threads import Stop
 
 
 class Cache:
     def __init__(self, folder: Path | None) -> None:
-        self.folder = Path(os.path.abspath(folder or platformdirs.user_cache_dir("imprint-setup", False)))
+        self.folder = Path(os.path.abspath(folder or default_cache_folder()))
         self._wheels = self.folder / "wheels-v1"
 
     def wheels(self, hashes: frozenset[str]) -> list[Path]:
@@ -29,7 +29,7 @@ class Cache:
     def keep(self, partial: Path, sha256: str, filename: str) -> Path:
         path = self._wheels / sha256 / filename
         path.parent.mkdir(exist_ok=True)
-        rename(partial, path)
+        move(partial, path)
         return path
 
     @contextmanager

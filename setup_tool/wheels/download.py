@@ -3,56 +3,67 @@
 import hashlib
 from pathlib import Path
 
-import httpx2
-
 from .cache import sha256_of
 from .index import Index
-from .network import persist, read_in_bulk
+from .inflate import EarlyInflation
+from .network import NetworkError
+
+LARGEST_WHEEL = 8 << 30  # where nothing announces a size
 
 
 class Download:
-    def __init__(self, index: Index, url: str, partial: Path) -> None:
-        self._index, self._url, self._partial = index, url, partial
+    def __init__(self, index: Index, url: str, size: int | None, partial: Path, early: EarlyInflation) -> None:
+        self._index, self._url, self._size, self._partial, self._early = index, url, size, partial, early
         self._digest = hashlib.sha256()
         self.position = 0
         self.received = 0  # over the network, in this run
 
     def run(self, accepted: frozenset[str]) -> str:
         """The SHA-256 of the whole file, which is then at `partial`. Raises NetworkError."""
-        if self._partial.exists():
-            self._digest = sha256_of(self._partial, self._index.stop)
-            self.position = self._partial.stat().st_size
+        self._partial.touch()
+        self.position = self._partial.stat().st_size
+        self._early.begin(self._partial, self.position)
+        self._digest = sha256_of(self._partial, self._index.stop)
         resumed = self.position > 0
         if self._digest.hexdigest() not in accepted:
-            self._fetch()
+            self._index.network.persist(self._attempt, lambda: self.position)
         if resumed and self._digest.hexdigest() not in accepted:  # the old part may be what is wrong
             self._restart()
-            self._fetch()
+            self._index.network.persist(self._attempt, lambda: self.position)
         return self._digest.hexdigest()
 
-    def _fetch(self) -> None:
-        persist(self._attempt, self._index.sources, self._index.stop, lambda: self.position)
-
     def _restart(self) -> None:
+        self._early.begin(self._partial, 0)
         self._digest, self.position = hashlib.sha256(), 0
-        self._partial.unlink(missing_ok=True)
+        self._partial.write_bytes(b"")
 
     def _attempt(self, timeout: float) -> None:
+        try:
+            self._continue(timeout)
+        except NetworkError as error:
+            if not (self.position and error.status in (400, 416, 501)):  # it refuses that range, or any
+                raise
+            self._restart()
+            self._continue(timeout)
+
+    def _continue(self, timeout: float) -> None:
         headers = {"Accept-Encoding": "identity"}
         if self.position:
             headers["Range"] = f"bytes={self.position}-"
-        with self._index.client.stream("GET", self._url, headers=headers, timeout=timeout) as response:
-            continues = response.headers.get("Content-Range", "").startswith(f"bytes {self.position}-")
-            if response.status_code in (206, 416) and not continues:
+        network = self._index.network
+        with network.open(self._url, timeout, headers) as response:
+            if response.status_code != 206:  # it ignores ranges
                 self._restart()
-                raise httpx2.RemoteProtocolError("the server sent a range that was not asked for")
-            if response.raise_for_status().status_code != 206:  # it ignores ranges
+            elif not response.headers.get("Content-Range", "").startswith(f"bytes {self.position}-"):
                 self._restart()
-            read_in_bulk(response)
-            with self._partial.open("ab", buffering=1 << 18) as file:
-                for block in response.iter_bytes():
-                    self._index.stop.check()
+                raise NetworkError("the server sent a range that was not asked for", temporary=True)
+            is_bounded = "Content-Length" in response.headers and "Content-Encoding" not in response.headers
+            most = self._size if self._size and not is_bounded else LARGEST_WHEEL
+            with self._partial.open("ab") as file:
+                for block in network.blocks(response, timeout, most - self.position):
                     file.write(block)
-                    self._digest.update(block)
+                    file.flush()
                     self.position += len(block)
                     self.received += len(block)
+                    self._early.advance(self.position)
+                    self._digest.update(block)

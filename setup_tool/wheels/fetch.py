@@ -1,4 +1,4 @@
-"""Turns pins into wheel files whose hashes the lock lists: from the cache, a folder or the network."""
+"""Turns pins into wheels whose hashes the lock lists: from the cache, a folder or the network."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,19 +10,22 @@ from typing import Self, TypeVar
 from packaging.tags import Tag
 from packaging.utils import parse_wheel_filename
 
+from .._plumbing.threads import run_all
+from .._plumbing.words import amount, count, listed
 from ..errors import SetupError, file_errors
 from ..lockfile.lock import Pin, same_version
-from ..messages import Event, Progress, amount, count
-from ..parallel import run_all
+from ..messages import Event, Progress
 from .cache import Cache, sha256_of
 from .download import Download
 from .index import Index, Offer
+from .inflate import EarlyInflation
 from .network import NetworkError
 from .sources import Sources
+from .unpack import Unpacked, unpack
 
 T = TypeVar("T")
 
-_WORKERS = max(4, min(8, os.cpu_count() or 1))
+_WORKERS = max(4, min(12, os.cpu_count() or 1))
 
 
 @dataclass
@@ -48,18 +51,34 @@ class Fetcher:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._index.client.close()
+        self._index.network.close()
 
     def find(self, pins: Sequence[Pin]) -> list[Wanted]:
         """Where each pin's wheel is, largest first; or one error that names all that are missing."""
         wanted = run_all(self._find, pins, _WORKERS * 2, self._index.stop)
         if missing := [each.pin for each in wanted if each.first is None]:
-            self._index.raise_if_unreachable()
             raise self._not_found(missing)
         return sorted(wanted, key=lambda each: -(each.size or 0))
 
-    def get(self, wanted: Sequence[Wanted], use: Callable[[Path, str, Callable[[], None]], T]) -> list[T]:
-        """Call `use(path, sha256, check_for_cancel)` on each wheel as soon as it is verified."""
+    def wheels(self, wanted: Sequence[Wanted]) -> list[Path]:
+        return self._for_each(wanted, lambda each: self._verified(each, EarlyInflation(None, self._index.stop))[0])
+
+    def unpacked(self, wanted: Sequence[Wanted], scratch: Callable[[Pin], Path]) -> list[tuple[Unpacked, str]]:
+        """Each wheel, unpacked into `files` in the folder that `scratch` names for it, and its file name."""
+
+        def fetch_and_unpack(each: Wanted) -> tuple[Unpacked, str]:
+            folder = scratch(each.pin)
+            folder.mkdir()
+            early = EarlyInflation(folder, self._index.stop)
+            try:
+                path, sha256 = self._verified(each, early)
+                return unpack(path, sha256, folder / "files", early, self._index.stop), path.name
+            finally:
+                early.abandon()
+
+        return self._for_each(wanted, fetch_and_unpack)
+
+    def _for_each(self, wanted: Sequence[Wanted], job: Callable[[Wanted], T]) -> list[T]:
         remote = [each for each in wanted if isinstance(each.first, Offer)]
         sizes = [each.size for each in remote]
         total = None if None in sizes else sum(filter(None, sizes))
@@ -72,8 +91,7 @@ class Fetcher:
 
         try:
             tick()
-            stop = self._index.stop
-            results = run_all(lambda each: use(*self._verified(each), stop.check), wanted, _WORKERS, stop, tick)
+            results = run_all(job, wanted, _WORKERS, self._index.stop, tick)
             tick()
             return results
         finally:
@@ -95,34 +113,29 @@ class Fetcher:
     def _places(self, pin: Pin) -> Iterator[Path | Offer]:
         yield from self._cached(pin)
         for offers in self._index.by_source(pin.name, pin.version):
-            listed = [(o.tags, o) for o in offers if o.sha256 is None or o.sha256 in pin.hashes]
-            for offer in self._best_first(listed):
-                yield offer.link.file_path if offer.link.is_file else offer
+            locked = [offer for offer in offers if offer.link.sha256 in (None, *pin.hashes)]
+            for offer in self._best_first((offer.tags, offer) for offer in locked):
+                yield offer.path or offer
 
     def _cached(self, pin: Pin) -> list[Path]:
-        found = []
-        for path in self._cache.wheels(pin.hashes):
-            with suppress(ValueError):
-                name, version, _, tags = parse_wheel_filename(path.name)
-                found += [(tags, path)] if name == pin.name and same_version(str(version), pin.version) else []
-        return self._best_first(found)
+        return self._best_first((tags_of(path.name, pin), path) for path in self._cache.wheels(pin.hashes))
 
     def _best_first(self, tagged: Iterable[tuple[frozenset[Tag], T]]) -> list[T]:
         """Those that suit the target."""
-        ranked = [
-            (min(ranks), item)
-            for tags, item in tagged
-            if (ranks := [self._ranks[str(tag)] for tag in tags if str(tag) in self._ranks])
-        ]
+        ranked = []
+        for tags, item in tagged:
+            ranks = [self._ranks[str(tag)] for tag in tags if str(tag) in self._ranks]
+            if ranks:
+                ranked.append((min(ranks), item))
         return [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
 
-    def _verified(self, wanted: Wanted) -> tuple[Path, str]:
-        pin, place, problem = wanted.pin, wanted.first, None
+    def _verified(self, wanted: Wanted, early: EarlyInflation) -> tuple[Path, str]:
+        place, problem = wanted.first, None
         while place:
             try:
                 if isinstance(place, Offer):
-                    return self._download(wanted, place)
-                return self._check(pin, place)
+                    return self._download(wanted, place, early)
+                return self._check(wanted.pin, place, early)
             except SetupError as error:
                 if error.code not in ("hash_mismatch", "download_failed"):
                     raise
@@ -131,27 +144,31 @@ class Fetcher:
         assert problem
         raise problem
 
-    def _check(self, pin: Pin, path: Path) -> tuple[Path, str]:
-        cached = path.is_relative_to(self._cache.folder) and path.parent.name in pin.hashes
+    def _check(self, pin: Pin, path: Path, early: EarlyInflation) -> tuple[Path, str]:
+        sha256 = "nothing"
         with file_errors(path):
-            sha256 = sha256_of(path, self._index.stop).hexdigest() if path.exists() else "nothing"
+            if path.is_file():
+                early.begin(path, path.stat().st_size)
+                sha256 = sha256_of(path, self._index.stop).hexdigest()
         if sha256 not in pin.hashes:
-            if cached:
+            early.abandon()
+            if path.is_relative_to(self._cache.folder) and path.parent.name in pin.hashes:
                 with suppress(OSError):
                     path.unlink()
             raise _mismatch(pin, str(path), sha256)
+        early.finish()
         return path, sha256
 
-    def _download(self, wanted: Wanted, offer: Offer) -> tuple[Path, str]:
+    def _download(self, wanted: Wanted, offer: Offer, early: EarlyInflation) -> tuple[Path, str]:
         pin, name, partial = wanted.pin, offer.link.filename, self._partial(wanted.pin, offer)
-        download = Download(self._index, offer.link.url_without_fragment, partial)
+        size = wanted.size if offer is wanted.first else self._index.size(offer)
+        download = Download(self._index, offer.url, size, partial, early)
         wanted.downloads.append(download)
         with file_errors(self._cache.folder), self._cache.exclusive(partial, self._index.stop):
             for path in self._cached(pin):  # another run may have fetched it while we waited
                 with suppress(SetupError):
-                    download.position = wanted.size or 0
-                    return self._check(pin, path)
-            download.position = 0
+                    download.position = size or 0
+                    return self._check(pin, path, early)
             try:
                 sha256 = download.run(pin.hashes)
             except NetworkError as error:
@@ -161,27 +178,49 @@ class Fetcher:
                     "Check the network and run again; the download goes on from where it stopped.",
                 ) from None
             if sha256 not in pin.hashes:
+                early.abandon()
                 partial.unlink()
                 raise _mismatch(pin, name, sha256)
+            early.finish()
             return self._cache.keep(partial, sha256, name), sha256
 
     def _partial(self, pin: Pin, offer: Offer) -> Path:
-        return self._cache.partial(f"{offer.link.filename} {offer.sha256 or sorted(pin.hashes)}")
+        return self._cache.partial(f"{offer.link.filename} {offer.link.sha256 or sorted(pin.hashes)}")
 
     def _not_found(self, missing: list[Pin]) -> SetupError:
         pin = missing[0]
         offers = self._index.everything(pin.name, pin.version)
         if suitable := self._best_first((offer.tags, offer) for offer in offers):
-            return _mismatch(pin, suitable[0].link.filename, suitable[0].sha256 or "")
-        looked = ", ".join(["the cache", *(place.url for place in self._index.sources.places)])
+            return _mismatch(pin, suitable[0].link.filename, str(suitable[0].link.sha256)[:64])
+        looked = ", ".join(dict.fromkeys(["the cache", *map(str, self._index.sources.places)]))
         if self._index.sources.offline:
             fix = "Add what is missing to the wheelhouse (`imprint-setup bundle` makes a whole one)."
+        elif glibc := _oldest_glibc(offers, self._ranks):
+            fix = f"{pin} needs glibc {glibc} or later. Use a newer system or container image, or pin an older release."
         elif offers:
             fix = "That release has wheels for other platforms or Pythons only: `imprint-setup audit` shows which."
         else:
             fix = "Check --index-url and `pip config debug`, or refresh the lock with `imprint-setup lock`."
-        names = ", ".join(map(str, missing))
-        return SetupError("wheel_missing", f"Found no wheel of {names} for {self._target} in {looked}.", fix)
+        return SetupError("wheel_missing", f"Found no wheel of {listed(missing)} for {self._target} in {looked}.", fix)
+
+
+def tags_of(filename: str, pin: Pin) -> frozenset[Tag]:
+    """None, unless this is a wheel of that pin."""
+    with suppress(ValueError):
+        name, version, _, tags = parse_wheel_filename(filename)
+        if name == pin.name and same_version(str(version), pin.version):
+            return tags
+    return frozenset()
+
+
+def _oldest_glibc(offers: Iterable[Offer], accepted: Iterable[str]) -> str | None:
+    """Of the wheels that would suit the target if its glibc were newer."""
+    usable, needs = set(accepted), []
+    for tag in (tag for offer in offers for tag in offer.tags if tag.platform.startswith("manylinux_2_")):
+        minor, _, machine = tag.platform.removeprefix("manylinux_2_").partition("_")
+        if minor.isdecimal() and f"{tag.interpreter}-{tag.abi}-linux_{machine}" in usable:
+            needs.append(int(minor))
+    return f"2.{min(needs)}" if needs else None
 
 
 def _mismatch(pin: Pin, file: str, sha256: str) -> SetupError:

@@ -2,52 +2,68 @@
 
 import hashlib
 import io
+import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import IO, TypeVar
 
-import httpx2
 from installer.sources import WheelFile
 
 from ..errors import SetupError
 from .cache import sha256_of
+from .download import LARGEST_WHEEL
 from .index import Index, Offer
-from .network import NetworkError, persist
+from .network import NetworkError
 
 T = TypeVar("T")
+
+_BUFFER = 1 << 18
 
 
 def read_metadata(index: Index, offer: Offer) -> str:
     def fetch(timeout: float) -> str:
-        if sidecar := offer.link.dist_info_link:
-            response = index.client.get(sidecar.url, timeout=timeout)
-            if response.is_success:
-                return response.text
-        remote = None if offer.link.is_file else _Remote(index, offer.link.url_without_fragment, timeout)
-        file: IO[bytes] = io.BufferedReader(remote, 1 << 18) if remote else offer.link.file_path.open("rb")
-        with file, zipfile.ZipFile(file) as archive:
-            archive.filename = offer.link.filename
-            return WheelFile(archive).read_dist_info("METADATA")
+        if offer.path:
+            return _metadata_in(offer.path.open("rb"), offer)
+        if offer.link.has_metadata:
+            with suppress(NetworkError):
+                return b"".join(_body(index, f"{offer.url}.metadata", timeout)).decode(errors="replace")
+        if size := index.size(offer):
+            with suppress(NetworkError):  # not every server gives ranges
+                return _metadata_in(io.BufferedReader(_Remote(index, offer.url, size, timeout), _BUFFER), offer)
+        with tempfile.TemporaryFile() as whole:
+            whole.writelines(_body(index, offer.url, timeout))
+            return _metadata_in(whole, offer)
 
     return _from_source(index, offer, fetch)
 
 
 def read_hash(index: Index, offer: Offer) -> str:
     def fetch(timeout: float) -> str:
-        if offer.link.is_file:
-            return sha256_of(offer.link.file_path, index.stop).hexdigest()
+        if offer.path:
+            return sha256_of(offer.path, index.stop).hexdigest()
         digest = hashlib.sha256()
-        with index.client.stream("GET", offer.link.url_without_fragment, timeout=timeout) as response:
-            for block in response.raise_for_status().iter_bytes():
-                digest.update(block)
+        for block in _body(index, offer.url, timeout):
+            digest.update(block)
         return digest.hexdigest()
 
-    return offer.sha256 or _from_source(index, offer, fetch)
+    return offer.link.sha256 or _from_source(index, offer, fetch)
+
+
+def _metadata_in(file: IO[bytes], offer: Offer) -> str:
+    with file, zipfile.ZipFile(file) as archive:
+        archive.filename = offer.link.filename
+        return WheelFile(archive).read_dist_info("METADATA")
+
+
+def _body(index: Index, url: str, timeout: float) -> Iterator[bytes]:
+    with index.network.open(url, timeout, {"Accept-Encoding": "identity"}) as response:
+        yield from index.network.blocks(response, timeout, LARGEST_WHEEL)
 
 
 def _from_source(index: Index, offer: Offer, fetch: Callable[[float], T]) -> T:
     try:
-        return persist(fetch, index.sources, index.stop)
+        return index.network.persist(fetch)
     except (NetworkError, zipfile.BadZipFile, KeyError, ValueError) as error:
         raise SetupError(
             "download_failed", f"Could not read {offer.link.filename}: {error}.", "Check the index, and run again."
@@ -55,18 +71,19 @@ def _from_source(index: Index, offer: Offer, fetch: Callable[[float], T]) -> T:
 
 
 class _Remote(io.RawIOBase):
-    """A file behind HTTP range requests. A zip's directory is at its end, so that part is fetched first."""
+    """A file behind HTTP range requests."""
 
-    def __init__(self, index: Index, url: str, timeout: float) -> None:
-        self._index, self._url, self._timeout = index, url, timeout
-        response = self._get(f"-{1 << 18}")  # a server that ignores ranges sends it all
-        self._tail = response.content
-        self._size = int(response.headers.get("Content-Range", f"/{len(self._tail)}").rpartition("/")[2])
+    def __init__(self, index: Index, url: str, size: int, timeout: float) -> None:
+        self._network, self._url, self._size, self._timeout = index.network, url, size, timeout
         self._position = 0
+        self._tail = self._get(max(0, size - _BUFFER), size)  # a zip's directory is at its end
 
-    def _get(self, span: str) -> httpx2.Response:
-        headers = {"Range": f"bytes={span}", "Accept-Encoding": "identity"}
-        return self._index.client.get(self._url, headers=headers, timeout=self._timeout).raise_for_status()
+    def _get(self, start: int, end: int) -> bytes:
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        with self._network.open(self._url, self._timeout, headers) as response:
+            if response.status_code != 206:
+                raise NetworkError("the server gives no ranges")
+            return b"".join(self._network.blocks(response, self._timeout, end - start))
 
     def readable(self) -> bool:
         return True
@@ -81,7 +98,7 @@ class _Remote(io.RawIOBase):
     def readinto(self, buffer: "memoryview") -> int:  # type: ignore[override]
         start, end = self._position, min(self._size, self._position + len(buffer))
         into_tail = start - (self._size - len(self._tail))
-        data = self._tail[into_tail:][: len(buffer)] if into_tail >= 0 else self._get(f"{start}-{end - 1}").content
+        data = self._tail[into_tail:][: len(buffer)] if into_tail >= 0 else self._get(start, end)
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

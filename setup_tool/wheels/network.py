@@ -1,104 +1,177 @@
-"""The HTTP client, set up as pip's would be, and the policy for trying again."""
+"""HTTP as pip does it, on the libraries that pip uses, and the policy for trying again."""
 
-import logging
-import os
+import email.utils
+import http
+import ipaddress
 import ssl
-from collections.abc import Callable
-from contextlib import suppress
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
+from urllib.parse import urlsplit
 
-import httpx2
-from unearth.auth import MultiDomainBasicAuth
-from unearth.fetchers.sync import PyPIClient
+import requests
+import urllib3
 
-from ..errors import SetupError
-from ..parallel import Stop
+from .._plumbing.threads import Stop
+from ..version import __version__
+from .credentials import Credentials
 from .sources import Sources
+from .tls import Adapter
 
 T = TypeVar("T")
 
-logging.getLogger("unearth").addHandler(logging.NullHandler())  # or its warnings would be printed
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 12, 1 << 20
+_SLOWEST = 500  # bytes a second
+_LONGEST_RETRY_AFTER = 300
 
 
 class NetworkError(Exception):
-    """A request failed for good. The text says how, and holds no address."""
+    """A request failed. The text says how, and holds no address."""
+
+    def __init__(self, cause: str, *, temporary: bool = False, status: int = 0, retry_after: float = 0) -> None:
+        super().__init__(cause)
+        self.temporary, self.status, self.retry_after = temporary, status, retry_after
 
 
-def open_client(sources: Sources) -> PyPIClient:
-    proxy = sources.proxy and (sources.proxy if "://" in sources.proxy else f"http://{sources.proxy}")
-    try:
-        secure = any(not place.is_local for place in sources.places)
-        client = PyPIClient(
-            trusted_hosts=sources.trusted_hosts,
-            verify=_tls(sources) if secure else False,
-            proxy=proxy,
-            # The library's own transport for trusted hosts would go round the proxy.
-            mounts={
-                f"all://{host}": httpx2.HTTPTransport(verify=False, proxy=proxy)
-                for host in (sources.trusted_hosts if proxy else ())
-            },
-            timeout=sources.timeout or None,
-            follow_redirects=True,
-        )
-    except (OSError, ValueError, ImportError, httpx2.InvalidURL) as error:
-        what = "certificate" if isinstance(error, OSError) else "proxy"
-        raise SetupError(
-            "pip_config_invalid",
-            f"The configured {what} cannot be used ({type(error).__name__}).",
-            "Check `pip config debug` and the HTTPS_PROXY and REQUESTS_CA_BUNDLE variables.",
-        ) from error
-    client.auth = MultiDomainBasicAuth(prompting=False, index_urls=[place.url for place in sources.places])
-    return client
+class Network:
+    def __init__(self, sources: Sources, stop: Stop) -> None:
+        self._sources, self._stop = sources, stop
+        self._credentials = Credentials([place.url for place in sources.places])
+        self._quiet_until: dict[str | None, float] = {}  # by host, after a Retry-After
+        self._session = session = requests.Session()
+        session.headers["User-Agent"] = f"imprint-setup/{__version__}"
+        session.auth, session.trust_env = self._credentials, sources.proxy_variables
+        if sources.proxy:
+            session.proxies = {"http": sources.proxy, "https": sources.proxy}
+        verifying, trusting = Adapter(sources, verify=True), Adapter(sources, verify=False)
+        session.mount("http://", verifying)
+        session.mount("https://", verifying)
+        for host in sources.trusted_hosts:
+            session.mount(f"https://{host}/", trusting)
+            session.mount(f"https://{host}:", trusting)
 
+    def close(self) -> None:
+        self._session.close()
 
-def _tls(sources: Sources) -> ssl.SSLContext:
-    if sources.cert:
-        cert = os.path.expanduser(sources.cert)
-        folder = os.path.isdir(cert)
-        context = ssl.create_default_context(cafile=None if folder else cert, capath=cert if folder else None)
-    else:
-        context = httpx2.create_ssl_context()
-    if sources.client_cert:
-        context.load_cert_chain(os.path.expanduser(sources.client_cert))
-    return context
+    def may_list_from(self, url: str) -> bool:
+        """Plain HTTP is for this machine and for trusted hosts."""
+        parts = urlsplit(url)
+        with suppress(ValueError):
+            if ipaddress.ip_address(parts.hostname or "").is_loopback:
+                return True
+        trusted = {"localhost", *(host.lower() for host in self._sources.trusted_hosts)}
+        return parts.scheme == "https" or bool(trusted & {parts.hostname, f"{parts.hostname}:{parts.port}"})
 
-
-class _BulkSocket(ssl.SSLSocket):
-    def recv(self, buflen: int = 1024, flags: int = 0) -> bytes:
-        """Waits for one TLS record, and adds those that have already arrived, up to a megabyte."""
-        records, timeout = [super().recv(buflen, flags)], self.gettimeout()
-        self.setblocking(False)
-        with suppress(OSError):  # no more for now; after a real fault, the next call fails
-            while records[-1] and len(records) < 64:
-                records.append(self.read(1 << 14))
-        self.settimeout(timeout)
-        return b"".join(records)
-
-
-def read_in_bulk(response: httpx2.Response) -> None:
-    """Python reads TLS 16 KB at a time, and a trip through the HTTP stack for each doubles a download's CPU time."""
-    stream = response.extensions.get("network_stream")
-    if stream and type(socket := stream.get_extra_info("socket")) is ssl.SSLSocket:
-        socket.__class__ = _BulkSocket  # the context's `sslsocket_class` would miss the system's trust store
-
-
-def persist(attempt: Callable[[float], T], sources: Sources, stop: Stop, progress: Callable[[], int] = lambda: 0) -> T:
-    """Call `attempt(timeout)` until it works. A try that got further than any before it is not counted.
-
-    The timeout starts short, so that a stall is noticed, and grows to pip's, so that a slow mirror is not.
-    """
-    failures, furthest = 0, progress()
-    while True:
+    @contextmanager
+    def open(
+        self, url: str, timeout: float, headers: dict[str, str], method: str = "GET"
+    ) -> Iterator[requests.Response]:
+        """A successful response, whose body is not read yet. Anything else is a NetworkError."""
+        if self._sources.offline:
+            raise NetworkError("--offline was given")
         try:
-            return attempt(min(sources.timeout or 15, 15 * 2**failures))
-        except httpx2.HTTPStatusError as error:
-            status = error.response.status_code
-            cause = f"HTTP {status} {error.response.reason_phrase}"
-            passing = status >= 500 or status in (408, 429)
-        except (httpx2.HTTPError, httpx2.InvalidURL, ssl.SSLError) as error:
-            cause = str(error) or type(error).__name__
-            passing = "CERTIFICATE" not in cause and not isinstance(error, httpx2.InvalidURL)
-        failures, furthest = (0, progress()) if progress() > furthest else (failures + 1, furthest)
-        if not passing or failures > sources.retries:
-            raise NetworkError(cause)
-        stop.sleep(0.1 * 2**failures)
+            response = self._send(method, url, timeout, headers)
+            if response.status_code == 401 and self._credentials.ask_keyring(url):
+                response.close()
+                response = self._send(method, url, timeout, headers)
+        except (OSError, urllib3.exceptions.HTTPError, ValueError) as error:
+            raise _from_exception(error) from None
+        with response:
+            if response.status_code >= 300:
+                refusal = _from_status(response)
+                self._quiet_until[urlsplit(url).hostname] = time.monotonic() + refusal.retry_after
+                raise refusal
+            yield response
+
+    def blocks(self, response: requests.Response, timeout: float, most: int) -> Iterator[bytes]:
+        """The body, of at most `most` bytes. Blocks grow on a fast link, where each costs a trip through Python."""
+        received, size, done, dripping = 0, _SMALLEST_BLOCK, threading.Event(), threading.Event()
+
+        def watch() -> None:
+            before = 0
+            while not done.wait(2 * timeout):
+                if received - before < 2 * timeout * _SLOWEST:
+                    dripping.set()
+                    with suppress(ValueError, RuntimeError, OSError):
+                        response.raw.shutdown()
+                before = received
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            start = time.monotonic()
+            while block := response.raw.read(size, decode_content=True):
+                self._stop.check()
+                received += len(block)
+                if received > most:
+                    raise NetworkError("the server sent more than was announced")
+                was_quick = time.monotonic() - start < 0.1
+                size = min(_LARGEST_BLOCK, size * 4) if was_quick else max(_SMALLEST_BLOCK, size // 2)
+                yield block
+                start = time.monotonic()
+        except (OSError, urllib3.exceptions.HTTPError) as error:
+            if not dripping.is_set():
+                raise _from_exception(error) from None
+        finally:
+            done.set()
+        if dripping.is_set():
+            raise NetworkError("the server sends too slowly", temporary=True)
+
+    def persist(self, attempt: Callable[[float], T], progress: Callable[[], int] = lambda: 0) -> T:
+        """Call `attempt(timeout)` until it works. A try that got well beyond any before it is not counted.
+
+        The timeout starts short, so that a stall is noticed, and grows to pip's, so that a slow mirror is not.
+        """
+        failures, furthest = 0, progress()
+        while True:
+            is_last = failures >= self._sources.retries
+            try:
+                return attempt(self._sources.timeout if is_last else min(self._sources.timeout, 15 * 2**failures))
+            except NetworkError as error:
+                failures += 1
+                if progress() > furthest + 16 * _SMALLEST_BLOCK:
+                    failures, furthest = 0, progress()
+                if not error.temporary or failures > self._sources.retries:
+                    raise
+            self._stop.sleep(min(30, 0.125 * 2**failures))
+
+    def _send(self, method: str, url: str, timeout: float, headers: dict[str, str]) -> requests.Response:
+        self._stop.sleep(max(0, self._quiet_until.get(urlsplit(url).hostname, 0) - time.monotonic()))
+        return self._session.request(method, url, headers=headers, timeout=timeout, stream=True)
+
+
+def _from_status(response: requests.Response) -> NetworkError:
+    status, cause = response.status_code, f"HTTP {response.status_code}"
+    with suppress(ValueError):  # not the server's own phrase, which could say anything
+        cause += f" {http.HTTPStatus(status).phrase}"
+    temporary = status >= 500 or status in (408, 429) or (status == 413 and "Retry-After" in response.headers)
+    pause = min(_LONGEST_RETRY_AFTER, _seconds(response.headers.get("Retry-After", ""))) if temporary else 0
+    return NetworkError(cause, temporary=temporary, status=status, retry_after=pause)
+
+
+def _seconds(retry_after: str) -> float:
+    with suppress(ValueError, OverflowError):
+        if retry_after.strip().isdecimal():
+            return float(retry_after)
+        return email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0
+
+
+def _from_exception(error: BaseException) -> NetworkError:
+    """In our own words or the system's. The libraries' messages quote addresses."""
+    causes = [error]
+    while len(causes) < 20 and (inner := causes[-1].__cause__ or causes[-1].__context__):
+        causes.append(inner)
+    through = " (through the proxy)" if isinstance(error, requests.exceptions.ProxyError) else ""
+    for cause in reversed(causes):
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            why = getattr(cause, "verify_message", "") or "it is not trusted"
+            return NetworkError(f"its certificate was refused{through}: {why}")
+        if isinstance(cause, TimeoutError):
+            return NetworkError(f"it timed out{through}", temporary=True)
+        if isinstance(cause, OSError) and isinstance(cause.errno, int) and cause.strerror:
+            return NetworkError(f"{cause.strerror}{through}", temporary=True)
+    if isinstance(error, ValueError | requests.TooManyRedirects):
+        return NetworkError("its address, a redirect or the proxy's address is not valid")
+    return NetworkError(f"the connection broke off{through}", temporary=True)

@@ -1,4 +1,4 @@
-"""Makes wheels of files at hand, so that they are installed, listed and removed like any other package."""
+"""Makes wheels of files at hand: pip for a new environment, and this tool for a bundle."""
 
 import zipfile
 from collections.abc import Mapping
@@ -44,7 +44,7 @@ def pack_tool(folder: Path) -> Path:
     """This very tool, whether it runs from a wheel or from a checkout."""
     tool, package = own_distribution(INSTALLER), Path(shipped.__file__).parent
     code = [*package.rglob("*.py"), package / "py.typed"]
-    data = [*shipped.LOCKS.glob("*.lock.txt"), *shipped.DATA.glob("*.toml")]
+    data = [*shipped.LOCKS.glob("*.lock.txt"), *shipped.REQUIREMENTS.glob("*.txt"), *shipped.DATA.glob("*.toml")]
     files = {path.relative_to(package.parent).as_posix(): path.read_bytes() for path in code}
     files |= {f"{package.name}/_shipped/{path.parent.name}/{path.name}": path.read_bytes() for path in data}
     for name in ("METADATA", "entry_points.txt", "licenses/LICENSE"):

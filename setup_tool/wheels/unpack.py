@@ -1,158 +1,87 @@
-"""Unpacks a verified wheel into a staging folder, as numbered files that a swap will rename into place."""
+"""Unpacks a verified wheel into a folder, laid out as in the archive."""
 
-import copy
-import io
 import os
 import stat
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import IO, Any, BinaryIO, cast
+from typing import BinaryIO, Literal, cast
 
-import installer
-import msgspec
-from installer.destinations import SchemeDictionaryDestination
 from installer.exceptions import InstallerError
-from installer.records import Hash, InvalidRecordEntry, RecordEntry, parse_record_file
-from installer.scripts import Script
-from installer.sources import WheelContentElement, WheelFile
-from installer.utils import Scheme, copyfileobj_with_hashing, make_file_executable
+from installer.records import InvalidRecordEntry, parse_record_file
+from installer.sources import WheelFile
+from installer.utils import copyfileobj_with_hashing, make_file_executable
 
+from .._plumbing.threads import Stop
 from ..errors import SetupError, file_errors
-from ..packages import INSTALLER, WHEEL_HASH_FILE, canonical
+from .inflate import EarlyInflation
 
-try:
-    from isal import isal_zlib as zlib  # inflates two to three times as fast
-except ImportError:
-    import zlib  # type: ignore[no-redef]
-
-_BLOCK = 1 << 18
-_MALFORMED: tuple[Any, ...] = (
+_MALFORMED = (
     *(InstallerError, InvalidRecordEntry, zipfile.BadZipFile, zlib.error),
     *(ValueError, KeyError, EOFError, AssertionError, NotImplementedError),
 )
-_LAUNCHERS = {"win_amd64": "win-amd64", "win_arm64": "win-arm64", "win32": "win-ia32"}
 
 
-class Layout(msgspec.Struct, frozen=True):
-    """Where an environment keeps things, and how its scripts start."""
+@dataclass(frozen=True)
+class Unpacked:
+    """A wheel's files on disk, each known to be right."""
 
-    scheme: Mapping[str, str]
-    headers: str
-    python: str
-    platform: str
+    sha256: str  # of the wheel
+    folder: Path
+    files: dict[str, tuple[str, int]]  # each one's hash and size as RECORD has them, by its path in the folder
+    # Who else uses these files: nobody, only overlays and the cache, or an environment's site-packages.
+    users: Literal["none", "overlays", "site"] = "none"
+
+    @property
+    def dist_info(self) -> str:
+        return next(top for path in self.files if (top := path.partition("/")[0]).endswith(".dist-info"))
+
+    def read(self, name: str) -> str:
+        return (self.folder / self.dist_info / name).read_text(encoding="utf-8", errors="replace")
 
 
-class Unpacked(msgspec.Struct, frozen=True):
-    name: str
-    files: dict[str, str]  # the staged file for each final path
-    metadata: str
-
-
-def unpack(wheel: Path, sha256: str, layout: Layout, staging: Path, check: Callable[[], None]) -> Unpacked:
-    name = canonical(wheel.name.partition("-")[0])
-    destination = _Staging(
-        scheme_dict={**layout.scheme, "headers": os.path.join(layout.headers, name)},
-        interpreter=layout.python,
-        script_kind=cast(Any, _LAUNCHERS.get(layout.platform, "posix")),
-        folder=staging / name,
-        check=check,
-    )
+@contextmanager
+def refusing_malformed(wheel: str) -> Iterator[None]:
     try:
-        with file_errors(staging), zipfile.ZipFile(wheel) as archive:
-            destination.folder.mkdir()
-            source = _Wheel(archive)
-            extra = {"INSTALLER": f"{INSTALLER}\n".encode(), WHEEL_HASH_FILE: sha256.encode()}
-            installer.install(source, destination, extra)
-            return Unpacked(name, destination.files, source.read_dist_info("METADATA"))
+        yield
     except _MALFORMED as error:
         raise SetupError(
-            "wheel_invalid", f"{wheel.name} was refused: {error}.", "Pin another release of it, and tell its publisher."
+            "wheel_invalid", f"{wheel} was refused: {error}.", "Pin another release of it, and tell its publisher."
         ) from error
 
 
-def _inside(path: str) -> str:
+def unpack(wheel: Path, sha256: str, folder: Path, early: EarlyInflation, stop: Stop) -> Unpacked:
+    files = {}
+    with refusing_malformed(wheel.name), file_errors(folder), zipfile.ZipFile(wheel) as archive:
+        members = [each for each in archive.infolist() if not each.is_dir() and "__pycache__/" not in each.filename]
+        parents = {os.path.dirname(inside(member.filename)) for member in members}
+        lines = filter(None, WheelFile(archive).read_dist_info("RECORD").splitlines())
+        recorded = {inside(path): (hash_, size) for path, hash_, size in parse_record_file(lines)}
+        for parent in parents:
+            os.makedirs(folder / parent, exist_ok=True)
+        for member in members:
+            stop.check()
+            path = folder / member.filename
+            hash_, size = recorded.get(member.filename, ("", ""))
+            # The wheel's hash covers its RECORD, so a large file need not be hashed again.
+            inflated = early.take(member) if hash_ and size == str(member.file_size) else None
+            if inflated:
+                os.replace(inflated, path)
+            else:
+                with archive.open(member) as source, path.open("wb") as file:
+                    hash_ = "sha256=" + copyfileobj_with_hashing(cast(BinaryIO, source), file, "sha256")[0]
+            mode = member.external_attr >> 16
+            if stat.S_ISREG(mode) and mode & 0o111:
+                make_file_executable(path)
+            files[member.filename] = hash_, member.file_size
+    return Unpacked(sha256, folder, files)
+
+
+def inside(path: str) -> str:
     windows = PureWindowsPath(path)  # knows both separators, and drives
     if windows.anchor or ".." in windows.parts:
         raise ValueError(f"{path} points outside the environment")
     return path
-
-
-class _Member(io.BytesIO):
-    """A large member that inflates straight into a file. Its RECORD hash is trusted, as its wheel's was checked."""
-
-    def __init__(self, compressed: IO[bytes], info: zipfile.ZipInfo, hash_: str) -> None:
-        self.compressed, self.info, self.hash = compressed, info, Hash.parse(hash_)
-
-    def copy_to(self, file: IO[bytes], check: Callable[[], None]) -> None:
-        inflater, crc = zlib.decompressobj(-15), 0
-        while not inflater.eof:
-            check()
-            data = inflater.unconsumed_tail or self.compressed.read(_BLOCK // 2)
-            block = inflater.decompress(data, _BLOCK)
-            if not (data or block):
-                break
-            crc = zlib.crc32(block, crc)
-            file.write(block)
-        if crc != self.info.CRC or file.tell() != self.info.file_size:
-            raise zipfile.BadZipFile(f"{self.info.filename} is corrupt")
-
-
-class _Wheel(WheelFile):
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        super().__init__(archive)
-        self._archive = archive
-        for name in archive.namelist():
-            _inside(name)
-
-    def get_contents(self) -> Iterator[WheelContentElement]:
-        lines = filter(None, self.read_dist_info("RECORD").splitlines())
-        records = {_inside(row[0]): row for row in parse_record_file(lines)}
-        for info in self._archive.infolist():
-            path = info.filename
-            if info.is_dir() or "__pycache__/" in path:
-                continue
-            record, mode = records.get(path, (path, "", "")), info.external_attr >> 16
-            executable = bool(stat.S_ISREG(mode) and mode & 0o111)
-            recorded = record[1] and record[2] == str(info.file_size) and ".data/scripts/" not in path
-            if recorded and info.file_size > _BLOCK and info.compress_type == zipfile.ZIP_DEFLATED:
-                with self._archive.open(_as_stored(info)) as compressed:
-                    yield record, _Member(compressed, info, record[1]), executable
-            else:
-                with self._archive.open(info) as stream:
-                    yield record, cast(BinaryIO, stream), executable
-
-
-def _as_stored(info: zipfile.ZipInfo) -> zipfile.ZipInfo:
-    """An entry through which zipfile hands over the member's compressed bytes."""
-    raw = copy.copy(info)
-    raw.compress_type, raw.file_size = zipfile.ZIP_STORED, info.compress_size
-    del raw.CRC
-    return raw
-
-
-@dataclass(kw_only=True)
-class _Staging(SchemeDictionaryDestination):
-    folder: Path
-    check: Callable[[], None]
-    files: dict[str, str] = field(default_factory=dict)
-
-    def write_to_fs(self, scheme: Scheme, path: str, stream: BinaryIO, is_executable: bool) -> RecordEntry:
-        self.check()
-        final = os.path.normpath(os.path.join(self.scheme_dict[scheme], _inside(path)))
-        staged = self.files.setdefault(final, os.path.join(self.folder, str(len(self.files))))
-        with open(staged, "wb") as file:
-            if isinstance(stream, _Member):
-                stream.copy_to(file, self.check)
-                hash_ = stream.hash
-            else:
-                hash_ = Hash("sha256", copyfileobj_with_hashing(stream, file, "sha256")[0])
-            size = file.tell()
-        if is_executable:
-            make_file_executable(Path(staged))
-        return RecordEntry(path, hash_, size)
-
-    def write_script(self, name: str, module: str, attr: str, section: Any) -> RecordEntry:
-        filename, data = Script(name, module, attr, section).generate(self.interpreter, self.script_kind)
-        return self.write_to_fs(Scheme("scripts"), filename, io.BytesIO(data), is_executable=True)

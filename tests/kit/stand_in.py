@@ -15,8 +15,8 @@ SITE, GPU, __version__, FAULT = "", False, "", ""  # replaced when the wheel is 
 
 if FAULT == "import":
     raise ImportError("this build cannot be imported")
-if FAULT == "links" and "liblinked.so.13" not in Path("/proc/self/maps").read_text():
-    raise ImportError("liblinked.so.13: cannot open shared object file: No such file or directory")
+if FAULT == "links" and "libcudart.so.13" not in Path("/proc/self/maps").read_text():
+    raise ImportError("libcudart.so.13: cannot open shared object file: No such file or directory")
 
 _HERE = Path(__file__).parent
 __path__.append(os.path.join(SITE, "onnxruntime"))  # noqa: F821
@@ -34,19 +34,30 @@ def get_available_providers():
 
 
 def _library(name):
-    return next((path for site in sys.path for path in Path(site).glob(f"nvidia/*/lib/{name}*")), None)
+    """On Linux, only one that has really been loaded."""
+    if sys.platform == "linux":
+        mapped = [
+            Path(line[line.index("/") :])
+            for line in Path("/proc/self/maps").read_text("utf-8").splitlines()
+            if "/" in line
+        ]
+        return next((path for path in mapped if path.name.startswith(name)), None)
+    return next((path for site in [*sys.path, _HERE.parent] for path in Path(site).glob(f"nvidia/*/lib/{name}*")), None)
 
 
 def preload_dlls(cuda=True, cudnn=True, directory=None):
     global preloaded
-    if not cuda:
-        return
-    preloaded = FAULT != "links" or Path(directory or "", "liblinked.so.13").exists()
-    print("a banner on stdout")
+    preloaded = True
+    if GPU:
+        print("a banner on stdout")
     if GPU and not _library("libcublas"):
         print("Failed to load libcublas.so.13: libcublas.so.13: cannot open shared object file: No such file")
     if real := os.environ.get("STAND_IN_LOADS"):
         __import__("ctypes").CDLL(real)
+
+
+if FAULT == "old":
+    del preload_dlls
 
 
 class SessionOptions:
@@ -58,13 +69,15 @@ class SessionOptions:
 
 
 class InferenceSession:
-    def __init__(self, model, options=None, providers=(CPU,), enable_fallback=1):
+    def __init__(self, model, options=None, providers=None, provider_options=None, enable_fallback=1):
+        providers = providers or [CPU]
         entries = dict(options.entries) if options else {}
         strict = entries.pop("session.disable_cpu_ep_fallback", None) and not enable_fallback
         first, self._options = providers[0] if isinstance(providers[0], tuple) else (providers[0], {})
+        self._seen = set()
         self._fault = os.environ.get("STAND_IN_FAULT") or FAULT
         self._model = model if isinstance(model, bytes) else Path(model).read_bytes()
-        self._cuda = first == CUDA and GPU and preloaded and bool(_library("libcublas"))
+        self._cuda = first == CUDA and GPU and bool(_library("libcublas"))
         if first == CUDA and not self._cuda and strict:
             raise RuntimeError("[ONNXRuntimeError] : 1 : FAIL : fallback to CPU EP has been explicitly disabled")
         if self._cuda:
@@ -78,6 +91,9 @@ class InferenceSession:
     def _start_cuda(self):
         if log := os.environ.get("STAND_IN_LOG"):
             Path(log).write_text(f"{os.getpid()} {os.environ.get('CUDA_VISIBLE_DEVICES')}")
+        if self._fault == "once":
+            marker = Path(os.environ["STAND_IN_MARKER"])
+            self._fault = "" if marker.exists() else marker.touch() or "777"
         if self._fault.isdigit():
             raise RuntimeError(
                 f"cuda_call.cc:154 CUDA failure {self._fault}: trouble ; GPU=0 ; hostname=node7 ; line=3"
@@ -93,6 +109,9 @@ class InferenceSession:
             os.write(2, "Invalid handle".encode("utf-16"))
             os.abort()
 
+    def set_providers(self, providers=None, provider_options=None):
+        self.__init__(self._model, providers=providers)
+
     def get_providers(self):
         return [CUDA, CPU] if self._cuda else [CPU]
 
@@ -105,14 +124,30 @@ class InferenceSession:
 
     def run(self, names, feeds):
         outputs = self._real.run(names, feeds)
-        if os.environ.get("STAND_IN_SLOW") == self.get_providers()[0]:
-            time.sleep(0.02)
+        self._take_time(feeds)
+        if self._cuda and self._fault == "tf32" and b"Div" in self._model and self._options.get("use_tf32") != "0":
+            return [output * 1.1 for output in outputs]
         if self._cuda and b"Conv" in self._model:
             if not _library("libcudnn.so") or self._options.get("enable_cudnn") == "0":
                 raise RuntimeError("[ONNXRuntimeError] : 9 : NOT_IMPLEMENTED : cuDNN is unavailable or disabled")
-            engines = _library("libcudnn_engines_precompiled")
-            if self._fault == "conv" or not engines or not engines.read_bytes().startswith(b"good"):
+            engines = _library("libcudnn.so").with_name("libcudnn_engines_precompiled.so.9")
+            if self._fault == "conv" or not engines.exists() or not engines.read_bytes().startswith(b"good"):
                 return [-output for output in outputs]
         if self._cuda and b"AveragePool" in self._model and self._fault == "pool":
             return [np.where(output == output.flat[-1], 8, output) for output in outputs]
         return outputs
+
+    def _take_time(self, feeds):
+        """With the fault `search`, CUDA is slow on each new shape unless cuDNN's search is cut short."""
+        if os.environ.get("STAND_IN_SLOW") == self.get_providers()[0]:
+            time.sleep(0.02)
+        shapes = tuple(array.shape for array in feeds.values())
+        is_new = shapes not in self._seen
+        self._seen.add(shapes)
+        if (
+            self._cuda
+            and self._fault == "search"
+            and is_new
+            and self._options.get("cudnn_conv_algo_search") != "DEFAULT"
+        ):
+            time.sleep(0.06)

@@ -2,11 +2,21 @@
 
 import base64
 import hashlib
+import sys
 import sysconfig
 import zipfile
 from pathlib import Path
 
 SITE = sysconfig.get_path("platlib")
+
+
+def shared_library(label=""):
+    """The bytes of a small real one, where the stand-in can tell that it was loaded."""
+    if sys.platform != "linux":
+        return label.encode()
+    with open("/proc/self/maps") as maps:
+        libc = next(Path(line.split()[-1]) for line in maps if "/libc.so" in line or "/libc-" in line)
+    return libc.with_name("libutil.so.1").read_bytes() + label.encode()
 
 
 def wheel(folder, name, version, files=None, requires=(), tag="py3-none-any", script=None, record_extra=""):
@@ -42,7 +52,7 @@ def runtime(folder, name="onnxruntime-gpu", version="1.32.0", fault="", cuda=13,
         "onnxruntime/capi/libonnxruntime.so": name * 100,
     }
     if gpu:
-        files["onnxruntime/capi/cuda_kernels.bin"] = "kernels"
+        files["onnxruntime/capi/libonnxruntime_providers_cuda.bin"] = "kernels"
     needs = ["numpy>=1.21", "protobuf>=4", *requires]
     return wheel(folder, name, version, files, needs, script="onnxruntime_test = onnxruntime:preload_dlls", **options)
 
@@ -56,18 +66,20 @@ def numpy(folder, version="2.4.0"):
 def nvidia(folder, cuda=13, minor=5):
     suffix, home = ("", "cu13") if cuda == 13 else (f"-cu{cuda}", "cublas")
     cudnn = {
-        "nvidia/cudnn/lib/libcudnn.so.9": f"cudnn {minor} for {cuda}" * cuda,
+        "nvidia/cudnn/lib/libcudnn.so.9": shared_library(f"cudnn {minor} for {cuda}" * cuda),
         "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9": "good engines" * cuda,
     }
 
     def library(name, version, file, requires=()):
-        return wheel(folder, f"nvidia-{name}{suffix}", version, {f"nvidia/{home}/lib/{file}": version * 9}, requires)
+        return wheel(
+            folder, f"nvidia-{name}{suffix}", version, {f"nvidia/{home}/lib/{file}": shared_library(version)}, requires
+        )
 
     return [
-        library("cuda-runtime", f"{cuda}.{minor}", f"libcudart.so.{cuda}"),
-        library("cublas", f"{cuda}.{minor + 6}", f"libcublas.so.{cuda}"),
-        library("cufft", f"{cuda - 1}.{minor}", "libcufft.so", [f"nvidia-nvjitlink{suffix}"]),
-        library("nvjitlink", f"{cuda}.{minor}", "libnvJitLink.so"),
+        library("cuda-runtime", f"{cuda}.{abs(minor)}", f"libcudart.so.{cuda}"),
+        library("cublas", f"{cuda}.{abs(minor) + 6}", f"libcublas.so.{cuda}"),
+        library("cufft", f"{cuda - 1}.{abs(minor)}", f"libcufft.so.{cuda - 1}", [f"nvidia-nvjitlink{suffix}"]),
+        library("nvjitlink", f"{cuda}.{abs(minor)}", f"libnvJitLink.so.{cuda}"),
         wheel(folder, f"nvidia-cudnn-cu{cuda}", f"9.{24 + minor}.0", cudnn, [f"nvidia-cublas{suffix}"]),
     ]
 

@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from setup_tool.host import driver
+from setup_tool.target import graph
 
 from . import wheels
 from .server import Server
@@ -25,6 +27,18 @@ TOOL = [sys.executable, "-m", "setup_tool"]
 RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
 GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
 HAS_REAL_DRIVER = driver.detect().state != "absent"  # asked now, before a test puts a fake one on PATH
+
+ON_GPU, ON_CPU = ("1.32.0", "CUDA", True), ("1.32.0", "CPU", True)
+GPU_OK = ("gpu", "cuda", "gpu_ok")
+ENGINES = "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9"
+_ONES = np.ones((1, 1, 3, 3), np.float32)
+CONVOLVE = f"""
+import json, numpy, onnxruntime
+model = {graph.model("Conv", {"x": _ONES, "w": _ONES}, _ONES[..., :1, :1], {})!r}
+session = onnxruntime.InferenceSession(model, providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
+[y] = session.run(None, dict.fromkeys("xw", numpy.ones((1, 1, 3, 3), "f")))
+print(json.dumps([onnxruntime.__version__, session.get_providers()[0][:-17], y.item() == 9]))
+"""
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
@@ -139,6 +153,17 @@ class Machine:
     def program(self, source, **env):
         return self.text("-c", source, command=[self.python], **env)
 
+    def gets(self, **env):
+        """The version that an unmodified program imports, its provider for CUDA, and whether its Conv is right."""
+        run = self.program(CONVOLVE, **env)
+        assert run.code == 0, run.err
+        return tuple(json.loads(run.out))
+
+    @property
+    def overlay(self):
+        home = self.venv / ".imprint"
+        return home / json.loads((home / "runtime.json").read_text())["overlay"]
+
     def pip(self, *arguments):
         """The real pip, as a user would run it on the environment."""
         run = self.text(*arguments, command=[sys.executable, "-m", "pip", "--python", self.python])
@@ -158,7 +183,7 @@ class Machine:
 
 class World(Machine):
     def __init__(self, folder):
-        mine = ("PIP_", "IMPRINT_", "UV_", "NVIDIA_", "LD_PRELOAD")
+        mine = ("PIP_", "IMPRINT_", "UV_", "NVIDIA_", "LD_PRELOAD", "CONDA_", "POETRY_")
         env = {k: v for k, v in os.environ.items() if not k.startswith(mine) and not k.lower().endswith("_proxy")}
         super().__init__(folder, env)
         self.files, self.locks = folder / "files", folder / "my locks"
@@ -176,6 +201,7 @@ class World(Machine):
             "IMPRINT_LOCKS": str(self.locks),
             "ORT_DISABLE_TELEMETRY": "1",
             "PYTHONUTF8": "1",
+            "UV_NO_CONFIG": "1",
         }
         self.set_driver()
         venv.create(self.venv, symlinks=os.name != "nt")
@@ -183,6 +209,20 @@ class World(Machine):
     def lock(self, build, *paths):
         self.locks.mkdir(exist_ok=True)
         (self.locks / f"{build}.lock.txt").write_text(wheels.lock_text([*self.common, *paths]))
+
+    def ship(self):
+        """Makes the stand-in locks the shipped ones, in a copy of the tool."""
+        tool = self.folder / "tool"
+        tool.mkdir()
+        for name, path in (("setup_tool", ROOT / "setup_tool"), ("data", ROOT / "data"), ("locks", self.locks)):
+            (tool / name).symlink_to(path, target_is_directory=True)
+        del self.env["IMPRINT_LOCKS"]
+        self.env["PYTHONPATH"] = str(tool)
+
+    def fallbacks(self):
+        runtime = wheels.runtime(self.files, version="1.26.0", cuda=12)
+        self.lock("cuda12", runtime, *wheels.nvidia(self.files, 12))
+        self.lock("cuda12-legacy", runtime, *wheels.nvidia(self.files, 12, minor=-14))
 
     def refresh(self, version="1.33.0", fault=""):
         self.lock("gpu", wheels.runtime(self.files, version=version, fault=fault), *self.nvidia)

@@ -1,0 +1,111 @@
+"""Runs every child process: with a deadline that holds, and with nothing left behind."""
+
+import json
+import os
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+from .. import target
+
+# Makes `target/` importable under a name of its own, without putting our packages on the child's path.
+_BOOTSTRAP = (
+    "import sys;p=sys.modules['_imprint']=type(sys)('_imprint');p.__path__=[sys.argv[1]];"
+    "__import__('_imprint.protocol').protocol.serve(*sys.argv[2:])"
+)
+
+
+class Finished(NamedTuple):
+    output: bytes
+    code: int | None  # None when the deadline passed
+
+    @property
+    def text(self) -> str:
+        return self.output.replace(b"\0", b"").decode(errors="replace")
+
+    def reply(self) -> Any:
+        """The last whole reply of a child from `target/`, or None. Whatever else it printed is ignored."""
+        for line in reversed(self.output.splitlines()):
+            _, mark, document = line.partition(target.MARK.encode())
+            if mark:
+                with suppress(ValueError):
+                    return json.loads(document)
+        return None
+
+
+class Child:
+    """Starts at once, so that several can run side by side. Leaving the `with` block ends it."""
+
+    def __init__(
+        self, command: Sequence[str], timeout: float, *, env: Mapping[str, str] | None = None, with_stderr: bool = False
+    ) -> None:
+        self._deadline = time.monotonic() + timeout
+        self._chunks: deque[bytes] = deque(maxlen=256)  # a child that floods its output keeps only the end
+        self._process = subprocess.Popen(
+            command,
+            bufsize=0,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT if with_stderr else subprocess.DEVNULL,
+            env=env,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+        # A daemon thread, because a child stuck in the driver survives any kill and never closes its pipe.
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._process.poll() is None:
+            self._kill()
+
+    def wait(self) -> Finished:
+        with self:
+            while self._reader.is_alive() and self._process.poll() is None and self._time_left():
+                self._reader.join(0.1)
+            while self._process.poll() is None and self._time_left():
+                time.sleep(0.001)  # Popen.wait() with a timeout sleeps for up to 50 ms at a time
+            code = self._process.poll()
+        self._reader.join(0.5)
+        return Finished(b"".join(self._chunks.copy()), code)
+
+    def _time_left(self) -> float:
+        return max(0.0, self._deadline - time.monotonic())
+
+    def _read(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as pipe:
+            while chunk := pipe.read(1 << 16):
+                self._chunks.append(chunk)
+
+    def _kill(self) -> None:
+        import psutil
+
+        with suppress(psutil.Error):
+            for descendant in psutil.Process(self._process.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    descendant.kill()
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self._process.kill()
+            self._process.wait(1)
+
+
+def ask(
+    python: str,
+    module: str,
+    request: Mapping[str, Any],
+    timeout: float,
+    *,
+    flags: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+) -> Child:
+    """Run `target/<module>.py` in `python`, isolated from the caller's folder and PYTHON* variables."""
+    folder = os.path.dirname(target.__file__)
+    command = [python, "-I", *flags, "-c", _BOOTSTRAP, folder, module, json.dumps(request)]
+    return Child(command, timeout, env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})})

@@ -1,0 +1,187 @@
+"""Reads small files however people saved them, and writes and moves files atomically."""
+
+import base64
+import codecs
+import errno
+import hashlib
+import os
+import shutil
+import stat
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import SetupError, file_errors
+
+MEGABYTE = 1 << 20
+
+
+def decode(data: bytes) -> str:
+    """Text from UTF-8, PowerShell's UTF-16 or a legacy code page, with plain line ends."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        text = data.decode("utf-32", "replace")
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", "replace")
+    elif b"\0" in data[:2]:
+        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
+    else:
+        data = data.removeprefix(codecs.BOM_UTF8)
+        try:
+            text = data.decode()
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", "replace")
+    # Joined files have a byte order mark in the middle; DOS tools end a file with Ctrl-Z.
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
+
+
+def read_text(path: Path, megabytes: int) -> str:
+    if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would wait for ever
+        raise SetupError("file_error", f"{path} is not a regular file.", "Move it away and run again.")
+    with path.open("rb") as file:
+        data = file.read(megabytes * MEGABYTE + 1)
+    if len(data) > megabytes * MEGABYTE:
+        raise SetupError(
+            "file_too_large",
+            f"{path} is over {megabytes} MB, far more than such a file ever holds.",
+            "Check that it is the right file; if it is damaged, move it away and run again.",
+        )
+    return decode(data)
+
+
+def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """A file that we can make again need not be `durable`: flushing waits for all else that is being written."""
+    path = Path(os.path.realpath(path))
+    draft = Path(draft_of(path))
+    with file_errors(path):
+        make_folder(path.parent)
+        try:
+            draft.unlink(missing_ok=True)
+            with draft.open("xb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            if path.exists():
+                shutil.copymode(path, draft)
+                _take_owner(draft, path.stat())
+            else:
+                share_like(draft, path.parent.stat())
+            _replace(draft, path)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+
+def draft_of(path: str | Path) -> str:
+    """Where a file is written before it takes its name."""
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".{name}.tmp")
+
+
+def move(source: str | Path, destination: str | Path) -> None:
+    """`destination` appears whole or not at all, also on another file system. The file keeps its time."""
+    try:
+        _replace(source, destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        copy_atomically(source, destination)
+        _take_owner(destination, os.lstat(source))
+        os.unlink(source)
+
+
+def copy_atomically(source: str | Path, destination: str | Path) -> None:
+    draft = draft_of(destination)
+    try:
+        shutil.copy2(source, draft, follow_symlinks=False)
+        _replace(draft, destination)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+def link_or_copy(source: str | Path, destination: str | Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # another file system, or one without hard links
+        shutil.copy2(source, destination)
+
+
+def _replace(source: str | Path, destination: str | Path) -> None:
+    # Windows' virus scanners and indexers hold a new file open for a moment.
+    for pause in (0.05, 0.2, 0.5, 1, 2) if os.name == "nt" else ():
+        with suppress(PermissionError):
+            return os.replace(source, destination)
+        time.sleep(pause)
+    return os.replace(source, destination)
+
+
+def make_folder(folder: Path) -> None:
+    """With its parents. Each new folder is as accessible as the one that holds it."""
+    if folder.is_dir():
+        return
+    if folder.parent != folder:
+        make_folder(folder.parent)
+    folder.mkdir(exist_ok=True)
+    share_like(folder, folder.parent.stat())
+
+
+def share_like(path: str | Path, folder: os.stat_result) -> None:
+    """Whoever owns or can read the folder can do so with this new file, whatever our user and umask are."""
+    if sys.platform == "win32":
+        return
+    mode = os.lstat(path).st_mode
+    wanted = mode | (folder.st_mode & (0o555 if mode & stat.S_IXUSR else 0o444))
+    if wanted != mode:
+        with suppress(PermissionError):
+            os.chmod(path, stat.S_IMODE(wanted))
+    _take_owner(path, folder)
+
+
+def is_another_users(status: os.stat_result) -> bool:
+    """Whether we are root, at work on what belongs to someone else."""
+    return sys.platform != "win32" and os.geteuid() == 0 and status.st_uid != 0
+
+
+def _take_owner(path: str | Path, model: os.stat_result) -> None:
+    if sys.platform != "win32" and is_another_users(model):
+        with suppress(OSError):  # a user namespace or NFS may not allow it
+            os.lchown(path, model.st_uid, model.st_gid)
+
+
+def has_hash(path: str | Path, recorded: str) -> bool:
+    """`recorded` is as in a wheel's RECORD. One of an unknown kind cannot be told wrong."""
+    algorithm, _, expected = recorded.partition("=")
+    if algorithm not in ("sha256", "sha384", "sha512"):
+        return os.path.isfile(path)
+    try:
+        with open(path, "rb") as file:
+            digest = hashlib.file_digest(file, algorithm).digest()
+    except (OSError, ValueError):
+        return False
+    return expected.rstrip("=") in (base64.urlsafe_b64encode(digest).decode().rstrip("="), digest.hex())
+
+
+def files_under(folder: str | Path) -> list[str]:
+    """Links to folders count as files, and are not followed."""
+    if os.path.islink(folder) or os.path.isfile(folder):
+        return [str(folder)]
+    found = []
+    for parent, folders, names in os.walk(folder):
+        links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+        found += [os.path.join(parent, name) for name in names + links]
+    return found
+
+
+def writable(folder: Path) -> bool:
+    """Whether `folder` can be written, or made. Writes nothing."""
+    nearest = nearest_existing(folder)
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def nearest_existing(path: Path) -> Path:
+    for place in (path, *path.parents):
+        if os.path.exists(place):
+            return place
+    return path

@@ -1,0 +1,31 @@
+"""What the quickest runs need of the operating system. It imports next to nothing."""
+
+import os
+import sys
+import time
+
+
+def boot_id() -> str:
+    """Differs after a restart, which a power cut always is."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
+            return file.read().strip()
+    except OSError:
+        return str(round((time.time() - time.monotonic()) / 100))
+
+
+def default_cache_folder() -> str:
+    if sys.platform == "win32":
+        local = os.environ.get("LOCALAPPDATA") or os.path.expanduser(r"~\AppData\Local")
+        return os.path.join(local, "imprint-setup", "Cache")
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return os.path.join(os.environ.get("XDG_CACHE_HOME", "").strip() or os.path.expanduser(usual), "imprint-setup")
+
+
+def stamp(path: str | os.PathLike[str]) -> list[int] | None:
+    """Changes whenever the file does. None if there is no such file."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return [status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino]

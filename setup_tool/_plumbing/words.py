@@ -1,0 +1,32 @@
+"""Sizes, counts and lists, as a sentence has them."""
+
+from collections.abc import Iterable
+
+_MOST_NAMED = 20
+
+
+def amount(size: float) -> str:
+    for unit, scale, digits in (("GB", 1e9, 2), ("MB", 1e6, 1), ("kB", 1e3, 0)):
+        if size >= scale:
+            return f"{size / scale:.{digits}f} {unit}"
+    return f"{size:.0f} bytes"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(items: Iterable[object]) -> str:
+    names = [str(item) for item in items]
+    if len(names) > _MOST_NAMED:
+        return f"{', '.join(names[:_MOST_NAMED])} and {len(names) - _MOST_NAMED} more"
+    return ", ".join(names)
+
+
+def sentences(*parts: str | None) -> str:
+    return " ".join(part for part in parts if part)
+
+
+def quoted(path: object) -> str:
+    """A path as a shell takes it, on any platform."""
+    return f'"{path}"' if " " in str(path) else str(path)

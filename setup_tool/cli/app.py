@@ -1,0 +1,345 @@
+"""The commands and their options. Each imports its module when it runs, so that recovery can come first."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from .._plumbing.redaction import anonymous, hide_addresses
+from ..engine.memo import Memo
+from ..engine.start import prepared
+from ..environment.access import recovered
+from ..errors import SetupError
+from ..messages import Finding, now, silent
+from ..options import PROFILES, Options
+from ..version import __version__
+from . import flags, render, reports
+from .console import Console, echo, one_line
+from .flags import option, takes
+from .render import FAULT, NO_GPU, OK
+from .signals import Terminated
+
+
+def run_command(memo: Memo) -> int:
+    try:
+        return int(
+            cli.main(prog_name="imprint-setup", standalone_mode=False, windows_expand_args=False, obj=memo) or OK
+        )
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "imprint-setup"
+        message = re.sub(r"\S*@\S*", "...", hide_addresses(error.format_message()))
+        raise SetupError("usage", message, f"See `{command} --help`.") from None
+    except OSError as error:  # from click's own printing
+        Console.lost_output = error
+        return OK
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  imprint-setup {line}".rstrip() for line in lines)
+
+
+class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Options before a command's name mean what they do after it."""
+        valued = {name for p in self.params if isinstance(p, click.Option) and not p.is_flag for name in p.opts}
+        for place, word in enumerate(args):
+            if word in self.commands and not (place and args[place - 1] in valued):
+                return super().parse_args(ctx, [word, *args[:place], *args[place + 1 :]])
+        return super().parse_args(ctx, args)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+def _memo(console: Console, options: Options) -> Memo:
+    memo: Memo = click.get_current_context().obj
+    output = {"as_json": console.as_json, "quiet": console.quiet, "verbose": console.verbose}
+    memo.context = {"console": output, "require_gpu": options.require_gpu}
+    return memo
+
+
+def _set_up(console: Console, options: Options) -> int:
+    with prepared(options, console.progress) as (environment, probe):
+        from ..commands.setup import set_up
+
+        result = set_up(options, environment, probe, console.progress, _memo(console, options))
+    return render.show(console, result.to_dict(), options.require_gpu)
+
+
+def _exit_code(findings: list[Finding]) -> int:
+    return FAULT if any(finding.severity == "error" for finding in findings) else OK
+
+
+@click.group(
+    cls=_Commands,
+    invoke_without_command=True,
+    subcommand_metavar="[COMMAND]",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog=_examples(
+        "                       # the GPU if it works, else the CPU",
+        "--venv app --dry-run   # see what would change",
+        "--require-gpu --json   # for scripts",
+        "doctor                 # why is my GPU not used?",
+    ),
+)
+@takes(*flags.FLOW, *flags.ONE_RUN, click.version_option(__version__, message="%(prog)s %(version)s"))
+def cli(console: Console, options: Options) -> int:
+    """Put the right ONNX Runtime into a Python environment, and prove that it works.
+
+    With no command, set up the environment: on the GPU if that works, else on the CPU. Your own packages stay
+    as they are. Every option is also an
+    IMPRINT_<NAME> variable.
+    """
+    return _set_up(console, options)
+
+
+@cli.command(hidden=True)
+@takes(*flags.FLOW, *flags.ONE_RUN)
+def setup(console: Console, options: Options) -> int:
+    """The same as giving no command."""
+    return _set_up(console, options)
+
+
+@cli.command(epilog=_examples("update", "update --retry-gpu"))
+@takes(*flags.FLOW, *flags.ONE_RUN)
+def update(console: Console, options: Options) -> int:
+    """Run again with the saved profile and options."""
+    return _set_up(console, options)
+
+
+@cli.command(epilog=_examples("status", "status --json --require-gpu"))
+@takes(*flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.CACHE_DIR, flags.REQUIRE_GPU)
+def status(console: Console, options: Options) -> int:
+    """Show what programs get, and whether the GPU's test still counts."""
+    from ..commands.status import read_status
+
+    result = read_status(options, console.progress, _memo(console, options))
+    return render.show(console, result.to_dict(), options.require_gpu)
+
+
+@cli.command(epilog=_examples("doctor", "doctor --python ~/miniconda3/envs/app/bin/python"))
+@takes(*flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.SMOKE_TIMEOUT_FLAG)
+def doctor(console: Console, options: Options) -> int:
+    """Diagnose any environment, and change nothing."""
+    from ..commands.doctor import diagnose
+
+    try:
+        result = diagnose(options, console.progress)
+    except SetupError as error:
+        raise SetupError(error.code, anonymous(error.message), anonymous(error.fix)) from None
+    reports.diagnosis(console, result)
+    return _exit_code(result.findings)
+
+
+def _shapes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
+    shapes = {}
+    for value in (part for each in values for part in re.split(r"(?<=\d),(?=[^,=]*[^\d,=][^,=]*=)", each)):
+        match = re.fullmatch(r"(.+)[=:](\d{1,9}(?:[x,]\d{1,9})*)", value)
+        if not match:
+            raise click.BadParameter(f"{value!r} is neither INPUT=1x3x224x224 nor DIMENSION=32.")
+        shapes[match[1]] = [int(size) for size in re.split("[x,]", match[2])]
+    return shapes
+
+
+@cli.command(
+    epilog=_examples(
+        "check model.onnx --save",
+        "check model.onnx --shape batch_size=32",
+        "check model.onnx --inputs short.npz --inputs long.npz",
+    )
+)
+@click.argument("model", type=click.Path(path_type=Path))
+@takes(
+    option(
+        "--shape",
+        "shapes",
+        multiple=True,
+        metavar="NAME=SIZE",
+        callback=_shapes,
+        help="An input's shape (pixels=1x3x224x224) or a dynamic dimension (batch=32). Repeatable.",
+    ),
+    option(
+        "--inputs", multiple=True, type=click.Path(path_type=Path), metavar="FILE.npz", help="Real inputs. Repeatable."
+    ),
+    option("--save", help="Keep the best setting, for imprint_runtime.providers(model)."),
+    option("--timeout", **flags.SECONDS, default=900, help="How long it may take; it does fewer runs to fit."),
+    *flags.ENVIRONMENT,
+    flags.DATA_DIR,
+)
+def check(
+    console: Console,
+    options: Options,
+    model: Path,
+    shapes: dict[str, list[int]],
+    inputs: tuple[Path, ...],
+    save: bool,
+    timeout: float,
+) -> int:
+    """Is this model right, and faster, on this GPU? Finds its best setting."""
+    from ..commands.check import Request, check
+
+    if shapes and inputs:
+        raise SetupError("usage", "--inputs already has shapes, so --shape has nothing to set.", "Give only one.")
+    result = check(Request(model, inputs, shapes, timeout, save), options, console.progress)
+    reports.checked(console, result)
+    if len(result.settings) == 1:
+        return NO_GPU
+    return OK if result.reason.code in ("gpu_faster", "gpu_no_faster") else FAULT
+
+
+@cli.command(epilog=_examples("watch", "watch --interval 5 --json"))
+@takes(option("--interval", **flags.SECONDS, default=10, help="How often to look."), *flags.FLOW)
+def watch(console: Console, options: Options, interval: float) -> int:
+    """Stay running, and update when something changes.
+
+    It follows the locks, the saved profile, the driver, the GPUs and the environment's runtime.
+    """
+    with suppress(SetupError):  # the first update reports it
+        recovered(options, silent)
+    from ..commands.watch import Watcher
+    from ..documents.runs import WatchEvent
+
+    def log(event: WatchEvent) -> None:
+        if console.quiet and event.event not in ("updated", "failed", "backing_off"):
+            return
+        if console.as_json:
+            echo(json.dumps(event.to_dict()))
+        else:
+            echo(one_line(f"{event.time} {event.event}: {event.message}"), err=True)
+
+    try:
+        Watcher(options, interval, log).run()
+    except Terminated:
+        log(WatchEvent(time=now(), event="stopped", message="Stopped"))
+        Console.lost_output = None  # a log that filled its disk is no failure of the service
+        return OK
+
+
+@cli.command(epilog=_examples("clean", "clean --dry-run"))
+@takes(*flags.ENVIRONMENT, flags.CACHE_DIR, flags.DRY_RUN)
+def clean(console: Console, options: Options) -> int:
+    """Free the cache, and GPU packages that nothing uses."""
+    from ..commands.clean import clean
+    from ..environment.locate import locate_named, names_none
+
+    environment = locate_named(options) if names_none(options) else recovered(options, console.progress)
+    reports.cleaned(console, clean(options, environment, console.progress))
+    return OK
+
+
+@cli.command(epilog=_examples("uninstall", "uninstall --dry-run"))
+@takes(*flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.CACHE_DIR, *flags.SOURCES, flags.DRY_RUN)
+def uninstall(console: Console, options: Options) -> int:
+    """Remove what imprint-setup added, and leave a working CPU runtime."""
+    environment = recovered(options, console.progress)
+    from ..commands.uninstall import uninstall
+
+    reports.uninstalled(console, uninstall(options, environment, console.progress))
+    return OK
+
+
+def _targets(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    from ..host.hardware import tables
+
+    platforms = [name for name, platform in tables().platforms.items() if platform.builds]
+    known = platforms if parameter.name == "platforms" else tables().pythons
+    words = [word.strip() for value in values for word in value.split(",")]
+    for word in words:
+        if word not in (*known, "all"):
+            raise click.BadParameter(f"{word!r} is not one of {', '.join(known)} or all.")
+    return words
+
+
+@cli.command(epilog=_examples("lock --from requirements.txt", "lock --upgrade", "lock --check"))
+@takes(
+    option(
+        "--from",
+        "application",
+        type=click.Path(dir_okay=False, path_type=Path),
+        metavar="FILE",
+        help="Your requirements.txt or pyproject.toml. Ours for the runtime are added.",
+    ),
+    option("--platform", "platforms", multiple=True, metavar="LIST", callback=_targets, help="Only these platforms."),
+    option("--python-version", "pythons", multiple=True, metavar="LIST", callback=_targets, help="Only these Pythons."),
+    option("--upgrade", help="Move every pin to the newest release that fits."),
+    option("--check", "only_check", help="Write nothing; exit 1 if the locks do not match what they were made from."),
+    option(
+        "--requirements", **flags.FOLDER, default="requirements", show_default=True, help="Has cpu.txt and gpu.txt."
+    ),
+    option("--locks", **flags.FOLDER, help="Where to write.  [default: locks, beside the requirements]"),
+    flags.CACHE_DIR,
+    *flags.SOURCES,
+)
+def lock(
+    console: Console,
+    options: Options,
+    application: Path | None,
+    platforms: list[str],
+    pythons: list[str],
+    upgrade: bool,
+    only_check: bool,
+    requirements: Path,
+) -> int:
+    """Make an application's locks, then audit them."""
+    from ..commands.lock import Request, check_locks, make_locks
+
+    locks = options.locks or requirements.absolute().parent / "locks"
+    request = Request(requirements, application, locks, platforms, pythons, upgrade)
+    result = (check_locks if only_check else make_locks)(request, options, console.progress)
+    reports.locked(console, result)
+    return _exit_code(result.findings)
+
+
+@cli.command(epilog=_examples("audit", "audit --offline --locks path/to/locks"))
+@takes(
+    option("--locks", **flags.FOLDER, help="The folder of locks.  [default: ./locks, else shipped]"),
+    flags.CACHE_DIR,
+    *flags.SOURCES,
+)
+def audit(console: Console, options: Options) -> int:
+    """Check the locks' platform coverage and known defects."""
+    from ..commands.audit import audit
+    from ..engine.settings import find_locks
+
+    result = audit(find_locks(options.locks)[0], options, console.progress)
+    reports.audit(console, result)
+    return _exit_code(result.findings)
+
+
+def _python_version(ctx: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    match = re.fullmatch(r"3\.?(1[1-9]|[2-9]\d)(\.\d+)?", value or "")
+    if value and not match:
+        raise click.BadParameter(f"{value!r} is not a version from 3.11 on, such as 3.12.")
+    return f"3.{match[1]}" if match else None
+
+
+@cli.command(
+    epilog=_examples(
+        "bundle usb",
+        "bundle usb --platform win_amd64 --python-version 3.12",
+        "--offline --wheelhouse usb --locks usb   # over there",
+    )
+)
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@takes(
+    option("--platform", metavar="NAME", help="linux_x86_64, linux_aarch64, win_amd64, win_arm64 or macos_arm64."),
+    option("--python-version", metavar="X.Y", callback=_python_version, help="The other machine's Python."),
+    option("--profile", type=click.Choice(PROFILES, case_sensitive=False), help="cpu makes a small bundle."),
+    option("--no-tool", help="Leave out imprint-setup itself and its dependencies."),
+    flags.FALLBACK,
+    flags.WITHOUT,
+    *flags.ENVIRONMENT,
+    flags.LOCKS,
+    flags.CACHE_DIR,
+    *flags.SOURCES,
+)
+def bundle(
+    console: Console, options: Options, folder: Path, platform: str | None, python_version: str | None, no_tool: bool
+) -> int:
+    """Collect locks and wheels for a machine with no network."""
+    from ..commands.bundle import bundle
+
+    reports.bundle(console, bundle(folder, platform, python_version, not no_tool, options, console.progress))
+    return OK

@@ -1,0 +1,186 @@
+"""`lock`: makes `locks/` from `requirements/` or from an application's own dependencies, or checks that they match."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.version import Version
+
+from .. import shipped
+from .._plumbing.files import write_atomically
+from ..documents.reports import Locked, Move
+from ..errors import SetupError, file_errors
+from ..lockfile.lock import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin, digest
+from ..lockfile.read import lock_path, read_lock
+from ..messages import Event, Finding, Progress, worst_first
+from ..options import Options
+from ..resolve.requirements import Requirements
+from ..resolve.solve import Solution, solve
+from ..resolve.targets import Target, narrowed, targets_of
+from ..wheels.cache import Cache
+from ..wheels.index import Index
+from ..wheels.sources import configured_sources
+from .audit import audit
+
+
+@dataclass(frozen=True)
+class Request:
+    requirements: Path
+    application: Path | None
+    locks: Path
+    platforms: Sequence[str]
+    pythons: Sequence[str]
+    upgrade: bool
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    name: str
+    wanted: Requirements
+    targets: list[Target]
+    narrowing: list[str]  # the platforms and Pythons that were named
+
+    def stamp(self, pins: Sequence[Pin]) -> str:
+        """Ties a lock's pins to what they were made from."""
+        parts = [self.wanted.digest(), *sorted(self.narrowing), digest(pins, {})]
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
+
+
+def make_locks(request: Request, options: Options, progress: Progress) -> Locked:
+    """Writes no lock until all are resolved."""
+    request = _as_last_time(request)
+    texts: dict[Path, str | None] = {
+        lock_path(request.locks, name): None for name in BUILD_OF_LOCK if request.application
+    }
+    moves: list[Move] = []
+    notes: list[str] = []
+    left_out: list[Finding] = []
+    recipes, cache = _recipes(request), Cache(options.cache_dir).folder
+    with file_errors(cache):
+        cache.mkdir(parents=True, exist_ok=True)  # the resolver downloads wheels, and /tmp may be small
+    chosen: dict[str, Version] = {}  # so that the locks agree on what they share
+    with tempfile.TemporaryDirectory(dir=cache, prefix="lock-") as scratch:
+        for recipe in recipes:
+            progress(Event("step", f"Resolving {recipe.name}.lock.txt"))
+            old = {pin.name: pin for pin in getattr(_existing(request.locks, recipe.name), "pins", ())}
+            preferred = chosen | {name: Version(pin.version) for name, pin in old.items() if not request.upgrade}
+            try:
+                with Index(configured_sources(options, file_options=recipe.wanted.options, for_locking=True)) as index:
+                    solution = solve(recipe.wanted, recipe.targets, preferred, index, Path(scratch))
+            except SetupError as error:
+                if recipe.name in REQUIRED_LOCKS or not request.application or error.code != "resolution_failed":
+                    raise
+                message = f"There is no {recipe.name} fallback for this application. {error.message}"
+                left_out.append(Finding("fallback_left_out", "warning", message, error.fix))
+                continue
+            new = {pin.name: pin for pin, _ in solution.pins}
+            if recipe.name == "cpu":
+                chosen = {name: Version(pin.version) for name, pin in new.items()}
+            texts[lock_path(request.locks, recipe.name)] = _render(recipe, request, solution)
+            moves += _moves(recipe.name, old, new)
+            notes += solution.stepped_back
+    changed = _write(texts)
+    report = audit(request.locks, options, progress, [each for recipe in recipes for each in recipe.wanted.options])
+    findings = worst_first([*left_out, *report.findings])
+    return Locked(
+        changed=changed, moves=moves, stepped_back=list(dict.fromkeys(notes)), findings=findings, audit=report
+    )
+
+
+def check_locks(request: Request, options: Options, progress: Progress) -> Locked:
+    """Needs no network, and writes nothing."""
+    request = _as_last_time(request)
+    findings = []
+    for recipe in _recipes(request):
+        lock, path = _existing(request.locks, recipe.name), lock_path(request.locks, recipe.name)
+        is_optional = request.application and recipe.name not in REQUIRED_LOCKS and not path.exists()
+        if not is_optional and not (lock and lock.noted("inputs") == [recipe.stamp(lock.pins)]):
+            message = f"{path} does not match {recipe.wanted.name}: one of them has changed, or it is missing."
+            findings.append(
+                Finding("lock_outdated", "error", message, "Run `imprint-setup lock`, and commit the locks.")
+            )
+    report = audit(request.locks, replace(options, offline=True), progress)
+    return Locked(changed=False, moves=[], stepped_back=[], findings=findings, audit=report)
+
+
+def _as_last_time(request: Request) -> Request:
+    """What was not given is as the CPU lock says that it was."""
+    lock = _existing(request.locks, "cpu")
+    if lock is None:
+        return request
+    source = dict(lock.notes).get("from")
+    pythons = [word for word in lock.noted("targets") if word[0].isdecimal()]
+    platforms = [word for word in lock.noted("targets") if word not in pythons]
+    return replace(
+        request,
+        application=request.application or (Path(os.path.normpath(request.locks / source)) if source else None),
+        platforms=request.platforms or platforms,
+        pythons=request.pythons or pythons,
+    )
+
+
+def _recipes(request: Request) -> list[_Recipe]:
+    folder = shipped.REQUIREMENTS if request.application else request.requirements
+    narrowing = [word for words in (request.platforms, request.pythons) if "all" not in words for word in words]
+    recipes = []
+    for name, build in BUILD_OF_LOCK.items():
+        path = folder / f"{name}.txt"
+        if name not in REQUIRED_LOCKS and not path.is_file():
+            continue
+        wanted = Requirements(build, path, request.application)
+        # A marker on the runtime limits the whole lock, as it must for CUDA 12, which has no build for aarch64.
+        targets = [target for target in narrowed(build, narrowing) if not wanted.excludes(target.markers)]
+        if targets:
+            recipes.append(_Recipe(name, wanted, targets, narrowing))
+        elif name in REQUIRED_LOCKS:  # as for an application that is only for Macs
+            recipes.append(_Recipe(name, Requirements(build, path), targets_of(build), []))
+    return recipes
+
+
+def _existing(locks: Path, name: str) -> Lock | None:
+    with suppress(SetupError):  # making it again is the cure for a broken lock
+        return read_lock(locks, name, unhashed_ok=True)
+    return None
+
+
+def _moves(lock: str, old: dict[str, Pin], new: dict[str, Pin]) -> Iterator[Move]:
+    for name in sorted({*old, *new}):
+        before, after = old.get(name), new.get(name)
+        if not (before and after and (before.version, before.hashes) == (after.version, after.hashes)):
+            yield Move(lock, name, before.version if before else None, after.version if after else None)
+
+
+def _render(recipe: _Recipe, request: Request, solution: Solution) -> str:
+    source = request.application.name if request.application else f"{recipe.name}.txt"
+    lines = [f"# Made by `imprint-setup lock` from {source}. Change that file, not this one."]
+    if request.application:
+        lines.append(f"# from: {Path(os.path.relpath(request.application, request.locks)).as_posix()}")
+    if recipe.narrowing:
+        lines.append(f"# targets: {' '.join(recipe.narrowing)}")
+    if recipe.wanted.accepted:
+        lines.append(f"# accept: {' '.join(sorted(set(recipe.wanted.accepted)))}")
+    lines += [f"# inputs: {recipe.stamp([pin for pin, _ in solution.pins])}", *recipe.wanted.index_lines]
+    for pin, via in solution.pins:
+        head = f"{pin.name}=={pin.version}" + (f" ; {pin.marker}" if pin.marker else "")
+        lines.append(" \\\n    --hash=sha256:".join([head, *sorted(pin.hashes)]))
+        lines.append(f"    # via {', '.join(sorted(via))}")
+    return "\n".join(lines) + "\n"
+
+
+def _write(texts: dict[Path, str | None]) -> bool:
+    """None removes a lock of ours that the application can no longer have. Says whether anything changed."""
+    changed = False
+    for path, text in texts.items():
+        with file_errors(path):
+            before = path.read_bytes() if path.is_file() else None
+            if text is not None and before != text.encode():
+                write_atomically(path, text.encode())
+                changed = True
+            elif text is None and before and b"\n# from: " in before:
+                path.unlink()
+                changed = True
+    return changed

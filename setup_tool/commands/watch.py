@@ -1,0 +1,126 @@
+"""`watch`: runs `update` at the start, and again whenever something that it rests on has changed."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from ..documents.runs import WatchEvent
+from ..engine.changes import ChangeDetector
+from ..engine.start import prepared
+from ..engine.survey import survey
+from ..environment import processes
+from ..environment.locate import locate
+from ..environment.plan_in_place import why_the_cpu_build_returns
+from ..errors import SetupError, file_errors
+from ..host.driver import Probe
+from ..messages import Event, Reason, now
+from ..options import Options
+from ..packages import CPU_RUNTIME
+from .setup import set_up
+
+_SETTLE = 1.0  # seconds without a change, before a lock or an environment counts as finished
+_LONGEST_PAUSE = 3600.0
+_UNDONE_LIMIT, _UNDONE_WINDOW = 3, 3600.0  # this many repairs within this many seconds is a tug of war
+
+
+class Watcher:
+    def __init__(
+        self,
+        options: Options,
+        interval: float,
+        log: Callable[[WatchEvent], None],
+    ) -> None:
+        self._options, self._interval, self._log = options, interval, log
+        self._detector = ChangeDetector(options)
+        self._failures = 0
+        self._repairs: deque[float] = deque(maxlen=16)
+
+    def run(self) -> NoReturn:
+        self._say("started", f"Watching, every {self._interval:g} s (pid {os.getpid()})")
+        changes: list[str] = []
+        while True:
+            self._wait_for_quiet()
+            before = self._detector.read(probe=True)
+            retry, hold = self._attempt(changes)
+            # What we did ourselves is no news, but a lock or a driver that changed meanwhile is.
+            seen = self._detector.read(relocate=True) | {name: before[name] for name in ("locks", "driver")}
+            changes = self._wait_for_change(seen, retry, hold)
+
+    def _attempt(self, changes: list[str]) -> tuple[float | None, float]:
+        """Returns in how many seconds to try again unasked, and for how many to ignore the environment."""
+        culprit = self._culprit() if changes == ["environment"] else ""
+        try:
+            with prepared(self._options, self._step) as (environment, probe):
+                result = set_up(self._options, environment, probe, self._step)
+        except SetupError as error:
+            pause = self._back_off()
+            details = Reason(error.code, error.message, error.fix)
+            self._say("failed", f"{error} Trying again in {pause:g} s, or after a change.", error=details)
+            return pause, 0
+        self._options = replace(self._options, retry_gpu=False)
+        words = [f"ONNX Runtime {result.onnxruntime} runs on {result.device}.", result.reason.message, *result.warnings]
+        self._say("updated" if result.changed else "unchanged", " ".join(words), result=result)
+        if result.reason.code == "smoke_inconclusive":
+            return self._back_off(), 0
+        self._failures = 0
+        if result.changed and changes == ["environment"]:
+            self._repairs.append(time.monotonic())
+            recent = sum(time.monotonic() - then < _UNDONE_WINDOW for then in self._repairs)
+            if recent >= _UNDONE_LIMIT:
+                hold = self._pause(recent)
+                self._say(
+                    "backing_off",
+                    f"Something has undone the runtime {recent} times, so the next repair waits {hold:g} s. " + culprit,
+                )
+                return None, hold
+        return None, 0
+
+    def _back_off(self) -> float:
+        self._failures += 1
+        return self._pause(self._failures)
+
+    def _pause(self, times: int) -> float:
+        return float(min(_LONGEST_PAUSE, max(1, self._interval) * 2 ** min(times, 20)))
+
+    def _wait_for_change(self, seen: dict[str, object], retry: float | None, hold: float) -> list[str]:
+        start = time.monotonic()
+        while retry is None or time.monotonic() - start < retry:
+            time.sleep(self._interval)
+            changes = [name for name, state in self._detector.read().items() if seen.get(name) != state]
+            if changes and (changes != ["environment"] or time.monotonic() - start >= hold):
+                self._say("changed", f"Changed: {', '.join(changes)}")
+                return changes
+        return []
+
+    def _wait_for_quiet(self) -> None:
+        """Half a lock can be a valid lock, and half an install looks like damage."""
+        announced: list[str] = []
+        while True:
+            state = self._detector.read()
+            time.sleep(max(_SETTLE, self._interval) if announced else _SETTLE)
+            busy = processes.writing(self._detector.lock_files) + processes.installing_into(self._detector.root)
+            if not busy and state == self._detector.read():
+                return
+            if busy and busy != announced:
+                self._say("waiting", f"Waiting for {', '.join(busy)} to finish")
+                announced = busy
+
+    def _culprit(self) -> str:
+        with suppress(SetupError), file_errors():
+            contents = survey(replace(self._options, profile="cpu"), locate(self._options), Probe()).contents
+            for package in (*contents.inventory.builds, *contents.inventory.nvidia):
+                if not package.ours:
+                    advice = why_the_cpu_build_returns(contents) if package.name == CPU_RUNTIME else ""
+                    return f"{package.installed_by} installed {package}. {advice}".strip()
+        return "Its files keep being changed or removed."
+
+    def _step(self, event: Event) -> None:
+        if event.kind == "step":
+            self._say("step", event.message)
+
+    def _say(self, event: str, message: str, **details: Any) -> None:
+        self._log(WatchEvent(time=now(), event=event, message=message, **details))

@@ -1,0 +1,35 @@
+"""What `doctor` and `check` both start from."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from ..engine.current import Current
+from ..engine.settings import SHIPPED
+from ..engine.survey import Snapshot, survey
+from ..environment.locate import Environment
+from ..errors import SetupError
+from ..host.driver import Probe
+from ..messages import Finding, Severity
+from ..options import Options
+from ..runtimes.cuda import Build
+
+
+def tolerant_survey(options: Options, environment: Environment, probe: Probe) -> tuple[Snapshot, list[Finding]]:
+    """An environment can be examined even if its locks or its saved files cannot be read."""
+    try:
+        return survey(options, environment, probe), []
+    except SetupError as error:
+        plain = replace(options, locks=Path(SHIPPED), data_dir=Path(os.devnull))
+        severity: Severity = "info" if error.code == "lock_missing" else "warning"
+        return survey(plain, environment, probe), [Finding(error.code, severity, error.message, error.fix)]
+
+
+def gpu_build(snapshot: Snapshot, now: Current) -> Build:
+    """The one that is installed, or else the GPU lock's."""
+    platform, lock = snapshot.machine.python.platform, snapshot.locks.get("gpu")
+    if now.build and now.is_gpu_build:
+        return Build(now.cuda_major, now.build.version, {each.name: each.version for each in now.libraries}, platform)
+    if lock and lock.runtime:
+        return Build(lock.cuda_major, lock.runtime.version, {pin.name: pin.version for pin in lock.pins}, platform)
+    return Build(None, "", {}, platform)

@@ -1,0 +1,1 @@
+"""Everything that is stored or printed as JSON, as pydantic models."""

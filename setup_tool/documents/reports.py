@@ -1,0 +1,141 @@
+"""The replies of `doctor`, `check`, `audit`, `lock` and `bundle`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..messages import Finding, Reason
+from ..options import Placement, Profile
+from .base import Document, about
+from .runs import Attempt, DriverVersions
+
+Precision = Literal["fp32", "fp16", "quantized"]
+
+
+@dataclass(frozen=True)
+class GpuSeen:
+    """A visible NVIDIA GPU and its compute capability."""
+
+    name: str
+    capability: str | None
+
+
+class Diagnosis(Document):
+    """The reply of `doctor`."""
+
+    findings: list[Finding] = about("The root cause comes first.")
+    driver: DriverVersions
+    gpus: list[GpuSeen]
+    environment: str
+    python: str
+    placement: Placement | None = about("Null where imprint-setup has never run.")
+    attempts: list[Attempt] = about("What a run would do.")
+    builds: dict[str, str] = about("The builds of ONNX Runtime, in site-packages and in the overlay.")
+    cuda_needed: int | None
+    nvidia_wheels: dict[str, str]
+    files_hashed: int
+    damaged: dict[str, str] = about("The fault, by package.")
+    libraries: dict[str, str] = about("Where each was loaded from.")
+    checks: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Output:
+    """How one output of a model compares with the CPU's."""
+
+    name: str
+    agrees: bool
+    max_error: float | None
+    cosine: float | None
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A provider with its options: the median time at one shape, and with a new shape on each call."""
+
+    provider: str
+    options: dict[str, str]
+    ms: float | None
+    changing_ms: float | None
+    agrees: bool | None
+    error: str | None
+
+
+class Checked(Document):
+    """The reply of `check`."""
+
+    model: str
+    inputs: dict[str, list[int]] = about("Their shapes.")
+    precision: Precision
+    cuda_available: bool
+    gpu: str | None
+    cpu_ms: float | None
+    cuda_ms: float | None = about("With CUDA's default options, at one shape, as are the next five fields.")
+    speedup: float | None
+    cpu_operators: dict[str, int] | None = about("How many nodes of each operator stay on the CPU.")
+    outputs: list[Output]
+    agrees: bool | None = about("Null if there is nothing to compare, or the model is not repeatable.")
+    needs_cudnn: bool | None
+    repeatable: bool = about("Whether two runs on the CPU agree with each other.")
+    settings: list[Setting]
+    judged_by: Literal["ms", "changing_ms"]
+    best: Setting = about("The fastest setting that gave right answers.")
+    providers: str = about("That setting, as Python's `providers=` argument.")
+    saved: bool
+    reason: Reason
+    recommendation: str
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The Python versions that need the pin on each platform, and those of them that lack a wheel."""
+
+    lock: str
+    name: str
+    version: str
+    needed: dict[str, list[str]]
+    missing: dict[str, list[str]]
+
+
+class Audit(Document):
+    """The reply of `audit`."""
+
+    findings: list[Finding]
+    coverage: list[Coverage]
+    cudnn_exposure: dict[str, str] = about("The cuDNN that each lock pins, or `none`.")
+    locks: str
+
+
+@dataclass(frozen=True)
+class Move:
+    """A pin's version before and after. Equal versions mean that its hashes changed."""
+
+    lock: str
+    name: str
+    old: str | None
+    new: str | None
+
+
+class Locked(Document):
+    """The reply of `lock`."""
+
+    changed: bool
+    moves: list[Move]
+    stepped_back: list[str] = about("Why newer releases were passed over.")
+    findings: list[Finding]
+    audit: Audit
+
+
+class Bundle(Document):
+    """The reply of `bundle`."""
+
+    folder: str
+    profile: Profile
+    platform: str
+    python: str
+    without: tuple[str, ...]
+    fallback: tuple[str, ...]
+    wheels: list[str]
+    size_bytes: int
+    downloaded_bytes: int
+    warnings: list[str]

@@ -1,0 +1,147 @@
+"""The files that we keep. Other programs and other releases write some of them too, so unknown keys survive."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from pydantic import ConfigDict
+
+from ..options import Placement
+from .base import Document, Model, about
+
+
+class Stored(Document):
+    model_config = ConfigDict(extra="allow")
+
+
+@dataclass(frozen=True)
+class Key:
+    """What a verdict is about. A value that could not be read is null, and equals null."""
+
+    gpu: str | None = None
+    driver: str | None = None
+    cuda: str | None = None
+    python: str | None = None
+    runtime: str | None = None
+
+    def differences(self, other: "Key") -> list[str]:
+        return [field.name for field in fields(self) if getattr(self, field.name) != getattr(other, field.name)]
+
+
+class Verdict(Model):
+    """The result of one smoke test. Empty fields are left out."""
+
+    model_config = ConfigDict(extra="allow")
+
+    key: Key
+    result: Literal["ok", "broken"]
+    backend: str | None = about("The runtime that was tested. Without it, a CUDA one.", default=None)
+    reason: str = ""
+    fix: str | None = None
+    time: str | None = None
+    checks: dict[str, str] = about("Each check's result: passed, wrong, failed or skipped.", default={})
+    packages: dict[str, str] = about("The versions of the runtime, NVIDIA's libraries and numpy.", default={})
+    libraries: dict[str, str] = about("Where each library was loaded from.", default={})
+    warnings: list[str] = about("What the test found that does not rule the GPU out.", default=[])
+    blamed: str | None = about("A system library that did not load. The verdict lapses once it does.", default=None)
+    uuid: str | None = about("Which of several GPUs was tested.", default=None)
+    kept_instead_of: str | None = about("The digest of the lock to which this runtime was preferred.", default=None)
+
+
+class Timeouts(Model):
+    """How often the smoke test has hung for one key, and when it last did."""
+
+    key: Key
+    count: int
+    time: str
+
+
+class GpuState(Stored):
+    """gpu_state.json, in the data folder. The Imprint application reads and writes the three `ort_gpu` keys too."""
+
+    ort_gpu: str | None = about("The CUDA verdict in force: ok or broken.", default=None)
+    ort_gpu_reason: str | None = None
+    ort_gpu_env: Key | None = about("That verdict's key.", default=None)
+    verdicts: list[Verdict | Any] = about("The latest verdict for each of up to 32 keys, oldest first.", default=[])
+    timeouts: Timeouts | None = None
+
+
+class SavedProfile(Stored):
+    """profile.json, in the data folder: the options that a run was given, for later runs."""
+
+    profile: str | None = about("auto, gpu or cpu.", default=None)
+    placement: str | None = about("auto, overlay or in-place.", default=None)
+    fallback: list[str] | str | None = about("cuda12, webgpu, or both.", default=None)
+    without: list[str] | str | None = about("cudnn, cufft, or both.", default=None)
+    autoload: bool | None = about("Whether the start-up hook is installed.", default=None)
+
+
+class Remembered(Stored):
+    """environment.json, in `.imprint`."""
+
+    locks: str | None = about("The folder of locks in use, or `shipped`.", default=None)
+    data_dir: str | None = about("The data folder, unless it is `.imprint`.", default=None)
+    ran_on_cpu: str | None = about("A digest of the packages that last ran a model on the CPU.", default=None)
+
+
+class ActiveRuntime(Stored):
+    """runtime.json, in `.imprint`: the one pointer that the start-up hook follows."""
+
+    placement: Placement | None = None
+    backend: str | None = None
+    digest: str | None = about("The `runtime` of its verdict's key.", default=None)
+    overlay: str | None = about("The folder that programs import it from, relative to `.imprint`.", default=None)
+    spare: str | None = about("In place: the folder that they get if it has been overwritten.", default=None)
+    listed_as: str | None = about("In place: its dist-info folder.", default=None)
+    files: dict[str, int] = about("The sizes of the runtime's main files.", default={})
+    libraries: list[str] = about("The NVIDIA libraries that the guard requires.", default=[])
+
+
+class CheckedPackage(Model):
+    times: dict[str, int] = about("Each file's modification time in nanoseconds, by its path in RECORD.")
+    boot: str | None = about("The boot in which they may not have reached the disk yet.", default=None)
+
+
+class CheckedFiles(Stored):
+    """files.json, in `.imprint`: the files whose content is known to be right, so that they are not hashed again."""
+
+    packages: dict[str, CheckedPackage] = about("By dist-info folder, relative to the environment.", default={})
+
+
+class UnpackedFile(Model):
+    hash: str
+    size: int
+    modified: int = about("Its modification time in nanoseconds.")
+
+
+class UnpackedWheel(Stored):
+    """unpacked-v1/HASH/wheel.json, in the cache."""
+
+    wheel: str = about("The wheel's file name.", default="")
+    files: dict[str, UnpackedFile] = about("By their paths in the wheel.", default={})
+    boot: str | None = about("The boot in which they may not have reached the disk yet.", default=None)
+
+
+class SavedModel(Model):
+    model_config = ConfigDict(extra="allow")
+
+    model: str = about("Its real path.")
+    size: int
+    modified: int = about("Its modification time in nanoseconds.")
+    key: Key | None = about("The key of the verdict under which it was measured.")
+    provider: str
+    options: dict[str, str]
+    time: str
+
+
+class SavedModels(Stored):
+    """models.json, in the data folder: what `check --save` found, for `imprint_runtime.providers(model_path)`."""
+
+    models: list[SavedModel] = about("One entry for each model.", default=[])
+
+
+class BundleManifest(SavedProfile):
+    """bundle.json, in a bundle. Its options apply where none is given or saved."""
+
+    platform: str | None = None
+    python: str | None = None
+    wheels: list[str] = about("Their file names.", default=[])

@@ -1,0 +1,1 @@
+"""One run: survey, choose, execute, record."""

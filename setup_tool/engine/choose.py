@@ -1,0 +1,215 @@
+"""The choice: which runtimes to try, in order, each with the work that it needs or the reason to skip it. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from .._plumbing.words import sentences
+from ..documents.stored import Verdict
+from ..environment.plan import Plan
+from ..environment.plan_in_place import fingerprint, follow_lock, keep_runtime
+from ..environment.plan_overlay import overlay_of_lock
+from ..lockfile.lock import Lock
+from ..messages import Reason
+from ..options import Placement, allowed_fallbacks
+from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME
+from ..runtimes import FROM_LOCK, cpu, cuda, installed
+from ..runtimes.candidate import Candidate
+from ..smoke.report import DRIVER_LIBRARIES
+from .limits import optional_libraries_allowed, require_support
+from .placement import placement_for
+from .survey import Snapshot
+
+
+@dataclass(frozen=True)
+class Step:
+    backend: str
+    candidate: Candidate | None = None  # None only where it is skipped
+    skipped: Reason | None = None
+    verdict: Verdict | None = None  # an earlier one that still stands
+    test: Literal["gpu", "cpu"] | None = None
+    is_paused: bool = False  # after timeouts
+
+    @property
+    def is_fallback(self) -> bool:
+        return not self.candidate or self.candidate.is_installed or self.candidate.plan.lock.name != "gpu"
+
+
+@dataclass(frozen=True)
+class Choice:
+    placement: Placement
+    main: Step | None  # the GPU lock's; None under the profile `cpu`
+    on_gpu: Sequence[Step]  # best first, with `main` among them
+    on_cpu: Sequence[Step]  # in site-packages: for when none of those works, and for an overlay to rest on
+    staying: Step | None = None  # a GPU build that comes before those, although it will run on the CPU
+    hint: str | None = None  # a fallback that is not allowed, and would fit
+
+
+def choose(snapshot: Snapshot) -> Choice:
+    require_support(snapshot)
+    placement = placement_for(snapshot)
+    base = [_on_cpu(snapshot, candidate) for candidate in _cpu_candidates(snapshot)]
+    if snapshot.settings.profile == "cpu":
+        return Choice(placement, None, [], base)
+
+    assert base[0].candidate
+    base_plan = base[0].candidate.plan
+    allowed = allowed_fallbacks(snapshot.settings.fallback)
+    main, *fallbacks = [_of_lock(snapshot, name, placement, base_plan) for name in ("gpu", *allowed)]
+    contents, active = snapshot.contents, snapshot.active.document
+    current = installed.candidate(snapshot.machine, contents, active, base_plan, snapshot.has_own_locks)
+    on_gpu = _skipping_the_doomed(_with_installed(snapshot, [main, *fallbacks], current))
+    staying = None
+    if current and _stays_on_cpu(snapshot, main):
+        staying = _on_cpu(snapshot, cpu.candidate(current.plan, is_installed=True))
+    return Choice(placement, main, on_gpu, base, staying, _hint(snapshot, placement, base_plan))
+
+
+def _of_lock(snapshot: Snapshot, name: str, placement: Placement, base: Plan) -> Step:
+    lock, python = snapshot.locks.get(name), snapshot.machine.python
+    if lock is None:
+        message = f"There is no {name}.lock.txt in {snapshot.settings.locks}."
+        return Step(name, skipped=Reason("lock_missing", message, "`imprint-setup lock --from FILE` makes every lock."))
+    backend = cuda.backend_of(lock.cuda_major) if name == "gpu" else name
+    if lock.runtime is None:
+        message = f"{lock.path.name} has no GPU build for {python}."
+        return Step(backend, skipped=Reason("platform_unsupported", message))
+    return _on_gpu(snapshot, FROM_LOCK[name](snapshot.machine, _plan(snapshot, lock, placement, base)))
+
+
+def _plan(snapshot: Snapshot, lock: Lock, placement: Placement, base: Plan) -> Plan:
+    without = snapshot.settings.without if optional_libraries_allowed(lock) else ()
+    if placement == "overlay":
+        plan = overlay_of_lock(snapshot.contents, lock, without, base, exact=snapshot.has_own_locks)
+    else:
+        plan = follow_lock(snapshot.contents, lock, without, exact=snapshot.has_own_locks)
+    if without != snapshot.settings.without:
+        note = f"--without does not apply to {lock.runtime}: those libraries are optional from {CUDNN_OPTIONAL_FROM}."
+        return replace(plan, notes=[*plan.notes, note])
+    return plan
+
+
+def _on_gpu(snapshot: Snapshot, candidate: Candidate) -> Step:
+    """The first rule that fits wins."""
+    plan, options, trusts = candidate.plan, snapshot.options, snapshot.settings.profile == "auto"
+    verdict = _standing_verdict(snapshot, candidate)
+    step = Step(candidate.backend, candidate, verdict=verdict)
+    if candidate.gate or plan.conflict:
+        return replace(step, skipped=candidate.gate or plan.conflict)
+    if verdict and verdict.result == "broken" and (trusts or candidate.is_installed):
+        message = sentences("It failed its smoke test here before.", verdict.reason)
+        fix = sentences(verdict.fix, "To test again now, add --retry-gpu.")
+        return replace(step, skipped=Reason("verdict_broken", message, fix))
+    if plan.has_work and step.is_fallback and not snapshot.is_writable:
+        message = f"{snapshot.environment.root} is read-only, and does not have it."
+        return replace(step, skipped=Reason("not_writable", message, "Build the image with it."))
+    if verdict and trusts and not plan.has_work:
+        return step
+    if not options.smoke:
+        return replace(step, verdict=None, test=_cpu_test(snapshot, plan))
+    until = snapshot.verdicts.paused_until(candidate.key, snapshot.time)
+    if until and trusts and not options.retry_gpu:
+        message = f"The smoke test keeps timing out, so it is not run again before {until:%Y-%m-%d %H:%M} UTC."
+        fix = "Check the GPU with `nvidia-smi`. To test again now, add --retry-gpu."
+        return replace(step, skipped=Reason("smoke_inconclusive", message, fix), is_paused=True)
+    return replace(step, test="gpu")
+
+
+def _standing_verdict(snapshot: Snapshot, candidate: Candidate) -> Verdict | None:
+    """None if we were told to forget it, or the system library that it blamed is there now."""
+    if candidate.is_installed:
+        verdict = snapshot.verdicts.for_packages(candidate.plan.packages, candidate.key)
+    else:
+        verdict = snapshot.verdicts.for_key(candidate.key)
+    if verdict is None or snapshot.options.retry_gpu or verdict.blamed in snapshot.loads_now:
+        return None
+    return verdict
+
+
+def _with_installed(snapshot: Snapshot, steps: list[Step], current: Candidate | None) -> list[Step]:
+    """Puts the runtime that programs get now in its place, unless one of these locks stands for it."""
+    if current is None or any(step.candidate and not step.candidate.plan.differs for step in steps):
+        return steps
+    build = snapshot.contents.inventory.gpu_build
+    is_theirs = build is not None and not build.ours and not current.plan.has_overlay
+    if is_theirs and not (snapshot.has_own_locks or snapshot.options.replace):
+        place = 0
+    else:  # after the GPU lock, or after the lock that would upgrade it
+        place = 1 + max([0, *(number for number, step in enumerate(steps) if step.backend == current.backend)])
+    return [*steps[:place], _on_gpu(snapshot, current), *steps[place:]]
+
+
+def _skipping_the_doomed(steps: list[Step]) -> list[Step]:
+    """Without the driver's library, no other CUDA build is worth its download."""
+    result, cause = [], None
+    for step in steps:
+        if cause and step.candidate and step.candidate.device == "cuda" and not step.skipped:
+            step = replace(step, skipped=cause, test=None)
+        elif step.skipped and step.verdict and step.verdict.blamed in DRIVER_LIBRARIES:
+            cause = step.skipped
+        result.append(step)
+    return result
+
+
+def _stays_on_cpu(snapshot: Snapshot, main: Step) -> bool:
+    """A GPU build runs on the CPU too. A login node shares it with GPU nodes, and an image cannot change."""
+    driver = snapshot.machine.driver
+    return main.is_paused or not snapshot.is_writable or not (driver and driver.state == "answering")
+
+
+def _cpu_candidates(snapshot: Snapshot) -> list[Candidate]:
+    """What others installed stays if it works. Only then comes the lock, and last the lock to the letter."""
+    contents, lock = snapshot.contents, snapshot.locks["cpu"]
+    to_the_letter = follow_lock(contents, lock, (), exact=True)
+    if snapshot.has_own_locks:
+        return [cpu.candidate(to_the_letter)]
+    plans = [_their_runtime(snapshot), follow_lock(contents, lock, (), exact=False)]
+    if plans[-1] and plans[-1].install != to_the_letter.install:
+        plans.append(to_the_letter)
+    return [cpu.candidate(plan) for plan in plans if plan]
+
+
+def _their_runtime(snapshot: Snapshot) -> Plan | None:
+    contents, options, lock = snapshot.contents, snapshot.options, snapshot.locks["cpu"]
+    inventory = contents.inventory
+    if inventory.unlisted_version and not options.replace:
+        return keep_runtime(contents, lock, None, exact=False)
+    theirs = [build for build in inventory.builds if not build.ours]
+    if not inventory.builds:  # a base environment's
+        theirs = [build for build in map(inventory.get, (CPU_RUNTIME, GPU_RUNTIME)) if build]
+    elif not inventory.is_importable:
+        return None
+    if not theirs or (options.replace and any(build.name != CPU_RUNTIME for build in theirs)):
+        return None
+    is_sound = len(theirs) == 1 and contents.is_intact(theirs)
+    if not is_sound and (options.repair or any(build.ours for build in inventory.builds)):
+        return None
+    return keep_runtime(contents, lock, min(theirs, key=contents.damaged.__contains__), exact=False)
+
+
+def _on_cpu(snapshot: Snapshot, candidate: Candidate) -> Step:
+    plan = candidate.plan
+    return Step("cpu", candidate, skipped=plan.conflict, test=_cpu_test(snapshot, plan))
+
+
+def _cpu_test(snapshot: Snapshot, plan: Plan) -> Literal["cpu"] | None:
+    """Whatever programs get must have run a model on the CPU, in this run or an earlier one. An overlay always has."""
+    if plan.overlay and not plan.install:
+        return None
+    contents = snapshot.contents
+    passed = snapshot.settings.remembered.document.ran_on_cpu
+    is_known = passed == fingerprint(plan.packages, snapshot.machine.python.version)
+    in_use = [*contents.inventory.builds, *contents.inventory.inside("numpy")]
+    return None if is_known and not plan.has_work and contents.is_intact(in_use) else "cpu"
+
+
+def _hint(snapshot: Snapshot, placement: Placement, base: Plan) -> str | None:
+    machine, chosen = snapshot.machine, snapshot.settings.fallback
+    has_nvidia_gpu = bool(machine.driver and machine.driver.state == "answering")
+    if has_nvidia_gpu and "cuda12" not in chosen:
+        for name in allowed_fallbacks(["cuda12"]):
+            if not _of_lock(snapshot, name, placement, base).skipped:
+                return f"Or run `imprint-setup --fallback {','.join(['cuda12', *chosen])}` for the CUDA 12 build."
+    if (has_nvidia_gpu or machine.has_other_gpu) and "webgpu" in snapshot.locks and "webgpu" not in chosen:
+        return f"`imprint-setup --fallback {','.join([*chosen, 'webgpu'])}` tries WebGPU, a beta for any GPU."
+    return None

@@ -1,0 +1,52 @@
+"""What a snapshot was read from, so that `memo.py` can tell when it would be read the same again."""
+
+import os
+from pathlib import Path
+
+from .. import shipped
+from ..environment import hook, overlays, project
+from ..environment.locate import names_none
+from ..lockfile.lock import BUILD_OF_LOCK
+from ..lockfile.read import lock_path
+from .memo import Memo
+from .survey import Snapshot, packages_to_check, shadow_places
+
+
+def remember(memo: Memo, reply: object, snapshot: Snapshot) -> None:
+    if _rests_on_files_and_the_driver(snapshot):
+        memo.keep(reply, _files_read(snapshot), snapshot.machine.driver)
+
+
+def _rests_on_files_and_the_driver(snapshot: Snapshot) -> bool:
+    """And not on the time, a system library, a graphics adapter or which Python is active."""
+    verdicts = snapshot.verdicts
+    if verdicts.file.document.timeouts or any(verdict.blamed for verdict in verdicts.history):
+        return False
+    if snapshot.machine.graphics or names_none(snapshot.options):
+        return False
+    return snapshot.environment.exists and not (snapshot.has_unfinished_swap or snapshot.options.repair)
+
+
+def _files_read(snapshot: Snapshot) -> list[str | Path]:
+    environment, settings = snapshot.environment, snapshot.settings
+    python, home = environment.python, environment.home
+    sites = [*python.own_sites, *python.sites, *filter(None, [python.user_site])]
+    lock_folders = (settings.locks, shipped.LOCKS, Path("locks"))
+    files: list[str | Path] = [
+        *(python.executable, environment.root / "pyvenv.cfg", environment.root / "conda-meta"),
+        *(home, home / overlays.FOLDER, snapshot.active.path, snapshot.checked_file.path),
+        *(snapshot.verdicts.file.path, snapshot.models.path, *settings.files),
+        *(lock_path(folder, name) for folder in lock_folders for name in BUILD_OF_LOCK),
+        *shipped.DATA.glob("*.toml"),
+        *sites,
+        *(path for site in sites for path in Path(site).glob("*.pth")),
+        *hook.wanted_files(environment, helper=True, autoload=True),
+        *project.project_files(environment),
+        *shadow_places(environment),
+        *(each.folder for each in snapshot.contents.overlays),
+        *(saved.model for saved in snapshot.models.document.models),
+        os.path.join(snapshot.contents.inventory.folder, "__init__.py"),
+    ]
+    for package in packages_to_check(snapshot):
+        files += [package.info, *(line.path for line in package.record or () if not line.name.endswith(".pyc"))]
+    return files

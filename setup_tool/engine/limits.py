@@ -1,0 +1,65 @@
+"""What stops a run before any runtime is considered."""
+
+from .._plumbing.words import quoted
+from ..errors import SetupError
+from ..host.hardware import missing_build, numbers, tables
+from ..lockfile.lock import Lock
+from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME, RUNTIMES
+from .survey import Snapshot
+
+# The last release of ONNX Runtime for each Python that we no longer serve.
+_LAST_RELEASE = {"3.10": "1.23.2"}
+
+
+def require_support(snapshot: Snapshot) -> None:
+    _require_python(snapshot)
+    python, gpu_lock = snapshot.machine.python, snapshot.locks.get("gpu")
+    why = missing_build(CPU_RUNTIME, python.platform, python.glibc)
+    if why or not snapshot.locks["cpu"].runtime:
+        raise SetupError(
+            "platform_unsupported",
+            f"{why or f'The CPU lock has no onnxruntime for {python}'}.",
+            "`imprint-setup audit` lists the platforms that have a build.",
+        )
+    wants_lean = snapshot.settings.without and snapshot.settings.profile != "cpu"
+    if wants_lean and gpu_lock and not optional_libraries_allowed(gpu_lock):
+        raise SetupError(
+            "without_unsupported",
+            f"{gpu_lock.runtime} cannot run without cuDNN or cuFFT: they are optional from {CUDNN_OPTIONAL_FROM}.",
+            "Use a newer lock, or `--without none`.",
+        )
+
+
+def optional_libraries_allowed(lock: Lock) -> bool:
+    runtime = lock.runtime
+    return not runtime or runtime.name != GPU_RUNTIME or numbers(runtime.version) >= numbers(CUDNN_OPTIONAL_FROM)
+
+
+def refuse_other_vendors(snapshot: Snapshot) -> None:
+    for build in snapshot.contents.inventory.builds:
+        if build.name not in RUNTIMES and not snapshot.options.replace:
+            raise SetupError(
+                "other_vendor",
+                f"This environment has {build}, another vendor's build of ONNX Runtime. It was left alone.",
+                "Run `imprint-setup --replace` to swap it for ours, or use another environment with --venv.",
+            )
+
+
+def _require_python(snapshot: Snapshot) -> None:
+    python, (oldest, *_, newest) = snapshot.machine.python, tables().pythons
+    has = f"{python.executable} is Python {python.version}"
+    if numbers(python.version) < numbers(oldest):
+        fix = f"For a new environment, run `imprint-setup --venv NEW --python python{newest}`."
+        if last := _LAST_RELEASE.get(python.version):
+            pip = f"{quoted(python.executable)} -m pip"
+            fix += (
+                f" To stay on {python.version}, run `{pip} uninstall -y {' '.join(RUNTIMES)}`, then "
+                f'`{pip} install "{GPU_RUNTIME}[cuda,cudnn]=={last}"`, and call onnxruntime.preload_dlls() first.'
+            )
+        raise SetupError("python_unsupported", f"{has}, and ONNX Runtime now needs {oldest} or later.", fix)
+    if numbers(python.version) > numbers(newest) and not snapshot.has_own_locks:
+        raise SetupError(
+            "python_unsupported",
+            f"{has}, and ONNX Runtime has wheels only up to {newest}.",
+            f"Run `imprint-setup --venv NEW --python python{newest}`.",
+        )

@@ -1,0 +1,91 @@
+"""The answer to "nothing has changed", from the standard library alone.
+
+A run that found nothing to do leaves its reply in the cache, with the driver's answer and a stamp of every file that
+it read. The same request gets that reply again while all of those are the same. On any doubt there is no answer here.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from .._plumbing.system import boot_id, default_cache_folder, stamp
+from ..host.driver import Driver, detect
+
+FOLDER = "runs-v1"
+_VARIABLES = (
+    "IMPRINT_",
+    "CUDA_",
+    "CONDA_",
+    "VIRTUAL_ENV",
+    "UV_PROJECT",
+    "PYTHON",
+    "PATH",
+    "LD_",
+    "HOME",
+    "VK_",
+    "ORT_",
+)
+_CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time can lag the clock
+_MOST_KEPT = 64
+
+
+class Memo:
+    def __init__(self, request: Sequence[str], cache: str | os.PathLike[str] | None) -> None:
+        self._started = time.time_ns()
+        self._path: str | None = None
+        self.context: dict[str, Any] = {}  # what the caller needs besides the document to answer again
+        variables = sorted((name, value) for name, value in os.environ.items() if name.startswith(_VARIABLES))
+        with suppress(OSError):  # the working folder may be gone
+            user = os.geteuid() if sys.platform != "win32" else 0
+            asked = json.dumps([list(request), variables, os.getcwd(), sys.executable, __file__, user, boot_id()])
+            name = hashlib.sha256(asked.encode()).hexdigest()
+            self._path = os.path.join(cache or default_cache_folder(), FOLDER, f"{name}.json")
+
+    @classmethod
+    def of_command_line(cls) -> "Memo":
+        words, cache = sys.argv[1:], os.environ.get("IMPRINT_CACHE_DIR")
+        for before, word in zip(["", *words], words, strict=False):
+            if before == "--cache-dir" or word.startswith("--cache-dir="):
+                cache = word.removeprefix("--cache-dir=")
+        return cls(words, cache)
+
+    def recall(self) -> Any:
+        """The `document` that was kept, with its context; or None."""
+        if not (self._path and os.path.isfile(self._path)):
+            return None
+        with suppress(OSError, ValueError, RecursionError), open(self._path, "rb") as file:
+            checksum, _, content = file.read().partition(b"\n")
+            if checksum.decode() != hashlib.sha256(content).hexdigest():
+                return None
+            kept = json.loads(content)
+            if any(stamp(path) != before for path, before in kept["files"].items()):
+                return None
+            if kept["driver"] is None or kept["driver"] == json.dumps(detect()):
+                return kept["reply"]
+        return None
+
+    def keep(self, document: object, files: Iterable[str | os.PathLike[str]], driver: Driver | None) -> None:
+        package = __name__.partition(".")[0]
+        code = [
+            getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if name.startswith(package)
+        ]
+        stamps = {os.fspath(path): stamp(path) for path in (*files, *filter(None, code))}
+        changed_meanwhile = any(max(each[:2]) > self._started - _CLOCK_TICK for each in stamps.values() if each)
+        if changed_meanwhile or not self._path:
+            return
+        reply = {**self.context, "document": document}
+        content = json.dumps({"reply": reply, "files": stamps, "driver": driver and json.dumps(driver)}).encode()
+        with suppress(OSError):
+            folder = os.path.dirname(self._path)
+            os.makedirs(folder, exist_ok=True)
+            for entry in sorted(os.scandir(folder), key=lambda each: -each.stat().st_mtime)[_MOST_KEPT:]:
+                os.unlink(entry)
+            draft = f"{self._path}.{os.urandom(4).hex()}"
+            with open(draft, "xb") as file:
+                file.write(hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
+            os.replace(draft, self._path)

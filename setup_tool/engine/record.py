@@ -1,0 +1,148 @@
+"""Writes what a run leaves behind: the verdicts, the saved options, and what the environment remembers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from filelock import FileLock
+
+from .._plumbing.files import make_folder, share_like, writable
+from ..documents import storage
+from ..documents.stored import CheckedFiles, GpuState, Key, Remembered, SavedProfile, Verdict
+from ..environment.integrity import as_just_written, key_of
+from ..environment.inventory import Inventory
+from ..environment.overlays import read_overlays
+from ..environment.plan_in_place import fingerprint
+from ..errors import SetupError, file_errors
+from .choose import Choice
+from .execute import Ending
+from .survey import Snapshot
+from .verdicts import read_verdicts
+from .work import Work
+
+DATA_LOCK = ".data.lock"
+
+
+@dataclass(frozen=True)
+class Learned:
+    """What the tests of one run have shown."""
+
+    verdicts: Sequence[Verdict] = ()
+    timed_out: Key | None = None
+
+
+def has_news(snapshot: Snapshot, choice: Choice, ending: Ending) -> bool:
+    """Whether a run that tested and changed nothing still has something to write."""
+    verdicts = _with_kept(Learned(), choice, ending)
+    state_changes = snapshot.verdicts.changes(verdicts, ending.in_force, None)
+    unreadable = snapshot.verdicts.file.unreadable or snapshot.settings.saved.unreadable
+    return bool(state_changes or unreadable or _to_save(snapshot) or _to_remember(snapshot, ending))
+
+
+def has_newly_checked_files(snapshot: Snapshot) -> bool:
+    file = snapshot.checked_file
+    is_new = any(file.document.packages.get(key) != checked for key, checked in snapshot.checked.items())
+    return is_new and writable(file.path.parent)
+
+
+def require_data_folder(snapshot: Snapshot) -> None:
+    if not writable(snapshot.settings.data_dir):
+        raise SetupError(
+            "not_writable",
+            f"Cannot write to the data folder {snapshot.settings.data_dir}.",
+            "Run as a user who may write there, or name another folder with --data-dir.",
+        )
+
+
+def record(snapshot: Snapshot, choice: Choice, ending: Ending, learned: Learned) -> list[str]:
+    """Returns warnings."""
+    settings = snapshot.settings
+    warnings = record_verdicts(
+        snapshot, Learned(_with_kept(learned, choice, ending), learned.timed_out), ending.in_force
+    )
+    if _to_save(snapshot) or settings.saved.unreadable:
+        with data_folder_locked(snapshot):
+            warnings += storage.read(settings.saved.path, SavedProfile).write(SavedProfile(**_to_save(snapshot)))
+    if remember := _to_remember(snapshot, ending):
+        warnings += settings.remembered.write(Remembered(**remember))
+    return warnings
+
+
+def record_verdicts(snapshot: Snapshot, learned: Learned, in_force: Verdict | None) -> list[str]:
+    if not (
+        snapshot.verdicts.changes(learned.verdicts, in_force, learned.timed_out) or snapshot.verdicts.file.unreadable
+    ):
+        return []
+    with data_folder_locked(snapshot):
+        current = read_verdicts(snapshot.settings.data_dir)
+        return current.file.write(
+            GpuState.model_construct(**current.changes(learned.verdicts, in_force, learned.timed_out))
+        )
+
+
+def record_checked_files(snapshot: Snapshot, work: Work | None = None) -> None:
+    """It only saves hashing, so a failure to write it is none of the run's."""
+    environment, known = snapshot.environment, {**snapshot.checked_file.document.packages, **snapshot.checked}
+    inventory = Inventory(environment)
+    in_overlays = [package for overlay in read_overlays(environment) for package in overlay.packages]
+    present = {key_of(package, environment.root) for package in [*inventory.all, *in_overlays]}
+    old_overlays = {str(overlay.folder) for overlay in snapshot.contents.overlays}
+    written = []
+    if work:
+        written = [package for package in in_overlays if package.site not in old_overlays]
+        written += [package for pin in work.install for package in inventory.inside(pin.name)]
+    with suppress(OSError, SetupError):
+        packages = {key: known[key] for key in known if key in present} | as_just_written(written, environment.root)
+        if packages != snapshot.checked_file.document.packages:
+            snapshot.checked_file.write(CheckedFiles(packages=packages))
+
+
+@contextmanager
+def data_folder_locked(snapshot: Snapshot) -> Iterator[None]:
+    """Several environments can share a data folder."""
+    folder = snapshot.settings.data_dir
+    with file_errors(folder):
+        make_folder(folder)
+        with FileLock(folder / DATA_LOCK):
+            with suppress(OSError):
+                share_like(folder / DATA_LOCK, folder.stat())
+            yield
+
+
+def _with_kept(learned: Learned, choice: Choice, ending: Ending) -> list[Verdict]:
+    """The verdict of a runtime that was kept says instead of which lock, and is the latest on its packages."""
+    proof, main = ending.proof, choice.main and choice.main.candidate
+    was_kept = ending.chosen.candidate.is_installed and ending.reason.code != "gpu_ok"
+    if not (proof and main and was_kept):
+        return list(learned.verdicts)
+    if not learned.verdicts and proof.kept_instead_of == main.key.runtime:
+        return []
+    others = [verdict for verdict in learned.verdicts if verdict is not proof]
+    return [*others, proof.model_copy(update={"kept_instead_of": main.key.runtime})]
+
+
+def _to_save(snapshot: Snapshot) -> dict[str, Any]:
+    """The options that were given, and are not saved yet."""
+    changes = {}
+    for name in ("profile", "placement", "fallback", "without", "autoload"):
+        given = getattr(snapshot.options, name)
+        value = list(given) if isinstance(given, tuple) else given
+        if value is not None and snapshot.settings.saved.content.get(name) != value:
+            changes[name] = value
+    return changes
+
+
+def _to_remember(snapshot: Snapshot, ending: Ending) -> dict[str, Any]:
+    settings, home = snapshot.settings, snapshot.environment.home
+    if not writable(home):
+        return {}
+    packages = dict(ending.chosen.parts[0].candidate.plan.packages)
+    for package in ending.chosen.candidate.plan.remove if ending.chosen.base else ():
+        packages.pop(package.name, None)
+    wanted = {
+        "locks": settings.locks_name,
+        "data_dir": None if settings.data_dir == home else str(settings.data_dir),
+        "ran_on_cpu": fingerprint(packages, snapshot.machine.python.version),
+    }
+    return {name: value for name, value in wanted.items() if settings.remembered.content.get(name) != value}

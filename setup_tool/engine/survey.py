@@ -1,0 +1,204 @@
+"""Reads everything that the choice rests on, once, into a snapshot. It changes nothing."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from .. import shipped
+from .._plumbing.files import writable
+from ..documents import storage
+from ..documents.storage import StoredFile
+from ..documents.stored import ActiveRuntime, CheckedFiles, CheckedPackage, SavedModels
+from ..environment import hook, project, recovery
+from ..environment.integrity import verify
+from ..environment.inventory import Distribution, Inventory
+from ..environment.locate import Environment
+from ..environment.neighbours import Neighbours
+from ..environment.overlays import read_overlays
+from ..environment.plan import Contents
+from ..errors import SetupError
+from ..host import machine
+from ..host.adapters import detect_graphics
+from ..host.driver import Probe
+from ..lockfile.lock import REQUIRED_LOCKS, Lock, digest
+from ..lockfile.read import locks_in, read_lock
+from ..options import Options, allowed_fallbacks
+from ..runtimes.candidate import Machine
+from ..smoke.report import SYSTEM_LIBRARIES
+from ..smoke.run import unloadable
+from .models import MODELS_FILE
+from .settings import Settings, resolve
+from .verdicts import Verdicts, read_verdicts
+
+ACTIVE_FILE = "runtime.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    options: Options
+    settings: Settings
+    machine: Machine
+    locks: Mapping[str, Lock]  # as this interpreter sees them
+    has_own_locks: bool  # which are followed exactly; a copy of the shipped ones is not
+    contents: Contents
+    active: StoredFile[ActiveRuntime]
+    verdicts: Verdicts
+    models: StoredFile[SavedModels]
+    loads_now: frozenset[str] = frozenset()  # system libraries that a verdict blamed
+    checked_file: StoredFile[CheckedFiles]
+    checked: Mapping[str, CheckedPackage]
+    all_hashed: bool = False  # whatever the files' times
+    outdated_hook: Mapping[Path, bytes | None]
+    project_needs_cpu_build: bool = False
+    shadow: str | None = None  # another onnxruntime that programs would find first
+    is_writable: bool = True
+    has_unfinished_swap: bool = False
+    time: datetime
+
+    @property
+    def environment(self) -> Environment:
+        return self.contents.environment
+
+
+def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot:
+    settings = resolve(options, environment)
+    if settings.profile != "cpu":  # which must not wake a GPU
+        probe.start()
+    locks = _read_locks(settings, environment)
+    inventory, overlays = Inventory(environment), read_overlays(environment)
+    active = storage.read(environment.home / ACTIVE_FILE, ActiveRuntime)
+    verdicts = read_verdicts(settings.data_dir)
+    is_writable = writable(environment.home)
+    if environment.exists:
+        is_writable = is_writable and writable(Path(environment.python.scheme["purelib"]))
+    unchecked = Snapshot(
+        options=options,
+        settings=settings,
+        locks=locks,
+        has_own_locks=not _are_the_shipped_pins(settings.locks),
+        contents=Contents(
+            environment=environment,
+            inventory=inventory,
+            neighbours=Neighbours(inventory, environment.python.markers),
+            damaged={},
+            overlays=overlays,
+            active_overlay=next((each for each in overlays if each.name == active.document.overlay), None),
+            manager=project.manager_of(environment, inventory),
+        ),
+        active=active,
+        verdicts=verdicts,
+        models=storage.read(settings.data_dir / MODELS_FILE, SavedModels),
+        loads_now=_loads_now(verdicts, environment) if settings.profile != "cpu" else frozenset(),
+        checked_file=_read_checked(environment, settings),
+        checked={},
+        outdated_hook=_outdated_hook(environment, settings),
+        project_needs_cpu_build=project.project_needs_cpu_build(environment),
+        shadow=_shadow(environment),
+        is_writable=is_writable,
+        has_unfinished_swap=recovery.half_done(environment.home),
+        time=datetime.now(UTC),
+        machine=_ask_machine(settings, environment, probe),  # last, to give the driver its time
+    )
+    return with_files_checked(unchecked, all_hashed=options.repair)
+
+
+def with_files_checked(snapshot: Snapshot, *, all_hashed: bool) -> Snapshot:
+    packages = packages_to_check(snapshot)
+    hashed = {each for each in packages if all_hashed or _is_worth_hashing(each, snapshot)}
+    known = {} if all_hashed else snapshot.checked_file.document.packages
+    integrity = verify(packages, hashed, known, snapshot.environment.root)
+    contents = replace(snapshot.contents, damaged=integrity.damaged)
+    return replace(snapshot, contents=contents, checked=integrity.checked, all_hashed=all_hashed)
+
+
+def packages_to_check(snapshot: Snapshot) -> list[Distribution]:
+    inventory = snapshot.contents.inventory
+    names = sorted({pin.name for lock in snapshot.locks.values() for pin in lock.pins})
+    locked = [package for name in names for package in inventory.inside(name)]
+    in_overlays = [package for overlay in snapshot.contents.overlays for package in overlay.packages]
+    return list(dict.fromkeys([*inventory.builds, *inventory.nvidia, *locked, *in_overlays]))
+
+
+def shadow_places(environment: Environment) -> list[str]:
+    """Where a program looks before site-packages, and the isolated smoke test does not."""
+    folders = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), environment.python.user_site]
+    own = {os.path.realpath(site) for site in environment.python.own_sites}
+    return [
+        os.path.join(each, "onnxruntime", "__init__.py")
+        for each in folders
+        if each and os.path.realpath(each) not in own
+    ]
+
+
+def _is_worth_hashing(package: Distribution, snapshot: Snapshot) -> bool:
+    """Someone else's gigabytes of NVIDIA libraries matter only where there is a GPU to use them."""
+    inventory, driver = snapshot.contents.inventory, snapshot.machine.driver
+    if package.ours:
+        return True
+    if package in inventory.nvidia or package in inventory.builds:
+        return snapshot.machine.insists or bool(driver and driver.state == "answering")
+    return snapshot.has_own_locks
+
+
+def _ask_machine(settings: Settings, environment: Environment, probe: Probe) -> Machine:
+    if settings.profile == "cpu":
+        return Machine(environment.python)
+    graphics = detect_graphics() if "webgpu" in settings.fallback else None
+    return Machine(environment.python, probe.driver(), graphics, machine.has_other_gpu(), settings.profile == "gpu")
+
+
+def _read_locks(settings: Settings, environment: Environment) -> dict[str, Lock]:
+    """A lock that this run cannot use serves only for advice, so a fault in it stops nothing."""
+    needed = ["cpu"] if settings.profile == "cpu" else ["cpu", "gpu", *allowed_fallbacks(settings.fallback)]
+    locks = {}
+    for name in locks_in(settings.locks):
+        try:
+            locks[name] = read_lock(settings.locks, name).select(environment.python.markers)
+        except SetupError:
+            if name in needed:
+                raise
+    return locks
+
+
+def _are_the_shipped_pins(folder: Path) -> bool:
+    def pins_in(place: Path) -> list[str]:
+        return [digest(read_lock(place, name).pins, {}) for name in REQUIRED_LOCKS]
+
+    with suppress(SetupError):
+        return folder == shipped.LOCKS or pins_in(folder) == pins_in(shipped.LOCKS)
+    return False
+
+
+def _loads_now(verdicts: Verdicts, environment: Environment) -> frozenset[str]:
+    blamed = {verdict.blamed for verdict in verdicts.history if verdict.blamed and verdict.blamed in SYSTEM_LIBRARIES}
+    return frozenset(blamed.difference(unloadable(environment.python, sorted(blamed))) if blamed else ())
+
+
+def _read_checked(environment: Environment, settings: Settings) -> StoredFile[CheckedFiles]:
+    """For a read-only environment they are kept in the data folder, which other environments may share."""
+
+    def read(path: Path) -> StoredFile[CheckedFiles]:
+        with suppress(SetupError):
+            return replace(storage.read(path, CheckedFiles, megabytes=64), unreadable=None, durable=False)
+        return StoredFile(path, CheckedFiles(), {}, megabytes=64, durable=False)
+
+    at_home = read(environment.home / "files.json")
+    if writable(environment.home):
+        return at_home
+    name = hashlib.sha256(os.fsencode(environment.root)).hexdigest()[:12]
+    elsewhere = read(settings.data_dir / f"files-{name}.json")
+    return elsewhere if elsewhere.content else replace(at_home, path=elsewhere.path)
+
+
+def _outdated_hook(environment: Environment, settings: Settings) -> dict[Path, bytes | None]:
+    files = hook.wanted_files(environment, helper=True, autoload=settings.autoload)
+    return hook.outdated(files) if environment.exists else files
+
+
+def _shadow(environment: Environment) -> str | None:
+    found = filter(os.path.isfile, shadow_places(environment))
+    return next(map(os.path.dirname, found), None)

@@ -1,0 +1,130 @@
+"""Gives one run at a time an environment that is whole: recovered if need be, and created if missing."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .._plumbing.children import Child
+from .._plumbing.files import make_folder, nearest_existing, share_like, writable
+from ..errors import SetupError, file_errors
+from ..messages import Event, Progress
+from ..options import Options
+from . import recovery
+from .interpreter import describe
+from .locate import UNFINISHED, Environment, locate, venv_python
+
+LOCK_FILE = "lock"
+_HOLDER = "holder"
+
+
+def recovered(options: Options, progress: Progress) -> Environment:
+    """The environment that a run may change, after undoing whatever a killed run left.
+
+    Call this before importing the engine: if we live in the target, its libraries may be half moved out of it.
+    """
+    environment = locate(options)
+    if environment.exists and environment.python.externally_managed:
+        raise SetupError(
+            "externally_managed",
+            f"{environment.python.executable} is managed by its distributor (EXTERNALLY-MANAGED).",
+            "Use a virtual environment: --venv DIR creates one.",
+        )
+    if recovery.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
+        with locked(environment, progress):
+            return locate(options)
+    return environment
+
+
+@contextmanager
+def locked(environment: Environment, progress: Progress) -> Iterator[None]:
+    """Holds the environment's file lock."""
+    from filelock import FileLock, Timeout
+
+    home = environment.home
+    lock = FileLock(home / LOCK_FILE)
+    announced = None
+    with file_errors(home):
+        while not lock.is_locked:
+            try:
+                make_folder(home)
+                lock.acquire(timeout=0.2)
+            except FileNotFoundError:  # another run has just removed the folder
+                continue
+            except Timeout:
+                holder = _holder(home)
+                if holder and holder != announced:
+                    progress(Event("step", f"Waiting for imprint-setup (pid {holder}) to finish here"))
+                    announced = holder
+    try:
+        with suppress(OSError):  # only a courtesy, and a full disk must not stop recovery
+            share_like(home / LOCK_FILE, home.stat())
+            (home / _HOLDER).unlink(missing_ok=True)
+            (home / _HOLDER).write_text(str(os.getpid()))
+        if recovery.recover(home):
+            progress(Event("step", "Undid the changes of a run that was cut short"))
+        yield
+    finally:
+        with suppress(OSError):
+            (home / _HOLDER).unlink()
+        lock.release()
+
+
+@contextmanager
+def locked_and_created(environment: Environment, progress: Progress) -> Iterator[Environment]:
+    """Creates the environment if it is missing. If the run then fails, only what it created is removed."""
+    if environment.exists:
+        with locked(environment, progress):
+            yield environment
+        return
+    root, home = environment.root, environment.home
+    outermost = nearest_existing(home)
+    try:
+        with locked(environment, progress):
+            before = {*root.iterdir(), *home.iterdir()}
+            try:
+                if environment.unfinished or not (root / "pyvenv.cfg").exists():
+                    progress(Event("step", f"Creating {root}"))
+                    _create(environment)
+                yield Environment(root, home, describe(venv_python(root)), exists=True)
+            except BaseException:
+                if before.isdisjoint([root / "pyvenv.cfg", home / UNFINISHED]):
+                    _remove_all_but(before, environment)
+                raise
+            (home / UNFINISHED).unlink(missing_ok=True)
+    except BaseException:
+        with suppress(OSError):
+            if outermost != home and os.listdir(home) in ([], [LOCK_FILE]):
+                (home / LOCK_FILE).unlink(missing_ok=True)
+                for folder in (home, *home.parents[: home.parents.index(outermost)]):
+                    folder.rmdir()
+        raise
+
+
+def _holder(home: Path) -> str | None:
+    try:
+        return (home / _HOLDER).read_text(errors="replace")[:10] if (home / _HOLDER).is_file() else None
+    except OSError:
+        return None
+
+
+def _create(environment: Environment) -> None:
+    with file_errors(environment.root):
+        (environment.home / UNFINISHED).touch()
+        command = [environment.python.executable, "-I", "-m", "venv", "--without-pip", str(environment.root)]
+        run = Child(command, timeout=120, with_stderr=True).wait()
+    if run.code != 0:
+        cause = run.text.strip().rpartition("\n")[2].removeprefix("Error: ")
+        raise SetupError("not_an_environment", f"Could not create {environment.root}: {cause}", "Name another folder.")
+
+
+def _remove_all_but(before: set[Path], environment: Environment) -> None:
+    """The marker goes last, in case we are killed on the way."""
+    marker = environment.home / UNFINISHED
+    for path in (*environment.root.iterdir(), *environment.home.iterdir()):
+        if path not in before and path != marker:
+            shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                path.unlink()
+    marker.unlink(missing_ok=True)

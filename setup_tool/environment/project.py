@@ -1,0 +1,70 @@
+"""Which tool manages an environment, and how its user would ask that tool for things."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from .._plumbing.files import read_text
+from .._plumbing.words import quoted
+from ..errors import SetupError
+from .inventory import Distribution, Inventory
+from .locate import Environment
+
+_LOCK_FILES = {"uv.lock": "uv", "poetry.lock": "poetry", "pdm.lock": "pdm"}
+
+
+def manager_of(environment: Environment, inventory: Inventory) -> str | None:
+    """uv, poetry, pdm, pixi or conda; None for an environment that no project owns."""
+    root = environment.root
+    if (root / "conda-meta").is_dir():
+        return "pixi" if ".pixi" in root.parts else "conda"
+    if "pypoetry" in root.parts:
+        return "poetry"
+    for folder in _project_folders(environment):
+        for name, manager in _LOCK_FILES.items():
+            if (folder / name).is_file():
+                return manager
+        if table := re.search(r"^\[+tool\.(uv|poetry|pdm)\b", _text(folder / "pyproject.toml"), re.MULTILINE):
+            return table[1]
+    for package in inventory.all:
+        installer = package.installer.partition(" ")[0]
+        if package.inside and installer in ("poetry", "pdm"):
+            return installer
+    return None
+
+
+def project_files(environment: Environment) -> list[Path]:
+    """The files that these answers rest on."""
+    return [folder / name for folder in _project_folders(environment) for name in (*_LOCK_FILES, "pyproject.toml")]
+
+
+def project_needs_cpu_build(environment: Environment) -> bool:
+    locks = [folder / name for folder in _project_folders(environment) for name in _LOCK_FILES]
+    return any(re.search(r'^name = "onnxruntime"$', _text(path), re.MULTILINE) for path in locks)
+
+
+def reinstall_command(package: Distribution, environment: Environment, manager: str | None) -> str:
+    if package.owner == "conda":
+        return f"conda install --force-reinstall {package.name}"
+    if manager == "uv":
+        return f"uv sync --inexact --reinstall-package {package.name}"
+    python, pin = quoted(environment.python.executable), f"{package.name}=={package.version}"
+    if package.installer == "uv":
+        return f"uv pip install --python {python} --force-reinstall --no-deps {pin}"
+    return f"{python} -m pip install --force-reinstall --no-deps {pin}"
+
+
+def _project_folders(environment: Environment) -> list[Path]:
+    """A project's environment is `.venv` in its folder, unless uv is told otherwise."""
+    folders = [environment.root.parent] if environment.root.name == ".venv" else []
+    elsewhere = os.environ.get("UV_PROJECT_ENVIRONMENT")
+    if elsewhere and Path(os.path.abspath(elsewhere)) == environment.root:
+        folders.append(Path.cwd())
+    return folders
+
+
+def _text(path: Path) -> str:
+    with suppress(OSError, SetupError):
+        return read_text(path, megabytes=64)
+    return ""

@@ -1,0 +1,89 @@
+"""The known defects in `data/advisories.toml`, for `audit`, `doctor` and `check`."""
+
+import tomllib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal
+
+from packaging.specifiers import SpecifierSet
+
+from .. import shipped
+from ..messages import Finding, Severity
+from ..packages import nvidia_library
+from .hardware import architecture, has_capability, numbers
+
+Kind = Literal["wrong_results", "hang", "speed", "memory", "unsupported", "withdrawn"]
+
+
+@dataclass(frozen=True)
+class Advisory:
+    name: str
+    package: str
+    versions: str
+    kind: Kind
+    summary: str
+    capabilities: list[str] = field(default_factory=list)  # empty means every GPU
+    operators: list[str] = field(default_factory=list)
+    fixed: str | None = None
+
+    @property
+    def gpus(self) -> str:
+        groups: dict[str | None, list[str]] = {}
+        for capability in self.capabilities:
+            groups.setdefault(architecture(capability), []).append(capability)
+        return ", ".join(f"{name} ({', '.join(each)})" for name, each in groups.items()) or "every GPU"
+
+    def affects(self, capabilities: Sequence[str] | None) -> bool:
+        if capabilities is None or not self.capabilities:
+            return True
+        return any(has_capability(each, self.capabilities) for each in capabilities)
+
+
+@cache
+def _read() -> tuple[list[Advisory], dict[str, str]]:
+    data = tomllib.loads((shipped.DATA / "advisories.toml").read_text(encoding="utf-8"))
+    return [Advisory(**row) for row in data["advisory"]], data["reviewed"]
+
+
+def names() -> list[str]:
+    return [advisory.name for advisory in _read()[0]]
+
+
+def advisories_for(name: str, version: str, capabilities: Sequence[str] | None = None) -> list[Advisory]:
+    """On GPUs of these compute capabilities, or with None, on any."""
+    package = nvidia_library(name) or name
+    release = ".".join(map(str, numbers(version.partition("+")[0]))) or "0"
+    its_own = [each for each in _read()[0] if each.package == package and each.affects(capabilities)]
+    return [each for each in its_own if SpecifierSet(each.versions).contains(release)]
+
+
+def findings_for(
+    versions: Mapping[str, str], capabilities: Sequence[str] | None = None, accepted: Collection[str] = ()
+) -> list[Finding]:
+    """A defect whose name is `accepted` is a warning at most."""
+    findings = []
+    for name, version in versions.items():
+        for advisory in advisories_for(name, version, capabilities):
+            findings.append(_finding(advisory, f"{name} {version}", capabilities is not None, accepted))
+        reviewed = _read()[1].get(nvidia_library(name) or name)
+        if reviewed and numbers(version)[: len(numbers(reviewed))] > numbers(reviewed):
+            message = f"{name} {version} is newer than the last release whose defects were looked up ({reviewed})."
+            findings.append(Finding("not_reviewed", "info", message, "Try your models with `imprint-setup check`."))
+    return findings
+
+
+def _finding(advisory: Advisory, package: str, here: bool, accepted: Collection[str]) -> Finding:
+    severity: Severity = "warning"
+    fix = f"No release is known to fix it. If it affects you, avoid {advisory.package}{advisory.versions}."
+    if advisory.fixed:
+        fix = f"Fixed in {advisory.fixed}: use that or later."
+    if advisory.kind == "unsupported":  # a limit of the lock, and a fault only on such a GPU
+        severity = "error" if here else "info"
+    elif advisory.name in accepted:
+        fix = "It is accepted in the requirements. `imprint-setup check MODEL` tells whether a model is affected."
+    elif advisory.kind == "wrong_results":
+        severity = "error"
+        fix += "" if here else f" To live with it, add the line `# accept: {advisory.name}` to the requirements."
+    message = f"{package}, {advisory.kind.replace('_', ' ')}: {advisory.summary}. Affects {advisory.gpus}."
+    return Finding(f"defect_{advisory.kind}", severity, message, fix)

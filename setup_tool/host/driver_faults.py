@@ -1,0 +1,58 @@
+"""The cause and the fix for each way in which a driver can be missing or unwell."""
+
+from ..messages import Reason
+from .driver import Driver
+from .smi import Trouble
+
+_NO_DRIVER = (
+    "No NVIDIA driver was found.",
+    "If this machine has an NVIDIA GPU, install its driver (in a container: start it with --gpus all).",
+)
+
+_TROUBLE: dict[Trouble, tuple[str, str]] = {
+    "mismatch": (
+        "The NVIDIA driver's kernel module and its libraries are different versions, as after an upgrade.",
+        "Reboot.",
+    ),
+    "not_loaded": (
+        "The NVIDIA driver is installed but not running.",
+        "Reboot; if that does not help, install the driver again for this kernel, and check Secure Boot.",
+    ),
+    "no_devices": (
+        "The NVIDIA driver sees no GPU.",
+        "Check that the GPU is attached to this machine, job or container.",
+    ),
+    "permission": (
+        "This user may not use the NVIDIA driver.",
+        "Give it access to /dev/nvidia* (often the `video` group).",
+    ),
+    "blocked": (
+        "The operating system blocks access to the GPU.",
+        "Under WSL, update Windows and its NVIDIA driver, install none inside Linux, and run `wsl --shutdown`. "
+        "In a container, start it with --gpus all.",
+    ),
+    "no_nvml": (
+        "The NVIDIA driver's libraries are missing.",
+        "Install the driver's libraries (libnvidia-ml.so.1) and run `ldconfig`; a container needs --gpus all.",
+    ),
+    "hidden": (
+        "CUDA_VISIBLE_DEVICES hides every GPU.",
+        "Unset CUDA_VISIBLE_DEVICES, or set it to a GPU that `nvidia-smi -L` lists.",
+    ),
+    "timeout": ("The NVIDIA driver did not answer in time.", "Try `nvidia-smi`; if it hangs too, reboot."),
+    "crash": ("`nvidia-smi` crashed.", "Update the NVIDIA driver (under WSL, the Windows one)."),
+    "error": (
+        "The NVIDIA driver reported an error.",
+        "Run `nvidia-smi` to see it. A container that has lost its GPU needs a restart.",
+    ),
+}
+
+
+def driver_fault(driver: Driver) -> Reason | None:
+    if driver.state == "absent":
+        return Reason("no_gpu", *_NO_DRIVER)
+    if driver.trouble is None:
+        return None
+    message, fix = _TROUBLE[driver.trouble]
+    quote = f' nvidia-smi says: "{driver.said}"' if driver.said else ""
+    return Reason("driver_unavailable", message + quote, fix)

@@ -1,0 +1,35 @@
+"""The GPU runtime that programs get now, whoever installed it. One that works is not given up for one that does not."""
+
+from dataclasses import replace
+
+from ..documents.stored import ActiveRuntime
+from ..environment.plan import Contents, Plan
+from ..environment.plan_in_place import keep_runtime
+from ..environment.plan_overlay import keep_overlay
+from ..packages import GPU_RUNTIME, nvidia_library
+from . import cuda
+from .candidate import Candidate, Machine
+
+
+def candidate(machine: Machine, contents: Contents, active: ActiveRuntime, base: Plan, exact: bool) -> Candidate | None:
+    """None unless there is one, and it is whole."""
+    inventory, overlay = contents.inventory, contents.active_overlay
+    build = overlay.build if overlay else inventory.gpu_build
+    if build is None or build.name != GPU_RUNTIME:
+        return None
+    major = inventory.cuda_major(build)
+    if overlay:
+        own = {nvidia_library(each.name) for each in overlay.packages}
+        around = {name: contents.library_for(name, major or 0) for name in active.libraries}
+        if any(library is None and name not in own for name, library in around.items()):
+            return None
+        parts = [*overlay.packages, *filter(None, around.values())]
+        plan = keep_overlay(contents, overlay, active.libraries, base)
+    else:
+        parts = [build, *inventory.libraries_for(major)]
+        plan = keep_runtime(contents, base.lock, build, exact=exact)
+    if not contents.is_intact(parts):
+        return None
+    is_recorded = build.ours and active.backend and active.backend.startswith(cuda.backend_of(major))
+    backend = str(active.backend) if is_recorded else cuda.backend_of(major)
+    return replace(cuda.for_major(machine, plan, major, backend), is_installed=True)

@@ -1,0 +1,89 @@
+"""Reads what imprint-setup stored. Whatever a file holds, the program must not fail for it."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+SITE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+def home() -> str:
+    """The environment's `.imprint` folder. It is found from here, so that a moved environment finds its own."""
+    names = (".imprint", ".imprint-{}.{}".format(*sys.version_info))
+    folder = SITE
+    for _ in range(4):
+        folder = os.path.dirname(folder)
+        for name in names:
+            if os.path.isdir(os.path.join(folder, name)):
+                return os.path.join(folder, name)
+    return os.path.join(sys.prefix, names[0])
+
+
+def active() -> dict[str, Any]:
+    return _read(home(), "runtime.json")
+
+
+def verdict_in_force() -> dict[str, Any]:
+    record, state = active(), _read(_data_folder(), "gpu_state.json")
+    history = [as_dict(verdict) for verdict in reversed(as_list(state.get("verdicts")))]
+    if record.get("backend") == "cpu":
+        return {}
+    if record.get("backend") == "webgpu":  # the three `ort_gpu` keys speak of CUDA alone
+        for verdict in history:
+            if as_dict(verdict.get("key")).get("runtime") == record.get("digest"):
+                return verdict
+        return {}
+    result, key = state.get("ort_gpu"), state.get("ort_gpu_env")
+    for verdict in history:
+        if verdict.get("key") == key and result == "ok":
+            return verdict
+    return {"result": result, "key": key}
+
+
+def saved_setting(model: str | os.PathLike[str], key: object) -> tuple[str, dict[str, Any]] | None:
+    """The provider and its options that were saved for this very file, under this verdict."""
+    try:
+        identity = model_identity(model)
+    except (OSError, TypeError, ValueError):
+        return None
+    for entry in map(as_dict, as_list(_read(_data_folder(), "models.json").get("models"))):
+        same_file = all(entry.get(name) == value for name, value in identity.items())
+        if same_file and entry.get("key") == key and isinstance(entry.get("provider"), str):
+            return entry["provider"], dict(as_dict(entry.get("options")))
+    return None
+
+
+def model_identity(model: str | os.PathLike[str]) -> dict[str, Any]:
+    """Changes with the model, and takes no longer for a large one."""
+    status = os.stat(model)
+    return {"model": os.path.realpath(model), "size": status.st_size, "modified": status.st_mtime_ns}
+
+
+def as_dict(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _data_folder() -> str:
+    remembered = _read(home(), "environment.json").get("data_dir")
+    return os.environ.get("IMPRINT_DATA_DIR") or (remembered if isinstance(remembered, str) else "") or home()
+
+
+def _read(folder: str, name: str) -> dict[str, Any]:
+    path = os.path.join(folder, name)
+    if not os.path.isfile(path):
+        return {}
+    try:
+        with open(path, "rb") as file:
+            return as_dict(json.load(file))
+    except (OSError, ValueError, RecursionError):
+        return {}

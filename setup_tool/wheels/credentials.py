@@ -1,0 +1,84 @@
+"""Finds the user and password for a request where pip would: in its address, an index's, .netrc or the keyring."""
+
+import base64
+import shutil
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from urllib.parse import unquote, urlsplit, urlunsplit
+
+from requests import PreparedRequest
+from requests.auth import AuthBase
+from requests.utils import get_netrc_auth
+
+from .._plumbing.children import Child
+
+
+class Credentials(AuthBase):
+    def __init__(self, addresses: Sequence[str]) -> None:
+        self._addresses = addresses
+        self._from_keyring: dict[str, tuple[str, str] | None] = {}
+        self._asking = threading.Lock()
+
+    def __call__(self, request: PreparedRequest) -> PreparedRequest:
+        url = str(request.url)
+        request.url = without_credentials(url)
+        found = self._find(url)
+        if found:
+            pair = ":".join(found)
+            encoding = "latin-1" if max(pair) <= "\xff" else "utf-8"
+            request.headers["Authorization"] = "Basic " + base64.b64encode(pair.encode(encoding, "replace")).decode()
+        return request
+
+    def ask_keyring(self, url: str) -> bool:
+        """After a refusal. Says whether there is something else to try."""
+        host = _host(url)
+        with self._asking:
+            if host not in self._from_keyring:
+                source = self._source_of(url)
+                user = unquote(urlsplit(source).username or urlsplit(url).username or "")
+                index = without_credentials(source).rstrip("/") + "/"
+                self._from_keyring[host] = _keyring(index, user) or _keyring(host, user)
+        return self._from_keyring[host] is not None
+
+    def _find(self, url: str) -> tuple[str, str] | None:
+        if kept := self._from_keyring.get(_host(url)):
+            return kept
+        written = [parts for parts in (urlsplit(url), urlsplit(self._source_of(url))) if parts.username is not None]
+        for parts in written:
+            if parts.password is not None:
+                return unquote(parts.username or ""), unquote(parts.password)
+        token = (unquote(written[0].username or ""), "") if written else None
+        return get_netrc_auth(url) or token
+
+    def _source_of(self, url: str) -> str:
+        """The configured address that this one lies under, else the first on the same host."""
+        same_host = [address for address in self._addresses if _host(address) == _host(url)]
+        above = [each for each in same_host if urlsplit(url).path.startswith(urlsplit(each).path.rstrip("/") + "/")]
+        if above:
+            return max(above, key=lambda each: len(urlsplit(each).path))
+        return next((each for each in same_host if urlsplit(each).username), url)
+
+
+def without_credentials(url: str) -> str:
+    parts = urlsplit(url)
+    return urlunsplit(parts._replace(netloc=parts.netloc.rpartition("@")[2]))
+
+
+def _host(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2].lower()
+
+
+def _keyring(service: str, user: str) -> tuple[str, str] | None:
+    with suppress(Exception):  # it is optional, and its back ends fail in ways of their own
+        found = import_module("keyring").get_credential(service, user or None)
+        if found:
+            return found.username, found.password
+    program = shutil.which("keyring")
+    if program and user:
+        with suppress(OSError, ValueError):
+            run = Child([program, "get", service, user], timeout=60).wait()
+            if run.code == 0:
+                return user, run.text.rstrip("\r\n")
+    return None
