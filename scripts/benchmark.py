@@ -23,7 +23,7 @@ from wheelserver import WheelServer
 from setup_tool import shipped
 from setup_tool.environment.interpreter import describe
 from setup_tool.options import Options
-from setup_tool.smoke.run import smoke_test
+from setup_tool.smoke.run import View, smoke_test
 from setup_tool.wheels.sources import configured_sources
 
 TOOLS = ("imprint-setup", "uv", "pip")
@@ -31,6 +31,13 @@ US = str(Path(sys.executable).with_name("imprint-setup"))
 HOOK = (
     "import os, site, sys, time; sys.path.append(sys.argv[1]); start = time.perf_counter();"
     "site.addpackage(sys.argv[1], 'imprint_runtime.pth', set()); print(time.perf_counter() - start)"
+)
+
+GUARD = (
+    "import contextlib, io, json, re, time; start = time.perf_counter();"
+    "from imprint_runtime import cuda, importing; record, folder = importing._selection();"
+    "cuda.fault(cuda.find([importing.records.SITE, folder], cuda.major_of(folder + '/onnxruntime')), record['libraries']);"
+    "print(time.perf_counter() - start)"
 )
 
 
@@ -44,10 +51,10 @@ class Bench:
         self.variables |= {"PIP_CONFIG_FILE": os.devnull, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         subprocess.run([sys.executable, "-m", "venv", scratch / "empty"], check=True)
 
-    def reset(self, tool: str, *, keep_cache: bool = False) -> None:
+    def reset(self, tool: str, *, keep_cache: bool = False, template: str = "empty") -> None:
         for name in ("env",) if keep_cache else ("env", "cache"):
             shutil.rmtree(self.scratch / tool / name, ignore_errors=True)
-        shutil.copytree(self.scratch / "empty", self.scratch / tool / "env", symlinks=True)
+        shutil.copytree(self.scratch / template, self.scratch / tool / "env", symlinks=True)
         subprocess.run(["sync"], check=True)
 
     def python(self, tool: str) -> str:
@@ -69,11 +76,11 @@ class Bench:
         with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
             start = time.perf_counter()
             process = subprocess.Popen(command, env=self.variables, stdout=out, stderr=err)
-            while "cache" in row and tool == "imprint-setup" and process.poll() is None:
+            while "empty cache" in row and tool == "imprint-setup" and process.poll() is None:
                 with suppress(OSError, IndexError):
                     status = Path(f"/proc/{process.pid}/status").read_text()
                     self.peak = max(self.peak, int(status.split("VmHWM:")[1].split()[0]) * 1024)
-                time.sleep(0.02)
+                time.sleep(0.01)
             code = process.wait()
             self.samples[row][tool].append(time.perf_counter() - start)
             out.seek(0), err.seek(0)
@@ -82,25 +89,47 @@ class Bench:
             return out.read()
 
 
-def cold(bench: Bench, profile: str, tool: str) -> None:
+def cold(bench: Bench, profile: str, tool: str, how: str = "") -> None:
     bench.reset(tool)
-    bench.time(f"{profile.upper()} lock, empty cache", tool, bench.install(tool, profile))
+    bench.time(f"{profile.upper()} lock, empty cache{how}", tool, bench.install(tool, profile))
 
 
-def back_to_gpu(bench: Bench) -> None:
+def overlays(bench: Bench, runs: int) -> None:
+    """In environments where pip has installed the CPU lock."""
     us = TOOLS[0]
-    bench.time("GPU to CPU", us, bench.install(us, "cpu"))
-    if json.loads(bench.time("CPU back to GPU", us, bench.install(us, "gpu")))["downloaded_bytes"]:
-        sys.exit("Going back to the GPU build downloaded something.")
+    cold(bench, "cpu", "pip")
+    shutil.copytree(bench.scratch / "pip/env", bench.scratch / "used", symlinks=True)
+    for row in ["First overlay", *["Second overlay, warm cache"] * runs]:
+        bench.reset(us, keep_cache=True, template="used")
+        bench.time(row, us, bench.install(us, "gpu"))
+    [overlay] = (bench.scratch / us).glob("env/.imprint/overlays/*")
+    files = [path.stat() for path in overlay.rglob("*") if path.is_file()]
+    bench.samples["  its own disk, in MB"][us].append(sum(each.st_size for each in files if each.st_nlink == 1) / 1e6)
+    for _ in range(runs):
+        start = time.perf_counter()
+        if not smoke_test(describe(bench.python(us)), View(overlay=str(overlay)), "CUDAExecutionProvider", 120).failure:
+            bench.samples["CUDA smoke test"][us].append(time.perf_counter() - start)
+            bench.time("Overlay: GPU to CPU", us, bench.install(us, "cpu"))
+            if json.loads(bench.time("Overlay: CPU back to GPU", us, bench.install(us, "auto")))["downloaded_bytes"]:
+                sys.exit("Going back to the GPU build downloaded something.")
+    for _ in range(runs * 4):
+        for row, arguments in (("Start-up hook", ["-S", "-c", HOOK, str(bench.site(us))]), ("Guard", ["-c", GUARD])):
+            seconds = subprocess.check_output([bench.python(us), *arguments], env=bench.variables)
+            bench.samples[f"{row}, in ms"][us].append(float(seconds) * 1000)
 
 
 def nothing_to_do(bench: Bench, suffix: str, runs: int) -> None:
     us = TOOLS[0]
+    status = [US, "status", "--python", bench.python(us), "--cache-dir", str(bench.scratch / us / "cache")]
     subprocess.run(bench.install(us, "auto"), env=bench.variables, check=True, capture_output=True)
+    bench.time(f"Nothing to do{suffix}, first time", us, bench.install(us, "auto"))
+    subprocess.run(status, env=bench.variables, check=True, capture_output=True)
     for _ in range(runs):
+        if shutil.which("nvidia-smi"):
+            bench.time("nvidia-smi alone", us, ["nvidia-smi"])
         for tool in TOOLS:
             bench.time(f"Nothing to do{suffix}", tool, bench.install(tool, "auto"))
-        bench.time(f"status{suffix}", us, [US, "status", "--python", bench.python(us)])
+        bench.time(f"status{suffix}", us, status)
     bench.samples[f"status{suffix}"]["pip"] = bench.samples[f"Nothing to do{suffix}"]["pip"]
 
 
@@ -130,33 +159,28 @@ def cut_and_run_again(bench: Bench, server: WheelServer, tool: str) -> None:
 
 
 def report(bench: Bench) -> None:
-    print(f"{'median, in seconds':34}{'imprint-setup':>14}{'uv':>9}{'pip':>9}{'of uv':>8}{'of pip':>8}  our range")
+    print(f"{'median, in seconds':44}{'imprint-setup':>14}{'uv':>9}{'pip':>9}{'of uv':>8}{'of pip':>8}  our range")
     for row, samples in bench.samples.items():
         us, *others = (median(samples[tool]) if samples[tool] else None for tool in TOOLS)
         cells = [f"{value:9.3f}" if value else " " * 9 for value in others]
         cells += [f"{us / value:8.2f}" if us and value else " " * 8 for value in others]
-        print(f"{row:34}{us:14.3f}{''.join(cells)}  {min(samples[TOOLS[0]]):.3f}-{max(samples[TOOLS[0]]):.3f}")
-    back, first = (median(bench.samples[row][TOOLS[0]]) for row in ("CPU back to GPU", "GPU lock, empty cache"))
-    print(f"CPU back to GPU: {back / first:.2f} of our cold install. Our peak memory: {bench.peak / 1e6:.0f} MB.")
+        print(f"{row:44}{us:14.3f}{''.join(cells)}  {min(samples[TOOLS[0]]):.3f}-{max(samples[TOOLS[0]]):.3f}")
+    print(f"Our peak memory: {bench.peak / 1e6:.0f} MB.")
 
 
 def measure(bench: Bench, server: WheelServer, runs: int, cuts: int) -> None:
-    us = TOOLS[0]
-    for profile in ("cpu", "gpu"):
-        for _ in range(runs):
-            for tool in TOOLS:
+    for run in range(runs):
+        for profile in ("cpu", "gpu"):
+            for tool in TOOLS if run == 0 else TOOLS[:2]:  # pip is slow, and far from the others
                 cold(bench, profile, tool)
-    for _ in range(runs):
-        for tool in TOOLS[:2]:
-            bench.reset(tool, keep_cache=True)
-            bench.time("Second environment, warm cache", tool, bench.install(tool, "gpu"))
-        back_to_gpu(bench)
-        start = time.perf_counter()
-        if not smoke_test(describe(bench.python(us)), 120, cuda=True).failure:
-            bench.samples["CUDA smoke test"][us].append(time.perf_counter() - start)
-    for _ in range(runs * 4):
-        seconds = subprocess.check_output([bench.python(us), "-S", "-c", HOOK, bench.site(us)])
-        bench.samples["Start-up hook, in ms"][us].append(float(seconds) * 1000)
+    index, bench.index, server.rate = bench.index, server.url, 1e9 / 8
+    for tool in TOOLS[:2]:
+        cold(bench, "gpu", tool, ", 1 Gbit/s")
+    bench.index, server.rate = index, None
+    (bench.scratch / "pip").rename(bench.scratch / "pip with the GPU lock")
+    overlays(bench, runs)
+    shutil.rmtree(bench.scratch / "pip")
+    (bench.scratch / "pip with the GPU lock").rename(bench.scratch / "pip")
     nothing_to_do(bench, "", runs * 3)
     for tool in TOOLS:
         crowd(bench.site(tool))

@@ -1,8 +1,9 @@
-"""Serves a folder of wheels on loopback for the benchmark, counts the bytes, and can cut a download off."""
+"""Serves a folder of wheels on loopback for the benchmark, counts the bytes, and can be slow or cut a download off."""
 
 import hashlib
 import os
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -19,8 +20,17 @@ class WheelServer(ThreadingHTTPServer):
         self.hashes = {name: _sha256(path) for name, path in self.wheels.items()}
         self.sent = 0
         self.cut: str | None = None  # the start of the name of the wheel that stops at 90%
+        self.rate: float | None = None  # bytes a second, for all connections together
+        self._link, self._link_free_at = threading.Lock(), 0.0
         self.was_cut = threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def wait_for_the_link(self, size: int) -> None:
+        if self.rate:
+            with self._link:
+                self._link_free_at = max(self._link_free_at, time.monotonic() - 0.01) + size / self.rate
+                pause = self._link_free_at - time.monotonic()
+            time.sleep(max(0, pause))
 
     def handle_error(self, *_: Any) -> None:
         """Killed clients are part of the plan."""
@@ -66,8 +76,12 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             cut = not span and self.server.cut and name.startswith(self.server.cut)
             with self.server.wheels[name].open("rb") as file, suppress(ConnectionError):
-                sent = self.connection.sendfile(file, start, int(size * 0.9) if cut else end - start)
-                self.server.sent += sent
+                end = int(size * 0.9) if cut else end
+                step = 1 << 20 if self.server.rate else size
+                for offset in range(start, end, step):
+                    self.server.wait_for_the_link(min(step, end - offset))
+                    sent = self.connection.sendfile(file, offset, min(step, end - offset))
+                    self.server.sent += sent
             if cut:
                 self.server.was_cut.set()
                 self.rfile.read(1)  # until the client is gone

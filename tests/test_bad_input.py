@@ -1,12 +1,15 @@
 """Bad input gives one clear message, exit 1, and an untouched environment."""
 
 import json
+import os
+import platform
 import shutil
+import sys
 
 import pytest
 
 from .kit import wheels
-from .kit.world import linux_only, posix_only, read_only
+from .kit.world import posix_only, read_only
 
 HASH = "--hash=sha256:" + "a" * 64
 
@@ -99,29 +102,6 @@ def test_a_folder_that_is_no_environment_is_left_alone(world):
     assert world.run("--wheelhouse", "nowhere").error == "wheelhouse_missing"
 
 
-@pytest.mark.parametrize(
-    ("patch", "code", "words"),
-    [
-        ("sys.version_info = (3, 10, 0)", "python_unsupported", "3.11 or later"),
-        pytest.param("os.confstr = lambda _: 'glibc 2.17'", "platform_unsupported", "glibc 2.28", marks=linux_only),
-        pytest.param("del os.confstr", "platform_unsupported", "musl", marks=linux_only),
-        pytest.param("platform.machine = lambda: 'ppc64le'", "platform_unsupported", "ppc64le", marks=linux_only),
-    ],
-)
-def test_an_unsupported_python_or_libc(world, patch, code, words):
-    (world.site / "pretend.pth").write_text(f"import os, platform, sys, sysconfig; sysconfig.get_paths(); {patch}\n")
-    run = world.run()
-    assert run.error == code
-    assert words in run["error"]["message"]
-
-
-@linux_only
-def test_a_platform_without_a_gpu_build_gets_the_cpu_build(world):
-    patch = "platform.machine = lambda: 'aarch64'; os.confstr = lambda _: 'glibc 2.31'"
-    (world.site / "pretend.pth").write_text(f"import os, platform; {patch}\n")
-    assert world.run("--profile", "gpu").outcome == ("cpu", "cpu", "platform_unsupported")
-
-
 @posix_only
 def test_an_externally_managed_python_is_refused(world):
     pretend = f"sys.base_prefix = sys.prefix; p = sysconfig.get_paths(); p['stdlib'] = {str(world.bin)!a}"
@@ -151,7 +131,7 @@ def test_an_unreadable_file_is_set_aside_and_a_newer_or_huge_one_is_refused(worl
     path.write_text('{"cut off')
     assert "unreadable (invalid JSON at line 1, column 2)" in world.run("status").warnings
     assert path.exists()
-    assert "unreadable (invalid JSON at line 1, column 2)" in world.run().warnings
+    assert "unreadable (invalid JSON at line 1, column 2)" in world.run("--profile", "cpu").warnings
     assert path.with_name(f"{name}.unreadable-1").read_text() == '{"cut off'
 
 
@@ -167,6 +147,31 @@ def test_a_profile_file_as_powershell_saves_it(world):
     assert world.run().error == "profile_invalid"
 
 
+def test_a_run_names_the_active_conda_environment_and_doctor_looks_at_it(world):
+    conda = world.venv = world.venv.rename(world.folder / "conda")
+    world.env |= {"CONDA_PREFIX": str(conda), "CONDA_DEFAULT_ENV": "app"}
+    if os.name == "nt":
+        pytest.skip("conda's layout there is not a virtual environment's")
+    run = world.run()
+    assert (run.error, world.python in run["error"]["fix"]) == ("environment_unclear", True)
+    assert not (world.folder / ".venv").exists()
+    assert world.run("status")["environment"] == str(conda)
+    assert world.run("doctor").findings == ["runtime_missing"]
+
+
+def test_venv_with_python_creates_the_environment_from_it(world):
+    assert world.run("--venv", "new", "--python", world.python, "--profile", "cpu")["environment"].endswith("new")
+
+
+def test_a_wheel_that_needs_a_newer_glibc_says_so(world):
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
+    world.lock(
+        "cpu", world.cpu, wheels.wheel(world.files, "new", "1", tag=f"py3-none-manylinux_2_99_{platform.machine()}")
+    )
+    assert "glibc 2.99" in world.run("--profile", "cpu")["error"]["fix"]
+
+
 def test_remembered_locks_that_are_gone_are_an_error(world):
     world.run()
     shutil.rmtree(world.locks)
@@ -178,7 +183,8 @@ def test_remembered_locks_that_are_gone_are_an_error(world):
     [
         ["--profile", "tpu"],
         ["--without", "cublas"],
-        ["--venv", "a", "--python", "b"],
+        ["--placement", "overlay", "--no-autoload"],
+        ["--fallback", "rocm"],
         ["--no-smoke", "--require-gpu"],
         ["statsu"],
         ["check", "m.onnx", "--shape", "oops"],

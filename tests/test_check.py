@@ -12,6 +12,11 @@ EMBEDDING = """g (int64[batch, tokens] input_ids, float[batch, tokens] attention
 CONV = (
     "g (float[n, 3, h, w] x, float[4, 3, 3, 3] k) => (float[n, 4, ?, ?] y, float[n, 4] d) { y = Conv(x, k) d = Det(y) }"
 )
+VOICE = """g (float[batch, 1, phonemes] x, int64[batch] x_lengths) => (float[batch, 1, ?] y) {
+    k = Constant <value = float[1, 1, 1] {1}> ()
+    sound = Conv(x, k)
+    noise = RandomNormalLike(sound)
+    y = Add(sound, noise) }"""
 POOL = "g (float[1, 1, 9] x) => (float[1, 1, ?] y) { y = AveragePool <kernel_shape = [7], pads = [0, 3]> (x) }"
 
 
@@ -40,14 +45,52 @@ def test_a_model_with_external_data_that_is_right_faster_and_free_of_cudnn(world
 
 def test_a_slower_model_that_needs_cudnn_and_leaves_an_operator_on_cpu(world):
     model = save(world, CONV)
-    run = world.run("check", model, "--shape", "x=2x3x8x8", STAND_IN_SLOW="CUDAExecutionProvider")
+    run = world.run("check", model, "--shape", "x=2x3x8x8", "--timeout", "12", STAND_IN_SLOW="CUDAExecutionProvider")
     assert (run.code, run["reason"]["code"], run["needs_cudnn"]) == (0, "gpu_no_faster", True)
     assert run["cpu_operators"] == {"Det": 1}
-    assert "Det x1" in world.text("check", model, "--shape", "h=8,w=8").out
+    assert [each["options"].get("cudnn_conv_algo_search") for each in run["settings"]] == [
+        None,
+        None,
+        "HEURISTIC",
+        "DEFAULT",
+    ]
+    assert (run["judged_by"], run["providers"]) == ("ms", '["CPUExecutionProvider"]')
+
+
+def test_a_model_whose_length_varies_gets_the_setting_that_is_fast_then_until_it_changes(world):
+    model = save(world, VOICE)
+    world.env |= {"STAND_IN_FAULT": "search", "STAND_IN_SLOW": "CPUExecutionProvider"}
+    run = world.text("check", model, "--save")
+    setting = '[("CUDAExecutionProvider", {"cudnn_conv_algo_search": "DEFAULT"}), "CPUExecutionProvider"]'
+    assert (run.code, f"providers={setting}" in run.out) == (0, True)
+    assert all(words in run.err for words in ("other answers on each run", "Timing m.onnx on CUDA"))
+    ask = f"import imprint_runtime as r; print(r.providers({model!r})[0], r.providers('other.onnx')[0], sep='|')"
+    saved = "('CUDAExecutionProvider', {'cudnn_conv_algo_search': 'DEFAULT'})|CUDAExecutionProvider\n"
+    assert (world.program(ask).out, world.run("status")["models"][0]["applies"]) == (saved, True)
+
+    lapsed, state = "CUDAExecutionProvider|CUDAExecutionProvider\n", world.state_file.read_text()
+    world.state_file.write_text(state.replace("580.65.06", "590.1"))
+    assert world.program(ask).out == lapsed
+    world.state_file.write_text(state)
+    save(world, VOICE)
+    assert (world.program(ask).out, world.run("status")["models"][0]["applies"]) == (lapsed, False)
+
+
+def test_tf32_is_turned_off_when_answers_differ(world):
+    run = world.run("check", save(world, EMBEDDING), STAND_IN_FAULT="tf32", STAND_IN_SLOW="CPUExecutionProvider")
+    assert (run.code, run["agrees"], run["best"]["options"], run["best"]["agrees"]) == (
+        0,
+        False,
+        {"use_tf32": "0"},
+        True,
+    )
 
 
 def test_wrong_numbers_are_a_fault(world):
-    run = world.run("check", save(world, POOL), STAND_IN_FAULT="pool")
+    world.refresh("1.28.0", fault="pool")
+    world.run()
+    run = world.run("check", save(world, POOL))
+    assert "This model uses AveragePool" in run.warnings
     assert (run.code, run["agrees"], run["reason"]["code"]) == (1, False, "outputs_differ")
 
 
@@ -59,17 +102,19 @@ def test_a_model_that_the_lean_install_cannot_run(world):
 
 def test_without_a_gpu_the_cpu_side_is_reported(world):
     model = save(world, EMBEDDING)
-    for run in (world.run("check", model, STAND_IN_FAULT="2"), world.run("check", model, CUDA_VISIBLE_DEVICES="-1")):
-        assert (run.code, run["cpu_ms"] > 0, run["cuda_ms"], run["agrees"]) == (3, True, None, None)
+    run = world.run("check", model, STAND_IN_FAULT="2")
+    assert (run.code, run["cpu_ms"] > 0, run["cuda_ms"], run["agrees"]) == (3, True, None, None)
     world.run("--profile", "cpu")
-    assert world.text("check", model).code == 3
+    run = world.text("check", model)
+    assert (run.code, run.err.index("no GPU to compare") < run.err.index("Timing")) == (3, True)
 
 
 def test_inputs_from_a_file_with_nan_on_both_sides(world):
     model = save(world, EMBEDDING)
     np.savez(world.folder / "in.npz", input_ids=np.array([[0, 1, 2]], np.int32), attention_mask=[[0.0, 0.0, 1.0]])
-    run = world.run("check", model, "--inputs", "in.npz")
-    assert (run["inputs"]["input_ids"], run["agrees"]) == ([1, 3], True)
+    np.savez(world.folder / "long.npz", input_ids=[[1] * 9], attention_mask=[[1.0] * 9])
+    run = world.run("check", model, "--inputs", "in.npz", "--inputs", "long.npz")
+    assert (run["inputs"]["input_ids"], run["agrees"], run["judged_by"]) == ([1, 3], True, "changing_ms")
     np.savez(world.folder / "in.npz", input_ids=[[1]])
     assert "lacks attention_mask" in world.run("check", model, "--inputs", "in.npz")["error"]["message"]
     assert world.run("check", model, "--inputs", model).error == "inputs_invalid"

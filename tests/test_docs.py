@@ -1,22 +1,16 @@
 """The manual keeps up with the code."""
 
 import ast
+import json
 import re
 from typing import get_args
 
+import jsonschema
 import pytest
 
-import setup_tool
-from setup_tool import advisories
-from setup_tool.cli.commands import cli
-from setup_tool.diagnose.check import Checked
-from setup_tool.diagnose.doctor import Diagnosis
-from setup_tool.maintain.audit import Audit
-from setup_tool.maintain.bundle import Bundle
-from setup_tool.maintain.refresh import Refreshed
-from setup_tool.provision.clean import Cleaned
-from setup_tool.provision.watch import WatchEvent
-from setup_tool.state import Verdict
+from setup_tool.cli.app import cli
+from setup_tool.documents.schemas import schemas
+from setup_tool.host import advisories
 
 from .kit.world import ROOT
 
@@ -49,12 +43,27 @@ def test_every_command_and_option_is_documented():
     assert [name for name in names if not re.search(f"`{name}[` ]", page("commands.md"))] == []
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [setup_tool.Result, setup_tool.Status, Diagnosis, Checked, Audit, Refreshed, Bundle, Cleaned, WatchEvent, Verdict],
-)
-def test_every_json_field_is_documented(kind):
-    assert [name for name in kind.__struct_fields__ if f"`{name}`" not in page("formats.md")] == []
+def test_the_published_schemas_are_the_models():
+    """`python scripts/schemas.py` writes them again."""
+    published = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in ROOT.glob("docs/schemas/*.json")}
+    assert published == schemas()
+    assert [name for name in published if f"schemas/{name}.json" not in page("formats.md")] == []
+
+
+def test_real_replies_and_files_fit_their_schemas(world):
+    documents = {"run": world.run("--profile", "auto").json, "failure": world.run("--locks", "nowhere").json}
+    documents |= {command: world.run(command).json for command in ("status", "doctor")}
+    documents |= {path.stem: json.loads(path.read_text()) for path in world.venv.glob(".imprint/*.json")}
+    assert len(documents) == 9
+    for name, document in documents.items():
+        jsonschema.validate(document, schemas()[name])
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(documents["run"] | {"device": "tpu"}, schemas()["run"])
+
+
+def test_the_architecture_page_accounts_for_every_top_level_module():
+    names = [path.name for path in (ROOT / "setup_tool").iterdir() if not path.name.startswith("__")]
+    assert [name for name in names if f"`{name}" not in page("architecture.md")] == []
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

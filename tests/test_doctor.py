@@ -1,13 +1,18 @@
 """Each of `doctor`'s findings, on an environment that is really broken in that way."""
 
 import getpass
+import os
+import re
+import shlex
 import shutil
 import socket
+import sys
+from pathlib import Path
 
 import pytest
 
 from .kit import wheels
-from .kit.world import GTX, linux_only, posix_only, snapshot
+from .kit.world import GTX, TOOL, linux_only, posix_only, snapshot
 
 CUDNN = "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9"
 
@@ -37,6 +42,11 @@ def break_libz(world):
         pytest.skip("this Python brings a libz of its own, as conda's does")
 
 
+def cut_short(world):
+    (world.venv / ".imprint/swap-1").mkdir()
+    (world.venv / ".imprint/swap-1/journal.json").write_text('{"schema": 1, "swaps": []}')
+
+
 def container(world):
     world.no_driver()
     world.env |= {"container": "podman", "NVIDIA_VISIBLE_DEVICES": "all"}
@@ -60,8 +70,9 @@ BROKEN = [
     ("runtime_missing", lambda world: world.pip("uninstall", "-y", "onnxruntime-gpu")),
     ("nvidia_wheels_clash", lambda world: world.add(wheels.nvidia(world.files, 12)[-1])),
     ("files_damaged", lambda world: zero(world.site / CUDNN)),
-    ("cuda_major_mismatch", lambda world: cuda_12_build(world) or world.env.update(STAND_IN_FAULT="libcublas.so.0")),
+    ("cuda_major_mismatch", cuda_12_build),
     ("no_autoload", lambda world: (world.site / "imprint_autoload.py").unlink()),
+    ("swap_unfinished", cut_short),
     ("no_kernel", lambda world: world.env.update(STAND_IN_FAULT="209")),
     ("average_pool_defect", lambda world: world.env.update(STAND_IN_FAULT="pool")),
     ("defect_wrong_results", lambda world: world.add(wheels.runtime(world.files, version="1.27.0"))),
@@ -70,16 +81,62 @@ BROKEN = [
 ]
 
 
+# What only the machine's keeper can mend, what is only a stand-in's fault, and what no command mends.
+NO_COMMAND = "driver|container|gpu_|no_kernel|average_pool|defect_|system_library"
+
+
 @pytest.mark.parametrize(("code", "damage"), BROKEN)
-def test_the_root_cause_comes_first_and_nothing_changes(world, code, damage):
+def test_the_root_cause_comes_once_nothing_changes_and_the_advice_works(world, code, damage):
     world.run()
     damage(world)
     before = {path: path.lstat().st_mtime_ns for path in world.venv.rglob("*")}
     run = world.run("doctor")
     assert run.findings[0] == code
+    assert [each["code"] for each in run["findings"] if each["severity"] == "error"] in (
+        [],
+        [code],
+    ) or "1.26" in run.out
     assert run.code == (run["findings"][0]["severity"] == "error")
     assert all(finding["message"] and finding["fix"] for finding in run["findings"])
     assert {path: path.lstat().st_mtime_ns for path in world.venv.rglob("*")} == before
+    if not re.search(NO_COMMAND, code):
+        follow(world, run["findings"][0]["fix"])
+        assert world.run("doctor").findings == []
+
+
+def follow(world, fix):
+    program, *arguments = shlex.split(
+        re.search("`(.+?)`", fix)[1].replace("~/", f"{Path.home()}/"), posix=os.name != "nt"
+    )
+    command = {"imprint-setup": TOOL, "uv": [sys.executable, "-m", "uv", "--no-cache"]}[program]
+    run = world.text(*arguments, command=command, UV_DEFAULT_INDEX=world.server.url)
+    assert run.code == 0, run.err
+
+
+@posix_only
+def test_the_advice_names_the_environment_and_its_own_tool_and_no_lock(world):
+    world.ship()
+    world.env |= {"USER": "nobody-in-particular", "LOGNAME": "nobody-in-particular"}  # or the path would be censored
+    world.venv = world.venv.rename(world.folder / "elsewhere")
+    world.add(*world.common, world.gpu)
+    finding = world.run("doctor", "--python", world.python)["findings"][0]
+    assert (finding["code"], "lock" in finding["fix"]) == ("library_missing", False)
+    follow(world, finding["fix"])
+    assert world.run("doctor", "--python", world.python).findings == []
+
+    next(world.site.glob("protobuf-*/INSTALLER")).write_text("uv")
+    zero(world.site / "protobuf_module.py")
+    follow(world, world.run("doctor", "--python", world.python)["findings"][0]["fix"])
+    assert world.run("doctor", "--python", world.python).findings == []
+
+
+def test_an_old_cudnn_is_named_by_its_major(world):
+    old = wheels.wheel(world.files, "nvidia-cudnn-cu12", "8.9.7", {"nvidia/cudnn/lib/libcudnn.so.8": ""})
+    world.add(
+        *world.common, wheels.runtime(world.files, version="1.19.0", cuda=12), *wheels.nvidia(world.files, 12)[:-1], old
+    )
+    finding = world.run("doctor")["findings"][0]
+    assert (finding["code"], "needs cuDNN 9" in finding["message"]) == ("cudnn_major_mismatch", True)
 
 
 def test_a_healthy_gpu_environment_fits_one_screen(world):
@@ -99,7 +156,7 @@ def test_a_healthy_cpu_machine_that_we_never_touched_has_no_errors(world):
     assert (run.code, run.findings, run["checks"]) == (0, [], {"cpu": "passed"})
     assert (snapshot(world.folder), (world.venv / ".imprint").exists()) == (before, False)
     shutil.rmtree(world.venv)
-    assert (world.run("doctor").findings, world.venv.exists()) == (["no_environment"], False)
+    assert (world.run("doctor", "--venv", ".venv").findings, world.venv.exists()) == (["no_environment"], False)
 
 
 def test_only_the_advisories_for_this_gpu_are_shown(world):

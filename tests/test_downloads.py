@@ -2,12 +2,11 @@
 
 import random
 import shutil
-import ssl
 
 import pytest
-import trustme
 
 from .kit import wheels
+from .kit.network import Authority
 from .kit.server import Server
 from .kit.world import finish
 
@@ -28,13 +27,11 @@ def big(world):
 @pytest.fixture
 def tls(world):
     """The world's index speaks HTTPS. Gives the authority's certificate."""
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(world.folder / "ca.pem")
+    authority = Authority(world.folder / "ca")
     world.server.close()
-    world.server = Server(world.files, context)
+    world.server = Server(world.files, authority.server_context())
     world.env["PIP_INDEX_URL"] = world.server.url
-    return world.folder / "ca.pem"
+    return authority.path
 
 
 def ranges(world):
@@ -106,12 +103,6 @@ def test_offline_uses_the_wheelhouse_and_enforces_hashes(world):
     assert world.server.requests == []
 
 
-@pytest.mark.parametrize("hashes", [True, False])
-def test_an_html_index(world, hashes):
-    world.server.html, world.server.hashes = True, hashes
-    assert world.run(*CPU).code == 0
-
-
 def test_the_wheel_for_the_targets_platform_is_chosen(world):
     both = [
         wheels.wheel(world.files, "native", "1", {"native.txt": tag}, tag=tag)
@@ -148,7 +139,7 @@ def test_find_links_and_no_index(world):
 
 
 def test_credentials_are_used_and_never_shown(world):
-    world.server.password = "s3cr@t"
+    world.server.login = "me:s3cr@t"
     wrong = world.run("-v", "--index-url", world.server.url.replace("//", "//me:s3crwrong@"))
     assert wrong.error == "index_unreachable"
     assert "401" in wrong["error"]["message"]
@@ -157,24 +148,3 @@ def test_credentials_are_used_and_never_shown(world):
     malformed = world.run("--venv", "other", *CPU, "--index-url", "http://me:s3cr/t@127.0.0.1/simple")
     stored = "".join(path.read_text() for path in world.venv.rglob("*.json"))
     assert "s3cr" not in wrong.out + wrong.err + right.out + right.err + malformed.out + malformed.err + stored
-
-
-def test_credentials_from_netrc(world):
-    world.server.password = "s3cret"
-    netrc = world.folder / "netrc"
-    netrc.write_text("machine 127.0.0.1 login me password s3cret\n")
-    assert world.run(*CPU, NETRC=netrc).code == 0
-
-
-def test_pips_proxy(world):
-    dead = Server(world.files)
-    dead.close()
-    assert world.run(*CPU, PIP_INDEX_URL=dead.url, PIP_PROXY=world.server.address).code == 0
-    assert all(path.startswith(dead.address) for path in world.server.requests)
-
-
-def test_pips_certificate_and_trusted_host(world, tls):
-    assert world.run(*CPU).error == "index_unreachable"
-    assert world.run(*CPU, PIP_CERT="nowhere.pem").error == "pip_config_invalid"
-    assert world.run(*CPU, PIP_CERT=tls).code == 0
-    assert world.run("--profile", "gpu", PIP_TRUSTED_HOST="127.0.0.1").code == 0

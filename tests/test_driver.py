@@ -35,7 +35,10 @@ from .kit.world import GTX, RTX, linux_only, posix_only, wait_for
     ],
 )
 def test_headers(text, code, expected):
-    assert read_header(Finished(b"\xff\xfe\x81\n" + text.replace("\n", "\r\n").encode(), code))._replace(said="") == expected
+    assert (
+        read_header(Finished(b"\xff\xfe\x81\n" + text.replace("\n", "\r\n").encode(), code))._replace(said="")
+        == expected
+    )
 
 
 @given(st.binary(), st.binary(), st.integers(1, 999), st.integers(1, 99), st.booleans())

@@ -3,12 +3,10 @@
 import json
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
-from .kit import wheels
-from .kit.world import GPU_OK, GTX, RTX, linux_only, posix_only, snapshot
+from .kit.world import GPU_OK, GTX, ON_GPU, RTX, linux_only, posix_only, snapshot
 
 OLD_STATE = {
     "ort_gpu": "broken",
@@ -53,14 +51,11 @@ def test_a_working_gpu_is_proven_once_and_remembered(world):
     assert world.run("--retry-gpu")["smoke_tested"]
 
 
-@pytest.mark.parametrize("profile", ["auto", "gpu"])
-def test_an_old_driver_gets_the_cpu_build_and_is_told_what_it_needs(world, profile):
+def test_an_old_driver_gets_the_cpu_build_and_is_told_what_it_needs(world):
     world.set_driver("12.8", "570.133.20")
-    run = world.run("--profile", profile, "--require-gpu")
+    run = world.run("--require-gpu")
     assert (run.code, run.outcome) == (3, ("cpu", "cpu", "driver_too_old"))
-    assert "CUDA 13" in run["reason"]["message"]
-    assert "580" in run["reason"]["fix"]
-    assert "warning:" in run.err
+    assert ("CUDA 13" in run["reason"]["message"], "580" in run["reason"]["fix"], "warning:" in run.err) == (True,) * 3
     assert world.server.fetched == ["numpy", "onnxruntime", "protobuf"]
 
 
@@ -71,7 +66,7 @@ def test_going_to_cpu_and_back_reuses_the_nvidia_wheels(world):
     world.set_driver("12.8", "570.1")
     assert world.run().outcome == ("cpu", "cpu", "driver_too_old")
     assert "onnxruntime-gpu" not in world.installed
-    assert not (world.site / "onnxruntime/capi/cuda_kernels.bin").exists()
+    assert not (world.site / "onnxruntime/capi/libonnxruntime_providers_cuda.bin").exists()
     world.set_driver()
     back = world.run("--offline")
     assert (back.outcome, back["downloaded_bytes"], library.stat().st_ino) == (GPU_OK, 0, inode)
@@ -84,7 +79,7 @@ def test_a_broken_gpu_is_recorded_and_retried_only_when_the_key_changes(world):
     assert first.outcome == ("cpu", "cpu", "smoke_failed")
     assert "no kernels" in first["reason"]["message"]
     assert world.state["ort_gpu"] == "broken"
-    assert "nvidia-cudnn-cu13" in world.installed
+    assert sorted(world.installed) == ["numpy", "onnxruntime", "protobuf"]
     assert "node7" not in first.out + first.err + world.state_file.read_text()
 
     again = world.run()
@@ -144,22 +139,18 @@ def any_shared_library():
 
 @linux_only
 def test_a_system_copy_of_a_cuda_library_is_a_warning_that_names_the_file(world):
-    stray = shutil.copy(any_shared_library(), world.bin / "libcublas.so.13")
+    stray = shutil.copy(any_shared_library(), world.bin / "libcublasLt.so.13")
     run = world.run(STAND_IN_LOADS=stray)
     assert run.outcome == GPU_OK
-    assert "bin/libcublas.so.13" in run.warnings
+    assert "bin/libcublasLt.so.13" in run.warnings
 
 
 @linux_only
-def test_a_build_that_links_a_wheels_library_gets_it_from_the_hook(world):
-    """As 1.27.0 does, whose `preload_dlls()` must also be told where the wheels are."""
-    files = {"nvidia/cu13/lib/liblinked.so.13": Path(any_shared_library()).read_bytes()}
-    linked = wheels.wheel(world.files, "nvidia-linked", "1", files)
-    world.lock("gpu", wheels.runtime(world.files, fault="links"), *world.nvidia, linked)
-    assert world.run().outcome == GPU_OK
-    assert world.program("import onnxruntime; print(onnxruntime.preloaded)").out == "True\n"
-    world.pip("uninstall", "-y", "imprint-runtime")
-    assert "--autoload" in world.run("doctor")["findings"][0]["fix"]
+@pytest.mark.parametrize("fault", ["links", "old"])
+def test_a_build_that_links_cuda_or_lacks_preload_dlls_gets_the_wheels_libraries(world, fault):
+    """As 1.27.0 does, and as builds before 1.21 do."""
+    world.refresh("1.32.0", fault=fault)
+    assert (world.run().outcome, world.gets()) == (GPU_OK, ON_GPU)
 
 
 def test_the_average_pool_defect_is_a_warning_on_every_run(world):
@@ -214,6 +205,7 @@ def test_with_mixed_gpus_the_first_supported_one_is_tested_and_named(world):
 
 @posix_only
 def test_the_cpu_profile_probes_no_hardware_and_is_saved(world):
+    world.run()
     world.set_smi('touch "${0%/*}/asked"')
     assert world.run("--profile", "CPU").outcome == ("cpu", "cpu", "profile_cpu")
     assert world.run("update")["profile"] == world.run("status")["profile"] == "cpu"
@@ -253,7 +245,7 @@ def test_status_says_which_part_of_the_key_changed(world):
     assert (status.code, status["applies"], status["up_to_date"], status.outcome) == (0, True, True, GPU_OK)
     world.set_driver(version="590.1")
     assert world.run("status")["key_changes"] == ["driver"]
-    assert "driver was 580.65.06 and is 590.1" in world.text("status").out
+    assert "the driver was 580.65.06 and is 590.1" in world.text("status").out
     world.set_driver()
     (world.site / "nvidia/cudnn/lib/libcudnn.so.9").unlink()
     status = world.run("status")
@@ -278,19 +270,6 @@ def test_the_lean_install_is_saved_keyed_and_can_be_undone(world):
     assert "nvidia-cudnn-cu13" not in world.installed
 
 
-def test_the_lean_install_is_refused_for_an_old_runtime(world):
-    world.refresh("1.27.0")
-    assert world.run("--without", "cudnn").error == "without_unsupported"
-
-
-def test_a_cuda_12_lock_is_gated_by_its_own_pin(world):
-    world.lock("gpu", wheels.runtime(world.files, version="1.26.0", cuda=12), *wheels.nvidia(world.files, 12))
-    world.set_driver("11.8", "520.1")
-    assert "CUDA 12" in world.run("--dry-run")["reason"]["message"]
-    world.set_driver("12.8", "570.1", [GTX])
-    assert world.run().outcome == GPU_OK
-
-
 def test_a_gpu_build_that_cannot_run_on_cpu_does_not_stay(world):
     world.refresh(fault="import")
     assert world.run("--profile", "gpu").outcome == ("cpu", "cpu", "smoke_failed")
@@ -300,11 +279,12 @@ def test_pip_and_uv_can_list_check_and_uninstall_what_we_install(world):
     empty = world.snapshot()
     world.run()
     names = list(world.installed)
-    assert "imprint-runtime" in world.pip("list")
+    assert "imprint" not in world.pip("freeze")
     world.pip("check")
     assert world.text(command=[str(next(world.venv.glob("*/onnxruntime_test*")))]).code == 0
     uv = [sys.executable, "-m", "uv", "--no-cache", "pip"]
     assert world.text("check", "--python", world.python, command=uv).code == 0
     assert world.text("uninstall", "--python", world.python, *names[::2], command=uv).code == 0
     world.pip("uninstall", "-y", *names[1::2])
-    assert [path for path, content in world.snapshot().items() if content and path not in empty] in ([], [".lock"])
+    left = [path for path, content in world.snapshot().items() if content and path not in empty]
+    assert [path for path in left if "imprint_" not in path] in ([], [".lock"])

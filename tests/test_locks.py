@@ -1,6 +1,8 @@
 """`lock` and `audit`, with the real pip-tools and a loopback index."""
 
 import os
+import platform
+import shutil
 
 import pytest
 from hypothesis import given
@@ -9,10 +11,12 @@ from packaging.markers import Marker
 
 from setup_tool import shipped
 from setup_tool.host import advisories
+from setup_tool.host.hardware import tables
 from setup_tool.lockfile.read import read_lock
 from setup_tool.resolve.targets import marker_for, targets_of
 
 from .kit import wheels
+from .kit.server import Server
 
 PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_28_aarch64", "win_amd64", "macosx_14_0_arm64"]
 
@@ -50,6 +54,54 @@ def test_locks_are_reproducible_installable_and_move_only_on_upgrade(world, proj
     wheels.wheel(world.files, "protobuf", "8.0")
     assert world.run("lock")["changed"] is False
     assert "~ protobuf 7.0 -> 8.0" in world.text("lock", "--upgrade").out
+
+
+def test_all_of_an_applications_locks_come_from_its_own_list_and_can_be_checked(world):
+    wheels.runtime(world.files, requires=["nvidia-cuda-runtime; extra == 'cuda'"])
+    wheels.runtime(world.files, version="1.26.0", cuda=12, requires=["nvidia-cuda-runtime-cu12; extra == 'cuda'"])
+    wheels.nvidia(world.files, 12), wheels.nvidia(world.files, 12, minor=-14)
+    wheels.wheel(world.files, "onnxruntime-ep-webgpu", "0.4.0")
+    wheels.wheel(world.files, "rembg", "1", requires=["onnxruntime-gpu; extra == 'gpu'"])
+    project = world.folder / "pyproject.toml"
+    project.write_text('[project]\nname = "app"\ndependencies = ["rembg[gpu]"]\n')
+    run = world.text("lock", "--from", project.name, "--python-version", "3.11,3.12,3.13,3.14")
+    assert (run.code, "AveragePool" in run.out, "3.11-3.14" in run.out) == (0, True, False), run.err
+    for name in ("cpu", "gpu", "cuda12", "cuda12-legacy", "webgpu"):
+        assert len({"rembg", "onnxruntime", "onnxruntime-gpu"} & set(pins(world, name))) == 2
+    assert pins(world, "cuda12-legacy")["nvidia-cudnn-cu12"].version == "9.10.0"
+
+    world.server.close()
+    assert world.run("lock", "--check").code == 0
+    lock = world.locks / "webgpu.lock.txt"
+    lock.write_text(lock.read_text().replace("protobuf==7.0", "protobuf==6.0"))
+    assert world.run("lock", "--check").findings == ["lock_outdated"]
+    project.write_text(project.read_text().replace("[gpu]", ">=1"))
+    assert world.run("lock", "--check").findings == ["lock_outdated"] * 5
+
+
+def test_an_index_in_the_requirements_replaces_pips_and_targets_can_be_narrowed(world, project):
+    private = Server(shutil.copytree(world.files, world.folder / "private"))
+    refusing = Server(world.files)
+    private.login, private.suffix_ranges, refusing.refuses = "me:SECRET", False, 403
+    wheels.wheel(world.files, "acme", "9.0")
+    here = "win_amd64" if os.name == "nt" else f"linux_{platform.machine()}"
+    wheels.wheel(private.folder, "acme", "1.0", tag=f"py3-none-{here}")
+    index = private.url.replace("//", "//me:SECRET@")
+    (project / "app.txt").write_text(f"--index-url {index}\n--extra-index-url {refusing.url}\nacme\n")
+    try:
+        run = world.run("lock", "--platform", here)
+    finally:
+        private.close(), refusing.close()
+    assert (run.code, run.findings, pins(world, "cpu")["acme"].version) == (0, [], "1.0"), run.err
+    text = (world.locks / "cpu.lock.txt").read_text()
+    assert (f"--index-url {private.url}" in text, "SECRET" in text + run.out + run.err) == (True, False)
+
+
+def test_a_package_without_a_wheel_is_named_with_the_way_to_build_one(world, project):
+    (world.files / "insightface-0.7.3.tar.gz").touch()
+    (project / "app.txt").write_text("insightface==0.7.3\n")
+    error = world.run("lock")["error"]
+    assert ("only as source" in error["message"], "pip wheel" in error["fix"]) == (True, True)
 
 
 def test_it_steps_back_from_a_release_that_lacks_a_platform(world, project):
@@ -96,7 +148,11 @@ def test_other_platforms_dependencies_are_locked_and_the_cpu_build_stays_out(wor
 
 @pytest.mark.parametrize(
     ("line", "code"),
-    [("no-such-thing", "resolution_failed"), ("-e elsewhere", "requirements_invalid"), ("-r cpu.txt", "requirements_invalid")],
+    [
+        ("no-such-thing", "resolution_failed"),
+        ("-e elsewhere", "requirements_invalid"),
+        ("-r cpu.txt", "requirements_invalid"),
+    ],
 )
 def test_bad_requirements(world, project, line, code):
     (project / "app.txt").write_text(line)
@@ -141,6 +197,9 @@ def test_audit_finds_defects_offline(world):
         ["defect_wrong_results"],
     )
     assert world.run("audit").findings == ["defect_wrong_results", "index_unreachable"]
+    lock = world.locks / "gpu.lock.txt"
+    lock.write_text(f"# accept: average-pool\n{lock.read_text()}")
+    assert world.run("audit", "--offline", IMPRINT_WHEELHOUSE=world.bin).code == 0
 
 
 @pytest.mark.parametrize(
@@ -171,3 +230,9 @@ def test_the_shipped_locks_agree_on_what_they_share():
     cpu, gpu = ({pin.name: pin.version for pin in read_lock(shipped.LOCKS, build).pins} for build in ("cpu", "gpu"))
     assert cpu.pop("onnxruntime") == gpu["onnxruntime-gpu"]
     assert cpu.items() <= gpu.items()
+
+
+def test_the_shipped_locks_match_their_requirements_and_their_kernels_are_known(world):
+    assert world.run("lock", "--check", cwd=shipped.LOCKS.parent, IMPRINT_LOCKS=None).findings == []
+    for name in ("gpu", "cuda12", "cuda12-legacy"):
+        assert read_lock(shipped.LOCKS, name).runtime.version in tables().kernels

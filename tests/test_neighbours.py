@@ -1,13 +1,11 @@
 """Other packages' requirements are never broken, and what is not ours stays."""
 
-import shutil
 import venv
 
 import pytest
 
 from .kit import wheels
 from .kit.world import GPU_OK, posix_only
-
 
 
 def needs(world, name, *requires):
@@ -70,41 +68,25 @@ def test_a_damaged_library_of_pytorchs_is_reported_and_not_blamed_on_the_gpu(wor
 
 
 @pytest.mark.parametrize("ours_first", [False, True])
-def test_pytorch_for_cuda_12_is_a_conflict(world, ours_first):
+def test_in_place_the_cudnn_of_pytorch_for_cuda_12_stays_and_serves(world, ours_first):
     if ours_first:
         world.run()
     world.add(*wheels.nvidia(world.files, 12), needs(world, "torch", "nvidia-cudnn-cu12==9.29.0"))
     theirs = (world.site / "nvidia/cudnn/lib/libcudnn.so.9").read_bytes()
     run = world.run("--profile", "gpu")
-    assert run.outcome == ("cpu", "cpu", "conflict")
-    assert "torch" in run["reason"]["message"]
+    assert (run.outcome, "torch" in run.warnings, "nvidia-cudnn-cu13" in world.installed) == (GPU_OK, True, False)
     assert (world.site / "nvidia/cudnn/lib/libcudnn.so.9").read_bytes() == theirs
 
 
-def test_a_version_that_another_package_needs_is_held_if_the_runtime_accepts_it(world):
-    world.add(wheels.wheel(world.files, "protobuf", "5.0"), needs(world, "app", "protobuf<6; python_version > '3'"))
-    run = world.run()
-    assert (run.outcome, world.installed["protobuf"]) == (GPU_OK, "5.0")
-    assert "app 2.11 requires protobuf<6" in run.warnings
-
-
-def test_a_version_that_no_build_accepts_changes_nothing(world):
+def test_a_requirement_of_the_runtime_that_a_neighbour_rules_out_is_a_warning(world):
     world.add(wheels.wheel(world.files, "protobuf", "3.0"), needs(world, "app", "protobuf<4"))
-    before = world.snapshot()
-    assert world.run().error == "conflict"
-    assert world.snapshot() == before
-
-
-def test_a_version_that_nothing_needs_follows_the_lock(world):
-    world.add(wheels.wheel(world.files, "protobuf", "5.0"), needs(world, "app", "protobuf<6; python_version < '3'"))
-    world.run()
-    assert world.installed["protobuf"] == "7.0"
-
-
-def test_a_package_that_pins_the_runtime_keeps_it(world):
-    world.add(wheels.runtime(world.files, "onnxruntime", "1.20.0"), needs(world, "app", "onnxruntime<1.21"))
     run = world.run()
-    assert (run.outcome, run["onnxruntime"]) == (("cpu", "cpu", "conflict"), "1.20.0")
+    assert (run.outcome, world.installed["protobuf"]) == (GPU_OK, "3.0")
+    assert "asks for protobuf>=4, but app 2.11 requires protobuf<4" in run.warnings
+
+    world.lock("gpu", world.gpu, *world.nvidia, needs(world, "strict", "protobuf>=4"))
+    before = world.snapshot()
+    assert (world.run().error, world.snapshot()) == ("conflict", before)
 
 
 def test_a_package_that_needs_the_gpu_build_keeps_it(world):
@@ -124,15 +106,3 @@ def test_another_vendors_build_is_replaced_only_on_request(world):
     assert world.snapshot() == before
     assert world.run("--replace").outcome == GPU_OK
     assert [name for name in sorted(world.installed) if "onnx" in name] == ["onnxruntime-extensions", "onnxruntime-gpu"]
-
-
-@pytest.mark.parametrize("owner", ["conda", "debian"])
-def test_what_conda_or_the_system_owns_is_never_replaced(world, owner):
-    world.add(wheels.numpy(world.files, "2.0.0"), wheels.runtime(world.files, "onnxruntime", "1.30.0"))
-    for path in world.site.glob("*/INSTALLER"):
-        path.write_text(owner)
-    assert world.run("--replace").outcome == ("cpu", "cpu", "conflict")
-    assert (world.installed["numpy"], world.installed["onnxruntime"]) == ("2.0.0", "1.30.0")
-    for path in world.site.glob("onnxruntime*"):
-        shutil.rmtree(path)
-    assert (world.run().outcome, world.installed["numpy"]) == (GPU_OK, "2.0.0")

@@ -56,7 +56,7 @@ def test_the_users_cuda_12_runtime_stays_on_an_old_driver(world, cuda_12):
 
     world.set_driver()
     assert world.run().outcome == ("gpu", "cuda", "gpu_ok")
-    assert "nvidia-cudnn-cu12" not in world.installed
+    assert ("nvidia-cudnn-cu12" in world.installed, "nvidia_cudnn_cu13" in world.server.fetched) == (True, False)
 
 
 def test_the_users_runtime_is_put_back_with_its_cudnn(world, cuda_12):
@@ -76,7 +76,6 @@ def test_a_busy_gpu_is_no_reason_to_remove_it(world, cuda_12):
 def test_a_previous_runtime_that_is_broken_too_goes(world, cuda_12, cuda, code):
     world.set_driver(cuda)
     assert world.run(STAND_IN_FAULT="209").outcome == ("cpu", "cpu", code)
-    assert ("nvidia-cudnn-cu13" in world.installed) == (code == "smoke_failed")
     assert world.run(STAND_IN_FAULT="209")["smoke_tested"] is False
 
 

@@ -8,14 +8,15 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from setup_tool import SetupError
+from setup_tool.documents.stored import GpuState, Key, Verdict
+from setup_tool.engine.verdicts import read_verdicts
 from setup_tool.lockfile.lock import digest
 from setup_tool.lockfile.read import read_lock
-from setup_tool.maintain.targets import Target
-from setup_tool.state import Key, State, Verdict
+from setup_tool.resolve.targets import Target
 
 A, B, C = (f"--hash=sha256:{letter * 64}" for letter in "abc")
 CLEAN = f"onnxruntime-gpu==1.32.0 {A} {B}\nnvidia-cuda-runtime==13.5 {C}\n"
-LINUX = Target("linux_x86_64", "3.12", "gpu").markers
+LINUX = Target("linux_x86_64", "3.12", "onnxruntime-gpu").markers
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 reusing_tmp_path = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -74,7 +75,7 @@ def test_another_pin_is_another_digest(tmp_path, change):
         (f"numpy==2; os_name = 1 {A}", "marker"),
         (f"numpy==2 {A} --config-settings=x", "--config-settings"),
         ("numpy @ https://me:secret@host.example/numpy.whl", "URL"),
-        ("-e .", "`-e .` cannot be honoured"),
+        ("-e other", "`-e other` cannot be honoured"),
         ("-r other.txt", "cannot be honoured"),
         ("--no-binary :all:", "cannot be honoured"),
         (A, "backslash"),
@@ -98,50 +99,40 @@ def test_a_mangled_lock_is_refused_or_still_pinned_and_hashed(tmp_path, place, c
         assert all(pin.hashes and all(len(each) == 64 for each in pin.hashes) for pin in lock.pins)
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(max_size=5) | st.sampled_from(["ok", "broken"]),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["key", "result", "gpu", "x"]), inner),
-    max_leaves=8,
-)
+def test_uvs_export_is_read_as_it_is(tmp_path):
+    lock = read(tmp_path, f"-e .\n{CLEAN}removed==1 ; sys_platform == 'never'\n")
+    assert (len(lock.pins), "`-e .` was skipped" in lock.skipped[0]) == (2, True)
+
+
+@pytest.mark.parametrize(("text", "name"), [("version = 1\n", "uv.lock"), ('lock-version = "1.0"\n', "pylock.toml")])
+def test_another_tools_format_is_named_with_its_export_command(tmp_path, text, name):
+    with pytest.raises(SetupError, match=f"{name}.*uv export"):
+        read(tmp_path, text + "[[package]]\n")
+    with pytest.raises(SetupError, match=name):
+        read_lock(tmp_path / "gpu.lock.txt", "cpu")
+
+
 KEY = Key("RTX", "580.1", None, "3.12", "sha256:1")
 
 
 def record(folder, verdict):
-    state = State(folder)
-    state.record(verdict)
-    state.file.write(state.onto(state.file))
-
-
-@reusing_tmp_path
-@given(
-    st.dictionaries(st.sampled_from(["ort_gpu", "ort_gpu_reason", "ort_gpu_env", "verdicts", "timeouts"]), JSON),
-    JSON,
-    st.sampled_from(ENCODINGS),
-)
-def test_any_state_can_be_read_and_recorded_on_and_foreign_keys_survive(tmp_path, ours, theirs, encoding):
-    path = tmp_path / "gpu_state.json"
-    path.write_text(json.dumps({**ours, "theirs": theirs}, indent=1).replace("\n", "\r\n"), encoding=encoding)
-    state = State(tmp_path)
-    assert (state.verdict_for(KEY), state.paused_until(KEY)) == (None, None)
-    if not state.file.unreadable:
-        record(tmp_path, Verdict(KEY, "ok"))
-        assert json.loads(path.read_text())["theirs"] == theirs
-        assert State(tmp_path).verdict_for(KEY).result == "ok"
+    verdicts = read_verdicts(folder)
+    verdicts.file.write(GpuState.model_construct(**verdicts.changes([verdict], verdict, None)))
 
 
 @reusing_tmp_path
 @given(st.binary(max_size=40) | st.just(b"[" * 100_000))
 def test_any_bytes_give_no_verdict_and_no_crash(tmp_path, content):
     (tmp_path / "gpu_state.json").write_bytes(content)
-    assert State(tmp_path).verdict_for(KEY) is None
+    assert read_verdicts(tmp_path).for_key(KEY) is None
 
 
 def test_the_history_is_short_and_keeps_fields_that_we_dont_know(tmp_path):
     for number in range(40):
-        record(tmp_path, Verdict(Key(driver=str(number)), "broken"))
+        record(tmp_path, Verdict(key=Key(driver=str(number)), result="broken"))
     path = tmp_path / "gpu_state.json"
     path.write_text(path.read_text().replace('"result"', '"later": 1, "result"'))
-    record(tmp_path, Verdict(KEY, "ok"))
+    record(tmp_path, Verdict(key=KEY, result="ok"))
     verdicts = json.loads(path.read_text())["verdicts"]
     assert (len(verdicts), verdicts[0]["later"]) == (32, 1)
-    assert State(tmp_path).verdict_for(Key(driver="39")).result == "broken"
+    assert read_verdicts(tmp_path).for_key(Key(driver="39")).result == "broken"

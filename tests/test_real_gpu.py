@@ -12,10 +12,11 @@ import numpy as np
 import pytest
 
 from setup_tool import shipped
+from setup_tool.host import driver
 from setup_tool.target import graph
 
 from .kit import wheels
-from .kit.world import GPU_OK, Machine, finish, linux_only
+from .kit.world import GPU_OK, TOOL, Machine, finish, linux_only
 
 pytestmark = pytest.mark.gpu
 
@@ -38,7 +39,8 @@ def shared_machine(tmp_path_factory):
 @pytest.fixture
 def machine(shared_machine):
     shared_machine.remove_smi()
-    run = shared_machine.run("--profile", "auto", "--locks", "shipped", "--without", "none")
+    usual = ["--locks", "shipped", "--without", "none", "--fallback", "none", "--placement", "in-place"]
+    run = shared_machine.run("--profile", "auto", *usual)
     assert run.outcome == GPU_OK, run.err
     return shared_machine
 
@@ -92,12 +94,44 @@ def test_a_full_gpu_is_never_called_broken(machine, megabytes_left):
     assert (machine.state["ort_gpu"], run["warnings"]) == ("ok", [])
 
 
-def test_a_deleted_cudnn_engine_is_repaired(machine):
-    engines = next(machine.site.glob("nvidia/cudnn/*/*cudnn_engines_precompiled*"))
-    engines.unlink()
+@pytest.mark.parametrize("placement", ["in-place", "overlay"])
+def test_the_guard_stops_a_cudnn_that_lacks_a_part_and_a_run_repairs_any_damage(machine, placement):
+    def engines():
+        root = machine.overlay if placement == "overlay" else machine.site
+        return next(root.glob("nvidia/cudnn/*/*cudnn_engines_precompiled*"))
+
+    moved = machine.run("--placement", placement)
+    assert (moved.outcome, moved["downloaded_bytes"] < 30e6, machine.gets()[1:]) == (GPU_OK, True, ("CUDA", True))
+    name = engines().name
+    engines().unlink()
+    assert machine.gets()[1:] == ("CPU", True)
+    assert f"{name} is missing" in machine.run().warnings
+
+    with engines().open("r+b") as file:
+        file.write(bytes(4096))
     run = machine.run()
-    assert (run.outcome, engines.exists()) == (GPU_OK, True)
-    assert f"{engines.name} is missing" in run.warnings
+    assert (run.outcome, f"{name} has the wrong content" in run.warnings) == (GPU_OK, True)
+    assert machine.gets()[1:] == ("CUDA", True)
+
+
+def test_a_memory_limit_is_no_verdict(machine):
+    limited = ["sh", "-c", 'ulimit -v 4000000; exec "$@"', "sh", *TOOL]
+    run = machine.run("--retry-gpu", command=limited)
+    print(run["reason"])
+    assert (run["runtime"], machine.state["ort_gpu"]) == ("gpu", "ok")
+
+
+@pytest.mark.fallbacks
+@pytest.mark.parametrize(("capability", "backend"), [(None, "cuda12"), ("7.0", "cuda12-legacy")])
+def test_a_stand_in_old_driver_reaches_cuda_12_and_the_real_one_moves_back_up(machine, capability, backend):
+    [gpu] = driver.detect().gpus[:1]
+    machine.set_driver("12.8", "570.133.20", [f"{gpu.uuid}, {gpu.name}, {capability or gpu.capability}"])
+    run = machine.run("--fallback", "cuda12", "--placement", "overlay")
+    print(run.warnings, machine.state["verdicts"][-1])
+    assert (run.outcome, run["backend"], machine.gets()) == (GPU_OK, backend, ("1.26.0", "CUDA", True))
+    assert "came from the system" not in run.warnings
+    machine.remove_smi()
+    assert (machine.run()["backend"], machine.gets()[1:]) == ("cuda13", ("CUDA", True))
 
 
 def test_a_bad_lock_is_rolled_back(machine):

@@ -17,7 +17,7 @@ NO_GPU = ("cpu", "cpu", "no_gpu")
 KILL_WHILE_MOVING_PACKAGING = """
 import os, sys
 from setup_tool.cli.main import main
-sys.addaudithook(lambda event, a: event == "os.rename" and str(a[1]).endswith("packaging/tags.py") and os._exit(9))
+sys.addaudithook(lambda event, a: event == "os.rename" and str(a[1]).endswith("site-packages/packaging/tags.py") and os._exit(9))
 main()
 """
 
@@ -38,9 +38,6 @@ def repository(shared):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    for arguments in (["init"], ["add", "."], ["commit", "-m", "All"]):
-        subprocess.run([*git, *arguments], cwd=folder, check=True, capture_output=True)
     return folder
 
 
@@ -51,13 +48,9 @@ def install_tool(machine, *arguments):
     return [str(Path(machine.python).with_name("imprint-setup"))]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_it_does_the_main_job(machine, repository, bundle, source):
-    package = f"git+{repository.as_uri()}"
-    if source == "wheel":
-        build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", machine.bin, repository]
-        subprocess.run(build, check=True)
-        [package] = machine.bin.glob("*.whl")
+def test_installed_outside_the_checkout_it_does_the_main_job(machine, repository, bundle):
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", machine.bin, repository], check=True)
+    [package] = machine.bin.glob("*.whl")
     tool = install_tool(machine, "--find-links", bundle, package)
     machine.venv = machine.folder / "app"
     first, second = (machine.run("--venv", "app", command=tool) for _ in range(2))
@@ -83,6 +76,7 @@ def test_a_bundle_for_python_3_12_has_a_setuptools_that_runs_there(machine):
 @posix_only
 def test_the_tool_can_live_in_the_target_and_be_killed_while_it_swaps_its_own_dependency(machine, bundle):
     tool = install_tool(machine, "--no-index", "--find-links", bundle, "imprint-setup")
+    next(machine.site.glob("packaging-*/INSTALLER")).write_text("imprint-setup")  # so that it follows the lock
     (machine.site / "packaging/tags.py").write_text((machine.site / "packaging/tags.py").read_text() + "\n")
     assert machine.program(KILL_WHILE_MOVING_PACKAGING).code == 9
     assert machine.program("import packaging.version, packaging.tags").code == 1

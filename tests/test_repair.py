@@ -8,16 +8,13 @@ from .kit.world import GPU_OK
 ENGINES = "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9"
 
 DAMAGE = {
-    "cpu over gpu": lambda world: world.add(world.cpu),
     "hollow": lambda world: (world.add(world.cpu), world.pip("uninstall", "-y", "onnxruntime")),
     "missing": lambda world: (world.site / ENGINES).unlink(),
     "truncated": lambda world: (world.site / "protobuf_module.py").write_text(""),
     "no record": lambda world: next(world.site.glob("nvidia_cublas*/RECORD")).unlink(),
-    "cu12 over cu13": lambda world: world.add(wheels.nvidia(world.files, 12)[-1]),
     "two versions": lambda world: (
         (world.site / "protobuf-8.0.dist-info").mkdir() or (world.site / "protobuf-8.0.dist-info/METADATA").touch()
     ),
-    "hook": lambda world: (world.site / "imprint_autoload.py").unlink(),
 }
 
 
@@ -37,21 +34,7 @@ def test_the_package_that_brings_the_cpu_build_back_is_named(world):
     run = world.run()
     assert run.outcome == GPU_OK
     assert "fastembed" in run.warnings
-    assert "--no-deps" in run.warnings
-
-
-@pytest.mark.parametrize("option", ["--repair", "--retry-gpu"])
-def test_damage_that_keeps_the_size_is_found_by_hash(world, option):
-    """--retry-gpu finds it because the smoke test fails, and that failure is not the verdict."""
-    world.run()
-    path = world.site / ENGINES
-    good = path.read_bytes()
-    path.write_bytes(bytes(len(good)))
-    assert world.run()["changed"] is False
-    run = world.run(option)
-    assert run.outcome == GPU_OK
-    assert "libcudnn_engines_precompiled.so.9 has the wrong content" in run.warnings
-    assert (path.read_bytes(), [verdict["result"] for verdict in world.state["verdicts"]]) == (good, ["ok"])
+    assert "--placement overlay" in run.warnings
 
 
 def test_two_wheels_that_share_a_stray_file_do_not_cause_endless_repairs(world):
@@ -72,7 +55,12 @@ def test_clean_frees_only_our_unused_nvidia_wheels_and_the_cache(world):
     planned = world.run("clean", "--dry-run")
     assert world.snapshot() == before
     run = world.run("clean")
-    assert run["removed"] == ["nvidia-cublas 13.11", "nvidia-cuda-runtime 13.5", "nvidia-cudnn-cu13 9.29.0"]
+    assert run["removed"] == [
+        "nvidia-cublas 13.11",
+        "nvidia-cuda-runtime 13.5",
+        "nvidia-cudnn-cu13 9.29.0",
+        "onnxruntime-gpu 1.32.0",
+    ]
     assert planned["freed_bytes"] == run["freed_bytes"] > run["cache_bytes"] == cached
     assert (world.site / ENGINES).exists()  # the CUDA 12 wheel has it too
     assert (world.folder / "cache/not ours").exists()

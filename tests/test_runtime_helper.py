@@ -1,5 +1,11 @@
 """`imprint_runtime` and its start-up hook, inside the environment."""
 
+import numpy as np
+
+from setup_tool.target import graph
+
+from .kit.world import ENGINES
+
 PROVIDERS = "import imprint_runtime; print(imprint_runtime.providers())"
 PRELOADED = "import onnxruntime; print(onnxruntime.preloaded)"
 
@@ -21,9 +27,22 @@ def test_other_programs_load_nothing_but_the_hook(world):
 def test_the_hook_never_fails_an_import(world):
     world.run()
     assert world.program(PRELOADED, STAND_IN_LOADS="no such library").code == 0
-    (world.site / "imprint_runtime.py").unlink()
+    (world.site / "imprint_runtime/cuda.py").unlink()
     assert world.program(PRELOADED).out == "False\n"
     assert world.program(f"import sys; sys.stderr = None; {PRELOADED}").out == "False\n"
+
+
+def test_the_trace_says_what_each_session_got_and_why(world):
+    world.run()
+    x = np.ones(1, np.float32)
+    (world.folder / "m.onnx").write_bytes(graph.model("Relu", {"x": x}, x, {}))
+    source = "import onnxruntime as o\nfor p in None, [o.CPU], [o.CUDA]: o.InferenceSession('m.onnx', providers=p)"
+    unwrapped = "; print(o.InferenceSession.__init__.__module__)"
+    assert "imprint" not in "".join(vars(world.program(source + unwrapped)).get(name) for name in ("out", "err"))
+    lines = [line for line in world.program(source, IMPRINT_TRACE=1).err.splitlines() if "m.onnx" in line]
+    assert ["named no providers" in lines[0], "asked for the CPU" in lines[1], "on CUDA" in lines[2]] == [True] * 3
+    (world.site / ENGINES).unlink()
+    assert "CPUExecutionProvider: CUDA is off, because libcudnn_engines" in world.program(source, IMPRINT_TRACE=1).err
 
 
 def test_no_autoload_is_saved_and_preload_still_works(world):

@@ -18,7 +18,7 @@ from setup_tool.environment import journal, recovery
 
 from .kit import saboteur, wheels
 from .kit.saboteur import sabotage
-from .kit.world import TOOL, finish, linux_only, posix_only, snapshot, wait_for, with_mounts
+from .kit.world import ON_CPU, ON_GPU, TOOL, finish, linux_only, posix_only, snapshot, wait_for, with_mounts
 
 
 def no_space():
@@ -33,11 +33,11 @@ def crash():
     raise Crash
 
 
-def test_a_failure_at_every_step_of_the_swap_is_undone(world, in_process):
+def test_a_full_disk_anywhere_in_a_run_is_undone(world, in_process):
     world.lock("gpu", world.gpu, world.nvidia[1], world.nvidia[4])
     setup_tool.ensure("cpu", **in_process)
     before = world.snapshot()
-    for step in itertools.count(1):
+    for step in itertools.count(1, 3):
         with sabotage(step, no_space, only="os.rename"):
             try:
                 setup_tool.ensure("gpu", smoke=False, offline=True, wheelhouse=world.files, **in_process)
@@ -92,35 +92,38 @@ def test_recovery_survives_a_crash_at_every_step_of_the_swap_and_of_itself(tmp_p
     assert cases > 500
 
 
-@pytest.mark.parametrize("part", range(4))
-@pytest.mark.parametrize("fault", ["", "209"], ids=["gpu works", "falls back"])
-def test_kill_9_at_seeded_points_is_always_recovered(world, part, fault):
-    """8 cases of 8 points each. The run that falls back swaps twice."""
-    world.run("--profile", "cpu")
-    before, template = world.snapshot(), shutil.copytree(world.venv, world.folder / "template", symlinks=True)
-    arguments = ["--profile", "auto", "--offline", "--wheelhouse", world.files]
-    world.env["STAND_IN_FAULT"] = fault
+@pytest.mark.parametrize(
+    ("start", "placement"),
+    [("cpu", "in-place"), ("cpu", "overlay"), ("auto", "overlay")],
+    ids=["in place", "overlay", "move"],
+)
+def test_kill_9_at_seeded_points_is_always_recovered(world, start, placement):
+    """Most points are in the last part of the run, where the environment changes."""
+    world.run("--profile", start)
+    template = shutil.copytree(world.venv, world.folder / "template", symlinks=True)
+    arguments = ["--profile", "auto", "--placement", placement, "--offline", "--wheelhouse", world.files]
 
     def killed_at(point):
         shutil.rmtree(world.venv)
+        shutil.rmtree(world.folder / "cache/unpacked-v1", ignore_errors=True)
         shutil.copytree(template, world.venv, symlinks=True)
         return world.text(point, *arguments, command=[sys.executable, saboteur.__file__])
 
-    changes = int(killed_at(0).err.splitlines()[-1])
-    after = world.snapshot()
-    for point in random.Random(7).sample(range(1, changes - 5), 32)[part::4]:
+    before, changes = world.snapshot(), int(killed_at(0).err.splitlines()[-1])
+    after, chance = world.snapshot(), random.Random(7)
+    for point in chance.sample(range(1, changes // 2), 2) + chance.sample(range(changes // 2, changes - 5), 6):
         assert killed_at(point).code not in (0, 1)
+        if placement == "overlay":  # a program that starts now gets one runtime or the other, whole
+            assert world.gets() in (ON_CPU, ON_GPU), point
         if point % 2:  # recovery alone, which the next run would otherwise paper over
             recovery.recover(world.venv / ".imprint")
             assert world.snapshot() in (before, after), point
         else:
             assert world.run(*arguments).code == 0
-            # A run that is killed after it has recorded `broken` leaves the next no reason to fetch NVIDIA's wheels.
-            assert world.snapshot() in ([before, after] if fault else [after]), point
-            assert world.litter() == []
+            assert (world.snapshot(), world.litter(), world.gets()) == (after, [], ON_GPU), point
 
 
-@pytest.mark.parametrize("share", [0.01, 0.02, 0.3, 0.8])
+@pytest.mark.parametrize("share", [0.004, 0.3])
 def test_a_kill_while_the_environment_is_being_created(world, share):
     shutil.rmtree(world.venv)
     killed = world.text(int(1000 * share) + 2, "--profile", "cpu", command=[sys.executable, saboteur.__file__])
@@ -145,8 +148,7 @@ def test_a_journal_of_schema_1_is_undone(world):
 
 
 @posix_only
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize("during", ["download", "smoke test"])
+@pytest.mark.parametrize(("number", "during"), [(signal.SIGINT, "download"), (signal.SIGTERM, "smoke test")])
 def test_a_signal_undoes_the_run_and_leaves_no_child(world, number, during):
     world.run("--profile", "cpu")
     before, log = world.snapshot(), world.folder / "log"

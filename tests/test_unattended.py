@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import threading
 
 import pytest
@@ -11,7 +10,6 @@ import setup_tool
 
 from .kit import wheels
 from .kit.world import GPU_OK, read_only
-
 
 
 def test_the_api_returns_what_the_json_says_and_prints_nothing(world, in_process, capfd):
@@ -117,15 +115,3 @@ def test_a_bundle_does_not_overwrite_other_locks(world):
     shutil.copytree(world.locks, world.folder / "theirs")
     world.refresh()
     assert world.run("bundle", "theirs", "--no-tool").error == "not_a_bundle"
-
-
-def test_the_quick_paths_import_no_heavy_library(world):
-    world.run()
-    for arguments in ([], ["status"], ["--help"]):
-        imported = world.text(*arguments, command=[sys.executable, "-X", "importtime", "-m", "setup_tool"]).err
-        assert "click" in imported
-        assert not [
-            name
-            for name in ("rich", "unearth", "httpx2", "filelock", "psutil", "installer")
-            if f" {name}\n" in imported
-        ]

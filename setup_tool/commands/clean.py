@@ -26,10 +26,11 @@ from ..wheels.unpacked_cache import UnpackedCache
 
 
 def clean(options: Options, environment: Environment, progress: Progress) -> Cleaned:
-    acting = environment.exists and not options.dry_run and any(_unused(environment))
+    acting = environment.exists and not options.dry_run and any(_unused(environment, Inventory(environment)))
     with locked(environment, progress) if acting else nullcontext():
-        libraries, idle = _unused(environment)
-        files = list(filter(os.path.isfile, files_to_remove(libraries, Inventory(environment), environment)))
+        inventory = Inventory(environment)
+        libraries, idle = _unused(environment, inventory)
+        files = list(filter(os.path.isfile, files_to_remove(libraries, inventory, environment)))
         in_overlays = {each: files_under(each.folder) for each in idle}
         sizes = {each: _size_of_the_unlinked(paths) for each, paths in in_overlays.items()}
         freed = _size_of_the_unlinked(files)
@@ -54,9 +55,8 @@ def clean(options: Options, environment: Environment, progress: Progress) -> Cle
     )
 
 
-def _unused(environment: Environment) -> tuple[list[Distribution], list[overlays.Overlay]]:
+def _unused(environment: Environment, inventory: Inventory) -> tuple[list[Distribution], list[overlays.Overlay]]:
     """A GPU build uses its libraries without requiring them: they are behind extras."""
-    inventory = Inventory(environment)
     active = storage.read(environment.home / ACTIVE_FILE, ActiveRuntime).document
     every = overlays.read_overlays(environment)
     idle = [each for each in every if each.name not in (active.overlay, active.spare)]

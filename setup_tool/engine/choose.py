@@ -117,10 +117,7 @@ def _on_gpu(snapshot: Snapshot, candidate: Candidate) -> Step:
 
 def _standing_verdict(snapshot: Snapshot, candidate: Candidate) -> Verdict | None:
     """None if we were told to forget it, or the system library that it blamed is there now."""
-    if candidate.is_installed:
-        verdict = snapshot.verdicts.for_packages(candidate.plan.packages, candidate.key)
-    else:
-        verdict = snapshot.verdicts.for_key(candidate.key)
+    verdict = snapshot.verdicts.for_key(candidate.key)
     if verdict is None or snapshot.options.retry_gpu or verdict.blamed in snapshot.loads_now:
         return None
     return verdict
@@ -130,6 +127,8 @@ def _with_installed(snapshot: Snapshot, steps: list[Step], current: Candidate | 
     """Puts the runtime that programs get now in its place, unless one of these locks stands for it."""
     if current is None or any(step.candidate and not step.candidate.plan.differs for step in steps):
         return steps
+    if earlier := snapshot.verdicts.for_packages(current.plan.packages, current.key):
+        current = replace(current, key=earlier.key)  # of the lock that brought it
     build = snapshot.contents.inventory.gpu_build
     is_theirs = build is not None and not build.ours and not current.plan.has_overlay
     if is_theirs and not (snapshot.has_own_locks or snapshot.options.replace):

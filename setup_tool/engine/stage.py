@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from .._plumbing.files import is_another_users, nearest_existing, writable
 from .._plumbing.threads import Stop
@@ -20,8 +21,7 @@ from ..errors import SetupError, file_errors
 from ..lockfile.lock import Pin
 from ..messages import Event, Progress, silent
 from ..packages import RUNTIMES, WHEEL_HASH_FILE, canonical, left_out
-from ..wheels.cache import Cache, sha256_of
-from ..wheels.fetch import Fetcher, Wanted, tags_of
+from ..wheels.cache import Cache, sha256_of, tags_of
 from ..wheels.inflate import EarlyInflation
 from ..wheels.pack import pack_pip
 from ..wheels.place import Layout, put_in_overlay, stage_for_site
@@ -29,6 +29,9 @@ from ..wheels.sources import Sources, configured_sources
 from ..wheels.unpack import Unpacked, unpack
 from ..wheels.unpacked_cache import UnpackedCache
 from .survey import Snapshot
+
+if TYPE_CHECKING:
+    from ..wheels.fetch import Fetcher, Wanted
 
 _UNPACKED_PER_BYTE = 1.7  # the GPU lock is 1.52 GB of wheels and 2.4 GB of files
 
@@ -56,7 +59,9 @@ class Supply:
         snapshot = self._snapshot
         return configured_sources(snapshot.options, str(snapshot.environment.root), plan.lock.options)
 
-    def fetcher(self, sources: Sources, progress: Progress = silent) -> Fetcher:
+    def fetcher(self, sources: Sources, progress: Progress = silent) -> "Fetcher":
+        from ..wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import
+
         return Fetcher(sources, self._cache, self._tags, str(self._snapshot.machine.python), progress)
 
     def in_cache(self, pin: Pin) -> str | None:
@@ -178,7 +183,7 @@ def _own_pip(scratch: Path) -> Unpacked:
     return unpack(wheel, sha256_of(wheel, stop).hexdigest(), scratch / "pip", EarlyInflation(None, stop), stop)
 
 
-def _require_space(wanted: Sequence[Wanted], to_keep: Sequence[Pin], cache: Path, root: Path) -> None:
+def _require_space(wanted: Sequence["Wanted"], to_keep: Sequence[Pin], cache: Path, root: Path) -> None:
     disks = {folder: os.stat(nearest_existing(folder)).st_dev for folder in (cache, root)}
     needs = {cache: 0.0, root: 0.0}
     for each in wanted:

@@ -34,7 +34,7 @@ class Verdicts:
         """The latest verdict on these installed packages on this machine, whichever lock brought them."""
         for verdict in reversed(self.history):
             if verdict.packages == packages and verdict.key.differences(machine) in ([], ["runtime"]):
-                return self.for_key(verdict.key)
+                return verdict
         return None
 
     def paused_until(self, key: Key, time: datetime) -> datetime | None:

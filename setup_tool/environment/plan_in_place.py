@@ -23,7 +23,7 @@ def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exa
     rivals = [each for each in rivals if each.name not in held]
     replaceable = neighbours.unneeded([each for each in rivals if each.ours], going)
 
-    repairs = _repairs(contents, pins)
+    repairs = _repairs(contents, pins, exact)
     other = [pin for pin in pins if _is_other(pin, lock, inventory)]
     install = [
         pin for pin in pins if pin in other or pin.name in repairs or _is_unsound(pin, lock, inventory, replaceable)
@@ -68,7 +68,7 @@ def keep_runtime(contents: Contents, lock: Lock, build: Distribution | None, *, 
         pins = [pin for pin in pins if any(each.ours for each in inventory.inside(pin.name))]
     held = find_holds(lock, pins, inventory, contents.neighbours, {pin.name for pin in pins}, exact)
     pins = [pin for pin in pins if pin.name not in held]
-    repairs = _repairs(contents, pins)
+    repairs = _repairs(contents, pins, exact)
     install = [
         pin
         for pin in pins
@@ -103,8 +103,10 @@ def fingerprint(packages: Mapping[str, str], python: str) -> str:
     return digest([], {**packages, "python": python})
 
 
-def _repairs(contents: Contents, pins: Sequence[Pin]) -> dict[str, str]:
+def _repairs(contents: Contents, pins: Sequence[Pin], exact: bool) -> dict[str, str]:
+    """A guest mends only its own packages and the runtime's: the user may have patched the others on purpose."""
     present = [each for pin in pins for each in contents.inventory.inside(pin.name)[:1]]
+    present = [each for each in present if exact or each.ours or each.name in RUNTIMES or nvidia_library(each.name)]
     return {each.name: contents.damaged[each] for each in present if each in contents.damaged}
 
 

@@ -122,7 +122,7 @@ def _take_out(swap: _Swap, journal_time: int) -> None:
         for staged, path in vacated
         if not path.startswith(links) and _is_as_placed(path, staged, swap.identities.get(path), journal_time)
     ]
-    for path in [*compiled_files(ours), *ours]:
+    for path in dict.fromkeys([*compiled_files(ours), *ours]):
         os.unlink(path)
     for _, path in swap.placed:
         if os.path.lexists(draft_of(path)):  # a move to another file system was cut short

@@ -1,6 +1,7 @@
 """What a lock is made from: requirements files with all that they include, or a project's dependencies."""
 
 import hashlib
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -57,7 +58,7 @@ class Requirements:
             try:
                 if include := _INCLUDE.fullmatch(line):
                     narrows = constraints or include[1] in ("-c", "--constraint")
-                    if "://" in include[2]:
+                    if re.search("[:@]", include[2]) and not os.path.isfile(path.parent / include[2]):  # an address
                         raise LineError
                     self._read(path.parent / include[2], constraints=narrows, parents=(*parents, path.resolve()))
                 elif PROJECT_ITSELF.fullmatch(line) and path == self._application:  # as `uv export` writes it

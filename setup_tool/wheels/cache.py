@@ -8,10 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from packaging.tags import Tag
+from packaging.utils import parse_wheel_filename
 
 from .._plumbing.files import move
 from .._plumbing.system import default_cache_folder
 from .._plumbing.threads import Stop
+from ..lockfile.lock import Pin, same_version
 
 
 class Cache:
@@ -59,6 +62,15 @@ class Cache:
             if not dry_run:
                 shutil.rmtree(path.parent)
         return freed
+
+
+def tags_of(filename: str, pin: Pin) -> frozenset[Tag]:
+    """None, unless this is a wheel of that pin."""
+    with suppress(ValueError):
+        name, version, _, tags = parse_wheel_filename(filename)
+        if name == pin.name and same_version(str(version), pin.version):
+            return tags
+    return frozenset()
 
 
 def sha256_of(path: Path, stop: Stop) -> "hashlib._Hash":

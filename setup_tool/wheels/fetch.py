@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from packaging.tags import Tag
-from packaging.utils import parse_wheel_filename
 
 from .._plumbing.threads import run_all
 from .._plumbing.words import amount, count, listed
 from ..errors import SetupError, file_errors
-from ..lockfile.lock import Pin, same_version
+from ..lockfile.lock import Pin
 from ..messages import Event, Progress
-from .cache import Cache, sha256_of
+from .cache import Cache, sha256_of, tags_of
 from .download import Download
 from .index import Index, Offer
 from .inflate import EarlyInflation
@@ -202,15 +201,6 @@ class Fetcher:
         else:
             fix = "Check --index-url and `pip config debug`, or refresh the lock with `imprint-setup lock`."
         return SetupError("wheel_missing", f"Found no wheel of {listed(missing)} for {self._target} in {looked}.", fix)
-
-
-def tags_of(filename: str, pin: Pin) -> frozenset[Tag]:
-    """None, unless this is a wheel of that pin."""
-    with suppress(ValueError):
-        name, version, _, tags = parse_wheel_filename(filename)
-        if name == pin.name and same_version(str(version), pin.version):
-            return tags
-    return frozenset()
 
 
 def _oldest_glibc(offers: Iterable[Offer], accepted: Iterable[str]) -> str | None:

@@ -101,7 +101,7 @@ class Network:
         threading.Thread(target=watch, daemon=True).start()
         try:
             start = time.monotonic()
-            while block := response.raw.read(size, decode_content=True):
+            while block := response.raw.read(size, decode_content="Content-Encoding" in response.headers):
                 self._stop.check()
                 received += len(block)
                 if received > most:

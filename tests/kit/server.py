@@ -1,9 +1,11 @@
 """A package index on loopback that serves a folder, and misbehaves on request."""
 
 import base64
+import gzip
 import json
 import re
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -23,10 +25,19 @@ class Server(ThreadingHTTPServer):
         self.requests = []
         self.faults = {}  # by the start of a file's name: what to do to its next requests
         self.ranges, self.html, self.hashes = True, False, True
-        self.password = None
+        self.login = None  # user:password
+        self.page = None  # what to answer in place of every listing: the body and its type
+        self.refuses = None  # the status for every request
+        self.busy_for, self.busy_until = 0, None  # seconds of 429, from the first request
+        self.compresses, self.suffix_ranges = False, True
+        self.connections = 0
         self.yanked = set()
         self.stalled, self.closing = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def get_request(self):
+        self.connections += 1
+        return super().get_request()
 
     def close(self):
         self.closing.set()
@@ -51,20 +62,32 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.requests.append(self.path)
-        expected = server.password and "Basic " + base64.b64encode(f"me:{server.password}".encode()).decode()
+        expected = server.login and "Basic " + base64.b64encode(server.login.encode()).decode()
         if expected and self.headers["Authorization"] != expected:
             return self._send(401)
         kind, _, name = urlsplit(self.path).path.strip("/").partition("/")
+        if server.refuses:
+            return self._send(server.refuses)
+        server.busy_until = server.busy_until or time.monotonic() + server.busy_for
+        if time.monotonic() < server.busy_until:
+            return self._send(429, headers={"Retry-After": str(server.busy_for)})
+        if kind == "moved":
+            return self._send(301, headers={"Location": f"/simple/{name}/"})
         return self._listing(name) if kind == "simple" else self._file(name)
 
     def _listing(self, name):
         server = self.server
-        paths = sorted(server.folder.glob(f"{name.replace('-', '_')}-*.whl"))
+        if server.page:
+            return self._send(200, *server.page)
+        paths = sorted(server.folder.glob(f"{name.replace('-', '_')}-*"))
         if not paths:
             return self._send(404)
         if server.html:
             links = [f"/files/{p.name}" + (f"#sha256={sha256(p)}" if server.hashes else "") for p in paths]
-            return self._send(200, "".join(f'<a href="{link}">x</a>' for link in links).encode(), "text/html")
+            page = "".join(f'<a href="{link}">x</a>' for link in links).encode()
+            if server.compresses:
+                return self._send(200, gzip.compress(page), "text/html", headers={"Content-Encoding": "gzip"})
+            return self._send(200, page, "text/html")
         files = [
             {
                 "filename": p.name,
@@ -89,22 +112,34 @@ class _Handler(BaseHTTPRequestHandler):
             )
         if isinstance(fault, int):
             return self._send(fault)
+        if fault in ("endless", "drip"):
+            return self._never_end(fault)
         data = bytes(len(data)) if fault == "tamper" else data
         span = server.ranges and re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "")
         if not span:
             return self._send(200, data, fault=fault)
         start = int(span[1]) if span[1] else max(0, len(data) - int(span[2]))
         end = min(len(data), int(span[2]) + 1) if span[1] and span[2] else len(data)
-        if start >= len(data):
+        if start >= len(data) or not (span[1] or server.suffix_ranges):
             return self._send(416)
-        return self._send(206, data[start:end], fault=fault, span=f"bytes {start}-{end - 1}/{len(data)}")
+        return self._send(
+            206, data[start:end], fault=fault, headers={"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"}
+        )
 
-    def _send(self, status, body=b"", kind="application/octet-stream", fault=None, span=None):
+    def _never_end(self, fault):
+        self.send_response(200)
+        self.end_headers()
+        for _ in range(2000):  # which is as good as never
+            self.wfile.write(bytes(1 << 16 if fault == "endless" else 1))
+            if self.server.closing.wait(0.05 if fault == "drip" else 0):
+                return
+
+    def _send(self, status, body=b"", kind="application/octet-stream", fault=None, headers=()):
         self.send_response(status)
         self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
-        if span:
-            self.send_header("Content-Range", span)
+        for name, value in dict(headers).items():
+            self.send_header(name, value)
         self.end_headers()
         with suppress(ConnectionError):
             if self.command == "GET":

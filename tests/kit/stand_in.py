@@ -48,6 +48,9 @@ def _library(name):
 def preload_dlls(cuda=True, cudnn=True, directory=None):
     global preloaded
     preloaded = True
+    for path in Path(directory).glob("libcu*.so.*") if directory and sys.platform == "linux" else ():
+        if "engines" not in path.name:
+            __import__("ctypes").CDLL(str(path))
     if GPU:
         print("a banner on stdout")
     if GPU and not _library("libcublas"):

@@ -1,59 +1,22 @@
-"""The decision table, and the naming of a failed smoke test's cause."""
+"""The naming of a failed smoke test's cause."""
 
 import pytest
 
-from setup_tool.decide import Action, Facts, decide
-from setup_tool.host.driver import Driver
-from setup_tool.host.smi import Gpu
-from setup_tool.messages import Reason
 from setup_tool.smoke.causes import name_cause
 from setup_tool.smoke.report import Report
-from setup_tool.state import Key, Verdict
-
-CPU, FALL_BACK, LEAVE, INSTALL, PROVE, PROVEN = Action
-NEW, OLD = Gpu("new", capability="10.0"), Gpu("old", capability="6.1")
-OK, BROKEN, CONFLICT = Verdict(Key(), "ok"), Verdict(Key(), "broken"), Reason("conflict", "")
-
-
-def answering(cuda, *gpus):
-    return Driver("answering", "1.0", cuda, gpus)
-
-
-@pytest.mark.parametrize(
-    ("facts", "auto", "gpu", "code"),
-    [
-        ({"no_gpu_build": "none", "driver": Driver("absent")}, CPU, CPU, "platform_unsupported"),
-        ({"driver": Driver("absent")}, CPU, PROVE, "no_gpu"),
-        ({"driver": Driver("absent"), "gpu_build_intact": True}, LEAVE, PROVE, "no_gpu"),
-        ({"driver": Driver("failing", trouble="timeout")}, CPU, PROVE, "driver_unavailable"),
-        ({"driver": answering("12.8", OLD), "conflict": CONFLICT}, FALL_BACK, FALL_BACK, "gpu_too_old"),
-        ({"driver": answering("12.8", OLD, NEW), "conflict": CONFLICT}, FALL_BACK, FALL_BACK, "driver_too_old"),
-        ({"conflict": CONFLICT, "verdict": BROKEN}, FALL_BACK, FALL_BACK, "conflict"),
-        ({"verdict": BROKEN}, FALL_BACK, PROVE, "verdict_broken"),
-        ({"verdict": OK, "lock_installed": True}, PROVEN, PROVE, "gpu_ok"),
-        ({"verdict": OK}, PROVE, PROVE, "smoke_pending"),
-        ({"smoke": False}, INSTALL, INSTALL, "smoke_skipped"),
-        ({"driver": answering("14.0", NEW)}, PROVE, PROVE, "smoke_pending"),
-        ({"driver": answering(None, OLD, Gpu("unknown"))}, PROVE, PROVE, "smoke_pending"),
-        ({"driver": answering("11.0", OLD), "cuda_major": None}, PROVE, PROVE, "smoke_pending"),
-    ],
-)
-def test_the_table(facts, auto, gpu, code):
-    facts = {"driver": answering("13.0", NEW), "cuda_major": 13} | facts
-    decision = decide(Facts(profile="auto", **facts))
-    assert (decision.action, decision.reason.code) == (auto, code)
-    assert decide(Facts(profile="gpu", **facts)).action == gpu
-    assert decide(Facts(profile="cpu", **facts)).reason.code == "profile_cpu"
 
 
 def cause(exit_code=0, windows=False, **report):
     return name_cause(Report(**{"stage": "mul", "finished": "error" in report} | report), exit_code, windows=windows)
 
 
-@pytest.mark.parametrize("number", [2, 3, 46, 100, 802, 803, 804, 999, 35, 209, 222, 20, 1000])
+@pytest.mark.parametrize(
+    "number", [2, 3, 46, 100, 214, 304, 500, 702, 801, 805, 802, 803, 804, 999, 35, 209, 222, 20, 1000]
+)
 def test_cuda_errors_by_number(number):
     found = cause(error=f"/src/cuda_call.cc:154 void f(int) CUDA failure {number}: why ; GPU=0 ; hostname=node7 ; x")
     assert found.lasting == (number in (35, 209, 222, 20, 1000))
+    assert ("--repair" in found.fix) == (number in (20, 1000))
     assert "node7" not in found.message
 
 
@@ -78,6 +41,9 @@ def test_cuda_errors_by_number(number):
         ({"error": "CUDA failure 801: (null)", "load_errors": {"nvcuda.dll": "x"}}, "system_library_missing", True),
         ({"error": "CUDA failure 35: old", "load_errors": {"nvcuda.dll": "x"}}, "system_library_missing", True),
         ({"error": "a fault", "stage": "cpu", "load_errors": {"nvcuda.dll": "x"}}, "smoke_error", True),
+        ({"error": "CUDA failure 35: old", "load_errors": {"libcuda.so.1": "x"}}, "system_library_missing", True),
+        ({"error": "libcublas.so.13: failed to map segment from shared object"}, "memory_limit", False),
+        ({"error": "ImportError: AttributeError: _ARRAY_API not found", "stage": "import"}, "numpy_too_new", True),
         ({"exit_code": None}, "smoke_timeout", False),
         ({"exit_code": -9}, "smoke_killed", False),
         ({"exit_code": 1, "windows": True}, "smoke_killed", False),

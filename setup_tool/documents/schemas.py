@@ -1,0 +1,40 @@
+"""The JSON Schema of every reply and stored file, under the names that `docs/schemas` gives them."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from . import reports, runs, stored
+from .base import Document
+
+_DOCUMENTS: dict[str, type[Document]] = {
+    "run": runs.Result,
+    "status": runs.Status,
+    "failure": runs.Failure,
+    "watch": runs.WatchEvent,
+    "clean": runs.Cleaned,
+    "uninstall": runs.Uninstalled,
+    "doctor": reports.Diagnosis,
+    "check": reports.Checked,
+    "audit": reports.Audit,
+    "lock": reports.Locked,
+    "bundle-reply": reports.Bundle,
+    "gpu_state": stored.GpuState,
+    "profile": stored.SavedProfile,
+    "models": stored.SavedModels,
+    "environment": stored.Remembered,
+    "runtime": stored.ActiveRuntime,
+    "files": stored.CheckedFiles,
+    "bundle": stored.BundleManifest,
+    "wheel": stored.UnpackedWheel,
+}
+
+
+def schemas() -> dict[str, dict[str, Any]]:
+    return {name: model.model_json_schema(schema_generator=_Untitled) for name, model in _DOCUMENTS.items()}
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        """A field's title would only repeat its name."""
+        return False

@@ -1,0 +1,320 @@
+"""The choice, the placement and the plans, as tables. No test here starts a process."""
+
+import json
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from setup_tool import SetupError
+from setup_tool.documents.stored import GpuState, Timeouts
+from setup_tool.engine.choose import choose
+from setup_tool.engine.execute import Trial, execute
+from setup_tool.host.adapters import Adapter, Graphics
+from setup_tool.host.driver import Driver
+from setup_tool.host.smi import Gpu
+from setup_tool.smoke.causes import Cause
+
+from .kit.desk import Desk, driver
+
+ALL = ("cuda12", "webgpu")
+RADEON = Graphics(adapters=(Adapter("Radeon", "0x1", False),))
+
+
+@pytest.fixture
+def desk(tmp_path):
+    return Desk(tmp_path)
+
+
+def summary(ending):
+    return ending.attempts[-1].backend, ending.reason.code, ending.chosen.candidate.plan.build
+
+
+def names(packages):
+    return sorted(each.name for each in packages)
+
+
+PENDING, CPU = ("cuda13", "smoke_pending", "onnxruntime-gpu"), "onnxruntime"
+
+
+@pytest.mark.parametrize(
+    ("answer", "prepare", "auto", "gpu"),
+    [
+        (Driver("absent"), None, ("cpu", "no_gpu", CPU), PENDING),
+        (Driver("absent"), lambda d: d.install("gpu"), ("cpu", "no_gpu", "onnxruntime-gpu"), PENDING),
+        (Driver("failing", trouble="timeout"), None, ("cpu", "driver_unavailable", CPU), PENDING),
+        (driver("12.8", "6.1"), None, ("cpu", "gpu_too_old", CPU), None),
+        (driver("12.8", "6.1", "8.9"), None, ("cpu", "driver_too_old", CPU), None),
+        (driver(None, version="369.30"), None, ("cpu", "driver_too_old", CPU), None),
+        (driver("13.0", "10.0"), None, ("cpu", "no_kernel", CPU), None),
+        (driver("14.0"), None, PENDING, None),
+        (driver(None, "6.1", None), None, PENDING, None),
+        (driver(), lambda d: d.record("broken"), ("cpu", "verdict_broken", CPU), PENDING),
+        (driver(), lambda d: d.record("ok"), PENDING, None),
+        (driver(), lambda d: d.install("gpu").record("ok"), ("cuda13", "gpu_ok", "onnxruntime-gpu"), PENDING),
+        (
+            driver(),
+            lambda d: d.add(CPU, "1.20").add("app", "1", requires=["onnxruntime<1.21"]),
+            ("cpu", "conflict", CPU),
+            None,
+        ),
+    ],
+)
+def test_the_decision(desk, answer, prepare, auto, gpu):
+    desk.answer = answer
+    if prepare:
+        prepare(desk)
+    assert summary(desk.ending(profile="auto")) == auto
+    assert summary(desk.ending(profile="gpu")) == (gpu or auto)
+    assert summary(desk.ending(profile="cpu")) == ("cpu", "profile_cpu", CPU)
+
+
+DRIVERS = {"470": "11.4", "525": "12.0", "550": "12.4", "570": "12.8", "580": "13.0", "595": "13.2", "620": "13.5"}
+# For each GPU: the backend on a driver from 525 to 579, and on one from 580. Driver 470 has no CUDA backend.
+GPUS = {
+    "linux_x86_64": {
+        "5.2": ("webgpu", "webgpu"),
+        "6.1": ("cuda12-legacy", "cuda12-legacy"),
+        "7.0": ("cuda12-legacy", "cuda12-legacy"),
+        **dict.fromkeys(["7.5", "8.0", "8.6", "8.9", "9.0", "12.0"], ("cuda12", "cuda13")),
+        **dict.fromkeys(["10.0", "10.3", "12.1"], ("cuda12", "cuda12")),
+    },
+    "win_amd64": {
+        **dict.fromkeys(["5.0", "6.0", "7.0"], ("webgpu", "webgpu")),
+        **dict.fromkeys(["5.2", "6.1"], ("cuda12-legacy", "cuda12-legacy")),
+        **dict.fromkeys(["7.5", "8.6", "8.9", "12.0", "12.1"], ("cuda12", "cuda13")),
+        "8.0": ("webgpu", "cuda13"),
+        "9.0": ("cuda12", "cuda12"),
+    },
+    "linux_aarch64": {
+        **dict.fromkeys(["5.3", "7.2", "8.0"], ("webgpu", "webgpu")),
+        **dict.fromkeys(["8.7", "9.0", "10.0", "10.3", "11.0", "12.1"], ("webgpu", "cuda13")),
+    },
+    "macos_arm64": {"8.9": ("webgpu", "webgpu")},
+    "win_arm64": {"12.1": ("webgpu", "webgpu")},
+}
+
+
+@pytest.mark.parametrize("platform", GPUS)
+def test_every_driver_with_every_gpu(tmp_path, platform):
+    desk = Desk(tmp_path, platform)
+    desk.graphics = RADEON
+    snapshot = desk.snapshot(fallback=ALL)
+    for capability, (on_older, on_newer) in GPUS[platform].items():
+        for version, cuda in DRIVERS.items():
+            machine = replace(snapshot.machine, driver=driver(cuda, capability, version=version))
+            first = next(step for step in choose(replace(snapshot, machine=machine)).on_gpu if not step.skipped)
+            expected = "webgpu" if version == "470" else on_older if int(version) < 580 else on_newer
+            assert first.backend == expected, (version, capability)
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (driver("12.8", version="570.1"), "--fallback cuda12"),
+        (driver("13.0", "6.1"), "--fallback cuda12"),
+        (driver("13.0", "10.0"), "--fallback cuda12"),
+        (driver("11.4", version="470.1"), "--fallback webgpu"),
+        (Driver("answering", "540.4", "12.6", (Gpu("Orin (nvgpu)", None, "8.9"),)), "JetPack"),
+    ],
+)
+def test_a_run_that_ends_on_cpu_names_what_would_help(desk, answer, words):
+    desk.answer = answer
+    assert words in desk.ending().reason.fix
+
+
+@pytest.mark.parametrize(
+    ("graphics", "code"),
+    [
+        (Graphics(has_loader=False), "vulkan_missing"),
+        (Graphics(), "no_adapter"),
+        (Graphics(adapters=(Adapter("llvmpipe", "0x1", True),)), "no_adapter"),
+        (Graphics(adapters=(Adapter("llvmpipe", "0x1", True),), software_allowed=True), "smoke_pending"),
+    ],
+)
+def test_webgpu_needs_a_loader_and_a_real_adapter(desk, graphics, code):
+    desk.answer, desk.graphics = Driver("absent"), graphics
+    assert desk.ending(fallback=("webgpu",)).attempts[1].reason.code == code
+
+
+@pytest.mark.parametrize(
+    ("failure", "tried", "ends"),
+    [
+        (Cause("no_kernel", "", ""), ["cuda13", "cuda12", "cuda12-legacy", "webgpu", "cpu"], CPU),
+        (Cause("system_library_missing", "", "", blamed="libcuda.so.1"), ["cuda13", "webgpu", "cpu"], CPU),
+        (Cause("gpu_memory_full", "", "", lasting=False), ["cuda13"], "onnxruntime-gpu"),
+    ],
+)
+def test_a_candidate_is_skipped_when_the_failure_before_it_would_fail_it_too(desk, failure, tried, ends):
+    desk.graphics, seen = RADEON, []
+
+    def attempt(step, candidate, base):
+        seen.append(step.backend)
+        return Trial(step, candidate, base, None if step.backend == "cpu" else failure)
+
+    ending = execute(desk.choose(fallback=ALL), attempt, keeps_gpu_build=False)
+    assert (seen, ending.chosen.candidate.plan.build, len(ending.attempts)) == (tried, ends, 5)
+
+
+def test_the_applications_broken_makes_us_test_again(desk):
+    desk.install("gpu").record("ok")
+    path = desk.root / ".imprint/gpu_state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"ort_gpu": "broken"}))
+    assert desk.ending().chosen.step.test == "gpu"
+
+
+@pytest.mark.parametrize(("count", "hours"), [(2, 0), (3, 1), (4, 2), (5, 4), (7, 16), (8, 24), (500, 24)])
+def test_the_pause_after_timeouts_doubles_up_to_a_day(desk, count, hours):
+    snapshot = desk.snapshot()
+    key, start = choose(snapshot).main.candidate.key, snapshot.time
+    snapshot.verdicts.file.write(GpuState(timeouts=Timeouts(key=key, count=count, time=start.isoformat())))
+    snapshot = desk.snapshot()
+    for minutes, is_paused in ((hours * 60 - 1, hours > 0), (hours * 60 + 1, False)):
+        assert choose(replace(snapshot, time=start + timedelta(minutes=minutes))).main.is_paused == is_paused
+
+
+def in_project(name):
+    return lambda desk: (desk.root.parent / name).touch()
+
+
+@pytest.mark.parametrize(
+    ("prepare", "options", "placement"),
+    [
+        (lambda d: None, {}, "in-place"),
+        (lambda d: d.add("pip", "25").add("setuptools", "80"), {}, "in-place"),
+        (lambda d: d.add("numpy", "1.26.4"), {}, "overlay"),
+        (lambda d: d.add("numpy", "1.26.4"), {"autoload": False}, "in-place"),
+        (lambda d: d.add("numpy", "1.26.4"), {"locks": "own"}, "in-place"),
+        (lambda d: d.install("gpu").add("requests", "2"), {}, "in-place"),
+        (lambda d: d.install("gpu").add("fastembed", "1", requires=["onnxruntime"]), {}, "overlay"),
+        (lambda d: d.install("gpu").add("onnxruntime", "1.30"), {}, "overlay"),
+        *((in_project(name), {"locks": "own"}, "overlay") for name in ("uv.lock", "poetry.lock", "pdm.lock")),
+        (lambda d: (d.root / "conda-meta").mkdir(), {}, "overlay"),
+        (lambda d: d.add("numpy", "2", by="Poetry 2.5"), {"locks": "own"}, "overlay"),
+        (in_project("uv.lock"), {"placement": "in-place"}, "in-place"),
+    ],
+)
+def test_the_placement(desk, prepare, options, placement):
+    prepare(desk)
+    options = options | ({"locks": desk.own_locks()} if "locks" in options else {})
+    assert desk.choose(**options).placement == placement
+
+
+def torch_for(cuda, desk, cudnn="9.10.2"):
+    suffix = "-cu12" if cuda == 12 else ""
+    versions = {"cublas": f"{cuda}.1", "cuda-runtime": f"{cuda}.0", "cuda-nvrtc": f"{cuda}.0", "nvjitlink": f"{cuda}.0"}
+    versions |= {"cufft": f"{cuda - 1}.0", "curand": "10.3"}
+    pins = {f"nvidia-{name}{suffix}": version for name, version in versions.items()} | {f"nvidia-cudnn-cu{cuda}": cudnn}
+    for name, version in pins.items():
+        desk.add(name, version)
+    desk.add("torch", "2.10", requires=[f"{name}=={version}" for name, version in pins.items()]).add("numpy", "2.0")
+
+
+CUDA_13_ONLY = [f"nvidia-{name}" for name in ("cublas", "cuda-nvrtc", "cuda-runtime", "cufft", "nvjitlink")]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "cudnn", "answer", "backend", "libraries"),
+    [
+        (13, "9.19", driver(), "cuda13", []),
+        (12, "9.10", driver(), "cuda13", CUDA_13_ONLY),
+        (12, "8.9", driver(), "cuda13", sorted([*CUDA_13_ONLY, "nvidia-cudnn-cu13"])),
+        (12, "9.10", driver("12.8"), "cuda12", []),
+        (12, "9.10", driver("12.8", "6.1"), "cuda12", []),
+    ],
+)
+def test_beside_pytorch_an_overlay_holds_only_what_is_lacking(desk, cuda, cudnn, answer, backend, libraries):
+    torch_for(cuda, desk, cudnn)
+    desk.answer = answer
+    chosen = desk.ending(fallback=("cuda12",)).chosen
+    plan = chosen.candidate.plan
+    assert (chosen.step.backend, names(plan.new_overlay)) == (backend, [*libraries, "onnxruntime-gpu"])
+    assert (plan.install, plan.remove, chosen.base.candidate.plan.remove) == ([], [], [])
+
+
+@pytest.mark.parametrize(
+    ("packages", "own", "held", "removed"),
+    [
+        ([("numpy", "1.26.4")], False, ["numpy"], []),
+        ([("numpy", "1.26.4")], True, [], ["numpy"]),
+        ([("numpy", "1.26.4", "imprint-setup")], False, [], ["numpy"]),
+        ([("numpy", "1.26.4", "conda")], True, ["numpy"], []),
+        ([("numpy", "1.26.4", "debian")], True, ["numpy"], []),
+        ([("protobuf", "5"), ("app2", "1", "pip", ["protobuf<6; python_version > '3'"])], True, ["protobuf"], []),
+        ([("protobuf", "5"), ("app2", "1", "pip", ["protobuf<6; python_version < '3'"])], True, [], ["protobuf"]),
+        ([("onnxruntime", "1.22")], False, [], ["onnxruntime"]),
+        ([("nvidia-cudnn-cu12", "9.1")], False, ["nvidia-cudnn-cu12"], []),
+        ([("nvidia-cudnn-cu12", "9.1")], True, ["nvidia-cudnn-cu12"], []),
+        ([("nvidia-cudnn-cu12", "9.1", "imprint-setup")], True, [], ["nvidia-cudnn-cu12"]),
+        (
+            [("nvidia-cublas", "13.1"), ("nvidia-cufft", "12.0"), ("torch", "2", "pip", ["nvidia-cublas==13.1"])],
+            True,
+            ["nvidia-cublas", "nvidia-cufft"],
+            [],
+        ),
+    ],
+)
+def test_what_is_held_in_place(desk, packages, own, held, removed):
+    for package in packages:
+        desk.add(*package)
+    plan = desk.choose(placement="in-place", **{"locks": desk.own_locks()} if own else {}).main.candidate.plan
+    assert (sorted(plan.held), names(plan.remove), plan.conflict) == (held, removed, None)
+
+
+@pytest.mark.parametrize(
+    "packages",
+    [
+        [("nvidia-cudnn-cu12", "8.9")],
+        [("onnxruntime", "1.30", "conda")],
+        [("onnxruntime", "1.20"), ("app", "1", "pip", ["onnxruntime<1.21"])],
+        [("nvidia-cublas", "14.0")],
+    ],
+)
+def test_what_cannot_be_had_in_place(desk, packages):
+    for package in packages:
+        desk.add(*package)
+    assert desk.choose(placement="in-place").main.skipped.code == "conflict"
+
+
+@pytest.mark.parametrize(
+    ("options", "is_first"), [({}, True), ({"replace": True}, False), ({"locks": "own"}, False)], ids=str
+)
+def test_their_gpu_build_comes_first_with_the_shipped_locks(desk, options, is_first):
+    desk.add("onnxruntime-gpu", "1.26.0")
+    options = options | ({"locks": desk.own_locks()} if "locks" in options else {})
+    assert [step.candidate.is_installed for step in desk.choose(**options).on_gpu] == [is_first, not is_first]
+
+
+def test_without_a_test_their_cuda_12_build_stays_on_an_old_driver(desk):
+    desk.add("onnxruntime-gpu", "1.26.0").answer = driver("12.8")
+    plan = desk.ending(smoke=False, locks=desk.own_locks()).chosen.candidate.plan
+    assert (plan.version, plan.remove) == ("1.26.0", [])
+
+
+@pytest.mark.parametrize(("glibc", "words"), [("2.17", "glibc 2.28"), (None, "musl")])
+def test_an_unsupported_libc_stops_the_run(desk, glibc, words):
+    desk.python = replace(desk.python, glibc=glibc)
+    with pytest.raises(SetupError, match=words):
+        desk.choose()
+
+
+def test_a_platform_without_a_gpu_build_gets_the_cpu_build(tmp_path):
+    desk = Desk(tmp_path, "linux_aarch64")
+    desk.python = replace(desk.python, glibc="2.31")
+    assert summary(desk.ending(profile="gpu")) == ("cpu", "platform_unsupported", CPU)
+
+
+def test_the_lean_install_is_refused_for_an_old_gpu_lock_and_ignored_by_a_fallback(desk):
+    desk.answer = driver("12.8")
+    assert "cudnn" in desk.ending(without=("cudnn",), fallback=("cuda12",)).chosen.candidate.plan.libraries
+    locks = desk.own_locks()
+    (locks / "cuda12.lock.txt").replace(locks / "gpu.lock.txt")
+    with pytest.raises(SetupError, match="cannot run without"):
+        desk.choose(without=("cudnn",), locks=locks)
+
+
+@pytest.mark.parametrize(("python", "words"), [("3.10", "==1.23.2"), ("3.15", "--python python3.14")])
+def test_a_python_without_wheels_stops_the_run_first(tmp_path, python, words):
+    with pytest.raises(SetupError) as error:
+        Desk(tmp_path, python=python).choose()
+    assert (error.value.code, words in error.value.fix) == ("python_unsupported", True)

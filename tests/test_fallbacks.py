@@ -1,0 +1,89 @@
+"""CUDA 12 with the stand-in GPU, and WebGPU for real on a software adapter."""
+
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from setup_tool.target import graph
+
+from .kit.world import GPU_OK, GTX, ROOT, Machine
+
+
+def attempts(run):
+    return [(each["backend"], each["outcome"], each["reason"]["code"]) for each in run["attempts"]]
+
+
+@pytest.mark.parametrize("placement", ["in-place", "overlay"])
+def test_an_old_driver_reaches_cuda_12_and_a_new_one_moves_back_up(world, placement):
+    world.fallbacks()
+    world.set_driver("12.8", "570.1")
+    run = world.run("--fallback", "cuda12", "--placement", placement)
+    assert attempts(run) == [("cuda13", "skipped", "driver_too_old"), ("cuda12", "chosen", "gpu_ok")]
+    assert (run["backend"], "AveragePool" in run.warnings, world.gets()) == ("cuda12", True, ("1.26.0", "CUDA", True))
+    again = world.run("update")
+    assert (again["changed"], again["smoke_tested"], "AveragePool" in again.warnings) == (False, False, True)
+
+    world.set_driver(gpus=[GTX])
+    assert (world.run("update")["backend"], world.gets()[1]) == ("cuda12-legacy", "CUDA")
+    world.set_driver()
+    assert (world.run("update")["backend"], world.gets()) == ("cuda13", ("1.32.0", "CUDA", True))
+    assert len(world.state["verdicts"]) == 3
+
+
+def test_a_failed_candidate_gives_way_to_the_next_and_is_not_tried_again(world):
+    world.fallbacks()
+    world.refresh(fault="209")
+    first, second = (world.run("--fallback", "cuda12") for _ in range(2))
+    assert attempts(first) == [("cuda13", "failed", "smoke_failed"), ("cuda12", "chosen", "gpu_ok")]
+    assert (attempts(second)[0][2], second["smoke_tested"], world.state["ort_gpu"]) == ("verdict_broken", False, "ok")
+
+
+def test_a_bundle_has_a_fallback_only_when_asked_and_then_uses_it(world):
+    world.fallbacks()
+    assert not any("1.26" in name for name in world.run("bundle", "usb", "--no-tool")["wheels"])
+    world.run("bundle", "usb", "--no-tool", "--fallback", "cuda12")
+    world.server.close()
+    world.set_driver("12.8")
+    run = world.run("--offline", "--wheelhouse", "usb", "--locks", "usb", "--cache-dir", "empty")
+    assert (run.outcome, run["backend"]) == (GPU_OK, "cuda12")
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("placement", ["in-place", "overlay"])
+def test_webgpu_for_real(tmp_path, shared, placement):
+    drivers = list((ROOT / ".lavapipe").glob("share/vulkan/icd.d/*.json"))
+    if sys.platform != "linux" or not drivers:
+        pytest.skip("needs Mesa's lavapipe in .lavapipe, which .ci/run installs")
+    machine = Machine(tmp_path, {name: value for name, value in os.environ.items() if not name.startswith("IMPRINT_")})
+    machine.no_driver()
+    machine.env |= {"IMPRINT_CACHE_DIR": str(shared / "cache"), "VK_DRIVER_FILES": str(drivers[0])}
+    machine.env |= {"XDG_RUNTIME_DIR": str(tmp_path), "LD_LIBRARY_PATH": str(ROOT / ".lavapipe/loader")}
+    arguments = ["--fallback", "webgpu", "--placement", placement]
+    assert attempts(machine.run(*arguments, "--dry-run"))[1] == ("webgpu", "skipped", "no_adapter")
+
+    machine.env["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
+    run = machine.run(*arguments, "--require-gpu")
+    assert (run.code, run.outcome, run["backend"]) == (0, ("cpu", "webgpu", "gpu_ok"), "webgpu"), run.err
+    [verdict] = machine.state["verdicts"]
+    assert ("ort_gpu" not in machine.state, "llvmpipe" in verdict["key"]["gpu"]) == (True, True)
+    assert [name for name, result in verdict["checks"].items() if result != "passed"] == ["matmul_int8"]
+    assert all(words in run.warnings for words in ("beta", "Pad", "ReduceLogSumExp"))
+
+    x = np.ones((2, 2), np.float32)
+    Path(tmp_path, "m.onnx").write_bytes(graph.model("MatMul", {"a": x, "b": x}, x, {}))
+    source = (
+        "import imprint_runtime, numpy, onnxruntime\n"
+        "session = onnxruntime.InferenceSession('m.onnx', providers=imprint_runtime.providers())\n"
+        "print(session.get_providers()[0], session.run(None, dict.fromkeys('ab', numpy.ones((2, 2), 'f')))[0].sum())"
+    )
+    assert machine.program(source).out == "WebGpuExecutionProvider 8.0\n"
+    if placement == "overlay":
+        assert [each["agrees"] for each in machine.run("check", "m.onnx", "--timeout", "60")["settings"]] == [
+            True,
+            True,
+        ]
+    assert machine.run("--fallback", "none").outcome == ("cpu", "cpu", "no_gpu")
+    assert machine.program(source).out == "CPUExecutionProvider 8.0\n"

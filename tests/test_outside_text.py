@@ -1,0 +1,219 @@
+"""Index pages, addresses and stored files can hold anything. None may end in a crash, a hang or a leak."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+
+import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+from setup_tool import SetupError
+from setup_tool._plumbing.redaction import hide_addresses, safe_address
+from setup_tool.commands.status import _status
+from setup_tool.documents import storage
+from setup_tool.documents.stored import GpuState
+from setup_tool.engine.record import Learned, record
+from setup_tool.engine.run import foresee
+from setup_tool.environment import recovery
+from setup_tool.lockfile.lock import Pin
+from setup_tool.lockfile.read import read_lock
+from setup_tool.messages import silent
+from setup_tool.options import Options
+from setup_tool.resolve.requirements import Requirements
+from setup_tool.target.imprint_runtime import _proven_provider, records
+from setup_tool.wheels.cache import Cache
+from setup_tool.wheels.fetch import Fetcher
+from setup_tool.wheels.pages import JSON
+from setup_tool.wheels.sources import configured_sources
+
+from .kit.desk import Desk
+from .kit.world import TOOL, linux_only, posix_only
+
+seeded = settings(suppress_health_check=list(HealthCheck), max_examples=60)
+WHEEL = "acme-1-py3-none-any.whl"
+ODD = ["", "ok", "broken", "cpu", "webgpu", "\ud800", "\0", "\x1b[31m", "../..", "/", "http://[", WHEEL, f"//x/{WHEEL}"]
+KEYS = (
+    "key result packages gpu runtime time count times boot model url hashes sha256 size yanked displaced placed folders"
+)
+
+
+def any_json(keys=KEYS):
+    leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(ODD)
+    return st.recursive(
+        leaves,
+        lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(keys.split()), inner),
+        max_leaves=8,
+    )
+
+
+def find(folder, hashes=frozenset(["a" * 64])):
+    with Fetcher(configured_sources(Options()), Cache(folder / "cache"), ["py3-none-any"], "here", silent) as fetcher:
+        return fetcher.wheels(fetcher.find([Pin("acme", "1", hashes)]))
+
+
+FILE = st.fixed_dictionaries(
+    {"url": st.just(WHEEL)}, optional={name: any_json() for name in ("hashes", "size", "yanked")}
+)
+HTML = [
+    "<a",
+    " href=",
+    '"',
+    f"{WHEEL}",
+    "#sha256=",
+    ">",
+    "<![foo[",
+    "<base href='http://['>",
+    "&#x110000;",
+    "%2f",
+    "\0",
+]
+
+
+@seeded
+@given(
+    st.tuples(st.lists(FILE | any_json(), max_size=3).map(lambda files: json.dumps({"files": files})), st.just(JSON))
+    | st.tuples(any_json("files").map(json.dumps), st.just(JSON))
+    | st.tuples(st.lists(st.sampled_from(HTML), max_size=12).map("".join), st.just("text/html"))
+)
+@example((json.dumps({"files": [{"url": WHEEL, "hashes": {"sha256": None}}]}), JSON))
+@example(("<![foo[ x ]]>", "text/html"))
+@example(("[" * 100_000, JSON))
+def test_any_index_page_gives_a_wheel_or_a_clear_error(world, in_process, page):
+    world.server.page = page[0].encode(), page[1]
+    with pytest.raises(SetupError) as error:
+        find(world.folder)
+    assert error.value.code in ("wheel_missing", "index_unreachable", "download_failed", "hash_mismatch")
+
+
+@st.composite
+def addresses(draw):
+    def pick(*choices):
+        return draw(st.sampled_from(choices))
+
+    secret = (
+        f"{pick('', '12')}{pick('', ' ', '/', '#', '?', '@', ':', '%', '[')}SECRET{pick('', ' ', '/', '@', '#')}SECRET"
+    )
+    scheme, host = pick("http://", "https://", "", "htp://", "http:/", "file://"), "127.0.0.1:9"
+    token = pick("SECRET", "a@SECRET")
+    return scheme + pick(
+        f"bob:{secret}@{host}/simple", f"SECRET@{host}", f"{host}/{token}/simple", f"{host}/?key={token}"
+    )
+
+
+@settings(seeded, max_examples=150)
+@given(addresses(), st.sampled_from(["PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_FIND_LINKS", "PIP_PROXY"]))
+def test_no_address_leaks_from_a_setting_a_lock_or_a_requirement(tmp_path, address, variable):
+    said = [safe_address(address)]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("PIP_")]:
+            patch.delenv(name)
+        variables = {"PIP_CONFIG_FILE": os.devnull, "PIP_RETRIES": "0", "PIP_INDEX_URL": "http://127.0.0.1:9"}
+        for name, value in (variables | {variable: address}).items():
+            patch.setenv(name, value)
+        patch.setattr("socket.getaddrinfo", refuse_to_look_up)  # a mangled address must not send us anywhere
+        with pytest.raises(SetupError) as error:
+            find(tmp_path)
+        said.append(str(error.value))
+    for line in (
+        f"--proxy {address}",
+        f"--proxy={address}",
+        f"-r {address}",
+        f"a @ {address}",
+        address,
+        f"a==1 --x {address}",
+    ):
+        (tmp_path / "cpu.lock.txt").write_text(line)
+        with pytest.raises(SetupError) as error:
+            read_lock(tmp_path, "cpu")
+        said.append(str(error.value))
+        with pytest.raises(SetupError) as error:
+            Requirements("onnxruntime", tmp_path / "cpu.lock.txt")
+        said.append(str(error.value))
+    assert "SECRET" not in " ".join(said)
+
+
+def refuse_to_look_up(*_, **__):
+    raise OSError(111, "Connection refused")
+
+
+def test_another_programs_output_loses_its_addresses():
+    assert hide_addresses("at https://bob:SECRET@host.example/SECRET/simple.") == "at https://host.example"
+
+
+STORED = {
+    "gpu_state.json": ["ort_gpu", "ort_gpu_reason", "ort_gpu_env", "verdicts", "timeouts", "schema"],
+    "profile.json": ["profile", "placement", "fallback", "without", "autoload"],
+    "environment.json": ["locks", "data_dir", "ran_on_cpu"],
+    "runtime.json": ["placement", "backend", "digest", "overlay", "spare", "listed_as", "files", "libraries"],
+    "files.json": ["packages"],
+    "models.json": ["models"],
+    "swap-1/journal.json": ["schema", "swaps"],
+}
+
+
+class Runtime:
+    __version__ = "1.32.0"
+
+    @staticmethod
+    def get_available_providers():
+        return ["CUDAExecutionProvider"]
+
+
+@pytest.mark.parametrize("name", STORED)
+@settings(seeded, max_examples=30)
+@given(data=st.data())
+def test_any_stored_file_is_read_or_refused_and_foreign_keys_survive(tmp_path, monkeypatch, name, data):
+    desk = Desk(tmp_path)
+    home = desk.root / ".imprint"
+    shutil.rmtree(home, ignore_errors=True)
+    (home / name).parent.mkdir(parents=True)
+    content = data.draw(st.dictionaries(st.sampled_from(STORED[name]), any_json()))
+    (home / name).write_text(
+        json.dumps(content | {"theirs": [1, "é"]}), encoding=data.draw(st.sampled_from(["utf-8", "utf-16"]))
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(records, "home", lambda: str(home))
+    _proven_provider(Runtime, records.verdict_in_force())
+    records.saved_setting(__file__, None)
+    with suppress(SetupError):
+        recovery.recover(home)
+        _status(desk.snapshot(locks=None, data_dir=home)).to_dict()
+        run = foresee(desk.snapshot(profile="auto", data_dir=home))
+        record(run.snapshot, run.choice, run.ending, Learned(timed_out=run.choice.main.candidate.key))
+        kept = [path for path in home.glob(f"{name}*") if json.loads(path.read_bytes()).get("theirs") == [1, "é"]]
+        assert kept or "journal" in name
+
+
+def test_null_packages_in_a_verdict_do_not_crash_an_application():
+    assert _proven_provider(Runtime, {"result": "ok", "packages": None}) == "CUDAExecutionProvider"
+
+
+def test_a_large_state_file_is_rewritten_so_that_it_can_be_read_again(tmp_path):
+    path, theirs = tmp_path / "gpu_state.json", [[1, "é"]] * 70_000
+    path.write_text(json.dumps({"theirs": theirs}, separators=(",", ":"), ensure_ascii=False), encoding="utf-8")
+    storage.read(path, GpuState).write(GpuState(ort_gpu="ok"))
+    assert storage.read(path, GpuState).content["theirs"] == theirs
+
+
+@posix_only
+def test_a_fifo_in_place_of_a_stored_file_is_an_error(tmp_path):
+    os.mkfifo(tmp_path / "gpu_state.json")
+    with pytest.raises(SetupError, match="not a regular file"):
+        storage.read(tmp_path / "gpu_state.json", GpuState)
+
+
+def test_escape_codes_and_a_huge_list_do_not_reach_the_terminal(world):
+    world.set_driver(gpus=["GPU-1, Evil \x1b]0;x\x07\x9b31m GPU, 6.1"])
+    with (world.locks / "cpu.lock.txt").open("a") as lock:
+        lock.writelines(f"p{number}==1 --hash=sha256:{'a' * 64}\n" for number in range(300))
+    status, run = world.text("doctor"), world.text("--offline")
+    assert ("Evil" in status.out, {"\x1b", "\x07", "\x9b"} & set(status.out + status.err)) == (True, set())
+    assert ("and 283 more" in run.err, len(run.err) < 1000) == (True, True)
+
+
+@linux_only
+def test_a_full_disk_behind_stdout_is_an_error_without_a_traceback(world):
+    run = world.text("-c", '"$@" > /dev/full', "sh", *TOOL, "status", "--json", command=["sh"])
+    assert (run.code, "could not be written" in run.err, "Exception" in run.err) == (1, True, False)

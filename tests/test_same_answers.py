@@ -1,0 +1,82 @@
+"""Through any history, the dry run foretells the real run, and a repeated reply is the one that a full run gives."""
+
+import random
+import shutil
+import sys
+import time
+
+import pytest
+
+import setup_tool
+from setup_tool.engine.memo import FOLDER
+
+from .kit import wheels
+from .kit.world import ENGINES, GTX
+
+
+def in_every_copy(world, path, act):
+    for file in world.venv.rglob(path):
+        act(file)
+
+
+def happenings(world):
+    """Each changes something that a run reads, and can return options for the next one."""
+    return [
+        lambda: world.set_driver("12.8", "570.1"),
+        lambda: world.set_driver(),
+        lambda: world.set_driver(gpus=[GTX]),
+        lambda: world.set_driver(says="Failed to initialize NVML: Insufficient Permissions"),
+        lambda: world.refresh(f"1.{random.randint(33, 99)}.0"),
+        lambda: world.add(world.cpu),
+        lambda: world.add(wheels.nvidia(world.files, 12)[-1]),
+        lambda: in_every_copy(world, ENGINES, lambda file: file.write_bytes(bytes(file.stat().st_size))),
+        lambda: in_every_copy(world, "imprint_autoload.py", lambda file: file.unlink()),
+        lambda: world.state_file.unlink(missing_ok=True),
+        lambda: (world.venv / ".imprint/profile.json").write_text('{"profile": "cpu"}') and None,
+        lambda: {"profile": "auto", "placement": "overlay"},
+        lambda: {"profile": "auto", "placement": "in-place"},
+        lambda: {"fallback": "cuda12"},
+        lambda: {"without": "cufft"},
+        lambda: {"smoke": False},
+    ]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_through_a_seeded_history(world, in_process, seed):
+    random.seed(seed)
+    world.fallbacks()
+    setup_tool.ensure(**in_process)
+    events = happenings(world)
+    random.shuffle(events)
+    repeated = 0
+    for event in events[:10]:
+        options = event() or {}
+        planned = setup_tool.ensure(dry_run=True, **options, **in_process)
+        done = setup_tool.ensure(**options, **in_process)
+        for field in ("changes", "backend", "placement", "runtime", "onnxruntime", "pip_shows"):
+            assert getattr(planned, field) == getattr(done, field), field
+        assert planned.would_download_bytes <= done.downloaded_bytes
+        assert done.smoke_tested == (planned.reason.code == "smoke_pending")
+
+        # The reply that was kept before this event must not come back, and the one that is kept now must be right.
+        first = setup_tool.ensure(**in_process)
+        shutil.rmtree(world.folder / "cache" / FOLDER, ignore_errors=True)
+        time.sleep(0.03)  # a file that is newer than this is in doubt
+        full = setup_tool.ensure(**in_process)
+        repeated += (world.folder / "cache" / FOLDER).exists()
+        assert (full.changed, setup_tool.ensure(**in_process)) == (False, full)
+        assert first == full or first.changed or first.smoke_tested
+    assert repeated == 10
+
+
+def test_a_repeated_reply_needs_only_the_standard_library(world):
+    world.run()
+    for arguments in ([], ["status", "--json"], ["--require-gpu", "-q"]):
+        full = world.text(*arguments)
+        again = world.text(*arguments, command=[sys.executable, "-X", "importtime", "-m", "setup_tool"])
+        imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in again.err.splitlines()}
+        assert (again.code, again.out) == (full.code, full.out)
+        assert not imported & {"click", "pydantic", "packaging", "filelock", "psutil", "requests"}
+    for path in (world.folder / "cache" / FOLDER).iterdir():
+        path.write_bytes(path.read_bytes().replace(b"RTX", b"GTX"))
+    assert "RTX" in world.text().out
