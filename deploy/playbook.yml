@@ -1,6 +1,6 @@
 # Installs imprint-setup on each host, runs it, and prints the host's device and reason.
 #
-#   ansible-playbook -i hosts deploy/playbook.yml -e imprint_wheel=$PWD/dist/imprint_setup-0.1.0-py3-none-any.whl
+#   ansible-playbook -i hosts deploy/playbook.yml -e imprint_wheel=$PWD/dist/imprint_setup-0.2.0-py3-none-any.whl
 #
 # docs/deployment.md lists the variables.
 - name: Give each host a proven ONNX Runtime
@@ -46,6 +46,8 @@
         argv: >-
           {{ [home ~ '/tool/bin/imprint-setup', '--json', '--locks', locks,
               '--venv', imprint_venv | default(home ~ '/venv'), '--profile', imprint_profile | default('auto')]
+             + (['--placement', imprint_placement] if imprint_placement is defined else [])
+             + (['--fallback', imprint_fallback] if imprint_fallback is defined else [])
              + imprint_options | default([]) + (['--dry-run'] if ansible_check_mode else []) }}
       check_mode: false
       when: not (ansible_check_mode and (install is changed or copied is changed))

@@ -36,7 +36,8 @@ HOOK = (
 GUARD = (
     "import contextlib, io, json, re, time; start = time.perf_counter();"
     "from imprint_runtime import cuda, importing; record, folder = importing._selection();"
-    "cuda.fault(cuda.find([importing.records.SITE, folder], cuda.major_of(folder + '/onnxruntime')), record['libraries']);"
+    "libraries = cuda.find([importing.records.SITE, folder], cuda.major_of(folder + '/onnxruntime'));"
+    "cuda.fault(libraries, record['libraries']);"
     "print(time.perf_counter() - start)"
 )
 

@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,16 @@ from typing import Any
 # Wine's own C++ runtime is too incomplete for ONNX Runtime, and its debugger would wait for a click after a crash.
 OVERRIDES = "ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d"
 APP = "my app é"
+NEED_WHEELS = ("--profile", "uninstall")
 PYTHON = f"{APP}/Scripts/python.exe"
+
+CUDNN_IN_USE = """
+import ctypes, onnxruntime
+kernel, path = ctypes.WinDLL("kernel32"), ctypes.create_unicode_buffer(999)
+kernel.GetModuleHandleW.restype = ctypes.c_void_p
+kernel.GetModuleFileNameW(ctypes.c_void_p(kernel.GetModuleHandleW("cudnn64_9.dll")), path, 999)
+print(ascii(path.value))
+"""
 
 
 def start(*command: str) -> "subprocess.Popen[bytes]":
@@ -34,7 +44,7 @@ def run(*command: str) -> bytes:
 
 
 def tool(*arguments: str, locks: str = "usb") -> Any:
-    offline = ("--offline", "--wheelhouse", "usb", "--locks", locks) if arguments[0] == "--profile" else ()
+    offline = ("--offline", "--wheelhouse", "usb", "--locks", locks) if arguments[0] in NEED_WHEELS else ()
     return json.loads(run("tool/Scripts/imprint-setup.exe", *arguments, *offline, "--venv", APP, "--json"))
 
 
@@ -46,6 +56,39 @@ def expect(what: str, holds: object, seen: object) -> None:
 
 def builds() -> list[str]:
     return [path.name.partition("-")[0] for path in Path(APP).glob("Lib/site-packages/onnxruntime*.dist-info")]
+
+
+def program(source: str) -> tuple[str, str]:
+    out, err = start(PYTHON, "-c", source).communicate(timeout=900)
+    return out.decode().strip(), err.decode(errors="replace").strip()
+
+
+def overlay() -> None:
+    moved = tool("--profile", "gpu", "--placement", "overlay")
+    expect("move to an overlay", (moved["placement"], builds()) == ("overlay", ["onnxruntime"]), moved["changes"][-2:])
+    run(PYTHON, "-m", "pip", "install", "--no-index", "--find-links", "usb", "--force-reinstall", "onnxruntime")
+    where = "import onnxruntime; print(onnxruntime.get_device(), 'overlays' in onnxruntime.__file__)"
+    expect("programs get it after pip has run", program(where)[0] == "GPU True", program(where))
+
+    [cudnn] = Path(APP).glob(".imprint/overlays/*/nvidia/cudnn/bin")
+    torch = Path(APP, "Lib/site-packages/torch/lib")
+    shutil.copytree(cudnn, torch)
+    loaded = program(CUDNN_IN_USE)[0]
+    expect("the cuDNN in PyTorch's folder comes first", "torch" in loaded, loaded)
+    shutil.rmtree(torch.parent)
+
+    (cudnn / "cudnn_engines_precompiled64_9.dll").unlink()
+    out, err = program("import onnxruntime; print(onnxruntime.get_available_providers())")
+    expect("the guard turns CUDA off", "CUDA" not in out and "precompiled64_9.dll is missing" in err, err)
+
+    holder = start(PYTHON, "-uc", "import onnxruntime; print(); input()")
+    assert holder.stdout
+    holder.stdout.readline()
+    tool("--profile", "gpu")
+    expect("a running program keeps its overlay", (cudnn / "cudnn64_9.dll").exists(), cudnn.parents[2].name)
+    holder.communicate(b"\n")
+    tool("uninstall")
+    expect("uninstall", program(where)[0] == "CPU False" and not Path(APP, ".imprint").exists(), builds())
 
 
 def scenario(python: str) -> None:
@@ -78,10 +121,11 @@ def scenario(python: str) -> None:
     repaired = tool("--profile", "gpu")["warnings"]
     expect("a truncated DLL is repaired", any("Repaired nvidia-cublas" in each for each in repaired), repaired)
 
+    overlay()
+
     Path("locks").mkdir()
     for lock in Path("usb").glob("*.lock.txt"):
         Path("locks", lock.name).write_text(re.sub(r"nvidia-cublas==.*(\n +--hash.*)+", "", lock.read_text()))
-    run(PYTHON, "-m", "pip", "uninstall", "-y", "nvidia-cublas")
     reason = tool("--profile", "gpu", locks="locks")["reason"]
     expect("a DLL that the lock lacks is named", "cublasLt64_13.dll" in reason["message"], reason)
 

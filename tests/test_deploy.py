@@ -31,6 +31,7 @@ def test_the_playbook_reports_each_host_and_changes_nothing_the_second_time(worl
     hosts = {"new": world, "old": World(world.folder / "old"), "bare": World(world.folder / "bare")}
     hosts["old"].set_driver("12.8", "570.133.20")
     hosts["bare"].no_driver()
+    world.fallbacks()
     inventory = {
         name: {
             "imprint_home": str(host.folder / "opt"),
@@ -59,9 +60,9 @@ def test_the_playbook_reports_each_host_and_changes_nothing_the_second_time(worl
         devices = {"new": "cuda (gpu_ok)", "old": "cpu (driver_too_old)", "bare": "cpu (no_gpu)"}
         assert play() == (devices, set(hosts))
         assert play() == (devices, set())
-        hosts["old"].set_driver()
-        assert play("--check", "--limit", "old") == ({"old": "untested (smoke_pending)"}, {"old"})
-        assert play("--limit", "old") == ({"old": "cuda (gpu_ok)"}, {"old"})
+        again = ["--limit", "old", "-e", "imprint_fallback=cuda12 imprint_placement=overlay"]
+        assert play("--check", *again) == ({"old": "untested (smoke_pending)"}, {"old"})
+        assert play(*again) == ({"old": "cuda (gpu_ok)"}, {"old"})
     finally:
         for name in ("old", "bare"):
             hosts[name].server.close()

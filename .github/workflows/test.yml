@@ -20,8 +20,10 @@ jobs:
     runs-on: ${{ matrix.os }}
     timeout-minutes: 40
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # the compatibility test runs an earlier release
+      - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
       - run: python scripts/run.py --profile auto
