@@ -1,5 +1,6 @@
 """Runs ruff, mypy, the tests and the audit of the shipped locks. With arguments, runs only pytest with them."""
 
+import os
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ EVERYTHING = [
     ["mypy", "--platform", "linux"],
     ["mypy", "--platform", "win32"],
     ["setup_tool", "audit", "--locks", "locks"],
-    ["pytest", "-q", "-n", "auto", "--dist", "worksteal"],
+    ["pytest", "-q", "-n", str((os.cpu_count() or 1) + 1), "--dist", "worksteal"],
 ]
 
 python = tool_python("test")

@@ -92,10 +92,8 @@ def test_the_root_cause_comes_once_nothing_changes_and_the_advice_works(world, c
     before = {path: path.lstat().st_mtime_ns for path in world.venv.rglob("*")}
     run = world.run("doctor")
     assert run.findings[0] == code
-    assert [each["code"] for each in run["findings"] if each["severity"] == "error"] in (
-        [],
-        [code],
-    ) or "1.26" in run.out
+    errors = {each["code"] for each in run["findings"] if each["severity"] == "error"}
+    assert errors <= {code, "defect_wrong_results"}  # which an old build has, whatever else is wrong
     assert run.code == (run["findings"][0]["severity"] == "error")
     assert all(finding["message"] and finding["fix"] for finding in run["findings"])
     assert {path: path.lstat().st_mtime_ns for path in world.venv.rglob("*")} == before

@@ -1,6 +1,7 @@
 """CUDA 12 with the stand-in GPU, and WebGPU for real on a software adapter."""
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -20,7 +21,8 @@ def attempts(run):
 def test_an_old_driver_reaches_cuda_12_and_a_new_one_moves_back_up(world, placement):
     world.fallbacks()
     world.set_driver("12.8", "570.1")
-    run = world.run("--fallback", "cuda12", "--placement", placement)
+    advice = world.run("--dry-run")["reason"]["fix"]
+    run = world.run(*re.search("`imprint-setup (--fallback.*?)`", advice)[1].split(), "--placement", placement)
     assert attempts(run) == [("cuda13", "skipped", "driver_too_old"), ("cuda12", "chosen", "gpu_ok")]
     assert (run["backend"], "AveragePool" in run.warnings, world.gets()) == ("cuda12", True, ("1.26.0", "CUDA", True))
     again = world.run("update")

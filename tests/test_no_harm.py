@@ -39,7 +39,8 @@ def test_a_link_to_the_users_own_build_goes_and_the_build_stays(world):
 def test_other_file_systems_and_a_linked_nvidia_folder_work_as_with_pip(world):
     for name in ("disk", "big disk"):
         (world.folder / name).mkdir()
-    script = f'ln -s "$PWD/big disk" "{world.site}/nvidia" && "$@" && "$@" --profile cpu && "$@" clean && find "big disk" -mindepth 1'
+    script = f'ln -s "$PWD/big disk" "{world.site}/nvidia" && "$@" && "$@" --profile cpu && "$@" clean'
+    script += ' && find "big disk" -mindepth 1'
     mounts = [["-t", "tmpfs", "none", folder] for folder in (world.site, "big disk")]
     run = world.text(command=with_mounts(*mounts, command=["sh", "-c", script, "sh", *TOOL]))
     assert (run.code, "runs on the GPU" in run.out, run.out.splitlines()[-1][:5]) == (0, True, "Freed"), run.out

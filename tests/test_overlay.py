@@ -65,9 +65,10 @@ def test_pip_sees_nothing_of_it_and_cannot_undo_it(world):
 
 @pytest.mark.parametrize("manager", ["uv", "poetry"])
 def test_a_project_manager_cannot_undo_it(world, manager):
+    url = f'url = "{world.server.url}"\n'
     index = {
-        "uv": f'[[tool.uv.index]]\nurl = "{world.server.url}"\ndefault = true\n',
-        "poetry": f'[tool.poetry]\npackage-mode = false\n[[tool.poetry.source]]\nname = "x"\nurl = "{world.server.url}"\n',
+        "uv": f"[[tool.uv.index]]\n{url}default = true\n",
+        "poetry": f'[tool.poetry]\npackage-mode = false\n[[tool.poetry.source]]\nname = "x"\n{url}',
     }[manager]
     project = '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.11"\ndependencies = [{}]\n' + index
     world.env |= {"UV_CACHE_DIR": "uv cache", "UV_PYTHON": sys.executable, "UV_NO_CONFIG": "0"}

@@ -17,7 +17,8 @@ NO_GPU = ("cpu", "cpu", "no_gpu")
 KILL_WHILE_MOVING_PACKAGING = """
 import os, sys
 from setup_tool.cli.main import main
-sys.addaudithook(lambda event, a: event == "os.rename" and str(a[1]).endswith("site-packages/packaging/tags.py") and os._exit(9))
+last = "site-packages/packaging/tags.py"
+sys.addaudithook(lambda event, a: event == "os.rename" and str(a[1]).endswith(last) and os._exit(9))
 main()
 """
 

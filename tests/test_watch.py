@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from .kit import wheels
-from .kit.world import linux_only, posix_only
+from .kit.world import ENGINES, TOOL, finish, linux_only, posix_only, wait_for
 
 pytestmark = posix_only
 
@@ -73,6 +73,15 @@ def test_it_waits_for_a_lock_that_is_being_written(world, watch):
     assert watch.outcome() == ("1.33.0", "cuda")
 
 
+@linux_only
+def test_it_lives_on_when_the_disk_of_its_log_is_full(world):
+    script = 'exec "$@" watch --json --interval 0.1 --profile cpu > /dev/full 2>&1'
+    process = world.start("-c", script, "sh", *TOOL, command=["sh"])
+    wait_for(lambda: (world.venv / ".imprint/profile.json").exists() or process.poll() is not None)
+    process.terminate()
+    assert finish(process).code == 0
+
+
 def test_it_waits_for_another_installer(world, watch):
     world.server.faults["onnxruntime-"] = ["stall"]
     pip = world.start(
@@ -88,6 +97,13 @@ def test_it_waits_for_another_installer(world, watch):
                 child.terminate()
     assert event["event"] == "waiting"
     assert watch.outcome() == ("1.33.0", "cuda")
+
+
+def test_it_follows_the_saved_options_and_mends_an_overlay(world, watch):
+    (world.venv / ".imprint/profile.json").write_text('{"placement": "overlay"}')
+    assert watch.next("updated")["result"]["placement"] == "overlay"
+    (world.overlay / ENGINES).unlink()
+    assert "Repaired nvidia-cudnn-cu13" in watch.next("updated")["message"]
 
 
 def test_it_backs_off_from_a_tug_of_war_and_names_the_cause(world, watch):

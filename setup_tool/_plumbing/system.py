@@ -3,6 +3,18 @@
 import os
 import sys
 import time
+from collections.abc import Callable
+
+
+def uninterrupted(undo: Callable[[], None]) -> None:
+    """Once begun, it finishes: a Ctrl-C or SIGTERM takes effect afterwards. `undo` must be safe to repeat."""
+    try:
+        undo()
+    except Exception:
+        raise
+    except BaseException:
+        uninterrupted(undo)
+        raise
 
 
 def boot_id() -> str:

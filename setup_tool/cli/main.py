@@ -1,5 +1,6 @@
 """The entry point, and the one place where an exception becomes a message and an exit code."""
 
+import gc
 import io
 import os
 import sys
@@ -29,10 +30,12 @@ def main() -> NoReturn:
         message = f"The command finished, but its output could not be written: {Console.lost_output.strerror}."
         code = _fail(SetupError("disk_full", message, "Free some space, and run it again."))
     discard_unwritten()
+    gc.freeze()  # or Python would spend a tenth of a second looking for garbage on its way out
     sys.exit(code)
 
 
 def _run() -> int:
+    gc.set_threshold(50_000)  # importing makes many objects, and no garbage
     memo = Memo.of_command_line()
     kept = None if "_IMPRINT_SETUP_COMPLETE" in os.environ else memo.recall()
     if kept:

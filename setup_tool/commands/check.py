@@ -78,6 +78,7 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     best = best if reason.code == "gpu_faster" else settings[0]
     if request.save:
         _save(snapshot, request.model, best)
+    warnings = [] if repeatable else [_NOT_REPEATABLE]
     on_cuda = Measured(CUDA, {}) if no_cuda else runs[1]
     return Checked(
         model=str(request.model),
@@ -100,7 +101,7 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         saved=request.save,
         reason=reason,
         recommendation=reason.message if len(runs) > 1 else f"Only the CPU was tested. {reason.message}",
-        warnings=([] if repeatable else [_NOT_REPEATABLE]) + _known_defects(snapshot, runtime, runs),
+        warnings=warnings + judge.if_shapes_change(settings, best) + _known_defects(snapshot, runtime, runs),
     )
 
 

@@ -40,7 +40,9 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
     if now.build or snapshot.contents.inventory.unlisted_version:
         progress(Event("step", "Running the smoke test"))
         outcome = _test_as_it_is(snapshot, now, driver)
-    findings += _smoke_findings(outcome, findings) + _known_defects(snapshot, now, driver, outcome) + notes
+    findings += _smoke_findings(outcome, findings) + notes
+    if all(finding.code != "gpu_too_old" for finding in findings):  # which the libraries' own limits would repeat
+        findings += _known_defects(snapshot, now, driver, outcome)
 
     contents = snapshot.contents
     packages = [each for each in packages_to_check(snapshot) if not each.owner]

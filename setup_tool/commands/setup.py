@@ -6,7 +6,7 @@ from ..documents.runs import Build, Device, DriverVersions, Result
 from ..engine.inputs import remember
 from ..engine.memo import Memo
 from ..engine.run import Run, foresee, run
-from ..engine.stage import Supply
+from ..engine.supply import Supply
 from ..engine.survey import Snapshot, survey
 from ..engine.work import changes_of, pip_shows, warnings_of
 from ..environment.locate import Environment

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from ..documents.runs import WatchEvent
+from ..documents.runs import Result, WatchEvent
 from ..engine.changes import ChangeDetector
 from ..engine.start import prepared
 from ..engine.survey import survey
@@ -36,6 +36,7 @@ class Watcher:
     ) -> None:
         self._options, self._interval, self._log = options, interval, log
         self._detector = ChangeDetector(options)
+        self._after_update: dict[str, object] = {}
         self._failures = 0
         self._repairs: deque[float] = deque(maxlen=16)
 
@@ -47,15 +48,14 @@ class Watcher:
             before = self._detector.read(probe=True)
             retry, hold = self._attempt(changes)
             # What we did ourselves is no news, but a lock or a driver that changed meanwhile is.
-            seen = self._detector.read(relocate=True) | {name: before[name] for name in ("locks", "driver")}
+            seen = self._after_update | {name: before[name] for name in ("locks", "driver")}
             changes = self._wait_for_change(seen, retry, hold)
 
     def _attempt(self, changes: list[str]) -> tuple[float | None, float]:
         """Returns in how many seconds to try again unasked, and for how many to ignore the environment."""
         culprit = self._culprit() if changes == ["environment"] else ""
         try:
-            with prepared(self._options, self._step) as (environment, probe):
-                result = set_up(self._options, environment, probe, self._step)
+            result = self._update()
         except SetupError as error:
             pause = self._back_off()
             details = Reason(error.code, error.message, error.fix)
@@ -78,6 +78,13 @@ class Watcher:
                 )
                 return None, hold
         return None, 0
+
+    def _update(self) -> Result:
+        try:
+            with prepared(self._options, self._step) as (environment, probe):
+                return set_up(self._options, environment, probe, self._step)
+        finally:  # before it is logged: whoever acts on the log must not be taken for us
+            self._after_update = self._detector.read(relocate=True)
 
     def _back_off(self) -> float:
         self._failures += 1

@@ -36,6 +36,16 @@ def best_of(settings: Sequence[Setting], timing: Timing) -> Setting:
     return next(each for each in usable if getattr(each, timing) <= fastest * _WORTH_AN_OPTION)
 
 
+def if_shapes_change(settings: Sequence[Setting], best: Setting) -> list[str]:
+    """A warning, where the best setting at one shape is a bad one for a program whose shapes change after all."""
+    if not (best.changing_ms and settings[0].changing_ms):
+        return []
+    other = best_of(settings, "changing_ms")
+    if other.changing_ms and other.changing_ms * 2 < best.changing_ms:
+        return [f"If the input's shape keeps changing in use, take providers={providers_argument(other)} instead."]
+    return []
+
+
 def providers_argument(setting: Setting) -> str:
     first = (setting.provider, setting.options) if setting.options else setting.provider
     return repr([first] if setting.provider == CPU else [first, CPU]).replace("'", '"')
@@ -63,7 +73,7 @@ def advise(runs: Sequence[Measured], settings: Sequence[Setting], best: Setting,
         )
         fix = "Allow more time with --timeout." if default.timed_out else fix
         return Reason("model_fails_on_cuda", f"This model fails on {name} ({default.cause}).", fix)
-    if timing == "changing_ms":
+    if best_of(settings, "ms").provider != CPU and timing == "changing_ms":
         message = "Keep this model on CPU: with a new input length on each call, the GPU is no faster."
         return Reason("gpu_no_faster", message, "If you pad inputs to one length, check again with --shape.")
     fix = "A larger batch (--shape) may change that."

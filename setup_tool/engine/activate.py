@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .._plumbing.files import write_atomically
+from .._plumbing.system import uninterrupted
 from ..documents.stored import ActiveRuntime
 from ..environment import hook, overlays, processes
 from ..environment.inventory import Distribution, Inventory
@@ -35,22 +36,23 @@ def activated(
             raise read_only(snapshot, "its overlay")
         yield []
         return
-    environment = snapshot.environment
-    with ExitStack() as on_failure, file_errors(environment.root):
-        on_failure.callback(_restore, _as_they_are([*work.hook_files, snapshot.active.path]))
-        overlay = work.plan.overlay
-        if staged[-1].overlay:
-            overlay = overlays.adopt(environment, staged[-1].overlay)
-            on_failure.callback(overlays.remove_unless_in_use, overlay.folder)
-        write_files(work.hook_files)
-        if overlay:
-            _point(snapshot, work, overlay.build, overlay=overlay.name)
-        warnings = swap_site(snapshot, work.remove, staged, transaction, progress)
-        if not overlay:
-            _point_at_site(snapshot, work, transaction)
-        yield warnings
-        transaction.commit()
-        on_failure.pop_all()
+    environment, overlay = snapshot.environment, work.plan.overlay
+    before = {path: hook.content_of(path) for path in reversed([*work.hook_files, snapshot.active.path])}
+    try:
+        with file_errors(environment.root):
+            if staged[-1].overlay:
+                overlay = overlays.adopt(environment, staged[-1].overlay)
+            write_files(work.hook_files)
+            if overlay:
+                _point(snapshot, work, overlay.build, overlay=overlay.name)
+            warnings = swap_site(snapshot, work.remove, staged, transaction, progress)
+            if not overlay:
+                _point_at_site(snapshot, work, transaction)
+            yield warnings
+            transaction.commit()
+    except BaseException:
+        uninterrupted(lambda: _restore(snapshot, before))
+        raise
 
 
 def swap_site(
@@ -126,10 +128,10 @@ def _bytecode_of(incoming: Mapping[str, str]) -> dict[str, str]:
     return bytecode
 
 
-def _as_they_are(paths: Sequence[Path]) -> dict[Path, bytes | None]:
-    return {path: hook.content_of(path) for path in reversed(paths)}
-
-
-def _restore(files: dict[Path, bytes | None]) -> None:
+def _restore(snapshot: Snapshot, files: dict[Path, bytes | None]) -> None:
     with suppress(OSError, SetupError):  # the next run mends what a full disk leaves
         write_files(hook.outdated(files))
+        earlier = {overlay.folder for overlay in snapshot.contents.overlays}
+        for overlay in overlays.read_overlays(snapshot.environment):
+            if overlay.folder not in earlier:
+                overlays.remove_unless_in_use(overlay.folder)

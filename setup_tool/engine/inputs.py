@@ -22,7 +22,9 @@ def _rests_on_files_and_the_driver(snapshot: Snapshot) -> bool:
     verdicts = snapshot.verdicts
     if verdicts.file.document.timeouts or any(verdict.blamed for verdict in verdicts.history):
         return False
-    if snapshot.machine.graphics or names_none(snapshot.options):
+    named = snapshot.options.python
+    is_by_name = named and os.path.abspath(named) != snapshot.machine.python.executable  # or through a shim
+    if snapshot.machine.graphics or names_none(snapshot.options) or is_by_name:
         return False
     return snapshot.environment.exists and not (snapshot.has_unfinished_swap or snapshot.options.repair)
 

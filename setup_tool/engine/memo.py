@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from .._plumbing.system import boot_id, default_cache_folder, stamp
-from ..host.driver import Driver, detect
+from ..host.driver import Driver, Probe
 
 FOLDER = "runs-v1"
 _VARIABLES = (
@@ -63,10 +63,13 @@ class Memo:
             if checksum.decode() != hashlib.sha256(content).hexdigest():
                 return None
             kept = json.loads(content)
-            if any(stamp(path) != before for path, before in kept["files"].items()):
-                return None
-            if kept["driver"] is None or kept["driver"] == json.dumps(detect()):
-                return kept["reply"]
+            with Probe() as probe:
+                if kept["driver"]:
+                    probe.start()
+                if any(stamp(path) != before for path, before in kept["files"].items()):
+                    return None
+                if kept["driver"] is None or kept["driver"] == json.dumps(probe.driver()):
+                    return kept["reply"]
         return None
 
     def keep(self, document: object, files: Iterable[str | os.PathLike[str]], driver: Driver | None) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .._plumbing.children import Child
 from .._plumbing.files import make_folder, nearest_existing, share_like, writable
+from .._plumbing.system import uninterrupted
 from ..errors import SetupError, file_errors
 from ..messages import Event, Progress
 from ..options import Options
@@ -90,7 +91,7 @@ def locked_and_created(environment: Environment, progress: Progress) -> Iterator
                 yield Environment(root, home, describe(venv_python(root)), exists=True)
             except BaseException:
                 if before.isdisjoint([root / "pyvenv.cfg", home / UNFINISHED]):
-                    _remove_all_but(before, environment)
+                    uninterrupted(lambda: _remove_all_but(before, environment))
                 raise
             (home / UNFINISHED).unlink(missing_ok=True)
     except BaseException:

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from .._plumbing.files import draft_of, make_folder, move, read_text
+from .._plumbing.system import uninterrupted
 from ..errors import SetupError
 from ..packages import RUNTIMES, canonical
 
@@ -55,14 +56,7 @@ def recover(home: Path) -> bool:
 
 
 def undo(folder: Path) -> None:
-    """Once begun, it finishes: a Ctrl-C or SIGTERM takes effect afterwards."""
-    try:
-        _undo(folder)
-    except Exception:
-        raise
-    except BaseException:
-        undo(folder)
-        raise
+    uninterrupted(lambda: _undo(folder))
 
 
 def _undo(folder: Path) -> None:

@@ -50,7 +50,7 @@ def resolve(
 
 
 def _failure(output: str, wanted: Requirements, index: Index) -> SetupError:
-    missing = re.search(r"satisfies the requirement (\S+)", output)
+    missing = re.search(r"(?:satisfies the requirement|No matching distribution found for) (\S+)", output)
     with suppress(InvalidRequirement):
         requirement = Requirement(missing[1] if missing else "")
         name = canonical(requirement.name)

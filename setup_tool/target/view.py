@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import site
 import sys
 from importlib.machinery import PathFinder
 from typing import Any
@@ -16,6 +17,8 @@ def import_runtime(staged: list[str], overlay: str | None, leaving: list[str]) -
     `staged` folders hold what is about to go into site-packages, and `leaving` the dist-info folders that go out.
     """
     sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != "imprint_autoload"]
+    if sys.prefix == sys.base_prefix:  # programs see the user's packages, and an isolated child does not
+        sys.path.append(site.getusersitepackages())
     sites = staged + [path for path in sys.path if path.endswith("-packages")]
     overlays = [overlay] if overlay else []
     sys.path[:0] = overlays + staged

@@ -1,6 +1,5 @@
 """Turns pins into wheels whose hashes the lock lists: from the cache, a folder or the network."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,7 +23,7 @@ from .unpack import Unpacked, unpack
 
 T = TypeVar("T")
 
-_WORKERS = max(4, min(12, os.cpu_count() or 1))
+_WORKERS = 16
 
 
 @dataclass
@@ -54,7 +53,7 @@ class Fetcher:
 
     def find(self, pins: Sequence[Pin]) -> list[Wanted]:
         """Where each pin's wheel is, largest first; or one error that names all that are missing."""
-        wanted = run_all(self._find, pins, _WORKERS * 2, self._index.stop)
+        wanted = run_all(self._find, pins, _WORKERS, self._index.stop)
         if missing := [each.pin for each in wanted if each.first is None]:
             raise self._not_found(missing)
         return sorted(wanted, key=lambda each: -(each.size or 0))
@@ -62,20 +61,22 @@ class Fetcher:
     def wheels(self, wanted: Sequence[Wanted]) -> list[Path]:
         return self._for_each(wanted, lambda each: self._verified(each, EarlyInflation(None, self._index.stop))[0])
 
-    def unpacked(self, wanted: Sequence[Wanted], scratch: Callable[[Pin], Path]) -> list[tuple[Unpacked, str]]:
-        """Each wheel, unpacked into `files` in the folder that `scratch` names for it, and its file name."""
+    def unpack(
+        self, wanted: Sequence[Wanted], scratch: Callable[[Pin], Path], use: Callable[[Pin, Unpacked, str], None]
+    ) -> None:
+        """Unpacks each wheel into `files` in its `scratch` folder, and calls `use` with it and its file name."""
 
-        def fetch_and_unpack(each: Wanted) -> tuple[Unpacked, str]:
+        def fetch_and_unpack(each: Wanted) -> None:
             folder = scratch(each.pin)
             folder.mkdir()
             early = EarlyInflation(folder, self._index.stop)
             try:
                 path, sha256 = self._verified(each, early)
-                return unpack(path, sha256, folder / "files", early, self._index.stop), path.name
+                use(each.pin, unpack(path, sha256, folder / "files", early, self._index.stop), path.name)
             finally:
                 early.abandon()
 
-        return self._for_each(wanted, fetch_and_unpack)
+        self._for_each(wanted, fetch_and_unpack)
 
     def _for_each(self, wanted: Sequence[Wanted], job: Callable[[Wanted], T]) -> list[T]:
         remote = [each for each in wanted if isinstance(each.first, Offer)]

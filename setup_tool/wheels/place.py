@@ -102,12 +102,15 @@ class _Destination(SchemeDictionaryDestination):
     folder: Path
     transfer: Callable[[str, str], object]
     files: dict[str, str] = field(default_factory=dict)
+    folders: set[str] = field(default_factory=set)
 
     def write_to_fs(self, scheme: Scheme, path: str, stream: BinaryIO, is_executable: bool) -> RecordEntry:
         root = self.folder if scheme in _IMPORTABLE else self.folder / f".{scheme}"
         staged = os.path.normpath(os.path.join(root, inside(path)))
         self.files[os.path.normpath(os.path.join(self.scheme_dict[scheme], path))] = staged
-        os.makedirs(os.path.dirname(staged), exist_ok=True)
+        if os.path.dirname(staged) not in self.folders:
+            os.makedirs(os.path.dirname(staged), exist_ok=True)
+            self.folders.add(os.path.dirname(staged))
         if os.path.lexists(staged):  # two wheels can ship one file, and it may be a link into the cache
             os.unlink(staged)
         if isinstance(stream, _File):

@@ -1,0 +1,62 @@
+"""Where each pin's files can come from: a copy that is on this machine already, or else its wheel."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..environment.integrity import checked_lines
+from ..environment.plan import Plan
+from ..environment.plan_overlay import belongs_in_overlay
+from ..lockfile.lock import Pin
+from ..messages import Progress, silent
+from ..packages import WHEEL_HASH_FILE
+from ..wheels.cache import Cache, tags_of
+from ..wheels.sources import Sources, configured_sources
+from ..wheels.unpack import Unpacked
+from ..wheels.unpacked_cache import UnpackedCache
+from .survey import Snapshot
+
+if TYPE_CHECKING:
+    from ..wheels.fetch import Fetcher
+
+
+class Supply:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self.cache = snapshot, Cache(snapshot.options.cache_dir)
+        self.unpacked_cache = UnpackedCache(self.cache.folder)
+
+    @cached_property
+    def _tags(self) -> list[str]:
+        return self._snapshot.machine.python.tags()
+
+    def sources(self, plan: Plan) -> Sources:
+        snapshot = self._snapshot
+        return configured_sources(snapshot.options, str(snapshot.environment.root), plan.lock.options)
+
+    def fetcher(self, sources: Sources, progress: Progress = silent) -> "Fetcher":
+        from ..wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import
+
+        return Fetcher(sources, self.cache, self._tags, str(self._snapshot.machine.python), progress)
+
+    def in_cache(self, pin: Pin) -> str | None:
+        """The hash of its wheel, if that is unpacked in the cache."""
+        for sha256 in sorted(pin.hashes) if belongs_in_overlay(pin) else ():
+            tags = tags_of(self.unpacked_cache.wheel_name(sha256), pin)
+            if tags and not {str(tag) for tag in tags}.isdisjoint(self._tags):
+                return sha256
+        return None
+
+    def installed_copy(self, pin: Pin) -> Unpacked | None:
+        """So that a move between placements, or a repair from the spare, downloads nothing."""
+        contents = self._snapshot.contents
+        copies = [package for overlay in contents.overlays for package in overlay.packages]
+        for package in [*copies, *contents.inventory.inside(pin.name)] if belongs_in_overlay(pin) else ():
+            sha256 = package.wheel_hash
+            if sha256 and sha256 in pin.hashes and package.ours and package not in contents.damaged:
+                written_by_us = ("/INSTALLER", f"/{WHEEL_HASH_FILE}")
+                lines = [line for line in checked_lines(package) if not line.name.startswith("..")]
+                files = {
+                    line.name: (line.hash, line.size or 0) for line in lines if not line.name.endswith(written_by_us)
+                }
+                return Unpacked(sha256, Path(package.site), files, "overlays" if package.in_overlay else "site")
+        return None
