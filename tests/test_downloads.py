@@ -66,6 +66,12 @@ def test_a_damaged_partial_download_starts_again(world, big, junk):
     assert world.run(*CPU).code == 0
 
 
+def test_what_was_inflated_from_a_wheel_with_the_wrong_hash_is_never_used(world, big):
+    wheels.wheel(world.folder / "house", "big", "1", {"big.bin": random.Random(1).randbytes(3 << 20) + bytes(5 << 20)})
+    assert world.run(*CPU, "--wheelhouse", "house").code == 0
+    assert (ranges(world), (world.site / "big.bin").exists()) == ([None], True)  # the fixture compares its content
+
+
 def test_a_server_that_never_gets_further_is_given_up_on(world, big):
     world.server.ranges = False
     world.server.faults["big"] = ["cut"] * 50

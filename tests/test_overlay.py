@@ -134,7 +134,7 @@ def test_pytorch_for_cuda_12_lends_its_cudnn_and_can_come_and_go(world):
     world.add(*pytorch(world, minor=-10))
     assert world.gets() == ON_GPU
     world.pip("uninstall", "-y", "torch", "nvidia-cudnn-cu12")
-    assert (world.gets(), "Run `imprint-setup update`" in world.program(loaded).err) == (ON_CPU, True)
+    assert (world.gets(), "Run `imprint-setup update --python" in world.program(loaded).err) == (ON_CPU, True)
     assert world.run("doctor").findings[0] == "library_missing"
     assert (world.run().outcome, world.gets(), ".imprint" in world.program(loaded).out) == (GPU_OK, ON_GPU, True)
 

@@ -61,6 +61,6 @@ def test_providers_follow_the_proven_device(world):
     assert world.program(PROVIDERS).out == cuda
     assert world.program(PROVIDERS, CUDA_VISIBLE_DEVICES="-1").out == cpu
     world.run("--profile", "cpu")
-    assert world.program(PROVIDERS).out == cpu
+    assert (world.program(PROVIDERS).out, world.program(PROVIDERS).err) == (cpu, "")
     world.run("--profile", "gpu", STAND_IN_FAULT="conv")
     assert world.program(PROVIDERS).out == cpu

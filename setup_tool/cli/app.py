@@ -12,12 +12,12 @@ from ..engine.memo import Memo
 from ..engine.start import prepared
 from ..environment.access import recovered
 from ..errors import SetupError
-from ..messages import Finding, now, silent
-from ..options import PROFILES, Options
+from ..messages import now, silent
+from ..options import Options
 from ..version import __version__
-from . import flags, render, reports
+from . import flags, locking, render, reports
 from .console import Console, echo, one_line
-from .flags import option, takes
+from .flags import examples, option, takes
 from .render import FAULT, NO_GPU, OK
 from .signals import Terminated
 
@@ -34,10 +34,6 @@ def run_command(memo: Memo) -> int:
     except OSError as error:  # from click's own printing
         Console.lost_output = error
         return OK
-
-
-def _examples(*lines: str) -> str:
-    return "\b\nExamples:\n" + "\n".join(f"  imprint-setup {line}".rstrip() for line in lines)
 
 
 class _Commands(click.Group):
@@ -68,16 +64,12 @@ def _set_up(console: Console, options: Options) -> int:
     return render.show(console, result.to_dict(), options.require_gpu)
 
 
-def _exit_code(findings: list[Finding]) -> int:
-    return FAULT if any(finding.severity == "error" for finding in findings) else OK
-
-
 @click.group(
     cls=_Commands,
     invoke_without_command=True,
     subcommand_metavar="[COMMAND]",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-    epilog=_examples(
+    epilog=examples(
         "                       # the GPU if it works, else the CPU",
         "--venv app --dry-run   # see what would change",
         "--require-gpu --json   # for scripts",
@@ -89,8 +81,7 @@ def cli(console: Console, options: Options) -> int:
     """Put the right ONNX Runtime into a Python environment, and prove that it works.
 
     With no command, set up the environment: on the GPU if that works, else on the CPU. Your own packages stay
-    as they are. Every option is also an
-    IMPRINT_<NAME> variable.
+    as they are. Every option is also an IMPRINT_<NAME> variable.
     """
     return _set_up(console, options)
 
@@ -102,24 +93,24 @@ def setup(console: Console, options: Options) -> int:
     return _set_up(console, options)
 
 
-@cli.command(epilog=_examples("update", "update --retry-gpu"))
+@cli.command(epilog=examples("update", "update --retry-gpu"))
 @takes(*flags.FLOW, *flags.ONE_RUN)
 def update(console: Console, options: Options) -> int:
     """Run again with the saved profile and options."""
     return _set_up(console, options)
 
 
-@cli.command(epilog=_examples("status", "status --json --require-gpu"))
+@cli.command(epilog=examples("status", "status --json --require-gpu"))
 @takes(*flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.CACHE_DIR, flags.REQUIRE_GPU)
 def status(console: Console, options: Options) -> int:
-    """Show what programs get, and whether the GPU's test still counts."""
+    """Show which runtime programs get, and why."""
     from ..commands.status import read_status
 
     result = read_status(options, console.progress, _memo(console, options))
     return render.show(console, result.to_dict(), options.require_gpu)
 
 
-@cli.command(epilog=_examples("doctor", "doctor --python ~/miniconda3/envs/app/bin/python"))
+@cli.command(epilog=examples("doctor", "doctor --python ~/miniconda3/envs/app/bin/python"))
 @takes(*flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.SMOKE_TIMEOUT_FLAG)
 def doctor(console: Console, options: Options) -> int:
     """Diagnose any environment, and change nothing."""
@@ -130,7 +121,7 @@ def doctor(console: Console, options: Options) -> int:
     except SetupError as error:
         raise SetupError(error.code, anonymous(error.message), anonymous(error.fix)) from None
     reports.diagnosis(console, result)
-    return _exit_code(result.findings)
+    return reports.exit_code(result.findings)
 
 
 def _shapes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
@@ -144,7 +135,7 @@ def _shapes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, .
 
 
 @cli.command(
-    epilog=_examples(
+    epilog=examples(
         "check model.onnx --save",
         "check model.onnx --shape batch_size=32",
         "check model.onnx --inputs short.npz --inputs long.npz",
@@ -177,7 +168,7 @@ def check(
     save: bool,
     timeout: float,
 ) -> int:
-    """Is this model right, and faster, on this GPU? Finds its best setting."""
+    """Test a model on the GPU, and find its best setting."""
     from ..commands.check import Request, check
 
     if shapes and inputs:
@@ -189,7 +180,7 @@ def check(
     return OK if result.reason.code in ("gpu_faster", "gpu_no_faster") else FAULT
 
 
-@cli.command(epilog=_examples("watch", "watch --interval 5 --json"))
+@cli.command(epilog=examples("watch", "watch --interval 5 --json"))
 @takes(option("--interval", **flags.SECONDS, default=10, help="How often to look."), *flags.FLOW)
 def watch(console: Console, options: Options, interval: float) -> int:
     """Stay running, and update when something changes.
@@ -217,7 +208,7 @@ def watch(console: Console, options: Options, interval: float) -> int:
         return OK
 
 
-@cli.command(epilog=_examples("clean", "clean --dry-run"))
+@cli.command(epilog=examples("clean", "clean --dry-run"))
 @takes(*flags.ENVIRONMENT, flags.CACHE_DIR, flags.DRY_RUN)
 def clean(console: Console, options: Options) -> int:
     """Free the cache, and GPU packages that nothing uses."""
@@ -229,10 +220,10 @@ def clean(console: Console, options: Options) -> int:
     return OK
 
 
-@cli.command(epilog=_examples("uninstall", "uninstall --dry-run"))
+@cli.command(epilog=examples("uninstall", "uninstall --dry-run"))
 @takes(*flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.CACHE_DIR, *flags.SOURCES, flags.DRY_RUN)
 def uninstall(console: Console, options: Options) -> int:
-    """Remove what imprint-setup added, and leave a working CPU runtime."""
+    """Remove what was added; leave a working CPU runtime."""
     environment = recovered(options, console.progress)
     from ..commands.uninstall import uninstall
 
@@ -240,106 +231,5 @@ def uninstall(console: Console, options: Options) -> int:
     return OK
 
 
-def _targets(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    from ..host.hardware import tables
-
-    platforms = [name for name, platform in tables().platforms.items() if platform.builds]
-    known = platforms if parameter.name == "platforms" else tables().pythons
-    words = [word.strip() for value in values for word in value.split(",")]
-    for word in words:
-        if word not in (*known, "all"):
-            raise click.BadParameter(f"{word!r} is not one of {', '.join(known)} or all.")
-    return words
-
-
-@cli.command(epilog=_examples("lock --from requirements.txt", "lock --upgrade", "lock --check"))
-@takes(
-    option(
-        "--from",
-        "application",
-        type=click.Path(dir_okay=False, path_type=Path),
-        metavar="FILE",
-        help="Your requirements.txt or pyproject.toml. Ours for the runtime are added.",
-    ),
-    option("--platform", "platforms", multiple=True, metavar="LIST", callback=_targets, help="Only these platforms."),
-    option("--python-version", "pythons", multiple=True, metavar="LIST", callback=_targets, help="Only these Pythons."),
-    option("--upgrade", help="Move every pin to the newest release that fits."),
-    option("--check", "only_check", help="Write nothing; exit 1 if the locks do not match what they were made from."),
-    option(
-        "--requirements", **flags.FOLDER, default="requirements", show_default=True, help="Has cpu.txt and gpu.txt."
-    ),
-    option("--locks", **flags.FOLDER, help="Where to write.  [default: locks, beside the requirements]"),
-    flags.CACHE_DIR,
-    *flags.SOURCES,
-)
-def lock(
-    console: Console,
-    options: Options,
-    application: Path | None,
-    platforms: list[str],
-    pythons: list[str],
-    upgrade: bool,
-    only_check: bool,
-    requirements: Path,
-) -> int:
-    """Make an application's locks, then audit them."""
-    from ..commands.lock import Request, check_locks, make_locks
-
-    locks = options.locks or requirements.absolute().parent / "locks"
-    request = Request(requirements, application, locks, platforms, pythons, upgrade)
-    result = (check_locks if only_check else make_locks)(request, options, console.progress)
-    reports.locked(console, result)
-    return _exit_code(result.findings)
-
-
-@cli.command(epilog=_examples("audit", "audit --offline --locks path/to/locks"))
-@takes(
-    option("--locks", **flags.FOLDER, help="The folder of locks.  [default: ./locks, else shipped]"),
-    flags.CACHE_DIR,
-    *flags.SOURCES,
-)
-def audit(console: Console, options: Options) -> int:
-    """Check the locks' platform coverage and known defects."""
-    from ..commands.audit import audit
-    from ..engine.settings import find_locks
-
-    result = audit(find_locks(options.locks)[0], options, console.progress)
-    reports.audit(console, result)
-    return _exit_code(result.findings)
-
-
-def _python_version(ctx: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
-    match = re.fullmatch(r"3\.?(1[1-9]|[2-9]\d)(\.\d+)?", value or "")
-    if value and not match:
-        raise click.BadParameter(f"{value!r} is not a version from 3.11 on, such as 3.12.")
-    return f"3.{match[1]}" if match else None
-
-
-@cli.command(
-    epilog=_examples(
-        "bundle usb",
-        "bundle usb --platform win_amd64 --python-version 3.12",
-        "--offline --wheelhouse usb --locks usb   # over there",
-    )
-)
-@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
-@takes(
-    option("--platform", metavar="NAME", help="linux_x86_64, linux_aarch64, win_amd64, win_arm64 or macos_arm64."),
-    option("--python-version", metavar="X.Y", callback=_python_version, help="The other machine's Python."),
-    option("--profile", type=click.Choice(PROFILES, case_sensitive=False), help="cpu makes a small bundle."),
-    option("--no-tool", help="Leave out imprint-setup itself and its dependencies."),
-    flags.FALLBACK,
-    flags.WITHOUT,
-    *flags.ENVIRONMENT,
-    flags.LOCKS,
-    flags.CACHE_DIR,
-    *flags.SOURCES,
-)
-def bundle(
-    console: Console, options: Options, folder: Path, platform: str | None, python_version: str | None, no_tool: bool
-) -> int:
-    """Collect locks and wheels for a machine with no network."""
-    from ..commands.bundle import bundle
-
-    reports.bundle(console, bundle(folder, platform, python_version, not no_tool, options, console.progress))
-    return OK
+for command in (locking.lock, locking.audit, locking.bundle):
+    cli.add_command(command)

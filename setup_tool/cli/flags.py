@@ -30,6 +30,10 @@ FOLDER = {"type": click.Path(file_okay=False, path_type=Path), "metavar": "DIR"}
 SECONDS = {"type": _seconds, "metavar": "SECONDS", "show_default": True}
 
 
+def examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  imprint-setup {line}".rstrip() for line in lines)
+
+
 def option(*names: str, help: str, **settings: Any) -> Decorator:
     variable = next(name for name in names if name.startswith("--")).partition("/")[0][2:]
     settings.setdefault("is_flag", None if {"type", "metavar"} & set(settings) else True)

@@ -93,9 +93,9 @@ def _situation(document: dict[str, Any]) -> dict[str, list[str]]:
     options += [f"{name} {','.join(document[name])}" for name in ("fallback", "without") if document[name]]
     placement = "in place: in site-packages"
     if document["placement"] == "overlay":
-        placement = "overlay: a GPU runtime is kept apart from your packages, where installers leave it alone."
+        placement = "overlay: your packages stay as they are."
     if document["pip_shows"]:
-        placement += f" `pip list` shows {document['pip_shows']}."
+        placement += f" `pip list` shows {document['pip_shows']}, and programs get the one below."
     shown = {document["reason"]["message"]}
     passed_over = []
     for attempt in document["attempts"][:-1]:
@@ -105,7 +105,8 @@ def _situation(document: dict[str, Any]) -> dict[str, list[str]]:
             shown.add(message)
     return {
         "Environment": [document["environment"]],
-        "Locks": [f"{document['locks']} ({', '.join(options)})"],
+        "Settings": [", ".join(options)],
+        "Locks": [] if document["locks"] == "shipped" else [document["locks"]],
         "Placement": [placement],
         "Passed over": passed_over,
     }
@@ -127,7 +128,7 @@ def _last_test(now: dict[str, Any]) -> str:
         if name in _KEY_PARTS
     ]
     if "runtime" in now["key_changes"]:
-        changes.append("the locks or the packages around the runtime have changed")
+        changes.append("the runtime or the packages around it have changed")
     return f"{test} That no longer counts: {'; '.join(changes) or 'its cause may be gone'}."
 
 

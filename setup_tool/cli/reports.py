@@ -9,13 +9,17 @@ from .._plumbing.words import amount, count, listed, quoted, sentences
 from ..host.hardware import architecture, tables
 from ..messages import Finding
 from .console import Console
-from .render import WIDTH, describe_change, rows
+from .render import FAULT, OK, WIDTH, describe_change, rows
 
 if TYPE_CHECKING:
     from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, Locked, Setting
     from ..documents.runs import Cleaned, Uninstalled
 
 _VERBS = {"chosen": "take", "skipped": "skip", "failed": "fail with"}
+
+
+def exit_code(findings: list[Finding]) -> int:
+    return FAULT if any(finding.severity == "error" for finding in findings) else OK
 
 
 def diagnosis(console: Console, found: Diagnosis) -> None:

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..diagnose import judge
-from ..diagnose.advice import for_this_environment
+from ..diagnose.advice import for_this_environment, with_this_environment
 from ..diagnose.examine import gpu_build, tolerant_survey
 from ..diagnose.measure import Bench, Measured
 from ..documents import storage
@@ -74,7 +74,7 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     settings, timing = [judge.setting_of(run, repeatable) for run in runs], judge.timing_for(on_cpu)
     best = judge.best_of(settings, timing)
     reason = no_cuda if no_cuda and not has_webgpu else judge.advise(runs, settings, best, timing)
-    reason = replace(reason, fix=reason.fix and for_this_environment(reason.fix, environment))
+    reason = with_this_environment(reason, environment)
     best = best if reason.code == "gpu_faster" else settings[0]
     if request.save:
         _save(snapshot, request.model, best)

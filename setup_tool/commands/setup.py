@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ..diagnose.advice import with_this_environment
 from ..documents.runs import Build, Device, DriverVersions, Result
 from ..engine.inputs import remember
 from ..engine.memo import Memo
@@ -50,7 +51,7 @@ def _result(done: Run) -> Result:
         onnxruntime=work.plan.version,
         device=device,
         gpu=proof.key.gpu if proof else None,
-        reason=ending.reason,
+        reason=with_this_environment(ending.reason, snapshot.environment),
         backend=ending.attempts[-1].backend,
         attempts=list(ending.attempts),
         placement=work.pointer.placement or done.choice.placement,

@@ -1,6 +1,6 @@
 """`status`: what programs get, whether its test still holds, and what a run would do."""
 
-from ..diagnose.advice import for_this_environment
+from ..diagnose.advice import for_this_environment, with_this_environment
 from ..documents.runs import Device, Status
 from ..documents.stored import Key, Verdict
 from ..engine import models
@@ -46,7 +46,7 @@ def _status(snapshot: Snapshot) -> Status:
         runtime=build_of(now.build.name) if now.build and _has_one_build(snapshot, now) else None,
         onnxruntime=now.build.version if now.build and _has_one_build(snapshot, now) else None,
         device=device,
-        reason=ending.reason,
+        reason=with_this_environment(ending.reason, snapshot.environment),
         backend=ending.attempts[-1].backend,
         attempts=list(ending.attempts),
         placement=snapshot.active.document.placement or work.pointer.placement or choice.placement,

@@ -2,11 +2,17 @@
 
 import os
 import re
+from dataclasses import replace
 
 from .._plumbing.words import quoted
 from ..environment.locate import Environment
+from ..messages import Reason
 
 _OUR_COMMAND = re.compile(r"`imprint-setup(?=`| update| status| doctor| --(?!venv|python))")
+
+
+def with_this_environment(reason: Reason, environment: Environment) -> Reason:
+    return replace(reason, fix=reason.fix and for_this_environment(reason.fix, environment))
 
 
 def for_this_environment(advice: str, environment: Environment) -> str:

@@ -159,7 +159,7 @@ def _why_chosen(trial: Trial, instead: Reason | None) -> Reason:
         message = f"The runtime is installed, and {name} was not tested (--no-smoke)."
         skipped = Reason("smoke_skipped", message, "Run `imprint-setup update` on the machine with the GPU.")
         return instead if instead and candidate.is_installed else skipped
-    kept = f"Kept {plan.build} {plan.version}, which works here, instead of the lock's build."
+    kept = f"Kept {plan.build} {plan.version}, which works here, instead of ours."
     if candidate.is_installed and instead:
         return Reason("kept_previous", f"{kept} {instead.message}", instead.fix)
     return Reason("gpu_ok", f"{name} passed the smoke test on {trial.verdict.key.gpu or 'this GPU'}.")

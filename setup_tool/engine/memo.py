@@ -40,8 +40,8 @@ class Memo:
         self._path: str | None = None
         self.context: dict[str, Any] = {}  # what the caller needs besides the document to answer again
         variables = sorted((name, value) for name, value in os.environ.items() if name.startswith(_VARIABLES))
+        user = getattr(os, "geteuid", int)()  # Windows has none
         with suppress(OSError):  # the working folder may be gone
-            user = os.geteuid() if sys.platform != "win32" else 0
             asked = json.dumps([list(request), variables, os.getcwd(), sys.executable, __file__, user, boot_id()])
             name = hashlib.sha256(asked.encode()).hexdigest()
             self._path = os.path.join(cache or default_cache_folder(), FOLDER, f"{name}.json")

@@ -32,10 +32,13 @@ class Requirements:
         self.accepted: list[str] = []
         self._build, self._application = build, application
         self._read(path, constraints=False, parents=())
+        ours = len(self.roots)
         if application and application.suffix.lower() == ".toml":
             self._read_project(application)
         elif application:
             self._read(application, constraints=False, parents=())
+        if application and len(self.roots) == ours:  # as an export that failed leaves it
+            raise _invalid(f"{application} names no package.", "List your dependencies in it.")
 
     def excludes(self, markers: Mapping[str, str]) -> bool:
         """Whether the runtime is first asked for only on other platforms."""

@@ -51,8 +51,7 @@ def preload_dlls(cuda=True, cudnn=True, directory=None):
     for path in Path(directory).glob("libcu*.so.*") if directory and sys.platform == "linux" else ():
         if "engines" not in path.name:
             __import__("ctypes").CDLL(str(path))
-    if GPU:
-        print("a banner on stdout")
+    print("a banner on stdout")
     if GPU and not _library("libcublas"):
         print("Failed to load libcublas.so.13: libcublas.so.13: cannot open shared object file: No such file")
     if real := os.environ.get("STAND_IN_LOADS"):

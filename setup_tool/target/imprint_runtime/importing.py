@@ -62,10 +62,15 @@ def register_webgpu(onnxruntime: Any) -> bool:
         try:
             sessions.register_webgpu(onnxruntime)
         except Exception as error:
-            sessions.warn(f"WebGPU is off: its plugin did not load ({error}). Run `imprint-setup update`.")
+            sessions.warn(f"WebGPU is off: its plugin did not load ({error}). {_run('update')}")
             return False
         _webgpu_registered = True
     return True
+
+
+def _run(command: str) -> str:
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    return f"Run `imprint-setup {command} --python {python}`."
 
 
 def _is_in_our_site(origin: str) -> bool:
@@ -88,7 +93,7 @@ def _selection() -> tuple[dict[str, Any], str | None]:
         elif _hold(folder) and has_files(folder, record):
             _selected = record, folder
         elif record == records.active():  # otherwise a run has just replaced it, and we take the new one
-            sessions.warn("The GPU is off: files of its runtime are missing or changed. Run `imprint-setup update`.")
+            sessions.warn(f"The GPU is off: files of its runtime are missing or changed. {_run('update')}")
             _selected = {}, None
     return _selected
 
@@ -142,7 +147,7 @@ def _never_failing(step: Any, *arguments: Any) -> Any:
     try:
         return step(*arguments)
     except Exception as error:
-        sessions.warn(f"Could not prepare the GPU ({error!r}). Run `imprint-setup doctor`.")
+        sessions.warn(f"Could not prepare the GPU ({error!r}). {_run('doctor')}")
         return None
 
 
@@ -167,11 +172,12 @@ def _finish(onnxruntime: Any, fault: str | None) -> None:
     if os.environ.get("IMPRINT_TRACE", "0") not in ("", "0"):
         sessions.trace(onnxruntime, fault)
     if fault:
-        sessions.warn(f"CUDA is off, because {fault}. Run `imprint-setup update` to mend it.")
+        sessions.warn(f"CUDA is off, because {fault}. {_run('update')}")
         sessions.withhold_cuda(onnxruntime)
         return
-    for line in cuda.preload_dlls(onnxruntime).splitlines():
-        if "torch" not in line.lower():  # its advice on PyTorch's CUDA version does not hold here
-            sessions.write_error(line)
+    if sessions.CUDA in onnxruntime.get_available_providers():
+        for line in cuda.preload_dlls(onnxruntime).splitlines():
+            if "torch" not in line.lower():  # its advice on PyTorch's CUDA version does not hold here
+                sessions.write_error(line)
     if _selection()[0].get("backend") == "webgpu" and not _bypassed():
         register_webgpu(onnxruntime)
