@@ -1,6 +1,6 @@
 """Runs the real tool on Windows Python and the real Windows wheels, under Wine, from a bundle and with no network.
 
-Run it on Linux with the Python of `.tool`. docs/windows.md says what it needs, and what it proves.
+Run it on Linux with the Python of `.tool`. docs/architecture.md says what it needs, and what it proves.
 """
 
 import argparse
@@ -91,8 +91,17 @@ def overlay() -> None:
     expect("uninstall", program(where)[0] == "CPU False" and not Path(APP, ".imprint").exists(), builds())
 
 
+def add_missing_dll() -> None:
+    """pydantic's core needs ProcessPrng, which Wine 8 lacks. An older function does the same."""
+    Path("prng.def").write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
+    dll = Path("prefix/drive_c/windows/system32/bcryptprimitives.dll")
+    if not dll.exists():
+        subprocess.run(["x86_64-w64-mingw32-ld", "--shared", "--entry", "0", "-o", dll, "prng.def"], check=True)
+
+
 def scenario(python: str) -> None:
     subprocess.run(["wine", "winecfg", "-v", "win10"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+    add_missing_dll()
     run(python, "-m", "venv", "tool")
     run("tool/Scripts/python.exe", "-m", "pip", "install", "--no-index", "--find-links", "usb", "imprint-setup")
 

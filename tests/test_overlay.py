@@ -130,6 +130,9 @@ def test_pytorch_for_cuda_12_lends_its_cudnn_and_can_come_and_go(world):
     before = others_files(world)
     assert (world.run().outcome, world.gets(), others_files(world)) == (GPU_OK, ON_GPU, before)
     assert "nvidia_cudnn_cu13" not in world.server.fetched
+    doctor = world.run("doctor")
+    assert (doctor.code, doctor.findings) == (0, ["defect_wrong_results"])
+    assert doctor["findings"][0]["fix"].startswith("torch 2.10 requires this version.")
 
     world.add(*pytorch(world, minor=-10))
     assert world.gets() == ON_GPU
@@ -180,6 +183,14 @@ def test_the_spare_serves_until_the_next_run_moves_to_an_overlay_without_a_downl
 
     back = world.run("--offline", "--placement", "in-place")
     assert (back.outcome, world.gets(), "Removed onnxruntime 1.30.0" in back.warnings) == (GPU_OK, ON_GPU, True)
+
+
+def test_a_script_that_is_recorded_by_its_full_path_as_on_windows_does_not_stop_a_move(world):
+    world.run()
+    [record] = world.site.glob("onnxruntime_gpu-*/RECORD")
+    record.write_text(record.read_text().replace("../../../", f"{world.venv}/"), encoding="utf-8")
+    assert str(world.venv) in record.read_text(encoding="utf-8")
+    assert (world.run("--placement", "overlay").outcome, world.gets()[1:]) == (GPU_OK, ("CUDA", True))
 
 
 def test_a_running_program_keeps_its_files_and_going_back_needs_no_test(world, guest):

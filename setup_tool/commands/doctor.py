@@ -15,6 +15,7 @@ from ..engine.current import Current, current
 from ..engine.execute import predict
 from ..engine.survey import Snapshot, packages_to_check
 from ..environment.integrity import checked_lines
+from ..environment.inventory import Distribution
 from ..environment.locate import locate_to_look
 from ..errors import SetupError
 from ..host import advisories
@@ -135,13 +136,28 @@ def _known_defects(snapshot: Snapshot, now: Current, driver: Driver, outcome: Ou
     if snapshot.active.document.backend == "webgpu":
         around = now.overlay.packages if now.overlay else snapshot.contents.inventory.all
         in_use = [each for each in around if each.name == WEBGPU_PLUGIN]
-    versions = {each.name: each.version for each in in_use if each}
     lock = snapshot.locks.get(snapshot.active.document.backend or "") or snapshot.locks.get("gpu")
     accepted = lock.noted("accept") if lock else []
-    findings = advisories.findings_for(versions, [gpu.capability for gpu in driver.gpus if gpu.capability], accepted)
+    capabilities = [gpu.capability for gpu in driver.gpus if gpu.capability]
+    findings = [
+        _if_pinned_by_another(finding, package, snapshot)
+        for package in filter(None, in_use)
+        for finding in advisories.findings_for({package.name: package.version}, capabilities, accepted)
+    ]
     if any(warning.code == "average_pool_defect" for warning in outcome.warnings) and accepted:
         return [each for each in findings if "AveragePool" not in each.message]
     return findings
+
+
+def _if_pinned_by_another(finding: Finding, package: Distribution, snapshot: Snapshot) -> Finding:
+    """To upgrade a library that PyTorch pins would break PyTorch, so its defect is no error that the user can mend."""
+    if finding.severity == "info" or finding.code == "defect_unsupported":
+        return finding
+    for demand in snapshot.contents.neighbours.demands(package.name):
+        if demand.accepts(package.version) and any(each.operator == "==" for each in demand.requirement.specifier):
+            fix = f"{demand.by} requires this version. If the defect affects you, upgrade {demand.by.name}."
+            return replace(finding, severity="warning", fix=fix)
+    return finding
 
 
 def _anonymous(value: Any) -> Any:

@@ -54,7 +54,7 @@ class Supply:
             sha256 = package.wheel_hash
             if sha256 and sha256 in pin.hashes and package.ours and package not in contents.damaged:
                 written_by_us = ("/INSTALLER", f"/{WHEEL_HASH_FILE}")
-                lines = [line for line in checked_lines(package) if not line.name.startswith("..")]
+                lines = [line for line in checked_lines(package) if line.is_in_site]
                 files = {
                     line.name: (line.hash, line.size or 0) for line in lines if not line.name.endswith(written_by_us)
                 }

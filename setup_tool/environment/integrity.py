@@ -78,7 +78,7 @@ def key_of(package: Distribution, root: Path) -> str:
 def checked_lines(package: Distribution) -> list[RecordLine]:
     lines = [line for line in package.record or () if line.size is not None and not line.name.endswith(".pyc")]
     if package.in_overlay:  # a spare has no scripts
-        return [line for line in lines if not line.name.startswith("..")]
+        return [line for line in lines if line.is_in_site]
     return lines
 
 

@@ -31,6 +31,11 @@ class RecordLine(NamedTuple):
     hash: str
     size: int | None
 
+    @property
+    def is_in_site(self) -> bool:
+        """A script is not. RECORD gives its path from site-packages, or in full, as on Windows."""
+        return not (os.path.normpath(self.name).startswith("..") or os.path.isabs(self.name))
+
 
 class Distribution:
     def __init__(self, environment: Environment, site: str, entry: str, inside: bool) -> None:

@@ -59,11 +59,10 @@ def adopt(environment: Environment, staged: Path) -> Overlay:
 def stage_spare(build: Distribution, folder: Path) -> None:
     """Poetry writes into a file, and so into its hard links. So only what the CPU build does not have is linked."""
     for line in build.record or ():
-        relative = os.path.relpath(line.path, build.site)
-        if not relative.startswith("..") and not relative.endswith(".pyc"):
-            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-            is_gpu_only = "providers_cuda" in relative or "providers_tensorrt" in relative
-            (link_or_copy if is_gpu_only else shutil.copy2)(line.path, folder / relative)
+        if line.is_in_site and not line.name.endswith(".pyc"):
+            (folder / line.name).parent.mkdir(parents=True, exist_ok=True)
+            is_gpu_only = "providers_cuda" in line.name or "providers_tensorrt" in line.name
+            (link_or_copy if is_gpu_only else shutil.copy2)(line.path, folder / line.name)
 
 
 def remove_unless_in_use(folder: Path) -> bool:

@@ -14,6 +14,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pip
 import pytest
 
 from setup_tool.host import driver
@@ -24,6 +25,7 @@ from .server import Server
 
 ROOT = Path(__file__).parents[2]
 TOOL = [sys.executable, "-m", "setup_tool"]
+PIP = str(Path(pip.__file__).with_name("__pip-runner__.py"))  # what `pip --python` starts, at half the cost
 RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
 GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
 HAS_REAL_DRIVER = driver.detect().state != "absent"  # asked now, before a test puts a fake one on PATH
@@ -166,7 +168,7 @@ class Machine:
 
     def pip(self, *arguments):
         """The real pip, as a user would run it on the environment."""
-        run = self.text(*arguments, command=[sys.executable, "-m", "pip", "--python", self.python])
+        run = self.text(*arguments, command=[self.python, PIP])
         assert run.code == 0, run.out + run.err
         return run.out
 
@@ -200,6 +202,7 @@ class World(Machine):
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
             "IMPRINT_LOCKS": str(self.locks),
             "ORT_DISABLE_TELEMETRY": "1",
+            "OPENBLAS_NUM_THREADS": "1",  # its idle threads spin, and slow the other tests
             "PYTHONUTF8": "1",
             "UV_NO_CONFIG": "1",
         }
