@@ -187,9 +187,8 @@ def test_the_spare_serves_until_the_next_run_moves_to_an_overlay_without_a_downl
 
 def test_a_script_that_is_recorded_by_its_full_path_as_on_windows_does_not_stop_a_move(world):
     world.run()
-    [record] = world.site.glob("onnxruntime_gpu-*/RECORD")
-    record.write_text(record.read_text().replace("../../../", f"{world.venv}/"), encoding="utf-8")
-    assert str(world.venv) in record.read_text(encoding="utf-8")
+    for record in world.venv.rglob("onnxruntime_gpu-*/RECORD"):  # the spare's too
+        record.write_text(record.read_text(encoding="utf-8").replace("../../../", f"{world.venv}/"), encoding="utf-8")
     assert (world.run("--placement", "overlay").outcome, world.gets()[1:]) == (GPU_OK, ("CUDA", True))
 
 
