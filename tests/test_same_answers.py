@@ -11,7 +11,7 @@ import setup_tool
 from setup_tool.engine.memo import FOLDER
 
 from .kit import wheels
-from .kit.world import ENGINES, GTX
+from .kit.world import ENGINES, GTX, linux_only
 
 
 def in_every_copy(world, path, act):
@@ -67,6 +67,18 @@ def test_through_a_seeded_history(world, in_process, seed):
         assert (full.changed, setup_tool.ensure(**in_process)) == (False, full)
         assert first == full or first.changed or first.smoke_tested
     assert repeated == 10
+
+
+@linux_only
+def test_a_missing_driver_library_is_looked_for_again_only_while_a_driver_answers(world):
+    world.no_driver()
+    world.set_driver()
+    world.env["STAND_IN_FAULT"] = "libcuda.so.1"
+    assert [world.run().outcome[2] for _ in range(3)] == ["smoke_failed", "verdict_broken", "verdict_broken"]
+    assert not (world.folder / "cache" / FOLDER).exists()
+    world.no_driver()
+    assert [world.run().outcome[2] for _ in range(2)] == ["no_gpu", "no_gpu"]
+    assert (world.folder / "cache" / FOLDER).exists()
 
 
 def test_a_repeated_reply_needs_only_the_standard_library(world):

@@ -8,6 +8,7 @@ from ..environment import hook, overlays, project
 from ..environment.locate import names_none
 from ..lockfile.lock import BUILD_OF_LOCK
 from ..lockfile.read import lock_path
+from ..smoke.report import DRIVER_LIBRARIES
 from .memo import Memo
 from .survey import Snapshot, packages_to_check, shadow_places
 
@@ -19,8 +20,11 @@ def remember(memo: Memo, reply: object, snapshot: Snapshot) -> None:
 
 def _rests_on_files_and_the_driver(snapshot: Snapshot) -> bool:
     """And not on the time, a system library, a graphics adapter or which Python is active."""
-    verdicts = snapshot.verdicts
-    if verdicts.file.document.timeouts or any(verdict.blamed for verdict in verdicts.history):
+    verdicts, driver = snapshot.verdicts, snapshot.machine.driver
+    blamed = {verdict.blamed for verdict in verdicts.history if verdict.blamed}
+    if snapshot.settings.profile != "gpu" and (driver is None or driver.state == "absent"):
+        blamed.difference_update(DRIVER_LIBRARIES)  # they matter only once a driver answers
+    if verdicts.file.document.timeouts or blamed:
         return False
     named = snapshot.options.python
     is_by_name = named and os.path.abspath(named) != snapshot.machine.python.executable  # or through a shim
