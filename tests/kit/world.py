@@ -231,10 +231,10 @@ class World(Machine):
         self.lock("gpu", wheels.runtime(self.files, version=version, fault=fault), *self.nvidia)
 
 
-def finish(process):
+def finish(process, timeout=900):
     with process:
         try:
-            out, err = process.communicate(timeout=900)
+            out, err = process.communicate(timeout=timeout)
         finally:
             process.kill()
     assert "Traceback" not in err or "imprint-setup" not in err, err

@@ -18,22 +18,21 @@ _prepared = False
 _webgpu_registered = False
 
 
-def find_spec(name: str, other_finders: list[Any]) -> Any:
+def redirect(spec: Any) -> None:
     from importlib.machinery import PathFinder
 
-    spec = None
-    for finder in other_finders:
-        spec = finder.find_spec(name, None)
-        if spec is not None:
-            break
     # A copy that the user put in front, as with PYTHONPATH, is the one that they asked for.
-    if spec is None or not spec.origin or _is_in_our_site(spec.origin):
+    if not spec.origin or _is_in_our_site(spec.origin):
         _, folder = _selection()
-        redirected = PathFinder.find_spec(name, [folder]) if folder else None
-        spec = redirected or spec
-    if name == "onnxruntime" and spec is not None and spec.origin:
+        redirected = PathFinder.find_spec(spec.name, [folder]) if folder else None
+        if redirected:
+            vars(spec).update(vars(redirected))
+
+
+def complete(spec: Any) -> None:
+    redirect(spec)
+    if spec.name == "onnxruntime" and spec.origin:
         _prepare_around(spec.loader, os.path.dirname(spec.origin))
-    return spec
 
 
 def find_distributions(name: str) -> list[Any]:
