@@ -77,6 +77,15 @@ def test_cuda_visible_devices(world, in_process, monkeypatch, visible, capabilit
     assert found.trouble == (None if capabilities else "hidden")
 
 
+def test_a_mig_slice_is_not_judged_by_another_card(world, in_process, monkeypatch):
+    world.no_driver()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-5c89852c-d268-c3f3-1b07-005d5ae1dc3f")
+    world.set_driver(gpus=[GTX, RTX])
+    assert world.run("--dry-run", CUDA_VISIBLE_DEVICES="MIG-5c89852c")["reason"]["code"] == "smoke_pending"
+    world.set_driver(gpus=[GTX, GTX.replace("GPU-a", "GPU-b")])
+    assert [gpu.capability for gpu in driver.detect().gpus] == ["6.1"]
+
+
 @posix_only
 def test_an_old_driver_that_rejects_compute_cap(world, in_process):
     world.set_smi(

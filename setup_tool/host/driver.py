@@ -25,6 +25,10 @@ class Driver(NamedTuple):
     trouble: Trouble | None = None
     said: str = ""  # what nvidia-smi complained of
 
+    @property
+    def are_gpus_alike(self) -> bool:
+        return len({gpu.name for gpu in self.gpus}) <= 1
+
     def selecting(self, gpu: Gpu | None) -> dict[str, str]:
         """The variables that make a child use `gpu`."""
         return {"CUDA_VISIBLE_DEVICES": gpu.uuid} if gpu and gpu.uuid and len(self.gpus) > 1 else {}
@@ -120,9 +124,11 @@ def _complete(header: smi.Header, gpus: tuple[Gpu, ...], ask_library: Callable[[
 def _select(gpus: tuple[Gpu, ...], visible: str, ask_library: Callable[[], _Library]) -> tuple[Gpu, ...] | None:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves, or None if it hides them all. nvidia-smi ignores it."""
     entries = [entry.strip() for entry in visible.split(",")]
-    if entries[0].startswith("MIG-") or (not gpus and (entries[0].isdecimal() or "GPU-" in entries[0])):
-        return gpus[:1]  # we cannot tell which one it means, so the child inherits the variable
     mixed = len({gpu.name for gpu in gpus}) > 1
+    if entries[0].startswith("MIG-"):  # a slice, and only the library knows of which GPU; else the test decides
+        return ask_library().gpus[:1] if mixed else gpus[:1]
+    if not gpus and (entries[0].isdecimal() or "GPU-" in entries[0]):
+        return ()  # we cannot tell which one it means, so the child inherits the variable
     in_smi_order = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
     if mixed and entries[0].isdecimal() and not in_smi_order and (ordered := ask_library().gpus):
         return ordered  # a number counts in CUDA's order, which only the library knows
