@@ -33,12 +33,10 @@ HOOK = (
     "site.addpackage(sys.argv[1], 'imprint_runtime.pth', set()); print(time.perf_counter() - start)"
 )
 
+# What the hook adds to `import onnxruntime` before it loads a library. numpy imports `ctypes` and `re` anyway.
 GUARD = (
-    "import contextlib, io, json, re, time; start = time.perf_counter();"
-    "from imprint_runtime import cuda, importing; record, folder = importing._selection();"
-    "libraries = cuda.find([importing.records.SITE, folder], cuda.major_of(folder + '/onnxruntime'));"
-    "cuda.fault(libraries, record['libraries']);"
-    "print(time.perf_counter() - start)"
+    "import ctypes, importlib.util, re, time; start = time.perf_counter();"
+    "importlib.util.find_spec('onnxruntime').loader; print(time.perf_counter() - start)"
 )
 
 

@@ -9,7 +9,7 @@ GPU_RUNTIME = "onnxruntime-gpu"
 RUNTIMES = (CPU_RUNTIME, GPU_RUNTIME)
 WEBGPU_PLUGIN = "onnxruntime-ep-webgpu"
 HELPER = "imprint-runtime"  # what a list of changes calls our start-up hook
-INSTALLER = "imprint-setup"
+INSTALLER = cuda.INSTALLER
 WHEEL_HASH_FILE = "imprint-wheel.sha256"  # in the dist-info folder of what we install
 
 CUDA_LIBRARIES = cuda.LIBRARIES  # those of NVIDIA's that the CUDA provider loads

@@ -166,7 +166,7 @@ def test_only_the_advisories_for_this_gpu_are_shown(world):
 
 
 def cudnn(world, version):
-    files = {CUDNN: "good", "nvidia/cudnn/lib/libcudnn.so.9": wheels.shared_library()}
+    files = {CUDNN: "good", "nvidia/cudnn/lib/libcudnn.so.9": wheels.shared_library("libcudnn.so.9")}
     return wheels.wheel(world.files, "nvidia-cudnn-cu13", version, files)
 
 

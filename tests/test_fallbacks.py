@@ -4,13 +4,14 @@ import os
 import re
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
 
 from setup_tool.target import graph
 
-from .kit.world import GPU_OK, GTX, ROOT, Machine
+from .kit.world import GPU_OK, GTX, ROOT, Machine, Run
 
 
 def attempts(run):
@@ -82,6 +83,15 @@ def test_webgpu_for_real(tmp_path, shared, placement):
         "print(session.get_providers()[0], session.run(None, dict.fromkeys('ab', numpy.ones((2, 2), 'f')))[0].sum())"
     )
     assert machine.program(source).out == "WebGpuExecutionProvider 8.0\n"
+    registers_it_too = (
+        "import onnxruntime as o, onnxruntime_ep_webgpu as plugin\n"
+        "o.register_execution_provider_library('webgpu', plugin.get_library_path())\n"
+        "options = o.SessionOptions()\n"
+        "options.add_provider_for_devices([d for d in o.get_ep_devices() if d.ep_name == plugin.get_ep_name()], {})\n"
+        "print(o.InferenceSession('m.onnx', options).get_providers()[0])\n"
+        "o.unregister_execution_provider_library('webgpu')"
+    )
+    assert machine.program(registers_it_too) == Run(0, "WebGpuExecutionProvider\n", ANY)
     if placement == "overlay":
         assert [each["agrees"] for each in machine.run("check", "m.onnx", "--timeout", "60")["settings"]] == [
             True,

@@ -13,16 +13,19 @@ from setup_tool import SetupError
 from setup_tool._plumbing.redaction import hide_addresses, safe_address
 from setup_tool.commands.status import _status
 from setup_tool.documents import storage
-from setup_tool.documents.stored import GpuState
+from setup_tool.documents.stored import ActiveRuntime, GpuState
 from setup_tool.engine.record import Learned, record
 from setup_tool.engine.run import foresee
+from setup_tool.engine.survey import layout_of
 from setup_tool.environment import recovery
+from setup_tool.environment.locate import Environment
 from setup_tool.lockfile.lock import Pin
 from setup_tool.lockfile.read import read_lock
 from setup_tool.messages import silent
 from setup_tool.options import Options
 from setup_tool.resolve.requirements import Requirements
-from setup_tool.target.imprint_runtime import _proven_provider, records
+from setup_tool.target.imprint_runtime import records
+from setup_tool.target.imprint_runtime.decision import decide
 from setup_tool.wheels.cache import Cache
 from setup_tool.wheels.fetch import Fetcher
 from setup_tool.wheels.pages import JSON
@@ -143,40 +146,33 @@ def test_another_programs_output_loses_its_addresses():
 
 
 STORED = {
-    "gpu_state.json": ["ort_gpu", "ort_gpu_reason", "ort_gpu_env", "verdicts", "timeouts", "schema"],
+    "gpu_state.json": ["ort_gpu", "ort_gpu_reason", "ort_gpu_env", "verdicts", "timeouts", "fails_with", "schema"],
     "profile.json": ["profile", "placement", "fallback", "without", "autoload"],
     "environment.json": ["locks", "data_dir", "ran_on_cpu"],
-    "runtime.json": ["placement", "backend", "digest", "overlay", "spare", "listed_as", "files", "libraries"],
+    "runtime.json": list(ActiveRuntime.model_fields),
     "files.json": ["packages"],
     "models.json": ["models"],
     "swap-1/journal.json": ["schema", "swaps"],
 }
 
 
-class Runtime:
-    __version__ = "1.32.0"
-
-    @staticmethod
-    def get_available_providers():
-        return ["CUDAExecutionProvider"]
-
-
 @pytest.mark.parametrize("name", STORED)
 @settings(seeded, max_examples=30)
 @given(data=st.data())
 def test_any_stored_file_is_read_or_refused_and_foreign_keys_survive(tmp_path, monkeypatch, name, data):
-    desk = Desk(tmp_path)
+    shutil.rmtree(tmp_path / ".venv", ignore_errors=True)
+    desk = Desk(tmp_path).add("onnxruntime-gpu", "1.32.0")
+    (desk.site / "onnxruntime/capi").mkdir()
+    (desk.site / "onnxruntime/capi/build_and_package_info.py").write_text("cuda_version = '13.0'")
     home = desk.root / ".imprint"
-    shutil.rmtree(home, ignore_errors=True)
     (home / name).parent.mkdir(parents=True)
     content = data.draw(st.dictionaries(st.sampled_from(STORED[name]), any_json()))
     (home / name).write_text(
         json.dumps(content | {"theirs": [1, "é"]}), encoding=data.draw(st.sampled_from(["utf-8", "utf-16"]))
     )
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(records, "home", lambda: str(home))
-    _proven_provider(Runtime, records.verdict_in_force())
-    records.saved_setting(__file__, None)
+    decide(layout_of(Environment(desk.root, home, desk.python, exists=True), home))
+    records.saved_setting(str(home), __file__, None)
     with suppress(SetupError):
         recovery.recover(home)
         _status(desk.snapshot(locks=None, data_dir=home)).to_dict()
@@ -186,8 +182,12 @@ def test_any_stored_file_is_read_or_refused_and_foreign_keys_survive(tmp_path, m
         assert kept or "journal" in name
 
 
-def test_null_packages_in_a_verdict_do_not_crash_an_application():
-    assert _proven_provider(Runtime, {"result": "ok", "packages": None}) == "CUDAExecutionProvider"
+def test_null_packages_in_a_verdict_do_not_crash_an_application(world):
+    world.run()
+    state = world.state
+    state["verdicts"][0]["packages"] = None
+    world.state_file.write_text(json.dumps(state))
+    assert world.program("import imprint_runtime as r; print(r.providers()[0])").out == "CUDAExecutionProvider\n"
 
 
 def test_a_large_state_file_is_rewritten_so_that_it_can_be_read_again(tmp_path):

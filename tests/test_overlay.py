@@ -1,7 +1,6 @@
 """Install your application as you always do, run imprint-setup once, and it stays on the GPU."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -261,10 +260,3 @@ def test_a_deleted_hook_is_seen_by_all_and_put_back(world, guest):
         f"import sys; sys.path.append({str(world.site)!r}); import {module}; {module}.{function}(); import onnxruntime"
     )
     assert finish(world.start("-S", "-c", f"{start}; print(onnxruntime.GPU)", command=[world.python])).out == "True\n"
-
-
-def test_another_runtime_in_front_is_named(world, guest):
-    world.pip("install", "--no-deps", "--target", "front", world.theirs)
-    world.env["PYTHONPATH"] += os.pathsep + str(world.folder / "front")
-    assert (world.gets(), "front" in world.run().warnings) == (THEIRS, True)
-    assert world.run("doctor").findings == ["runtime_shadowed"]

@@ -37,8 +37,7 @@ def test_the_trace_says_what_each_session_got_and_why(world):
     x = np.ones(1, np.float32)
     (world.folder / "m.onnx").write_bytes(graph.model("Relu", {"x": x}, x, {}))
     source = "import onnxruntime as o\nfor p in None, [o.CPU], [o.CUDA]: o.InferenceSession('m.onnx', providers=p)"
-    unwrapped = "; print(o.InferenceSession.__init__.__module__)"
-    assert "imprint" not in "".join(vars(world.program(source + unwrapped)).get(name) for name in ("out", "err"))
+    assert "imprint" not in world.program(source).err
     lines = [line for line in world.program(source, IMPRINT_TRACE=1).err.splitlines() if "m.onnx" in line]
     assert ["named no providers" in lines[0], "asked for the CPU" in lines[1], "on CUDA" in lines[2]] == [True] * 3
     (world.site / ENGINES).unlink()

@@ -45,8 +45,8 @@ def run_with_one_wrong_value(check, monkeypatch):
         SessionOptions=onnxruntime.SessionOptions,
         get_available_providers=lambda: [CUDA],
     )
-    monkeypatch.setattr(smoke, "import_runtime", lambda: (runtime, {}))
-    smoke._run(report, {}, CUDA, cudnn=True)
+    monkeypatch.setattr(smoke, "import_runtime", lambda view, decision: (runtime, {}))
+    smoke._run(report, {"staged": [], "sites": [], "leaving": [], "overlay": None, "found": None}, CUDA, cudnn=True)
     return Report(**report, finished=True)
 
 

@@ -49,7 +49,7 @@ def _result(console: Console, run: dict[str, Any]) -> None:
     if is_expected and code not in ("gpu_ok", "profile_cpu"):
         console.line(sentences(message, fix), "GPU", width=WIDTH)
     rows(console, {"Changes": changes if run["dry_run"] or console.verbose else []})
-    runtime = f"{_BUILDS[run['runtime']]} {run['onnxruntime']}"
+    runtime = _runtime(run)
     if run["dry_run"]:
         size = "size unknown" if run["would_download_bytes"] is None else amount(run["would_download_bytes"])
         what = f"Programs would get {runtime} (download: {size})" if changes else f"{runtime} would stay as it is"
@@ -73,19 +73,24 @@ def _status(console: Console, now: dict[str, Any]) -> None:
     if driver["version"] or driver["cuda"]:
         line("Driver", f"{driver['version'] or 'unknown'}, CUDA {driver['cuda'] or 'unknown'}")
     line("GPU test", _last_test(now))
-    if reason["code"] not in ("gpu_ok", "smoke_pending") and not (now["applies"] and now["verdict"] == "broken"):
+    is_told_by_the_test = now["applies"] and now["verdict"] == "broken" and reason["code"] != "runtime_shadowed"
+    if reason["code"] not in ("gpu_ok", "smoke_pending") and not is_told_by_the_test:
         line("Why", sentences(reason["message"], reason["fix"]))
     elif reason["fix"]:
         line("To mend it", reason["fix"])
     rows(console, {"Models": [_model(saved) for saved in now["models"]]})
     for warning in now["warnings"]:
         line("Note", warning, "warning")
-    runtime = f"{_BUILDS[now['runtime']]} {now['onnxruntime']}" if now["runtime"] else "no usable ONNX Runtime"
+    runtime = _runtime(now) if now["runtime"] else "no usable ONNX Runtime"
     where = {"cuda": " runs on the GPU", "webgpu": " runs on the GPU, through WebGPU", "cpu": " runs on the CPU"}
     untested = ", not known to work" if now["runtime"] else ""
     line("Runtime", runtime + where.get(now["device"], untested), "good" if now["device"] else "warning")
     if not now["up_to_date"]:
         line("Next", now["next_step"], "warning")
+
+
+def _runtime(document: dict[str, Any]) -> str:
+    return f"{_BUILDS[document['runtime']]} {document['onnxruntime'] or '(version unknown)'}"
 
 
 def _situation(document: dict[str, Any]) -> dict[str, list[str]]:

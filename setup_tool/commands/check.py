@@ -26,8 +26,8 @@ from ..messages import Event, Progress, Reason, now
 from ..options import Options
 from ..packages import CUDNN_OPTIONAL_FROM, WEBGPU_PLUGIN
 from ..smoke.run import smoke_test
+from ..target.imprint_runtime.names import CPU, CUDA, WEBGPU
 from ..target.imprint_runtime.records import model_identity
-from ..target.imprint_runtime.sessions import CPU, CUDA, WEBGPU
 
 _SEARCHES = ("HEURISTIC", "DEFAULT")  # for cuDNN's algorithm; CUDA's own default tries them all for each new shape
 _NOT_REPEATABLE = (
@@ -109,7 +109,7 @@ def _why_no_cuda(snapshot: Snapshot, runtime: Current, driver: Driver, bench: Be
     reason = driver_fault(driver) or gpu_build(snapshot, runtime).gate(driver)
     if not (reason or runtime.is_gpu_build):
         reason = Reason("cpu_build", "This environment has no GPU build.", "Run `imprint-setup --profile auto`.")
-    has_cudnn = "cudnn" not in snapshot.settings.without and any("cudnn" in each.name for each in runtime.libraries)
+    has_cudnn = "cudnn" not in snapshot.settings.without and "cudnn" in runtime.library_names
     timeout = snapshot.options.smoke_timeout
     outcome = smoke_test(
         bench.python, bench.view, CPU if reason else CUDA, timeout, cudnn=has_cudnn, env=bench.variables
@@ -192,7 +192,7 @@ def _require_somewhere_to_save(snapshot: Snapshot) -> None:
 
 
 def _save(snapshot: Snapshot, model: Path, best: Setting) -> None:
-    key = key_in_force(snapshot.active.document, snapshot.verdicts)
+    key = key_in_force(snapshot.decision)
     entry = SavedModel(**model_identity(model), key=key, provider=best.provider, options=best.options, time=now())
     with data_folder_locked(snapshot):
         file = storage.read(snapshot.models.path, SavedModels)

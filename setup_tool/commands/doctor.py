@@ -1,5 +1,6 @@
 """`doctor`: diagnoses any environment, changes nothing, and is safe to paste into a bug report."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,30 +14,33 @@ from ..documents.runs import Attempt, DriverVersions
 from ..engine.choose import choose
 from ..engine.current import Current, current
 from ..engine.execute import predict
+from ..engine.obstacles import Obstacle, find_obstacle
 from ..engine.survey import Snapshot, packages_to_check
 from ..environment.integrity import checked_lines
 from ..environment.inventory import Distribution
 from ..environment.locate import locate_to_look
+from ..environment.program import Program, Question
 from ..errors import SetupError
 from ..host import advisories
 from ..host.driver import Driver, Probe
 from ..messages import Event, Finding, Progress, worst_first
 from ..options import Options
 from ..packages import WEBGPU_PLUGIN
+from ..smoke.foreign import blaming, judged_without_foreign_copies
 from ..smoke.run import Outcome, smoke_test
-from ..target.imprint_runtime.sessions import CPU, CUDA, WEBGPU
+from ..target.imprint_runtime.names import CPU, CUDA, WEBGPU
 
 
 def diagnose(options: Options, progress: Progress) -> Diagnosis:
     environment = locate_to_look(options)
     progress(Event("step", "Checking the installed files' hashes"))
-    with Probe() as probe:
+    with Probe() as probe, Question(environment.python.executable) as question:
         snapshot, notes = tolerant_survey(replace(options, repair=True), environment, probe)
-        driver = probe.driver()
+        driver, program = probe.driver(), question.answer()
     now = current(snapshot)
     attempts, findings = _what_a_run_would_do(snapshot)
     if not findings:  # which would be the root cause
-        findings = _findings_without_a_test(snapshot, now, driver, attempts)
+        findings = _findings_without_a_test(snapshot, now, driver, attempts, _obstacle(snapshot, now, program))
     outcome = Outcome()
     if now.build or snapshot.contents.inventory.unlisted_version:
         progress(Event("step", "Running the smoke test"))
@@ -71,16 +75,33 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
     return Diagnosis.model_validate(_anonymous(diagnosis.to_dict()))
 
 
+def _obstacle(snapshot: Snapshot, now: Current, program: Program | None) -> Obstacle | None:
+    """A library that is no longer installed has a finding of its own."""
+    if not snapshot.environment.exists:
+        return None
+    obstacle = find_obstacle(snapshot, program, expects_gpu=now.is_gpu_build or bool(snapshot.decision.plugin))
+    if obstacle and obstacle.reason.code == "files_damaged" and now.missing_libraries:
+        return None
+    return obstacle
+
+
 def _test_as_it_is(snapshot: Snapshot, now: Current, driver: Driver) -> Outcome:
-    provider = WEBGPU if snapshot.active.document.backend == "webgpu" else CUDA if now.is_gpu_build else CPU
-    return smoke_test(
-        snapshot.machine.python,
-        now.view,
-        provider,
-        snapshot.options.smoke_timeout,
-        cudnn=provider != CUDA or "cudnn" not in snapshot.settings.without,
-        env=driver.selecting(gpu_build(snapshot, now).gpu_to_test(driver)),
-    )
+    provider = WEBGPU if snapshot.decision.plugin else CUDA if now.is_gpu_build else CPU
+
+    def test(variables: Mapping[str, str]) -> Outcome:
+        return smoke_test(
+            snapshot.machine.python,
+            now.view,
+            provider,
+            snapshot.options.smoke_timeout,
+            cudnn=provider != CUDA or "cudnn" not in snapshot.settings.without,
+            env={**driver.selecting(gpu_build(snapshot, now).gpu_to_test(driver)), **variables},
+        )
+
+    outcome = judged_without_foreign_copies(test({}), test)
+    if outcome.fails_with and not outcome.failure:
+        return replace(outcome, failure=blaming(outcome.fails_with, "The smoke test failed."))
+    return outcome
 
 
 def _what_a_run_would_do(snapshot: Snapshot) -> tuple[list[Attempt], list[Finding]]:
@@ -94,7 +115,7 @@ def _what_a_run_would_do(snapshot: Snapshot) -> tuple[list[Attempt], list[Findin
 
 
 def _findings_without_a_test(
-    snapshot: Snapshot, now: Current, driver: Driver, attempts: list[Attempt]
+    snapshot: Snapshot, now: Current, driver: Driver, attempts: list[Attempt], obstacle: Obstacle | None
 ) -> list[Finding]:
     environment = snapshot.environment
     on_webgpu = snapshot.active.document.backend == "webgpu"
@@ -111,7 +132,7 @@ def _findings_without_a_test(
         message = f"There is no environment at {environment.root}."
         fix = "Name one with --venv or --python, or run `imprint-setup`."
         return [*findings, Finding("no_environment", "error" if snapshot.options.venv else "warning", message, fix)]
-    findings += installed_findings(snapshot, now)
+    findings += installed_findings(snapshot, now, obstacle)
     if is_usable and now.build and not now.is_gpu_build and all(each.severity != "error" for each in findings):
         ruled_out = attempts[-1].reason if len(attempts) > 1 and attempts[-1].backend == "cpu" else None
         message = "This machine can run the GPU build, but the environment does not have it."

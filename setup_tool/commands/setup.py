@@ -2,15 +2,19 @@
 
 from dataclasses import replace
 
+from .._plumbing.files import is_another_users
 from ..diagnose.advice import with_this_environment
 from ..documents.runs import Build, Device, DriverVersions, Result
 from ..engine.inputs import remember
 from ..engine.memo import Memo
+from ..engine.obstacles import Obstacle, find_copy_in_front, find_obstacle, program_warnings
 from ..engine.run import Run, foresee, run
 from ..engine.supply import Supply
 from ..engine.survey import Snapshot, survey
 from ..engine.work import changes_of, pip_shows, warnings_of
+from ..environment import hook
 from ..environment.locate import Environment
+from ..environment.program import Program, Question
 from ..errors import SetupError
 from ..host.driver import Probe
 from ..messages import Progress
@@ -23,12 +27,15 @@ _WOULD = {"Repaired": "Would repair", "Kept": "Would keep", "Replaced": "Would r
 def set_up(
     options: Options, environment: Environment, probe: Probe, progress: Progress, memo: Memo | None = None
 ) -> Result:
-    if options.dry_run:
-        return _dry_run(foresee(survey(options, environment, probe)))
-    done = run(options, environment, probe, progress)
-    result = _result(done)
+    with Question(environment.python.executable) as question:  # beside the survey, for a run that changes nothing
+        if options.dry_run:
+            foreseen = foresee(survey(options, environment, probe))
+            return _dry_run(foreseen, question.answer())
+        done = run(options, environment, probe, progress)
+        program = question.answer() if done.was_idle else _ask_after_the_change(done)
+    result = _as_programs_get_it(_result(done), done.snapshot, program)
     if memo and done.was_idle:
-        remember(memo, result.to_dict(), done.snapshot)
+        remember(memo, result.to_dict(), done.snapshot, program)
     return result
 
 
@@ -39,6 +46,36 @@ def driver_versions(snapshot: Snapshot) -> DriverVersions:
 
 def build_of(distribution: str) -> Build:
     return "gpu" if distribution == GPU_RUNTIME else "cpu"
+
+
+def _ask_after_the_change(done: Run) -> Program | None:
+    environment = done.snapshot.environment
+    with Question(environment.python.executable) as question:
+        if done.work.hook_files and not is_another_users(environment.root.stat()):
+            hook.compile_files(environment).wait()
+        return question.answer()
+
+
+def _as_programs_get_it(result: Result, snapshot: Snapshot, program: Program | None) -> Result:
+    has_gpu_runtime = result.runtime == "gpu" or result.backend != "cpu"
+    warnings = result.warnings + program_warnings(snapshot, program, has_gpu_runtime=has_gpu_runtime)
+    obstacle = find_obstacle(snapshot, program, expects_gpu=result.backend != "cpu")
+    return _behind(obstacle, result.model_copy(update={"warnings": warnings}), snapshot)
+
+
+def _behind(obstacle: Obstacle | None, result: Result, snapshot: Snapshot) -> Result:
+    """The attempts and the verdict stay, since they are about the runtime."""
+    if obstacle is None:
+        return result
+    instead = {
+        "runtime": obstacle.runtime,
+        "onnxruntime": obstacle.version,
+        "device": "cpu",
+        "gpu": None,
+        "pip_shows": result.pip_shows if obstacle.is_the_runtime else None,
+        "reason": with_this_environment(obstacle.reason, snapshot.environment),
+    }
+    return result.model_copy(update=instead)
 
 
 def _result(done: Run) -> Result:
@@ -69,7 +106,7 @@ def _result(done: Run) -> Result:
     )
 
 
-def _dry_run(foreseen: Run) -> Result:
+def _dry_run(foreseen: Run, program: Program | None) -> Result:
     result, chosen = _result(foreseen), foreseen.ending.chosen
     warnings = [_in_the_conditional(warning) for warning in result.warnings]
     if chosen.candidate.is_installed and chosen.step.test == "gpu":
@@ -83,7 +120,10 @@ def _dry_run(foreseen: Run) -> Result:
         "warnings": warnings,
         "would_download_bytes": _download_size(foreseen),
     }
-    return result.model_copy(update=differences)
+    result, snapshot = result.model_copy(update=differences), foreseen.snapshot
+    if foreseen.work.changes_files or foreseen.work.moves_pointer or not foreseen.ending.proof:
+        return _behind(find_copy_in_front(snapshot, program), result, snapshot)
+    return _behind(find_obstacle(snapshot, program, expects_gpu=True), result, snapshot)
 
 
 def _in_the_conditional(warning: str) -> str:

@@ -5,14 +5,16 @@ from ..documents.runs import Device, Status
 from ..documents.stored import Key, Verdict
 from ..engine import models
 from ..engine.choose import Choice, Step, choose
-from ..engine.current import Current, current, is_hook_missing
+from ..engine.current import Current, current
 from ..engine.execute import Ending, predict
 from ..engine.inputs import remember
 from ..engine.memo import Memo
+from ..engine.obstacles import find_obstacle, program_warnings
 from ..engine.survey import Snapshot, survey
-from ..engine.work import Work, shadow_warning, work_for
+from ..engine.work import Work, work_for
 from ..environment.locate import locate_to_look
 from ..environment.plan_in_place import fingerprint
+from ..environment.program import Program, Question
 from ..host.driver import Probe
 from ..messages import Event, Progress
 from ..options import Options
@@ -23,12 +25,32 @@ from .setup import build_of, driver_versions
 def read_status(options: Options, progress: Progress, memo: Memo | None = None) -> Status:
     environment = locate_to_look(options)
     progress(Event("detail", f"Reading {environment.root}"))
-    with Probe() as probe:
+    with Probe() as probe, Question(environment.python.executable) as question:
         snapshot = survey(options, environment, probe)
+        program = question.answer()
     status = _status(snapshot)
+    if environment.exists:
+        status = _as_programs_get_it(status, snapshot, program)
     if memo:
-        remember(memo, status.to_dict(), snapshot)
+        remember(memo, status.to_dict(), snapshot, program)
     return status
+
+
+def _as_programs_get_it(status: Status, snapshot: Snapshot, program: Program | None) -> Status:
+    is_tested = bool(status.verdict) and snapshot.active.document.backend != "cpu"
+    differences: dict[str, object] = {
+        "warnings": status.warnings + program_warnings(snapshot, program, has_gpu_runtime=is_tested)
+    }
+    obstacle = find_obstacle(snapshot, program, expects_gpu=status.device in ("cuda", "webgpu"))
+    if obstacle:
+        differences |= {
+            "runtime": obstacle.runtime,
+            "onnxruntime": obstacle.version,
+            "device": None if status.device is None and snapshot.is_hook_missing else "cpu",
+            "pip_shows": status.pip_shows if obstacle.is_the_runtime else None,
+            "reason": with_this_environment(obstacle.reason, snapshot.environment),
+        }
+    return status.model_copy(update=differences)
 
 
 def _status(snapshot: Snapshot) -> Status:
@@ -39,7 +61,7 @@ def _status(snapshot: Snapshot) -> Status:
     verdict, key, applies = _verdict(snapshot, choice, ending)
     owes_a_test = ending.reason.code == "smoke_pending" or any(p.step.test == "cpu" for p in ending.chosen.parts)
     up_to_date = bool(device) and not (owes_a_test or _has_something_to_do(snapshot, work))
-    model_key = models.key_in_force(snapshot.active.document, snapshot.verdicts)
+    model_key = models.key_in_force(snapshot.decision)
     listed = snapshot.contents.inventory.builds[:1] if snapshot.contents.active_overlay else []
     return Status(
         profile=settings.profile,
@@ -84,7 +106,7 @@ def _working(choice: Choice) -> Step | None:
 def _device(snapshot: Snapshot, now: Current, working: Step | None, ending: Ending) -> Device | None:
     if _damaged(snapshot, now) or snapshot.has_unfinished_swap or not _has_one_build(snapshot, now):
         return None
-    if now.overlay and is_hook_missing(snapshot):
+    if now.overlay and snapshot.is_hook_missing:
         return None
     if working and working.candidate:
         return working.candidate.device
@@ -103,7 +125,10 @@ def _verdict(snapshot: Snapshot, choice: Choice, ending: Ending) -> tuple[Verdic
 
 
 def _has_one_build(snapshot: Snapshot, now: Current) -> bool:
-    return bool(now.build) and (bool(snapshot.contents.active_overlay) or len(snapshot.contents.inventory.builds) < 2)
+    contents = snapshot.contents
+    if now.build is None:
+        return False
+    return bool(contents.active_overlay) or len(contents.inventory.builds) < 2 or now.build is contents.gpu_build
 
 
 def _has_something_to_do(snapshot: Snapshot, work: Work) -> bool:
@@ -114,13 +139,12 @@ def _has_something_to_do(snapshot: Snapshot, work: Work) -> bool:
 def _damaged(snapshot: Snapshot, now: Current) -> dict[str, str]:
     """Of what programs use."""
     contents = snapshot.contents
-    around = [
-        each for each in contents.damaged if each.ours and not each.in_overlay and each not in contents.inventory.nvidia
-    ]
+    unused = [*contents.inventory.nvidia, *(contents.inventory.builds if contents.active_overlay else ())]
+    around = [each for each in contents.damaged if each.ours and not each.in_overlay and each not in unused]
     used = [*filter(None, [now.build]), *now.libraries, *(now.overlay.packages if now.overlay else ()), *around]
     faults = {package.name: contents.damaged[package] for package in used if package in contents.damaged}
     faults |= {f"NVIDIA's {name}": "it is no longer installed" for name in now.missing_libraries}
-    if snapshot.active.document.overlay and not contents.active_overlay:
+    if snapshot.is_overlay_missing:
         faults["The overlay"] = "it is missing"
     return faults
 
@@ -138,10 +162,8 @@ def _warnings(snapshot: Snapshot, now: Current) -> list[str]:
         warnings.append(f"{' and '.join(map(str, builds))} have overwritten each other.{spare}")
     else:
         warnings += [f"{name} is damaged: {fault}." for name, fault in _damaged(snapshot, now).items()]
-    if snapshot.active.content and snapshot.settings.autoload and is_hook_missing(snapshot):
+    if snapshot.active.content and snapshot.settings.autoload and snapshot.is_hook_missing:
         warnings.append("The start-up hook is missing, so programs do not get the GPU.")
-    if snapshot.shadow:
-        warnings.append(shadow_warning(snapshot.shadow))
     if now.is_gpu_build:
         warnings += [f"Without {name}, {NEEDED_FOR[name]} won't run on the GPU." for name in snapshot.settings.without]
     return warnings

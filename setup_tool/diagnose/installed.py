@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 from itertools import combinations
 
-from ..engine.current import Current, is_hook_missing
+from ..engine.current import Current
+from ..engine.obstacles import Obstacle
 from ..engine.survey import Snapshot
 from ..environment.inventory import Distribution
 from ..host.hardware import numbers
@@ -13,32 +14,28 @@ from ..packages import GPU_RUNTIME, RUNTIMES, cuda_of_library, nvidia_library, s
 from ..smoke.report import SYSTEM_LIBRARIES, SYSTEM_LIBRARIES_HERE
 from ..smoke.run import unloadable
 from ..target.imprint_runtime.cuda import cudnn_major_for
+from ..target.imprint_runtime.loading import HOW_TO_CLEAR, foreign_copies
 
 _SET_UP = "Run `imprint-setup`."
 _REPAIR = "Run `imprint-setup --repair`."
 
 
-def installed_findings(snapshot: Snapshot, now: Current) -> list[Finding]:
+def installed_findings(snapshot: Snapshot, now: Current, obstacle: Obstacle | None) -> list[Finding]:
     if snapshot.has_unfinished_swap:  # whatever else looks wrong follows from it
         message = "A change to this environment is under way, or was cut short."
         return [Finding("swap_unfinished", "error", message, "Run `imprint-setup update`: it undoes it first.")]
     explained: set[Distribution] = set()
     findings = [*_builds(snapshot, now, explained), *_clashes(snapshot, now, explained)]
     findings += _damage(snapshot, now, explained)
-    if snapshot.shadow:
-        message = f"Programs import another ONNX Runtime, {snapshot.shadow}, before this environment's."
-        findings.append(Finding("runtime_shadowed", "error", message, "Remove it, or take it off PYTHONPATH."))
+    is_told_above = obstacle is not None and obstacle.reason.code == "files_damaged" and bool(findings)
+    if obstacle and not is_told_above:
+        findings.append(Finding(obstacle.reason.code, "error", obstacle.reason.message, obstacle.reason.fix or ""))
     findings += _system_libraries(snapshot, now)
     if now.is_gpu_build and all(finding.severity != "error" for finding in findings):
         findings += _libraries(snapshot, now)
-    if (now.libraries or now.overlay) and is_hook_missing(snapshot):
-        message = "The start-up hook is missing, so programs get the CPU build."
-        if not snapshot.contents.active_overlay:
-            message = (
-                "A program that does not call onnxruntime.preload_dlls() will run on CPU, or on the system's CUDA."
-            )
-        severity: Severity = "error" if snapshot.contents.active_overlay else "warning"
-        findings.append(Finding("no_autoload", severity, message, "Run `imprint-setup --autoload`."))
+    if now.library_names and snapshot.is_hook_missing and all(each.code != "no_autoload" for each in findings):
+        message = "A program that does not call onnxruntime.preload_dlls() will run on CPU, or on the system's CUDA."
+        findings.append(Finding("no_autoload", "warning", message, "Run `imprint-setup --autoload`."))
     return findings
 
 
@@ -82,7 +79,7 @@ def _clashes(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> 
 
 def _damage(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> Iterator[Finding]:
     contents = snapshot.contents
-    if snapshot.active.document.overlay and not contents.active_overlay:
+    if snapshot.is_overlay_missing:
         yield Finding("files_damaged", "error", "The overlay with the GPU runtime is missing.", _SET_UP)
     for package, fault in contents.damaged.items():
         is_unused = package.in_overlay and not (now.overlay and package in now.overlay.packages)
@@ -92,7 +89,7 @@ def _damage(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> I
 
 
 def _system_libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
-    needs_zlib = any(nvidia_library(each.name) == "cudnn" for each in now.libraries)
+    needs_zlib = "cudnn" in now.library_names
     names = [name for name in SYSTEM_LIBRARIES_HERE if "cuda" not in name and (needs_zlib or name != "libz.so.1")]
     missing = unloadable(snapshot.machine.python, names) if names else []
     if missing:
@@ -102,8 +99,7 @@ def _system_libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
 
 def _libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
     """For an environment with the GPU build. Where the system has CUDA, the first two need not stop it."""
-    found = {nvidia_library(each.name) for each in now.libraries}
-    unfit = [each for each in snapshot.contents.inventory.nvidia if nvidia_library(each.name) not in found]
+    unfit = [each for each in snapshot.contents.inventory.nvidia if nvidia_library(each.name) not in now.library_names]
     runtimes = [each for each in unfit if nvidia_library(each.name) == "cuda-runtime"]
     cudnns = [each for each in unfit if nvidia_library(each.name) == "cudnn"]
     if now.missing_libraries:
@@ -117,20 +113,10 @@ def _libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
     elif cudnns and numbers(cudnns[0].version)[0] != cudnn_major_for(now.cuda_major or 0):
         needs = f"{now.build} needs cuDNN {cudnn_major_for(now.cuda_major or 0)}"
         yield Finding("cudnn_major_mismatch", "error", f"{needs}, and the environment has {cudnns[0]}.", _SET_UP)
-    if masks := _masks(now.libraries):
-        yield Finding(
-            "system_library_masks_wheel",
-            "warning",
-            f"The library path has its own {', '.join(masks[:3])}, which the loader can take before the wheels'.",
-            "Take that folder out of LD_LIBRARY_PATH (on Windows, PATH), or the file out of LD_PRELOAD.",
+    foreign = foreign_copies(snapshot.decision.libraries)
+    if foreign:
+        message = (
+            f"The library path has its own {', '.join(foreign[:3])}. "
+            "A program that loads it before it imports onnxruntime gets that copy, and not the tested one."
         )
-
-
-def _masks(libraries: list[Distribution]) -> list[str]:
-    ours = {os.path.realpath(line.path) for each in libraries for line in each.record or ()}
-    names = {os.path.basename(path) for path in ours if ".so" in path or path.endswith(".dll")}
-    folders = filter(None, os.environ.get("PATH" if os.name == "nt" else "LD_LIBRARY_PATH", "").split(os.pathsep))
-    paths = [os.path.join(folder, name) for folder in folders for name in sorted(names)]
-    preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
-    paths += [path for path in preloaded if os.path.basename(path) in names]
-    return [path for path in paths if os.path.isfile(path) and os.path.realpath(path) not in ours]
+        yield Finding("system_library_masks_wheel", "warning", message, HOW_TO_CLEAR)

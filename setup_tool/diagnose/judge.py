@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..documents.reports import Setting
 from ..messages import Reason
-from ..target.imprint_runtime.sessions import CPU, CUDA
+from ..target.imprint_runtime.names import CPU, CUDA
 from .measure import Measured
 
 Timing = Literal["ms", "changing_ms"]

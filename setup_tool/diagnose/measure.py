@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +88,7 @@ class Bench:
             return Measured(provider, options, timed_out=True)
         request = {
             "parent": os.getpid(),
-            "view": asdict(self.view),
+            "view": self.view.as_request(self.python),
             "path": str(self.model.absolute()),
             "inputs": [str(path.absolute()) for path in self.inputs],
             "shapes": self.shapes,

@@ -36,6 +36,7 @@ class Verdict(Model):
     result: Literal["ok", "broken"]
     backend: str | None = about("The runtime that was tested. Without it, a CUDA one.", default=None)
     reason: str = ""
+    cause: str | None = about("Why it is broken, as a code of the troubleshooting page.", default=None)
     fix: str | None = None
     time: str | None = None
     checks: dict[str, str] = about("Each check's result: passed, wrong, failed or skipped.", default={})
@@ -44,6 +45,7 @@ class Verdict(Model):
     warnings: list[str] = about("What the test found that does not rule the GPU out.", default=[])
     blamed: str | None = about("A system library that did not load. The verdict lapses once it does.", default=None)
     uuid: str | None = about("Which of several GPUs was tested.", default=None)
+    gpus_alike: bool = about("Whether those were all of one model, so that any of them will do.", default=False)
     kept_instead_of: str | None = about("The digest of the lock to which this runtime was preferred.", default=None)
 
 
@@ -63,6 +65,9 @@ class GpuState(Stored):
     ort_gpu_env: Key | None = about("That verdict's key.", default=None)
     verdicts: list[Verdict | Any] = about("The latest verdict for each of up to 32 keys, oldest first.", default=[])
     timeouts: Timeouts | None = None
+    fails_with: dict[str, list[str]] = about(
+        "By a runtime's digest: other copies of NVIDIA's libraries that made its test fail.", default={}
+    )
 
 
 class SavedProfile(Stored):
@@ -94,6 +99,10 @@ class ActiveRuntime(Stored):
     listed_as: str | None = about("In place: its dist-info folder.", default=None)
     files: dict[str, int] = about("The sizes of the runtime's main files.", default={})
     libraries: list[str] = about("The NVIDIA libraries that the guard requires.", default=[])
+    packages: dict[str, str] = about("As in its verdict, which they identify where `digest` does not.", default={})
+    covers: list[str] | None = about(
+        "The builds that were there before the overlay, by dist-info folder. Null covers any build.", default=None
+    )
 
 
 class CheckedPackage(Model):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .._plumbing.files import write_atomically
 from .._plumbing.system import uninterrupted
+from ..documents import storage
 from ..documents.stored import ActiveRuntime
 from ..environment import hook, overlays, processes
 from ..environment.inventory import Distribution, Inventory
@@ -43,10 +44,12 @@ def activated(
             if staged[-1].overlay:
                 overlay = overlays.adopt(environment, staged[-1].overlay)
             write_files(work.hook_files)
+            if overlay and (work.remove or work.install):  # it covers whatever lies there during the swap
+                _point(snapshot, work, overlay.build, overlay=overlay.name, covers=None)
+            warnings = swap_site(snapshot, work.remove, staged, transaction, progress)
             if overlay:
                 _point(snapshot, work, overlay.build, overlay=overlay.name)
-            warnings = swap_site(snapshot, work.remove, staged, transaction, progress)
-            if not overlay:
+            else:
                 _point_at_site(snapshot, work, transaction)
             yield warnings
             transaction.commit()
@@ -98,14 +101,15 @@ def _point_at_site(snapshot: Snapshot, work: Work, transaction: Transaction) -> 
         folder = transaction.new_folder()
         overlays.stage_spare(build, folder)
         spare = overlays.adopt(snapshot.environment, folder)
-    listed_as = os.path.basename(build.info) if build else None
+    listed_as = os.path.basename(build.info) if build else work.pointer.listed_as
     _point(snapshot, work, build if spare else None, spare=spare.name if spare else None, listed_as=listed_as)
 
 
 def _point(snapshot: Snapshot, work: Work, build: Distribution | None, **places: str | None) -> None:
     pointer = work.pointer.model_dump(exclude_unset=True) | {"spare": None, "files": _main_files(build)} | places
-    if any(snapshot.active.content.get(name) != value for name, value in pointer.items()):
-        snapshot.active.write(ActiveRuntime.model_validate(pointer))
+    active = storage.read(snapshot.active.path, ActiveRuntime)
+    if any(active.content.get(name) != value for name, value in pointer.items()):
+        active.write(ActiveRuntime.model_validate(pointer))
 
 
 def _main_files(build: Distribution | None) -> dict[str, int]:

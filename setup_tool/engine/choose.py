@@ -129,13 +129,20 @@ def _with_installed(snapshot: Snapshot, steps: list[Step], current: Candidate | 
         return steps
     if earlier := snapshot.verdicts.for_packages(current.plan.packages, current.key):
         current = replace(current, key=earlier.key)  # of the lock that brought it
-    build = snapshot.contents.inventory.gpu_build
+    step, build = _on_gpu(snapshot, current), snapshot.contents.gpu_build
     is_theirs = build is not None and not build.ours and not current.plan.has_overlay
-    if is_theirs and not (snapshot.has_own_locks or snapshot.options.replace):
+    if is_theirs and not (snapshot.has_own_locks or snapshot.options.replace or _is_untested_and_bare(step, steps[0])):
         place = 0
     else:  # after the GPU lock, or after the lock that would upgrade it
-        place = 1 + max([0, *(number for number, step in enumerate(steps) if step.backend == current.backend)])
-    return [*steps[:place], _on_gpu(snapshot, current), *steps[place:]]
+        place = 1 + max([0, *(number for number, each in enumerate(steps) if each.backend == current.backend)])
+    return [*steps[:place], step, *steps[place:]]
+
+
+def _is_untested_and_bare(theirs: Step, main: Step) -> bool:
+    """Under --no-smoke nothing shows that their build finds its libraries, unless it has all that the lock has."""
+    if theirs.verdict or theirs.test == "gpu" or not (theirs.candidate and main.candidate):
+        return False
+    return not set(main.candidate.plan.libraries) <= set(theirs.candidate.plan.libraries)
 
 
 def _skipping_the_doomed(steps: list[Step]) -> list[Step]:

@@ -1,13 +1,12 @@
-"""What a program that starts now gets, as the start-up hook would decide it."""
+"""The packages behind the decision of what a program that starts now gets."""
 
-import os
 from dataclasses import dataclass
 
 from ..environment.inventory import Distribution
 from ..environment.overlays import Overlay
-from ..packages import CPU_RUNTIME, CUDA_LIBRARIES, GPU_RUNTIME, HELPER, nvidia_library
+from ..packages import CPU_RUNTIME, GPU_RUNTIME
 from ..smoke.run import View
-from ..target.imprint_runtime.importing import has_files
+from ..target.imprint_runtime.cuda import by_name
 from .survey import Snapshot
 
 
@@ -15,46 +14,40 @@ from .survey import Snapshot
 class Current:
     build: Distribution | None
     overlay: Overlay | None  # or the spare
-    cuda_major: int | None
-    libraries: list[Distribution]  # NVIDIA's, or on Windows PyTorch
-    missing_libraries: list[str]  # that it was proven with
+    view: View
+    cuda_major: int | None = None
+    library_names: tuple[str, ...] = ()
+    libraries: tuple[Distribution, ...] = ()  # the packages that they come from: NVIDIA's, or PyTorch
+    missing_libraries: tuple[str, ...] = ()  # that it was proven with
 
     @property
     def is_gpu_build(self) -> bool:
         return bool(self.build and self.build.name == GPU_RUNTIME)
 
-    @property
-    def view(self) -> View:
-        return View(overlay=str(self.overlay.folder) if self.overlay else None)
-
 
 def current(snapshot: Snapshot) -> Current:
-    contents, active = snapshot.contents, snapshot.active.document
-    inventory, overlay = contents.inventory, contents.active_overlay or spare_in_use(snapshot)
-    in_site = sorted(inventory.builds, key=lambda each: (each in contents.damaged, each.name != GPU_RUNTIME))
-    in_site += filter(None, map(inventory.get, (GPU_RUNTIME, CPU_RUNTIME)))
-    build = overlay.build if overlay else next(iter(in_site), None)
+    """A runtime that is too damaged to be imported still counts, so that its damage is what gets reported."""
+    contents, decision = snapshot.contents, snapshot.decision
+    overlay = next((each for each in contents.overlays if str(each.folder) == decision.root), None)
+    if decision.is_overlay_damaged:
+        overlay = contents.active_overlay
+    build = overlay.build if overlay else contents.package_at(decision.build) or _listed_build(snapshot)
+    view = View(overlay=str(overlay.folder) if overlay else None, found=decision.root)
     if build is None or build.name != GPU_RUNTIME:
-        return Current(build, overlay, None, [], [])
-    major = inventory.cuda_major(build)
-    own = {nvidia_library(package.name): package for package in (overlay.packages if overlay else ())}
-    found = {name: contents.library_for(name, major or 0) or own.get(name) for name in CUDA_LIBRARIES}
-    required = active.libraries if overlay or active.listed_as == os.path.basename(build.info) else []
-    missing = [name for name in required if not found.get(name)]
-    return Current(build, overlay, major, [library for library in found.values() if library], missing)
+        return Current(build, overlay, view)
+    libraries = by_name(decision.libraries, decision.cuda_major or 0)
+    packages = filter(None, map(contents.package_of, libraries.values()))
+    return Current(
+        build,
+        overlay,
+        view,
+        cuda_major=contents.inventory.cuda_major(build),
+        library_names=tuple(libraries),
+        libraries=tuple(dict.fromkeys(packages)),
+        missing_libraries=tuple(name for name in decision.required if name not in libraries),
+    )
 
 
-def spare_in_use(snapshot: Snapshot) -> Overlay | None:
-    contents = snapshot.contents
-    listed = [build for build in contents.inventory.builds if build.ours and build.name == GPU_RUNTIME]
-    spares = [each for each in contents.overlays if each.name == snapshot.active.document.spare]
-    is_overwritten = listed and not has_files(listed[0].site, snapshot.active.content)
-    return spares[0] if is_overwritten and spares else None
-
-
-def is_hook_missing(snapshot: Snapshot) -> bool:
-    """Files of an earlier release's hook still work."""
-    start_up = [path for path in snapshot.outdated_hook if path.name in ("imprint_autoload.py", "imprint_runtime.pth")]
-    is_current_release = bool(snapshot.active.content) and not snapshot.contents.inventory.inside(HELPER)
-    needed = snapshot.outdated_hook if is_current_release else start_up
-    return not snapshot.settings.autoload or any(snapshot.outdated_hook[path] and not path.is_file() for path in needed)
+def _listed_build(snapshot: Snapshot) -> Distribution | None:
+    inventory = snapshot.contents.inventory
+    return inventory.get(GPU_RUNTIME) or next(iter(inventory.builds), None) or inventory.get(CPU_RUNTIME)

@@ -6,16 +6,18 @@ from pathlib import Path
 from .. import shipped
 from ..environment import hook, overlays, project
 from ..environment.locate import names_none
+from ..environment.program import Program
 from ..lockfile.lock import BUILD_OF_LOCK
 from ..lockfile.read import lock_path
 from ..smoke.report import DRIVER_LIBRARIES
-from .memo import Memo
-from .survey import Snapshot, packages_to_check, shadow_places
+from .memo import Asked, Memo
+from .survey import Snapshot, packages_to_check
 
 
-def remember(memo: Memo, reply: object, snapshot: Snapshot) -> None:
-    if _rests_on_files_and_the_driver(snapshot):
-        memo.keep(reply, _files_read(snapshot), snapshot.machine.driver)
+def remember(memo: Memo, reply: object, snapshot: Snapshot, program: Program | None) -> None:
+    if program and _rests_on_files_and_the_driver(snapshot):
+        asked = Asked(snapshot.machine.python.executable, program, always=snapshot.options.require_gpu)
+        memo.keep(reply, _files_read(snapshot), snapshot.machine.driver, asked)
 
 
 def _rests_on_files_and_the_driver(snapshot: Snapshot) -> bool:
@@ -24,7 +26,7 @@ def _rests_on_files_and_the_driver(snapshot: Snapshot) -> bool:
     blamed = {verdict.blamed for verdict in verdicts.history if verdict.blamed}
     if snapshot.settings.profile != "gpu" and (driver is None or driver.state == "absent"):
         blamed.difference_update(DRIVER_LIBRARIES)  # they matter only once a driver answers
-    if verdicts.file.document.timeouts or blamed:
+    if verdicts.file.document.timeouts or verdicts.file.document.fails_with or blamed:
         return False
     named = snapshot.options.python
     is_by_name = named and os.path.abspath(named) != snapshot.machine.python.executable  # or through a shim
@@ -36,7 +38,7 @@ def _rests_on_files_and_the_driver(snapshot: Snapshot) -> bool:
 def _files_read(snapshot: Snapshot) -> list[str | Path]:
     environment, settings = snapshot.environment, snapshot.settings
     python, home = environment.python, environment.home
-    sites = [*python.own_sites, *python.sites, *filter(None, [python.user_site])]
+    sites = python.own_sites_first
     lock_folders = (settings.locks, shipped.LOCKS, Path("locks"))
     files: list[str | Path] = [
         *(python.executable, environment.root / "pyvenv.cfg", environment.root / "conda-meta"),
@@ -48,7 +50,8 @@ def _files_read(snapshot: Snapshot) -> list[str | Path]:
         *(path for site in sites for path in Path(site).glob("*.pth")),
         *hook.wanted_files(environment, helper=True, autoload=True),
         *project.project_files(environment),
-        *shadow_places(environment),
+        *(path for library in snapshot.decision.libraries for path in library.files),
+        environment.root / "lib",
         *(each.folder for each in snapshot.contents.overlays),
         *(saved.model for saved in snapshot.models.document.models),
         os.path.join(snapshot.contents.inventory.folder, "__init__.py"),

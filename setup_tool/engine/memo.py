@@ -11,9 +11,10 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._plumbing.system import boot_id, default_cache_folder, stamp
+from ..environment.program import Program, Question
 from ..host.driver import Driver, Probe
 
 FOLDER = "runs-v1"
@@ -32,6 +33,14 @@ _VARIABLES = (
 )
 _CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time can lag the clock
 _MOST_KEPT = 64
+
+
+class Asked(NamedTuple):
+    """What a plainly started interpreter said."""
+
+    python: str
+    program: Program
+    always: bool  # it is asked again even if no file has changed: start-up code can go by anything
 
 
 class Memo:
@@ -58,7 +67,7 @@ class Memo:
         """The `document` that was kept, with its context; or None."""
         if not (self._path and os.path.isfile(self._path)):
             return None
-        with suppress(OSError, ValueError, RecursionError), open(self._path, "rb") as file:
+        with suppress(OSError, ValueError, RecursionError, KeyError), open(self._path, "rb") as file:
             checksum, _, content = file.read().partition(b"\n")
             if checksum.decode() != hashlib.sha256(content).hexdigest():
                 return None
@@ -68,21 +77,34 @@ class Memo:
                     probe.start()
                 if any(stamp(path) != before for path, before in kept["files"].items()):
                     return None
+                if not _has_the_same_answer(**kept["asked"]):
+                    return None
                 if kept["driver"] is None or kept["driver"] == json.dumps(probe.driver()):
                     return kept["reply"]
         return None
 
-    def keep(self, document: object, files: Iterable[str | os.PathLike[str]], driver: Driver | None) -> None:
+    def keep(
+        self, document: object, files: Iterable[str | os.PathLike[str]], driver: Driver | None, asked: Asked
+    ) -> None:
         package = __name__.partition(".")[0]
         code = [
             getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if name.startswith(package)
         ]
         stamps = {os.fspath(path): stamp(path) for path in (*files, *filter(None, code))}
-        changed_meanwhile = any(max(each[:2]) > self._started - _CLOCK_TICK for each in stamps.values() if each)
-        if changed_meanwhile or not self._path:
+        if self._has_changed_meanwhile(stamps) or not self._path:
             return
-        reply = {**self.context, "document": document}
-        content = json.dumps({"reply": reply, "files": stamps, "driver": driver and json.dumps(driver)}).encode()
+        places = {path: stamp(path) for path in (os.path.dirname(asked.python), *asked.program.places_read)}
+        kept = {
+            "reply": {**self.context, "document": document},
+            "files": stamps,
+            "driver": driver and json.dumps(driver),
+            "asked": {
+                "python": asked.python,
+                "answer": [asked.program.file, asked.program.hook_ran, asked.program.path],
+                "places": None if asked.always or self._has_changed_meanwhile(places) else places,
+            },
+        }
+        content = json.dumps(kept).encode()
         with suppress(OSError):
             folder = os.path.dirname(self._path)
             os.makedirs(folder, exist_ok=True)
@@ -92,3 +114,15 @@ class Memo:
             with open(draft, "xb") as file:
                 file.write(hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
             os.replace(draft, self._path)
+
+    def _has_changed_meanwhile(self, stamps: dict[str, list[int] | None]) -> bool:
+        return any(max(each[:2]) > self._started - _CLOCK_TICK for each in stamps.values() if each)
+
+
+def _has_the_same_answer(python: str, answer: list[object], places: dict[str, list[int] | None] | None) -> bool:
+    """The working folder is among the places, and changes often. So a change costs only the question, not a run."""
+    if places and all(stamp(path) == before for path, before in places.items()):
+        return True
+    with Question(python) as question:
+        program = question.answer()
+    return program is not None and [program.file, program.hook_ran, program.path] == answer

@@ -1,21 +1,23 @@
 """`models.json`: the best setting for each model that `check --save` has measured."""
 
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 
 from ..documents.runs import ModelSetting
-from ..documents.stored import ActiveRuntime, Key, SavedModel
-from ..target.imprint_runtime.records import model_identity
-from .verdicts import Verdicts
+from ..documents.stored import Key, SavedModel
+from ..target.imprint_runtime.decision import Decision
+from ..target.imprint_runtime.records import as_dict, as_text, model_identity
 
 MODELS_FILE = "models.json"
 
 
-def key_in_force(active: ActiveRuntime, verdicts: Verdicts) -> Key | None:
+def key_in_force(decision: Decision) -> Key | None:
     """The one that `imprint_runtime.providers()` goes by."""
-    if active.backend == "webgpu":
-        return next((each.key for each in reversed(verdicts.history) if each.key.runtime == active.digest), None)
-    return verdicts.in_force.key if verdicts.in_force and active.backend != "cpu" else None
+    stored = as_dict(decision.verdict.get("key"))
+    if not stored:
+        return None
+    return Key(**{part.name: as_text(stored.get(part.name)) or None for part in fields(Key)})
 
 
 def describe(saved: SavedModel, key: Key | None) -> ModelSetting:

@@ -1,8 +1,8 @@
 """Writes what a run leaves behind: the verdicts, the saved options, and what the environment remembers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from filelock import FileLock
@@ -18,7 +18,7 @@ from ..errors import SetupError, file_errors
 from .choose import Choice
 from .execute import Ending
 from .survey import Snapshot
-from .verdicts import read_verdicts
+from .verdicts import Verdicts, read_verdicts
 from .work import Work
 
 DATA_LOCK = ".data.lock"
@@ -30,6 +30,7 @@ class Learned:
 
     verdicts: Sequence[Verdict] = ()
     timed_out: Key | None = None
+    fails_with: Mapping[str, list[str]] = field(default_factory=dict)
 
 
 def has_news(snapshot: Snapshot, choice: Choice, ending: Ending) -> bool:
@@ -58,9 +59,8 @@ def require_data_folder(snapshot: Snapshot) -> None:
 def record(snapshot: Snapshot, choice: Choice, ending: Ending, learned: Learned) -> list[str]:
     """Returns warnings."""
     settings = snapshot.settings
-    warnings = record_verdicts(
-        snapshot, Learned(_with_kept(learned, choice, ending), learned.timed_out), ending.in_force
-    )
+    learned = replace(learned, verdicts=_with_kept(learned, choice, ending))
+    warnings = record_verdicts(snapshot, learned, ending.in_force)
     if _to_save(snapshot) or settings.saved.unreadable:
         with data_folder_locked(snapshot):
             warnings += storage.read(settings.saved.path, SavedProfile).write(SavedProfile(**_to_save(snapshot)))
@@ -70,15 +70,15 @@ def record(snapshot: Snapshot, choice: Choice, ending: Ending, learned: Learned)
 
 
 def record_verdicts(snapshot: Snapshot, learned: Learned, in_force: Verdict | None) -> list[str]:
-    if not (
-        snapshot.verdicts.changes(learned.verdicts, in_force, learned.timed_out) or snapshot.verdicts.file.unreadable
-    ):
+    def changes(verdicts: Verdicts) -> dict[str, Any]:
+        of_verdicts = verdicts.changes(learned.verdicts, in_force, learned.timed_out)
+        return of_verdicts | verdicts.changes_of_blame(learned.fails_with)
+
+    if not (changes(snapshot.verdicts) or snapshot.verdicts.file.unreadable):
         return []
     with data_folder_locked(snapshot):
         current = read_verdicts(snapshot.settings.data_dir)
-        return current.file.write(
-            GpuState.model_construct(**current.changes(learned.verdicts, in_force, learned.timed_out))
-        )
+        return current.file.write(GpuState.model_construct(**changes(current)))
 
 
 def record_checked_files(snapshot: Snapshot, work: Work | None = None) -> None:

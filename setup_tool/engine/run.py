@@ -81,7 +81,7 @@ def _carry_out(snapshot: Snapshot, transaction: Transaction, progress: Progress)
         hashed = with_files_checked(snapshot, all_hashed=True)
         if hashed.contents.damaged != snapshot.contents.damaged:
             return _carry_out(hashed, transaction, progress)
-    learned = record.Learned(prover.verdicts, prover.timed_out)
+    learned = record.Learned(prover.verdicts, prover.timed_out, prover.fails_with)
     if isinstance(ending, SetupError):
         if ending.code != "runtime_broken":  # what the tests showed still holds
             on_cuda = [verdict for verdict in learned.verdicts if verdict.backend != "webgpu"]

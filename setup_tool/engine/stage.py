@@ -21,6 +21,7 @@ from ..errors import SetupError, file_errors
 from ..lockfile.lock import Pin
 from ..messages import Event, Progress
 from ..packages import RUNTIMES, canonical, left_out
+from ..target.imprint_runtime.decision import IN_USE
 from ..wheels.cache import sha256_of
 from ..wheels.inflate import EarlyInflation
 from ..wheels.pack import pack_pip
@@ -59,6 +60,8 @@ class Stager:
         scratch, site = self._transaction.new_folder(), self._transaction.new_folder()
         staged = Staged(site, self._transaction.new_folder() if plan.new_overlay else None)
         with file_errors(scratch):
+            if staged.overlay:
+                (staged.overlay / IN_USE).touch()  # without which it is no overlay, also to the smoke test
             missing = []
             for pin in pins:
                 if wheel := self._on_this_machine(pin, plan):

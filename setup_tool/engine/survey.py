@@ -27,9 +27,13 @@ from ..host.driver import Probe
 from ..lockfile.lock import REQUIRED_LOCKS, Lock, digest
 from ..lockfile.read import locks_in, read_lock
 from ..options import Options, allowed_fallbacks
+from ..packages import GPU_RUNTIME
 from ..runtimes.candidate import Machine
 from ..smoke.report import SYSTEM_LIBRARIES
 from ..smoke.run import unloadable
+from ..target.imprint_runtime import records
+from ..target.imprint_runtime.decision import Decision, Layout, decide, first_with_runtime
+from ..target.imprint_runtime.folders import special_build_in
 from .models import MODELS_FILE
 from .settings import Settings, resolve
 from .verdicts import Verdicts, read_verdicts
@@ -46,6 +50,7 @@ class Snapshot:
     has_own_locks: bool  # which are followed exactly; a copy of the shipped ones is not
     contents: Contents
     active: StoredFile[ActiveRuntime]
+    decision: Decision  # what a program gets now, unless its variables or start-up code interfere
     verdicts: Verdicts
     models: StoredFile[SavedModels]
     loads_now: frozenset[str] = frozenset()  # system libraries that a verdict blamed
@@ -54,7 +59,6 @@ class Snapshot:
     all_hashed: bool = False  # whatever the files' times
     outdated_hook: Mapping[Path, bytes | None]
     project_needs_cpu_build: bool = False
-    shadow: str | None = None  # another onnxruntime that programs would find first
     is_writable: bool = True
     has_unfinished_swap: bool = False
     time: datetime
@@ -63,15 +67,30 @@ class Snapshot:
     def environment(self) -> Environment:
         return self.contents.environment
 
+    @property
+    def is_overlay_missing(self) -> bool:
+        overlay = self.active.document.overlay
+        return bool(overlay) and all(each.name != overlay for each in self.contents.overlays)
+
+    @property
+    def is_hook_missing(self) -> bool:
+        """Files of an earlier release's hook still work, although they are fewer."""
+        if not self.settings.autoload:
+            return True
+        missing = [path.name for path, content in self.outdated_hook.items() if content and not path.is_file()]
+        if any(path.name == hook.START_UP_FILES[0] and path.is_file() for path in self.outdated_hook):
+            return any(name in hook.START_UP_FILES for name in missing)
+        return bool(missing)
+
 
 def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot:
     settings = resolve(options, environment)
     if settings.profile != "cpu":  # which must not wake a GPU
         probe.start()
     locks = _read_locks(settings, environment)
-    inventory, overlays = Inventory(environment), read_overlays(environment)
     active = storage.read(environment.home / ACTIVE_FILE, ActiveRuntime)
     verdicts = read_verdicts(settings.data_dir)
+    decision = decide(layout_of(environment, settings.data_dir))
     is_writable = writable(environment.home)
     if environment.exists:
         is_writable = is_writable and writable(Path(environment.python.scheme["purelib"]))
@@ -80,16 +99,9 @@ def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot
         settings=settings,
         locks=locks,
         has_own_locks=not _are_the_shipped_pins(settings.locks),
-        contents=Contents(
-            environment=environment,
-            inventory=inventory,
-            neighbours=Neighbours(inventory, environment.python.markers),
-            damaged={},
-            overlays=overlays,
-            active_overlay=next((each for each in overlays if each.name == active.document.overlay), None),
-            manager=project.manager_of(environment, inventory),
-        ),
+        contents=_read_contents(environment, active.document, decision),
         active=active,
+        decision=decision,
         verdicts=verdicts,
         models=storage.read(settings.data_dir / MODELS_FILE, SavedModels),
         loads_now=_loads_now(verdicts, environment) if settings.profile != "cpu" else frozenset(),
@@ -97,7 +109,6 @@ def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot
         checked={},
         outdated_hook=_outdated_hook(environment, settings),
         project_needs_cpu_build=project.project_needs_cpu_build(environment),
-        shadow=_shadow(environment),
         is_writable=is_writable,
         has_unfinished_swap=recovery.half_done(environment.home),
         time=datetime.now(UTC),
@@ -123,15 +134,43 @@ def packages_to_check(snapshot: Snapshot) -> list[Distribution]:
     return list(dict.fromkeys([*inventory.builds, *inventory.nvidia, *locked, *in_overlays]))
 
 
-def shadow_places(environment: Environment) -> list[str]:
-    """Where a program looks before site-packages, and the isolated smoke test does not."""
-    folders = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), environment.python.user_site]
-    own = {os.path.realpath(site) for site in environment.python.own_sites}
-    return [
-        os.path.join(each, "onnxruntime", "__init__.py")
-        for each in folders
-        if each and os.path.realpath(each) not in own
-    ]
+def layout_of(environment: Environment, data_dir: Path) -> Layout:
+    """The environment as the start-up hook of a program finds it."""
+    sites = environment.python.sites_of_programs if environment.exists else []
+    return Layout(
+        home=str(environment.home),
+        record=records.active(str(environment.home)),
+        state=records.gpu_state(str(data_dir)),
+        python=environment.python.version,
+        sites=sites,
+        found=first_with_runtime(sites),
+    )
+
+
+def _read_contents(environment: Environment, active: ActiveRuntime, decision: Decision) -> Contents:
+    inventory, overlays = Inventory(environment), read_overlays(environment)
+    active_overlay = next((each for each in overlays if each.name == active.overlay), None)
+    gpu_build = inventory.gpu_build
+    in_use = next((each for each in inventory.builds if each.info == decision.build), None)
+    # The user has installed a build since the overlay was made. It is theirs, although it overwrote the CPU build.
+    has_replaced_overlay = bool(in_use and active_overlay and not decision.is_overlay_damaged)
+    if has_replaced_overlay:
+        active_overlay = None
+    if in_use and in_use.name == GPU_RUNTIME and not in_use.ours:
+        is_recorded = active.listed_as == os.path.basename(in_use.info)
+        gpu_build = in_use if has_replaced_overlay or is_recorded else gpu_build
+    sites = environment.python.own_sites_first if environment.exists else []
+    return Contents(
+        environment=environment,
+        inventory=inventory,
+        neighbours=Neighbours(inventory, environment.python.markers),
+        damaged={},
+        overlays=overlays,
+        active_overlay=active_overlay,
+        manager=project.manager_of(environment, inventory),
+        gpu_build=gpu_build,
+        special_builds=list(filter(None, map(special_build_in, sites))),
+    )
 
 
 def _is_worth_hashing(package: Distribution, snapshot: Snapshot) -> bool:
@@ -197,8 +236,3 @@ def _read_checked(environment: Environment, settings: Settings) -> StoredFile[Ch
 def _outdated_hook(environment: Environment, settings: Settings) -> dict[Path, bytes | None]:
     files = hook.wanted_files(environment, helper=True, autoload=settings.autoload)
     return hook.outdated(files) if environment.exists else files
-
-
-def _shadow(environment: Environment) -> str | None:
-    found = filter(os.path.isfile, shadow_places(environment))
-    return next(map(os.path.dirname, found), None)

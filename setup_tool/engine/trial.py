@@ -1,5 +1,7 @@
 """Tries a step for real: stages its files and runs the smoke test on them. The environment is not touched."""
 
+from collections.abc import Mapping
+
 from .._plumbing.files import is_another_users
 from .._plumbing.words import listed
 from ..documents.stored import Key, Verdict
@@ -7,8 +9,9 @@ from ..environment.journal import Transaction
 from ..errors import SetupError
 from ..messages import Event, Progress, now
 from ..runtimes.candidate import Candidate
+from ..smoke.foreign import judged_without_foreign_copies
 from ..smoke.run import Outcome, View, smoke_test, unloadable
-from ..target.imprint_runtime.sessions import CPU
+from ..target.imprint_runtime.names import CPU
 from .choose import Choice, Step
 from .execute import Trial
 from .stage import Staged, Stager
@@ -22,6 +25,7 @@ class Prover:
         self._staged: dict[int, Staged] = {}
         self.verdicts: list[Verdict] = []
         self.timed_out: Key | None = None
+        self.fails_with: dict[str, list[str]] = {}  # as in gpu_state.json, where a test has changed that
         self.tested_gpu = False
         self.suspects_old_files = False  # a test failed for good on files that this run had not unpacked
 
@@ -72,21 +76,34 @@ class Prover:
         self._progress(Event("step", f"Testing {name}" + (f" on {candidate.key.gpu}" if candidate.key.gpu else "")))
         self.tested_gpu = True
         is_lean = "cudnn" in self._snapshot.settings.without and "cudnn" not in candidate.plan.libraries
-        for _ in range(2):
-            outcome = smoke_test(
+
+        def test(variables: Mapping[str, str]) -> Outcome:
+            return smoke_test(
                 self._snapshot.machine.python,
                 view,
                 candidate.provider,
                 self._snapshot.options.smoke_timeout,
                 cudnn=candidate.device != "cuda" or not is_lean,
-                env=candidate.variables,
+                env={**candidate.variables, **variables},
                 write_bytecode=self._may_write_bytecode(),
             )
-            if not (outcome.failure and outcome.failure.is_unexplained):
-                break
+
+        outcome = test({})
+        if outcome.failure and outcome.failure.is_unexplained:
+            outcome = test({})
+        outcome = judged_without_foreign_copies(outcome, test)
+        self._note_foreign_copies(str(candidate.key.runtime), outcome)
         for check, result in (outcome.checks | outcome.libraries).items():
             self._progress(Event("detail", f"{check}: {result}"))
         return outcome
+
+    def _note_foreign_copies(self, digest: str, outcome: Outcome) -> None:
+        """A copy stays blamed until a test passes with it."""
+        before = self._snapshot.verdicts.file.document.fails_with.get(digest, [])
+        cleared = () if outcome.failure else outcome.foreign
+        after = sorted(set(before).difference(cleared).union(outcome.fails_with))
+        if after != before:
+            self.fails_with[digest] = after
 
     def _test_cpu(self, view: View) -> Outcome:
         self._progress(Event("step", "Running a model on the CPU"))
@@ -101,11 +118,13 @@ class Prover:
     def _verdict(self, candidate: Candidate, outcome: Outcome) -> Verdict:
         failure = outcome.failure
         blamed = failure.blamed if failure else None
+        uuid, driver = candidate.variables.get("CUDA_VISIBLE_DEVICES"), self._snapshot.machine.driver
         return Verdict(
             key=candidate.key,
             result="broken" if failure else "ok",
             backend=candidate.backend,
             reason=failure.message if failure else "Every check passed.",
+            cause=failure.code if failure else None,
             fix=failure.fix if failure else None,
             time=now(),
             checks=outcome.checks,
@@ -114,7 +133,8 @@ class Prover:
             warnings=[f"{warning.message} {warning.fix}" for warning in outcome.warnings],
             # One that loads by itself would make every run try again.
             blamed=blamed if blamed and unloadable(self._snapshot.machine.python, [blamed]) else None,
-            uuid=candidate.variables.get("CUDA_VISIBLE_DEVICES"),
+            uuid=uuid,
+            gpus_alike=bool(uuid and driver and driver.are_gpus_alike),
         )
 
 

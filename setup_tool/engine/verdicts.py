@@ -69,6 +69,13 @@ class Verdicts:
             changes["verdicts"] = [*others, *entries][-_HISTORY:]
         return changes
 
+    def changes_of_blame(self, fails_with: Mapping[str, list[str]]) -> dict[str, Any]:
+        if not fails_with:
+            return {}
+        merged = {**self.file.document.fails_with, **fails_with}
+        entries = [(digest, files) for digest, files in merged.items() if files]
+        return {"fails_with": dict(entries[-_HISTORY:])}
+
 
 def read_verdicts(folder: Path) -> Verdicts:
     file = storage.read(folder / FILE, GpuState)

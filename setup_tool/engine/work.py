@@ -93,13 +93,7 @@ def warnings_of(snapshot: Snapshot, ending: Ending, work: Work) -> list[str]:
             warnings.append(f"Replaced {theirs}, with {successor}." if successor else f"Removed {theirs}.")
     if proof:
         warnings += [*proof.warnings, *ending.chosen.candidate.warnings, *_known_defects(work.plan, proof.warnings)]
-    if snapshot.shadow:
-        warnings.append(shadow_warning(snapshot.shadow))
     return list(dict.fromkeys(warnings))
-
-
-def shadow_warning(folder: str) -> str:
-    return f"Programs import another ONNX Runtime, {folder}, before this one. Remove it, or take it off PYTHONPATH."
 
 
 def pip_shows(ending: Ending) -> str | None:
@@ -125,10 +119,11 @@ def _is_our_gpu_build_in_site(snapshot: Snapshot, plan: Plan) -> bool:
 
 def _pointer(snapshot: Snapshot, ending: Ending, placement: Placement) -> ActiveRuntime:
     candidate, active = ending.chosen.candidate, snapshot.active.document
-    plan, backend, digest = candidate.plan, candidate.backend, candidate.plan.digest
+    plan, backend, packages = candidate.plan, candidate.backend, candidate.plan.packages
+    digest = candidate.key.runtime or plan.digest
     if candidate.device == "cpu" and candidate.is_installed:  # other machines go on using it on their GPUs
-        backend, digest = active.backend or "cuda", active.digest or digest
-    build = snapshot.contents.inventory.gpu_build
+        backend, digest, packages = active.backend or "cuda", active.digest or digest, active.packages or packages
+    build = snapshot.contents.gpu_build
     listed_as = os.path.basename(build.info) if build and not plan.has_overlay and build not in plan.remove else None
     return ActiveRuntime(
         placement="overlay" if plan.has_overlay else placement,
@@ -137,4 +132,17 @@ def _pointer(snapshot: Snapshot, ending: Ending, placement: Placement) -> Active
         overlay=plan.overlay.name if plan.overlay else None,
         listed_as=listed_as,
         libraries=list(plan.libraries),
+        packages=packages,
+        covers=_covered_builds(snapshot, ending) if plan.has_overlay else None,
     )
+
+
+def _covered_builds(snapshot: Snapshot, ending: Ending) -> list[str]:
+    """The builds that the overlay was preferred to. One that the user installs later is preferred to the overlay."""
+    covered = set(snapshot.contents.special_builds)
+    for part in ending.chosen.parts:
+        covered -= {os.path.basename(package.info) for package in part.candidate.plan.remove}
+    before = snapshot.active.document.covers
+    if snapshot.contents.active_overlay and before is not None:
+        covered &= set(before)
+    return sorted(covered)

@@ -6,10 +6,12 @@ No package owns them, so `pip freeze` does not list them and `uv sync` does not 
 from pathlib import Path
 
 from .. import target
+from .._plumbing.children import Child
 from .locate import Environment
 
 _SOURCE = Path(target.__file__).parent
 PACKAGE = "imprint_runtime"
+START_UP_FILES = ("imprint_autoload.py", "imprint_runtime.pth")  # every release has had these
 
 
 def wanted_files(environment: Environment, *, helper: bool, autoload: bool) -> dict[Path, bytes | None]:
@@ -27,6 +29,13 @@ def wanted_files(environment: Environment, *, helper: bool, autoload: bool) -> d
         files |= start_up
     site = Path(environment.python.scheme["purelib"])
     return {site / name: content for name, content in files.items()}
+
+
+def compile_files(environment: Environment) -> Child:
+    """A program that may not write bytecode, as in most containers, would compile the hook on every start."""
+    files = wanted_files(environment, helper=True, autoload=True)
+    sources = [str(path) for path in files if path.suffix == ".py" and path.is_file()]
+    return Child([environment.python.executable, "-I", "-S", "-m", "compileall", "-q", *sources], timeout=60)
 
 
 def outdated(files: dict[Path, bytes | None]) -> dict[Path, bytes | None]:

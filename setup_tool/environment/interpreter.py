@@ -33,6 +33,26 @@ class Interpreter:
         pure, platform = self.scheme["purelib"], self.scheme["platlib"]
         return [pure] if os.path.realpath(pure) == os.path.realpath(platform) else [pure, platform]
 
+    @property
+    def own_sites_first(self) -> list[str]:
+        """Every folder of packages that programs see."""
+        own = {os.path.realpath(site) for site in self.own_sites}
+        others = [site for site in self._sites_in_order() if os.path.realpath(site) not in own]
+        return self.own_sites + others
+
+    @property
+    def sites_of_programs(self) -> list[str]:
+        """The same in Python's order, in which only a virtual environment comes before the user site."""
+        sites = self.own_sites_first
+        if self.is_venv or self.user_site not in sites:
+            return sites
+        return sorted(sites, key=lambda site: site != self.user_site)
+
+    def _sites_in_order(self) -> list[str]:
+        if self.user_site is None or os.environ.get("PYTHONNOUSERSITE"):
+            return self.sites
+        return [self.user_site, *self.sites]
+
     def tags(self) -> list[str]:
         import packaging
 

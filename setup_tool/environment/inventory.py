@@ -19,7 +19,7 @@ from ..packages import (
     cuda_suffix,
     nvidia_library,
 )
-from ..target.imprint_runtime.cuda import major_of
+from ..target.imprint_runtime.folders import cuda_major_of, is_binary
 from .locate import Environment
 
 _SYSTEM_INSTALLERS = ("debian", "dpkg", "rpm", "apk", "pacman", "portage", "nix", "brew", "spack")
@@ -77,6 +77,11 @@ class Distribution:
             return None
         return lines or None
 
+    @property
+    def is_placeholder(self) -> bool:
+        """NVIDIA reserves names with packages that have no library in them."""
+        return bool(self.record) and not any(is_binary(line.name) for line in self.record or ())
+
     @cached_property
     def installer(self) -> str:
         return (self.read("INSTALLER") or "").strip().lower()
@@ -108,14 +113,11 @@ class Distribution:
 class Inventory:
     def __init__(self, environment: Environment) -> None:
         own = environment.python.own_sites if environment.exists else []
-        real = {os.path.realpath(site) for site in own}
-        visible = [*environment.python.sites, *filter(None, [environment.python.user_site])] if own else []
-        others = [site for site in visible if os.path.realpath(site) not in real]
         self._exists = environment.exists
         self.folder = os.path.join(environment.python.scheme["platlib"], "onnxruntime")
         self.all: list[Distribution] = []
         self._by_name: dict[str, list[Distribution]] = {}
-        for site in own + others:
+        for site in environment.python.own_sites_first if own else []:
             with suppress(FileNotFoundError, NotADirectoryError):
                 for entry in sorted(os.listdir(site)):
                     if entry.endswith((".dist-info", ".egg-info")) and entry[0] not in "~.":
@@ -162,18 +164,12 @@ class Inventory:
                 return match[1]
         return "unknown"
 
-    def torch_with_cudnn(self, major: int) -> Distribution | None:
-        """On Windows, PyTorch carries cuDNN in its own folder."""
-        torch = self.get("torch")
-        if torch and os.path.isfile(os.path.join(torch.site, "torch", "lib", f"cudnn64_{major}.dll")):
-            return torch
-        return None
-
     @cached_property
     def nvidia(self) -> list[Distribution]:
         """The NVIDIA libraries that ONNX Runtime could load, for whichever CUDA major."""
         names = [name for name in self._by_name if name.startswith("nvidia-")]
-        return [self._by_name[name][0] for name in names if nvidia_library(name) in CUDA_LIBRARIES]
+        found = [self._by_name[name][0] for name in names if nvidia_library(name) in CUDA_LIBRARIES]
+        return [package for package in found if not package.is_placeholder]
 
     def libraries_for(self, cuda_major: int | None) -> list[Distribution]:
         suffixes = [cuda_major, None] if (cuda_major or 0) >= 13 else [cuda_major]  # most names lost it at 13
@@ -181,7 +177,7 @@ class Inventory:
 
     def cuda_major(self, build: Distribution) -> int | None:
         """The CUDA major that an installed GPU build needs. One version can be built for several."""
-        return major_of(os.path.join(build.site, "onnxruntime")) or cuda_of_runtime(build.version)
+        return cuda_major_of(os.path.join(build.site, "onnxruntime")) or cuda_of_runtime(build.version)
 
     def versions(self) -> dict[str, str]:
         """The packages that a smoke test's outcome depends on."""

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .._plumbing.files import link_or_copy, make_folder, move, share_like
 from ..packages import RUNTIMES
-from ..target.imprint_runtime.importing import IN_USE
+from ..target.imprint_runtime.decision import IN_USE
 from .inventory import Distribution
 from .locate import Environment
 

@@ -1,13 +1,13 @@
 """A plan, and the facts about an environment that every planner works from."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..host.hardware import numbers
 from ..lockfile.lock import Lock, Pin
 from ..messages import Reason
-from ..packages import CUDA_LIBRARIES, cuda_of_library, left_out, nvidia_library
-from ..target.imprint_runtime.cuda import SHARED_BY_MAJORS, cudnn_major_for
+from ..packages import CUDA_LIBRARIES, left_out, nvidia_library
+from ..target.imprint_runtime.cuda import Library, by_name, find
 from .holds import Hold
 from .inventory import Distribution, Inventory
 from .locate import Environment
@@ -27,6 +27,8 @@ class Contents:
     overlays: Sequence[Overlay] = ()
     active_overlay: Overlay | None = None
     manager: str | None = None
+    gpu_build: Distribution | None = None  # in site-packages, if programs get its files whole
+    special_builds: Sequence[str] = ()  # any but the plain CPU build, in every folder that programs see
 
     def is_intact(self, packages: Iterable[Distribution]) -> bool:
         return not any(package in self.damaged for package in packages)
@@ -34,22 +36,21 @@ class Contents:
     def reinstall(self, package: Distribution) -> str:
         return f"Run `{reinstall_command(package, self.environment, self.manager)}`."
 
-    def library_for(self, name: str, cuda: int, leaving: Sequence[Distribution] = ()) -> Distribution | None:
-        """The environment's own copy of an NVIDIA library, if a build for this CUDA major would load it."""
-        if name == "cudnn" and (torch := self.inventory.torch_with_cudnn(cudnn_major_for(cuda))):
+    def libraries(self, cuda: int, leaving: Sequence[Distribution] = ()) -> dict[str, Library]:
+        """The environment's own NVIDIA libraries that a build for this CUDA major would load, by name."""
+        sites = self.environment.python.sites_of_programs if self.environment.exists else []
+        return by_name(find(sites, cuda, [package.info for package in leaving]), cuda)
+
+    def package_of(self, library: Library) -> Distribution | None:
+        """None for one that conda put in the environment's `lib`."""
+        torch = self.inventory.get("torch")
+        if torch and library.source == os.path.join(torch.site, "torch", "lib"):
             return torch
-        fitting = [each for each in self.inventory.nvidia if each not in leaving and serves(each, name, cuda)]
-        fitting.sort(key=lambda each: (not each.inside, each in self.damaged, cuda_of_library(each.name)))
-        return fitting[0] if fitting else None
+        return self.package_at(library.source)
 
-
-def serves(package: Distribution, library: str, cuda: int) -> bool:
-    if nvidia_library(package.name) != library:
-        return False
-    if library == "cudnn" and numbers(package.version)[:1] != (cudnn_major_for(cuda),):
-        return False
-    built_for = cuda_of_library(package.name)
-    return built_for == cuda or (built_for < cuda and library in SHARED_BY_MAJORS)
+    def package_at(self, info: str | None) -> Distribution | None:
+        in_overlays = [package for overlay in self.overlays for package in overlay.packages]
+        return next((package for package in (*self.inventory.all, *in_overlays) if package.info == info), None)
 
 
 @dataclass(frozen=True, kw_only=True)

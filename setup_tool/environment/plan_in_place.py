@@ -88,7 +88,7 @@ def keep_runtime(contents: Contents, lock: Lock, build: Distribution | None, *, 
         version=build.version if build else inventory.unlisted_version or "unknown",
         digest=fingerprint(packages, contents.environment.python.version),
         packages=packages,
-        libraries=libraries_among(each.name for each in inventory.libraries_for(major)) if major else (),
+        libraries=tuple(contents.libraries(major)) if major else (),
         differs=bool(contents.active_overlay),
         install=install,
         remove=remove,
@@ -141,7 +141,8 @@ def _cudnn_hold(contents: Contents, lock: Lock, pins: Sequence[Pin], going: set[
     for pin in pins:
         if nvidia_library(pin.name) != "cudnn" or not lock.cuda_major:
             continue
-        theirs = contents.library_for("cudnn", lock.cuda_major)
+        cudnn = contents.libraries(lock.cuda_major).get("cudnn")
+        theirs = contents.package_of(cudnn) if cudnn else None
         if theirs and theirs.name != pin.name:
             demands = contents.neighbours.demands(theirs.name, going)
             if demands or not theirs.ours:

@@ -1,10 +1,12 @@
 """Plans for an overlay: the runtime goes into a folder of its own, with the libraries that the environment lacks."""
 
+import os
 from collections.abc import Sequence
 
 from ..lockfile.lock import Lock, Pin, digest, same_version
 from ..messages import Reason
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, WEBGPU_PLUGIN, nvidia_library
+from ..target.imprint_runtime.cuda import Library
 from .inventory import Distribution
 from .overlays import Overlay
 from .plan import Contents, Plan, conflict, damaged_conflict, libraries_among, wanted_pins
@@ -17,10 +19,10 @@ def overlay_of_lock(contents: Contents, lock: Lock, without: tuple[str, ...], ba
     wanted = wanted_pins(lock, without)
     leaving = _our_libraries_in_site(contents)
     pins: list[Pin] = []
-    borrowed: list[Distribution] = []
+    borrowed: list[Library] = []
+    available = contents.libraries(lock.cuda_major, leaving) if lock.cuda_major else {}
     for pin in filter(belongs_in_overlay, wanted):
-        library = nvidia_library(pin.name)
-        theirs = contents.library_for(library, lock.cuda_major, leaving) if library and lock.cuda_major else None
+        theirs = available.get(nvidia_library(pin.name) or "")
         if theirs:
             borrowed.append(theirs)
         else:
@@ -33,7 +35,7 @@ def overlay_of_lock(contents: Contents, lock: Lock, without: tuple[str, ...], ba
     to_mend = [] if usable else [package for overlay in same for package in overlay.packages]
     repairs = {package.name: contents.damaged[package] for package in to_mend if package in contents.damaged}
     around = _around(contents, base, leaving)
-    relied_on = {each.name: each.version for each in borrowed} | {"numpy": around.get("numpy", "none")}
+    relied_on = _versions(contents, borrowed) | {"numpy": around.get("numpy", "none")}
     return Plan(
         lock=lock,
         build=lock.build,
@@ -110,8 +112,20 @@ def _capped(contents: Contents, build: str, version: str) -> Reason | None:
     return None
 
 
-def _damaged(contents: Contents, borrowed: Sequence[Distribution]) -> Reason | None:
-    for package in borrowed:
+def _versions(contents: Contents, libraries: Sequence[Library]) -> dict[str, str]:
+    """A library that no Python package lists is known by the sizes of its files."""
+    versions = {}
+    for library in libraries:
+        package = contents.package_of(library)
+        if package:
+            versions[package.name] = package.version
+        else:
+            versions[library.name] = str(sum(map(os.path.getsize, filter(os.path.isfile, library.files))))
+    return versions
+
+
+def _damaged(contents: Contents, borrowed: Sequence[Library]) -> Reason | None:
+    for package in filter(None, map(contents.package_of, borrowed)):
         if package in contents.damaged:
             return damaged_conflict(
                 contents, package, contents.damaged[package], f"{package.installed_by} installed it"

@@ -1,7 +1,7 @@
 """The CPU. Every build runs there, so the plan can be the CPU lock's or keep what is installed."""
 
 from ..environment.plan import Plan
-from ..target.imprint_runtime.sessions import CPU
+from ..target.imprint_runtime.names import CPU
 from .candidate import Candidate
 
 

@@ -10,7 +10,7 @@ from ..host.hardware import cuda_of_runtime, lacks_kernels, missing_build, numbe
 from ..host.smi import Gpu
 from ..messages import Reason
 from ..packages import GPU_RUNTIME, cuda_of_library, nvidia_library
-from ..target.imprint_runtime.sessions import CUDA
+from ..target.imprint_runtime.names import CUDA
 from .candidate import Candidate, Machine
 
 
@@ -98,7 +98,7 @@ class Build:
 
 
 def _which_gpu(driver: Driver, gpu: Gpu | None) -> tuple[str, ...]:
-    if not (gpu and gpu.uuid and len({each.name for each in driver.gpus}) > 1):
+    if not (gpu and gpu.uuid) or driver.are_gpus_alike:
         return ()
     advice = f"To use it, set CUDA_VISIBLE_DEVICES={gpu.uuid} or pass imprint_runtime.providers()."
     return (f"Of this machine's different GPUs, {gpu.name} was tested. {advice}",)

@@ -14,16 +14,17 @@ from .candidate import Candidate, Machine
 def candidate(machine: Machine, contents: Contents, active: ActiveRuntime, base: Plan, exact: bool) -> Candidate | None:
     """None unless there is one, and it is whole."""
     inventory, overlay = contents.inventory, contents.active_overlay
-    build = overlay.build if overlay else inventory.gpu_build
+    build = overlay.build if overlay else contents.gpu_build
     if build is None or build.name != GPU_RUNTIME:
         return None
     major = inventory.cuda_major(build)
     if overlay:
         own = {nvidia_library(each.name) for each in overlay.packages}
-        around = {name: contents.library_for(name, major or 0) for name in active.libraries}
-        if any(library is None and name not in own for name, library in around.items()):
+        around = contents.libraries(major or 0)
+        if any(name not in own and name not in around for name in active.libraries):
             return None
-        parts = [*overlay.packages, *filter(None, around.values())]
+        lenders = [contents.package_of(around[name]) for name in active.libraries if name in around]
+        parts = [*overlay.packages, *filter(None, lenders)]
         plan = keep_overlay(contents, overlay, active.libraries, base)
     else:
         parts = [build, *inventory.libraries_for(major)]

@@ -4,7 +4,7 @@ from ..documents.stored import Key
 from ..environment.plan import Plan
 from ..host.adapters import ALLOW_SOFTWARE, Graphics
 from ..messages import Reason
-from ..target.imprint_runtime.sessions import WEBGPU
+from ..target.imprint_runtime.names import WEBGPU
 from .candidate import Candidate, Machine
 
 _BETA = "WebGPU is a beta. A program must ask for it, with providers=imprint_runtime.providers()."

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass
 
 from .._plumbing.redaction import anonymous
-from ..target.imprint_runtime.sessions import WEBGPU
+from ..target.imprint_runtime.names import WEBGPU
 from .report import DRIVER_LIBRARIES, SYSTEM_LIBRARIES, Report
 
 

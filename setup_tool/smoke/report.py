@@ -30,6 +30,8 @@ class Report:
     preload: str = ""  # what preload_dlls() printed
     load_errors: dict[str, str] = field(default_factory=dict)
     libraries: dict[str, str] = field(default_factory=dict)
+    chosen: list[str] = field(default_factory=list)  # the files of the libraries that it is meant to load
+    foreign: list[str] = field(default_factory=list)  # other copies of them that the loader can take
     providers: list[str] | None = None
     free_memory: int | None = None
     package: str | None = None

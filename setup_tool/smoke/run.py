@@ -5,11 +5,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .._plumbing.children import ask
 from .._plumbing.redaction import anonymous
 from ..environment.interpreter import Interpreter
 from ..messages import Reason
+from ..target.imprint_runtime.decision import first_with_runtime
+from ..target.imprint_runtime.loading import stem_of
 from .causes import Cause, name_cause
 from .report import SYSTEM_LIBRARIES_HERE, Report
 
@@ -21,6 +24,11 @@ class View:
     staged: Sequence[str] = ()
     overlay: str | None = None
     leaving: Sequence[str] = ()
+    found: str | None = None  # the folder with the runtime, unless that is the environment's own
+
+    def as_request(self, python: Interpreter) -> dict[str, Any]:
+        found = self.found or first_with_runtime([*self.staged, *python.own_sites_first])
+        return asdict(self) | {"found": found, "sites": python.sites_of_programs}
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,8 @@ class Outcome:
     checks: dict[str, str] = field(default_factory=dict)
     libraries: dict[str, str] = field(default_factory=dict)  # as in their wheels, if they come from one
     warnings: Sequence[Reason] = ()
+    foreign: Sequence[str] = ()  # other copies of the chosen libraries, loaded or within the loader's reach
+    fails_with: Sequence[str] = ()  # the same, once they are known to make the test fail
 
     @property
     def ran_on_cpu(self) -> bool:
@@ -47,7 +57,7 @@ def smoke_test(
 ) -> Outcome:
     request = {
         "parent": os.getpid(),
-        "view": asdict(view),
+        "view": view.as_request(python),
         "provider": provider,
         "cudnn": cudnn,
         "system_libraries": SYSTEM_LIBRARIES_HERE,
@@ -55,21 +65,28 @@ def smoke_test(
     run = ask(python.executable, "smoke", request, timeout, env=env, flags=[] if write_bytecode else ["-B"]).wait()
     report = Report(**run.reply() or {})
     # By way of `nvidia` too, which can be a link to a larger disk.
-    roots = [root for root in (*python.sites, *view.staged, view.overlay) if root]
+    roots = [root for root in (*python.sites_of_programs, *view.staged, view.overlay) if root]
     folders = {os.path.realpath(os.path.join(root, top)): top for root in roots for top in ("nvidia", "")}
-    from_wheels, strays = {}, {}
+    chosen = {os.path.realpath(path) for path in report.chosen}
+    expected, strays = {}, {}
     for name, path in report.libraries.items():
         real = Path(os.path.realpath(path))
         folder = next(filter(real.is_relative_to, folders), None)
         if folder:
-            from_wheels[name] = Path(folders[folder], real.relative_to(folder)).as_posix()
+            expected[name] = Path(folders[folder], real.relative_to(folder)).as_posix()
+        elif str(real) in chosen:  # as in a conda environment's `lib`
+            expected[name] = anonymous(path)
         else:
-            strays[name] = anonymous(path)
+            strays[name] = path
+    chosen_stems = {stem_of(path) for path in report.chosen}
+    duplicates = [path for path in strays.values() if stem_of(path) in chosen_stems]
+    strays = {name: anonymous(path) for name, path in strays.items()}
     return Outcome(
         failure=name_cause(report, run.code, windows=os.name == "nt", memory_limited=_is_memory_limited()),
         checks=report.checks,
-        libraries=from_wheels | strays,
+        libraries=expected | strays,
         warnings=_warnings(report, list(strays.values())),
+        foreign=list(dict.fromkeys([*report.foreign, *duplicates])),
     )
 
 

@@ -17,7 +17,8 @@ def answer() -> dict[str, object]:
     version = "{}.{}".format(*sys.version_info)
     headers = os.path.join(sys.prefix, "include", "site", f"python{version}") if is_venv else paths["include"]
     system, machine = platform.system(), platform.machine()
-    user_site = None if is_venv else site.getusersitepackages()
+    sees_base = not is_venv or sys.base_prefix in site.PREFIXES
+    user_site = site.getusersitepackages() if sees_base else None
     return {
         "executable": sys.executable,
         "version": version,

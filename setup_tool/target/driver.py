@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 
-from .imprint_runtime.cuda import devices, driver_library
+from .imprint_runtime.devices import driver_library, names_and_uuids
 from .protocol import reply
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
@@ -19,13 +19,11 @@ def answer() -> dict[str, object]:
     version = _integer(library, "cuDriverGetVersion")
     status = library.cuInit(0)
     gpus = []
-    for device, uuid in enumerate([] if status else devices(library)):
-        name = ctypes.create_string_buffer(256)
-        library.cuDeviceGetName(name, len(name), device)
+    for device, (name, uuid) in enumerate([] if status else names_and_uuids(library)):
         major = _integer(library, "cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
         minor = _integer(library, "cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
         capability = f"{major}.{minor}" if major else None
-        gpus.append({"name": name.value.decode(errors="replace"), "uuid": uuid, "capability": capability})
+        gpus.append({"name": name, "uuid": uuid, "capability": capability})
     cuda = f"{version // 1000}.{version % 1000 // 10}" if version else None
     return {"loaded": True, "cuda": cuda, "status": status, "gpus": gpus}
 

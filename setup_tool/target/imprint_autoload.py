@@ -35,6 +35,7 @@ class _Finder:
         if spec is None:
             spec = self._ask_other_finders(name, _recorded_folders())
         if type(spec) is ModuleSpec:
+            vars(spec)["_imprint_loader"] = spec.loader  # a finder before us may wrap it
             spec.__class__ = _ProvisionalSpec
         return spec
 

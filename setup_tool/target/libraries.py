@@ -7,7 +7,7 @@ import os
 import re
 import sys
 
-from .imprint_runtime.cuda import driver_library
+from .imprint_runtime.devices import driver_library
 
 _CUDA = re.compile(r"(lib)?(cublas|cudart|cudnn|cufft|curand|nvrtc|nvjitlink).*\.(so|dll)", re.IGNORECASE)
 

@@ -8,11 +8,11 @@ import time
 from collections import Counter
 from typing import Any, Iterable
 
-from .imprint_runtime import cuda, sessions
-from .imprint_runtime.sessions import CPU, CUDA, WEBGPU
+from .imprint_runtime import loading, webgpu
+from .imprint_runtime.names import CPU, CUDA, WEBGPU
 from .parent import exit_with
 from .protocol import reply
-from .view import import_runtime
+from .view import decide_for, import_runtime
 
 _WARM_UP, _RUNS, _CHANGING_RUNS = 3, 50, 12
 _SECONDS = 3.0  # for one series of runs, however much time there is
@@ -22,7 +22,7 @@ def answer(parent: int, view: dict[str, Any], **request: Any) -> dict[str, Any]:
     exit_with(parent)
     report: dict[str, Any] = {}
     try:
-        _run(report, import_runtime(**view)[0], **request)
+        _run(report, import_runtime(view, decide_for(view))[0], **request)
     except Exception as error:
         report["error"] = str(error) or type(error).__name__
     return {**report, "finished": True}
@@ -63,9 +63,9 @@ def _run(
     if provider != CPU:
         begin("gpu")
         if provider == WEBGPU:
-            sessions.register_webgpu(onnxruntime)
+            webgpu.register(onnxruntime)
         else:
-            cuda.preload_dlls(onnxruntime)
+            loading.preload_dlls(onnxruntime)
         session = _session(onnxruntime, path, provider, options)
         report["on_cpu"], report["on_gpu"] = _operators(session, CPU), _operators(session, provider)
     # On the CPU this is its second run, which shows whether the model draws random numbers.

@@ -9,11 +9,11 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from . import graph, libraries
-from .imprint_runtime import cuda, sessions
-from .imprint_runtime.sessions import CPU, CUDA, WEBGPU
+from .imprint_runtime import loading, webgpu
+from .imprint_runtime.names import CPU, CUDA, WEBGPU
 from .parent import exit_with
 from .protocol import reply
-from .view import import_runtime
+from .view import decide_for, import_runtime
 
 if TYPE_CHECKING:
     from .checks import Check
@@ -39,8 +39,11 @@ def answer(
 
 
 def _run(report: dict[str, Any], view: dict[str, Any], provider: str, cudnn: bool) -> None:
+    decision = decide_for(view)
+    report["chosen"] = [path for library in decision.libraries for path in library.files]
+    report["foreign"] = loading.foreign_copies(decision.libraries)
     reply(report)
-    onnxruntime, errors = import_runtime(**view)
+    onnxruntime, errors = import_runtime(view, decision)
     from onnxruntime import InferenceSession  # noqa: F401  (a hollow package imports, but lacks it)
 
     from . import checks
@@ -51,11 +54,11 @@ def _run(report: dict[str, Any], view: dict[str, Any], provider: str, cudnn: boo
     report["stage"] = "preload"
     reply(report)
     if provider == WEBGPU:
-        sessions.register_webgpu(onnxruntime)
+        webgpu.register(onnxruntime)
     else:
         # A library that is there and needs one that is not, such as the system's zlib.
         report["load_errors"] = {name: error for name, error in errors.items() if "shared object" in error}
-        report["preload"] = cuda.preload_dlls(onnxruntime)
+        report["preload"] = loading.preload_dlls(onnxruntime)
         report["providers"] = onnxruntime.get_available_providers()
     for check in checks.on_gpu():
         has_no_kernel = check.operator == "MatMulInteger" and provider == WEBGPU

@@ -1,30 +1,40 @@
-"""Imports ONNX Runtime as programs would with a given set of folders, before any program is given them."""
+"""Imports ONNX Runtime as programs will once a run has ended, before any program is given it."""
 
 from __future__ import annotations
 
-import os
-import site
 import sys
 from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 from typing import Any
 
-from .imprint_runtime import cuda
+from .imprint_runtime import loading
+from .imprint_runtime.decision import Decision, Layout, decide
+from .imprint_runtime.folders import PACKAGE
 
 
-def import_runtime(staged: list[str], overlay: str | None, leaving: list[str]) -> tuple[Any, dict[str, str]]:
-    """onnxruntime, and the loader's complaints about its libraries.
+def decide_for(view: dict[str, Any]) -> Decision:
+    """`view` is a `View` of `smoke/run.py`. It has no verdicts, since an earlier one must not decide a test."""
+    layout = Layout(
+        home="",
+        record={"overlay": view["overlay"]},
+        state={},
+        python="{}.{}".format(*sys.version_info),
+        sites=view["staged"] + view["sites"],
+        found=view["found"],
+        leaving=view["leaving"],
+    )
+    return decide(layout)
 
-    `staged` folders hold what is about to go into site-packages, and `leaving` the dist-info folders that go out.
-    """
+
+def import_runtime(view: dict[str, Any], decision: Decision) -> tuple[Any, dict[str, str]]:
+    """onnxruntime, and the loader's complaints about its libraries."""
+    # The installed hook follows runtime.json, which still names the runtime that this one may replace.
     sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != "imprint_autoload"]
-    if sys.prefix == sys.base_prefix:  # programs see the user's packages, and an isolated child does not
-        sys.path.append(site.getusersitepackages())
-    sites = staged + [path for path in sys.path if path.endswith("-packages")]
-    overlays = [overlay] if overlay else []
-    sys.path[:0] = overlays + staged
-    spec = PathFinder.find_spec("onnxruntime")
-    major = cuda.major_of(os.path.dirname(spec.origin)) if spec and spec.origin else None
-    errors = cuda.load(cuda.find(sites + overlays, major, leaving)) if major else {}
-    import onnxruntime
-
-    return onnxruntime, errors
+    sys.path[:0] = filter(None, [decision.overlay, *view["staged"]])
+    sys.path += [site for site in view["sites"] if site not in sys.path]  # an isolated child lacks the user's
+    errors = loading.load(decision.libraries)
+    spec = PathFinder.find_spec(PACKAGE, [decision.root]) if decision.root else None
+    if spec and spec.loader and PACKAGE not in sys.modules:
+        sys.modules[PACKAGE] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[PACKAGE])
+    return __import__(PACKAGE), errors

@@ -40,7 +40,7 @@ class Desk:
     def add(self, name, version, by="pip", requires=(), sha256=None):
         info = self.site / f"{name.replace('-', '_')}-{version}.dist-info"
         info.mkdir()
-        file = self.site / ("onnxruntime/__init__.py" if name in ("onnxruntime", "onnxruntime-gpu") else f"{name}.bin")
+        file = self.site / ("onnxruntime/__init__.py" if name in ("onnxruntime", "onnxruntime-gpu") else f"{name}.so")
         file.parent.mkdir(exist_ok=True)
         file.write_text(name)
         (info / "RECORD").write_text(f"{file.relative_to(self.site).as_posix()},,{len(name)}\n")

@@ -24,13 +24,13 @@ __path__.append(os.path.join(SITE, "onnxruntime"))  # noqa: F821
 from onnxruntime.capi import _pybind_state as _real  # noqa: E402
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as _RealSession  # noqa: E402
 
-CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+TENSORRT, CUDA, CPU = "TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
 cuda_version = "13.0" if GPU else None
 preloaded = False
 
 
 def get_available_providers():
-    return [CUDA, CPU] if GPU else [CPU]
+    return [TENSORRT, CUDA, CPU] if GPU else [CPU]
 
 
 def _library(name):
@@ -43,6 +43,15 @@ def _library(name):
         ]
         return next((path for path in mapped if path.name.startswith(name)), None)
     return next((path for site in [*sys.path, _HERE.parent] for path in Path(site).glob(f"nvidia/*/lib/{name}*")), None)
+
+
+def _load_cudnns_parts():
+    """As the real one does at the first Conv. Parts of two copies do not work together."""
+    part = _library("libcudnn.so").with_name("libcudnn_cnn.so.9")
+    if sys.platform == "linux" and part.exists():
+        __import__("ctypes").CDLL(str(part))
+        if _library("libcudnn_graph").parent != part.parent:
+            raise RuntimeError("CUDNN_FE failure 11: CUDNN_BACKEND_API_FAILED")
 
 
 def preload_dlls(cuda=True, cudnn=True, directory=None):
@@ -71,23 +80,37 @@ class SessionOptions:
 
 
 class InferenceSession:
-    def __init__(self, model, options=None, providers=None, provider_options=None, enable_fallback=1):
+    def __init__(self, path_or_bytes, sess_options=None, providers=None, provider_options=None, enable_fallback=1):
+        self._model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).read_bytes()
+        self._source = path_or_bytes
+        self._entries = dict(sess_options.entries) if sess_options else {}
+        self._strict = self._entries.pop("session.disable_cpu_ep_fallback", None) and not enable_fallback
+        try:
+            self._create(providers, provider_options)
+        except RuntimeError as error:
+            if not enable_fallback:
+                raise
+            print(f"EP Error {error} when using {providers}")
+            self._create([CPU], None)
+
+    def _create(self, providers, provider_options):
         providers = providers or [CPU]
-        entries = dict(options.entries) if options else {}
-        strict = entries.pop("session.disable_cpu_ep_fallback", None) and not enable_fallback
-        first, self._options = providers[0] if isinstance(providers[0], tuple) else (providers[0], {})
+        first = providers[0] if isinstance(providers[0], tuple) else (providers[0], (provider_options or [{}])[0])
+        first, self._options = first
         self._seen = set()
         self._fault = os.environ.get("STAND_IN_FAULT") or FAULT
-        self._model = model if isinstance(model, bytes) else Path(model).read_bytes()
+        self._tensorrt = first == TENSORRT and GPU
+        if self._tensorrt and not _library("libnvinfer"):
+            raise RuntimeError("Please install TensorRT libraries")
         self._cuda = first == CUDA and GPU and bool(_library("libcublas"))
-        if first == CUDA and not self._cuda and strict:
+        if first == CUDA and not self._cuda and self._strict:
             raise RuntimeError("[ONNXRuntimeError] : 1 : FAIL : fallback to CPU EP has been explicitly disabled")
         if self._cuda:
             self._start_cuda()
         real = _real.SessionOptions()
-        for entry in entries.items():
+        for entry in self._entries.items():
             real.add_session_config_entry(*entry)
-        self._real = _RealSession(model, real, providers=[CPU])
+        self._real = _RealSession(self._source, real, providers=[CPU])
         self.get_inputs, self.get_outputs = self._real.get_inputs, self._real.get_outputs
 
     def _start_cuda(self):
@@ -112,9 +135,11 @@ class InferenceSession:
             os.abort()
 
     def set_providers(self, providers=None, provider_options=None):
-        self.__init__(self._model, providers=providers)
+        self._create(providers, provider_options)
 
     def get_providers(self):
+        if self._tensorrt:
+            return [TENSORRT, CPU]
         return [CUDA, CPU] if self._cuda else [CPU]
 
     def get_provider_graph_assignment_info(self):
@@ -132,6 +157,7 @@ class InferenceSession:
         if self._cuda and b"Conv" in self._model:
             if not _library("libcudnn.so") or self._options.get("enable_cudnn") == "0":
                 raise RuntimeError("[ONNXRuntimeError] : 9 : NOT_IMPLEMENTED : cuDNN is unavailable or disabled")
+            _load_cudnns_parts()
             engines = _library("libcudnn.so").with_name("libcudnn_engines_precompiled.so.9")
             if self._fault == "conv" or not engines.exists() or not engines.read_bytes().startswith(b"good"):
                 return [-output for output in outputs]

@@ -7,16 +7,24 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+from . import elf
+
 SITE = sysconfig.get_path("platlib")
 
 
-def shared_library(label=""):
-    """The bytes of a small real one, where the stand-in can tell that it was loaded."""
-    if sys.platform != "linux":
-        return label.encode()
-    with open("/proc/self/maps") as maps:
-        libc = next(Path(line.split()[-1]) for line in maps if "/libc.so" in line or "/libc-" in line)
-    return libc.with_name("libutil.so.1").read_bytes() + label.encode()
+def shared_library(soname, label="", needs=()):
+    """The bytes of a real one, where the stand-in can tell that it was loaded."""
+    return elf.library(soname, needs, label) if sys.platform == "linux" else f"{soname} {label}".encode()
+
+
+def cudnn_files(label, size=13):
+    """As in the real one, a part finds those that it needs on LD_LIBRARY_PATH before it looks beside itself."""
+    return {
+        "libcudnn.so.9": shared_library("libcudnn.so.9", label * size),
+        "libcudnn_graph.so.9": shared_library("libcudnn_graph.so.9"),
+        "libcudnn_cnn.so.9": shared_library("libcudnn_cnn.so.9", needs=["libcudnn_graph.so.9"]),
+        "libcudnn_engines_precompiled.so.9": b"good engines" * size,
+    }
 
 
 def wheel(folder, name, version, files=None, requires=(), tag="py3-none-any", script=None, record_extra=""):
@@ -65,15 +73,12 @@ def numpy(folder, version="2.4.0"):
 
 def nvidia(folder, cuda=13, minor=5):
     suffix, home = ("", "cu13") if cuda == 13 else (f"-cu{cuda}", "cublas")
-    cudnn = {
-        "nvidia/cudnn/lib/libcudnn.so.9": shared_library(f"cudnn {minor} for {cuda}" * cuda),
-        "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9": "good engines" * cuda,
-    }
+    parts = cudnn_files(f"cudnn {minor} for {cuda}", cuda)
+    cudnn = {f"nvidia/cudnn/lib/{name}": content for name, content in parts.items()}
 
     def library(name, version, file, requires=()):
-        return wheel(
-            folder, f"nvidia-{name}{suffix}", version, {f"nvidia/{home}/lib/{file}": shared_library(version)}, requires
-        )
+        files = {f"nvidia/{home}/lib/{file}": shared_library(file, version)}
+        return wheel(folder, f"nvidia-{name}{suffix}", version, files, requires)
 
     return [
         library("cuda-runtime", f"{cuda}.{abs(minor)}", f"libcudart.so.{cuda}"),

@@ -31,16 +31,20 @@ GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1
 HAS_REAL_DRIVER = driver.detect().state != "absent"  # asked now, before a test puts a fake one on PATH
 
 ON_GPU, ON_CPU = ("1.32.0", "CUDA", True), ("1.32.0", "CPU", True)
+PROVEN = "__import__('imprint_runtime').providers()"
 GPU_OK = ("gpu", "cuda", "gpu_ok")
 ENGINES = "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9"
 _ONES = np.ones((1, 1, 3, 3), np.float32)
-CONVOLVE = f"""
+CONV = graph.model("Conv", {"x": _ONES, "w": _ONES}, _ONES[..., :1, :1], {})
+DEFINE_CONVOLVE = f"""
 import json, numpy, onnxruntime
-model = {graph.model("Conv", {"x": _ONES, "w": _ONES}, _ONES[..., :1, :1], {})!r}
-session = onnxruntime.InferenceSession(model, providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
-[y] = session.run(None, dict.fromkeys("xw", numpy.ones((1, 1, 3, 3), "f")))
-print(json.dumps([onnxruntime.__version__, session.get_providers()[0][:-17], y.item() == 9]))
+model = {CONV!r}
+def convolve(providers):
+    session = onnxruntime.InferenceSession(model, providers=providers)
+    [y] = session.run(None, dict.fromkeys("xw", numpy.ones((1, 1, 3, 3), "f")))
+    return [onnxruntime.__version__, session.get_providers()[0][:-17], y.item() == 9]
 """
+CONVOLVE = f'{DEFINE_CONVOLVE}print(json.dumps(convolve(["CUDAExecutionProvider", "CPUExecutionProvider"])))'
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
@@ -155,9 +159,13 @@ class Machine:
     def program(self, source, **env):
         return self.text("-c", source, command=[self.python], **env)
 
-    def gets(self, **env):
-        """The version that an unmodified program imports, its provider for CUDA, and whether its Conv is right."""
-        run = self.program(CONVOLVE, **env)
+    def gets(self, providers=None, **env):
+        """The version that an unmodified program imports, its provider for CUDA, and whether its Conv is right.
+
+        `providers` is the source of that argument, if the program does not simply name CUDA.
+        """
+        source = f"{DEFINE_CONVOLVE}print(json.dumps(convolve({providers})))" if providers else CONVOLVE
+        run = self.program(source, **env)
         assert run.code == 0, run.err
         return tuple(json.loads(run.out))
 

@@ -1,222 +1,182 @@
-"""Finds, checks and loads the CUDA libraries of NVIDIA's wheels.
+"""Chooses the NVIDIA libraries for a CUDA build, and checks that they are whole.
 
-A process can hold only one copy of each, and PyTorch needs its own. So the first folder that has one wins, and the
-environment's folders come before an overlay.
+A process can hold only one copy of each, and a framework such as PyTorch needs its own. So the environment's copy
+comes before one that we installed.
 """
 
 from __future__ import annotations
 
-import contextlib
-import io
 import os
-import re
-import sys
+
+from . import folders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import ctypes
-    from typing import Any, Collection
+    from typing import Collection, Iterable
 
-# In the order of loading: each can need those before it.
-LIBRARIES = ("cuda-runtime", "nvjitlink", "cuda-nvrtc", "cublas", "cufft", "curand", "cudnn")
+# The stems of each library's main files. Both are in the order of loading: each can need those before it.
+STEMS = {
+    "cuda-runtime": ("cudart",),
+    "nvjitlink": ("nvJitLink",),
+    "cuda-nvrtc": ("nvrtc",),
+    "cublas": ("cublasLt", "cublas"),
+    "cufft": ("cufft",),
+    "curand": ("curand",),
+    "cudnn": ("cudnn",),
+}
+LIBRARIES = tuple(STEMS)
+INSTALLER = "imprint-setup"
 # One file name serves every CUDA major, so the build for an older one is used if it is there.
-SHARED_BY_MAJORS = ("cudnn", "curand")
-
-_INFO = re.compile(r"nvidia_(\w+?)(?:_cu(\d+))?-(\d+)[^-]*\.dist-info")
-_BINARY = re.compile(r"[^,]+\.(?:dll|so[.\d]*)(?=,)")
-if sys.platform == "win32":
-    _ENTRY_POINT = re.compile(r"(?!cufftw|nvblas)[\w-]+\d\.dll")
-else:  # cuDNN loads its other parts itself
-    _ENTRY_POINT = re.compile(r"lib(cudart|nvJitLink|nvrtc|cublasLt|cublas|cufft|curand|cudnn)\.so\.\d+")
+_SHARED_BY_MAJORS = ("cudnn", "curand")
+_KNOWN_MAJORS = (13, 12, 11)
 
 
 class Library:
-    """One of NVIDIA's libraries, with the size that each of its files should have."""
+    """One of NVIDIA's libraries, with the size that each of its files should have, where that is known."""
 
-    def __init__(self, name: str, cuda: int, files: dict[str, int | None]) -> None:
-        self.name, self.cuda, self.files = name, cuda, files
+    def __init__(self, name: str, cuda: int, source: str, files: dict[str, int | None]) -> None:
+        self.name = name
+        self.cuda = cuda  # the major that it was built for
+        self.source = source  # its wheel's dist-info folder, or the plain folder that it lies in
+        self.files = files
 
     def damaged_file(self) -> str | None:
         for path, size in self.files.items():
-            if not has_size(path, size):
+            if not folders.has_size(path, size):
                 return path
         return None
-
-
-def has_size(path: str, size: int | None) -> bool:
-    try:
-        return size in (os.stat(path).st_size, None)
-    except OSError:
-        return False
-
-
-def major_of(package: str) -> int | None:
-    """The CUDA major that the onnxruntime in this folder was built for; None for a build without CUDA."""
-    stated = re.search(r"cuda_version\s*=\s*['\"](\d+)", _text(package, "capi", "build_and_package_info.py"))
-    if stated:
-        return int(stated[1])
-    providers = ("libonnxruntime_providers_cuda.so", "onnxruntime_providers_cuda.dll")
-    version = re.search(r"__version__ = \"1\.(\d+)", _text(package, "__init__.py"))
-    if version and any(os.path.exists(os.path.join(package, "capi", name)) for name in providers):
-        return 12 if int(version[1]) >= 19 else 11  # old builds do not state it
-    return None
 
 
 def cudnn_major_for(cuda: int) -> int:
     return 9 if cuda >= 12 else 8
 
 
-def find(roots: list[str], major: int, ignoring: Collection[str] = ()) -> list[Library]:
-    """The libraries for a build of this CUDA major, in the order of loading. `ignoring` has dist-info folders."""
-    listings = [_wheels_in(root, ignoring) for root in roots]
-    found = [_first(listings, name, major, name in SHARED_BY_MAJORS) for name in LIBRARIES]
-    cudnn = found[-1]
+def find(roots: Iterable[str], major: int, leaving: Collection[str] = ()) -> list[Library]:
+    """The libraries for a build of this CUDA major, in the order of loading.
+
+    `roots` are folders of packages, the first foremost. `leaving` has dist-info folders that are about to be removed.
+    """
+    sources = _Sources(roots, leaving)
+    found = [sources.choose(name, major) for name in LIBRARIES if name != "cudnn"]
+    cudnn = sources.choose("cudnn", major)
     if cudnn and cudnn.cuda != major:  # it looks for its own CUDA's
-        found[-1:-1] = [_first(listings, name, cudnn.cuda, False) for name in ("cuda-nvrtc", "cublas")]
-    libraries = [library for library in found if library]
-    return _preferring_pytorchs(libraries, roots, major) if sys.platform == "win32" else libraries
+        found += [sources.choose("cuda-nvrtc", cudnn.cuda), sources.choose("cublas", cudnn.cuda)]
+    return [library for library in (*found, cudnn) if library]
 
 
-def fault(libraries: list[Library], needed: Collection[str]) -> str | None:
+def by_name(libraries: list[Library], major: int) -> dict[str, Library]:
+    """Those that the build itself uses, and not only an older cuDNN."""
+    return {each.name: each for each in libraries if each.cuda == major or each.name in _SHARED_BY_MAJORS}
+
+
+def fault(libraries: list[Library], major: int, needed: Iterable[str]) -> str | None:
     """A cuDNN that lacks a part returns wrong numbers with no error, so CUDA must not run without all of them."""
     for library in libraries:
         path = library.damaged_file()
         if path:
             return f"{os.path.basename(path)} is missing or has the wrong size"
     for name in needed:
-        if all(library.name != name for library in libraries):
+        if name not in by_name(libraries, major):
             return f"NVIDIA's {name} package is no longer installed"
     return None
 
 
-def load(libraries: list[Library]) -> dict[str, str]:
-    """Returns the loader's complaints, by file name."""
-    import ctypes
+class _Sources:
+    """The places that can have NVIDIA's libraries."""
 
-    errors = {}
-    for library in libraries:
-        paths = [path for path in library.files if _ENTRY_POINT.fullmatch(os.path.basename(path))]
-        for path in sorted(paths, key=lambda path: "cublasLt" not in path):
-            name = os.path.basename(path)
-            try:
-                if not _is_loaded(name):
-                    ctypes.CDLL(path)
-            except OSError as error:
-                errors[name] = str(error)
-    return errors
+    def __init__(self, roots: Iterable[str], leaving: Collection[str]) -> None:
+        self._wheels: list[list[str]] = []  # the dist-info folders in each root
+        self._pytorch: list[str] = []  # on Windows it carries its own, and cannot be imported beside others
+        self._prefixes: list[str] = []  # where conda puts a framework's
+        for root in roots:
+            infos = []
+            for entry in folders.entries(root):
+                info = os.path.join(root, entry)
+                if entry.startswith("nvidia_") and entry.endswith(".dist-info") and info not in leaving:
+                    infos.append(info)
+            self._wheels.append(infos)
+            self._pytorch += filter(os.path.isdir, [os.path.join(root, "torch", "lib")])
+            self._prefixes += _library_folders_of_environment(root)
 
+    def choose(self, name: str, major: int) -> Library | None:
+        pytorchs = _from_folders(self._pytorch, name, major)
+        if pytorchs:
+            return pytorchs
+        wheel = self._from_wheels(name, major)
+        if wheel and folders.installer_of(wheel.source) != INSTALLER:
+            return wheel
+        return _from_folders(self._prefixes, name, major) or wheel
 
-def preload_dlls(onnxruntime: Any) -> str:
-    """Lets ONNX Runtime load what no wheel has, and returns what it printed: stdout may carry a protocol."""
-    if not hasattr(onnxruntime, "preload_dlls"):  # before 1.21
-        return ""
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        # Given a folder without libraries it asks for each by name, and so cannot bring in a second copy.
-        onnxruntime.preload_dlls(directory=os.path.dirname(onnxruntime.__file__))
-    return printed.getvalue()
-
-
-def driver_library() -> ctypes.CDLL:
-    import ctypes
-
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
-def devices(driver: ctypes.CDLL) -> list[str]:
-    """The UUID of each visible GPU in CUDA's order, which is not nvidia-smi's."""
-    import ctypes
-
-    number, uuids = ctypes.c_int(), []
-    driver.cuInit(0)
-    driver.cuDeviceGetCount(ctypes.byref(number))
-    for device in range(number.value):
-        raw = ctypes.create_string_buffer(16)
-        driver.cuDeviceGetUuid(raw, device)
-        text = raw.raw.hex()
-        uuids.append(f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}")
-    return uuids
+    def _from_wheels(self, name: str, major: int) -> Library | None:
+        for infos in self._wheels:
+            fitting = []
+            for info in infos:
+                library = _from_wheel(info, name, major)
+                if library:
+                    fitting.append(library)
+            if len(fitting) > 1:  # of two that wrote the same files, the later one is whole
+                fitting.sort(key=lambda each: (each.damaged_file() is not None, each.cuda))
+            if fitting:
+                return fitting[0]
+        return None
 
 
-def device_id(uuid: str | None) -> int:
-    try:
-        return devices(driver_library()).index(uuid) if uuid else 0
-    except (OSError, ValueError):
-        return 0
+def _from_wheel(info: str, name: str, major: int) -> Library | None:
+    package, version = folders.name_and_version(info)
+    if package == f"nvidia-{name}":
+        cuda = 13  # most names lost their suffix then
+    elif package.startswith(f"nvidia-{name}-cu") and package.rpartition("-cu")[2].isdecimal():
+        cuda = int(package.rpartition("-cu")[2])
+    else:
+        return None
+    if cuda > major or (cuda < major and name not in _SHARED_BY_MAJORS):
+        return None
+    if name == "cudnn" and version.partition(".")[0] != str(cudnn_major_for(major)):
+        return None
+    files = folders.recorded_binaries(info)
+    if not files:  # NVIDIA publishes empty placeholders
+        return None
+    return Library(name, cuda, info, files)
 
 
-def _wheels_in(root: str, ignoring: Collection[str]) -> list[tuple[str, int, int, str]]:
-    """Each NVIDIA wheel's library, CUDA major, own major and dist-info folder."""
-    wheels = []
-    for entry in sorted(os.listdir(root)) if os.path.isdir(root) else []:
-        match = _INFO.fullmatch(entry) if entry.startswith("nvidia_") else None
-        info = os.path.join(root, entry)
-        if match and info not in ignoring:
-            wheels.append((match[1].replace("_", "-"), int(match[2] or 13), int(match[3]), info))
-    return wheels
+def _library_folders_of_environment(site: str) -> list[str]:
+    """Only of a conda or virtual environment. The `lib` beside a system's Python is the system's."""
+    above = os.path.dirname(os.path.dirname(site))
+    for prefix, folder in ((os.path.dirname(above), "lib"), (above, os.path.join("Library", "bin"))):
+        if any(os.path.exists(os.path.join(prefix, marker)) for marker in ("conda-meta", "pyvenv.cfg")):
+            return [os.path.join(prefix, folder)]
+    return []
 
 
-def _first(listings: list[list[tuple[str, int, int, str]]], name: str, major: int, or_older: bool) -> Library | None:
-    for wheels in listings:
-        fitting = []
-        for library, cuda, version, info in wheels:
-            if library != name or (name == "cudnn" and version != cudnn_major_for(major)):
-                continue
-            if cuda == major or (or_older and cuda < major):
-                fitting.append(Library(name, cuda, _binaries(info)))
-        if len(fitting) > 1:  # of two that wrote the same files, the later one is whole
-            fitting.sort(key=lambda each: (each.damaged_file() is not None, each.cuda))
-        if fitting:
-            return fitting[0]
+def _from_folders(plain_folders: list[str], name: str, major: int) -> Library | None:
+    for folder in plain_folders:
+        files = _main_files(folder, name, major)
+        if files and name == "cudnn":
+            return _cudnn_in(folder, files[0], major)
+        if files:
+            return Library(name, major, folder, dict.fromkeys(files))
     return None
 
 
-def _binaries(info: str) -> dict[str, int | None]:
-    files = {}
-    for line in _text(info, "RECORD").splitlines():
-        match, size = _BINARY.match(line), line.rpartition(",")[2]
-        if match:
-            files[os.path.normpath(os.path.join(os.path.dirname(info), match[0]))] = int(size) if size else None
-    if _text(info, "INSTALLER").strip() == "conda":  # it patches what it installs
-        return dict.fromkeys(files)
+def _main_files(folder: str, name: str, major: int) -> list[str]:
+    """Empty unless the folder has all of them."""
+    version = {"cufft": major - 1, "curand": 10, "cudnn": cudnn_major_for(major)}.get(name, major)
+    files = []
+    for stem in STEMS[name]:
+        on_windows = (f"{stem}64_{version}.dll", f"{stem}64_{version}0_0.dll", f"{stem}_{version}0_0.dll")
+        paths = [os.path.join(folder, each) for each in (f"lib{stem}.so.{version}", *on_windows)]
+        path = next(filter(os.path.isfile, paths), None)
+        if path is None:
+            return []
+        files.append(path)
     return files
 
 
-def _preferring_pytorchs(libraries: list[Library], roots: list[str], major: int) -> list[Library]:
-    """On Windows PyTorch carries its own DLLs, and cannot be imported once others of those names are loaded."""
-    folders = [os.path.join(root, "torch", "lib") for root in roots]
-    folder = next(filter(os.path.isdir, folders), None)
-    if folder is None:
-        return libraries
-    names = os.listdir(folder)
-    for library in libraries:
-        if any(os.path.basename(path) in names for path in library.files):
-            shared = [os.path.basename(path) for path in library.files if os.path.basename(path) in names]
-            library.files = {os.path.join(folder, name): None for name in shared}
-    version = cudnn_major_for(major)
-    if f"cudnn64_{version}.dll" not in names:
-        return libraries
-    parts = {name for name in names if name.startswith("cudnn")}
-    if version >= 9:
-        parts.add(f"cudnn_engines_precompiled64_{version}.dll")
-    cudnn = Library("cudnn", major, {os.path.join(folder, name): None for name in sorted(parts)})
-    return [library for library in libraries if library.name != "cudnn"] + [cudnn]
-
-
-def _is_loaded(name: str) -> bool:
-    import ctypes
-
-    if sys.platform == "win32":
-        return bool(ctypes.WinDLL("kernel32").GetModuleHandleW(name))
-    try:
-        ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True
-
-
-def _text(*path: str) -> str:
-    try:
-        with open(os.path.join(*path), encoding="utf-8", errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""
+def _cudnn_in(folder: str, main_file: str, major: int) -> Library:
+    """No RECORD lists its parts. So it has those that are there, and the one whose absence gives wrong numbers."""
+    start, _, end = os.path.basename(main_file).partition("cudnn")
+    names = [name for name in folders.entries(folder) if name.startswith(f"{start}cudnn") and name.endswith(end)]
+    if cudnn_major_for(major) >= 9:
+        names.append(f"{start}cudnn_engines_precompiled{end}")
+    built_for = next((each for each in (major, *_KNOWN_MAJORS) if _main_files(folder, "cublas", each)), major)
+    return Library("cudnn", built_for, folder, {os.path.join(folder, name): None for name in names})

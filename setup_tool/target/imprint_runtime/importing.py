@@ -1,182 +1,164 @@
-"""What happens at `import onnxruntime`: which copy a program gets, the guard, and loading the GPU's libraries."""
+"""What happens at `import onnxruntime`: the decision is carried out. The start-up hook calls this module."""
 
 from __future__ import annotations
 
 import os
 import sys
+from functools import partial
+from importlib.machinery import PathFinder, SourceFileLoader
 
-from . import cuda, records, sessions
+from . import folders, loading, policies, process, sessions
+from .folders import PACKAGE
+from .names import CUDA, WEBGPU
+from .output import advice, print_to_stderr, warn
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-IN_USE = "in-use"  # a file in each overlay, which every program that imported it keeps open and locked
+    from .decision import Decision
 
-_selected: tuple[dict[str, Any], str | None] | None = None
-_prepared = False
-_webgpu_registered = False
+_OWN_LOADER = "_imprint_loader"  # where the hook's finder keeps a spec's loader
+
+_loaded: Decision | None = None  # whose libraries are loaded
+_is_prepared = False
 
 
 def redirect(spec: Any) -> None:
-    from importlib.machinery import PathFinder
-
-    # A copy that the user put in front, as with PYTHONPATH, is the one that they asked for.
-    if not spec.origin or _is_in_our_site(spec.origin):
-        _, folder = _selection()
-        redirected = PathFinder.find_spec(spec.name, [folder]) if folder else None
-        if redirected:
-            vars(spec).update(vars(redirected))
+    """Points a provisional spec at the folder that programs get."""
+    found = _folder_of(spec)
+    root = process.decision_for(found).root if spec.name == PACKAGE else _root_of_plugin(spec.name, found)
+    if found and root is None:  # the overlay is damaged, and there is no other copy
+        vars(spec)[_OWN_LOADER].exec_module = _refuse
+    elif root and root != found:
+        _point_at(root, spec)
 
 
 def complete(spec: Any) -> None:
+    """Redirects a provisional spec and loads the libraries. The rest follows once onnxruntime's own code has run."""
+    decision = process.decision_for(_folder_of(spec)) if spec.name == PACKAGE else None
     redirect(spec)
-    if spec.name == "onnxruntime" and spec.origin:
-        _prepare_around(spec.loader, os.path.dirname(spec.origin))
+    loader = vars(spec).pop(_OWN_LOADER)
+    if decision is None:
+        return
+    _never_failing(_load_libraries, decision)  # first, because some builds (1.27) link the CUDA runtime
+    if decision.root and hasattr(loader, "exec_module"):
+        loader.exec_module = partial(_execute, loader, vars(loader).get("exec_module"))
 
 
 def find_distributions(name: str) -> list[Any]:
     from importlib.metadata import Distribution
 
-    overlay = records.active().get("overlay")
-    if not overlay or _bypassed():
+    overlay = _overlay_in_use()
+    if overlay is None:
         return []
-    folder, prefix = os.path.join(records.home(), overlay), name.replace("-", "_") + "-"
-    entries = os.listdir(folder) if os.path.isdir(folder) else []
-    return [Distribution.at(os.path.join(folder, entry)) for entry in entries if entry.startswith(prefix)]
+    found = []
+    for entry in folders.entries(overlay):
+        if entry.endswith(".dist-info") and folders.name_and_version(entry)[0] == name:
+            found.append(Distribution.at(os.path.join(overlay, entry)))
+    return found
 
 
 def import_runtime() -> Any:
     """onnxruntime with its libraries loaded, with or without the hook."""
     import onnxruntime
 
-    if not _prepared:
-        _finish(onnxruntime, _load_cuda(os.path.dirname(onnxruntime.__file__)))
+    if not _is_prepared:
+        decision = process.decision_without_the_hook(_folder_of(onnxruntime.__spec__))
+        _load_libraries(decision)
+        _prepare(onnxruntime, decision)
     return onnxruntime
 
 
-def register_webgpu(onnxruntime: Any) -> bool:
-    global _webgpu_registered
-    if not _webgpu_registered:
-        try:
-            sessions.register_webgpu(onnxruntime)
-        except Exception as error:
-            sessions.warn(f"WebGPU is off: its plugin did not load ({error}). {_run('update')}")
-            return False
-        _webgpu_registered = True
-    return True
-
-
-def _run(command: str) -> str:
-    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
-    return f"Run `imprint-setup {command} --python {python}`."
-
-
-def _is_in_our_site(origin: str) -> bool:
-    return os.path.realpath(os.path.dirname(os.path.dirname(origin))) == os.path.realpath(records.SITE)
-
-
-def _bypassed() -> bool:
-    return os.environ.get("IMPRINT_OVERLAY") == "0"
-
-
-def _selection() -> tuple[dict[str, Any], str | None]:
-    """The record of the active runtime, and the folder to import it from if that is not site-packages."""
-    global _selected
-    while _selected is None:
-        record = records.active()
-        name = _folder_named_by(record)
-        folder = os.path.join(records.home(), name) if name else None
-        if folder is None:
-            _selected = record, None
-        elif _hold(folder) and has_files(folder, record):
-            _selected = record, folder
-        elif record == records.active():  # otherwise a run has just replaced it, and we take the new one
-            sessions.warn(f"The GPU is off: files of its runtime are missing or changed. {_run('update')}")
-            _selected = {}, None
-    return _selected
-
-
-def _folder_named_by(record: dict[str, Any]) -> str | None:
-    if _bypassed():
+def _folder_of(spec: Any) -> str | None:
+    """The entry of sys.path that a spec comes from. None for the hollow folder that uninstalling a build can leave."""
+    if spec is None or not spec.origin:
         return None
-    if record.get("overlay"):
-        return str(record["overlay"])
-    still_listed = record.get("spare") and os.path.isdir(os.path.join(records.SITE, str(record.get("listed_as"))))
-    if still_listed and not has_files(records.SITE, record):
-        return str(record["spare"])
-    return None
+    folder = os.path.dirname(os.path.abspath(spec.origin))
+    return str(os.path.dirname(folder) if spec.submodule_search_locations else folder)
 
 
-def _hold(folder: str) -> bool:
-    """Keeps a run from deleting the folder until this process ends."""
-    try:
-        descriptor = os.open(os.path.join(folder, IN_USE), os.O_RDONLY)
-    except OSError:
-        return False
-    if sys.platform != "win32":  # there, the open file is enough
-        import contextlib
-        import fcntl
+def _overlay_in_use() -> str | None:
+    from importlib.util import find_spec
 
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-    return True
+    spec = getattr(sys.modules.get(PACKAGE), "__spec__", None) or find_spec(PACKAGE)
+    file = getattr(spec and spec.loader, "path", "")  # asking for `origin` would load the libraries
+    return os.path.dirname(os.path.dirname(file)) if process.is_overlay(file) else None
 
 
-def has_files(root: str, record: dict[str, Any]) -> bool:
-    sizes = records.as_dict(record.get("files"))
-    return all(cuda.has_size(os.path.join(root, path), size) for path, size in sizes.items())
+def _root_of_plugin(name: str, found: str | None) -> str | None:
+    """A plugin comes from the overlay when the runtime does."""
+    if found and process.is_overlay(found):
+        found = None
+    if found and not process.is_filled_by_an_installer(found):
+        return found
+    overlay = _overlay_in_use()
+    return overlay if overlay and os.path.isdir(os.path.join(overlay, name)) else found
 
 
-def _prepare_around(loader: Any, package: str) -> None:
-    execute = loader.exec_module
-
-    def exec_module(module: Any) -> None:
-        if module.__name__ != "onnxruntime" or _prepared:
-            execute(module)
-            return
-        fault = _never_failing(_load_cuda, package)  # first, because some builds (1.27) link the CUDA runtime
-        execute(module)
-        _never_failing(_finish, module, fault)
-
-    loader.exec_module = exec_module
-
-
-def _never_failing(step: Any, *arguments: Any) -> Any:
-    try:
-        return step(*arguments)
-    except Exception as error:
-        sessions.warn(f"Could not prepare the GPU ({error!r}). {_run('doctor')}")
-        return None
-
-
-def _load_cuda(package: str) -> str | None:
-    """The guard: loads the libraries only if they are whole, and otherwise says what is wrong."""
-    major = cuda.major_of(package)
-    if major is None:
-        return None
-    record, folder = _selection()
-    sites = [path for path in sys.path if path.endswith("-packages")]
-    libraries = cuda.find(sites + ([folder] if folder else []), major)
-    is_recorded_build = bool(folder) or os.path.isdir(os.path.join(records.SITE, str(record.get("listed_as"))))
-    fault = cuda.fault(libraries, records.as_list(record.get("libraries")) if is_recorded_build else [])
-    if fault is None:
-        cuda.load(libraries)
-    return fault
-
-
-def _finish(onnxruntime: Any, fault: str | None) -> None:
-    global _prepared
-    _prepared = True
-    if os.environ.get("IMPRINT_TRACE", "0") not in ("", "0"):
-        sessions.trace(onnxruntime, fault)
-    if fault:
-        sessions.warn(f"CUDA is off, because {fault}. {_run('update')}")
-        sessions.withhold_cuda(onnxruntime)
+def _point_at(root: str, spec: Any) -> None:
+    """In place, because Python and other finders hold this spec and its loader already."""
+    target = PathFinder.find_spec(spec.name, [root])
+    if target is None or target.origin is None:
         return
-    if sessions.CUDA in onnxruntime.get_available_providers():
-        for line in cuda.preload_dlls(onnxruntime).splitlines():
+    loader = vars(spec)[_OWN_LOADER]
+    if isinstance(loader, SourceFileLoader):
+        loader.path = target.origin
+    else:
+        spec.loader = vars(spec)[_OWN_LOADER] = target.loader
+    for attribute in ("origin", "submodule_search_locations", "has_location", "cached"):
+        setattr(spec, attribute, getattr(target, attribute))
+
+
+def _refuse(module: Any) -> None:
+    raise ModuleNotFoundError(f"No module named {module.__name__!r}", name=module.__name__)
+
+
+def _execute(loader: Any, earlier_patch: Any, module: Any) -> None:
+    """Stands in for the loader's `exec_module` once, and leaves the loader as it was."""
+    if earlier_patch:
+        loader.exec_module = earlier_patch
+    else:
+        del loader.exec_module
+    loader.exec_module(module)
+    if module.__name__ == PACKAGE and _loaded:
+        _never_failing(_prepare, module, _loaded)
+
+
+def _never_failing(step: Any, *arguments: Any) -> None:
+    try:
+        step(*arguments)
+    except Exception as error:
+        warn(f"Could not prepare the GPU ({error!r}). {advice('doctor', process.HOME)}")
+
+
+def _load_libraries(decision: Decision) -> None:
+    global _loaded
+    if decision is _loaded:
+        return
+    _loaded = decision
+    update = advice("update", process.HOME)
+    if decision.is_overlay_damaged:
+        warn(f"The GPU is off: files of its runtime are missing or changed. {update}")
+    if decision.withheld:
+        warn(f"CUDA is off, because {decision.withheld.because}. {decision.withheld.remedy or update}")
+    elif decision.libraries:
+        loading.load(decision.libraries)
+
+
+def _prepare(onnxruntime: Any, decision: Decision) -> None:
+    global _is_prepared
+    _is_prepared = True
+    if not hasattr(onnxruntime, "InferenceSession"):  # the user's own module of that name
+        return
+    sessions.wrap(onnxruntime, policies.for_program(onnxruntime, decision))
+    if CUDA in onnxruntime.get_available_providers():
+        for line in loading.preload_dlls(onnxruntime).splitlines():
             if "torch" not in line.lower():  # its advice on PyTorch's CUDA version does not hold here
-                sessions.write_error(line)
-    if _selection()[0].get("backend") == "webgpu" and not _bypassed():
-        register_webgpu(onnxruntime)
+                print_to_stderr(line)
+    if decision.is_recorded and (decision.cuda_major or decision.plugin):
+        sessions.keep_stdout_clean(onnxruntime)
+    if decision.plugin == WEBGPU:
+        from . import webgpu
+
+        webgpu.offer(onnxruntime, process.HOME)

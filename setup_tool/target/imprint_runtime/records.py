@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 SITE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
-def home() -> str:
+def find_home() -> str:
     """The environment's `.imprint` folder. It is found from here, so that a moved environment finds its own."""
     names = (".imprint", ".imprint-{}.{}".format(*sys.version_info))
     folder = SITE
@@ -25,36 +25,47 @@ def home() -> str:
     return os.path.join(sys.prefix, names[0])
 
 
-def active() -> dict[str, Any]:
-    return _read(home(), "runtime.json")
+def active(home: str) -> dict[str, Any]:
+    return _read(home, "runtime.json")
 
 
-def verdict_in_force() -> dict[str, Any]:
-    record, state = active(), _read(_data_folder(), "gpu_state.json")
-    history = [as_dict(verdict) for verdict in reversed(as_list(state.get("verdicts")))]
-    if record.get("backend") == "cpu":
-        return {}
-    if record.get("backend") == "webgpu":  # the three `ort_gpu` keys speak of CUDA alone
-        for verdict in history:
-            if as_dict(verdict.get("key")).get("runtime") == record.get("digest"):
-                return verdict
-        return {}
-    result, key = state.get("ort_gpu"), state.get("ort_gpu_env")
-    for verdict in history:
-        if verdict.get("key") == key and result == "ok":
-            return verdict
-    return {"result": result, "key": key}
+def data_folder(home: str) -> str:
+    """Where a program looks for verdicts."""
+    remembered = _read(home, "environment.json").get("data_dir")
+    return os.environ.get("IMPRINT_DATA_DIR") or as_text(remembered) or home
 
 
-def saved_setting(model: str | os.PathLike[str], key: object) -> tuple[str, dict[str, Any]] | None:
+def gpu_state(folder: str) -> dict[str, Any]:
+    return _read(folder, "gpu_state.json")
+
+
+def verdict_on(record: dict[str, Any], python: str, state: dict[str, Any]) -> dict[str, Any]:
+    """The verdict on the runtime in `record`. Environments can share a data folder, so `state` may have others' too.
+
+    Of its verdicts on several GPUs or drivers, the one in the `ort_gpu` keys is the last that a run went by.
+    """
+    own = _history_of(record, python, state)
+    if record.get("backend") == "webgpu":  # those keys speak of CUDA alone
+        return own[0] if own else {}
+    key = _key(state.get("ort_gpu_env"))
+    result = str(state.get("ort_gpu")).strip().lower()
+    for verdict in own:
+        if _key(verdict.get("key")) == key:
+            return {**verdict, "result": result} if result == "broken" else verdict  # as the application found
+    if key and _is_key_of(key, record, python):
+        return {"key": key, "result": result}
+    return own[0] if own else {}
+
+
+def saved_setting(folder: str, model: str | os.PathLike[str], key: object) -> tuple[str, dict[str, Any]] | None:
     """The provider and its options that were saved for this very file, under this verdict."""
     try:
         identity = model_identity(model)
     except (OSError, TypeError, ValueError):
         return None
-    for entry in map(as_dict, as_list(_read(_data_folder(), "models.json").get("models"))):
+    for entry in map(as_dict, as_list(_read(folder, "models.json").get("models"))):
         same_file = all(entry.get(name) == value for name, value in identity.items())
-        if same_file and entry.get("key") == key and isinstance(entry.get("provider"), str):
+        if same_file and _key(entry.get("key")) == _key(key) and isinstance(entry.get("provider"), str):
             return entry["provider"], dict(as_dict(entry.get("options")))
     return None
 
@@ -73,9 +84,29 @@ def as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _data_folder() -> str:
-    remembered = _read(home(), "environment.json").get("data_dir")
-    return os.environ.get("IMPRINT_DATA_DIR") or (remembered if isinstance(remembered, str) else "") or home()
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) and "\0" not in value else ""
+
+
+def _history_of(record: dict[str, Any], python: str, state: dict[str, Any]) -> list[dict[str, Any]]:
+    """The newest first. A read-only environment cannot record a new digest, so there its packages identify it."""
+    by_digest, by_packages = [], []
+    for verdict in map(as_dict, reversed(as_list(state.get("verdicts")))):
+        key = _key(verdict.get("key"))
+        if _is_key_of(key, record, python):
+            by_digest.append(verdict)
+        elif key.get("python") == python and record.get("packages") and verdict.get("packages") == record["packages"]:
+            by_packages.append(verdict)
+    return by_digest or by_packages
+
+
+def _is_key_of(key: dict[str, Any], record: dict[str, Any], python: str) -> bool:
+    return "runtime" in key and key["runtime"] == record.get("digest") and key.get("python") == python
+
+
+def _key(stored: object) -> dict[str, Any]:
+    """A part that could not be read is stored as null, or left out."""
+    return {name: value for name, value in as_dict(stored).items() if value is not None}
 
 
 def _read(folder: str, name: str) -> dict[str, Any]:

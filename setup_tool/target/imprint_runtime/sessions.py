@@ -1,103 +1,147 @@
-"""What the hook does to a program's sessions: it offers WebGPU, withholds a damaged CUDA, and traces on request."""
+"""The one wrapper around a program's sessions. What it does to them is up to its policies."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
+from collections.abc import Sequence
+from functools import wraps
+
+from .names import CPU
+from .output import print_to_stderr
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-CPU = "CPUExecutionProvider"
-CUDA = "CUDAExecutionProvider"
-WEBGPU = "WebGpuExecutionProvider"
-_ON_CUDA = (CUDA, "TensorrtExecutionProvider")
+_policies: list[Policy] = []
 
 
-def write_error(line: str) -> None:
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # a program may have no stderr
-        sys.stderr.write(f"{line}\n")
+class Request:
+    """What a program asks of a session. A policy may change `providers`."""
+
+    def __init__(self, model: Any, providers: Any, provider_options: Any) -> None:
+        self.model = os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
+        self._given = providers, provider_options
+        self._as_asked = _with_options(providers, provider_options)
+        self.asked = [name for name, _ in self._as_asked]
+        self.providers = list(self._as_asked)  # each name with its options
+
+    def arguments(self) -> tuple[Any, Any]:
+        """`providers` and `provider_options`. They are the program's own objects, unless a policy changed them."""
+        if self.providers == self._as_asked:
+            return self._given
+        return [(name, options) if options else name for name, options in self.providers] or [CPU], None
 
 
-def warn(message: str) -> None:
-    write_error(f"imprint-setup: {message}")
+class Policy:
+    def offered(self, names: list[str]) -> list[str]:
+        """Which of these providers `get_available_providers()` shows."""
+        return names
+
+    def before(self, request: Request) -> None:
+        """Called before a session is made, or given other providers."""
+
+    def after(self, request: Request, session: Any) -> None:
+        """Called once it has them."""
 
 
-def register_webgpu(onnxruntime: Any) -> None:
-    """Under a name of our own, since a program may register the plugin as `webgpu` itself."""
-    import onnxruntime_ep_webgpu
+def wrap(onnxruntime: Any, policies: list[Policy]) -> None:
+    """Applies the policies in their order. With none, nothing is wrapped."""
+    _policies[:] = policies
+    if policies:
+        _wrap_listings(onnxruntime)
+        _wrap_class(onnxruntime.InferenceSession)
 
-    if all(device.ep_name != WEBGPU for device in onnxruntime.get_ep_devices()):
-        onnxruntime.register_execution_provider_library("imprint-webgpu", onnxruntime_ep_webgpu.get_library_path())
+
+def keep_stdout_clean(onnxruntime: Any) -> None:
+    """A GPU provider that fails makes ONNX Runtime print a banner, which the CPU build would never have printed."""
+    module = sys.modules.get(onnxruntime.InferenceSession.__module__)
+    if module:
+        vars(module)["print"] = print_to_stderr
 
 
-def withhold_cuda(onnxruntime: Any) -> None:
-    """For this library alone. Hiding the GPU with a variable would take it from PyTorch too."""
-    available = [name for name in onnxruntime.get_available_providers() if name not in _ON_CUDA]
-    onnxruntime.get_available_providers = available.copy
-    session = onnxruntime.InferenceSession
-    create, change = session.__init__, session.set_providers
+def _wrap_listings(onnxruntime: Any) -> None:
+    list_providers = onnxruntime.get_available_providers
+    list_devices = getattr(onnxruntime, "get_ep_devices", None)
 
+    def get_available_providers() -> list[str]:
+        return _offered(list_providers())
+
+    def get_ep_devices() -> list[Any]:
+        devices = list_devices() if list_devices else []
+        offered = _offered([device.ep_name for device in devices])
+        return [device for device in devices if device.ep_name in offered]
+
+    onnxruntime.get_available_providers = _named_like(list_providers, get_available_providers)
+    if list_devices:
+        onnxruntime.get_ep_devices = _named_like(list_devices, get_ep_devices)
+
+
+def _named_like(original: Any, function: Any) -> Any:
+    """So that pickle finds it where it now is."""
+    function.__module__, function.__doc__ = "onnxruntime", original.__doc__
+    function.__qualname__ = function.__name__
+    return function
+
+
+def _offered(names: list[str]) -> list[str]:
+    for policy in _policies:
+        names = policy.offered(names)
+    return names
+
+
+def _wrap_class(session_class: Any) -> None:
+    """Its methods are replaced, and not the class, so that subclasses and `isinstance` are not affected."""
+    create, change = session_class.__init__, session_class.set_providers
+    if getattr(create, "is_wrapped_by_imprint", False):  # onnxruntime was reloaded
+        return
+
+    @wraps(create)
     def init(
         self: Any,
         path_or_bytes: Any,
         sess_options: Any = None,
         providers: Any = None,
         provider_options: Any = None,
-        **more: Any,
+        *more: Any,
+        **named: Any,
     ) -> None:
-        self._imprint_asked_for = providers
-        create(self, path_or_bytes, sess_options, *_without_cuda(providers, provider_options), **more)
+        request = _before(Request(path_or_bytes, providers, provider_options))
+        create(self, path_or_bytes, sess_options, *request.arguments(), *more, **named)
+        _after(request, self)
 
+    @wraps(change)
     def set_providers(self: Any, providers: Any = None, provider_options: Any = None) -> None:
-        change(self, *_without_cuda(providers, provider_options))
+        request = _before(Request(getattr(self, "_model_path", None), providers, provider_options))
+        change(self, *request.arguments())
+        _after(request, self)
 
-    session.__init__, session.set_providers = init, set_providers
-
-
-def trace(onnxruntime: Any, fault: str | None) -> None:
-    """`fault` is why the guard has turned CUDA off."""
-    session = onnxruntime.InferenceSession
-    create = session.__init__
-
-    def init(
-        self: Any, path_or_bytes: Any, sess_options: Any = None, providers: Any = None, *more: Any, **named: Any
-    ) -> None:
-        create(self, path_or_bytes, sess_options, providers, *more, **named)
-        is_path = isinstance(path_or_bytes, (str, os.PathLike))
-        model = os.fspath(path_or_bytes) if is_path else "a model in memory"
-        got = self.get_providers()[0]
-        asked = [_name(each) for each in getattr(self, "_imprint_asked_for", providers) or ()]
-        why = f": {_why_on_cpu(onnxruntime, asked, fault)}" if got == CPU else ""
-        warn(f"{model} runs on {got}{why}.")
-
-    session.__init__ = init
+    vars(init)["is_wrapped_by_imprint"] = True
+    session_class.__init__, session_class.set_providers = init, set_providers
 
 
-def _why_on_cpu(onnxruntime: Any, asked: list[str], fault: str | None) -> str:
-    if not asked:
-        return "the program named no providers (pass providers=imprint_runtime.providers())"
-    if asked[0] == CPU:
-        return f"CUDA is off, because {fault}" if fault else "the program asked for the CPU"
-    if CUDA not in asked:
-        return f"{asked[0]} failed to load"
-    if fault:
-        return f"CUDA is off, because {fault}"
-    if CUDA not in onnxruntime.get_available_providers():
-        return "this build has no CUDA (`imprint-setup status` says why)"
-    return "CUDA failed to load (`imprint-setup doctor` says why)"
+def _before(request: Request) -> Request:
+    for policy in _policies:
+        policy.before(request)
+    return request
 
 
-def _name(provider: Any) -> str:
-    return str(provider if isinstance(provider, str) else provider[0])
+def _after(request: Request, session: Any) -> None:
+    for policy in _policies:
+        policy.after(request, session)
 
 
-def _without_cuda(providers: Any, options: Any) -> tuple[Any, Any]:
-    if not providers:
-        return providers, options
-    kept = [number for number, provider in enumerate(providers) if _name(provider) not in _ON_CUDA]
-    if not kept:
-        return [CPU], None
-    return [providers[number] for number in kept], options and [options[number] for number in kept]
+def _with_options(providers: Any, provider_options: Any) -> list[tuple[str, Any]]:
+    """Each provider's name and options. What ONNX Runtime would refuse is left for it to refuse."""
+    if not isinstance(providers, Sequence) or isinstance(providers, str):
+        return []
+    if not isinstance(provider_options, Sequence) or len(provider_options) != len(providers):
+        provider_options = [None] * len(providers)
+    pairs = []
+    for provider, options in zip(providers, provider_options):
+        if isinstance(provider, tuple) and len(provider) == 2:
+            pairs.append((provider[0], provider[1]))
+        else:
+            pairs.append((provider, options))
+    return pairs

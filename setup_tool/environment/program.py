@@ -1,0 +1,59 @@
+"""Asks a plainly started interpreter which onnxruntime it would import. No list of places could foresee that."""
+
+import os
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from .. import target
+from .._plumbing.children import Child
+
+_SCRIPT = os.path.join(os.path.dirname(target.__file__), "program.py")
+_RUN_SCRIPT = "import sys; exec(open(sys.argv[1], 'rb').read())"
+_TIMEOUT = 60
+
+
+class Program(NamedTuple):
+    file: str | None  # that `import onnxruntime` runs
+    hook_ran: bool
+    path: list[str]  # sys.path
+    start_up_files: list[str]  # the modules that ran before the program's first line
+
+    @property
+    def root(self) -> str | None:
+        """The entry of its path that `file` is in."""
+        if self.file is None:
+            return None
+        folder, name = os.path.split(self.file)
+        return os.path.dirname(folder) if name.startswith("__init__.") else folder
+
+    @property
+    def places_read(self) -> list[str]:
+        """While none of these files and folders changes, the answer is the same."""
+        return [*self.path, *self.start_up_files, *filter(None, [self.file])]
+
+
+class Question(ExitStack):
+    """Asked at once, so that other work can go on meanwhile. Leaving the `with` block ends it."""
+
+    def __init__(self, python: str) -> None:
+        super().__init__()
+        self._child: Child | None = None
+        with suppress(OSError):
+            command = [python, "-B", "-c", _RUN_SCRIPT, _SCRIPT, target.MARK]
+            self._child = self.enter_context(Child(command, _TIMEOUT))
+
+    def answer(self) -> Program | None:
+        """None if Python does not start with the user's variables."""
+        import ast
+
+        output = self._child.wait().text if self._child else ""
+        _, mark, rest = output.rpartition(target.MARK)
+        if not mark:
+            return None
+        said = ast.literal_eval(rest.partition("\n")[0])
+        return Program(
+            file=said["file"] and os.path.abspath(said["file"]),
+            hook_ran=said["hook_ran"],
+            path=[entry or os.curdir for entry in said["path"]],
+            start_up_files=said["start_up_files"],
+        )

@@ -1,0 +1,211 @@
+"""What a program gets: which folder, which libraries and which provider.
+
+`decide` is the only place that says so. The hook, the smoke test, a run, `status` and `doctor` all call it.
+"""
+
+from __future__ import annotations
+
+import os
+
+from . import cuda, folders, loading, records
+from .names import CPU, CUDA, WEBGPU
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Collection
+
+IN_USE = "in-use"  # a file in each overlay, which every program that imported it keeps open and locked
+_HARMFUL = {"wrong_results": "gave wrong numbers", "smoke_crashed": "crashed"}  # by the cause of a failed test
+
+
+class Layout:
+    """The facts that the decision is made from."""
+
+    def __init__(
+        self,
+        *,
+        home: str,
+        record: dict[str, Any],
+        state: dict[str, Any],
+        python: str,
+        sites: list[str],
+        found: str | None,
+        is_users_choice: bool = False,
+        is_overlay_off: bool = False,
+        leaving: Collection[str] = (),
+    ) -> None:
+        self.home = home  # the `.imprint` folder
+        self.record = record  # runtime.json
+        self.state = state  # gpu_state.json
+        self.python = python  # such as 3.12
+        self.sites = sites  # the folders that installers fill, in the order in which Python searches them
+        self.found = found  # the folder from which Python would import onnxruntime without us
+        self.is_users_choice = is_users_choice  # the user put `found` on the path
+        self.is_overlay_off = is_overlay_off  # IMPRINT_OVERLAY=0
+        self.leaving = leaving  # dist-info folders that are about to be removed
+
+
+class Decision:
+    def __init__(self) -> None:
+        self.root: str | None = None  # the folder that `onnxruntime` is imported from
+        self.overlay: str | None = None  # or spare. It lends its libraries to another GPU build too
+        self.is_overlay_damaged = False
+        self.recorded: str | None = None  # the folder with the GPU runtime that the last run chose
+        self.is_recorded = False  # `root` has the runtime that it chose
+        self.build: str | None = None  # its dist-info folder
+        self.cuda_major: int | None = None
+        self.libraries: list[cuda.Library] = []
+        self.required: list[str] = []  # the names of the libraries that it was proven with
+        self.plugin: str | None = None  # a provider that has to be registered
+        self.verdict: dict[str, Any] = {}
+        self.withheld: Withheld | None = None
+        self.provider = CPU  # the proven one
+
+
+class Withheld:
+    """Why no session may have CUDA."""
+
+    def __init__(self, code: str, because: str, remedy: str | None = None) -> None:
+        self.code = code
+        self.because = because
+        self.remedy = remedy  # unless that is another run
+
+
+def decide(layout: Layout) -> Decision:
+    decision = Decision()
+    _choose_folder(layout, decision)
+    if decision.root is None:
+        return decision
+    decision.build = folders.build_in(decision.root)
+    decision.verdict = _verdict(layout, decision)
+    decision.cuda_major = folders.cuda_major_of(os.path.join(decision.root, folders.PACKAGE))
+    if decision.cuda_major:
+        roots = dict.fromkeys(filter(None, [*layout.sites, decision.root, decision.overlay]))
+        decision.libraries = cuda.find(roots, decision.cuda_major, layout.leaving)
+        if decision.is_recorded:
+            decision.required = [str(name) for name in records.as_list(layout.record.get("libraries"))]
+        decision.withheld = _why_withheld(layout, decision)
+    if decision.is_recorded and layout.record.get("backend") == "webgpu":
+        decision.plugin = WEBGPU
+    decision.provider = _proven_provider(layout, decision)
+    return decision
+
+
+def first_with_runtime(sites: list[str]) -> str | None:
+    """Which of these folders Python would import onnxruntime from."""
+    for site in sites:
+        if os.path.isfile(os.path.join(site, folders.PACKAGE, "__init__.py")):
+            return site
+    return None
+
+
+def is_whole(folder: str, record: dict[str, Any]) -> bool:
+    """Whether the recorded runtime's main files are in this folder."""
+    sizes = records.as_dict(record.get("files"))
+    return all(folders.has_size(os.path.join(folder, path), size) for path, size in sizes.items())
+
+
+def is_same_folder(one: str | None, other: str | None) -> bool:
+    if one is None or other is None:
+        return False
+    return one == other or os.path.realpath(one) == os.path.realpath(other)
+
+
+def _choose_folder(layout: Layout, decision: Decision) -> None:
+    record = layout.record
+    site = _site_with(records.as_text(record.get("listed_as")), layout.sites)
+    overlay = records.as_text(record.get("overlay"))
+    if not overlay and site and not is_whole(site, record):
+        overlay = records.as_text(record.get("spare"))
+    if overlay and not layout.is_overlay_off:
+        folder = os.path.join(layout.home, overlay)
+        decision.is_overlay_damaged = not (os.path.isfile(os.path.join(folder, IN_USE)) and is_whole(folder, record))
+        decision.overlay = None if decision.is_overlay_damaged else folder
+    recorded = decision.recorded = decision.overlay if overlay else site
+
+    if recorded and _gives_way(layout):
+        decision.root = recorded
+    else:
+        decision.root = layout.found
+    if overlay or record.get("listed_as"):
+        decision.is_recorded = is_same_folder(decision.root, recorded)
+    else:  # a CPU build, or one that lies outside the environment
+        decision.is_recorded = not layout.is_users_choice
+
+
+def _gives_way(layout: Layout) -> bool:
+    """Whether a program gets the recorded runtime instead of the one that Python found."""
+    if layout.is_users_choice or layout.is_overlay_off:
+        return False
+    special = folders.special_build_in(layout.found) if layout.found else None
+    if special is None or special == layout.record.get("listed_as"):
+        return True
+    covers = layout.record.get("covers")
+    if covers is None:  # in the middle of a swap, and as release 0.2.0 recorded it, an overlay covers any build
+        return bool(layout.record.get("overlay"))
+    return special in records.as_list(covers)  # otherwise the user has installed it since
+
+
+def _site_with(entry: str, sites: list[str]) -> str | None:
+    for site in sites:
+        if entry and os.path.isdir(os.path.join(site, entry)):
+            return site
+    return None
+
+
+def _verdict(layout: Layout, decision: Decision) -> dict[str, Any]:
+    """Empty unless this very build was tested."""
+    if not decision.is_recorded or not decision.build:
+        return {}
+    verdict = records.verdict_on(layout.record, layout.python, layout.state)
+    name, version = folders.name_and_version(decision.build)
+    tested = records.as_dict(verdict.get("packages"))
+    if tested and str(tested.get(name)).partition("+")[0] != version.partition("+")[0]:
+        return {}
+    return verdict
+
+
+def _why_withheld(layout: Layout, decision: Decision) -> Withheld | None:
+    """A missing driver is no cause: a login node shares its environment with GPU nodes."""
+    fault = cuda.fault(decision.libraries, decision.cuda_major or 0, decision.required)
+    if fault:
+        return Withheld("files_damaged", fault)
+    harm = _HARMFUL.get(_cause_of_failure(decision.verdict))
+    if harm:
+        return Withheld("verdict_broken", f"it {harm} in its test here", "`imprint-setup status` says more.")
+    foreign = _foreign_library_that_fails(layout, decision)
+    if foreign:
+        return Withheld("foreign_library", f"its test failed with {foreign}", loading.HOW_TO_CLEAR)
+    return None
+
+
+def _cause_of_failure(verdict: dict[str, Any]) -> str:
+    if verdict.get("result") != "broken":
+        return ""
+    for check, result in records.as_dict(verdict.get("checks")).items():  # release 0.2.0 stored no cause
+        if result == "wrong" and not check.startswith("pool"):
+            return "wrong_results"
+    return records.as_text(verdict.get("cause"))
+
+
+def _foreign_library_that_fails(layout: Layout, decision: Decision) -> str | None:
+    """One that made the test fail, if this process has it too."""
+    digest = records.as_dict(decision.verdict.get("key")).get("runtime") or layout.record.get("digest")
+    blamed = records.as_list(records.as_dict(layout.state.get("fails_with")).get(str(digest)))
+    if not blamed or not decision.is_recorded:
+        return None
+    within_reach = loading.foreign_copies(decision.libraries)
+    for path in filter(None, map(records.as_text, blamed)):
+        if path in within_reach or loading.is_loaded(path):
+            return path
+    return None
+
+
+def _proven_provider(layout: Layout, decision: Decision) -> str:
+    if layout.record.get("backend") == "cpu" or decision.verdict.get("result") != "ok":
+        return CPU
+    if decision.plugin:
+        return decision.plugin
+    if decision.cuda_major and not decision.withheld:
+        return CUDA
+    return CPU

@@ -1,0 +1,9 @@
+"""ONNX Runtime's names for its providers."""
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+WEBGPU = "WebGpuExecutionProvider"
+
+ON_CUDA = (CUDA, TENSORRT, "NvTensorRTRTXExecutionProvider")
+ON_GPU = (*ON_CUDA, WEBGPU, "DmlExecutionProvider", "MIGraphXExecutionProvider", "ROCMExecutionProvider")

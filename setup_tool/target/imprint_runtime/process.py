@@ -1,0 +1,105 @@
+"""The decision for this process: it is made once, and its overlay is kept until the process ends."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import records
+from .decision import IN_USE, Decision, Layout, decide, is_same_folder, is_whole
+
+HOME = records.find_home()
+
+_decided: tuple[Layout, Decision] | None = None
+
+
+def decision_for(found: str | None) -> Decision:
+    """`found` is the folder from which Python would import onnxruntime without us."""
+    global _decided
+    if found and is_overlay(found):  # the hook's own provisional answer
+        found = None
+    if _decided and found == _decided[0].found:
+        return _decided[1]
+    if _decided and found and found == _decided[1].root:
+        return _decided[1]
+    while True:
+        layout = _layout(found)
+        decision = decide(layout)
+        is_gone = decision.is_overlay_damaged or not _hold(decision.overlay, layout)
+        if not is_gone or layout.record == records.active(HOME):  # otherwise a run has just replaced it
+            _decided = layout, decision
+            return decision
+
+
+def decision_without_the_hook(imported_from: str | None) -> Decision:
+    """For a program that has imported onnxruntime already, so that it is too late for another copy."""
+    global _decided
+    layout = _layout(imported_from)
+    if not is_same_folder(decide(layout).root, imported_from):
+        layout.is_users_choice = True
+    _decided = layout, decide(layout)
+    return _decided[1]
+
+
+def decision_by_the_latest_verdict() -> Decision:
+    """A run may have tested this process's runtime since it was imported."""
+    assert _decided
+    layout = _decided[0]
+    layout.state = records.gpu_state(records.data_folder(HOME))
+    return decide(layout)
+
+
+def is_overlay(folder: str) -> bool:
+    return folder.startswith(HOME + os.sep)
+
+
+def is_filled_by_an_installer(folder: str) -> bool:
+    """Python puts such folders after the standard library. A user who puts one before it has chosen its copy."""
+    if not _is_site(folder):
+        return is_same_folder(folder, records.SITE)
+    prefix = os.path.dirname(os.path.dirname(os.path.dirname(folder)))
+    if is_same_folder(folder, records.SITE) or is_same_folder(prefix, os.path.dirname(HOME)):
+        return True
+    standard_library = os.path.dirname(getattr(os, "__file__", ""))
+    for entry in sys.path:
+        if entry == standard_library:
+            return True
+        if _is_site(entry) and is_same_folder(entry, folder):
+            return False
+    return False
+
+
+def _is_site(path: object) -> bool:
+    return isinstance(path, str) and path.rstrip("/\\").endswith("-packages")
+
+
+def _layout(found: str | None) -> Layout:
+    sites = [os.path.abspath(path) for path in sys.path if _is_site(path)]
+    return Layout(
+        home=HOME,
+        record=records.active(HOME),
+        state=records.gpu_state(records.data_folder(HOME)),
+        python="{}.{}".format(*sys.version_info),
+        sites=list(dict.fromkeys([*sites, records.SITE])),
+        found=found,
+        is_users_choice=found is not None and not is_filled_by_an_installer(found),
+        is_overlay_off=os.environ.get("IMPRINT_OVERLAY") == "0",
+    )
+
+
+def _hold(overlay: str | None, layout: Layout) -> bool:
+    """Keeps a run from deleting the overlay. False if one has done so first."""
+    if overlay is None:
+        return True
+    try:
+        descriptor = os.open(os.path.join(overlay, IN_USE), os.O_RDONLY)
+    except OSError:
+        return False
+    if sys.platform != "win32":  # there, the open file is enough
+        import fcntl
+
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        except OSError:  # some network file systems have no locks
+            return True
+    return is_whole(overlay, layout.record)
