@@ -7,6 +7,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -16,10 +18,11 @@ from setup_tool.host import driver
 from setup_tool.target import graph
 
 from .kit import wheels
-from .kit.world import GPU_OK, TOOL, Machine, finish, linux_only
+from .kit.world import DEFINE_CONVOLVE, GPU_OK, TOOL, Machine, finish, linux_only
 
 pytestmark = pytest.mark.gpu
 
+UV = [sys.executable, "-m", "uv"]
 FILL = """
 import ctypes, sys, time
 cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -176,3 +179,85 @@ def test_the_lean_install_passes(machine):
     run = machine.run("--without", "cudnn,cufft")
     assert (run.outcome, run["smoke_tested"]) == (GPU_OK, True)
     assert not {"nvidia-cudnn-cu13", "nvidia-cufft", "nvidia-nvjitlink"} & set(machine.installed)
+
+
+@pytest.fixture(scope="module")
+def uv_project(tmp_path_factory, shared_machine):
+    project = Machine(tmp_path_factory.mktemp("uv"), shared_machine.env)
+    project.env["IMPRINT_CACHE_DIR"] = shared_machine.env["IMPRINT_CACHE_DIR"]
+    project.env |= {"UV_CACHE_DIR": str(project.folder / "uv cache"), "UV_PYTHON": sys.executable}
+    if wheelhouse := os.environ.get("IMPRINT_WHEELHOUSE"):
+        (project.folder / "uv.toml").write_text(f"no-index = true\nfind-links = [{wheelhouse!r}]\n")
+    version = "{}.{}".format(*sys.version_info)
+    (project.folder / "pyproject.toml").write_text(
+        f'[project]\nname = "app"\nversion = "1"\nrequires-python = "=={version}.*"\ndependencies = ["onnxruntime"]\n'
+    )
+    assert project.text("sync", command=UV).code == 0
+    run = project.run("--profile", "auto")
+    assert run.outcome == GPU_OK, run.err
+    return project
+
+
+# It knows nothing of us, prints nothing, and asks for providers as chromadb does.
+UNMODIFIED = f"""{DEFINE_CONVOLVE}
+def work():
+    assert convolve(onnxruntime.get_available_providers())[1:] == ["CUDA", True]
+    assert convolve(onnxruntime.get_available_providers()[:1])[1:] == ["CUDA", True]
+"""
+IN_A_FORKED_WORKER = """
+import multiprocessing, imprint_runtime
+imprint_runtime.providers(), onnxruntime.get_available_providers()
+multiprocessing.get_context("fork").Pool(1).apply(work)
+"""
+
+
+def assert_works_in_silence(project, source, *uv_options, **env):
+    run = project.text("run", *uv_options, "python", "-c", UNMODIFIED + source, command=UV, **env)
+    assert run.code == 0, run.err
+    assert run.out == ""
+
+
+@pytest.fixture
+def system_cudnn():
+    listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout
+    found = re.search(r"libcudnn\.so\.9 .*=> (.+)", listing)
+    if not found:
+        pytest.skip("needs a system that has cuDNN 9")
+    return found[1]
+
+
+def test_a_program_in_a_uv_project_gets_cuda_from_the_available_providers(uv_project):
+    assert_works_in_silence(uv_project, "work()")
+
+
+@linux_only
+def test_a_forked_worker_gets_cuda(uv_project):
+    assert_works_in_silence(uv_project, IN_A_FORKED_WORKER)
+
+
+def test_a_layer_of_uv_with_the_cpu_build_does_not_take_cuda_away(uv_project):
+    extra = wheels.wheel(uv_project.folder / "extra", "needs-runtime", "1", requires=["onnxruntime"])
+    has_two = "import os, sys; assert sum(os.path.isdir(f'{entry}/onnxruntime') for entry in sys.path) == 2"
+    assert_works_in_silence(uv_project, f"{has_two}; work()", "--with", extra)
+
+
+@linux_only
+def test_the_systems_cudnn_on_the_library_path_does_no_harm(uv_project, system_cudnn):
+    path = os.pathsep.join([os.path.dirname(system_cudnn), os.environ.get("LD_LIBRARY_PATH", "")]).rstrip(os.pathsep)
+    assert_works_in_silence(uv_project, "work()", LD_LIBRARY_PATH=path)
+    run = uv_project.run("--retry-gpu", LD_LIBRARY_PATH=path)
+    assert run.outcome == GPU_OK
+    assert run["warnings"] == []
+    assert "fails_with" not in uv_project.state
+
+
+@linux_only
+def test_a_preloaded_part_of_another_cudnn_is_named_and_leaves_no_broken_verdict(uv_project, system_cudnn):
+    part = system_cudnn.replace("libcudnn.so", "libcudnn_graph.so")
+    run = uv_project.run("--retry-gpu", LD_PRELOAD=part)
+    print(run["reason"], run.warnings)
+    assert run.outcome[2] in ("foreign_library", "gpu_ok")  # the two copies can be one version
+    assert "libcudnn_graph" in run["reason"]["message"] + run.warnings
+    assert uv_project.gets(LD_PRELOAD=part)[1:] == (run["device"].upper(), True)
+    assert uv_project.run().outcome == GPU_OK
+    assert_works_in_silence(uv_project, "work()")
