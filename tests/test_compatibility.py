@@ -8,9 +8,10 @@ import tarfile
 
 import pytest
 
-from .kit.world import GPU_OK, ON_GPU, ROOT, read_only
+from .kit.world import CONVOLVE, GPU_OK, ON_CPU, ON_GPU, PROVEN, ROOT, read_only
 
 RELEASE = "842ac38"
+RELEASE_WITH_OVERLAYS = "f18ee6f"
 KILLED_AT_THE_RUNTIME = """
 import os, sys
 from setup_tool.cli.main import main
@@ -20,15 +21,18 @@ main()
 PROVIDERS = "import imprint_runtime; imprint_runtime.preload(); print(imprint_runtime.providers()[0])"
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+def checked_out(commit, folder):
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"needs a clone that has commit {RELEASE}")
-    folder = tmp_path_factory.mktemp("release")
+        pytest.skip(f"needs a clone that has commit {commit}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return checked_out(RELEASE, tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture
@@ -102,3 +106,25 @@ def test_its_interrupted_swap(world, old):
     assert json.loads(next(world.venv.glob(".imprint/swap-*/journal.json")).read_text())["swaps"]
     assert "Undid" in today(world).err
     assert {path: content for path, content in world.snapshot().items() if "imprint" not in path} == before
+
+
+def test_an_overlay_of_0_2_0_is_kept_also_by_a_program_that_started_with_its_hook(world, tmp_path):
+    world.run("--placement", "overlay", PYTHONPATH=checked_out(RELEASE_WITH_OVERLAYS, tmp_path / "release"))
+    overlay = world.overlay
+    assert world.run("status")["device"] == "cuda"
+    command = [world.python, "-uc", f"print(); input(){CONVOLVE}"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=world.env) as program:
+        program.stdout.readline()
+        run = today(world)
+        assert tuple(json.loads(program.communicate(b"\n")[0])) == ON_GPU
+    assert run.outcome == GPU_OK
+    assert not run["smoke_tested"]
+    assert world.overlay == overlay
+    assert world.gets(PROVEN) == ON_GPU
+
+
+def test_wrong_numbers_that_0_2_0_found_are_withheld_without_another_test(world, tmp_path):
+    world.env["STAND_IN_FAULT"] = "conv"
+    world.run("--profile", "gpu", PYTHONPATH=checked_out(RELEASE_WITH_OVERLAYS, tmp_path / "release"))
+    assert not today(world, "--no-smoke")["smoke_tested"]
+    assert world.gets() == ON_CPU

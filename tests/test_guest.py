@@ -63,7 +63,10 @@ def test_the_import_does_not_deadlock_with_a_thread_that_imports_what_the_hook_u
     assert seen["is_gpu_build"]
     assert "json" in seen["imported"]
     modules = {name for name in seen["imported"] if "." not in name and not name.startswith("_")}
-    races = {name: world.start("-c", RACE, name, command=[world.python]) for name in sorted(modules | {"logging"})}
+    races = {
+        name: world.start("-c", RACE, name, command=[world.python])
+        for name in sorted(modules | {"logging", "imprint_runtime"})
+    }
     for name, race in races.items():
         assert finish(race, timeout=120).out == "True\n", name
 

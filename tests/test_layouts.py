@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import sys
 import sysconfig
 import venv
@@ -175,6 +176,29 @@ def test_a_kept_reply_notices_a_module_of_that_name_and_start_up_code_that_goes_
     (front / "onnxruntime.py").rename(world.folder / "onnxruntime.py")
     assert str(world.folder / "onnxruntime.py") in world.run()["reason"]["message"]
     assert world.state["ort_gpu"] == "ok"
+
+
+def test_a_hook_that_fails_and_an_import_that_finds_nothing_are_no_gpu(world):
+    world.run("--placement", "overlay")
+    (world.folder / "json.py").write_text("open('was run', 'w')")
+    from_elsewhere = [sys.executable, "-P", "-m", "setup_tool"]
+    assert world.run("status", command=from_elsewhere)["device"] == "cuda"
+    assert not (world.folder / "was run").exists()
+    (world.folder / "json.py").unlink()
+
+    shutil.rmtree(world.site / "onnxruntime")
+    assert "find no ONNX Runtime" in world.run("status", IMPRINT_OVERLAY="0")["reason"]["message"]
+    (world.site / "imprint_runtime/decision.py").write_text("")
+    status = world.run("status", "--require-gpu")
+    assert status.code == 3
+    assert status["reason"]["code"] == "no_autoload"
+    assert world.run("--require-gpu").outcome == GPU_OK
+
+
+def test_an_overlay_is_proven_with_the_numpy_that_it_will_rest_on(world):
+    world.add(wheels.runtime(world.files, CPU_BUILD, THEIRS))
+    assert world.run().outcome == GPU_OK
+    assert world.run("status")["device"] == "cuda"
 
 
 def test_a_python_that_reads_no_pth_files_is_told_so(world):

@@ -54,7 +54,9 @@ def test_a_foreign_library_that_cannot_be_left_out_gives_no_verdict(world):
     assert run["reason"]["code"] == "smoke_inconclusive"
     assert "system/libcudnn.so.9" in run["reason"]["message"]
     assert "ort_gpu" not in world.state
+    assert world.gets(STAND_IN_LOADS=stray, STAND_IN_FAULT="conv") == ON_CPU
     assert world.run().outcome == GPU_OK
+    assert world.gets() == ON_GPU
 
 
 def test_a_failure_of_the_runtime_itself_is_not_blamed_on_the_library_path(world):
@@ -74,7 +76,18 @@ def test_a_cudnn_in_the_environments_lib_comes_before_ours(world, placement):
     assert world.gets() == ON_GPU
     (lib / "libcudnn_engines_precompiled.so.9").unlink()
     assert world.gets() == ON_CPU
-    assert world.run("status")["device"] == "cpu"
+    assert world.run("status", "--require-gpu").code == 3
+
+
+@pytest.mark.parametrize("placement", ["overlay", "in-place"])
+def test_a_cudnn_that_comes_into_the_environments_lib_later_is_tested(world, placement):
+    world.run("--placement", placement)
+    lib = another_cudnn(world.venv / "lib", **{"libcudnn_engines_precompiled.so.9": b"bad engines"})
+    assert world.run("--require-gpu").code == 3
+    assert world.gets() == ON_CPU
+    for path in lib.glob("libcudnn*"):
+        path.unlink()
+    assert world.run().outcome == GPU_OK
 
 
 def test_an_empty_placeholder_is_no_library(world):

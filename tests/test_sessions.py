@@ -5,7 +5,7 @@ import json
 import pytest
 
 from .kit import wheels
-from .kit.world import DEFINE_CONVOLVE, GPU_OK, ON_CPU, ON_GPU, PROVEN, linux_only, read_only
+from .kit.world import DEFINE_CONVOLVE, GPU_OK, ON_CPU, ON_GPU, PROVEN, RTX, linux_only, posix_only, read_only
 
 AVAILABLE = "onnxruntime.get_available_providers()"
 IS_WRAPPED = "import onnxruntime as o; print(hasattr(o.InferenceSession.__init__, '__wrapped__'))"
@@ -32,6 +32,7 @@ def test_without_tensorrt_every_way_of_asking_gets_cuda_with_its_options(world):
     world.run()
     assert world.gets(AVAILABLE) == ON_GPU
     assert world.gets(f"{AVAILABLE}[:1]") == ON_GPU
+    assert world.gets("[onnxruntime.TENSORRT, onnxruntime.CPU, onnxruntime.CUDA]") == ON_GPU
     assert json.loads(world.program(EVERY_WAY_TO_ASK).out) == {
         "subclass": ["CUDA", {}],
         "positional": ["CUDA", {"use_tf32": "0"}],
@@ -45,6 +46,8 @@ def test_tensorrt_stays_where_it_loads_even_if_the_program_brings_it_late(world)
     world.run()
     library = world.bin / "libnvinfer.so.10"
     library.write_bytes(wheels.shared_library(library.name))
+    is_loaded = f"import onnxruntime as o; {PROVEN}; print(o._library('libnvinfer'))"
+    assert world.program(is_loaded, LD_LIBRARY_PATH=world.bin).out == "None\n"
     assert world.gets(AVAILABLE, LD_LIBRARY_PATH=world.bin)[1] == "Tensorrt"
     assert world.gets(f"__import__('ctypes').CDLL({str(library)!r}) and {AVAILABLE}")[1] == "Tensorrt"
 
@@ -67,6 +70,20 @@ def test_cuda_is_withheld_from_a_runtime_that_did_harm_in_its_test(world, fault,
 def test_a_failure_that_does_no_harm_leaves_cuda_to_other_machines(world):
     assert world.run("--profile", "gpu", STAND_IN_FAULT="35").outcome == ("gpu", "cpu", "smoke_failed")
     assert world.gets() == ON_GPU
+
+
+@posix_only
+def test_machines_that_share_an_environment_go_by_the_verdict_on_their_own_gpu(world):
+    other = RTX.replace("4080", "5090")
+    world.run("--profile", "gpu", STAND_IN_FAULT="conv")
+    world.set_driver(gpus=[other])
+    assert world.run().outcome == GPU_OK
+    assert world.gets(PROVEN) == ON_GPU
+    world.set_driver(gpus=[RTX])
+    assert world.gets(STAND_IN_FAULT="conv") == ON_CPU
+    world.run(STAND_IN_FAULT="conv")
+    world.set_driver(gpus=[other])
+    assert world.gets(PROVEN) == ON_GPU
 
 
 def test_a_read_only_environment_says_which_variable_its_programs_need(world):

@@ -7,7 +7,7 @@ from ..diagnose.advice import with_this_environment
 from ..documents.runs import Build, Device, DriverVersions, Result
 from ..engine.inputs import remember
 from ..engine.memo import Memo
-from ..engine.obstacles import Obstacle, find_copy_in_front, find_obstacle, program_warnings
+from ..engine.obstacles import Obstacle, data_folder_warnings, find_copy_in_front, find_obstacle
 from ..engine.run import Run, foresee, run
 from ..engine.supply import Supply
 from ..engine.survey import Snapshot, survey
@@ -57,14 +57,13 @@ def _ask_after_the_change(done: Run) -> Program | None:
 
 
 def _as_programs_get_it(result: Result, snapshot: Snapshot, program: Program | None) -> Result:
-    has_gpu_runtime = result.runtime == "gpu" or result.backend != "cpu"
-    warnings = result.warnings + program_warnings(snapshot, program, has_gpu_runtime=has_gpu_runtime)
-    obstacle = find_obstacle(snapshot, program, expects_gpu=result.backend != "cpu")
-    return _behind(obstacle, result.model_copy(update={"warnings": warnings}), snapshot)
+    if result.runtime == "gpu" or result.backend != "cpu":
+        result = result.model_copy(update={"warnings": result.warnings + data_folder_warnings(snapshot)})
+    return _with_obstacle(result, find_obstacle(snapshot, program, expects_gpu=result.backend != "cpu"), snapshot)
 
 
-def _behind(obstacle: Obstacle | None, result: Result, snapshot: Snapshot) -> Result:
-    """The attempts and the verdict stay, since they are about the runtime."""
+def _with_obstacle(result: Result, obstacle: Obstacle | None, snapshot: Snapshot) -> Result:
+    """Says what programs get instead. The attempts stay, since they are about the runtime."""
     if obstacle is None:
         return result
     instead = {
@@ -72,7 +71,7 @@ def _behind(obstacle: Obstacle | None, result: Result, snapshot: Snapshot) -> Re
         "onnxruntime": obstacle.version,
         "device": "cpu",
         "gpu": None,
-        "pip_shows": result.pip_shows if obstacle.is_the_runtime else None,
+        "pip_shows": None if obstacle.is_another_copy else result.pip_shows,
         "reason": with_this_environment(obstacle.reason, snapshot.environment),
     }
     return result.model_copy(update=instead)
@@ -122,8 +121,8 @@ def _dry_run(foreseen: Run, program: Program | None) -> Result:
     }
     result, snapshot = result.model_copy(update=differences), foreseen.snapshot
     if foreseen.work.changes_files or foreseen.work.moves_pointer or not foreseen.ending.proof:
-        return _behind(find_copy_in_front(snapshot, program), result, snapshot)
-    return _behind(find_obstacle(snapshot, program, expects_gpu=True), result, snapshot)
+        return _with_obstacle(result, find_copy_in_front(snapshot, program), snapshot)
+    return _with_obstacle(result, find_obstacle(snapshot, program, expects_gpu=True), snapshot)
 
 
 def _in_the_conditional(warning: str) -> str:

@@ -9,7 +9,7 @@ from ..engine.current import Current, current
 from ..engine.execute import Ending, predict
 from ..engine.inputs import remember
 from ..engine.memo import Memo
-from ..engine.obstacles import find_obstacle, program_warnings
+from ..engine.obstacles import data_folder_warnings, find_obstacle
 from ..engine.survey import Snapshot, survey
 from ..engine.work import Work, work_for
 from ..environment.locate import locate_to_look
@@ -37,17 +37,16 @@ def read_status(options: Options, progress: Progress, memo: Memo | None = None) 
 
 
 def _as_programs_get_it(status: Status, snapshot: Snapshot, program: Program | None) -> Status:
-    is_tested = bool(status.verdict) and snapshot.active.document.backend != "cpu"
-    differences: dict[str, object] = {
-        "warnings": status.warnings + program_warnings(snapshot, program, has_gpu_runtime=is_tested)
-    }
+    differences: dict[str, object] = {}
+    if status.verdict and snapshot.active.document.backend != "cpu":
+        differences["warnings"] = status.warnings + data_folder_warnings(snapshot)
     obstacle = find_obstacle(snapshot, program, expects_gpu=status.device in ("cuda", "webgpu"))
     if obstacle:
         differences |= {
             "runtime": obstacle.runtime,
             "onnxruntime": obstacle.version,
             "device": None if status.device is None and snapshot.is_hook_missing else "cpu",
-            "pip_shows": status.pip_shows if obstacle.is_the_runtime else None,
+            "pip_shows": None if obstacle.is_another_copy else status.pip_shows,
             "reason": with_this_environment(obstacle.reason, snapshot.environment),
         }
     return status.model_copy(update=differences)

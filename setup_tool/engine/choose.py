@@ -52,8 +52,7 @@ def choose(snapshot: Snapshot) -> Choice:
     if snapshot.settings.profile == "cpu":
         return Choice(placement, None, [], base)
 
-    assert base[0].candidate
-    base_plan = base[0].candidate.plan
+    base_plan = _likely_base(base)
     allowed = allowed_fallbacks(snapshot.settings.fallback)
     main, *fallbacks = [_of_lock(snapshot, name, placement, base_plan) for name in ("gpu", *allowed)]
     contents, active = snapshot.contents, snapshot.active.document
@@ -63,6 +62,12 @@ def choose(snapshot: Snapshot) -> Choice:
     if current and _stays_on_cpu(snapshot, main):
         staying = _on_cpu(snapshot, cpu.candidate(current.plan, is_installed=True))
     return Choice(placement, main, on_gpu, base, staying, _hint(snapshot, placement, base_plan))
+
+
+def _likely_base(steps: Sequence[Step]) -> Plan:
+    """The CPU runtime that an overlay will rest on. One without numpy will fail its test, and the next be taken."""
+    plans = [step.candidate.plan for step in steps if step.candidate]
+    return next((plan for plan in plans if "numpy" in plan.packages), plans[0])
 
 
 def _of_lock(snapshot: Snapshot, name: str, placement: Placement, base: Plan) -> Step:

@@ -1,11 +1,12 @@
 """What keeps programs from the runtime that a run chose, going by a plainly started interpreter's answer."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .._plumbing.redaction import printable
 from .._plumbing.words import quoted
 from ..documents.runs import Build
+from ..environment import hook
 from ..environment.program import Program
 from ..messages import Reason
 from ..target.imprint_runtime import folders, records
@@ -20,19 +21,15 @@ class Obstacle:
     reason: Reason
     runtime: Build
     version: str | None
-
-    @property
-    def is_the_runtime(self) -> bool:
-        """Programs import the proven runtime, and only CUDA is withheld."""
-        return self.reason.code not in ("runtime_shadowed", "no_autoload")
+    is_another_copy: bool = True  # otherwise they import the proven runtime, and only CUDA is withheld
 
 
 def find_obstacle(snapshot: Snapshot, program: Program | None, *, expects_gpu: bool) -> Obstacle | None:
     """It reads the environment afresh, so it can follow a run that has changed it."""
     if program is None:
-        return None
+        return Obstacle(_python_does_not_start(snapshot), "cpu", None) if expects_gpu else None
     layout = layout_of(snapshot.environment, snapshot.settings.data_dir)
-    layout.sites = list(dict.fromkeys([*filter(_is_site, program.path), *layout.sites]))
+    layout.sites = list(dict.fromkeys([*filter(folders.is_site, program.path), *layout.sites]))
     decision = decide(layout)
     expected = decision.recorded or first_with_runtime(snapshot.environment.python.own_sites_first)
     needs_hook = snapshot.settings.autoload and bool(decision.overlay or (expects_gpu and layout.record))
@@ -41,8 +38,10 @@ def find_obstacle(snapshot: Snapshot, program: Program | None, *, expects_gpu: b
     if program.file and not is_same_folder(program.root, expected):
         is_damaged = decision.is_overlay_damaged and is_same_folder(program.root, layout.found)
         return None if is_damaged else _instead(program, _shadowed(snapshot, program))
+    if program.file is None and decision.overlay:
+        return _instead(program, _nothing_to_import())
     if expects_gpu and decision.withheld:
-        return _instead(program, _withheld(decision))
+        return replace(_instead(program, _withheld(decision)), is_another_copy=False)
     return None
 
 
@@ -53,18 +52,15 @@ def find_copy_in_front(snapshot: Snapshot, program: Program | None) -> Obstacle 
     return _instead(program, _shadowed(snapshot, program))
 
 
-def program_warnings(snapshot: Snapshot, program: Program | None, *, has_gpu_runtime: bool) -> list[str]:
-    warnings = []
-    if program is None:
-        python = snapshot.environment.python.executable
-        warnings.append(f"{python} does not start with this shell's variables. Check PYTHONHOME and PYTHONPATH.")
+def data_folder_warnings(snapshot: Snapshot) -> list[str]:
+    """For a GPU runtime. A read-only environment cannot remember its data folder."""
     data_dir = str(snapshot.settings.data_dir)
-    if has_gpu_runtime and not is_same_folder(records.data_folder(str(snapshot.environment.home)), data_dir):
-        warnings.append(
-            f"Programs do not know of the data folder {data_dir}, and so cannot go by the GPU's test. "
-            f"Start them with IMPRINT_DATA_DIR={quoted(data_dir)}."
-        )
-    return warnings
+    if is_same_folder(records.data_folder(str(snapshot.environment.home)), data_dir):
+        return []
+    return [
+        f"Programs do not know of the data folder {data_dir}, and so cannot go by the GPU's test. "
+        f"Start them with IMPRINT_DATA_DIR={quoted(data_dir)}."
+    ]
 
 
 def _instead(program: Program, reason: Reason) -> Obstacle:
@@ -81,12 +77,25 @@ def _instead(program: Program, reason: Reason) -> Obstacle:
     return Obstacle(reason, "gpu" if has_cuda else "cpu", version and printable(version))
 
 
+def _python_does_not_start(snapshot: Snapshot) -> Reason:
+    message = f"{snapshot.environment.python.executable} does not start with this shell's variables."
+    return Reason("python_unusable", message, "Check PYTHONHOME and PYTHONPATH.")
+
+
+def _nothing_to_import() -> Reason:
+    if os.environ.get("IMPRINT_OVERLAY") == "0":
+        message = "Programs find no ONNX Runtime: IMPRINT_OVERLAY is 0, and only the overlay has one."
+        return Reason("runtime_shadowed", message, "Unset that variable.")
+    message = "Programs find no ONNX Runtime: start-up code keeps them from the overlay."
+    return Reason("runtime_shadowed", message, "Look for it in a `.pth` file or `sitecustomize.py`.")
+
+
 def _hook_did_not_run(snapshot: Snapshot, program: Program) -> Reason:
     if program.file:
         message = f"The start-up hook does not run, so programs import {program.file} without the GPU's libraries."
     else:
         message = "The start-up hook does not run, so programs find no ONNX Runtime."
-    if snapshot.is_hook_missing:
+    if hook.outdated(hook.wanted_files(snapshot.environment, helper=True, autoload=True)):
         return Reason("no_autoload", message, "Run `imprint-setup --autoload`.")
     fix = "Let Python read `.pth` files: if a `._pth` file lies beside it, add the line `import site` there."
     return Reason("no_autoload", message, fix)
@@ -123,7 +132,7 @@ def _why_it_comes_first(snapshot: Snapshot, root: str) -> tuple[str, str]:
 def _withheld(decision: Decision) -> Reason:
     assert decision.withheld
     withheld = decision.withheld
-    fix = withheld.remedy or "Run `imprint-setup --repair`."
+    fix = withheld.remedy if withheld.code == "foreign_library" else "Run `imprint-setup --repair --retry-gpu`."
     return Reason(withheld.code, f"Programs do not get CUDA, because {withheld.because}.", fix)
 
 
@@ -134,7 +143,3 @@ def _is_in_environment(snapshot: Snapshot, root: str) -> bool:
 
 def _is_among(folder: str, others: list[str]) -> bool:
     return any(is_same_folder(folder, other) for other in others)
-
-
-def _is_site(entry: str) -> bool:
-    return entry.endswith("-packages")

@@ -78,9 +78,8 @@ class Snapshot:
         if not self.settings.autoload:
             return True
         missing = [path.name for path, content in self.outdated_hook.items() if content and not path.is_file()]
-        if any(path.name == hook.START_UP_FILES[0] and path.is_file() for path in self.outdated_hook):
-            return any(name in hook.START_UP_FILES for name in missing)
-        return bool(missing)
+        is_of_another_release = any(path.name == hook.AUTOLOAD and path.is_file() for path in self.outdated_hook)
+        return hook.PTH in missing if is_of_another_release else bool(missing)
 
 
 def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot:

@@ -11,16 +11,17 @@ from .locate import Environment
 
 _SOURCE = Path(target.__file__).parent
 PACKAGE = "imprint_runtime"
-START_UP_FILES = ("imprint_autoload.py", "imprint_runtime.pth")  # every release has had these
+AUTOLOAD = "imprint_autoload.py"
+PTH = "imprint_runtime.pth"
 
 
 def wanted_files(environment: Environment, *, helper: bool, autoload: bool) -> dict[Path, bytes | None]:
-    """Each file's content, or None where it must not exist. A file comes after those that it imports."""
+    """Each file's content, or None where it must not exist. The package comes before the files that start it."""
     modules = sorted((_SOURCE / PACKAGE).glob("*.py"), key=lambda path: (path.name == "__init__.py", path.name))
     package = {f"{PACKAGE}/{path.name}": path.read_bytes() for path in modules}
     start_up = {
-        "imprint_autoload.py": (_SOURCE / "imprint_autoload.py").read_bytes(),
-        "imprint_runtime.pth": b"import imprint_autoload; imprint_autoload.install()\n",
+        AUTOLOAD: (_SOURCE / AUTOLOAD).read_bytes(),
+        PTH: b"import imprint_autoload; imprint_autoload.install()\n",
         "imprint_runtime.start": b"imprint_autoload:install\n",  # newer Pythons run this, and not the line above
     }
     files: dict[str, bytes | None] = {} if helper and autoload else dict.fromkeys(reversed(start_up))

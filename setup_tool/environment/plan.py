@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ..lockfile.lock import Lock, Pin
+from ..lockfile.lock import Lock, Pin, digest
 from ..messages import Reason
 from ..packages import CUDA_LIBRARIES, left_out, nvidia_library
 from ..target.imprint_runtime.cuda import Library, by_name, find
@@ -82,6 +82,18 @@ class Plan:
     @property
     def has_work(self) -> bool:
         return bool(self.install or self.remove or self.new_overlay)
+
+
+def with_unlisted_libraries(plan: Plan, contents: Contents, cuda: int | None) -> Plan:
+    """Libraries outside any wheel, as in conda's `lib`, decide a test too. They are known by their size."""
+    unlisted = {}
+    for name, library in (contents.libraries(cuda, plan.remove) if cuda else {}).items():
+        if contents.package_at(library.source) is None:
+            size = sum(map(os.path.getsize, filter(os.path.isfile, library.files)))
+            unlisted[f"{name} (no wheel)"] = f"{size} bytes"
+    if not unlisted:
+        return plan
+    return replace(plan, packages=plan.packages | unlisted, digest=digest([], {"wheels": plan.digest, **unlisted}))
 
 
 def wanted_pins(lock: Lock, without: tuple[str, ...]) -> list[Pin]:

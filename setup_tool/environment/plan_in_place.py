@@ -9,7 +9,7 @@ from ..messages import Reason
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, WEBGPU_PLUGIN, left_out, nvidia_library, share_files
 from .holds import Hold, find_holds
 from .inventory import Distribution, Inventory
-from .plan import Contents, Plan, conflict, damaged_conflict, libraries_among, wanted_pins
+from .plan import Contents, Plan, conflict, damaged_conflict, libraries_among, wanted_pins, with_unlisted_libraries
 
 
 def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exact: bool) -> Plan:
@@ -39,7 +39,7 @@ def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exa
     in_the_way = [
         each for each in rivals if each not in remove and any(share_files(each.name, p.name) for p in install)
     ]
-    return Plan(
+    plan = Plan(
         lock=lock,
         build=build.name,
         version=build.version,
@@ -54,6 +54,7 @@ def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exa
         conflict=_rival_conflict(contents, in_the_way, going) or _held_conflict(contents, lock, held),
         notes=_notes(contents, lock, install, held, repairs),
     )
+    return with_unlisted_libraries(plan, contents, lock.cuda_major)
 
 
 def keep_runtime(contents: Contents, lock: Lock, build: Distribution | None, *, exact: bool) -> Plan:
@@ -82,7 +83,7 @@ def keep_runtime(contents: Contents, lock: Lock, build: Distribution | None, *, 
     if build:
         packages[build.name] = build.version
     major = inventory.cuda_major(build) if build and build.name == GPU_RUNTIME else None
-    return Plan(
+    plan = Plan(
         lock=lock,
         build=build.name if build else CPU_RUNTIME,
         version=build.version if build else inventory.unlisted_version or "unknown",
@@ -96,6 +97,7 @@ def keep_runtime(contents: Contents, lock: Lock, build: Distribution | None, *, 
         repairs=repairs,
         notes=_notes(contents, lock, install, held, repairs),
     )
+    return with_unlisted_libraries(plan, contents, major)
 
 
 def fingerprint(packages: Mapping[str, str], python: str) -> str:

@@ -1,15 +1,13 @@
 """Plans for an overlay: the runtime goes into a folder of its own, with the libraries that the environment lacks."""
 
-import os
 from collections.abc import Sequence
 
 from ..lockfile.lock import Lock, Pin, digest, same_version
 from ..messages import Reason
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, WEBGPU_PLUGIN, nvidia_library
-from ..target.imprint_runtime.cuda import Library
 from .inventory import Distribution
 from .overlays import Overlay
-from .plan import Contents, Plan, conflict, damaged_conflict, libraries_among, wanted_pins
+from .plan import Contents, Plan, conflict, damaged_conflict, libraries_among, wanted_pins, with_unlisted_libraries
 from .plan_in_place import fingerprint
 
 
@@ -19,12 +17,12 @@ def overlay_of_lock(contents: Contents, lock: Lock, without: tuple[str, ...], ba
     wanted = wanted_pins(lock, without)
     leaving = _our_libraries_in_site(contents)
     pins: list[Pin] = []
-    borrowed: list[Library] = []
+    borrowed: list[Distribution] = []
     available = contents.libraries(lock.cuda_major, leaving) if lock.cuda_major else {}
     for pin in filter(belongs_in_overlay, wanted):
         theirs = available.get(nvidia_library(pin.name) or "")
         if theirs:
-            borrowed.append(theirs)
+            borrowed += filter(None, [contents.package_of(theirs)])
         else:
             pins.append(pin)
     extra = _only_in_this_lock(contents, wanted, base.lock) if exact else []
@@ -35,8 +33,8 @@ def overlay_of_lock(contents: Contents, lock: Lock, without: tuple[str, ...], ba
     to_mend = [] if usable else [package for overlay in same for package in overlay.packages]
     repairs = {package.name: contents.damaged[package] for package in to_mend if package in contents.damaged}
     around = _around(contents, base, leaving)
-    relied_on = _versions(contents, borrowed) | {"numpy": around.get("numpy", "none")}
-    return Plan(
+    relied_on = {each.name: each.version for each in borrowed} | {"numpy": around.get("numpy", "none")}
+    plan = Plan(
         lock=lock,
         build=lock.build,
         version=lock.runtime.version,
@@ -52,12 +50,13 @@ def overlay_of_lock(contents: Contents, lock: Lock, without: tuple[str, ...], ba
         conflict=_capped(contents, lock.runtime.name, lock.runtime.version) or _damaged(contents, borrowed),
         notes=[f"Repaired {name}: {fault}." for name, fault in repairs.items()],
     )
+    return with_unlisted_libraries(plan, contents, lock.cuda_major)
 
 
 def keep_overlay(contents: Contents, overlay: Overlay, libraries: Sequence[str], base: Plan) -> Plan:
     assert overlay.build
     packages = _around(contents, base, []) | {each.name: each.version for each in overlay.packages}
-    return Plan(
+    plan = Plan(
         lock=base.lock,
         build=overlay.build.name,
         version=overlay.build.version,
@@ -67,6 +66,9 @@ def keep_overlay(contents: Contents, overlay: Overlay, libraries: Sequence[str],
         overlay=overlay,
         conflict=_capped(contents, overlay.build.name, overlay.build.version),
     )
+    if overlay.build.name != GPU_RUNTIME:
+        return plan
+    return with_unlisted_libraries(plan, contents, contents.inventory.cuda_major(overlay.build))
 
 
 def belongs_in_overlay(pin: Pin) -> bool:
@@ -112,20 +114,8 @@ def _capped(contents: Contents, build: str, version: str) -> Reason | None:
     return None
 
 
-def _versions(contents: Contents, libraries: Sequence[Library]) -> dict[str, str]:
-    """A library that no Python package lists is known by the sizes of its files."""
-    versions = {}
-    for library in libraries:
-        package = contents.package_of(library)
-        if package:
-            versions[package.name] = package.version
-        else:
-            versions[library.name] = str(sum(map(os.path.getsize, filter(os.path.isfile, library.files))))
-    return versions
-
-
-def _damaged(contents: Contents, borrowed: Sequence[Library]) -> Reason | None:
-    for package in filter(None, map(contents.package_of, borrowed)):
+def _damaged(contents: Contents, borrowed: Sequence[Distribution]) -> Reason | None:
+    for package in borrowed:
         if package in contents.damaged:
             return damaged_conflict(
                 contents, package, contents.damaged[package], f"{package.installed_by} installed it"

@@ -14,7 +14,7 @@ _TIMEOUT = 60
 
 class Program(NamedTuple):
     file: str | None  # that `import onnxruntime` runs
-    hook_ran: bool
+    hook_ran: bool  # and did not fail
     path: list[str]  # sys.path
     start_up_files: list[str]  # the modules that ran before the program's first line
 

@@ -23,6 +23,8 @@ _MODULES = ("onnxruntime", "onnxruntime_ep_webgpu")
 _DISTRIBUTIONS = ("onnxruntime-gpu", "onnxruntime-ep-webgpu")
 _SITE = os.path.dirname(os.path.abspath(__file__))
 
+failures: "list[str]" = []  # for the run or `status` that asks what a program gets
+
 
 class _Finder:
     def __init__(self) -> None:
@@ -43,8 +45,8 @@ class _Finder:
         """Only by name and on the default path. A listing that showed the overlay would make pip uninstall from it."""
         name = str(getattr(context, "name", "")).lower().replace("_", "-")
         if name not in _DISTRIBUTIONS or getattr(context, "path", sys.path) is not sys.path:
-            return []
-        return _call("find_distributions", name) or []
+            return iter([])
+        return iter(_call("find_distributions", name) or [])
 
     def _ask_other_finders(self, name: str, path: "list[str] | None") -> "Any":
         self._searching.add(_thread.get_ident())
@@ -122,9 +124,10 @@ def _folders_recorded_in(home: str) -> "list[str]":
 
 def _call(function: str, *arguments: object) -> "Any":
     try:
-        importing = __import__("imprint_runtime.importing", fromlist=[function])
-        return getattr(importing, function)(*arguments)
+        # The package and not its module, so that we take their locks in the order in which a program's thread does.
+        return getattr(__import__("imprint_runtime").importing, function)(*arguments)
     except Exception as error:  # the import goes on as if we were not here
+        failures.append(repr(error))
         if sys.stderr is not None and not getattr(sys.stderr, "closed", False):
             sys.stderr.write(f"imprint-setup's start-up hook failed ({error!r}). Run `imprint-setup update`.\n")
         return None

@@ -12,6 +12,7 @@ def file_of(name: str) -> object:
     for finder in sys.meta_path:
         spec = finder.find_spec(name, None) if hasattr(finder, "find_spec") else None
         if spec is not None:
+            sys.path[:] = [entry for entry in sys.path if entry]  # the hook goes on to import `json` and others
             # Asking the hook's spec for its origin would load the GPU's libraries.
             return getattr(spec.loader, "path", None) or spec.origin
     return None
@@ -19,10 +20,13 @@ def file_of(name: str) -> object:
 
 def answer() -> "dict[str, object]":
     start_up_files = [getattr(module, "__file__", None) for module in list(sys.modules.values())]
+    path = [entry for entry in sys.path if isinstance(entry, str)]
+    file = file_of("onnxruntime")
+    hook = sys.modules.get("imprint_autoload")
     return {
-        "hook_ran": "imprint_autoload" in sys.modules,
-        "file": file_of("onnxruntime"),
-        "path": [entry for entry in sys.path if isinstance(entry, str)],
+        "file": file,
+        "hook_ran": hook is not None and not getattr(hook, "failures", None),
+        "path": path,
         "start_up_files": [file for file in start_up_files if isinstance(file, str)],
     }
 

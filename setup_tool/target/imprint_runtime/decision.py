@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from . import cuda, folders, loading, records
+from . import cuda, folders, loading, records, verdicts
 from .names import CPU, CUDA, WEBGPU
 
 TYPE_CHECKING = False
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from typing import Any, Collection
 
 IN_USE = "in-use"  # a file in each overlay, which every program that imported it keeps open and locked
-_HARMFUL = {"wrong_results": "gave wrong numbers", "smoke_crashed": "crashed"}  # by the cause of a failed test
 
 
 class Layout:
@@ -157,7 +156,7 @@ def _verdict(layout: Layout, decision: Decision) -> dict[str, Any]:
     """Empty unless this very build was tested."""
     if not decision.is_recorded or not decision.build:
         return {}
-    verdict = records.verdict_on(layout.record, layout.python, layout.state)
+    verdict = verdicts.verdict_on(layout.record, layout.python, layout.state)
     name, version = folders.name_and_version(decision.build)
     tested = records.as_dict(verdict.get("packages"))
     if tested and str(tested.get(name)).partition("+")[0] != version.partition("+")[0]:
@@ -170,7 +169,7 @@ def _why_withheld(layout: Layout, decision: Decision) -> Withheld | None:
     fault = cuda.fault(decision.libraries, decision.cuda_major or 0, decision.required)
     if fault:
         return Withheld("files_damaged", fault)
-    harm = _HARMFUL.get(_cause_of_failure(decision.verdict))
+    harm = verdicts.harm_in(decision.verdict)
     if harm:
         return Withheld("verdict_broken", f"it {harm} in its test here", "`imprint-setup status` says more.")
     foreign = _foreign_library_that_fails(layout, decision)
@@ -179,24 +178,15 @@ def _why_withheld(layout: Layout, decision: Decision) -> Withheld | None:
     return None
 
 
-def _cause_of_failure(verdict: dict[str, Any]) -> str:
-    if verdict.get("result") != "broken":
-        return ""
-    for check, result in records.as_dict(verdict.get("checks")).items():  # release 0.2.0 stored no cause
-        if result == "wrong" and not check.startswith("pool"):
-            return "wrong_results"
-    return records.as_text(verdict.get("cause"))
-
-
 def _foreign_library_that_fails(layout: Layout, decision: Decision) -> str | None:
-    """One that made the test fail, if this process has it too."""
+    """One that made the test fail. Once a test has passed without it, only if this process has it too."""
     digest = records.as_dict(decision.verdict.get("key")).get("runtime") or layout.record.get("digest")
     blamed = records.as_list(records.as_dict(layout.state.get("fails_with")).get(str(digest)))
     if not blamed or not decision.is_recorded:
         return None
     within_reach = loading.foreign_copies(decision.libraries)
     for path in filter(None, map(records.as_text, blamed)):
-        if path in within_reach or loading.is_loaded(path):
+        if decision.verdict.get("result") != "ok" or path in within_reach or loading.is_loaded(path):
             return path
     return None
 

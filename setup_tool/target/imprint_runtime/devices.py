@@ -1,6 +1,6 @@
-"""The GPUs as CUDA numbers them. Asking starts CUDA, and a process that forks after that has a child without it.
+"""The machine's GPUs. Asking the driver starts CUDA, and a process that forks after that has a child without it.
 
-So a program never asks by itself: it runs this file as a script.
+So a program never asks by itself: it runs nvidia-smi, or this file as a script.
 """
 
 from __future__ import annotations
@@ -41,23 +41,36 @@ def device_id(tested_uuid: object) -> int:
     return 0
 
 
+def installed_gpus() -> set[str]:
+    """Their names, as a verdict's key has them."""
+    listing = _output_of(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])
+    return {field.strip() for line in listing.splitlines() for field in line.split(",")}
+
+
 @functools.lru_cache(maxsize=None)
 def _ask_a_child(*variables_that_decide: str | None) -> list[list[str]]:
-    import subprocess
-
     if not os.path.basename(sys.executable or "").lower().startswith("python"):  # an application that embeds it
         return []
     try:
-        answer = subprocess.check_output(
-            [sys.executable, "-I", "-S", __file__],
+        return list(json.loads(_output_of([sys.executable, "-I", "-S", __file__])))
+    except ValueError:
+        return []
+
+
+def _output_of(command: list[str]) -> str:
+    import subprocess
+
+    try:
+        return subprocess.check_output(
+            command,
             stdin=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             timeout=30,
+            errors="replace",
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
-        return list(json.loads(answer))
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return []
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
 
 if __name__ == "__main__":

@@ -7,6 +7,11 @@ import os
 PACKAGE = "onnxruntime"
 
 
+def is_site(path: object) -> bool:
+    """Whether an entry of sys.path is a site-packages or dist-packages folder."""
+    return isinstance(path, str) and path.rstrip("/\\").endswith("-packages")
+
+
 def entries(folder: str) -> list[str]:
     try:
         return sorted(os.listdir(folder))

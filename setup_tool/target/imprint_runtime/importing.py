@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from functools import partial
-from importlib.machinery import PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 
 from . import folders, loading, policies, process, sessions
 from .folders import PACKAGE
@@ -44,6 +44,15 @@ def complete(spec: Any) -> None:
     _never_failing(_load_libraries, decision)  # first, because some builds (1.27) link the CUDA runtime
     if decision.root and hasattr(loader, "exec_module"):
         loader.exec_module = partial(_execute, loader, vars(loader).get("exec_module"))
+
+
+def find_spec(name: str, other_finders: list[Any]) -> Any:
+    """Called by the hook of release 0.2.0, in a program that was running when the environment was updated."""
+    specs = (finder.find_spec(name, None) for finder in other_finders)
+    spec = next(filter(None, specs), None) or ModuleSpec(name, None)
+    vars(spec)[_OWN_LOADER] = spec.loader
+    complete(spec)
+    return spec if spec.origin or spec.submodule_search_locations else None
 
 
 def find_distributions(name: str) -> list[Any]:
@@ -151,8 +160,9 @@ def _prepare(onnxruntime: Any, decision: Decision) -> None:
     _is_prepared = True
     if not hasattr(onnxruntime, "InferenceSession"):  # the user's own module of that name
         return
+    has_cuda = CUDA in onnxruntime.get_available_providers()  # first, since the wrapped one may load TensorRT
     sessions.wrap(onnxruntime, policies.for_program(onnxruntime, decision))
-    if CUDA in onnxruntime.get_available_providers():
+    if has_cuda and not decision.withheld:
         for line in loading.preload_dlls(onnxruntime).splitlines():
             if "torch" not in line.lower():  # its advice on PyTorch's CUDA version does not hold here
                 print_to_stderr(line)

@@ -62,14 +62,16 @@ class LeaveOutTensorRT(Policy):
         names = [name for name, _ in request.providers]
         if TENSORRT not in names or self._loads():
             return
-        providers = []
-        for name, options in request.providers:
-            if name != TENSORRT:
-                providers.append((name, options))
-            elif CUDA not in names:  # of TensorRT's options, only the choice of GPU means the same to CUDA
-                has_device = isinstance(options, dict) and "device_id" in options
-                providers.append((CUDA, {"device_id": options["device_id"]} if has_device else None))
-        request.providers = providers
+        place = names.index(TENSORRT)
+        options = request.providers[place][1]
+        if CUDA in names[:place]:
+            request.providers.pop(place)
+        elif CUDA in names:
+            request.providers[place] = request.providers.pop(names.index(CUDA))
+        elif isinstance(options, dict) and "device_id" in options:  # the one option that means the same to CUDA
+            request.providers[place] = CUDA, {"device_id": options["device_id"]}
+        else:
+            request.providers[place] = CUDA, None
 
     def _loads(self) -> bool:
         """Loading the provider itself would tell too, but can crash outside a session."""

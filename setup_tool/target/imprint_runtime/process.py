@@ -7,6 +7,7 @@ import sys
 
 from . import records
 from .decision import IN_USE, Decision, Layout, decide, is_same_folder, is_whole
+from .folders import is_site
 
 HOME = records.find_home()
 
@@ -16,11 +17,11 @@ _decided: tuple[Layout, Decision] | None = None
 def decision_for(found: str | None) -> Decision:
     """`found` is the folder from which Python would import onnxruntime without us."""
     global _decided
+    if _decided and found and found == _decided[1].root:
+        return _decided[1]
     if found and is_overlay(found):  # the hook's own provisional answer
         found = None
     if _decided and found == _decided[0].found:
-        return _decided[1]
-    if _decided and found and found == _decided[1].root:
         return _decided[1]
     while True:
         layout = _layout(found)
@@ -55,7 +56,7 @@ def is_overlay(folder: str) -> bool:
 
 def is_filled_by_an_installer(folder: str) -> bool:
     """Python puts such folders after the standard library. A user who puts one before it has chosen its copy."""
-    if not _is_site(folder):
+    if not is_site(folder):
         return is_same_folder(folder, records.SITE)
     prefix = os.path.dirname(os.path.dirname(os.path.dirname(folder)))
     if is_same_folder(folder, records.SITE) or is_same_folder(prefix, os.path.dirname(HOME)):
@@ -64,17 +65,13 @@ def is_filled_by_an_installer(folder: str) -> bool:
     for entry in sys.path:
         if entry == standard_library:
             return True
-        if _is_site(entry) and is_same_folder(entry, folder):
+        if is_site(entry) and is_same_folder(entry, folder):
             return False
     return False
 
 
-def _is_site(path: object) -> bool:
-    return isinstance(path, str) and path.rstrip("/\\").endswith("-packages")
-
-
 def _layout(found: str | None) -> Layout:
-    sites = [os.path.abspath(path) for path in sys.path if _is_site(path)]
+    sites = [os.path.abspath(path) for path in sys.path if is_site(path)]
     return Layout(
         home=HOME,
         record=records.active(HOME),

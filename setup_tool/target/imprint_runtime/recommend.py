@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import importing, policies, process, records
+from . import importing, policies, process, records, sessions
 from .names import CPU, CUDA, WEBGPU
 
 TYPE_CHECKING = False
@@ -64,6 +64,6 @@ def _why_unusable(onnxruntime: Any, provider: str) -> str | None:
         return None
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "CUDA_VISIBLE_DEVICES hides every GPU"
-    if provider not in onnxruntime.get_available_providers():
+    if not sessions.is_offered(provider):
         return f"{provider} is not on offer"
     return None

@@ -39,24 +39,6 @@ def gpu_state(folder: str) -> dict[str, Any]:
     return _read(folder, "gpu_state.json")
 
 
-def verdict_on(record: dict[str, Any], python: str, state: dict[str, Any]) -> dict[str, Any]:
-    """The verdict on the runtime in `record`. Environments can share a data folder, so `state` may have others' too.
-
-    Of its verdicts on several GPUs or drivers, the one in the `ort_gpu` keys is the last that a run went by.
-    """
-    own = _history_of(record, python, state)
-    if record.get("backend") == "webgpu":  # those keys speak of CUDA alone
-        return own[0] if own else {}
-    key = _key(state.get("ort_gpu_env"))
-    result = str(state.get("ort_gpu")).strip().lower()
-    for verdict in own:
-        if _key(verdict.get("key")) == key:
-            return {**verdict, "result": result} if result == "broken" else verdict  # as the application found
-    if key and _is_key_of(key, record, python):
-        return {"key": key, "result": result}
-    return own[0] if own else {}
-
-
 def saved_setting(folder: str, model: str | os.PathLike[str], key: object) -> tuple[str, dict[str, Any]] | None:
     """The provider and its options that were saved for this very file, under this verdict."""
     try:
@@ -65,7 +47,7 @@ def saved_setting(folder: str, model: str | os.PathLike[str], key: object) -> tu
         return None
     for entry in map(as_dict, as_list(_read(folder, "models.json").get("models"))):
         same_file = all(entry.get(name) == value for name, value in identity.items())
-        if same_file and _key(entry.get("key")) == _key(key) and isinstance(entry.get("provider"), str):
+        if same_file and as_key(entry.get("key")) == as_key(key) and isinstance(entry.get("provider"), str):
             return entry["provider"], dict(as_dict(entry.get("options")))
     return None
 
@@ -88,23 +70,7 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) and "\0" not in value else ""
 
 
-def _history_of(record: dict[str, Any], python: str, state: dict[str, Any]) -> list[dict[str, Any]]:
-    """The newest first. A read-only environment cannot record a new digest, so there its packages identify it."""
-    by_digest, by_packages = [], []
-    for verdict in map(as_dict, reversed(as_list(state.get("verdicts")))):
-        key = _key(verdict.get("key"))
-        if _is_key_of(key, record, python):
-            by_digest.append(verdict)
-        elif key.get("python") == python and record.get("packages") and verdict.get("packages") == record["packages"]:
-            by_packages.append(verdict)
-    return by_digest or by_packages
-
-
-def _is_key_of(key: dict[str, Any], record: dict[str, Any], python: str) -> bool:
-    return "runtime" in key and key["runtime"] == record.get("digest") and key.get("python") == python
-
-
-def _key(stored: object) -> dict[str, Any]:
+def as_key(stored: object) -> dict[str, Any]:
     """A part that could not be read is stored as null, or left out."""
     return {name: value for name, value in as_dict(stored).items() if value is not None}
 

@@ -54,6 +54,11 @@ def wrap(onnxruntime: Any, policies: list[Policy]) -> None:
         _wrap_class(onnxruntime.InferenceSession)
 
 
+def is_offered(provider: str) -> bool:
+    """Whether the policies let programs have it."""
+    return provider in _offered([provider])
+
+
 def keep_stdout_clean(onnxruntime: Any) -> None:
     """A GPU provider that fails makes ONNX Runtime print a banner, which the CPU build would never have printed."""
     module = sys.modules.get(onnxruntime.InferenceSession.__module__)
