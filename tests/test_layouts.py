@@ -154,13 +154,16 @@ def test_reports_equal_what_a_program_gets(world, layout):
 
 
 def test_a_gpu_build_that_the_user_installs_later_is_kept_and_one_that_was_there_stays_covered(world):
-    world.add(*world.common, *world.nvidia, wheels.runtime(world.files, version="1.29.0", fault="209"))
+    world.add(*world.common, wheels.runtime(world.files, version="1.29.0", fault="209"))
     assert world.run().outcome == GPU_OK
     assert world.gets() == ON_GPU
     world.add(wheels.runtime(world.files, CPU_BUILD, THEIRS))
     world.add(wheels.runtime(world.files, version=THEIRS))
-    for _ in range(2):
-        assert world.run().outcome == GPU_OK
+    assert world.gets() == (THEIRS, "CUDA", True)
+    for is_first in (True, False):
+        run = world.run("--offline")
+        assert run.outcome == GPU_OK
+        assert run["smoke_tested"] == is_first
         assert world.gets(PROVEN) == (THEIRS, "CUDA", True)
 
 

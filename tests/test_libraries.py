@@ -35,6 +35,7 @@ def test_another_cudnn_on_the_library_path_does_not_matter(world):
 def test_a_foreign_library_that_fails_the_test_is_named_and_clearing_it_is_enough(world):
     system = another_cudnn(world.folder / "system", **{"libcudnn_engines_precompiled.so.9": b"bad engines"})
     preloaded = {"LD_PRELOAD": "libcudnn.so.9", "LD_LIBRARY_PATH": system}  # LD_PRELOAD cannot have a space
+    assert world.run().outcome == GPU_OK
     for run in (world.run("--require-gpu", **preloaded), world.run("status", "--require-gpu", **preloaded)):
         assert run.code == 3
         assert run["reason"]["code"] == "foreign_library"
@@ -97,10 +98,12 @@ def test_an_empty_placeholder_is_no_library(world):
     assert str(world.overlay) in world.program("import onnxruntime as o; print(o._library('libcudart'))").out
 
 
-def test_an_image_with_their_bare_gpu_build_gets_the_libraries_without_a_test(world):
+@pytest.mark.parametrize(("cuda", "version"), [(13, "1.30.0"), (12, "1.32.0")])
+def test_an_image_with_their_bare_gpu_build_gets_the_libraries_without_a_test(world, cuda, version):
     world.ship()
     world.no_driver()
-    world.add(*world.common, world.gpu)
-    for _ in range(2):
-        assert world.run("--profile", "gpu", "--no-smoke")["reason"]["code"] == "smoke_skipped"
-        assert world.gets() == ON_GPU
+    world.add(*world.common, wheels.runtime(world.files, version="1.30.0", cuda=cuda))
+    runs = [world.run("--profile", "gpu", "--no-smoke") for _ in range(2)]
+    assert [run["reason"]["code"] for run in runs] == ["smoke_skipped"] * 2
+    assert not runs[1]["changed"]
+    assert world.gets() == (version, "CUDA", True)

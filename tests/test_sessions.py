@@ -15,6 +15,10 @@ from onnxruntime import CPU, CUDA, TENSORRT, InferenceSession
 class Subclass(InferenceSession):
     def __init__(self, model):
         super().__init__(model, providers=(CUDA,))
+        self.providers = super().get_providers()
+
+    def get_providers(self):
+        return self.providers
 
 changed = InferenceSession(model)
 changed.set_providers([TENSORRT, CPU], [{{"device_id": "0", "trt_fp16_enable": "1"}}, {{}}])
@@ -33,7 +37,7 @@ def test_without_tensorrt_every_way_of_asking_gets_cuda_with_its_options(world):
     assert world.gets(AVAILABLE) == ON_GPU
     assert world.gets(f"{AVAILABLE}[:1]") == ON_GPU
     assert world.gets("[onnxruntime.TENSORRT, onnxruntime.CPU, onnxruntime.CUDA]") == ON_GPU
-    assert json.loads(world.program(EVERY_WAY_TO_ASK).out) == {
+    assert json.loads(world.program(EVERY_WAY_TO_ASK, IMPRINT_TRACE=1, IMPRINT_STRICT=1).out) == {
         "subclass": ["CUDA", {}],
         "positional": ["CUDA", {"use_tf32": "0"}],
         "named": ["CUDA", {"use_tf32": "0"}],
@@ -110,8 +114,10 @@ def test_environments_that_share_a_data_folder_go_by_their_own_verdicts(world):
     world.refresh(fault="conv")
     assert world.run("--venv", "other", "--profile", "gpu", "--data-dir", state)["device"] == "cpu"
     assert world.gets(PROVEN) == ON_GPU
-    world.venv = world.folder / "other"
+    first, world.venv = world.venv, world.folder / "other"
     assert world.gets() == ("1.33.0", "CPU", True)
+    world.run("--venv", "other", "--profile", "cpu")
+    assert world.run("status", "--venv", first)["device"] == "cuda"
 
 
 def test_strict_raises_where_a_session_that_asked_for_the_gpu_would_run_on_the_cpu(world):
@@ -121,6 +127,8 @@ def test_strict_raises_where_a_session_that_asked_for_the_gpu_would_run_on_the_c
     assert world.gets("[onnxruntime.CPU, onnxruntime.CUDA]") == ON_CPU
     ask = f"{DEFINE_CONVOLVE}try: convolve([onnxruntime.CUDA])\nexcept RuntimeError as error: print(error)"
     assert "would run on the CPU: CUDA failed to load" in world.program(ask, STAND_IN_FAULT="2").out
+    from_json = ask.replace("[onnxruntime.CUDA]", "[[onnxruntime.CUDA, {}]]")
+    assert "`providers` must be a list of names" in world.program(from_json).out
     world.run("--profile", "cpu")
     assert "would run on the CPU: this build has no CUDA" in world.program(ask).out
     assert world.program(IS_WRAPPED).out == "True\n"

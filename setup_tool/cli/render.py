@@ -56,10 +56,11 @@ def _result(console: Console, run: dict[str, Any]) -> None:
         console.line(f"{what}. Nothing was written.", "Dry run", "info", WIDTH)
         return
     where = {"cpu": "the CPU", "cuda": "the GPU ({})", "webgpu": "the GPU ({}), through WebGPU"}[run["device"]]
+    summary = f"{runtime} runs on {where.format(run['gpu'] or 'CUDA')}."
+    if _is_unproven(run):
+        summary = f"{runtime} is not proven on the GPU."
     unchanged = None if run["changed"] else "Nothing changed."
-    console.line(
-        sentences(f"{runtime} runs on {where.format(run['gpu'] or 'CUDA')}.", unchanged), "Ready", "good", WIDTH
-    )
+    console.line(sentences(summary, unchanged), "Ready", "good", WIDTH)
     if run["changed"] and run["device"] == "cuda":
         console.line("A session must ask for it: providers=imprint_runtime.providers()", "Use it", width=WIDTH)
 
@@ -83,10 +84,17 @@ def _status(console: Console, now: dict[str, Any]) -> None:
         line("Note", warning, "warning")
     runtime = _runtime(now) if now["runtime"] else "no usable ONNX Runtime"
     where = {"cuda": " runs on the GPU", "webgpu": " runs on the GPU, through WebGPU", "cpu": " runs on the CPU"}
+    if _is_unproven(now):
+        where["cpu"] = " is not proven on the GPU"
     untested = ", not known to work" if now["runtime"] else ""
     line("Runtime", runtime + where.get(now["device"], untested), "good" if now["device"] else "warning")
     if not now["up_to_date"]:
         line("Next", now["next_step"], "warning")
+
+
+def _is_unproven(document: dict[str, Any]) -> bool:
+    """A GPU build that no test has ruled out can well run on the GPU, although `device` says `cpu`."""
+    return document["runtime"] == "gpu" and document["reason"]["code"] in ("runtime_shadowed", "smoke_pending")
 
 
 def _runtime(document: dict[str, Any]) -> str:

@@ -19,6 +19,7 @@ from ..host.driver import Probe
 from ..messages import Event, Progress
 from ..options import Options
 from ..packages import NEEDED_FOR
+from ..target.imprint_runtime.names import CPU
 from .setup import build_of, driver_versions
 
 
@@ -109,6 +110,8 @@ def _device(snapshot: Snapshot, now: Current, working: Step | None, ending: Endi
         return None
     if working and working.candidate:
         return working.candidate.device
+    if snapshot.settings.profile == "cpu" and snapshot.decision.provider != CPU:  # until a run carries that profile out
+        return "webgpu" if snapshot.decision.plugin else "cuda"
     installed = fingerprint(snapshot.contents.inventory.versions(), snapshot.machine.python.version)
     has_run = snapshot.settings.remembered.document.ran_on_cpu == installed or not ending.chosen.parts[0].step.test
     return "cpu" if now.overlay or has_run else None

@@ -44,6 +44,7 @@ class Verdict(Model):
     libraries: dict[str, str] = about("Where each library was loaded from.", default={})
     warnings: list[str] = about("What the test found that does not rule the GPU out.", default=[])
     blamed: str | None = about("A system library that did not load. The verdict lapses once it does.", default=None)
+    preloaded: list[str] = about("NVIDIA's libraries in LD_PRELOAD. With others there, it lapses.", default=[])
     uuid: str | None = about("Which of several GPUs was tested.", default=None)
     gpus_alike: bool = about("Whether those were all of one model, so that any of them will do.", default=False)
     kept_instead_of: str | None = about("The digest of the lock to which this runtime was preferred.", default=None)

@@ -19,6 +19,7 @@ from ..smoke.report import DRIVER_LIBRARIES
 from .limits import optional_libraries_allowed, require_support
 from .placement import placement_for
 from .survey import Snapshot
+from .theirs import libraries_to_supply
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,11 @@ def choose(snapshot: Snapshot) -> Choice:
     main, *fallbacks = [_of_lock(snapshot, name, placement, base_plan) for name in ("gpu", *allowed)]
     contents, active = snapshot.contents, snapshot.active.document
     current = installed.candidate(snapshot.machine, contents, active, base_plan, snapshot.has_own_locks)
-    on_gpu = _skipping_the_doomed(_with_installed(snapshot, [main, *fallbacks], current))
+    supply = libraries_to_supply(snapshot, current) if current else []
+    supplied = current
+    if supply:
+        supplied = installed.candidate(snapshot.machine, contents, active, base_plan, snapshot.has_own_locks, supply)
+    on_gpu = _skipping_the_doomed(_with_installed(snapshot, [main, *fallbacks], supplied))
     staying = None
     if current and _stays_on_cpu(snapshot, main):
         staying = _on_cpu(snapshot, cpu.candidate(current.plan, is_installed=True))
@@ -121,9 +126,11 @@ def _on_gpu(snapshot: Snapshot, candidate: Candidate) -> Step:
 
 
 def _standing_verdict(snapshot: Snapshot, candidate: Candidate) -> Verdict | None:
-    """None if we were told to forget it, or the system library that it blamed is there now."""
+    """None if we were told to forget it, or the libraries around the runtime are not those of its test."""
     verdict = snapshot.verdicts.for_key(candidate.key)
     if verdict is None or snapshot.options.retry_gpu or verdict.blamed in snapshot.loads_now:
+        return None
+    if verdict.result == "ok" and candidate.device == "cuda" and not set(snapshot.preloaded) <= set(verdict.preloaded):
         return None
     return verdict
 

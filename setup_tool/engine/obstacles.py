@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from .._plumbing.redaction import printable
 from .._plumbing.words import quoted
@@ -10,7 +11,7 @@ from ..environment import hook
 from ..environment.program import Program
 from ..messages import Reason
 from ..target.imprint_runtime import folders, records
-from ..target.imprint_runtime.decision import Decision, decide, first_with_runtime, is_same_folder
+from ..target.imprint_runtime.decision import IN_USE, Decision, decide, first_with_runtime, is_same_folder
 from .survey import Snapshot, layout_of
 
 
@@ -120,6 +121,9 @@ def _why_it_comes_first(snapshot: Snapshot, root: str) -> tuple[str, str]:
         return "the start-up hook does not get to choose", "Look for start-up code that imports it, in a `.pth` file."
     if _is_among(root, list(on_pythonpath)):
         return "it is on PYTHONPATH", "Remove it, or take it off PYTHONPATH."
+    if os.path.isfile(os.path.join(root, IN_USE)):  # as under `uv run --with`, whose environment is a temporary one
+        owner = quoted(Path(root).parents[2])
+        return f"it is the overlay of {owner}, whose packages this environment sees", f"Name that with --venv {owner}."
     if is_same_folder(root, python.user_site):
         return "it is in your user site", "Uninstall it there, or set PYTHONNOUSERSITE=1."
     if is_same_folder(root, os.curdir):

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -31,7 +31,7 @@ from ..packages import GPU_RUNTIME
 from ..runtimes.candidate import Machine
 from ..smoke.report import SYSTEM_LIBRARIES
 from ..smoke.run import unloadable
-from ..target.imprint_runtime import records
+from ..target.imprint_runtime import loading, records
 from ..target.imprint_runtime.decision import Decision, Layout, decide, first_with_runtime
 from ..target.imprint_runtime.folders import special_build_in
 from .models import MODELS_FILE
@@ -54,6 +54,7 @@ class Snapshot:
     verdicts: Verdicts
     models: StoredFile[SavedModels]
     loads_now: frozenset[str] = frozenset()  # system libraries that a verdict blamed
+    preloaded: Sequence[str] = ()  # NVIDIA's libraries in LD_PRELOAD
     checked_file: StoredFile[CheckedFiles]
     checked: Mapping[str, CheckedPackage]
     all_hashed: bool = False  # whatever the files' times
@@ -104,6 +105,7 @@ def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot
         verdicts=verdicts,
         models=storage.read(settings.data_dir / MODELS_FILE, SavedModels),
         loads_now=_loads_now(verdicts, environment) if settings.profile != "cpu" else frozenset(),
+        preloaded=loading.preloaded(),
         checked_file=_read_checked(environment, settings),
         checked={},
         outdated_hook=_outdated_hook(environment, settings),

@@ -133,6 +133,7 @@ class Prover:
             warnings=[f"{warning.message} {warning.fix}" for warning in outcome.warnings],
             # One that loads by itself would make every run try again.
             blamed=blamed if blamed and unloadable(self._snapshot.machine.python, [blamed]) else None,
+            preloaded=list(self._snapshot.preloaded),
             uuid=uuid,
             gpus_alike=bool(uuid and driver and driver.are_gpus_alike),
         )

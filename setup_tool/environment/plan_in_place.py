@@ -57,10 +57,13 @@ def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exa
     return with_unlisted_libraries(plan, contents, lock.cuda_major)
 
 
-def keep_runtime(contents: Contents, lock: Lock, build: Distribution | None, *, exact: bool) -> Plan:
+def keep_runtime(
+    contents: Contents, lock: Lock, build: Distribution | None, *, exact: bool, supply: Sequence[Pin] = ()
+) -> Plan:
     """Leaves this build and its libraries as they are. With no `build`, it is a folder that no package lists.
 
     Around our own build, what is missing is filled in. Around someone else's, only what we installed is kept up.
+    `supply` has NVIDIA libraries to add for it.
     """
     inventory = contents.inventory
     pins = [pin for pin in lock.pins if pin.name not in RUNTIMES and not nvidia_library(pin.name)]
@@ -77,19 +80,21 @@ def keep_runtime(contents: Contents, lock: Lock, build: Distribution | None, *, 
         or _is_unsound(pin, lock, inventory, [])
         or (is_guest and _is_other(pin, lock, inventory))
     ]
+    install += supply
     overwritten = [each for each in inventory.builds if each.ours and each is not build]
     remove = [each for pin in install for each in inventory.inside(pin.name)] + overwritten
     packages = _packages_after(inventory, install, remove)
     if build:
         packages[build.name] = build.version
     major = inventory.cuda_major(build) if build and build.name == GPU_RUNTIME else None
+    found = [f"nvidia-{name}" for name in contents.libraries(major)] if major else []
     plan = Plan(
         lock=lock,
         build=build.name if build else CPU_RUNTIME,
         version=build.version if build else inventory.unlisted_version or "unknown",
         digest=fingerprint(packages, contents.environment.python.version),
         packages=packages,
-        libraries=tuple(contents.libraries(major)) if major else (),
+        libraries=libraries_among([*found, *(pin.name for pin in supply)]),
         differs=bool(contents.active_overlay),
         install=install,
         remove=remove,

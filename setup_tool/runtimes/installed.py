@@ -1,18 +1,22 @@
 """The GPU runtime that programs get now, whoever installed it. One that works is not given up for one that does not."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ..documents.stored import ActiveRuntime
 from ..environment.plan import Contents, Plan
 from ..environment.plan_in_place import keep_runtime
 from ..environment.plan_overlay import keep_overlay
+from ..lockfile.lock import Pin
 from ..packages import GPU_RUNTIME, nvidia_library
 from . import cuda
 from .candidate import Candidate, Machine
 
 
-def candidate(machine: Machine, contents: Contents, active: ActiveRuntime, base: Plan, exact: bool) -> Candidate | None:
-    """None unless there is one, and it is whole."""
+def candidate(
+    machine: Machine, contents: Contents, active: ActiveRuntime, base: Plan, exact: bool, supply: Sequence[Pin] = ()
+) -> Candidate | None:
+    """None unless there is one, and it is whole. `supply` has libraries to add for a build in site-packages."""
     inventory, overlay = contents.inventory, contents.active_overlay
     build = overlay.build if overlay else contents.gpu_build
     if build is None or build.name != GPU_RUNTIME:
@@ -28,7 +32,7 @@ def candidate(machine: Machine, contents: Contents, active: ActiveRuntime, base:
         plan = keep_overlay(contents, overlay, active.libraries, base)
     else:
         parts = [build, *inventory.libraries_for(major)]
-        plan = keep_runtime(contents, base.lock, build, exact=exact)
+        plan = keep_runtime(contents, base.lock, build, exact=exact, supply=supply)
     if not contents.is_intact(parts):
         return None
     is_recorded = build.ours and active.backend and active.backend.startswith(cuda.backend_of(major))

@@ -52,13 +52,20 @@ def foreign_copies(libraries: list[Library]) -> list[str]:
     candidates = []
     for folder in _library_path():
         candidates += [os.path.join(folder, name) for name in chosen]
-    candidates += os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    candidates += preloaded()
     foreign = []
     for path in filter(os.path.isfile, candidates):
         for name, own in chosen.items():  # a preloaded file can have a longer or shorter version in its name
             if stem_of(name) == stem_of(path) and os.path.realpath(path) != os.path.realpath(own):
                 foreign.append(os.path.abspath(path))
     return list(dict.fromkeys(foreign))
+
+
+def preloaded() -> list[str]:
+    """The entries of LD_PRELOAD that are NVIDIA's libraries. They win over any that we load."""
+    prefixes = tuple(f"lib{stem}" for stems in STEMS.values() for stem in stems)
+    entries = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    return [entry for entry in entries if os.path.basename(entry).startswith(prefixes)]
 
 
 def stem_of(path: str) -> str:

@@ -106,8 +106,8 @@ class RaiseInsteadOfFallingBack(Policy):
     def after(self, request: Request, session: Any) -> None:
         if not _asks_for_a_gpu(request.asked):
             return
-        if not _asks_for_a_gpu(session.get_providers()):
-            why = _why_on_cpu(self._onnxruntime, self._decision, request.asked)
+        if not _asks_for_a_gpu(request.got):
+            why = _why_on_cpu(self._onnxruntime, self._decision, request)
             raise RuntimeError(f"IMPRINT_STRICT is set, and {_model_of(request)} would run on the CPU: {why}.")
         if hasattr(session, "disable_fallback"):  # or a run that fails would move the session to the CPU
             session.disable_fallback()
@@ -118,8 +118,8 @@ class Trace(Policy):
         self._onnxruntime, self._decision = onnxruntime, decision
 
     def after(self, request: Request, session: Any) -> None:
-        got = session.get_providers()[0]
-        why = f": {_why_on_cpu(self._onnxruntime, self._decision, request.asked)}" if got == CPU else ""
+        got = request.got[0]
+        why = f": {_why_on_cpu(self._onnxruntime, self._decision, request)}" if got == CPU else ""
         warn(f"{_model_of(request)} runs on {got}{why}.")
 
 
@@ -141,7 +141,10 @@ def _model_of(request: Request) -> str:
     return str(request.model or "a model in memory")
 
 
-def _why_on_cpu(onnxruntime: Any, decision: Decision, asked: list[str]) -> str:
+def _why_on_cpu(onnxruntime: Any, decision: Decision, request: Request) -> str:
+    asked = request.asked
+    if request.is_malformed:
+        return "`providers` must be a list of names, or of (name, options) tuples"
     if not asked:
         return "the program named no providers (pass providers=imprint_runtime.providers())"
     if decision.withheld:

@@ -24,8 +24,10 @@ class Request:
         self.model = os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
         self._given = providers, provider_options
         self._as_asked = _with_options(providers, provider_options)
-        self.asked = [name for name, _ in self._as_asked]
+        self.asked = _names_in(providers)
+        self.is_malformed = self.asked != [name for name, _ in self._as_asked]
         self.providers = list(self._as_asked)  # each name with its options
+        self.got: list[str] = []  # once the session has them
 
     def arguments(self) -> tuple[Any, Any]:
         """`providers` and `provider_options`. They are the program's own objects, unless a policy changed them."""
@@ -98,7 +100,7 @@ def _offered(names: list[str]) -> list[str]:
 
 def _wrap_class(session_class: Any) -> None:
     """Its methods are replaced, and not the class, so that subclasses and `isinstance` are not affected."""
-    create, change = session_class.__init__, session_class.set_providers
+    create, change, list_providers = session_class.__init__, session_class.set_providers, session_class.get_providers
     if getattr(create, "is_wrapped_by_imprint", False):  # onnxruntime was reloaded
         return
 
@@ -114,15 +116,16 @@ def _wrap_class(session_class: Any) -> None:
     ) -> None:
         request = _before(Request(path_or_bytes, providers, provider_options))
         create(self, path_or_bytes, sess_options, *request.arguments(), *more, **named)
-        _after(request, self)
+        _after(request, self, list_providers)
 
     @wraps(change)
     def set_providers(self: Any, providers: Any = None, provider_options: Any = None) -> None:
         request = _before(Request(getattr(self, "_model_path", None), providers, provider_options))
         change(self, *request.arguments())
-        _after(request, self)
+        _after(request, self, list_providers)
 
     vars(init)["is_wrapped_by_imprint"] = True
+    set_providers.__qualname__ = f"{session_class.__qualname__}.set_providers"  # for pickle; it was a base class's
     session_class.__init__, session_class.set_providers = init, set_providers
 
 
@@ -132,9 +135,24 @@ def _before(request: Request) -> Request:
     return request
 
 
-def _after(request: Request, session: Any) -> None:
+def _after(request: Request, session: Any, list_providers: Any) -> None:
+    try:
+        request.got = list_providers(session)  # not a subclass's method, whose own __init__ has not ended yet
+    except AttributeError:  # a test has replaced the session's insides
+        return
     for policy in _policies:
         policy.after(request, session)
+
+
+def _names_in(providers: Any) -> list[str]:
+    """Also where they are not given as ONNX Runtime wants them. It falls back to the CPU then, too."""
+    if isinstance(providers, str):
+        return [providers]
+    names = []
+    for provider in providers if isinstance(providers, (Sequence, dict, set)) else ():
+        has_options = isinstance(provider, (tuple, list)) and len(provider) > 0
+        names.append(provider[0] if has_options else provider)
+    return names
 
 
 def _with_options(providers: Any, provider_options: Any) -> list[tuple[str, Any]]:
