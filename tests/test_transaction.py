@@ -228,3 +228,27 @@ def test_processes_that_hold_the_old_runtime_are_named_and_left_running(world):
     assert holder.poll() is None
     holder.kill()
     finish(holder)
+
+
+SIGNAL_IN_A_FINALIZER = """
+import signal, time
+from setup_tool.cli import signals
+
+class Finalized:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+signals.install()
+try:
+    Finalized()
+    for _ in range(2000):
+        time.sleep(0.01)
+except signals.Terminated:
+    print("stopped")
+"""
+
+
+def test_a_signal_that_arrives_in_a_finalizer_still_stops_the_run(world):
+    run = world.text("-c", SIGNAL_IN_A_FINALIZER, command=[sys.executable])
+    assert run.out == "stopped\n"
+    assert run.err == ""

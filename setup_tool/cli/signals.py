@@ -1,6 +1,9 @@
 """Turns a request to stop into an exception, so that the run undoes itself on the way out."""
 
+import _thread
 import signal
+import sys
+import time
 from types import FrameType
 
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
@@ -15,6 +18,7 @@ class Terminated(Interrupted):
 
 
 def install() -> None:
+    sys.unraisablehook = _stop_again_if_dropped
     for number in _STOPS:
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
             signal.signal(number, _stop)
@@ -24,3 +28,18 @@ def _stop(number: int, frame: FrameType | None) -> None:
     for each in _STOPS:  # a second Ctrl-C must not cut the undoing short
         signal.signal(each, signal.SIG_IGN)
     raise Terminated if number == signal.SIGTERM else Interrupted
+
+
+def _stop_again_if_dropped(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that is raised in a finalizer. The run would go on, and ignore every later signal."""
+    if not isinstance(unraisable.exc_value, Interrupted):
+        sys.__unraisablehook__(unraisable)
+        return
+    number = signal.SIGTERM if isinstance(unraisable.exc_value, Terminated) else signal.SIGINT
+    signal.signal(number, _stop)
+    _thread.start_new_thread(_raise_soon, (number,))  # raised from here, it would be dropped again
+
+
+def _raise_soon(number: int) -> None:
+    time.sleep(0.01)
+    signal.raise_signal(number)
