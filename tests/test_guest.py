@@ -13,21 +13,26 @@ RACE = """
 import _thread, sys, time
 module, stopped, finished = sys.argv[1], [], []
 
-def stop_once(event, arguments):
-    is_running_it = event == "exec" or (event == "import" and arguments[1])
-    if is_running_it and _thread.get_ident() != main and not stopped:
+def stop_once(frame, event, argument):
+    if frame.f_code.co_name == "_load_unlocked" and not stopped:  # it holds the module's lock
         stopped.append(module)
         time.sleep(0.2)
 
-main = _thread.get_ident()
-sys.addaudithook(stop_once)
-_thread.start_new_thread(lambda: finished.append(__import__(module)), ())
+def import_slowly():
+    sys.setprofile(stop_once)
+    try:
+        __import__(module)
+        finished.append("imported")
+    except Exception as error:
+        finished.append(repr(error))
+
+_thread.start_new_thread(import_slowly, ())
 while not (stopped or finished):
     time.sleep(0.001)
 import onnxruntime
 while not finished:
     time.sleep(0.001)
-print(onnxruntime.GPU)
+print(onnxruntime.GPU, *finished)
 """
 IMPORTED_BY_THE_HOOK = """
 import _imp, sys
@@ -68,7 +73,7 @@ def test_the_import_does_not_deadlock_with_a_thread_that_imports_what_the_hook_u
         for name in sorted(modules | {"logging", "imprint_runtime"})
     }
     for name, race in races.items():
-        assert finish(race, timeout=120).out == "True\n", name
+        assert finish(race, timeout=120).out == "True imported\n", name
 
 
 def test_the_spec_and_the_metadata_are_as_without_the_hook(world):

@@ -63,7 +63,10 @@ def generated(seed):
         came = "after" if place == "site" and build != CPU_BUILD else draw.choice(["before", "after"])
         placement = "overlay" if place == "site" else draw.choice(["overlay", "in-place"])
         variable = draw.choice(["", "", "IMPRINT_OVERLAY", "LD_LIBRARY_PATH"])
+        if place == "site":  # with the overlay off, these three would all show the same
+            variable = variable.replace("IMPRINT_OVERLAY", "")
         yield Layout(place, build, came, placement, variable, draw.choice(["", "", "", "conv"]))
+    yield Layout("site", CPU_BUILD, "before", "overlay", "IMPRINT_OVERLAY", "")
 
 
 @pytest.fixture
