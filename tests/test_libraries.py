@@ -107,3 +107,12 @@ def test_an_image_with_their_bare_gpu_build_gets_the_libraries_without_a_test(wo
     assert [run["reason"]["code"] for run in runs] == ["smoke_skipped"] * 2
     assert not runs[1]["changed"]
     assert world.gets() == (version, "CUDA", True)
+
+
+def test_the_nvrtc_that_the_hook_loads_can_open_its_builtins(world):
+    builtins = "libnvrtc-builtins.so.13.99"
+    files = {f"nvidia/cu13/lib/{name}": wheels.shared_library(name, "13.99") for name in ("libnvrtc.so.13", builtins)}
+    world.add(wheels.wheel(world.folder / "theirs", "nvidia-cuda-nvrtc", "13.99", files))
+    assert world.run().outcome == GPU_OK
+    by_name = world.program(f"import ctypes, onnxruntime; ctypes.CDLL({builtins!r})")
+    assert by_name.code == 0, by_name.err

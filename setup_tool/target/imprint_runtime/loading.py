@@ -106,7 +106,9 @@ def _files_to_load(library: Library) -> list[str]:
             main_files.append(path)
     if library.name == "cudnn" and _would_mix_with_another(library, main_files):
         return list(library.files)
-    return main_files
+    # NVRTC opens its builtins by name, and 13.0 has no RPATH to find them by. CuPy, for one, compiles with this copy.
+    builtins = [path for path in library.files if os.path.basename(path).startswith("libnvrtc-builtins.so.")]
+    return [*main_files, *builtins]
 
 
 def _would_mix_with_another(cudnn: Library, main_files: list[str]) -> bool:
