@@ -35,6 +35,11 @@ def nvidia_library(name: str) -> str | None:
     return match[1] if match else None
 
 
+def is_part_of_runtime(name: str) -> bool:
+    """Whether an overlay can hold this package: a build, its plugin, or a library that it loads."""
+    return name in (*RUNTIMES, WEBGPU_PLUGIN) or nvidia_library(name) in CUDA_LIBRARIES
+
+
 def cuda_suffix(name: str) -> int | None:
     """13 for `nvidia-cudnn-cu13`."""
     match = _NVIDIA.fullmatch(name)

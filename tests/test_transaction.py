@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import setup_tool
-from setup_tool.environment import journal, recovery
+from setup_tool.environment import journal, recovery, swap_folder
 
 from .kit import saboteur, wheels
 from .kit.saboteur import sabotage
@@ -82,7 +82,7 @@ def test_recovery_survives_a_crash_at_every_step_of_the_swap_and_of_itself(tmp_p
                 recovery.recover(root / ".imprint")
             recovery.recover(root / ".imprint")
             assert snapshot(root) == before, (first, second)
-            assert recovery.leftovers(root / ".imprint") == []
+            assert swap_folder.leftovers(root / ".imprint") == []
             cases += 1
             shutil.rmtree(root)
             if len(undone) < second:
@@ -232,7 +232,7 @@ def test_processes_that_hold_the_old_runtime_are_named_and_left_running(world):
 
 SIGNAL_IN_A_FINALIZER = """
 import signal, time
-from setup_tool.cli import signals
+from setup_tool._plumbing import signals
 
 class Finalized:
     def __del__(self):

@@ -9,6 +9,7 @@ import shutil
 import stat
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -89,6 +90,19 @@ def move(source: str | Path, destination: str | Path) -> None:
         copy_atomically(source, destination)
         _take_owner(destination, os.lstat(source))
         os.unlink(source)
+
+
+def move_folder(source: Path, destination: Path, first: Iterable[Path] = ()) -> None:
+    """In one step; or onto another file system file by file, starting with `first`."""
+    try:
+        _replace(source, destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        for path in dict.fromkeys([*first, *map(Path, files_under(source))]):
+            moved = destination / path.relative_to(source)
+            make_folder(moved.parent)
+            move(path, moved)
 
 
 def copy_atomically(source: str | Path, destination: str | Path) -> None:
@@ -172,6 +186,20 @@ def files_under(folder: str | Path) -> list[str]:
         links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
         found += [os.path.join(parent, name) for name in names + links]
     return found
+
+
+def compiled_files(paths: Iterable[str]) -> list[str]:
+    """The bytecode that Python has cached for these files."""
+    stems: dict[str, set[str]] = {}
+    for folder, name in map(os.path.split, paths):
+        if name.endswith(".py"):
+            stems.setdefault(os.path.join(folder, "__pycache__"), set()).add(name[:-3])
+    return [
+        os.path.join(cache, name)
+        for cache in filter(os.path.isdir, stems)
+        for name in os.listdir(cache)
+        if name.partition(".")[0] in stems[cache]
+    ]
 
 
 def writable(folder: Path) -> bool:

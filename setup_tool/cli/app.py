@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from .._plumbing import signals
 from .._plumbing.redaction import anonymous, hide_addresses
 from ..engine.memo import Memo
 from ..engine.start import prepared
@@ -19,7 +20,6 @@ from . import flags, locking, render, reports
 from .console import Console, echo, one_line
 from .flags import examples, option, takes
 from .render import FAULT, NO_GPU, OK
-from .signals import Terminated
 
 
 def run_command(memo: Memo) -> int:
@@ -187,6 +187,7 @@ def watch(console: Console, options: Options, interval: float) -> int:
 
     It follows the locks, the saved profile, the driver, the GPUs and the environment's runtime.
     """
+    signals.stay_interruptible()
     with suppress(SetupError):  # the first update reports it
         recovered(options, silent)
     from ..commands.watch import Watcher
@@ -202,7 +203,7 @@ def watch(console: Console, options: Options, interval: float) -> int:
 
     try:
         Watcher(options, interval, log).run()
-    except Terminated:
+    except signals.Terminated:
         log(WatchEvent(time=now(), event="stopped", message="Stopped"))
         Console.lost_output = None  # a log that filled its disk is no failure of the service
         return OK

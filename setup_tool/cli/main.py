@@ -6,9 +6,10 @@ import os
 import sys
 from typing import NoReturn
 
+from .._plumbing import signals
 from ..engine.memo import Memo
 from ..errors import SetupError
-from . import render, signals
+from . import render
 from .console import Console, discard_unwritten
 
 

@@ -86,6 +86,8 @@ def checked(console: Console, model: Checked) -> None:
 
 
 def cleaned(console: Console, done: Cleaned) -> None:
+    for warning in done.warnings:
+        console.warn(warning)
     if done.removed:
         console.line(listed(done.removed), "Packages", width=WIDTH)
     console.line(f"{done.cache} ({amount(done.cache_bytes)})", "Cache", width=WIDTH)
@@ -103,6 +105,8 @@ def uninstalled(console: Console, done: Uninstalled) -> None:
     )
     if not done.removed:
         console.line("imprint-setup has left nothing here.", "Done", "good", WIDTH)
+    elif done.onnxruntime is None:
+        console.line("imprint-setup is removed, and there is no ONNX Runtime here.", "Done", "good", WIDTH)
     elif done.dry_run:
         console.line(f"ONNX Runtime {done.onnxruntime} would stay. Nothing was written.", "Dry run", "info", WIDTH)
     else:

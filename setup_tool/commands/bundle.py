@@ -8,12 +8,14 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from .._plumbing import signals
 from .._plumbing.files import draft_of, move
 from ..documents import storage
 from ..documents.reports import Bundle
 from ..documents.stored import BundleManifest
+from ..engine.bundle_copy import BUNDLE_FILE
 from ..engine.limits import optional_libraries_allowed
-from ..engine.settings import BUNDLE_FILE, resolve
+from ..engine.settings import resolve
 from ..environment.locate import locate_named
 from ..environment.plan import wanted_pins
 from ..errors import SetupError, file_errors
@@ -26,6 +28,7 @@ from ..packages import CPU_RUNTIME, GPU_RUNTIME, INSTALLER, canonical
 from ..resolve.closure import Catalogue
 from ..resolve.targets import Target
 from ..wheels.cache import Cache
+from ..wheels.claims import claimed
 from ..wheels.fetch import Fetcher
 from ..wheels.index import Index
 from ..wheels.pack import own_distribution, pack_tool
@@ -63,11 +66,13 @@ def bundle(
         progress(Event("step", "Finding the wheels that imprint-setup itself needs"))
         pins += _tool_pins(Target(name, version, CPU_RUNTIME), sources)
 
-    with Fetcher(sources, Cache(options.cache_dir), tags, str(target), progress) as fetcher, file_errors(folder):
+    cache = Cache(options.cache_dir)
+    with claimed(cache.folder), Fetcher(sources, cache, tags, str(target), progress) as fetcher, file_errors(folder):
         wanted = fetcher.find(list({(pin.name, pin.version): pin for pin in reversed(pins)}.values()))
         folder.mkdir(parents=True, exist_ok=True)
         wheels = [_copy(path, folder / path.name) for path in fetcher.wheels(wanted)]
         wheels += [pack_tool(folder)] if with_tool else []
+        signals.past_undoing()  # more wheels do a bundle no harm, but its locks and its manifest belong together
         _copy_locks(locks, folder, locks_folder)
         has_cpu_only = len(served) == 1
         result = Bundle(

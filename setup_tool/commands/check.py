@@ -4,7 +4,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from .._plumbing import signals
 from ..diagnose import judge
 from ..diagnose.advice import for_this_environment, with_this_environment
 from ..diagnose.examine import gpu_build, tolerant_survey
@@ -22,6 +24,7 @@ from ..host.advisories import advisories_for
 from ..host.driver import Driver, Probe
 from ..host.driver_faults import driver_fault
 from ..host.hardware import numbers
+from ..host.smi import Gpu
 from ..messages import Event, Progress, Reason, now
 from ..options import Options
 from ..packages import CUDNN_OPTIONAL_FROM, WEBGPU_PLUGIN
@@ -57,6 +60,7 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         driver = probe.driver()
     if request.save:
         _require_somewhere_to_save(snapshot)
+    model = model_identity(request.model)  # now, since it may be replaced while it is measured
     runtime = current(snapshot)
     gpu = gpu_build(snapshot, runtime).gpu_to_test(driver)
     bench = Bench(
@@ -76,9 +80,13 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     reason = no_cuda if no_cuda and not has_webgpu else judge.advise(runs, settings, best, timing)
     reason = with_this_environment(reason, environment)
     best = best if reason.code == "gpu_faster" else settings[0]
-    if request.save:
-        _save(snapshot, request.model, best)
     warnings = [] if repeatable else [_NOT_REPEATABLE]
+    saves = request.save
+    if saves and (why := _why_not_measured(settings, best, timing) or _why_not_in_force(snapshot, runs, driver, gpu)):
+        warnings.append(f"Nothing was saved, because {why}.")
+        saves = False
+    if saves:
+        _save(snapshot, model, best)
     on_cuda = Measured(CUDA, {}) if no_cuda else runs[1]
     return Checked(
         model=str(request.model),
@@ -98,7 +106,7 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         judged_by=timing,
         best=best,
         providers=judge.providers_argument(best),
-        saved=request.save,
+        saved=saves,
         reason=reason,
         recommendation=reason.message if len(runs) > 1 else f"Only the CPU was tested. {reason.message}",
         warnings=warnings + judge.if_shapes_change(settings, best) + _known_defects(snapshot, runtime, runs),
@@ -191,10 +199,33 @@ def _require_somewhere_to_save(snapshot: Snapshot) -> None:
     require_data_folder(snapshot)
 
 
-def _save(snapshot: Snapshot, model: Path, best: Setting) -> None:
+def _why_not_measured(settings: Sequence[Setting], best: Setting, timing: judge.Timing) -> str | None:
+    """The CPU wins only against a GPU that was slower or wrong. One that failed may only have been full or busy."""
+    on_gpu = settings[1:]
+    if not on_gpu:
+        return "there was no GPU to compare with"
+    for setting in on_gpu:
+        is_measured = setting.agrees is False or getattr(setting, timing)
+        if best.provider == CPU and not is_measured:
+            return "the GPU could not be timed with every setting"
+    return None
+
+
+def _why_not_in_force(snapshot: Snapshot, runs: Sequence[Measured], driver: Driver, gpu: Gpu | None) -> str | None:
+    """A setting is saved under the verdict that programs go by, so that must be about what was measured."""
+    provider, key = snapshot.decision.provider, key_in_force(snapshot.decision)
+    if all(run.provider != provider for run in runs):
+        return f"programs get {provider}, which could not be measured"
+    if provider == CUDA and key and (key.gpu, key.driver) != (gpu.name if gpu else None, driver.version):
+        return "the GPU or its driver is not the one of the last test: run `imprint-setup update` first"
+    return None
+
+
+def _save(snapshot: Snapshot, model: dict[str, Any], best: Setting) -> None:
     key = key_in_force(snapshot.decision)
-    entry = SavedModel(**model_identity(model), key=key, provider=best.provider, options=best.options, time=now())
+    entry = SavedModel(**model, key=key, provider=best.provider, options=best.options, time=now())
     with data_folder_locked(snapshot):
+        signals.past_undoing()
         file = storage.read(snapshot.models.path, SavedModels)
         others = [saved for saved in file.document.models if saved.model != entry.model]
         file.write(SavedModels(models=[*others, entry]))

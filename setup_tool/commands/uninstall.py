@@ -1,23 +1,27 @@
 """`uninstall`: removes the overlay, the hook, our records and the GPU packages of ours. A working CPU runtime stays."""
 
-import shutil
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from .._plumbing import signals
+from .._plumbing.words import listed
 from ..documents.runs import Change, Uninstalled
+from ..engine import bundle_copy, own_files
 from ..engine.activate import swap_site, write_files
 from ..engine.choose import Choice, choose
 from ..engine.execute import Ending, execute, predict
 from ..engine.settings import SHIPPED, resolve
+from ..engine.stage import Staged
 from ..engine.survey import Snapshot, survey
 from ..engine.trial import Prover
 from ..engine.work import Work, changes_of, work_for
-from ..environment import hook, overlays
-from ..environment.access import LOCK_FILE, locked
+from ..environment import hook, overlays, swap_folder
+from ..environment.access import locked
 from ..environment.inventory import Distribution
 from ..environment.journal import Transaction
 from ..environment.locate import Environment
+from ..errors import SetupError, file_errors
 from ..host.driver import Probe
 from ..lockfile.read import lock_path
 from ..messages import Progress
@@ -25,39 +29,107 @@ from ..options import Options
 from ..packages import GPU_RUNTIME, HELPER, WEBGPU_PLUGIN, nvidia_library
 from ..version import __version__
 
+_NO_WHEEL = ("wheel_missing", "download_failed", "index_unreachable")  # the codes of errors
+
+
+@dataclass(frozen=True)
+class _Removal:
+    work: Work
+    left: str | None  # the version of the runtime that stays
+    notes: list[str]
+    staged: tuple[Staged, ...] = ()
+
 
 def uninstall(options: Options, environment: Environment, progress: Progress) -> Uninstalled:
     environment.require()
-    options = replace(options, profile="cpu")
-    if not lock_path(resolve(options, environment).locks, "cpu").exists():
-        options = replace(options, locks=Path(SHIPPED))
-    snapshot = _survey(options, environment)
-    if not _has_been_here(snapshot):
-        builds = snapshot.contents.inventory.builds
-        return _reply(snapshot, [], [], builds[0].version if builds else None, [])
-    if options.dry_run:
-        choice = choose(snapshot)
-        return _foreseen(snapshot, _work(snapshot, choice, predict(choice)))
-
-    with locked(environment, progress), Transaction(environment.home) as transaction:
+    with file_errors(environment.home):
+        options = replace(options, profile="cpu")
+        if not lock_path(resolve(options, environment).locks, "cpu").exists():
+            options = replace(options, locks=Path(SHIPPED))
         snapshot = _survey(options, environment)
-        choice = choose(snapshot)
-        prover = Prover(snapshot, choice, transaction, progress)
-        ending = execute(choice, prover, keeps_gpu_build=False)
-        work = _work(snapshot, choice, ending)
-        reply = _foreseen(snapshot, work)
-        warnings = swap_site(snapshot, work.remove, [prover.staged(ending.chosen.step)], transaction, progress)
-        write_files({snapshot.active.path: None, **_hook_files(environment)})
-        transaction.commit()
-        if in_use := overlays.remove_all_but(environment, None):
-            warnings.append(f"A running program still uses {in_use[0]}. Run `imprint-setup uninstall` again later.")
-        for path in environment.home.iterdir():
-            if path.is_file() and path.name != LOCK_FILE:
-                path.unlink()
-    if not in_use:
-        with suppress(OSError):
-            shutil.rmtree(environment.home)
+        if not _has_been_here(snapshot):
+            builds = snapshot.contents.inventory.builds
+            return _reply(snapshot, [], [], builds[0].version if builds else None, [])
+        if options.dry_run:
+            choice = choose(snapshot)
+            return _describe(snapshot, _leaving_a_runtime(snapshot, choice, predict(choice)))
+        return _carry_out(options, environment, progress)
+
+
+def _carry_out(options: Options, environment: Environment, progress: Progress) -> Uninstalled:
+    home = environment.home
+    with locked(environment, progress):
+        with Transaction(home) as transaction:
+            snapshot = _survey(options, environment)
+            removal = _prepare(snapshot, transaction, progress)
+            reply = _describe(snapshot, removal)
+            warnings = swap_site(snapshot, removal.work, removal.staged, None, transaction, progress)
+            pointer = {path: None for path in own_files.own_records(snapshot) if path == snapshot.active.path}
+            write_files({**pointer, **_hook_files(environment)}, transaction)
+            signals.past_undoing()
+            transaction.commit()
+        in_use = [each.folder for each in overlays.removable(environment) if not overlays.remove_unless_in_use(each)]
+        in_use += swap_folder.leftovers(home)
+        bundle_copy.remove_copies(home)
+        for path in [*own_files.drafts(home), *own_files.own_records(snapshot)]:
+            path.unlink()
+    if in_use:
+        warnings.append(f"A running program still uses {in_use[0]}. Run `imprint-setup uninstall` again later.")
+    else:
+        _remove_home(home)
     return reply.model_copy(update={"warnings": warnings + reply.warnings})
+
+
+def _prepare(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> _Removal:
+    """Stages and tests the CPU runtime, if site-packages needs one."""
+    choice = choose(snapshot)
+    prover = Prover(snapshot, choice, transaction, progress)
+    try:
+        ending = execute(choice, prover, keeps_gpu_build=False)
+    except SetupError as error:
+        if error.code not in _NO_WHEEL:
+            raise
+        return _without_a_wheel(snapshot, choice, error)
+    return replace(_leaving_a_runtime(snapshot, choice, ending), staged=(prover.staged(ending.chosen.step),))
+
+
+def _leaving_a_runtime(snapshot: Snapshot, choice: Choice, ending: Ending) -> _Removal:
+    work = work_for(snapshot, choice, ending)
+    remove = list(work.remove)
+    stays_on_gpu_build = work.plan.build == GPU_RUNTIME and GPU_RUNTIME in work.plan.held
+    if not stays_on_gpu_build:
+        remove += _our_gpu_packages(snapshot, [each.name for each in remove])
+    work = replace(work, remove=list(dict.fromkeys(remove)), hook_files={})
+    return _Removal(work, work.plan.version, list(work.plan.notes))
+
+
+def _without_a_wheel(snapshot: Snapshot, choice: Choice, error: SetupError) -> _Removal:
+    """Only what is ours goes, and nothing comes. But our GPU build does not go with nothing to take its place."""
+    inventory = snapshot.contents.inventory
+    our_gpu_build = [build for build in inventory.builds if build.ours and build.name == GPU_RUNTIME]
+    if our_gpu_build and inventory.is_importable:
+        fix = (
+            "The CPU build is to take the GPU build's place. Run this with a network or --wheelhouse; "
+            f"or, to be left with no ONNX Runtime, uninstall {GPU_RUNTIME} first."
+        )
+        raise SetupError(error.code, error.message, fix) from None
+    remove = [*our_gpu_build, *inventory.inside(HELPER), *_our_gpu_packages(snapshot, [GPU_RUNTIME])]
+    work = replace(work_for(snapshot, choice, predict(choice)), install=[], remove=remove, hook_files={})
+    if inventory.builds and inventory.is_importable:
+        return _Removal(work, inventory.builds[0].version, [f"ONNX Runtime was left as it is. {error.message}"])
+    note = f"No ONNX Runtime is left. {error.message} If you need one, install onnxruntime as you do other packages."
+    return _Removal(work, None, [note])
+
+
+def _remove_home(home: Path) -> None:
+    """A link is the user's, and stays. So does a folder with anything in it."""
+    for path in own_files.own_lock_files(home):
+        with suppress(OSError):  # on Windows, another run is waiting for it
+            path.unlink()
+    for folder in (home / overlays.FOLDER, home):
+        if not folder.is_symlink():
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def _survey(options: Options, environment: Environment) -> Snapshot:
@@ -67,36 +139,43 @@ def _survey(options: Options, environment: Environment) -> Snapshot:
 
 def _has_been_here(snapshot: Snapshot) -> bool:
     environment = snapshot.environment
-    return bool(environment.home.exists() or _hook_files(environment) or _our_gpu_packages(snapshot, []))
+    return bool(_ours_at_home(snapshot) or _hook_files(environment) or _our_gpu_packages(snapshot, []))
+
+
+def _ours_at_home(snapshot: Snapshot) -> list[Path]:
+    """`.imprint` itself, if it holds nothing else."""
+    environment, home = snapshot.environment, snapshot.environment.home
+    if home.is_dir() and not home.is_symlink() and not own_files.others_files(snapshot):
+        return [home]
+    folders = [overlay.folder for overlay in overlays.removable(environment)]
+    folders += [*bundle_copy.copies_in(home), *swap_folder.leftovers(home)]
+    return [*own_files.own_records(snapshot), *own_files.own_lock_files(home), *folders]
 
 
 def _hook_files(environment: Environment) -> dict[Path, bytes | None]:
     return hook.outdated(hook.wanted_files(environment, helper=False, autoload=False))
 
 
-def _work(snapshot: Snapshot, choice: Choice, ending: Ending) -> Work:
-    work = work_for(snapshot, choice, ending)
-    stays_on_gpu_build = work.plan.build == GPU_RUNTIME and GPU_RUNTIME in work.plan.held
-    unneeded = [] if stays_on_gpu_build else _our_gpu_packages(snapshot, [each.name for each in work.remove])
-    return replace(work, remove=list(dict.fromkeys([*work.remove, *unneeded])), hook_files={})
-
-
 def _our_gpu_packages(snapshot: Snapshot, going: list[str]) -> list[Distribution]:
-    ours = [each for each in snapshot.contents.inventory.all if each.ours]
+    ours = [each for each in snapshot.contents.inventory.all if each.ours and each.record]
     for_the_gpu = [each for each in ours if nvidia_library(each.name) or each.name == WEBGPU_PLUGIN]
     return snapshot.contents.neighbours.unneeded(for_the_gpu, going)
 
 
-def _foreseen(snapshot: Snapshot, work: Work) -> Uninstalled:
+def _describe(snapshot: Snapshot, removal: _Removal) -> Uninstalled:
     environment, data_dir = snapshot.environment, snapshot.settings.data_dir
-    changes = [change for change in changes_of(snapshot, work) if change.name != HELPER]
+    changes = [change for change in changes_of(snapshot, removal.work) if change.name != HELPER]
     files = {path.parent if path.parent.name == hook.PACKAGE else path for path in _hook_files(environment)}
     if files:
         changes.append(Change(HELPER, __version__, None))
-    warnings = list(work.plan.notes)
+    warnings = list(removal.notes)
     if data_dir != environment.home:
         warnings.append(f"The data folder {data_dir} stays: an application or other environments may use it.")
-    return _reply(snapshot, changes, [*sorted(files), environment.home], work.plan.version, warnings)
+    others = [path for path in own_files.others_files(snapshot) if not data_dir.is_relative_to(path)]
+    if others:
+        names = listed(Path(path).relative_to(environment.home) for path in others)
+        warnings.append(f"What imprint-setup cannot show to be its own stays in {environment.home}: {names}.")
+    return _reply(snapshot, changes, [*sorted(files), *_ours_at_home(snapshot)], removal.left, warnings)
 
 
 def _reply(

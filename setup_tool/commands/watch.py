@@ -13,8 +13,10 @@ from ..engine.changes import ChangeDetector
 from ..engine.start import prepared
 from ..engine.survey import survey
 from ..environment import processes
-from ..environment.locate import locate
+from ..environment.inventory import Inventory
+from ..environment.locate import Environment, locate
 from ..environment.plan_in_place import why_the_cpu_build_returns
+from ..environment.project import manager_of
 from ..errors import SetupError, file_errors
 from ..host.driver import Probe
 from ..messages import Event, Reason, now
@@ -37,6 +39,7 @@ class Watcher:
         self._options, self._interval, self._log = options, interval, log
         self._detector = ChangeDetector(options)
         self._after_update: dict[str, object] = {}
+        self._has_seen_environment = False
         self._failures = 0
         self._repairs: deque[float] = deque(maxlen=16)
 
@@ -61,6 +64,9 @@ class Watcher:
             details = Reason(error.code, error.message, error.fix)
             self._say("failed", f"{error} Trying again in {pause:g} s, or after a change.", error=details)
             return pause, 0
+        if result is None:
+            self._say("waiting", f"Waiting for {self._detector.root} to be made. `imprint-setup` would make it.")
+            return None, 0
         self._options = replace(self._options, retry_gpu=False)
         words = [f"ONNX Runtime {result.onnxruntime} runs on {result.device}.", result.reason.message, *result.warnings]
         self._say("updated" if result.changed else "unchanged", " ".join(words), result=result)
@@ -79,12 +85,29 @@ class Watcher:
                 return None, hold
         return None, 0
 
-    def _update(self) -> Result:
+    def _update(self) -> Result | None:
+        """None if there is no environment, and it is not for us to make one."""
+        before = self._detector.read()
         try:
             with prepared(self._options, self._step) as (environment, probe):
-                return set_up(self._options, environment, probe, self._step)
-        finally:  # before it is logged: whoever acts on the log must not be taken for us
+                if self._is_anothers_to_make(environment):
+                    self._after_update = before  # it may appear at this very moment
+                    return None
+                self._has_seen_environment |= environment.exists
+                result = set_up(self._options, environment, probe, self._step)
+                self._has_seen_environment = True
+        except SetupError:
             self._after_update = self._detector.read(relocate=True)
+            raise
+        # Before it is logged: whoever acts on the log must not be taken for us.
+        self._after_update = self._detector.read(relocate=True)
+        return result
+
+    def _is_anothers_to_make(self, environment: Environment) -> bool:
+        """Whoever deletes an environment is about to make it again, with the Python that the project needs."""
+        if environment.exists:
+            return False
+        return self._has_seen_environment or manager_of(environment, Inventory(environment)) is not None
 
     def _back_off(self) -> float:
         self._failures += 1

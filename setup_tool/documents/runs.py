@@ -139,6 +139,7 @@ class Cleaned(Document):
     cache_bytes: int = about("The part of `freed_bytes` that was in the cache.")
     cache: str
     removed: list[str] = about("The packages that nothing used, in site-packages or in an overlay.")
+    warnings: list[str] = about("What was left, and why.", default=[])
     dry_run: bool
 
 

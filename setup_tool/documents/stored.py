@@ -85,6 +85,7 @@ class Remembered(Stored):
     """environment.json, in `.imprint`."""
 
     locks: str | None = about("The folder of locks in use, or `shipped`.", default=None)
+    locks_copy: str | None = about("If that is a bundle: the folder in `.imprint` with a copy of them.", default=None)
     data_dir: str | None = about("The data folder, unless it is `.imprint`.", default=None)
     ran_on_cpu: str | None = about("A digest of the packages that last ran a model on the CPU.", default=None)
 
@@ -103,6 +104,10 @@ class ActiveRuntime(Stored):
     packages: dict[str, str] = about("As in its verdict, which they identify where `digest` does not.", default={})
     covers: list[str] | None = about(
         "The builds that were there before the overlay, by dist-info folder. Null covers any build.", default=None
+    )
+    python: str | None = about("The version that it is for. Another Python gets no overlay.", default=None)
+    changing: list[str] = about(
+        "During a swap: the dist-info folders that come or go, relative to the environment.", default=[]
     )
 
 

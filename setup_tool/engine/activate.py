@@ -1,22 +1,33 @@
-"""Gives programs the chosen runtime, once its test has ended: swaps site-packages, and moves the pointer."""
+"""Gives programs the chosen runtime, once its test has ended: swaps site-packages, and moves the pointer.
+
+At every moment a program finds one whole runtime. So the steps have an order, which undoing follows backwards:
+
+1. The hook is written, since only through it do programs follow the pointer.
+2. The pointer names an overlay or a bridge, which covers site-packages and has all that is changing there.
+3. Site-packages changes.
+4. The pointer takes its final form.
+5. Files of the hook that are no longer wanted are removed.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .._plumbing.files import write_atomically
+from .._plumbing.files import compiled_files, write_atomically
 from .._plumbing.system import uninterrupted
 from ..documents import storage
 from ..documents.stored import ActiveRuntime
 from ..environment import hook, overlays, processes
+from ..environment.in_use import then_waiting_for_readers
 from ..environment.inventory import Distribution, Inventory
 from ..environment.journal import Transaction
 from ..environment.outgoing import files_to_remove
-from ..environment.recovery import compiled_files
+from ..environment.overlays import Overlay
 from ..errors import SetupError, file_errors
 from ..messages import Event, Progress
-from ..packages import RUNTIMES
+from ..packages import RUNTIMES, is_part_of_runtime
+from .bridge import build_bridge
 from .stage import Staged
 from .survey import Snapshot
 from .trial import read_only
@@ -27,64 +38,71 @@ from .work import Work
 def activated(
     snapshot: Snapshot, work: Work, staged: Sequence[Staged], transaction: Transaction, progress: Progress
 ) -> Iterator[list[str]]:
-    """Yields warnings. If the block fails, programs get what they had before.
-
-    At every moment a program finds one whole runtime. So an overlay is switched on before site-packages changes, and
-    off only after it has.
-    """
+    """Yields warnings. If the block fails, programs get what they had before."""
     if not snapshot.is_writable:
         if work.moves_pointer:
             raise read_only(snapshot, "its overlay")
         yield []
         return
     environment, overlay = snapshot.environment, work.plan.overlay
-    before = {path: hook.content_of(path) for path in reversed([*work.hook_files, snapshot.active.path])}
     try:
         with file_errors(environment.root):
             if staged[-1].overlay:
                 overlay = overlays.adopt(environment, staged[-1].overlay)
-            write_files(work.hook_files)
-            if overlay and (work.remove or work.install):  # it covers whatever lies there during the swap
-                _point(snapshot, work, overlay.build, overlay=overlay.name, covers=None)
-            warnings = swap_site(snapshot, work.remove, staged, transaction, progress)
+            write_files({path: data for path, data in work.hook_files.items() if data is not None}, transaction)
+            warnings = swap_site(snapshot, work, staged, overlay, transaction, progress)
             if overlay:
-                _point(snapshot, work, overlay.build, overlay=overlay.name)
+                _point(snapshot, work, transaction, overlay.build, overlay=overlay.name)
             else:
                 _point_at_site(snapshot, work, transaction)
+            write_files({path: None for path, data in work.hook_files.items() if data is None}, transaction)
             yield warnings
             transaction.commit()
     except BaseException:
-        uninterrupted(lambda: _restore(snapshot, before))
+        uninterrupted(lambda: _undo(snapshot, transaction))
         raise
 
 
 def swap_site(
     snapshot: Snapshot,
-    remove: Sequence[Distribution],
+    work: Work,
     staged: Sequence[Staged],
+    overlay: Overlay | None,
     transaction: Transaction,
     progress: Progress,
 ) -> list[str]:
+    """Steps 2 and 3. `overlay` is the one that programs are to get, if any. Returns warnings."""
     incoming = {path: file for each in staged for path, file in each.files.items()}
-    if not (remove or incoming):
+    if not (work.remove or incoming):
         return []
     inventory, environment = snapshot.contents.inventory, snapshot.environment
     replaces_runtime = os.path.join(inventory.folder, "__init__.py") in incoming
-    leaving = files_to_remove(remove, inventory, environment, incoming, replaces_runtime=replaces_runtime)
+    leaving = files_to_remove(work.remove, inventory, environment, incoming, replaces_runtime=replaces_runtime)
     hook_files = set(map(str, hook.wanted_files(environment, helper=True, autoload=True)))
     leaving = [path for path in leaving if path not in hook_files]  # release 0.1.0's package lists some of them
+
+    if overlay is None and _needs_bridge(snapshot, work):
+        overlay = build_bridge(snapshot, work, staged, transaction)
+    if overlay:
+        infos = {os.path.dirname(path) for path in [*leaving, *incoming] if os.path.basename(path) == "RECORD"}
+        changing = sorted(os.path.relpath(info, environment.home.parent) for info in infos)
+        meanwhile = {"overlay": overlay.name, "listed_as": None, "covers": None, "changing": changing}
+        with then_waiting_for_readers(snapshot.active.path):
+            _point(snapshot, work, transaction, overlay.build, **meanwhile)
+
     holders = processes.holding(leaving)
-    for package in remove:
+    for package in work.remove:
         progress(Event("detail", f"Removing {package}"))
     transaction.swap(leaving, incoming | _bytecode_of(incoming), environment.python.scheme.values())
     return [f"Restart {', '.join(holders)}: the old runtime is still loaded there."] if holders else []
 
 
-def write_files(files: Mapping[Path, bytes | None]) -> None:
-    """Each whole or not at all. None removes the file."""
+def write_files(files: Mapping[Path, bytes | None], transaction: Transaction) -> None:
+    """In order, and each whole or not at all. None removes the file."""
+    transaction.keep_for_undo(files)
     for path, content in files.items():
         if content is not None:
-            write_atomically(path, content, durable=path.suffix == ".json")
+            write_atomically(path, content, durable=False)
         elif os.path.lexists(path):
             for file in [*compiled_files([str(path)]), str(path)]:
                 os.unlink(file)
@@ -95,6 +113,13 @@ def write_files(files: Mapping[Path, bytes | None]) -> None:
                     path.parent.rmdir()
 
 
+def _needs_bridge(snapshot: Snapshot, work: Work) -> bool:
+    """Not where programs have no runtime to lose, or no hook to lead them to it."""
+    names = [pin.name for pin in work.install] + [package.name for package in work.remove]
+    has_runtime = snapshot.decision.root is not None
+    return has_runtime and hook.starts(snapshot.environment) and any(map(is_part_of_runtime, names))
+
+
 def _point_at_site(snapshot: Snapshot, work: Work, transaction: Transaction) -> None:
     build, spare = Inventory(snapshot.environment).gpu_build, work.spare
     if build and work.needs_spare and not spare:
@@ -102,13 +127,19 @@ def _point_at_site(snapshot: Snapshot, work: Work, transaction: Transaction) -> 
         overlays.stage_spare(build, folder)
         spare = overlays.adopt(snapshot.environment, folder)
     listed_as = os.path.basename(build.info) if build else work.pointer.listed_as
-    _point(snapshot, work, build if spare else None, spare=spare.name if spare else None, listed_as=listed_as)
+    if spare:
+        _point(snapshot, work, transaction, build, spare=spare.name, listed_as=listed_as)
+    else:
+        _point(snapshot, work, transaction, None, listed_as=listed_as)
 
 
-def _point(snapshot: Snapshot, work: Work, build: Distribution | None, **places: str | None) -> None:
-    pointer = work.pointer.model_dump(exclude_unset=True) | {"spare": None, "files": _main_files(build)} | places
+def _point(
+    snapshot: Snapshot, work: Work, transaction: Transaction, build: Distribution | None, **fields: object
+) -> None:
+    pointer = work.pointer.model_dump(exclude_unset=True) | {"spare": None, "files": _main_files(build)} | fields
     active = storage.read(snapshot.active.path, ActiveRuntime)
     if any(active.content.get(name) != value for name, value in pointer.items()):
+        transaction.keep_for_undo([active.path])
         active.write(ActiveRuntime.model_validate(pointer))
 
 
@@ -132,10 +163,11 @@ def _bytecode_of(incoming: Mapping[str, str]) -> dict[str, str]:
     return bytecode
 
 
-def _restore(snapshot: Snapshot, files: dict[Path, bytes | None]) -> None:
-    with suppress(OSError, SetupError):  # the next run mends what a full disk leaves
-        write_files(hook.outdated(files))
-        earlier = {overlay.folder for overlay in snapshot.contents.overlays}
-        for overlay in overlays.read_overlays(snapshot.environment):
-            if overlay.folder not in earlier:
-                overlays.remove_unless_in_use(overlay.folder)
+def _undo(snapshot: Snapshot, transaction: Transaction) -> None:
+    transaction.undo()  # first, since the pointer may name a new overlay
+    with suppress(OSError, SetupError):
+        new = {overlay.folder for overlay in overlays.read_overlays(snapshot.environment)}
+        new -= {overlay.folder for overlay in snapshot.contents.overlays}
+        for overlay in overlays.removable(snapshot.environment):
+            if overlay.folder in new:
+                overlays.remove_unless_in_use(overlay)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from .._plumbing.system import stamp
 from ..environment import overlays
-from ..environment.locate import locate
+from ..environment.locate import config_stamp, locate
 from ..errors import SetupError, file_errors
 from ..host.adapters import detect_graphics
 from ..host.driver import detect
@@ -32,7 +32,7 @@ class ChangeDetector:
 
     @property
     def lock_files(self) -> list[Path]:
-        return [lock_path(self._settings.locks, name) for name in BUILD_OF_LOCK] if self._settings else []
+        return [lock_path(self._settings.named_locks, name) for name in BUILD_OF_LOCK] if self._settings else []
 
     def read(self, *, probe: bool = False, relocate: bool = False) -> dict[str, object]:
         """A value for each thing that can change, to compare with an earlier one."""
@@ -49,7 +49,7 @@ class ChangeDetector:
             "locks": [stamp(path) for path in self.lock_files],
             "profile": stamp(settings.saved.path) if settings else None,
             "driver": self._hardware,
-            "environment": [_installed(folder) for folder in folders],
+            "environment": [config_stamp(self.root), *map(_installed, folders)],
         }
 
     def _locate(self) -> None:
@@ -61,19 +61,19 @@ class ChangeDetector:
 
 
 def _installed(site: str) -> object:
-    """Which packages there are, and the sizes and times of the runtime's own files."""
+    """Which packages there are, and the state of the runtime's own files."""
     folders = ["onnxruntime", "onnxruntime/capi", "imprint_runtime"]
     folders += [f"nvidia/{name}/{kind}" for name in _names(f"{site}/nvidia") for kind in ("lib", "bin", "bin/x86_64")]
     files = [f"{site}/{folder}/{name}" for folder in folders for name in _names(f"{site}/{folder}") if "." in name]
     packages = frozenset(name for name in _names(site) if name != "__pycache__")
-    return hash(packages), {path: _size_and_time(path) for path in files}
+    return hash(packages), {path: _state_of(path) for path in files}
 
 
-def _size_and_time(path: str) -> tuple[int, int] | None:
+def _state_of(path: str) -> tuple[int, ...] | None:
     """Not the whole stamp, which also changes when another overlay links to the file."""
     with suppress(OSError):
         status = os.stat(path)
-        return status.st_size, status.st_mtime_ns
+        return status.st_size, status.st_mtime_ns, status.st_mode, status.st_uid
     return None
 
 

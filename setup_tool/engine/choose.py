@@ -62,6 +62,8 @@ def choose(snapshot: Snapshot) -> Choice:
     supplied = current
     if supply:
         supplied = installed.candidate(snapshot.machine, contents, active, base_plan, snapshot.has_own_locks, supply)
+    if current is None and "webgpu" in allowed:
+        supplied = installed.on_webgpu(snapshot.machine, contents, active, base_plan, snapshot.has_own_locks)
     on_gpu = _skipping_the_doomed(_with_installed(snapshot, [main, *fallbacks], supplied))
     staying = None
     if current and _stays_on_cpu(snapshot, main):

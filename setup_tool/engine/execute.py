@@ -63,7 +63,7 @@ def execute(choice: Choice, attempt: Trying, *, keeps_gpu_build: bool) -> Ending
             assert step.candidate
             trial = attempt(step, step.candidate, base() if step.candidate.plan.has_overlay else None)
             if not trial.failure:
-                reason = _why_chosen(trial, why_not)
+                reason = _why_chosen(trial, _why_no_upgrade(step, attempts) or why_not)
                 attempts.append(Attempt(step.backend, "chosen", reason))
                 return Ending(trial, reason, attempts, _in_force(trial, choice, failed))
             failed.append(trial)
@@ -147,6 +147,13 @@ def _why_failed(failure: Cause) -> Reason:
     if failure.lasting:
         return Reason("smoke_failed", failure.message, failure.fix)
     return Reason("smoke_inconclusive", failure.message, f"{failure.fix} The next run tests again.")
+
+
+def _why_no_upgrade(step: Step, attempts: Sequence[Attempt]) -> Reason | None:
+    """For the WebGPU runtime that is kept. What it is kept instead of is WebGPU's lock, not the GPU lock."""
+    if step.backend != "webgpu":
+        return None
+    return next((attempt.reason for attempt in attempts if attempt.backend == step.backend), None)
 
 
 def _why_chosen(trial: Trial, instead: Reason | None) -> Reason:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from .. import shipped
-from ..environment import hook, overlays, project
+from ..environment import hook, overlays, project, swap_folder
 from ..environment.locate import names_none
 from ..environment.program import Program
 from ..lockfile.lock import BUILD_OF_LOCK
@@ -32,14 +32,16 @@ def _rests_on_files_and_the_driver(snapshot: Snapshot) -> bool:
     is_by_name = named and os.path.abspath(named) != snapshot.machine.python.executable  # or through a shim
     if snapshot.machine.graphics or names_none(snapshot.options) or is_by_name:
         return False
-    return snapshot.environment.exists and not (snapshot.has_unfinished_swap or snapshot.options.repair)
+    if swap_folder.leftovers(snapshot.environment.home) or snapshot.options.repair:
+        return False
+    return snapshot.environment.exists
 
 
 def _files_read(snapshot: Snapshot) -> list[str | Path]:
     environment, settings = snapshot.environment, snapshot.settings
     python, home = environment.python, environment.home
     sites = python.own_sites_first
-    lock_folders = (settings.locks, shipped.LOCKS, Path("locks"))
+    lock_folders = (settings.locks, settings.named_locks, shipped.LOCKS, Path("locks"))
     files: list[str | Path] = [
         *(python.executable, environment.root / "pyvenv.cfg", environment.root / "conda-meta"),
         *(home, home / overlays.FOLDER, snapshot.active.path, snapshot.checked_file.path),

@@ -67,11 +67,8 @@ class Memo:
         """The `document` that was kept, with its context; or None."""
         if not (self._path and os.path.isfile(self._path)):
             return None
-        with suppress(OSError, ValueError, RecursionError, KeyError), open(self._path, "rb") as file:
-            checksum, _, content = file.read().partition(b"\n")
-            if checksum.decode() != hashlib.sha256(content).hexdigest():
-                return None
-            kept = json.loads(content)
+        with suppress(OSError, ValueError, RecursionError, KeyError):
+            kept = json.loads(_checked_content(self._path))
             with Probe() as probe:
                 if kept["driver"]:
                     probe.start()
@@ -108,8 +105,7 @@ class Memo:
         with suppress(OSError):
             folder = os.path.dirname(self._path)
             os.makedirs(folder, exist_ok=True)
-            for entry in sorted(os.scandir(folder), key=lambda each: -each.stat().st_mtime)[_MOST_KEPT:]:
-                os.unlink(entry)
+            _forget_oldest(folder, _MOST_KEPT)
             draft = f"{self._path}.{os.urandom(4).hex()}"
             with open(draft, "xb") as file:
                 file.write(hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
@@ -117,6 +113,31 @@ class Memo:
 
     def _has_changed_meanwhile(self, stamps: dict[str, list[int] | None]) -> bool:
         return any(max(each[:2]) > self._started - _CLOCK_TICK for each in stamps.values() if each)
+
+
+def forget(cache: str | os.PathLike[str]) -> None:
+    folder = os.path.join(cache, FOLDER)
+    with suppress(OSError):
+        _forget_oldest(folder, 0)
+        os.rmdir(folder)
+
+
+def _forget_oldest(folder: str, kept: int) -> None:
+    """Only a file that starts with its own checksum is ours."""
+    named_as_ours = []
+    for name in os.listdir(folder):
+        if name[64:].startswith(".json") and os.path.isfile(os.path.join(folder, name)):
+            named_as_ours.append(os.path.join(folder, name))
+    for path in sorted(named_as_ours, key=os.path.getmtime, reverse=True)[kept:]:
+        if _checked_content(path):
+            os.unlink(path)
+
+
+def _checked_content(path: str) -> bytes:
+    """Empty if the checksum is wrong."""
+    with open(path, "rb") as file:
+        checksum, _, content = file.read().partition(b"\n")
+    return content if checksum == hashlib.sha256(content).hexdigest().encode() else b""
 
 
 def _has_the_same_answer(python: str, answer: list[object], places: dict[str, list[int] | None] | None) -> bool:

@@ -15,6 +15,7 @@ from ..environment.inventory import Inventory
 from ..environment.overlays import read_overlays
 from ..environment.plan_in_place import fingerprint
 from ..errors import SetupError, file_errors
+from .bundle_copy import BundleCopy, remove_copies
 from .choose import Choice
 from .execute import Ending
 from .survey import Snapshot
@@ -38,6 +39,9 @@ def has_news(snapshot: Snapshot, choice: Choice, ending: Ending) -> bool:
     verdicts = _with_kept(Learned(), choice, ending)
     state_changes = snapshot.verdicts.changes(verdicts, ending.in_force, None)
     unreadable = snapshot.verdicts.file.unreadable or snapshot.settings.saved.unreadable
+    copy = _bundle_copy(snapshot)
+    if copy and not copy.is_written:
+        return True
     return bool(state_changes or unreadable or _to_save(snapshot) or _to_remember(snapshot, ending))
 
 
@@ -64,9 +68,18 @@ def record(snapshot: Snapshot, choice: Choice, ending: Ending, learned: Learned)
     if _to_save(snapshot) or settings.saved.unreadable:
         with data_folder_locked(snapshot):
             warnings += storage.read(settings.saved.path, SavedProfile).write(SavedProfile(**_to_save(snapshot)))
+    if copy := _bundle_copy(snapshot):
+        copy.write()
     if remember := _to_remember(snapshot, ending):
         warnings += settings.remembered.write(Remembered(**remember))
+    if "locks_copy" in remember:
+        remove_copies(snapshot.environment.home, kept=remember["locks_copy"])
     return warnings
+
+
+def record_tests(snapshot: Snapshot, learned: Learned) -> list[str]:
+    """Programs need a runtime's verdict from the moment that they get it. It holds even if the run is undone."""
+    return record_verdicts(snapshot, replace(learned, timed_out=None), None) if learned.verdicts else []
 
 
 def record_verdicts(snapshot: Snapshot, learned: Learned, in_force: Verdict | None) -> list[str]:
@@ -145,4 +158,12 @@ def _to_remember(snapshot: Snapshot, ending: Ending) -> dict[str, Any]:
         "data_dir": None if settings.data_dir == home else str(settings.data_dir),
         "ran_on_cpu": fingerprint(packages, snapshot.machine.python.version),
     }
+    if settings.locks == settings.named_locks:  # otherwise the copy is in use
+        copy = _bundle_copy(snapshot)
+        wanted["locks_copy"] = copy.folder.name if copy else None
     return {name: value for name, value in wanted.items() if settings.remembered.content.get(name) != value}
+
+
+def _bundle_copy(snapshot: Snapshot) -> BundleCopy | None:
+    settings, home = snapshot.settings, snapshot.environment.home
+    return BundleCopy(settings.locks, home) if settings.is_bundle and writable(home) else None

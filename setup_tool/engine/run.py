@@ -3,11 +3,12 @@
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
+from .._plumbing import signals
 from .._plumbing.files import writable
 from ..documents import storage
 from ..documents.stored import ActiveRuntime
 from ..environment import overlays
-from ..environment.access import locked_and_created
+from ..environment.access import locked_and_created, require_unchanged
 from ..environment.journal import Transaction
 from ..environment.locate import Environment
 from ..errors import SetupError
@@ -76,6 +77,8 @@ def _carry_out(snapshot: Snapshot, transaction: Transaction, progress: Progress)
         ending = execute(choice, prover, keeps_gpu_build=snapshot.settings.profile == "gpu")
     except SetupError as error:
         ending = error
+    finally:
+        require_unchanged(snapshot.environment)  # or what was tested, and why it failed, means nothing
     if prover.suspects_old_files:  # before the GPU is blamed
         progress(Event("step", "Checking the installed files' hashes"))
         hashed = with_files_checked(snapshot, all_hashed=True)
@@ -90,14 +93,22 @@ def _carry_out(snapshot: Snapshot, transaction: Transaction, progress: Progress)
 
     work = work_for(snapshot, choice, ending)
     staged = [prover.staged(part.step) for part in ending.chosen.parts]
-    with activated(snapshot, work, staged, transaction, progress) as warnings:
-        warnings += record.record(snapshot, choice, ending, learned)
-    if ending.chosen.candidate.device != "cpu" and snapshot.is_writable:  # otherwise they stay, for the way back
-        active = storage.read(snapshot.active.path, ActiveRuntime).document
-        overlays.remove_all_but(snapshot.environment, active.overlay or active.spare)
+    warnings = record.record_tests(snapshot, learned)
+    with activated(snapshot, work, staged, transaction, progress) as of_the_swap:
+        signals.past_undoing()
+        warnings += of_the_swap + record.record(snapshot, choice, ending, learned)
+    for overlay in _superseded_overlays(snapshot, ending):
+        overlays.remove_unless_in_use(overlay)
     record.record_checked_files(snapshot, work)
     warnings += [warning for each in staged for warning in each.warnings]
     return Run(snapshot, choice, ending, work, tuple(warnings), prover.downloaded, prover.tested_gpu)
+
+
+def _superseded_overlays(snapshot: Snapshot, ending: Ending) -> list[overlays.Overlay]:
+    if ending.chosen.candidate.device == "cpu" or not snapshot.is_writable:  # then they stay, for the way back
+        return []
+    active = storage.read(snapshot.active.path, ActiveRuntime).document
+    return overlays.removable(snapshot.environment, kept=[active.overlay or active.spare])
 
 
 def _is_idle(run: Run) -> bool:
@@ -106,4 +117,4 @@ def _is_idle(run: Run) -> bool:
         return False
     if work.changes_files or work.moves_pointer or any(part.step.test for part in run.ending.chosen.parts):
         return False
-    return not record.has_news(snapshot, run.choice, run.ending)
+    return not (record.has_news(snapshot, run.choice, run.ending) or _superseded_overlays(snapshot, run.ending))

@@ -14,6 +14,7 @@ from ..documents.storage import StoredFile
 from ..documents.stored import BundleManifest, Remembered, SavedProfile
 from ..environment.locate import Environment
 from ..errors import SetupError
+from ..lockfile.read import lock_path
 from ..options import (
     Options,
     PlacementChoice,
@@ -23,12 +24,12 @@ from ..options import (
     parse_profile,
     parse_without,
 )
+from .bundle_copy import BUNDLE_FILE, find_copy
 
 T = TypeVar("T")
 
 PROFILE_FILE = "profile.json"
 REMEMBERED_FILE = "environment.json"
-BUNDLE_FILE = "bundle.json"
 SHIPPED = "shipped"
 
 
@@ -39,7 +40,8 @@ class Settings:
     fallback: tuple[str, ...]
     without: tuple[str, ...]
     autoload: bool
-    locks: Path
+    locks: Path  # which are read: `named_locks`, or the copy of a bundle that is unplugged
+    named_locks: Path
     locks_name: str  # the path, or "shipped"
     data_dir: Path
     is_bundle: bool
@@ -50,7 +52,10 @@ class Settings:
 
 def resolve(options: Options, environment: Environment) -> Settings:
     remembered = storage.read(environment.home / REMEMBERED_FILE, Remembered)
-    locks, locks_name = find_locks(options.locks or _path(remembered.document.locks))
+    named_locks, locks_name = find_locks(options.locks or _path(remembered.document.locks))
+    locks = named_locks
+    if options.locks is None and not os.path.isfile(lock_path(named_locks, "cpu")):
+        locks = find_copy(environment.home, remembered.document.locks_copy) or named_locks
     usual = _usual_data_dir(remembered, locks_name, environment)
     data_dir = Path(os.path.abspath(options.data_dir or usual))
     saved = storage.read(data_dir / PROFILE_FILE, SavedProfile)
@@ -76,9 +81,10 @@ def resolve(options: Options, environment: Environment) -> Settings:
         without=setting("without", options.without, parse_without, ()),
         autoload=setting("autoload", options.autoload, _parse_switch, True),
         locks=locks,
+        named_locks=named_locks,
         locks_name=locks_name,
         data_dir=data_dir,
-        is_bundle=bool(bundle.content),
+        is_bundle=bool(bundle.content) and locks == named_locks,
         saved=saved,
         remembered=remembered,
         files=(remembered.path, *(file.path for file in files)),

@@ -23,6 +23,7 @@ from ..messages import Event, Progress
 from ..packages import RUNTIMES, canonical, left_out
 from ..target.imprint_runtime.decision import IN_USE
 from ..wheels.cache import sha256_of
+from ..wheels.claims import claimed
 from ..wheels.inflate import EarlyInflation
 from ..wheels.pack import pack_pip
 from ..wheels.place import Layout, put_in_overlay, stage_for_site
@@ -59,7 +60,7 @@ class Stager:
         self._progress(Event("step", f"Installing {count(len(pins), 'package')}{runtime}"))
         scratch, site = self._transaction.new_folder(), self._transaction.new_folder()
         staged = Staged(site, self._transaction.new_folder() if plan.new_overlay else None)
-        with file_errors(scratch):
+        with file_errors(scratch), claimed(self._supply.cache.folder):
             if staged.overlay:
                 (staged.overlay / IN_USE).touch()  # without which it is no overlay, also to the smoke test
             missing = []
@@ -91,10 +92,8 @@ class Stager:
 
         with self._supply.fetcher(self._supply.sources(plan), self._progress) as fetcher, ExitStack() as stack:
             wanted = [each for each in fetcher.find(list(dict.fromkeys([*pins, *fallback]))) if each.pin in pins]
-            _require_space(wanted, to_keep, cache, self._snapshot.environment.root)
-            in_cache = unpacked_cache.new_scratch() if to_keep else scratch
-            if to_keep:
-                stack.callback(shutil.rmtree, in_cache, ignore_errors=True)
+            _require_space(wanted, to_keep, cache, self._snapshot.environment.home)
+            in_cache = stack.enter_context(unpacked_cache.scratch()) if to_keep else scratch
             try:
                 fetcher.unpack(wanted, lambda pin: (in_cache if pin in to_keep else scratch) / pin.name, use)
             finally:
@@ -153,14 +152,14 @@ def _own_pip(scratch: Path) -> Unpacked:
     return unpack(wheel, sha256_of(wheel, stop).hexdigest(), scratch / "pip", EarlyInflation(None, stop), stop)
 
 
-def _require_space(wanted: Sequence["Wanted"], to_keep: Sequence[Pin], cache: Path, root: Path) -> None:
-    disks = {folder: os.stat(nearest_existing(folder)).st_dev for folder in (cache, root)}
-    needs = {cache: 0.0, root: 0.0}
+def _require_space(wanted: Sequence["Wanted"], to_keep: Sequence[Pin], cache: Path, home: Path) -> None:
+    disks = {folder: os.stat(nearest_existing(folder)).st_dev for folder in (cache, home)}
+    needs = {cache: 0.0, home: 0.0}
     for each in wanted:
         unpacked = (each.size or 0) * _UNPACKED_PER_BYTE
-        is_linked = each.pin in to_keep and disks[cache] == disks[root]
+        is_linked = each.pin in to_keep and disks[cache] == disks[home]
         needs[cache] += (each.to_download or 0) + (unpacked if each.pin in to_keep else 0)
-        needs[root] += 0 if is_linked else unpacked
+        needs[home] += 0 if is_linked else unpacked
     for folder, disk in disks.items():
         sharing = [other for other in disks if disks[other] == disk and needs[other]]
         needed, free = sum(needs[other] for other in sharing), shutil.disk_usage(nearest_existing(folder)).free

@@ -13,7 +13,8 @@ from .._plumbing.files import writable
 from ..documents import storage
 from ..documents.storage import StoredFile
 from ..documents.stored import ActiveRuntime, CheckedFiles, CheckedPackage, SavedModels
-from ..environment import hook, project, recovery
+from ..environment import hook, project, swap_folder
+from ..environment.fit import misfits
 from ..environment.integrity import verify
 from ..environment.inventory import Distribution, Inventory
 from ..environment.locate import Environment
@@ -39,6 +40,7 @@ from .settings import Settings, resolve
 from .verdicts import Verdicts, read_verdicts
 
 ACTIVE_FILE = "runtime.json"
+CHECKED_FILE = "files.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +73,8 @@ class Snapshot:
     @property
     def is_overlay_missing(self) -> bool:
         overlay = self.active.document.overlay
+        if self.has_unfinished_swap:  # programs may be on its bridge
+            return False
         return bool(overlay) and all(each.name != overlay for each in self.contents.overlays)
 
     @property
@@ -111,7 +115,7 @@ def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot
         outdated_hook=_outdated_hook(environment, settings),
         project_needs_cpu_build=project.project_needs_cpu_build(environment),
         is_writable=is_writable,
-        has_unfinished_swap=recovery.half_done(environment.home),
+        has_unfinished_swap=swap_folder.half_done(environment.home),
         time=datetime.now(UTC),
         machine=_ask_machine(settings, environment, probe),  # last, to give the driver its time
     )
@@ -123,7 +127,8 @@ def with_files_checked(snapshot: Snapshot, *, all_hashed: bool) -> Snapshot:
     hashed = {each for each in packages if all_hashed or _is_worth_hashing(each, snapshot)}
     known = {} if all_hashed else snapshot.checked_file.document.packages
     integrity = verify(packages, hashed, known, snapshot.environment.root)
-    contents = replace(snapshot.contents, damaged=integrity.damaged)
+    unfit = misfits(packages, snapshot.machine.python, snapshot.environment.home)
+    contents = replace(snapshot.contents, damaged=unfit | integrity.damaged)
     return replace(snapshot, contents=contents, checked=integrity.checked, all_hashed=all_hashed)
 
 
@@ -222,11 +227,15 @@ def _read_checked(environment: Environment, settings: Settings) -> StoredFile[Ch
     """For a read-only environment they are kept in the data folder, which other environments may share."""
 
     def read(path: Path) -> StoredFile[CheckedFiles]:
-        with suppress(SetupError):
-            return replace(storage.read(path, CheckedFiles, megabytes=64), unreadable=None, durable=False)
-        return StoredFile(path, CheckedFiles(), {}, megabytes=64, durable=False)
+        try:
+            file = storage.read(path, CheckedFiles, megabytes=64)
+        except SetupError as error:
+            return StoredFile(path, CheckedFiles(), {}, error.message, megabytes=64, durable=False)
+        if file.unreadable and path.stat().st_size == 0:  # as a power cut leaves it, and not worth setting aside
+            file = replace(file, unreadable=None)
+        return replace(file, durable=False)
 
-    at_home = read(environment.home / "files.json")
+    at_home = read(environment.home / CHECKED_FILE)
     if writable(environment.home):
         return at_home
     name = hashlib.sha256(os.fsencode(environment.root)).hexdigest()[:12]

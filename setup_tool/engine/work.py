@@ -133,6 +133,8 @@ def _pointer(snapshot: Snapshot, ending: Ending, placement: Placement) -> Active
         listed_as=listed_as,
         libraries=list(plan.libraries),
         packages=packages,
+        python=snapshot.machine.python.version,
+        changing=[],
         covers=_covered_builds(snapshot, ending) if plan.has_overlay else None,
     )
 

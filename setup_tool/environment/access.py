@@ -7,17 +7,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .._plumbing.children import Child
+from .._plumbing.deletion import prune
 from .._plumbing.files import make_folder, nearest_existing, share_like, writable
 from .._plumbing.system import uninterrupted
 from ..errors import SetupError, file_errors
 from ..messages import Event, Progress
 from ..options import Options
-from . import recovery
+from . import recovery, swap_folder
 from .interpreter import describe
-from .locate import UNFINISHED, Environment, locate, venv_python
+from .locate import UNFINISHED, Environment, config_stamp, locate, venv_python
 
 LOCK_FILE = "lock"
-_HOLDER = "holder"
+HOLDER_FILE = "holder"
 
 
 def recovered(options: Options, progress: Progress) -> Environment:
@@ -32,7 +33,7 @@ def recovered(options: Options, progress: Progress) -> Environment:
             f"{environment.python.executable} is managed by its distributor (EXTERNALLY-MANAGED).",
             "Use a virtual environment: --venv DIR creates one.",
         )
-    if recovery.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
+    if swap_folder.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
         with locked(environment, progress):
             return locate(options)
     return environment
@@ -49,27 +50,39 @@ def locked(environment: Environment, progress: Progress) -> Iterator[None]:
     with file_errors(home):
         while not lock.is_locked:
             try:
+                if environment.exists:
+                    require_unchanged(environment)
                 make_folder(home)
                 lock.acquire(timeout=0.2)
             except FileNotFoundError:  # another run has just removed the folder
                 continue
             except Timeout:
-                holder = _holder(home)
+                holder = holder_of(home)
                 if holder and holder != announced:
                     progress(Event("step", f"Waiting for imprint-setup (pid {holder}) to finish here"))
                     announced = holder
     try:
         with suppress(OSError):  # only a courtesy, and a full disk must not stop recovery
             share_like(home / LOCK_FILE, home.stat())
-            (home / _HOLDER).unlink(missing_ok=True)
-            (home / _HOLDER).write_text(str(os.getpid()))
+            _remove_holder(home)
+            with (home / HOLDER_FILE).open("x") as file:
+                file.write(str(os.getpid()))
         if recovery.recover(home):
             progress(Event("step", "Undid the changes of a run that was cut short"))
         yield
     finally:
         with suppress(OSError):
-            (home / _HOLDER).unlink()
+            _remove_holder(home)
         lock.release()
+        if environment.config_stamp and not (environment.root / "pyvenv.cfg").exists():
+            _leave_deleted(environment)
+
+
+def require_unchanged(environment: Environment) -> None:
+    """A project's installer deletes an environment, and makes it again, without a word to us."""
+    if environment.config_stamp not in (None, config_stamp(environment.root)):
+        message = f"{environment.root} was deleted or made again during the run."
+        raise SetupError("no_environment", message, "Run again once it is there.")
 
 
 @contextmanager
@@ -83,14 +96,16 @@ def locked_and_created(environment: Environment, progress: Progress) -> Iterator
     outermost = nearest_existing(home)
     try:
         with locked(environment, progress):
-            before = {*root.iterdir(), *home.iterdir()}
+            before, created = {*root.iterdir(), *home.iterdir()}, None
             try:
                 if environment.unfinished or not (root / "pyvenv.cfg").exists():
                     progress(Event("step", f"Creating {root}"))
                     _create(environment)
-                yield Environment(root, home, describe(venv_python(root)), exists=True)
+                created = config_stamp(root)
+                yield Environment(root, home, describe(venv_python(root)), True, created)
             except BaseException:
-                if before.isdisjoint([root / "pyvenv.cfg", home / UNFINISHED]):
+                is_still_ours = created in (None, config_stamp(root))  # and not one that has taken its place
+                if is_still_ours and before.isdisjoint([root / "pyvenv.cfg", home / UNFINISHED]):
                     uninterrupted(lambda: _remove_all_but(before, environment))
                 raise
             (home / UNFINISHED).unlink(missing_ok=True)
@@ -103,11 +118,26 @@ def locked_and_created(environment: Environment, progress: Progress) -> Iterator
         raise
 
 
-def _holder(home: Path) -> str | None:
+def holder_of(home: Path) -> str | None:
     try:
-        return (home / _HOLDER).read_text(errors="replace")[:10] if (home / _HOLDER).is_file() else None
+        return (home / HOLDER_FILE).read_text(errors="replace")[:10] if (home / HOLDER_FILE).is_file() else None
     except OSError:
         return None
+
+
+def _remove_holder(home: Path) -> None:
+    holder = holder_of(home)
+    if holder == "" or (holder and holder.isdecimal()):  # otherwise the file is someone else's
+        (home / HOLDER_FILE).unlink()
+
+
+def _leave_deleted(environment: Environment) -> None:
+    """A run that was writing has made folders again, and no installer creates an environment in what is not empty."""
+    home = environment.home
+    with suppress(OSError):
+        if not home.is_symlink() and os.listdir(environment.root) == [home.name]:
+            (home / LOCK_FILE).unlink(missing_ok=True)
+            prune([str(home)], keep=[str(environment.root.parent)])
 
 
 def _create(environment: Environment) -> None:

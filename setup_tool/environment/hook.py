@@ -32,6 +32,11 @@ def wanted_files(environment: Environment, *, helper: bool, autoload: bool) -> d
     return {site / name: content for name, content in files.items()}
 
 
+def starts(environment: Environment) -> bool:
+    """Whether the file that starts the hook is there."""
+    return Path(environment.python.scheme["purelib"], PTH).is_file()
+
+
 def compile_files(environment: Environment) -> Child:
     """A program that may not write bytecode, as in most containers, would compile the hook on every start."""
     files = wanted_files(environment, helper=True, autoload=True)

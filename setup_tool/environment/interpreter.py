@@ -23,6 +23,7 @@ class Interpreter:
     user_site: str | None  # which an isolated child does not see, and a program does
     externally_managed: bool
     markers: dict[str, str]
+    is_free_threaded: bool = False
 
     def __str__(self) -> str:
         return f"Python {self.version} on {self.platform}" + (f" (glibc {self.glibc})" if self.glibc else "")

@@ -23,6 +23,7 @@ class Environment:
     home: Path  # our records, the file lock, overlays and swaps
     python: Interpreter  # for an environment that does not exist yet, the one it will be made from
     exists: bool
+    config_stamp: tuple[int, int] | None = None  # of a virtual environment's pyvenv.cfg, when it was located
 
     @property
     def unfinished(self) -> bool:
@@ -79,7 +80,16 @@ def locate_named(options: Options) -> Environment:
     if wanted and wanted.version != python.version:
         message = f"{root} exists, and has Python {python.version}, not {wanted.version}."
         raise SetupError("usage", message, "Leave out --python, or give --venv a new folder.")
-    return Environment(root, root / HOME, python, exists=True)
+    return Environment(root, root / HOME, python, True, config_stamp(root))
+
+
+def config_stamp(root: Path) -> tuple[int, int] | None:
+    """Changes when the environment is made again. None if there is none, or it is not a virtual one."""
+    try:
+        status = (root / "pyvenv.cfg").stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def venv_python(root: Path) -> str:
@@ -88,7 +98,7 @@ def venv_python(root: Path) -> str:
 
 def _of_interpreter(name: str) -> Environment:
     python = describe(os.path.abspath(name if os.path.isfile(name) else shutil.which(name) or name))
-    return Environment(Path(python.prefix), Path(python.home), python, exists=True)
+    return Environment(Path(python.prefix), Path(python.home), python, True, config_stamp(Path(python.prefix)))
 
 
 def names_none(options: Options) -> bool:

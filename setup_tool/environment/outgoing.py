@@ -1,15 +1,17 @@
 """The files that go when packages are removed or replaced. We touch only what we can account for."""
 
 import os
+import re
 from collections.abc import Collection, Sequence
 from functools import cache
 
-from .._plumbing.files import files_under
+from .._plumbing.files import compiled_files, files_under
 from ..errors import SetupError
 from ..packages import nvidia_library
 from .inventory import Distribution, Inventory
 from .locate import Environment
-from .recovery import compiled_files
+
+_BUILDS_BINARY = re.compile(r"(lib)?onnxruntime(\.|_providers_|_pybind11_state)")
 
 
 def files_to_remove(
@@ -43,13 +45,12 @@ def files_to_remove(
                     f"The RECORD of {package} lists {path}, which is outside the environment.",
                     f"Remove that line from {os.path.join(package.info, 'RECORD')} and run again.",
                 )
-        # Its dist-info goes first, so that no installer takes half a package for a whole one.
         its_own = [*files_under(package.info), *listed, *compiled_files(listed)]
         files += its_own
         if package.ours:
             ours.update(its_own)
-    if replaces_runtime:  # with whatever an uninstalled build left in the folder
-        files += files_under(inventory.folder)
+    if replaces_runtime:
+        files += _unlisted_files_of_builds(inventory)
 
     # Builds of the runtime share files, and so do libraries for two CUDA majors. A file stays while one of them does.
     sharing = [each for each in inventory.all if nvidia_library(each.name) or each in inventory.builds]
@@ -63,3 +64,13 @@ def files_to_remove(
                 "Use `--placement overlay`, which leaves it alone, or uninstall its package yourself.",
             )
     return files
+
+
+def _unlisted_files_of_builds(inventory: Inventory) -> list[str]:
+    """The whole folder, for a build that no RECORD lists. Otherwise only binaries that the new build might load."""
+    files = files_under(inventory.folder)
+    is_unlisted = inventory.unlisted_version or any(build.record is None for build in inventory.builds)
+    if is_unlisted or os.path.islink(inventory.folder):
+        return files
+    capi = os.path.join(inventory.folder, "capi")
+    return [path for path in files if os.path.dirname(path) == capi and _BUILDS_BINARY.match(os.path.basename(path))]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..lockfile.lock import Lock, Pin, digest, same_version
 from ..messages import Reason
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, WEBGPU_PLUGIN, nvidia_library
+from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, is_part_of_runtime, nvidia_library
 from .inventory import Distribution
 from .overlays import Overlay
 from .plan import Contents, Plan, conflict, damaged_conflict, libraries_among, wanted_pins, with_unlisted_libraries
@@ -72,7 +72,7 @@ def keep_overlay(contents: Contents, overlay: Overlay, libraries: Sequence[str],
 
 
 def belongs_in_overlay(pin: Pin) -> bool:
-    return pin.name in (*RUNTIMES, WEBGPU_PLUGIN) or bool(libraries_among([pin.name]))
+    return is_part_of_runtime(pin.name)
 
 
 def _our_libraries_in_site(contents: Contents) -> list[Distribution]:

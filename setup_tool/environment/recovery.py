@@ -8,19 +8,19 @@ import csv
 import glob
 import json
 import os
-import shutil
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._plumbing.files import draft_of, make_folder, move, read_text
+from .._plumbing.deletion import prune
+from .._plumbing.files import compiled_files, draft_of, make_folder, move, read_text
 from .._plumbing.system import uninterrupted
 from ..errors import SetupError
 from ..packages import RUNTIMES, canonical
+from . import swap_folder
+from .swap_folder import JOURNAL
 
-JOURNAL = "journal.json"
 SCHEMA = 1
 _COARSEST_CLOCK = 2_000_000_000  # nanoseconds; an archive or another file system rounds a file's time
 
@@ -31,6 +31,7 @@ class _Swap:
     placed: list[tuple[str, str]]  # (staged, file)
     folders: list[str]  # made for the placed files, outermost first
     identities: dict[str, tuple[int, int]]  # of the placed files; release 0.1.0 wrote none
+    rewritten: list[tuple[str, str | None]]  # (file, backup), with no backup for a file that was not there
 
 
 def identity(path: str) -> tuple[int, int]:
@@ -38,19 +39,10 @@ def identity(path: str) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def leftovers(home: Path) -> list[Path]:
-    """Transactions that are under way, or were cut short."""
-    return sorted(home.glob("swap-*")) if os.path.isdir(home) else []
-
-
-def half_done(home: Path) -> bool:
-    return any((folder / JOURNAL).exists() for folder in leftovers(home))
-
-
 def recover(home: Path) -> bool:
     """Undo what killed runs left; says whether there was anything. The caller must hold the file lock."""
-    found = half_done(home)
-    for folder in leftovers(home):
+    found = swap_folder.half_done(home)
+    for folder in swap_folder.leftovers(home):
         undo(folder)
     return found
 
@@ -63,9 +55,12 @@ def _undo(folder: Path) -> None:
     path = folder / JOURNAL
     if path.exists():
         try:
+            journal_time = path.stat().st_mtime_ns
             for swap in reversed(_read(path, str(folder.parent.parent))):
-                _take_out(swap, path.stat().st_mtime_ns)
-                _put_back(swap)
+                _restore_rewritten(swap)
+                _take_out(swap, journal_time)
+                _put_back(swap, journal_time)
+            swap_folder.claim(folder)
             path.unlink()
         except OSError as error:
             raise SetupError(
@@ -73,8 +68,7 @@ def _undo(folder: Path) -> None:
                 f"Could not undo an unfinished change: {error}.",
                 f"Clear that obstacle and run again. Keep {folder}: it holds the previous files.",
             ) from error
-    # Windows cannot delete a DLL that a program has loaded. A later run tries again.
-    shutil.rmtree(folder, ignore_errors=True)
+    swap_folder.remove(folder)
 
 
 def _read(path: Path, root: str) -> list[_Swap]:
@@ -93,6 +87,7 @@ def _read(path: Path, root: str) -> list[_Swap]:
             [(absolute(staged), absolute(file)) for staged, file in entry["placed"]],
             [absolute(folder) for folder in entry["folders"]],
             {absolute(file): (int(size), int(time)) for file, (size, time) in entry.get("identities", {}).items()},
+            [(absolute(file), backup and absolute(backup)) for file, backup in entry.get("rewritten", [])],
         )
 
     with suppress(ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
@@ -106,6 +101,20 @@ def _read(path: Path, root: str) -> list[_Swap]:
     )
 
 
+def _restore_rewritten(swap: _Swap) -> None:
+    for path, backup in reversed(swap.rewritten):
+        target = os.path.realpath(path)  # a file that is a link was written through it
+        stale = [draft_of(target), *compiled_files([path])]
+        if not backup:
+            stale.append(path)
+        elif os.path.lexists(backup):
+            make_folder(Path(target).parent)
+            move(backup, target)
+            stale.append(backup)  # renaming does nothing where both are one file
+        for file in filter(os.path.isfile, stale):
+            os.unlink(file)
+
+
 def _take_out(swap: _Swap, journal_time: int) -> None:
     backups = dict(swap.displaced)
     # Where the old file is still in its place, or is back in it, ours is not.
@@ -113,12 +122,12 @@ def _take_out(swap: _Swap, journal_time: int) -> None:
     links = tuple(path + os.sep for path in backups if os.path.islink(path))
     ours = [
         path
-        for staged, path in vacated
+        for staged, path in reversed(vacated)
         if not path.startswith(links) and _is_as_placed(path, staged, swap.identities.get(path), journal_time)
     ]
     for path in dict.fromkeys([*compiled_files(ours), *ours]):
         os.unlink(path)
-    for _, path in swap.placed:
+    for path in [*backups, *(path for _, path in swap.placed)]:
         if os.path.lexists(draft_of(path)):  # a move to another file system was cut short
             os.unlink(draft_of(path))
     for folder in reversed(swap.folders):
@@ -138,47 +147,58 @@ def _is_as_placed(path: str, staged: str, placed: tuple[int, int] | None, journa
     return size == placed[0] and (time == placed[1] or is_rounded)
 
 
-def _put_back(swap: _Swap) -> None:
-    superseded = _of_superseded_packages(swap)
+def _put_back(swap: _Swap, journal_time: int) -> None:
+    superseded: set[str] = set()
+    for record, backup in swap.displaced:
+        if os.path.basename(record) == "RECORD" and os.path.isfile(backup):
+            info = os.path.dirname(record)
+            if _is_installed_anew(info, swap, journal_time):
+                superseded |= _displaced_files_of(info, backup, swap)
+                _finish_removing(info, swap)
     for path, backup in reversed(swap.displaced):
         if os.path.lexists(backup) and not os.path.lexists(path) and path not in superseded:
             make_folder(Path(path).parent)
             move(backup, path)
 
 
-def _of_superseded_packages(swap: _Swap) -> set[str]:
-    """The displaced files of each package that another installer has installed since."""
-    displaced = dict(swap.displaced)
-    files: set[str] = set()
-    for path, backup in swap.displaced:
-        info, name = os.path.split(path)
-        if name != "RECORD" or not os.path.isfile(backup):
+def _is_installed_anew(info: str, swap: _Swap, journal_time: int) -> bool:
+    """Whether another installer has installed this package since. Another build may have been there all along."""
+    backups = dict(swap.displaced)
+    for record in glob.glob(os.path.join(glob.escape(os.path.dirname(info)), "*.dist-info", "RECORD")):
+        other = os.path.dirname(record)
+        if _package_of(other) != _package_of(info):
             continue
-        site = os.path.dirname(info)
-        records = glob.glob(os.path.join(glob.escape(site), "*.dist-info", "RECORD"))
-        newer = [each for each in records if each not in displaced or os.path.lexists(displaced[each])]
-        if any(_package_of(os.path.dirname(each)) == _package_of(info) for each in newer):
-            with suppress(csv.Error), open(backup, encoding="utf-8", errors="replace", newline="") as record:
-                files |= {os.path.normpath(os.path.join(site, row[0])) for row in csv.reader(record) if row}
-            folders = {os.path.join(os.path.dirname(file), "__pycache__") for file in files}
-            files |= {file for file in displaced if os.path.dirname(file) in folders or file.startswith(info + os.sep)}
+        if record in backups:
+            if os.path.lexists(backups[record]):  # so it is not the one that was there
+                return True
+        elif max(os.stat(record).st_mtime_ns, os.stat(other).st_mtime_ns) > journal_time:
+            return True
+    return False
+
+
+def _displaced_files_of(info: str, record: str, swap: _Swap) -> set[str]:
+    site = os.path.dirname(info)
+    files: set[str] = set()
+    with suppress(csv.Error), open(record, encoding="utf-8", errors="replace", newline="") as lines:
+        files = {os.path.normpath(os.path.join(site, row[0])) for row in csv.reader(lines) if row}
+    bytecode_folders = {os.path.join(os.path.dirname(file), "__pycache__") for file in files}
+    for path, _ in swap.displaced:
+        if os.path.dirname(path) in bytecode_folders or path.startswith(info + os.sep):
+            files.add(path)
     return files
+
+
+def _finish_removing(info: str, swap: _Swap) -> None:
+    """The dist-info folder of a package that is not put back. Installers fail on one that has no RECORD."""
+    if os.path.exists(os.path.join(info, "RECORD")):  # the new package has the same version
+        return
+    metadata = [(path, backup) for path, backup in swap.displaced if path.startswith(info + os.sep)]
+    for path, backup in metadata:
+        if os.path.lexists(path):
+            move(path, backup)
+    prune({os.path.dirname(path) for path, _ in metadata}, keep=[os.path.dirname(info)])
 
 
 def _package_of(info: str) -> str:
     name = canonical(os.path.basename(info).partition("-")[0])
     return RUNTIMES[0] if name in RUNTIMES else name  # both builds write one folder
-
-
-def compiled_files(paths: Iterable[str]) -> list[str]:
-    """The bytecode that Python has cached for these files."""
-    stems: dict[str, set[str]] = {}
-    for folder, name in map(os.path.split, paths):
-        if name.endswith(".py"):
-            stems.setdefault(os.path.join(folder, "__pycache__"), set()).add(name[:-3])
-    return [
-        os.path.join(cache, name)
-        for cache in filter(os.path.isdir, stems)
-        for name in os.listdir(cache)
-        if name.partition(".")[0] in stems[cache]
-    ]

@@ -8,8 +8,8 @@ from ..environment.plan import Contents, Plan
 from ..environment.plan_in_place import keep_runtime
 from ..environment.plan_overlay import keep_overlay
 from ..lockfile.lock import Pin
-from ..packages import GPU_RUNTIME, nvidia_library
-from . import cuda
+from ..packages import GPU_RUNTIME, WEBGPU_PLUGIN, nvidia_library
+from . import cuda, webgpu
 from .candidate import Candidate, Machine
 
 
@@ -38,3 +38,17 @@ def candidate(
     is_recorded = build.ours and active.backend and active.backend.startswith(cuda.backend_of(major))
     backend = str(active.backend) if is_recorded else cuda.backend_of(major)
     return replace(cuda.for_major(machine, plan, major, backend), is_installed=True)
+
+
+def on_webgpu(machine: Machine, contents: Contents, active: ActiveRuntime, base: Plan, exact: bool) -> Candidate | None:
+    """None unless programs get WebGPU now, and its files are whole."""
+    inventory, overlay = contents.inventory, contents.active_overlay
+    parts = list(overlay.packages) if overlay else [*inventory.builds, *inventory.inside(WEBGPU_PLUGIN)]
+    has_build_and_plugin = len(parts) == 2 and any(package.name == WEBGPU_PLUGIN for package in parts)
+    if active.backend != "webgpu" or not has_build_and_plugin or not contents.is_intact(parts):
+        return None
+    if overlay and overlay.build:
+        plan = keep_overlay(contents, overlay, (), base)
+    else:
+        plan = keep_runtime(contents, base.lock, parts[0], exact=exact)
+    return replace(webgpu.candidate(machine, plan), is_installed=True)

@@ -32,6 +32,7 @@ def answer() -> dict[str, object]:
         "sites": [path for path in sys.path if path.endswith("-packages")],
         "user_site": user_site,
         "externally_managed": not is_venv and os.path.isfile(os.path.join(paths["stdlib"], "EXTERNALLY-MANAGED")),
+        "is_free_threaded": bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
         "markers": {
             "implementation_name": sys.implementation.name,
             "implementation_version": "{}.{}.{}".format(*sys.implementation.version),

@@ -36,6 +36,8 @@ class _Finder:
         spec = self._ask_other_finders(name, None)
         if spec is None:
             spec = self._ask_other_finders(name, _recorded_folders())
+        if spec is None:  # a run may have finished its swap between the two questions
+            spec = self._ask_other_finders(name, None)
         if type(spec) is ModuleSpec:
             vars(spec)["_imprint_loader"] = spec.loader  # a finder before us may wrap it
             spec.__class__ = _ProvisionalSpec
@@ -127,6 +129,8 @@ def _call(function: str, *arguments: object) -> "Any":
         # The package and not its module, so that we take their locks in the order in which a program's thread does.
         return getattr(__import__("imprint_runtime").importing, function)(*arguments)
     except Exception as error:  # the import goes on as if we were not here
+        if not os.path.exists(__file__):  # uninstalled since this program started
+            return None
         failures.append(repr(error))
         if sys.stderr is not None and not getattr(sys.stderr, "closed", False):
             sys.stderr.write(f"imprint-setup's start-up hook failed ({error!r}). Run `imprint-setup update`.\n")

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,9 +10,10 @@ from filelock import FileLock, Timeout
 from packaging.tags import Tag
 from packaging.utils import parse_wheel_filename
 
+from .._plumbing.deletion import delete_listed
 from .._plumbing.files import move
 from .._plumbing.system import default_cache_folder
-from .._plumbing.threads import Stop
+from .._plumbing.threads import Stop, run_all
 from ..lockfile.lock import Pin, same_version
 
 
@@ -49,19 +49,35 @@ class Cache:
         finally:
             lock.release()
 
-    def clear(self, *, dry_run: bool) -> int:
-        """Delete what we stored, except downloads that are under way. Returns the bytes freed."""
-        freed = 0
-        for path in self._wheels.glob("*.part"):
-            with suppress(Timeout, FileNotFoundError), FileLock(path.with_suffix(".lock"), timeout=0):
-                freed += path.stat().st_size
-                if not dry_run:
-                    path.unlink()
-        for path in list(self._wheels.glob("*/*.whl")):
-            freed += path.stat().st_size
-            if not dry_run:
-                shutil.rmtree(path.parent)
-        return freed
+    def stored_files(self) -> list[str]:
+        """Partial downloads, and the wheels that have the hash that their folder is named for."""
+        partial = self._wheels.glob(f"{'[0-9a-f]' * 32}.part")
+        files = [path for path in partial if path.with_suffix(".lock").exists()]
+        wheels = list(self._wheels.glob(f"{'[0-9a-f]' * 64}/*.whl"))
+        stop = Stop()
+        for path, is_ours in zip(wheels, run_all(lambda each: _is_as_stored(each, stop), wheels, 8, stop), strict=True):
+            if is_ours:
+                files.append(path)
+        return [str(path) for path in files if path.is_file() and not path.is_symlink()]
+
+    def delete(self, files: list[str]) -> None:
+        for path in map(Path, files):
+            if path.suffix == ".whl":
+                delete_listed(path.parent, [str(path)])
+            else:
+                with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=0):  # a download is under way
+                    path.unlink(missing_ok=True)
+
+
+def _is_as_stored(wheel: Path, stop: Stop) -> bool:
+    try:
+        return (
+            wheel.is_file()
+            and not wheel.parent.is_symlink()
+            and sha256_of(wheel, stop).hexdigest() == wheel.parent.name
+        )
+    except OSError:
+        return False
 
 
 def tags_of(filename: str, pin: Pin) -> frozenset[Tag]:

@@ -15,7 +15,7 @@ from installer.scripts import Script
 from installer.sources import WheelContentElement, WheelSource
 from installer.utils import Scheme, copyfileobj_with_hashing, make_file_executable
 
-from .._plumbing.files import link_or_copy
+from .._plumbing.files import link_or_copy, move
 from ..packages import INSTALLER, WHEEL_HASH_FILE, canonical
 from .unpack import Unpacked, inside, refusing_malformed
 
@@ -35,13 +35,13 @@ class Layout:
 
 def stage_for_site(wheel: Unpacked, layout: Layout, folder: Path) -> dict[str, str]:
     """The staged file for each final path. Other installers write in site-packages, so nothing there is a link."""
-    return _install(wheel, layout, folder, os.replace if wheel.users == "none" else shutil.copy, with_scripts=True)
+    return _install(wheel, layout, folder, move if wheel.users == "none" else shutil.copy, with_scripts=True)
 
 
 def put_in_overlay(wheel: Unpacked, layout: Layout, folder: Path, *, may_link: bool) -> None:
     transfer: Callable[[str, str], object] = shutil.copy
     if wheel.users == "none":
-        transfer = os.replace
+        transfer = move
     elif wheel.users == "overlays" and may_link:
         transfer = link_or_copy
     _install(wheel, layout, folder, transfer, with_scripts=False)

@@ -1,13 +1,18 @@
 """The cache's unpacked GPU wheels, which overlays link to. Damage in an overlay is damage here too."""
 
 import os
+import re
 import shutil
-import time
-from contextlib import suppress
+import stat
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from .._plumbing.files import files_under, has_hash
+from .._plumbing.deletion import delete_listed, listed_files, size_of
+from .._plumbing.files import draft_of, files_under, has_hash, move
 from .._plumbing.system import boot_id
 from .._plumbing.threads import run_all
 from ..documents import storage
@@ -16,30 +21,39 @@ from ..errors import SetupError
 from .unpack import Unpacked
 
 _MANIFEST = "wheel.json"
-_ABANDONED_AFTER = 86400  # seconds
+_SCRATCH_MARKER = "made-by-imprint-setup"
+_ENTRY = re.compile("[0-9a-f]{64}|evicted-[0-9a-f]{8}")
 
 
 class UnpackedCache:
     def __init__(self, cache: Path) -> None:
         self._folder = cache / "unpacked-v1"
 
-    def new_scratch(self) -> Path:
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
         folder = self._folder / f"scratch-{os.urandom(4).hex()}"
         folder.mkdir(parents=True)
-        return folder
+        try:
+            (folder / _SCRATCH_MARKER).touch()
+            yield folder
+        finally:
+            _remove_scratch(folder)
 
     def wheel_name(self, sha256: str) -> str:
         """Empty if there is no such entry."""
-        return self._manifest(sha256).wheel
+        return _manifest(self._folder / sha256).wheel
 
     def get(self, sha256: str, *, by_hash: bool) -> Unpacked | None:
         """None if the entry is damaged, and then it is evicted."""
-        manifest, folder = self._manifest(sha256), self._folder / sha256 / "files"
+        entry = self._folder / sha256
+        manifest, folder = _manifest(entry), entry / "files"
+        if not manifest.files:
+            return None
         wheel = Unpacked(sha256, folder, {p: (f.hash, f.size) for p, f in manifest.files.items()}, "overlays")
         everything = by_hash or manifest.boot not in (None, boot_id())
         doubtful = [path for path, file in manifest.files.items() if everything or not _is_as_left(folder / path, file)]
-        if not manifest.files or not all(run_all(lambda p: has_hash(folder / p, manifest.files[p].hash), doubtful, 8)):
-            self._evict(folder.parent)
+        if not all(run_all(lambda path: _make_sound(folder, path, manifest.files[path]), doubtful, 8)):
+            self._evict(entry, manifest.files)
             return None
         if doubtful:
             with suppress(SetupError):  # then they are hashed again next time
@@ -49,38 +63,78 @@ class UnpackedCache:
     def keep(self, wheel: Unpacked, name: str) -> Unpacked:
         """`wheel` is in the folder `files`, in a folder of its own in a scratch folder."""
         entry = self._folder / wheel.sha256
+        for path in wheel.files:
+            _set_usual_mode(wheel.folder / path)
         _describe(wheel, name, boot_id())
+        if os.path.lexists(entry) and _is_trusted(entry) and not _manifest(entry).files:
+            self._evict(entry, wheel.files)  # its manifest is unreadable, but this wheel has the same files
         try:
             os.rename(wheel.folder.parent, entry)
-        except OSError:  # another run was first, or its entry is unusable
-            if theirs := self.get(wheel.sha256, by_hash=False):
-                return theirs
-            os.rename(wheel.folder.parent, entry)
+        except OSError:  # another run was first, or the entry is another user's
+            return self.get(wheel.sha256, by_hash=False) or wheel
         return replace(wheel, folder=entry / "files", users="overlays")
 
     def clear(self, *, dry_run: bool, going: list[str]) -> int:
-        """Delete the entries that no overlay links to, but for the files in `going`. Returns the bytes freed."""
-        released = [os.stat(path).st_ino for path in going]
+        """Delete the entries that no overlay links to, but for the files in `going`. Returns the bytes freed.
+
+        No run may be using the cache.
+        """
+        released = Counter(os.stat(path).st_ino for path in going)
         freed = 0
-        for entry in self._folder.glob("*"):
-            if entry.name.startswith("scratch-") and time.time() - entry.stat().st_mtime < _ABANDONED_AFTER:
+        for entry in sorted(self._folder.glob("*")):
+            if entry.is_symlink():
                 continue
-            files = [os.lstat(path) for path in files_under(entry)]
-            if all(file.st_nlink - released.count(file.st_ino) == 1 for file in files):
-                freed += sum(file.st_size for file in files)
+            if entry.name.startswith("scratch-") and os.path.isfile(entry / _SCRATCH_MARKER):
+                freed += size_of(files_under(entry))
                 if not dry_run:
-                    self._evict(entry)
+                    _remove_scratch(entry)
+            elif _ENTRY.fullmatch(entry.name) and (names := _manifest(entry).files):
+                files = [os.lstat(path) for path in _files_of(entry, names) if os.path.lexists(path)]
+                if all(file.st_nlink - released[file.st_ino] == 1 for file in files):
+                    freed += sum(file.st_size for file in files)
+                    if not dry_run:
+                        self._evict(entry, names)
         return freed
 
-    def _manifest(self, sha256: str) -> UnpackedWheel:
-        try:
-            return storage.read(self._folder / sha256 / _MANIFEST, UnpackedWheel, megabytes=16).document
-        except SetupError:
-            return UnpackedWheel()
-
-    def _evict(self, entry: Path) -> None:
+    def _evict(self, entry: Path, names: Iterable[str]) -> None:
+        """Renamed first, so that no run finds half an entry."""
         with suppress(OSError):
-            shutil.rmtree(entry.rename(self._folder / f"evicted-{os.urandom(4).hex()}"))
+            evicted = entry.rename(self._folder / f"evicted-{os.urandom(4).hex()}")
+            if not evicted.is_symlink():
+                delete_listed(evicted, _files_of(evicted, names))
+
+
+def _files_of(entry: Path, names: Iterable[str]) -> list[str]:
+    return listed_files(entry, [*(f"files/{name}" for name in names), _MANIFEST])
+
+
+def _remove_scratch(folder: Path) -> None:
+    with suppress(OSError):
+        for each in folder.iterdir():
+            shutil.rmtree(each, ignore_errors=True)
+        if os.listdir(folder) == [_SCRATCH_MARKER]:
+            (folder / _SCRATCH_MARKER).unlink()
+        folder.rmdir()
+
+
+def _manifest(entry: Path) -> UnpackedWheel:
+    """Empty if another user could have written it: the files' hashes are checked against nothing else."""
+    with suppress(SetupError):
+        if _is_trusted(entry / _MANIFEST):
+            return storage.read(entry / _MANIFEST, UnpackedWheel, megabytes=16).document
+    return UnpackedWheel()
+
+
+def _is_trusted(path: Path) -> bool:
+    try:
+        return sys.platform == "win32" or path.stat().st_uid in (0, os.geteuid())
+    except OSError:
+        return False
+
+
+def _may_be_shared(status: os.stat_result) -> bool:
+    """With any environment: it is ours or root's, all may read it, and no one else may change it."""
+    return sys.platform == "win32" or (status.st_uid in (0, os.geteuid()) and status.st_mode & 0o466 == 0o444)
 
 
 def _is_as_left(path: Path, file: UnpackedFile) -> bool:
@@ -88,7 +142,26 @@ def _is_as_left(path: Path, file: UnpackedFile) -> bool:
         status = path.stat()
     except (OSError, ValueError):
         return False
-    return (status.st_size, status.st_mtime_ns) == (file.size, file.modified)
+    return (status.st_size, status.st_mtime_ns) == (file.size, file.modified) and _may_be_shared(status)
+
+
+def _make_sound(folder: Path, name: str, file: UnpackedFile) -> bool:
+    """Says whether its content is right. If an overlay has changed its owner or mode, that overlay keeps it alone."""
+    try:
+        [path] = listed_files(folder, [name])
+        if not _may_be_shared(os.stat(path)):
+            draft = draft_of(path)
+            shutil.copy(path, draft)  # with a new time, so that it stays in doubt until it has been hashed
+            _set_usual_mode(Path(draft))
+            move(draft, path)
+    except (OSError, ValueError):
+        return False
+    return has_hash(path, file.hash)
+
+
+def _set_usual_mode(path: Path) -> None:
+    with suppress(PermissionError):  # a file system without modes
+        path.chmod(0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644)
 
 
 def _describe(wheel: Unpacked, name: str, boot: str | None) -> None:

@@ -80,7 +80,7 @@ def decide(layout: Layout) -> Decision:
     decision.cuda_major = folders.cuda_major_of(os.path.join(decision.root, folders.PACKAGE))
     if decision.cuda_major:
         roots = dict.fromkeys(filter(None, [*layout.sites, decision.root, decision.overlay]))
-        decision.libraries = cuda.find(roots, decision.cuda_major, layout.leaving)
+        decision.libraries = cuda.find(roots, decision.cuda_major, [*layout.leaving, *_changing(layout)])
         if decision.is_recorded:
             decision.required = [str(name) for name in records.as_list(layout.record.get("libraries"))]
         decision.withheld = _why_withheld(layout, decision)
@@ -118,7 +118,8 @@ def _choose_folder(layout: Layout, decision: Decision) -> None:
         overlay = records.as_text(record.get("spare"))
     if overlay and not layout.is_overlay_off:
         folder = os.path.join(layout.home, overlay)
-        decision.is_overlay_damaged = not (os.path.isfile(os.path.join(folder, IN_USE)) and is_whole(folder, record))
+        is_there = os.path.isfile(os.path.join(folder, IN_USE)) and is_whole(folder, record)
+        decision.is_overlay_damaged = not is_there or record.get("python") not in (None, layout.python)
         decision.overlay = None if decision.is_overlay_damaged else folder
     recorded = decision.recorded = decision.overlay if overlay else site
 
@@ -143,6 +144,15 @@ def _gives_way(layout: Layout) -> bool:
     if covers is None:  # in the middle of a swap, and as release 0.2.0 recorded it, an overlay covers any build
         return bool(layout.record.get("overlay"))
     return special in records.as_list(covers)  # otherwise the user has installed it since
+
+
+def _changing(layout: Layout) -> list[str]:
+    """The dist-info folders that a run is moving in or out. Their libraries must not hide the overlay's."""
+    changing = []
+    for relative in map(records.as_text, records.as_list(layout.record.get("changing"))):
+        folder, entry = os.path.split(os.path.join(os.path.dirname(layout.home), relative))
+        changing += [os.path.join(site, entry) for site in layout.sites if is_same_folder(site, folder)]
+    return changing
 
 
 def _site_with(entry: str, sites: list[str]) -> str | None:

@@ -28,9 +28,9 @@ def text_of(*path: str) -> str:
 
 
 def has_size(path: str, size: int | None) -> bool:
-    """With no size given, any will do."""
+    """With no size given, any will do. A file that this user may not read is as good as missing."""
     try:
-        return size in (os.stat(path).st_size, None)
+        return size in (os.stat(path).st_size, None) and os.access(path, os.R_OK)
     except (OSError, ValueError):
         return False
 

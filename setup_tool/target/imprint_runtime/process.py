@@ -6,7 +6,7 @@ import os
 import sys
 
 from . import records
-from .decision import IN_USE, Decision, Layout, decide, is_same_folder, is_whole
+from .decision import IN_USE, Decision, Layout, decide, first_with_runtime, is_same_folder, is_whole
 from .folders import is_site
 
 HOME = records.find_home()
@@ -21,8 +21,9 @@ def decision_for(found: str | None) -> Decision:
         return _decided[1]
     if found and is_overlay(found):  # the hook's own provisional answer
         found = None
-    if _decided and found == _decided[0].found:
+    if _decided and found in (None, _decided[0].found):
         return _decided[1]
+    _announce()
     while True:
         layout = _layout(found)
         decision = decide(layout)
@@ -78,10 +79,22 @@ def _layout(found: str | None) -> Layout:
         state=records.gpu_state(records.data_folder(HOME)),
         python="{}.{}".format(*sys.version_info),
         sites=list(dict.fromkeys([*sites, records.SITE])),
-        found=found,
+        found=found or first_with_runtime(sites),  # a run may have put one there since Python looked
         is_users_choice=found is not None and not is_filled_by_an_installer(found),
         is_overlay_off=os.environ.get("IMPRINT_OVERLAY") == "0",
     )
+
+
+def _announce() -> None:
+    """Has a run wait for a moment before it changes site-packages under this program. Read the record after this."""
+    pointer = os.path.join(HOME, "runtime.json")
+    if sys.platform != "win32" and os.path.isfile(pointer):
+        import fcntl
+
+        try:
+            fcntl.flock(os.open(pointer, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:  # a run has just replaced it, or the file system has no locks
+            return
 
 
 def _hold(overlay: str | None, layout: Layout) -> bool:

@@ -1,4 +1,7 @@
-"""Turns a request to stop into an exception, so that the run undoes itself on the way out."""
+"""Turns a request to stop into an exception, so that the command undoes itself on the way out.
+
+Exit code 130 means that it did. So a command that can no longer undo its work finishes it, and exits as usual.
+"""
 
 import _thread
 import signal
@@ -7,6 +10,8 @@ import time
 from types import FrameType
 
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+
+_ends_by_itself = False  # true in a command; not in a program that calls the API, whose signals are its own
 
 
 class Interrupted(BaseException):
@@ -18,15 +23,33 @@ class Terminated(Interrupted):
 
 
 def install() -> None:
+    global _ends_by_itself
+    _ends_by_itself = True
     sys.unraisablehook = _stop_again_if_dropped
     for number in _STOPS:
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
             signal.signal(number, _stop)
 
 
+def stay_interruptible() -> None:
+    """For a command that runs until it is stopped."""
+    global _ends_by_itself
+    _ends_by_itself = False
+
+
+def past_undoing() -> None:
+    """From here on the command finishes, and so do the children that it starts."""
+    if _ends_by_itself:
+        _ignore_stops()
+
+
+def _ignore_stops() -> None:
+    for number in _STOPS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def _stop(number: int, frame: FrameType | None) -> None:
-    for each in _STOPS:  # a second Ctrl-C must not cut the undoing short
-        signal.signal(each, signal.SIG_IGN)
+    _ignore_stops()  # a second Ctrl-C must not cut the undoing short
     raise Terminated if number == signal.SIGTERM else Interrupted
 
 

@@ -1,0 +1,63 @@
+"""Our side of the locks that programs take when they import the runtime (`imprint_runtime/process.py`)."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ..target.imprint_runtime.decision import IN_USE
+
+_LONGEST_WAIT = 3.0  # seconds; enough for a program to import the runtime and start a session
+
+
+def withdraw(overlay: Path) -> bool:
+    """Makes a folder no overlay, so that its files can be deleted. False while a program has imported it."""
+    marker, package = overlay / IN_USE, overlay / "onnxruntime"
+    try:
+        if sys.platform == "win32":
+            marker.unlink(missing_ok=True)  # refused while a program has it open
+            return True
+        with suppress(FileNotFoundError), marker.open("rb+") as file:
+            _lock(file)
+            # Both under the lock: a program that was waiting for it then finds no runtime, and looks again.
+            if not package.is_symlink():
+                (package / "__init__.py").unlink(missing_ok=True)
+            marker.unlink()
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def then_waiting_for_readers(pointer: Path) -> Iterator[None]:
+    """The block replaces `runtime.json`. Programs that went by the old one then get a moment to finish.
+
+    They may be halfway through importing from site-packages. One that runs for longer is told to restart.
+    """
+    with ExitStack() as stack:
+        old = None
+        if sys.platform != "win32" and os.path.isfile(pointer):  # Windows cannot replace a file that is open
+            with suppress(OSError):
+                old = stack.enter_context(pointer.open("rb+"))
+        yield
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while old and _is_locked_by_another(old) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _is_locked_by_another(file: BinaryIO) -> bool:
+    try:
+        _lock(file)
+    except OSError as error:  # some network file systems have no locks
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _lock(file: BinaryIO) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

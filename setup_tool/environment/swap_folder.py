@@ -1,0 +1,68 @@
+"""The folder `swap-*` in which a transaction keeps its staged files, its backups and its journal."""
+
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from .._plumbing.files import share_like
+from .in_use import withdraw
+
+JOURNAL = "journal.json"
+_MARKER = "made-by-imprint-setup"  # first in and last out, so that a later run knows whose the folder is
+
+
+def new_name(home: Path) -> Path:
+    return home / f"swap-{os.urandom(3).hex()}"
+
+
+def create(folder: Path) -> None:
+    """Not its parents: if they are gone, the user has deleted the environment."""
+    if not folder.is_dir():
+        folder.mkdir()
+        (folder / _MARKER).touch()
+        share_like(folder, folder.parent.stat())
+
+
+def leftovers(home: Path) -> list[Path]:
+    """Of transactions that are under way, or were cut short."""
+    if not os.path.isdir(home):
+        return []
+    return sorted(filter(_is_ours, home.glob("swap-*")))
+
+
+def half_done(home: Path) -> bool:
+    return any((folder / JOURNAL).exists() for folder in leftovers(home))
+
+
+def claim(folder: Path) -> None:
+    """Earlier releases wrote no marker, and their journal is about to go."""
+    with suppress(OSError):
+        (folder / _MARKER).touch()
+
+
+def remove(folder: Path) -> None:
+    """But for a bridge that a program has imported, or a DLL that one has loaded. A later run tries again."""
+    with suppress(OSError):
+        for entry in sorted(folder.iterdir()):
+            if entry.is_dir():
+                if withdraw(entry):
+                    shutil.rmtree(entry, ignore_errors=True)
+            elif entry.name != _MARKER:
+                entry.unlink()
+        if os.listdir(folder) == [_MARKER]:
+            (folder / _MARKER).unlink()
+        folder.rmdir()
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        entries = os.listdir(folder)
+    except OSError:
+        return False
+    if folder.is_symlink():
+        return False
+    if _MARKER in entries or JOURNAL in entries:
+        return True
+    return not entries and bool(re.fullmatch("swap-[0-9a-f]{6}", folder.name))
