@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from packaging.markers import Marker
 
 from setup_tool import shipped
+from setup_tool.errors import SetupError
 from setup_tool.host import advisories
-from setup_tool.host.hardware import tables
+from setup_tool.host.hardware import markers_of, tables
 from setup_tool.lockfile.read import read_lock
 from setup_tool.resolve.targets import marker_for, targets_of
 
@@ -164,6 +165,40 @@ def test_bad_requirements(world, project, line, code):
 def test_a_made_marker_holds_for_exactly_its_targets(needed):
     marker = marker_for(needed, targets_of("onnxruntime"))
     assert {each for each in targets_of("onnxruntime") if not marker or Marker(marker).evaluate(each.markers)} == needed
+
+
+def append(world, lock, line):
+    with (world.locks / f"{lock}.lock.txt").open("a") as file:
+        file.write(f"{line}\n")
+
+
+def test_a_pin_that_applies_nowhere_needs_no_hash(world):
+    markers = [
+        "python_full_version < '0'",
+        "sys_platform == 'never'",
+        "sys_platform == 'linux' and sys_platform == 'win32'",
+        "python_version < '3.8' or extra == 'docs'",
+    ]
+    for number, marker in enumerate(markers):
+        append(world, "cpu", f"onnxruntime-gpu==1.{number} ; {marker}")
+        append(world, "gpu", f"nvidia-cublas-cu12==12.{number} ; {marker}")
+    assert world.run("audit").findings == []
+    assert world.run("--dry-run").code == 0
+
+
+def test_a_pin_for_an_unknown_platform_needs_its_hash_only_there(world):
+    linux = markers_of("linux_x86_64", "3.12")
+    append(world, "cpu", f"hashed==1 ; sys_platform == 'aix' --hash=sha256:{'a' * 64}")
+    append(world, "cpu", "bare==1 ; sys_platform == 'sunos5'")
+    lock = read_lock(world.locks, "cpu")
+    assert "hashed" not in [pin.name for pin in lock.select(linux).pins]
+    assert "hashed" in [pin.name for pin in lock.select(linux | {"sys_platform": "aix"}).pins]
+    with pytest.raises(SetupError, match=r"cpu\.lock\.txt, line \d+: `bare==1` has no sha256 hash"):
+        lock.select(linux | {"sys_platform": "sunos5"})
+
+    append(world, "cpu", "known==1 ; platform_machine == 'ARM64'")
+    with pytest.raises(SetupError, match="`known==1` has no sha256 hash"):
+        read_lock(world.locks, "cpu")
 
 
 def test_audit_passes_a_good_lock_and_says_what_has_no_build(world):

@@ -45,6 +45,20 @@ def numbers(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version))
 
 
+def markers_of(platform: str, python: str) -> dict[str, str]:
+    """The values of the environment markers for CPython on one of the tables' platforms."""
+    full = f"{python}.0"
+    return tables().platforms[platform].markers | {
+        "python_version": python,
+        "python_full_version": full,
+        "implementation_version": full,
+        "implementation_name": "cpython",
+        "platform_python_implementation": "CPython",
+        "platform_release": "0",
+        "platform_version": "0",
+    }
+
+
 def missing_build(distribution: str, platform: str, glibc: str | None) -> str | None:
     """Why ONNX Runtime has no such build for this platform, or None if it has one."""
     known = tables().platforms.get(platform)

@@ -1,6 +1,7 @@
 """A lock, and the digest that ties a verdict to it."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +21,7 @@ BUILD_OF_LOCK = {
     "webgpu": CPU_RUNTIME,
 }
 REQUIRED_LOCKS = ("cpu", "gpu")
+REMAKE = "Make the lock again with `imprint-setup lock`, or with `pip-compile --generate-hashes`."
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,12 @@ class Pin:
                 "Correct the marker, or make the lock again with `imprint-setup lock`.",
             ) from error
 
+    def require_hash(self) -> None:
+        if not self.hashes:
+            raise SetupError(
+                "lock_invalid", f"{self.origin}: `{self.name}=={self.version}` has no sha256 hash.", REMAKE
+            )
+
 
 @dataclass(frozen=True)
 class Lock:
@@ -54,10 +62,17 @@ class Lock:
     options: tuple[tuple[str, str], ...] = ()  # where its author found the wheels
     notes: tuple[tuple[str, str], ...] = ()  # what `imprint-setup lock` wrote in its head
     skipped: tuple[str, ...] = ()  # a warning for each line that was left out
+    set_aside: tuple[Pin, ...] = ()  # their markers hold on no platform and Python that we know
 
     @property
     def build(self) -> str:
         return BUILD_OF_LOCK[self.name]
+
+    @property
+    def application(self) -> Path | None:
+        """The file that `lock --from` was given."""
+        source = dict(self.notes).get("from")
+        return Path(os.path.normpath(self.path.parent / source)) if source else None
 
     def noted(self, kind: str) -> list[str]:
         """The words of its `# kind: ...` lines."""
@@ -78,9 +93,10 @@ class Lock:
     def select(self, markers: Mapping[str, str]) -> "Lock":
         """The lock as one interpreter sees it: one pin for each package whose marker holds."""
         chosen: dict[str, Pin] = {}
-        for pin in self.pins:
+        for pin in (*self.pins, *self.set_aside):
             if not pin.applies(markers):
                 continue
+            pin.require_hash()
             other = chosen.get(pin.name, pin)
             if not same_version(other.version, pin.version):
                 raise SetupError(
@@ -89,7 +105,7 @@ class Lock:
                     "Remove one of the two pins.",
                 )
             chosen[pin.name] = replace(other, hashes=other.hashes | pin.hashes)
-        return replace(self, pins=tuple(chosen.values()))
+        return replace(self, pins=tuple(chosen.values()), set_aside=())
 
 
 def same_version(one: str, other: str) -> bool:

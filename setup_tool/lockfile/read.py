@@ -10,11 +10,11 @@ from packaging.version import InvalidVersion, Version
 from .._plumbing.files import read_text
 from .._plumbing.redaction import safe_line
 from ..errors import SetupError, file_errors
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, canonical
+from ..host.hardware import markers_of, tables
+from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, canonical
 from .lines import logical_lines, notes_in
-from .lock import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin
+from .lock import BUILD_OF_LOCK, REMAKE, REQUIRED_LOCKS, Lock, Pin
 
-_REMAKE = "Make the lock again with `imprint-setup lock`, or with `pip-compile --generate-hashes`."
 _PIN = re.compile(r"([A-Za-z0-9][\w.-]*+)\s*+(?:\[[\w\s,.-]*+\])?\s*+(.*)", re.ASCII | re.DOTALL)
 _EXACT = re.compile(r"\(?\s*===?\s*([\w.!+-]+)\s*\)?", re.ASCII)
 _HASH = re.compile(r"(sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}|md5:[0-9a-f]{32})")
@@ -22,7 +22,6 @@ _SHORT = {"-i": "--index-url", "-f": "--find-links"}
 _SOURCES = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host")
 _ALWAYS_TRUE = ("--only-binary", "--prefer-binary", "--require-hashes", "--pre", "--use-feature")
 PROJECT_ITSELF = re.compile(r"(?:-e|--editable)[=\s]*\.[\w./-]*(?:\[.*\])?(?:\s*;.*)?")
-_NEVER = 'sys_platform == "never"'  # how uv marks a package that an override has removed
 _UV_EXPORT = "uv export --frozen -o requirements.txt"
 _OTHER_FORMATS = {
     r'^lock-version = "': ("pylock.toml", _UV_EXPORT),
@@ -50,8 +49,13 @@ def read_lock(folder: Path, name: str, *, unhashed_ok: bool = False) -> Lock:
         raise _missing(path)
     with file_errors(path):
         text = read_text(path, megabytes=16)
+    return parse_lock(path, name, text, unhashed_ok=unhashed_ok)
+
+
+def parse_lock(path: Path, name: str, text: str, *, unhashed_ok: bool = False) -> Lock:
     refuse_other_formats(path, text)
     pins: list[Pin] = []
+    set_aside: list[Pin] = []
     options: list[tuple[str, str]] = []
     skipped = []
     for number, line in logical_lines(text):
@@ -61,14 +65,27 @@ def read_lock(folder: Path, name: str, *, unhashed_ok: bool = False) -> Lock:
                 skipped.append(f"{origin}: `{safe_line(line)}` was skipped. Install your own project as you always do.")
             elif line.startswith("-"):
                 options += read_options(line, path.parent)
-            elif (pin := _pin(line, origin)).marker != _NEVER:
-                if not (pin.hashes or unhashed_ok):
-                    raise LineError("has no sha256 hash")
+            else:
+                pin = _pin(line, origin)
+                if _applies_nowhere(pin):
+                    set_aside.append(pin)
+                    continue
+                if not unhashed_ok:
+                    pin.require_hash()
                 pins.append(pin)
         except LineError as error:
-            raise SetupError("lock_invalid", f"{origin}: `{safe_line(line)}` {error}.", _REMAKE) from None
-    pinned = _one_runtime(pins, path, BUILD_OF_LOCK[name])
-    return Lock(path, name, pinned, tuple(options), tuple(notes_in(text)), tuple(skipped))
+            raise SetupError("lock_invalid", f"{origin}: `{safe_line(line)}` {error}.", REMAKE) from None
+    build = BUILD_OF_LOCK[name]
+    _check_runtime(pins, set_aside, path, build)
+    return Lock(
+        path,
+        name,
+        pins=_without_the_other_build(pins, build),
+        options=tuple(options),
+        notes=tuple(notes_in(text)),
+        skipped=tuple(skipped),
+        set_aside=_without_the_other_build(set_aside, build),
+    )
 
 
 def refuse_other_formats(path: Path, text: str) -> None:
@@ -93,18 +110,35 @@ def _missing(path: Path) -> SetupError:
     )
 
 
-def _one_runtime(pins: list[Pin], path: Path, build: str) -> tuple[Pin, ...]:
-    if not pins:
-        raise SetupError("lock_invalid", f"{path} is empty: it pins nothing.", _REMAKE)
-    if all(pin.name != build for pin in pins):
-        raise SetupError("lock_invalid", f"{path} does not pin {build}.", _REMAKE)
-    if build == GPU_RUNTIME:
-        # Other tools add the CPU build to a GPU lock for packages that depend on it. Either build serves them.
-        return tuple(pin for pin in pins if pin.name != CPU_RUNTIME)
+def _applies_nowhere(pin: Pin) -> bool:
+    """uv keeps a package that an override has removed, without a hash, under a marker that never holds."""
+    if pin.marker is None:
+        return False
+    for platform in tables().platforms:
+        for python in tables().pythons:
+            try:
+                if pin.applies(markers_of(platform, python)):
+                    return False
+            except SetupError:  # a real interpreter's values decide
+                return False
+    return True
+
+
+def _check_runtime(pins: list[Pin], set_aside: list[Pin], path: Path, build: str) -> None:
+    # Someone's own lock may be for a platform or a Python that we don't know.
+    installable = pins + [pin for pin in set_aside if pin.hashes]
+    if not installable:
+        raise SetupError("lock_invalid", f"{path} is empty: it pins nothing.", REMAKE)
+    if all(pin.name != build for pin in installable):
+        raise SetupError("lock_invalid", f"{path} does not pin {build}.", REMAKE)
     for pin in pins:
-        if pin.name == GPU_RUNTIME:
-            raise SetupError("lock_invalid", f"{pin.origin}: a CPU lock cannot pin {GPU_RUNTIME}.", _REMAKE)
-    return tuple(pins)
+        if build == CPU_RUNTIME and pin.name == GPU_RUNTIME:
+            raise SetupError("lock_invalid", f"{pin.origin}: a CPU lock cannot pin {GPU_RUNTIME}.", REMAKE)
+
+
+def _without_the_other_build(pins: list[Pin], build: str) -> tuple[Pin, ...]:
+    """Other tools add the CPU build to a GPU lock for packages that depend on it. Either build serves them."""
+    return tuple(pin for pin in pins if pin.name == build or pin.name not in RUNTIMES)
 
 
 def _pin(line: str, origin: str) -> Pin:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from packaging import tags
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from ..host.hardware import numbers, tables
+from ..host.hardware import markers_of, numbers, tables
 from ..wheels.index import Offer
 
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
@@ -23,16 +23,7 @@ class Target(NamedTuple):
 
     @property
     def markers(self) -> dict[str, str]:
-        full = f"{self.python}.0"
-        return tables().platforms[self.platform].markers | {
-            "python_version": self.python,
-            "python_full_version": full,
-            "implementation_version": full,
-            "implementation_name": "cpython",
-            "platform_python_implementation": "CPython",
-            "platform_release": "0",
-            "platform_version": "0",
-        }
+        return markers_of(self.platform, self.python)
 
     @property
     def tags(self) -> dict[str, int]:
