@@ -1,8 +1,10 @@
 """`lock` and `audit`, with the real pip-tools and a loopback index."""
 
+import itertools
 import os
 import platform
 import shutil
+import signal
 
 import pytest
 from hypothesis import given
@@ -14,10 +16,13 @@ from setup_tool.errors import SetupError
 from setup_tool.host import advisories
 from setup_tool.host.hardware import markers_of, tables
 from setup_tool.lockfile.read import read_lock
+from setup_tool.lockfile.write import write_all
 from setup_tool.resolve.targets import marker_for, targets_of
 
 from .kit import wheels
+from .kit.saboteur import sabotage
 from .kit.server import Server
+from .kit.world import TOOL, finish, posix_only, snapshot, without_network
 
 PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_28_aarch64", "win_amd64", "macosx_14_0_arm64"]
 
@@ -120,6 +125,47 @@ def test_it_steps_back_from_a_release_that_lacks_a_platform(world, project):
     wheels.wheel(world.files, "protobuf", "8.0")
     assert world.run("lock", "--upgrade").error == "resolution_failed"
     assert {path: path.read_bytes() for path in world.locks.iterdir()} == before
+
+
+@posix_only
+def test_ctrl_c_during_the_closing_audit_leaves_the_locks_as_they_were(world, project):
+    (world.locks / "webgpu.lock.txt").write_text("onnxruntime==1.32.0\n")  # not made again, so only the audit reads it
+    wheels.wheel(world.files, "slow", "1")
+    world.server.html, world.server.hashes, world.server.faults["slow"] = True, False, ["stall"]
+    append(world, "webgpu", f"slow==1 --hash=sha256:{'a' * 64}")
+    world.lock("cpu", world.cpu)
+    before = snapshot(world.locks)
+    process = world.start("lock")
+    assert world.server.stalled.wait(90)
+    process.send_signal(signal.SIGINT)
+    assert finish(process).code == 130
+    assert snapshot(world.locks) == before
+
+
+def test_ctrl_c_at_any_step_of_writing_leaves_the_locks_as_they_were(tmp_path):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    (tmp_path / "changed").write_text("old")
+    (tmp_path / "removed").write_text("old")
+    contents = {tmp_path / "changed": b"new", tmp_path / "removed": None, tmp_path / "folder/added": b"new"}
+    before = snapshot(tmp_path)
+    for step in itertools.count(1):
+        try:
+            with sabotage(step, interrupt):
+                write_all(contents)
+            break
+        except KeyboardInterrupt:
+            assert snapshot(tmp_path) == before, f"at step {step}"
+    assert step > len(contents)
+    assert sorted(snapshot(tmp_path)) == ["changed", "folder", "folder/added"]
+
+
+def test_plain_folders_are_locked_from_without_any_network(world, project):
+    command = without_network(TOOL)
+    run = world.run("lock", "--offline", "--wheelhouse", world.files, command=command)
+    assert run.code == 0, run.err
+    assert pins(world, "cpu")["protobuf"].version == "7.0"
 
 
 def test_a_marker_on_the_runtime_limits_the_whole_lock(world, project):

@@ -226,7 +226,7 @@ def test_offline_opens_no_connection(lab, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "uv.toml", "pyproject.toml"])
-def test_uvs_index_is_used_where_pip_has_none(lab, monkeypatch, how):
+def test_pips_index_comes_after_the_projects_default_for_uv_and_replaces_the_machines(lab, monkeypatch, how):
     url = lab.world.server.url
     monkeypatch.delenv("UV_NO_CONFIG")
     monkeypatch.delenv("PIP_INDEX_URL")
@@ -236,7 +236,8 @@ def test_uvs_index_is_used_where_pip_has_none(lab, monkeypatch, how):
         monkeypatch.setenv(how, url)
     assert configured_sources(Options()).places[0].url == url
     monkeypatch.setenv("PIP_INDEX_URL", DEAD)
-    assert [place.url for place in configured_sources(Options()).places] == [DEAD]
+    is_the_projects = "." in how
+    assert [place.url for place in configured_sources(Options()).places] == ([url, DEAD] if is_the_projects else [DEAD])
 
 
 @pytest.mark.parametrize(("fault", "words"), [("endless", "more than was announced"), ("drip", "too slowly")])

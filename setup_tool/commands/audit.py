@@ -22,9 +22,15 @@ _REFRESH = "Run `imprint-setup lock`."
 _VERSIONED_AS_CUDA = ("cuda-runtime", "cuda-nvrtc", "cublas", "nvjitlink")
 
 
-def audit(folder: Path, options: Options, progress: Progress, sources: Sequence[tuple[str, str]] = ()) -> Audit:
-    """`sources` are those of the requirements that the locks have just been made from."""
+def audit(folder: Path, options: Options, progress: Progress) -> Audit:
     locks = [read_lock(folder, name, unhashed_ok=True) for name in locks_in(folder)]
+    return audit_locks(locks, options, progress, [option for lock in locks for option in lock.options])
+
+
+def audit_locks(
+    locks: Sequence[Lock], options: Options, progress: Progress, file_options: Sequence[tuple[str, str]]
+) -> Audit:
+    """`file_options` say where the wheels are. The locks need not have been written yet."""
     findings = [finding for lock in locks for finding in _offline_findings(lock)]
     coverage: list[Coverage] = []
     try:
@@ -32,8 +38,9 @@ def audit(folder: Path, options: Options, progress: Progress, sources: Sequence[
             findings.append(Finding("coverage_unchecked", "info", "Coverage was not checked.", "Leave out --offline."))
         else:
             progress(Event("step", "Checking which wheels the index has"))
-            file_options = sources or [option for lock in locks for option in lock.options]
-            with Index(configured_sources(options, file_options=file_options, for_locking=True)) as index:
+            application = locks[0].application
+            sources = configured_sources(options, file_options=file_options, application=application, for_locking=True)
+            with Index(sources) as index:
                 for row, found in (each for lock in locks for each in _coverage(lock, index)):
                     coverage.append(row)
                     findings += found
@@ -43,7 +50,7 @@ def audit(folder: Path, options: Options, progress: Progress, sources: Sequence[
     for lock in locks:
         exposure[lock.name] = ", ".join(str(pin) for pin in lock.pins if nvidia_library(pin.name) == "cudnn") or "none"
     findings = worst_first(dict.fromkeys([*findings, *_platform_limits()]))
-    return Audit(findings=findings, coverage=coverage, cudnn_exposure=exposure, locks=str(folder))
+    return Audit(findings=findings, coverage=coverage, cudnn_exposure=exposure, locks=str(locks[0].path.parent))
 
 
 def _offline_findings(lock: Lock) -> Iterator[Finding]:
@@ -86,7 +93,7 @@ def _cuda_of(pin: Pin) -> int | None:
 
 def _coverage(lock: Lock, index: Index) -> Iterator[tuple[Coverage, list[Finding]]]:
     def locked_wheels(pin: Pin) -> list[Offer]:
-        offers = index.everything(pin.name, pin.version)
+        offers = index.everything(pin.name, pin.version, pin.hashes)
         return [offer for offer in offers if not pin.hashes or read_hash(index, offer) in pin.hashes]
 
     every_target = narrowed(lock.build, lock.noted("targets"), required=False)

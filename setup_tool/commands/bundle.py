@@ -61,7 +61,8 @@ def bundle(
     selected = [lock.select(markers) for lock in locks if lock.build in (CPU_RUNTIME, target.build)]
     served = [lock for lock in selected if lock.runtime]
     pins = [pin for lock in served for pin in wanted_pins(lock, without if optional_libraries_allowed(lock) else ())]
-    sources = configured_sources(options, file_options=[option for lock in locks for option in lock.options])
+    file_options = [option for lock in locks for option in lock.options]
+    sources = configured_sources(options, file_options=file_options, application=locks[0].application)
     if with_tool:
         progress(Event("step", "Finding the wheels that imprint-setup itself needs"))
         pins += _tool_pins(Target(name, version, CPU_RUNTIME), sources)
@@ -118,7 +119,7 @@ def _tool_pins(target: Target, sources: Sources) -> list[Pin]:
     limits: dict[str, SpecifierSet] = {}
     try:
         with Index(sources) as index:
-            catalogue = Catalogue(index)
+            catalogue = Catalogue(index, target.markers)
             while True:  # each round narrows a limit, until all hold or no release is left
                 nodes = catalogue.closure(roots, [target], {}, installed, limits)
                 unmet = {name: n.specifier for name, n in nodes.items() if not n.specifier.contains(n.version, True)}

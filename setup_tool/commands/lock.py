@@ -6,25 +6,26 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 
-from packaging.version import Version
-
 from .. import shipped
-from .._plumbing.files import write_atomically
 from ..documents.reports import Locked, Move
 from ..errors import SetupError, file_errors
 from ..lockfile.lock import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin, digest
-from ..lockfile.read import lock_path, read_lock
+from ..lockfile.read import lock_path, parse_lock, read_lock
+from ..lockfile.write import write_all
 from ..messages import Event, Finding, Progress, worst_first
 from ..options import Options
+from ..packages import canonical
 from ..resolve.requirements import Requirements
 from ..resolve.solve import Solution, solve
 from ..resolve.targets import Target, narrowed, targets_of
+from ..resolve.unheeded import unheeded
 from ..wheels.cache import Cache
 from ..wheels.index import Index
-from ..wheels.sources import configured_sources
-from .audit import audit
+from ..wheels.sources import Sources, configured_sources
+from .audit import audit, audit_locks
 
 
 @dataclass(frozen=True)
@@ -51,41 +52,45 @@ class _Recipe:
 
 
 def make_locks(request: Request, options: Options, progress: Progress) -> Locked:
-    """Writes no lock until all are resolved."""
+    """Writing is the last step, so a run that fails or is interrupted leaves every lock as it was."""
     request = _as_last_time(request)
-    texts: dict[Path, str | None] = {
-        lock_path(request.locks, name): None for name in BUILD_OF_LOCK if request.application
-    }
+    texts: dict[str, str] = {}
     moves: list[Move] = []
     notes: list[str] = []
-    left_out: list[Finding] = []
+    warnings: list[Finding] = []
     recipes, cache = _recipes(request), Cache(options.cache_dir).folder
     with file_errors(cache):
-        cache.mkdir(parents=True, exist_ok=True)  # the resolver downloads wheels, and /tmp may be small
-    chosen: dict[str, Version] = {}  # so that the locks agree on what they share
+        cache.mkdir(parents=True, exist_ok=True)  # the resolver copies wheels, and /tmp may be small
+    chosen: list[Pin] = []  # so that the locks agree on what they share
     with tempfile.TemporaryDirectory(dir=cache, prefix="lock-") as scratch:
         for recipe in recipes:
             progress(Event("step", f"Resolving {recipe.name}.lock.txt"))
-            old = {pin.name: pin for pin in getattr(_existing(request.locks, recipe.name), "pins", ())}
-            preferred = chosen | {name: Version(pin.version) for name, pin in old.items() if not request.upgrade}
+            existing = _existing(request.locks, recipe.name)
+            old = list(existing.pins) if existing else []
+            preferred = chosen if request.upgrade else chosen + old
+            sources = _sources(recipe, request, options)
             try:
-                with Index(configured_sources(options, file_options=recipe.wanted.options, for_locking=True)) as index:
+                with Index(sources) as index:
                     solution = solve(recipe.wanted, recipe.targets, preferred, index, Path(scratch))
             except SetupError as error:
                 if recipe.name in REQUIRED_LOCKS or not request.application or error.code != "resolution_failed":
                     raise
                 message = f"There is no {recipe.name} fallback for this application. {error.message}"
-                left_out.append(Finding("fallback_left_out", "warning", message, error.fix))
+                warnings.append(Finding("fallback_left_out", "warning", message, error.fix))
                 continue
-            new = {pin.name: pin for pin, _ in solution.pins}
+            new = [pin for pin, _ in solution.pins]
             if recipe.name == "cpu":
-                chosen = {name: Version(pin.version) for name, pin in new.items()}
-            texts[lock_path(request.locks, recipe.name)] = _render(recipe, request, solution)
+                chosen = new
+            texts[recipe.name] = _render(recipe, request, solution)
             moves += _moves(recipe.name, old, new)
             notes += solution.stepped_back
-    changed = _write(texts)
-    report = audit(request.locks, options, progress, [each for recipe in recipes for each in recipe.wanted.options])
-    findings = worst_first([*left_out, *report.findings])
+            warnings += unheeded(sources, request.application, [pin.name for pin in new])
+
+    locks, contents = _outcome(request, texts)
+    file_options = [option for recipe in recipes for option in recipe.wanted.options]
+    report = audit_locks(locks, options, progress, file_options or [each for lock in locks for each in lock.options])
+    findings = worst_first([*dict.fromkeys(warnings), *report.findings])
+    changed = write_all(contents)
     return Locked(
         changed=changed, moves=moves, stepped_back=list(dict.fromkeys(notes)), findings=findings, audit=report
     )
@@ -112,12 +117,11 @@ def _as_last_time(request: Request) -> Request:
     lock = _existing(request.locks, "cpu")
     if lock is None:
         return request
-    source = dict(lock.notes).get("from")
     pythons = [word for word in lock.noted("targets") if word[0].isdecimal()]
     platforms = [word for word in lock.noted("targets") if word not in pythons]
     return replace(
         request,
-        application=request.application or (Path(os.path.normpath(request.locks / source)) if source else None),
+        application=request.application or lock.application,
         platforms=request.platforms or platforms,
         pythons=request.pythons or pythons,
     )
@@ -141,17 +145,34 @@ def _recipes(request: Request) -> list[_Recipe]:
     return recipes
 
 
+def _sources(recipe: _Recipe, request: Request, options: Options) -> Sources:
+    sources = configured_sources(
+        options,
+        file_options=recipe.wanted.options,
+        application=request.application,
+        required={canonical(requirement.name) for _, requirement in recipe.wanted.roots},
+        for_locking=True,
+    )
+    if sources.problems:  # the part that cannot be read may be what keeps a stranger's package out
+        raise sources.problems[0]
+    return sources
+
+
 def _existing(locks: Path, name: str) -> Lock | None:
     with suppress(SetupError):  # making it again is the cure for a broken lock
         return read_lock(locks, name, unhashed_ok=True)
     return None
 
 
-def _moves(lock: str, old: dict[str, Pin], new: dict[str, Pin]) -> Iterator[Move]:
-    for name in sorted({*old, *new}):
-        before, after = old.get(name), new.get(name)
-        if not (before and after and (before.version, before.hashes) == (after.version, after.hashes)):
-            yield Move(lock, name, before.version if before else None, after.version if after else None)
+def _moves(lock: str, old: list[Pin], new: list[Pin]) -> Iterator[Move]:
+    """A package has several pins where its index depends on the platform."""
+    for name in sorted({pin.name for pin in old + new}):
+        before = [(pin.version, pin.hashes) for pin in old if pin.name == name]
+        after = [(pin.version, pin.hashes) for pin in new if pin.name == name]
+        removed = [version for version, hashes in before if (version, hashes) not in after]
+        added = [version for version, hashes in after if (version, hashes) not in before]
+        for was, now in zip_longest(removed, added):
+            yield Move(lock, name, was, now)
 
 
 def _render(recipe: _Recipe, request: Request, solution: Solution) -> str:
@@ -171,16 +192,20 @@ def _render(recipe: _Recipe, request: Request, solution: Solution) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _write(texts: dict[Path, str | None]) -> bool:
-    """None removes a lock of ours that the application can no longer have. Says whether anything changed."""
-    changed = False
-    for path, text in texts.items():
-        with file_errors(path):
-            before = path.read_bytes() if path.is_file() else None
-            if text is not None and before != text.encode():
-                write_atomically(path, text.encode())
-                changed = True
-            elif text is None and before and b"\n# from: " in before:
-                path.unlink()
-                changed = True
-    return changed
+def _outcome(request: Request, texts: dict[str, str]) -> tuple[list[Lock], dict[Path, bytes | None]]:
+    """The locks that the folder will hold, and what to write for that. None removes a file."""
+    locks = []
+    contents: dict[Path, bytes | None] = {}
+    for name in BUILD_OF_LOCK:
+        path = lock_path(request.locks, name)
+        if name in texts:
+            contents[path] = texts[name].encode()
+            locks.append(parse_lock(path, name, texts[name]))
+        elif os.path.isfile(path):
+            with file_errors(path):
+                was_made_from_an_application = b"\n# from: " in path.read_bytes()
+            if request.application and was_made_from_an_application:  # which can no longer have this fallback
+                contents[path] = None
+            else:
+                locks.append(read_lock(request.locks, name, unhashed_ok=True))
+    return locks, contents

@@ -31,7 +31,8 @@ class Supply:
 
     def sources(self, plan: Plan) -> Sources:
         snapshot = self._snapshot
-        return configured_sources(snapshot.options, str(snapshot.environment.root), plan.lock.options)
+        root = str(snapshot.environment.root)
+        return configured_sources(snapshot.options, root, plan.lock.options, application=plan.lock.application)
 
     def fetcher(self, sources: Sources, progress: Progress = silent) -> "Fetcher":
         from ..wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import

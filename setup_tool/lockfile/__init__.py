@@ -1,1 +1,1 @@
-"""Reads locks, and says what they pin."""
+"""Reads and writes locks, and says what they pin."""

@@ -14,6 +14,7 @@ from ..lockfile.lock import Pin
 from ..packages import RUNTIMES, canonical
 from ..wheels.index import Index, Offer
 from ..wheels.metadata import read_hash, read_metadata
+from ..wheels.ranks import served
 from .targets import Target, describe
 
 
@@ -26,19 +27,19 @@ class Node:
 
 
 class Catalogue:
-    """The releases on offer, and what each requires."""
+    """The releases on offer, and what each requires. A package's index can depend on the `markers`."""
 
-    def __init__(self, index: Index) -> None:
-        self._index = index
+    def __init__(self, index: Index, markers: Mapping[str, str]) -> None:
+        self.index, self.markers = index, markers
         self._releases: dict[str, dict[Version, list[Offer]]] = {}
         self._metadata: dict[tuple[str, Version, str], str] = {}
-        self._read_metadata = cache(partial(read_metadata, index))
+        self.read_metadata = cache(partial(read_metadata, index))
 
     def releases(self, name: str) -> dict[Version, list[Offer]]:
         """Newest first, without yanked wheels."""
         if name not in self._releases:
             found: dict[Version, list[Offer]] = {}
-            for offer in sorted(self._index.everything(name), key=lambda offer: offer.version, reverse=True):
+            for offer in sorted(served(self.index, name, self.markers), key=lambda offer: offer.version, reverse=True):
                 found.setdefault(offer.version, []).extend([] if offer.link.is_yanked else [offer])
             self._releases[name] = found
         return self._releases[name]
@@ -46,9 +47,9 @@ class Catalogue:
     def lacking(self, name: str, version: Version, targets: Collection[Target]) -> list[Target]:
         return [target for target in targets if not target.best(self.releases(name).get(version, []))]
 
-    def pin(self, name: str, version: Version, marker: str | None = None) -> Pin:
-        hashes = frozenset(read_hash(self._index, offer) for offer in self.releases(name)[version])
-        return Pin(name, str(version), hashes, marker, origin="the index")
+    def pin(self, name: str, version: Version) -> Pin:
+        hashes = frozenset(read_hash(self.index, offer) for offer in self.releases(name)[version])
+        return Pin(name, str(version), hashes, origin="the index")
 
     def closure(
         self,
@@ -79,7 +80,7 @@ class Catalogue:
                 for extra in ("", *extras):
                     if (name, extra) not in seen:
                         seen.add((name, extra))
-                        metadata = self._metadata_of(name, node.version, target)
+                        metadata = self.metadata_of(name, node.version, target)
                         waiting += [(name, each) for each in requirements(metadata, markers, extra)]
         return nodes
 
@@ -93,9 +94,9 @@ class Catalogue:
             "Check the index, or the requirement that brings it in.",
         )
 
-    def _metadata_of(self, name: str, version: Version, target: Target) -> str:
+    def metadata_of(self, name: str, version: Version, target: Target) -> str:
         """From one wheel for each platform, since a release's wheels can differ in what they require."""
         key = name, version, target.platform
         if key not in self._metadata and (offer := target.best(self.releases(name).get(version, []))):
-            self._metadata[key] = self._read_metadata(offer)
+            self._metadata[key] = self.read_metadata(offer)
         return self._metadata.get(key, "")

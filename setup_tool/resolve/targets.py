@@ -1,10 +1,12 @@
 """The platforms and Pythons that a lock is for, as wheel tags and marker values."""
 
+import re
 from collections.abc import Collection, Iterable
 from functools import cache
 from typing import NamedTuple
 
 from packaging import tags
+from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from ..host.hardware import markers_of, numbers, tables
@@ -58,6 +60,18 @@ def narrowed(build: str, narrowing: Collection[str], *, required: bool = True) -
     platforms = [word for word in narrowing if word not in pythons]
     targets = targets_of(build, required=required and not platforms)
     return [t for t in targets if t.platform in (platforms or [t.platform]) and t.python in (pythons or [t.python])]
+
+
+def any_needs(targets: Iterable[Target], requirement: Requirement) -> bool:
+    """With any extra. pip would follow a marker that holds only here, to an index that need not have the package."""
+    marker = requirement.marker
+    if marker is None:
+        return True
+    extras = ["", *re.findall(r'"([^"]*)"', str(marker))]
+    try:
+        return any(marker.evaluate(target.markers | {"extra": extra}) for target in targets for extra in extras)
+    except (ValueError, KeyError):  # pip says what is wrong with it
+        return True
 
 
 def by_platform(targets: Iterable[Target]) -> dict[str, list[str]]:

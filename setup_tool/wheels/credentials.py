@@ -24,7 +24,7 @@ class Credentials(AuthBase):
     def __call__(self, request: PreparedRequest) -> PreparedRequest:
         url = str(request.url)
         request.url = without_credentials(url)
-        found = self._find(url)
+        found = self.find(url)
         if found:
             pair = ":".join(found)
             encoding = "latin-1" if max(pair) <= "\xff" else "utf-8"
@@ -42,7 +42,7 @@ class Credentials(AuthBase):
                 self._from_keyring[host] = _keyring(index, user) or _keyring(host, user)
         return self._from_keyring[host] is not None
 
-    def _find(self, url: str) -> tuple[str, str] | None:
+    def find(self, url: str) -> tuple[str, str] | None:
         if kept := self._from_keyring.get(_host(url)):
             return kept
         written = [parts for parts in (urlsplit(url), urlsplit(self._source_of(url))) if parts.username is not None]

@@ -189,7 +189,7 @@ class Fetcher:
 
     def _not_found(self, missing: list[Pin]) -> SetupError:
         pin = missing[0]
-        offers = self._index.everything(pin.name, pin.version)
+        offers = self._index.everything(pin.name, pin.version, pin.hashes)
         if suitable := self._best_first((offer.tags, offer) for offer in offers):
             return _mismatch(pin, suitable[0].link.filename, str(suitable[0].link.sha256)[:64])
         looked = ", ".join(dict.fromkeys(["the cache", *map(str, self._index.sources.places)]))

@@ -64,6 +64,9 @@ class Network:
         trusted = {"localhost", *(host.lower() for host in self._sources.trusted_hosts)}
         return parts.scheme == "https" or bool(trusted & {parts.hostname, f"{parts.hostname}:{parts.port}"})
 
+    def can_log_in(self, url: str) -> bool:
+        return self._credentials.find(url) is not None or self._credentials.ask_keyring(url)
+
     @contextmanager
     def open(
         self, url: str, timeout: float, headers: dict[str, str], method: str = "GET"

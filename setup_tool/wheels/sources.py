@@ -1,40 +1,30 @@
-"""Where wheels come from: pip's configuration, as the command line and the lock amend it."""
+"""Where wheels come from: pip's and uv's configuration, as the command line and the lock amend it."""
 
 import os
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
-from .._plumbing.redaction import safe_address
 from ..errors import SetupError
+from ..messages import Finding
 from ..options import Options
+from .credentials import without_credentials
 from .pip_config import pip_settings
-from .uv_config import uv_indexes
+from .source import Role, Source, as_url
+from .uv_config import UvConfig
+from .uv_files import Strategy
+from .uv_routes import Route, read_routes
 
 _MOST_RETRIES, _LONGEST_TIMEOUT = 1000, 86400
 
 
 @dataclass(frozen=True)
-class Source:
-    url: str
-    is_index: bool  # otherwise a folder or a page of links
-
-    def __str__(self) -> str:
-        if self.is_local and os.path.exists(local_path(self.url)):
-            return str(local_path(self.url))
-        return "a folder that does not exist" if self.is_local else safe_address(self.url)
-
-    @property
-    def is_local(self) -> bool:
-        return self.url.startswith("file:")
-
-
-@dataclass(frozen=True)
 class Sources:
     places: tuple[Source, ...]  # in the order to ask them
+    routes: tuple[Route, ...] = ()
+    strategy: Strategy = "first-index"
     offline: bool = False
     trusted_hosts: tuple[str, ...] = ()
     proxy: str | None = None
@@ -44,6 +34,26 @@ class Sources:
     timeout: float = 15.0
     retries: int = 5
     malformed: bool = False  # an address was left out, as pip would leave it
+    problems: tuple[SetupError, ...] = ()  # with uv's configuration. They stop only `lock`
+    passed_over: tuple[Finding, ...] = ()  # for `lock` to warn of
+
+    def having(self, *roles: Role) -> list[Source]:
+        return [source for source in self.places if source.role in roles]
+
+    def route(self, name: str, markers: Mapping[str, str]) -> Route | None:
+        for route in self.routes:
+            if route.package == name and route.is_binding and route.applies(markers):
+                return route
+        return None
+
+    def named_by(self, name: str) -> list[Source]:
+        """The indexes that this package names, under any marker."""
+        return [route.source for route in self.routes if route.package == name and route.source in self.places]
+
+    def in_order_for(self, name: str) -> list[Source]:
+        """Every source. The indexes that the package names come before the other indexes."""
+        folders = takewhile(lambda source: source.role in (Role.WHEELHOUSE, Role.LINKS), self.places)
+        return list(dict.fromkeys([*folders, *self.named_by(name), *self.places]))
 
 
 def configured_sources(
@@ -51,45 +61,50 @@ def configured_sources(
     prefix: str = sys.prefix,
     file_options: Sequence[tuple[str, str]] = (),
     *,
+    application: Path | None = None,
+    required: Collection[str] = (),
     for_locking: bool = False,
 ) -> Sources:
-    """`file_options` are those of a lock or a requirements file.
+    """`file_options` are those of a lock or a requirements file. `application` is what `--from` named.
 
     To install, the file's sources come last: the hashes decide what is installed. `for_locking`, the sources decide
-    what is pinned. So the file's index replaces pip's, and the folders that only this machine's pip knows are left out.
+    what is pinned. So the file's index replaces pip's, and the folders that only this machine knows are left out.
     """
-    pip = pip_settings(prefix)
+    pip, uv = pip_settings(prefix), UvConfig(application)
+    routes = read_routes(uv, required)
 
     def from_file(name: str) -> list[str]:
         return [value for option, value in file_options if option == name]
 
-    index, extras = pip.get("index-url"), pip.get("extra-index-url", "").split()
-    if index is None and not options.index_url:
-        index, uv_extras = uv_indexes()
-        extras += uv_extras
-    links = pip.get("find-links", "").split()
-    if for_locking:
-        links, extras = [], [url for url in extras if url.startswith(("http:", "https:"))]
-        if from_file("index-url"):
-            index, extras = from_file("index-url")[-1], []
-    indexes = [options.index_url or index or _default_index(), *extras]
-    if _is_on(pip, "no-index") and not options.index_url:
-        indexes = []
+    found: list[Source | None] = []
+    if options.wheelhouse:
+        found += _parsed([str(_existing(options.wheelhouse))], Role.WHEELHOUSE)
     if not for_locking:
-        indexes += from_file("index-url")
-    indexes += from_file("extra-index-url")
-    if from_file("no-index") and not options.index_url:
-        indexes = []
+        found += _parsed(pip.get("find-links", "").split(), Role.LINKS)
 
-    wheelhouse = [str(_existing(options.wheelhouse))] if options.wheelhouse else []
-    found = [_source(url, False) for url in wheelhouse + links]
-    found += [_source(url, True) for url in indexes]
-    found += [_source(url, False) for url in from_file("find-links")]
+    files_index = from_file("index-url")[-1:] if for_locking else []
+    default = _default(options.index_url, files_index, pip, uv, for_locking)
+    files_others = (
+        from_file("extra-index-url") if for_locking else from_file("index-url") + from_file("extra-index-url")
+    )
+    if options.index_url or not (from_file("no-index") or _is_on(pip, "no-index")):
+        found += [*uv.ranked, *default.merged, *_parsed(files_others, Role.MERGED)]
+        if not uv.no_index:
+            found += [route.source for route in routes if route.source]
+        found += [*uv.explicit, *default.spare]
+    elif not from_file("no-index"):
+        found += _parsed(files_others, Role.MERGED)
+    found += _parsed(from_file("find-links"), Role.LINKS)
+    found += uv.find_links(of_project_only=for_locking)
+
     places = [source for source in found if source and (source.is_local or not options.offline)]
+    places.sort(key=lambda source: source.role is Role.SPARE)
     return Sources(
         places=tuple(dict.fromkeys(places)),
+        routes=tuple(routes),
+        strategy=uv.strategy,
         offline=options.offline,
-        trusted_hosts=(*pip.get("trusted-host", "").split(), *from_file("trusted-host")),
+        trusted_hosts=(*pip.get("trusted-host", "").split(), *from_file("trusted-host"), *uv.insecure_hosts()),
         proxy=pip.get("proxy"),
         proxy_variables=not (pip.get("proxy") or _is_on(pip, "no-proxy-env")),
         cert=pip.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"),
@@ -97,13 +112,69 @@ def configured_sources(
         timeout=_number(pip, "timeout", 15, _LONGEST_TIMEOUT) or 15,
         retries=int(_number(pip, "retries", 5, _MOST_RETRIES)),
         malformed=None in found,
+        problems=tuple(uv.problems),
+        passed_over=(*default.warnings, *uv.passed_over()),
     )
 
 
-def local_path(url: str) -> Path:
-    parts = urlsplit(url)
-    share = "" if parts.netloc in ("", "localhost") else f"//{parts.netloc}"
-    return Path(url2pathname(share + parts.path))
+@dataclass(frozen=True)
+class _Default:
+    """The last rank. None stands for a malformed address."""
+
+    merged: Sequence[Source | None]
+    spare: Sequence[Source] = ()
+    warnings: Sequence[Finding] = ()
+
+
+def _default(
+    flag: str | None, files_index: list[str], pip: dict[str, str], uv: UvConfig, for_locking: bool
+) -> _Default:
+    """The first that is set: --index-url, the project's for uv, the file's, pip's, and the machine's for uv."""
+    pips_index = [pip["index-url"]] if "index-url" in pip else []
+    pips_extras = pip.get("extra-index-url", "").split()
+    if for_locking:
+        pips_extras = [url for url in pips_extras if url.startswith(("http:", "https:"))]
+    if files_index:
+        pips_index, pips_extras = [], []
+
+    if flag:
+        return _Default(_parsed([flag, *pips_extras], Role.MERGED))
+    if uv.project_sets_default and uv.default is not None:
+        others = [source for source in _parsed(files_index + pips_index + pips_extras, Role.MERGED) if source]
+        warnings = []
+        if files_index and _differ(uv.default, others):
+            message = "The requirements' --index-url was not used: the project sets uv's default index, which wins."
+            warnings.append(Finding("index_ignored", "warning", message, "Remove one of the two."))
+        return _Default(uv.default, [replace(source, role=Role.SPARE) for source in others], warnings)
+    if files_index:
+        return _Default(_parsed(files_index, Role.MERGED))
+    if pips_index:
+        merged = _parsed(pips_index + pips_extras, Role.MERGED)
+        warnings = []
+        if uv.default and _differ(uv.default, merged):
+            message = f"uv's default index, {uv.default[0]}, was not used: pip has an index too, which wins."
+            fix = "To lock from uv's, give it to --index-url, or make it the default in the project's configuration."
+            warnings.append(Finding("index_ignored", "warning", message, fix))
+        return _Default(merged, warnings=warnings)
+    if uv.default is not None:
+        return _Default([*uv.default, *_parsed(pips_extras, Role.MERGED)])
+    return _Default(_parsed([_default_index(), *pips_extras], Role.MERGED))
+
+
+def _differ(these: Sequence[Source | None], those: Sequence[Source | None]) -> bool:
+    """Whether no index is among both."""
+
+    def addresses(sources: Sequence[Source | None]) -> set[str]:
+        return {without_credentials(source.url).rstrip("/") for source in sources if source}
+
+    return addresses(these).isdisjoint(addresses(those))
+
+
+def _parsed(locations: list[str], role: Role) -> list[Source | None]:
+    """None for each that is neither an address nor a path."""
+    is_index = role is Role.MERGED
+    urls = [as_url(location, is_index) for location in locations]
+    return [Source(url, is_index, role) if url else None for url in urls]
 
 
 def _default_index() -> str:
@@ -120,23 +191,6 @@ def _existing(wheelhouse: Path) -> Path:
             "Point --wheelhouse at a folder of wheels, such as one that `imprint-setup bundle` made.",
         )
     return wheelhouse
-
-
-def _source(location: str, is_index: bool) -> Source | None:
-    """None if it is neither an address nor a path."""
-    try:
-        if "://" not in location and not location.startswith("file:"):
-            path = os.path.abspath(os.path.expanduser(location))
-            is_path = os.path.exists(path) or not (is_index or "@" in location)
-            return Source(Path(path).as_uri(), is_index) if is_path else None
-        parts = urlsplit(location)
-        if parts.scheme == "file":
-            return Source(local_path(location).absolute().as_uri(), is_index)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return Source(location, is_index)
-    except (ValueError, OSError):
-        pass
-    return None
 
 
 def _is_on(pip: dict[str, str], name: str) -> bool:
