@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import signal
+import sys
 
 import pytest
 from hypothesis import given
@@ -159,6 +160,23 @@ def test_ctrl_c_at_any_step_of_writing_leaves_the_locks_as_they_were(tmp_path):
             assert snapshot(tmp_path) == before, f"at step {step}"
     assert step > len(contents)
     assert sorted(snapshot(tmp_path)) == ["changed", "folder", "folder/added"]
+
+
+@posix_only
+def test_ctrl_c_after_the_locks_are_written_lets_the_command_finish(world, project):
+    program = """
+import signal
+from setup_tool.cli import main, reports
+report = reports.locked
+def interrupted(*arguments):
+    signal.raise_signal(signal.SIGINT)
+    report(*arguments)
+reports.locked = interrupted
+main.main()
+"""
+    run = world.run("lock", command=[sys.executable, "-c", program])
+    assert run.code == 0, run.err
+    assert run["changed"] is True
 
 
 def test_plain_folders_are_locked_from_without_any_network(world, project):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from .._plumbing import signals
 from .._plumbing.files import write_atomically
 from ..errors import SetupError, file_errors
 
@@ -16,6 +17,7 @@ def write_all(contents: Mapping[Path, bytes | None]) -> bool:
     try:
         for path in changing:
             _put(path, contents[path])
+        signals.past_undoing()  # or a Ctrl-C during the report would exit 130 with the locks changed
     except BaseException:
         for path in changing:
             with suppress(SetupError):  # the first error is the one to tell
