@@ -17,6 +17,7 @@ VOICE = """g (float[batch, 1, phonemes] x, int64[batch] x_lengths) => (float[bat
     sound = Conv(x, k)
     noise = RandomNormalLike(sound)
     y = Add(sound, noise) }"""
+CLASSES = "g (float[100, 8] x) => (int64[100] y) { y = ArgMax <axis = 1, keepdims = 0> (x) }"
 POOL = "g (float[1, 1, 9] x) => (float[1, 1, ?] y) { y = AveragePool <kernel_shape = [7], pads = [0, 3]> (x) }"
 
 
@@ -45,7 +46,7 @@ def test_a_model_with_external_data_that_is_right_faster_and_free_of_cudnn(world
 
 def test_a_slower_model_that_needs_cudnn_and_leaves_an_operator_on_cpu(world):
     model = save(world, CONV)
-    run = world.run("check", model, "--shape", "x=2x3x8x8", "--timeout", "12", STAND_IN_SLOW="CUDAExecutionProvider")
+    run = world.run("check", model, "--shape", "x=2x3x8x8", STAND_IN_SLOW="CUDAExecutionProvider")
     assert (run.code, run["reason"]["code"], run["needs_cudnn"]) == (0, "gpu_no_faster", True)
     assert run["cpu_operators"] == {"Det": 1}
     assert [each["options"].get("cudnn_conv_algo_search") for each in run["settings"]] == [
@@ -92,6 +93,29 @@ def test_wrong_numbers_are_a_fault(world):
     run = world.run("check", save(world, POOL))
     assert "This model uses AveragePool" in run.warnings
     assert (run.code, run["agrees"], run["reason"]["code"]) == (1, False, "outputs_differ")
+
+
+def test_whole_numbers_that_differ_are_a_fault_and_the_cpu_is_saved(world):
+    run = world.run("check", save(world, CLASSES), "--save", STAND_IN_FAULT="argmax")
+    assert run["reason"]["code"] == "outputs_differ"
+    assert run["saved"] is True
+    assert world.run("status")["models"][0]["provider"] == "CPUExecutionProvider"
+
+
+def test_what_was_not_measured_is_not_saved_and_the_earlier_setting_stays(world):
+    def assert_not_saved(why, **env):
+        run = world.run("check", model, "--save", **env)
+        assert run["saved"] is False
+        assert f"Nothing was saved, because {why}" in run.warnings
+        assert models.read_text() == before
+
+    model, models = save(world, EMBEDDING), world.venv / ".imprint/models.json"
+    assert world.run("check", model, "--save", STAND_IN_SLOW="CPUExecutionProvider")["saved"] is True
+    before = models.read_text()
+    assert_not_saved("there was no GPU to compare with", STAND_IN_FAULT="2")
+    assert_not_saved("the GPU could not be timed", STAND_IN_FAULT="full")
+    world.set_driver(version="590.1")
+    assert_not_saved("the GPU or its driver is not the one of the last test")
 
 
 def test_a_model_that_the_lean_install_cannot_run(world):

@@ -156,6 +156,15 @@ def test_a_candidate_is_skipped_when_the_failure_before_it_would_fail_it_too(des
     assert (seen, ending.chosen.candidate.plan.build, len(ending.attempts)) == (tried, ends, 5)
 
 
+def test_no_cuda_fallback_is_downloaded_while_a_verdict_blames_the_drivers_library(desk):
+    desk.record("broken")
+    snapshot = desk.snapshot(fallback=("cuda12",))
+    history = [verdict.model_copy(update={"blamed": "libcuda.so.1"}) for verdict in snapshot.verdicts.history]
+    assert not choose(snapshot).on_gpu[1].skipped
+    choice = choose(replace(snapshot, verdicts=replace(snapshot.verdicts, history=history)))
+    assert [step.skipped and step.skipped.code for step in choice.on_gpu] == ["verdict_broken"] * 3
+
+
 def test_the_applications_broken_makes_us_test_again(desk):
     desk.install("gpu").record("ok")
     path = desk.root / ".imprint/gpu_state.json"

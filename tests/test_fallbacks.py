@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 from unittest.mock import ANY
@@ -11,6 +12,7 @@ import pytest
 
 from setup_tool.target import graph
 
+from .kit import wheels
 from .kit.world import GPU_OK, GTX, ROOT, Machine, Run
 
 
@@ -52,6 +54,20 @@ def test_a_bundle_has_a_fallback_only_when_asked_and_then_uses_it(world):
     world.set_driver("12.8")
     run = world.run("--offline", "--wheelhouse", "usb", "--locks", "usb", "--cache-dir", "empty")
     assert (run.outcome, run["backend"]) == (GPU_OK, "cuda12")
+
+
+def assert_a_lock_that_fails_leaves_webgpu(machine):
+    locks = shutil.copytree(ROOT / "locks", machine.folder / "refreshed")
+    broken = wheels.wheel(locks, "onnxruntime-ep-webgpu", "99", {"onnxruntime_ep_webgpu/__init__.py": "1 / 0"})
+    lock = locks / "webgpu.lock.txt"
+    lock.write_text(
+        re.sub(r"onnxruntime-ep-webgpu==(.*\\\n)+.*\n", lambda _: wheels.lock_text([broken]), lock.read_text())
+    )
+    for is_first in (True, False):
+        run = machine.run("--locks", locks, "--wheelhouse", locks)
+        assert run.outcome == ("cpu", "webgpu", "kept_previous")
+        assert run["smoke_tested"] == is_first
+        assert "division by zero" in run["reason"]["message"]
 
 
 @pytest.mark.network
@@ -97,5 +113,7 @@ def test_webgpu_for_real(tmp_path, shared, placement):
             True,
             True,
         ]
-    assert machine.run("--fallback", "none").outcome == ("cpu", "cpu", "no_gpu")
+    assert_a_lock_that_fails_leaves_webgpu(machine)
+    assert machine.program(source).out == "WebGpuExecutionProvider 8.0\n"
+    assert machine.run("--fallback", "none", "--locks", "shipped").outcome == ("cpu", "cpu", "no_gpu")
     assert machine.program(source).out == "CPUExecutionProvider 8.0\n"

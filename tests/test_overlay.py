@@ -144,14 +144,21 @@ def test_pytorch_for_cuda_12_lends_its_cudnn_and_can_come_and_go(world):
     assert (world.gets(), ".imprint" in world.program(loaded).out) == (ON_GPU, False)
 
 
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("cut")], ids=["missing", "cut short"])
 @pytest.mark.parametrize("placement", ["overlay", "in-place"])
-def test_the_guard_stops_the_wrong_convolution(world, placement):
+def test_the_guard_stops_the_wrong_convolution(world, placement, damage):
     world.run("--placement", placement)
-    ((world.overlay if placement == "overlay" else world.site) / ENGINES).unlink()
+    damage((world.overlay if placement == "overlay" else world.site) / ENGINES)
     run = world.program(PROVIDERS)
     assert (world.gets(), run.out, len(run.err.splitlines())) == (ON_CPU, "CPU\n", 1)
     assert "libcudnn_engines_precompiled.so.9 is missing" in run.err
     assert (world.run("update", "--offline").outcome, world.gets()) == (GPU_OK, ON_GPU)
+
+
+def test_a_program_gets_the_cpu_build_instead_of_an_overlay_whose_runtime_is_cut_short(world, guest):
+    (world.overlay / "onnxruntime/capi/libonnxruntime.so").write_text("cut")
+    assert world.gets() == THEIRS
+    assert "files of its runtime are missing or changed" in world.program("import onnxruntime").err
 
 
 def test_damage_in_an_overlay_reaches_the_cache_and_both_are_made_again(world, guest):

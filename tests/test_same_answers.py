@@ -8,7 +8,7 @@ import time
 import pytest
 
 import setup_tool
-from setup_tool.engine.memo import FOLDER
+from setup_tool.engine.memo import FOLDER, Memo
 
 from .kit import wheels
 from .kit.world import ENGINES, GTX, linux_only
@@ -92,3 +92,38 @@ def test_a_repeated_reply_needs_only_the_standard_library(world):
     for path in (world.folder / "cache" / FOLDER).iterdir():
         path.write_bytes(path.read_bytes().replace(b"RTX", b"GTX"))
     assert "RTX" in world.text().out
+
+
+def keep_a_reply(world):
+    time.sleep(0.03)  # a file that is newer than this is in doubt
+    run = world.run("status")
+    assert list((world.folder / "cache" / FOLDER).iterdir())
+    return run
+
+
+def test_a_kept_reply_does_not_hold_under_other_cuda_variables(world, in_process, monkeypatch):
+    world.run()
+    keep_a_reply(world)
+    assert Memo(["status", "--json"], world.folder / "cache").recall()
+    monkeypatch.setenv("CUDA_FORCE_PTX_JIT", "1")  # which the driver's answer does not show
+    assert Memo(["status", "--json"], world.folder / "cache").recall() is None
+
+
+def test_a_kept_reply_does_not_hold_once_a_project_owns_the_environment(world):
+    world.run("--profile", "cpu")
+    assert keep_a_reply(world)["placement"] == "in-place"
+    assert world.run()["placement"] == world.run()["placement"] == "in-place"
+    (world.folder / "uv.lock").write_text('[[package]]\nname = "onnxruntime"\n')
+    assert world.run()["placement"] == "overlay"
+
+
+@linux_only
+def test_no_reply_is_kept_if_a_file_changed_during_the_run(world):
+    world.run()
+    armed, profile = world.folder / "armed", world.venv / ".imprint/profile.json"
+    # The driver is asked once the saved profile has been read.
+    change = f"""[ -e "{armed}" ] && rm "{armed}" && echo '{{"profile": "cpu"}}' > "{profile}"\n"""
+    world.set_smi(change + (world.bin / "nvidia-smi").read_text())
+    armed.touch()
+    assert world.run("status")["profile"] == "auto"
+    assert world.run("status")["profile"] == "cpu"

@@ -79,6 +79,32 @@ def test_a_bundle_does_the_whole_job_with_its_fallback(world):
     assert offline(world).outcome == ("cpu", "cpu", "driver_too_old")
 
 
+@pytest.mark.parametrize("placement", ["overlay", "in-place"])
+def test_an_environment_does_without_its_bundle_once_that_is_unplugged(world, placement):
+    del world.env["IMPRINT_LOCKS"]
+    lock = world.locks / "gpu.lock.txt"
+    lock.write_text(f"--extra-index-url {world.server.url.replace('//', '//me:hunter2@')}\n{lock.read_text()}")
+    world.run("bundle", "usb", "--no-tool", "--locks", world.locks, "--without", "cufft")
+    assert offline(world, "--placement", placement).outcome == GPU_OK
+    usb = world.folder / "usb"
+    usb.rename(world.folder / "pocket")
+    usb.mkdir()  # the mount point
+    for run in (world.run("status"), world.run(), world.run("--offline", "--retry-gpu")):
+        assert run.outcome == GPU_OK
+        assert run["without"] == ["cufft"]
+        assert run["locks"] == str(usb)
+    assert world.run("--locks", "usb").error == "lock_missing"
+    assert not any("hunter2" in path.read_text() for path in world.venv.glob(".imprint/locks-*/*"))
+
+    usb.rmdir()
+    (world.folder / "pocket").rename(usb)
+    (usb / "gpu.lock.txt").write_text(wheels.lock_text([*world.common, world.gpu, *world.nvidia[1:]]))
+    assert world.run("--offline").code == 0
+    assert len(list(world.venv.glob(".imprint/locks-*"))) == 1
+    assert world.run("uninstall", "--offline", "--wheelhouse", "usb").code == 0
+    assert not (world.venv / ".imprint").exists()
+
+
 @pytest.mark.parametrize(
     ("option", "code"), [(["--profile", "cpu"], "profile_cpu"), (["--without", "cudnn"], "gpu_ok")]
 )

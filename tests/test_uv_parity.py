@@ -162,6 +162,12 @@ TEXT = "app/requirements.txt"
 LOGIN = {"UV_INDEX_MY_CORP_USERNAME": "me", "UV_INDEX_MY_CORP_PASSWORD": "SECRET@"}
 BEST_MATCH = 'index-strategy = "unsafe-best-match"\n'
 CASES = {
+    "a variable's default beside pip's index": Case(
+        "1.0", env={"UV_DEFAULT_INDEX": "<one>", "PIP_INDEX_URL": "<public>"}
+    ),
+    "the user's default beside pip's index, in a uv project": Case(
+        "1.0", "[tool.uv]\npackage = false\n", {"PIP_INDEX_URL": "<public>"}, {USER: 'index-url = "<one>"'}
+    ),
     "the first index that has it": Case("1.0", index("<empty>") + index("<one>") + index("<two>")),
     "a dependency's dependency": Case("1.0", index("<one>"), needs="top"),
     "no later index for a version": Case(None, index("<one>"), needs="corp-lib>1"),
@@ -327,7 +333,8 @@ WARNED = {
     "Poetry's sources": Case(None, '[[tool.poetry.source]]\nname = "corp"\nurl = "<one>"'),
     "PDM's sources": Case(None, '[[tool.pdm.source]]\nname = "corp"\nurl = "<one>"'),
     "only for a direct dependency": Case(None, NAMES_CORP + EXPLICIT, needs="top"),
-    "pip has an index too": Case(None, env={"UV_DEFAULT_INDEX": "<one>", "PIP_INDEX_URL": "<public>"}),
+    "pip has an index too": Case(None, env={"PIP_INDEX_URL": "<two>"}),
+    "pip's index was not used": CASES["a variable's default beside pip's index"],
     "were not searched": Case(None, index("<one>"), files={"app/uv.toml": ""}),
     "--index-url was not used": CASES["the project's default and the text's"],
 }

@@ -2,8 +2,11 @@
 
 import json
 import queue
+import shutil
+import signal
 import sys
 import threading
+import venv
 
 import psutil
 import pytest
@@ -104,6 +107,37 @@ def test_it_follows_the_saved_options_and_mends_an_overlay(world, watch):
     assert watch.next("updated")["result"]["placement"] == "overlay"
     (world.overlay / ENGINES).unlink()
     assert "Repaired nvidia-cudnn-cu13" in watch.next("updated")["message"]
+
+
+def test_it_waits_for_a_deleted_environment_to_be_made_again(world, watch):
+    shutil.rmtree(world.venv)
+    assert watch.next("waiting", "updated", "failed")["event"] == "waiting"
+    assert not world.venv.exists()
+    venv.create(world.venv, symlinks=True)
+    assert watch.outcome() == ("1.32.0", "cuda")
+
+
+def test_it_does_not_make_a_projects_environment(world):
+    shutil.rmtree(world.venv)
+    (world.folder / "uv.lock").touch()
+    watch = Watch(world)
+    with watch.process:
+        event = watch.next("waiting", "updated", "failed")
+        watch.process.terminate()
+        watch.reader.join()
+    assert event["event"] == "waiting"
+    assert not world.venv.exists()
+
+
+def test_an_environment_that_is_deleted_during_a_run_stays_deleted_and_gets_no_verdict(world):
+    log = world.folder / "log"
+    process = world.start("--json", "--data-dir", "state", STAND_IN_FAULT="hang", STAND_IN_LOG=log)
+    smoke_test = psutil.Process(int(wait_for(lambda: log.exists() and log.read_text()).split()[0]))
+    shutil.rmtree(world.venv)
+    smoke_test.send_signal(signal.SIGSEGV)
+    assert finish(process).error == "no_environment"
+    assert not world.venv.exists()
+    assert not (world.folder / "state/gpu_state.json").exists()
 
 
 def test_it_backs_off_from_a_tug_of_war_and_names_the_cause(world, watch):

@@ -90,6 +90,13 @@ class Remembered(Stored):
     ran_on_cpu: str | None = about("A digest of the packages that last ran a model on the CPU.", default=None)
 
 
+class SwapUnderWay(Model):
+    """What programs need to know until the run has written its records."""
+
+    changing: list[str] = about("The dist-info folders that come or go, relative to the environment.")
+    verdict: Verdict | None = about("On the runtime that programs get meanwhile.")
+
+
 class ActiveRuntime(Stored):
     """runtime.json, in `.imprint`: the one pointer that the start-up hook follows."""
 
@@ -106,9 +113,7 @@ class ActiveRuntime(Stored):
         "The builds that were there before the overlay, by dist-info folder. Null covers any build.", default=None
     )
     python: str | None = about("The version that it is for. Another Python gets no overlay.", default=None)
-    changing: list[str] = about(
-        "During a swap: the dist-info folders that come or go, relative to the environment.", default=[]
-    )
+    swap: SwapUnderWay | None = about("Only while a run changes site-packages.", default=None)
 
 
 class CheckedPackage(Model):

@@ -5,8 +5,8 @@ At every moment a program finds one whole runtime. So the steps have an order, w
 1. The hook is written, since only through it do programs follow the pointer.
 2. The pointer names an overlay or a bridge, which covers site-packages and has all that is changing there.
 3. Site-packages changes.
-4. The pointer takes its final form.
-5. Files of the hook that are no longer wanted are removed.
+4. The caller writes the records, with the verdict that programs will go by.
+5. The pointer takes its final form, and files of the hook that are no longer wanted are removed.
 """
 
 import os
@@ -17,7 +17,7 @@ from pathlib import Path
 from .._plumbing.files import compiled_files, write_atomically
 from .._plumbing.system import uninterrupted
 from ..documents import storage
-from ..documents.stored import ActiveRuntime
+from ..documents.stored import ActiveRuntime, SwapUnderWay
 from ..environment import hook, overlays, processes
 from ..environment.in_use import then_waiting_for_readers
 from ..environment.inventory import Distribution, Inventory
@@ -38,7 +38,7 @@ from .work import Work
 def activated(
     snapshot: Snapshot, work: Work, staged: Sequence[Staged], transaction: Transaction, progress: Progress
 ) -> Iterator[list[str]]:
-    """Yields warnings. If the block fails, programs get what they had before."""
+    """Yields warnings; the block is step 4. If the block fails, programs get what they had before."""
     if not snapshot.is_writable:
         if work.moves_pointer:
             raise read_only(snapshot, "its overlay")
@@ -51,12 +51,10 @@ def activated(
                 overlay = overlays.adopt(environment, staged[-1].overlay)
             write_files({path: data for path, data in work.hook_files.items() if data is not None}, transaction)
             warnings = swap_site(snapshot, work, staged, overlay, transaction, progress)
-            if overlay:
-                _point(snapshot, work, transaction, overlay.build, overlay=overlay.name)
-            else:
-                _point_at_site(snapshot, work, transaction)
-            write_files({path: None for path, data in work.hook_files.items() if data is None}, transaction)
+            place = _in_overlay(overlay) if overlay else _in_site(snapshot, work, transaction)
             yield warnings
+            _point(snapshot, work, place, transaction)
+            write_files({path: None for path, data in work.hook_files.items() if data is None}, transaction)
             transaction.commit()
     except BaseException:
         uninterrupted(lambda: _undo(snapshot, transaction))
@@ -86,9 +84,10 @@ def swap_site(
     if overlay:
         infos = {os.path.dirname(path) for path in [*leaving, *incoming] if os.path.basename(path) == "RECORD"}
         changing = sorted(os.path.relpath(info, environment.home.parent) for info in infos)
-        meanwhile = {"overlay": overlay.name, "listed_as": None, "covers": None, "changing": changing}
+        swap = SwapUnderWay(changing=changing, verdict=work.verdict).model_dump()
+        meanwhile = _in_overlay(overlay) | {"listed_as": None, "covers": None, "swap": swap}
         with then_waiting_for_readers(snapshot.active.path):
-            _point(snapshot, work, transaction, overlay.build, **meanwhile)
+            _point(snapshot, work, meanwhile, transaction)
 
     holders = processes.holding(leaving)
     for package in work.remove:
@@ -120,23 +119,26 @@ def _needs_bridge(snapshot: Snapshot, work: Work) -> bool:
     return has_runtime and hook.starts(snapshot.environment) and any(map(is_part_of_runtime, names))
 
 
-def _point_at_site(snapshot: Snapshot, work: Work, transaction: Transaction) -> None:
+def _in_overlay(overlay: Overlay) -> dict[str, object]:
+    """The pointer's fields for a runtime in this overlay."""
+    return {"overlay": overlay.name, "spare": None, "files": _main_files(overlay.build)}
+
+
+def _in_site(snapshot: Snapshot, work: Work, transaction: Transaction) -> dict[str, object]:
+    """The pointer's fields for the runtime in site-packages. Makes its spare, if it needs one."""
     build, spare = Inventory(snapshot.environment).gpu_build, work.spare
     if build and work.needs_spare and not spare:
         folder = transaction.new_folder()
         overlays.stage_spare(build, folder)
         spare = overlays.adopt(snapshot.environment, folder)
     listed_as = os.path.basename(build.info) if build else work.pointer.listed_as
-    if spare:
-        _point(snapshot, work, transaction, build, spare=spare.name, listed_as=listed_as)
-    else:
-        _point(snapshot, work, transaction, None, listed_as=listed_as)
+    if spare is None:
+        return {"listed_as": listed_as, "spare": None, "files": {}}
+    return {"listed_as": listed_as, "spare": spare.name, "files": _main_files(build)}
 
 
-def _point(
-    snapshot: Snapshot, work: Work, transaction: Transaction, build: Distribution | None, **fields: object
-) -> None:
-    pointer = work.pointer.model_dump(exclude_unset=True) | {"spare": None, "files": _main_files(build)} | fields
+def _point(snapshot: Snapshot, work: Work, place: dict[str, object], transaction: Transaction) -> None:
+    pointer = work.pointer.model_dump(exclude_unset=True) | place
     active = storage.read(snapshot.active.path, ActiveRuntime)
     if any(active.content.get(name) != value for name, value in pointer.items()):
         transaction.keep_for_undo([active.path])

@@ -77,11 +77,6 @@ def record(snapshot: Snapshot, choice: Choice, ending: Ending, learned: Learned)
     return warnings
 
 
-def record_tests(snapshot: Snapshot, learned: Learned) -> list[str]:
-    """Programs need a runtime's verdict from the moment that they get it. It holds even if the run is undone."""
-    return record_verdicts(snapshot, replace(learned, timed_out=None), None) if learned.verdicts else []
-
-
 def record_verdicts(snapshot: Snapshot, learned: Learned, in_force: Verdict | None) -> list[str]:
     def changes(verdicts: Verdicts) -> dict[str, Any]:
         of_verdicts = verdicts.changes(learned.verdicts, in_force, learned.timed_out)

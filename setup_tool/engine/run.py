@@ -93,10 +93,9 @@ def _carry_out(snapshot: Snapshot, transaction: Transaction, progress: Progress)
 
     work = work_for(snapshot, choice, ending)
     staged = [prover.staged(part.step) for part in ending.chosen.parts]
-    warnings = record.record_tests(snapshot, learned)
-    with activated(snapshot, work, staged, transaction, progress) as of_the_swap:
+    with activated(snapshot, work, staged, transaction, progress) as warnings:
         signals.past_undoing()
-        warnings += of_the_swap + record.record(snapshot, choice, ending, learned)
+        warnings += record.record(snapshot, choice, ending, learned)
     for overlay in _superseded_overlays(snapshot, ending):
         overlays.remove_unless_in_use(overlay)
     record.record_checked_files(snapshot, work)

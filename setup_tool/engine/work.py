@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..documents.runs import Change
-from ..documents.stored import ActiveRuntime
+from ..documents.stored import ActiveRuntime, Verdict
 from ..environment.inventory import Distribution
 from ..environment.overlays import Overlay
 from ..environment.plan import Plan
@@ -30,6 +30,7 @@ class Work:
     needs_spare: bool
     spare: Overlay | None  # one that is there already
     moves_pointer: bool
+    verdict: Verdict | None  # on the chosen runtime
 
     @property
     def changes_files(self) -> bool:
@@ -62,6 +63,7 @@ def work_for(snapshot: Snapshot, choice: Choice, ending: Ending) -> Work:
         needs_spare=needs_spare,
         spare=spare,
         moves_pointer=differs if snapshot.is_writable else pointer.overlay != active.overlay,
+        verdict=ending.chosen.verdict,
     )
 
 
@@ -134,7 +136,7 @@ def _pointer(snapshot: Snapshot, ending: Ending, placement: Placement) -> Active
         libraries=list(plan.libraries),
         packages=packages,
         python=snapshot.machine.python.version,
-        changing=[],
+        swap=None,
         covers=_covered_builds(snapshot, ending) if plan.has_overlay else None,
     )
 

@@ -18,8 +18,9 @@ def new_name(home: Path) -> Path:
 
 
 def create(folder: Path) -> None:
-    """Not its parents: if they are gone, the user has deleted the environment."""
+    """Never the environment itself: if that is gone, the user has deleted it."""
     if not folder.is_dir():
+        folder.parent.mkdir(exist_ok=True)
         folder.mkdir()
         (folder / _MARKER).touch()
         share_like(folder, folder.parent.stat())

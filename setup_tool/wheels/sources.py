@@ -129,7 +129,7 @@ class _Default:
 def _default(
     flag: str | None, files_index: list[str], pip: dict[str, str], uv: UvConfig, for_locking: bool
 ) -> _Default:
-    """The first that is set: --index-url, the project's for uv, the file's, pip's, and the machine's for uv."""
+    """The first that is set: --index-url, the project's for uv, the file's, and then pip's or the machine's for uv."""
     pips_index = [pip["index-url"]] if "index-url" in pip else []
     pips_extras = pip.get("extra-index-url", "").split()
     if for_locking:
@@ -149,16 +149,24 @@ def _default(
     if files_index:
         return _Default(_parsed(files_index, Role.MERGED))
     if pips_index:
-        merged = _parsed(pips_index + pips_extras, Role.MERGED)
-        warnings = []
-        if uv.default and _differ(uv.default, merged):
-            message = f"uv's default index, {uv.default[0]}, was not used: pip has an index too, which wins."
-            fix = "To lock from uv's, give it to --index-url, or make it the default in the project's configuration."
-            warnings.append(Finding("index_ignored", "warning", message, fix))
-        return _Default(merged, warnings=warnings)
+        return _between_pip_and_uv(_parsed(pips_index + pips_extras, Role.MERGED), uv, for_locking)
     if uv.default is not None:
         return _Default([*uv.default, *_parsed(pips_extras, Role.MERGED)])
     return _Default(_parsed([_default_index(), *pips_extras], Role.MERGED))
+
+
+def _between_pip_and_uv(pips: list[Source | None], uv: UvConfig, for_locking: bool) -> _Default:
+    """pip has an index, and the project sets no default for uv. To install, either will do: the hashes decide."""
+    if not (uv.default and _differ(uv.default, pips)):
+        return _Default(pips)
+    if not for_locking:
+        return _Default(pips, [replace(source, role=Role.SPARE) for source in uv.default])
+    fix = "To lock from that one, give it to --index-url."
+    if uv.is_default_meant:
+        message = f"pip's index was not used: uv's default index, {uv.default[0]}, wins."
+        return _Default(uv.default, warnings=[Finding("index_ignored", "warning", message, fix)])
+    message = f"uv's default index, {uv.default[0]}, was not used: pip has an index too, and this is no uv project."
+    return _Default(pips, warnings=[Finding("index_ignored", "warning", message, fix)])
 
 
 def _differ(these: Sequence[Source | None], those: Sequence[Source | None]) -> bool:

@@ -93,7 +93,8 @@ class UnpackedCache:
                 if all(file.st_nlink - released[file.st_ino] == 1 for file in files):
                     freed += sum(file.st_size for file in files)
                     if not dry_run:
-                        self._evict(entry, names)
+                        with suppress(OSError):  # on Windows, a program has loaded one
+                            delete_listed(entry, _files_of(entry, names))
         return freed
 
     def _evict(self, entry: Path, names: Iterable[str]) -> None:

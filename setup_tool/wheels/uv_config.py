@@ -31,11 +31,21 @@ class UvConfig:
         self.explicit: list[Source] = []
         self.default: list[Source] | None = None  # empty where uv is told to use no default index
         self.project_sets_default = False
+        self._variable_sets_default = False
         self.named_by_variables: dict[str, Source] = {}
         self.no_index = False
         self._rank(self._entries())
         self._apply_no_index()
         self.strategy = self._strategy()
+
+    @property
+    def is_default_meant(self) -> bool:
+        """Whether uv's default index is meant for this work, and not only left in a file of the machine's."""
+        workspace = self.files.workspace
+        is_uv_project = any(settings.of_project for settings in self.files.settings)
+        if workspace and (workspace.root.path.parent / "uv.lock").is_file():
+            is_uv_project = True
+        return is_uv_project or self._variable_sets_default or bool(os.environ.get("UV_CONFIG_FILE"))
 
     def find_links(self, *, of_project_only: bool) -> list[Source]:
         entries = []
@@ -115,6 +125,7 @@ class UvConfig:
                 self.named_by_variables[index.name] = source
             if index.default and self.default is None:
                 self.default = [] if index.explicit else [replace(source, role=Role.MERGED)]
+                self._variable_sets_default = entry.settings is None
             if index.explicit:
                 self.explicit.append(source)
             elif not index.default:

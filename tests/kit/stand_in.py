@@ -71,6 +71,12 @@ if FAULT == "old":
     del preload_dlls
 
 
+def _delay(seconds):
+    """Puts the clock forward. A real pause would have to be long to stand out on a busy machine."""
+    clock = time.perf_counter
+    time.perf_counter = lambda: clock() + seconds
+
+
 class SessionOptions:
     def __init__(self):
         self.entries = {}
@@ -154,6 +160,10 @@ class InferenceSession:
         self._take_time(feeds)
         if self._cuda and self._fault == "tf32" and b"Div" in self._model and self._options.get("use_tf32") != "0":
             return [output * 1.1 for output in outputs]
+        if self._cuda and self._fault == "argmax" and b"ArgMax" in self._model:
+            return [np.where(np.arange(output.size) % 20, output, output + 1) for output in outputs]
+        if self._cuda and self._fault == "full" and b"Div" in self._model:
+            raise RuntimeError("Failed to allocate memory for requested buffer of size 8388608")
         if self._cuda and b"Conv" in self._model:
             if not _library("libcudnn.so") or self._options.get("enable_cudnn") == "0":
                 raise RuntimeError("[ONNXRuntimeError] : 9 : NOT_IMPLEMENTED : cuDNN is unavailable or disabled")
@@ -168,7 +178,7 @@ class InferenceSession:
     def _take_time(self, feeds):
         """With the fault `search`, CUDA is slow on each new shape unless cuDNN's search is cut short."""
         if os.environ.get("STAND_IN_SLOW") == self.get_providers()[0]:
-            time.sleep(0.02)
+            _delay(0.5)
         shapes = tuple(array.shape for array in feeds.values())
         is_new = shapes not in self._seen
         self._seen.add(shapes)
@@ -178,4 +188,4 @@ class InferenceSession:
             and is_new
             and self._options.get("cudnn_conv_algo_search") != "DEFAULT"
         ):
-            time.sleep(0.06)
+            _delay(1.5)

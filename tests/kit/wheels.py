@@ -38,10 +38,7 @@ def wheel(folder, name, version, files=None, requires=(), tag="py3-none-any", sc
     if script:
         files[f"{stem}.dist-info/entry_points.txt"] = f"[console_scripts]\n{script}\n"
     files = {path: data.encode() if isinstance(data, str) else data for path, data in files.items()}
-    lines = [
-        f"{path},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}\n"
-        for path, data in files.items()
-    ]
+    lines = _record_lines(files)
     files[f"{stem}.dist-info/RECORD"] = f"{''.join(lines)}{record_extra}{stem}.dist-info/RECORD,,\n".encode()
     path = Path(folder) / f"{stem}-{tag}.whl"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -86,6 +83,27 @@ def nvidia(folder, cuda=13, minor=5):
         library("cufft", f"{cuda - 1}.{abs(minor)}", f"libcufft.so.{cuda - 1}", [f"nvidia-nvjitlink{suffix}"]),
         library("nvjitlink", f"{cuda}.{abs(minor)}", f"libnvJitLink.so.{cuda}"),
         wheel(folder, f"nvidia-cudnn-cu{cuda}", f"9.{24 + minor}.0", cudnn, [f"nvidia-cublas{suffix}"]),
+    ]
+
+
+def put_in_place_of(path, folder):
+    """Makes the package of that name in an overlay what it would be had it been installed from this wheel."""
+    with zipfile.ZipFile(path) as archive:
+        files = {name: archive.read(name) for name in archive.namelist()}
+    record = next(name for name in files if name.endswith("/RECORD"))
+    files[record.replace("RECORD", "imprint-wheel.sha256")] = sha256(path).encode()
+    files[record.replace("RECORD", "INSTALLER")] = b"imprint-setup\n"
+    del files[record]
+    files[record] = f"{''.join(_record_lines(files))}{record},,\n".encode()
+    for name, data in files.items():
+        (folder / name).unlink(missing_ok=True)  # it may be a link into the cache
+        (folder / name).write_bytes(data)
+
+
+def _record_lines(files):
+    return [
+        f"{path},sha256={base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip('=')},{len(data)}\n"
+        for path, data in files.items()
     ]
 
 

@@ -146,10 +146,15 @@ def _gives_way(layout: Layout) -> bool:
     return special in records.as_list(covers)  # otherwise the user has installed it since
 
 
+def _swap(layout: Layout) -> dict[str, Any]:
+    """Empty unless a run is changing site-packages, or was killed at that."""
+    return records.as_dict(layout.record.get("swap"))
+
+
 def _changing(layout: Layout) -> list[str]:
     """The dist-info folders that a run is moving in or out. Their libraries must not hide the overlay's."""
     changing = []
-    for relative in map(records.as_text, records.as_list(layout.record.get("changing"))):
+    for relative in map(records.as_text, records.as_list(_swap(layout).get("changing"))):
         folder, entry = os.path.split(os.path.join(os.path.dirname(layout.home), relative))
         changing += [os.path.join(site, entry) for site in layout.sites if is_same_folder(site, folder)]
     return changing
@@ -166,7 +171,9 @@ def _verdict(layout: Layout, decision: Decision) -> dict[str, Any]:
     """Empty unless this very build was tested."""
     if not decision.is_recorded or not decision.build:
         return {}
-    verdict = verdicts.verdict_on(layout.record, layout.python, layout.state)
+    verdict = records.as_dict(_swap(layout).get("verdict"))
+    if not verdict:
+        verdict = verdicts.verdict_on(layout.record, layout.python, layout.state)
     name, version = folders.name_and_version(decision.build)
     tested = records.as_dict(verdict.get("packages"))
     if tested and str(tested.get(name)).partition("+")[0] != version.partition("+")[0]:
