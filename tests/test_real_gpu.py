@@ -3,22 +3,25 @@
 It fills the GPU's memory for a few seconds. With no network, set IMPRINT_OFFLINE=1 and IMPRINT_WHEELHOUSE.
 """
 
+import itertools
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 from setup_tool import shipped
+from setup_tool.environment import recovery
 from setup_tool.host import driver
 from setup_tool.target import graph
 
-from .kit import wheels
-from .kit.world import DEFINE_CONVOLVE, GPU_OK, TOOL, Machine, finish, linux_only
+from .kit import steps, wheels
+from .kit.world import DEFINE_CONVOLVE, GPU_OK, PROVEN, TOOL, Machine, finish, linux_only
 
 pytestmark = pytest.mark.gpu
 
@@ -83,15 +86,21 @@ def test_a_hidden_gpu_records_no_verdict(machine):
     assert machine.state == before
 
 
-@pytest.mark.parametrize("megabytes_left", [20, 500, 560, 620, 700])
-def test_a_full_gpu_is_never_called_broken(machine, megabytes_left):
+@contextmanager
+def full_gpu(machine, megabytes_left):
     hog = machine.start("-c", FILL, megabytes_left, command=[machine.python])
     try:
         assert hog.stdout.readline() == "0\n"
-        run = machine.run("--retry-gpu")
+        yield
     finally:
         hog.kill()
         finish(hog)
+
+
+@pytest.mark.parametrize("megabytes_left", [20, 500, 560, 620, 700])
+def test_a_full_gpu_is_never_called_broken(machine, megabytes_left):
+    with full_gpu(machine, megabytes_left):
+        run = machine.run("--retry-gpu")
     print(megabytes_left, run["reason"], run.warnings)
     assert run.outcome == ("gpu", "cpu", "smoke_inconclusive") or (run.outcome == GPU_OK and megabytes_left > 20)
     assert (machine.state["ort_gpu"], run["warnings"]) == ("ok", [])
@@ -115,6 +124,28 @@ def test_the_guard_stops_a_cudnn_that_lacks_a_part_and_a_run_repairs_any_damage(
     run = machine.run()
     assert (run.outcome, f"{name} has the wrong content" in run.warnings) == (GPU_OK, True)
     assert machine.gets()[1:] == ("CUDA", True)
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("start", "arguments"),
+    [("in-place", ["--placement", "overlay"]), ("overlay", ["--placement", "in-place"]), ("in-place", ["uninstall"])],
+)
+def test_a_kill_while_nvidias_packages_move_leaves_a_whole_runtime(machine, start, arguments):
+    machine.run("--placement", start)
+    killer = [sys.executable, steps.__file__, machine.site / "nvidia", "SIGKILL"]
+    for operation in itertools.count(3, 59):
+        run = machine.text(operation, *arguments, command=killer)
+        if "uninstall" in arguments:
+            assert machine.gets()[1:] == ("CPU", True), operation
+        else:
+            assert machine.gets(PROVEN)[1:] == ("CUDA", True), operation
+        if run.code == 0:
+            break
+        assert recovery.recover(machine.venv / ".imprint")
+    print(operation // 59, "kills")
+    assert operation > 59
+    assert machine.litter() == []
 
 
 def test_a_memory_limit_is_no_verdict(machine):
@@ -173,6 +204,14 @@ def test_a_program_that_never_preloads_runs_on_the_wheels_cuda(machine, conv_mod
 def test_check_sees_that_convolution_needs_cudnn(machine, conv_model):
     run = machine.run("check", conv_model)
     assert (run.code, run["agrees"], run["needs_cudnn"], run["cpu_operators"]) == (0, True, True, {})
+
+
+def test_check_saves_nothing_while_the_gpu_is_full(machine, conv_model):
+    with full_gpu(machine, 20):
+        run = machine.run("check", conv_model, "--save")
+    assert run["saved"] is False
+    assert machine.run("status")["models"] == []
+    assert machine.run("check", conv_model, "--save")["saved"] is True
 
 
 def test_the_lean_install_passes(machine):
