@@ -8,12 +8,14 @@ import os
 import random
 import re
 import shutil
+import subprocess
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 
-from setup_tool.environment import recovery
+from setup_tool.environment import in_use, recovery
 
 from .kit import steps, wheels
 from .kit.world import DEFINE_CONVOLVE, ON_CPU, ON_GPU, PROVEN, linux_only, snapshot
@@ -139,3 +141,38 @@ def test_a_real_signal(world, change, signal):
         assert len(list(world.venv.glob(".imprint/overlays/*"))) == len(overlays_after), operation
         assert (world.venv / ".imprint").exists() == ("uninstall" not in change.arguments), operation
         assert world.gets() == change.ends_on, operation
+
+
+def test_a_change_waits_for_a_program_that_went_by_the_old_pointer(world, monkeypatch):
+    world.run("--placement", "in-place")
+    command = [world.python, "-uc", "import onnxruntime; print(); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as program:
+        program.stdout.readline()
+        clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: program.communicate(b"\n"))
+        monkeypatch.setattr(in_use, "time", clock)
+        with in_use.then_waiting_for_readers(world.venv / ".imprint/runtime.json"):
+            assert program.poll() is None
+        assert program.poll() == 0
+
+
+def test_a_program_keeps_the_bridge_that_it_imported_until_it_ends(world):
+    world.run("--profile", "cpu")
+    killer = [*STEPS, world.site / "nvidia", "SIGKILL", "3"]
+    assert world.text("--profile", "auto", command=killer).code == -9
+    command = [world.python, "-uc", f"{DEFINE_CONVOLVE}print(); input(); print(json.dumps(convolve({PROVEN})))"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as program:
+        program.stdout.readline()
+        assert world.run("--profile", "cpu").code == 0
+        assert tuple(json.loads(program.communicate(b"\n")[0])) == ON_GPU
+    assert world.run()["changed"] is False
+    assert world.litter() == []
+
+
+@pytest.mark.parametrize("arguments", [["--profile", "cpu"], ["uninstall"], ["clean"]])
+def test_a_command_that_can_no_longer_undo_finishes_despite_ctrl_c(world, arguments):
+    world.run("--placement", "overlay")
+    world.run("--profile", "cpu" if arguments == ["clean"] else "auto")
+    too_late = world.venv / ".imprint" / (".profile.json" if "--profile" in arguments else "overlays")
+    run = world.text(too_late, "SIGINT", 1, *arguments, command=STEPS)
+    assert int(run.err.splitlines()[-1]) >= 1
+    assert run.code == 0
