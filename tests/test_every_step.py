@@ -18,7 +18,7 @@ import pytest
 from setup_tool.environment import in_use, recovery
 
 from .kit import steps, wheels
-from .kit.world import DEFINE_CONVOLVE, ON_CPU, ON_GPU, PROVEN, linux_only, snapshot
+from .kit.world import DEFINE_CONVOLVE, ENGINES, ON_CPU, ON_GPU, PROVEN, linux_only, snapshot
 
 pytestmark = linux_only
 
@@ -153,6 +153,13 @@ def test_a_change_waits_for_a_program_that_went_by_the_old_pointer(world, monkey
         with in_use.then_waiting_for_readers(world.venv / ".imprint/runtime.json"):
             assert program.poll() is None
         assert program.poll() == 0
+
+
+def test_a_program_loads_no_library_that_is_about_to_leave(world):
+    world.run("--placement", "in-place")
+    assert world.text(world.site / "nvidia", "SIGKILL", 1, "--placement", "overlay", command=STEPS).code == -9
+    assert (world.site / ENGINES).exists()
+    assert ".imprint" in world.program("import onnxruntime; print(onnxruntime._library('libcudnn.so'))").out
 
 
 def test_a_program_keeps_the_bridge_that_it_imported_until_it_ends(world):

@@ -95,6 +95,15 @@ def test_a_file_that_its_new_owner_has_changed_is_not_taken_from_the_cache(world
     assert world.gets() == ON_GPU
 
 
+@needs_root
+def test_an_environment_that_only_another_group_may_read_is_not_repaired_for_ever(world):
+    (world.venv / ".imprint/overlays").mkdir(parents=True)
+    change_all(world.venv, lambda path: (os.chown(path, 0, 1234), path.chmod(path.stat().st_mode & 0o750)))
+    tool = ["sh", "-c", 'umask 027; exec "$@"', "sh", *TOOL]
+    world.run("--placement", "overlay", command=tool)
+    assert world.run(command=tool)["changed"] is False
+
+
 @pytest.mark.parametrize("umask", ["002", "077", "000"])
 @pytest.mark.parametrize("placement", ["overlay", "in-place"])
 def test_no_umask_makes_an_overlay_or_a_spare_that_needs_repair(world, umask, placement):

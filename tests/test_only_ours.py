@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import venv
 
 import pytest
 
@@ -17,6 +18,7 @@ from .kit.world import (
     finish,
     linux_only,
     posix_only,
+    read_only,
     wait_for,
     with_mounts,
 )
@@ -47,7 +49,12 @@ def files_in(folder):
 def test_the_users_files_behind_a_link_outlive_every_command(world, link):
     disk = world.folder / "disk"
     names = ["notes.txt", "holder", "photos/a.jpg", "20240101/in-use", "20240101/onnxruntime/__init__.py"]
-    names += ["swap-abc123/1/notes", "overlays/deadbeef/in-use", "locks-0123456789ab/cpu.lock.txt"]
+    names += [
+        "swap-abc123/1/notes",
+        "swap-trades/journal.json",
+        "overlays/deadbeef/in-use",
+        "locks-0123456789ab/cpu.lock.txt",
+    ]
     assert_kept = plant(disk, *names)
     (disk / "20240102").mkdir()
     (world.venv / link).parent.mkdir(exist_ok=True)
@@ -92,6 +99,44 @@ def test_environments_that_link_to_one_folder_keep_each_others_overlays(world):
     assert world.gets() == ON_GPU
 
 
+@pytest.mark.parametrize("marker", ["", "imprint-setup made this overlay for /where/it/was/.imprint"])
+def test_an_overlay_in_a_shared_folder_belongs_to_the_environment_that_points_at_it(world, marker):
+    """Its marker is of release 0.2.0, or its environment has been moved."""
+    (world.folder / "disk").mkdir()
+    venv.create(world.folder / "other", symlinks=True)
+    for root in (world.venv, world.folder / "other"):
+        (root / ".imprint").mkdir()
+        (root / ".imprint/overlays").symlink_to(world.folder / "disk")
+    world.run(*OVERLAY)
+    (world.overlay / "in-use").write_text(marker)
+    world.run(*OVERLAY, "--venv", "other")
+    world.run("uninstall", "--venv", "other")
+    assert world.gets() == ON_GPU
+    world.run("uninstall")
+    assert list((world.folder / "disk").iterdir()) == []
+
+
+def test_the_files_of_a_package_whose_record_is_unreadable_stay(world):
+    world.run(*OVERLAY)
+    overlay = world.overlay
+    next(overlay.glob("onnxruntime*/RECORD")).write_text("")
+    assert "onnxruntime/__init__.py" in world.run("uninstall").warnings
+    assert (overlay / "onnxruntime/__init__.py").exists()
+    assert not (overlay / "nvidia").exists()
+
+
+@linux_only
+@pytest.mark.parametrize("stuck", ["onnxruntime/__pycache__", "onnxruntime/capi"])
+def test_a_file_that_cannot_be_deleted_does_not_keep_the_others(world, stuck):
+    world.run(*OVERLAY)
+    overlay = world.overlay
+    world.gets()
+    run = world.run("uninstall", command=read_only(overlay / stuck))
+    assert not (overlay / "nvidia").exists()
+    assert ("Cannot delete" in run.warnings) == stuck.endswith("capi")
+    assert "running program" not in run.warnings
+
+
 def test_what_the_user_put_into_an_overlay_or_linked_from_it_stays(world):
     world.run(*OVERLAY)
     first = world.overlay
@@ -105,13 +150,22 @@ def test_what_the_user_put_into_an_overlay_or_linked_from_it_stays(world):
     assert files_in(world.venv / ".imprint") == [f"overlays/{first.name}/onnxruntime/capi/my_operator.so"]
 
 
-def test_the_users_file_in_the_runtimes_folder_outlives_a_swap(world):
-    world.run("--profile", "cpu")
-    assert_kept = plant(world.site, "onnxruntime/capi/my_operator.so")
-    plant(world.site, "onnxruntime/capi/libonnxruntime_providers_stale.so")
-    assert world.run("--profile", "auto").outcome == GPU_OK
+@pytest.mark.parametrize("has_record", [True, False])
+def test_the_users_files_in_the_runtimes_folder_outlive_a_swap(world, has_record):
+    world.run()
+    names = ["mine.py", "capi/libonnxruntime_providers_mine.so", "capi/libonnxruntime.so.patched"]
+    assert_kept = plant(world.site / "onnxruntime", *names)
+    in_the_way = world.site / "onnxruntime/capi/libonnxruntime_providers_cuda.so"
+    in_the_way.write_text("unlisted")
+    if not has_record:
+        next(world.site.glob("onnxruntime*/RECORD")).unlink()
+    run = world.run("--profile", "cpu")
     assert_kept()
-    assert not (world.site / "onnxruntime/capi/libonnxruntime_providers_stale.so").exists()
+    assert not in_the_way.exists()
+    [aside] = in_the_way.parent.glob("*.old")
+    assert aside.read_text() == "unlisted"
+    assert aside.name in run.warnings
+    assert world.gets() == ON_CPU
 
 
 def test_a_data_folder_inside_stays(world):

@@ -84,7 +84,7 @@ class Lab:
         for name in ("public", "one", "two", "empty", "blank", "guarded", "403", "410", "500"):
             if f"<{name}>" in text:
                 text = text.replace(f"<{name}>", self.server(name).url)
-        return text
+        return text.replace("<folder>", str(self.folder))
 
     def write(self, name, text):
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -186,6 +186,24 @@ CASES = {
     "uv.toml hides pyproject.toml": Case("1.0", index("<two>"), files={"app/uv.toml": uv_toml("<one>")}),
     "a uv.toml further up": Case("1.0", files={"uv.toml": uv_toml("<one>")}),
     "UV_NO_CONFIG": Case("99.0", index("<one>"), {"UV_NO_CONFIG": "1", "UV_DEFAULT_INDEX": "<public>"}),
+    "a variable's default and pip's extra index": Case(
+        "1.0", env={"UV_DEFAULT_INDEX": "<one>", "PIP_EXTRA_INDEX_URL": "<public>"}
+    ),
+    "a variable's default and the text's": Case(
+        "1.0", env={"UV_DEFAULT_INDEX": "<one>"}, files={TEXT: "--index-url <public>\ncorp-lib"}, given=TEXT
+    ),
+    "the text's extra index and uv's default": Case(
+        "1.0", index("<public>", "default = true"), files={TEXT: "--extra-index-url <one>\ncorp-lib"}, given=TEXT
+    ),
+    "an override binds a source": Case(
+        "1.0", '[tool.uv]\noverride-dependencies = ["corp-lib"]\n' + NAMES_CORP + EXPLICIT, needs="top"
+    ),
+    "no password for an index that is never to get one": Case(
+        None,
+        index("<guarded>", 'authenticate = "never"', "default = true"),
+        {"NETRC": "<folder>/netrc"},
+        {"netrc": "machine 127.0.0.1 login me password SECRET@"},
+    ),
     "the project's default and the text's": Case(
         "1.0", index("<one>", "default = true"), files={TEXT: "--index-url <two>\ncorp-lib"}, given=TEXT
     ),

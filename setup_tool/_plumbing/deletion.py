@@ -1,11 +1,11 @@
 """Deletes the files that a record lists, and nothing else that lies among them."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .files import draft_of
+from .files import draft_of, is_link
 
 
 def listed_files(folder: Path, names: Iterable[str]) -> list[str]:
@@ -25,24 +25,33 @@ def listed_files(folder: Path, names: Iterable[str]) -> list[str]:
     return paths
 
 
-def delete_listed(folder: Path, files: list[str]) -> None:
-    """In order, each with its draft. Then the folders that this leaves empty, up to `folder` itself.
+def delete_listed(folder: Path, files: Sequence[str], records: Sequence[str] = ()) -> None:
+    """Then the folders that this leaves empty, up to `folder` itself. Raises the first error, after going on past it.
 
-    It stops at the first failure. So a record that comes last outlives what it lists, and a later run can go on.
+    The `records` that list the files go only once all of those have, so that a later run can finish the work.
     """
+    errors = _delete(files) or _delete(records)
+    prune({str(folder), *map(os.path.dirname, [*files, *records])}, keep=[str(folder.parent)])
+    if errors:
+        raise errors[0]
+
+
+def _delete(files: Sequence[str]) -> list[OSError]:
+    errors = []
     for path in files:
-        for each in (draft_of(path), path):
-            if is_file_or_link(each):
-                with suppress(FileNotFoundError):
-                    os.unlink(each)
-    prune({str(folder), *map(os.path.dirname, files)}, keep=[str(folder.parent)])
+        for each in filter(is_file_or_link, (draft_of(path), path)):
+            try:
+                Path(each).unlink(missing_ok=True)
+            except OSError as error:
+                errors.append(error)
+    return errors
 
 
 def prune(folders: Iterable[str], keep: Collection[str]) -> None:
     """Removes those that are empty, and then their parents, short of the ones to `keep`."""
     for folder in sorted(folders, reverse=True):
         with suppress(OSError):
-            while folder not in keep and not os.path.islink(folder):
+            while folder not in keep and not is_link(folder):
                 with suppress(FileNotFoundError):
                     os.rmdir(folder)
                 folder = os.path.dirname(folder)

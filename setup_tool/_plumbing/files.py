@@ -16,6 +16,7 @@ from pathlib import Path
 from ..errors import SetupError, file_errors
 
 MEGABYTE = 1 << 20
+_JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT, which `stat` names only on Windows
 
 
 def decode(data: bytes) -> str:
@@ -175,6 +176,15 @@ def has_hash(path: str | Path, recorded: str) -> bool:
     except (OSError, ValueError):
         return False
     return expected.rstrip("=") in (base64.urlsafe_b64encode(digest).decode().rstrip("="), digest.hex())
+
+
+def is_link(path: str | Path) -> bool:
+    """Or a junction, which is how Windows users link folders, and which `os.rmdir` removes however full it is."""
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", 0) == _JUNCTION
 
 
 def files_under(folder: str | Path) -> list[str]:

@@ -119,7 +119,14 @@ def _remove(unused: _Unused, environment: Environment) -> list[Overlay]:
         with Transaction(environment.home) as transaction:
             transaction.swap(unused.library_files, {}, environment.python.scheme.values())
             transaction.commit()
-    return [overlay for overlay in unused.overlays if overlays.remove_unless_in_use(overlay)]
+    gone = []
+    for overlay in unused.overlays:
+        why_it_stays = overlays.remove(overlay)
+        if why_it_stays:
+            unused.warnings.append(why_it_stays)
+        else:
+            gone.append(overlay)
+    return gone
 
 
 def _clear(cache: Cache, going: list[str], *, dry_run: bool) -> int:

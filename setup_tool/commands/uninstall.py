@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._plumbing import signals
+from .._plumbing.files import is_link
 from .._plumbing.words import listed
 from ..documents.runs import Change, Uninstalled
 from ..engine import bundle_copy, own_files
@@ -63,18 +64,19 @@ def _carry_out(options: Options, environment: Environment, progress: Progress) -
             snapshot = _survey(options, environment)
             removal = _prepare(snapshot, transaction, progress)
             reply = _describe(snapshot, removal)
+            overlays.sign(environment)
             warnings = swap_site(snapshot, removal.work, removal.staged, None, transaction, progress)
             pointer = {path: None for path in own_files.own_records(snapshot) if path == snapshot.active.path}
             write_files({**pointer, **_hook_files(environment)}, transaction)
             signals.past_undoing()
             transaction.commit()
-        in_use = [each.folder for each in overlays.removable(environment) if not overlays.remove_unless_in_use(each)]
-        in_use += swap_folder.leftovers(home)
+        obstacles = list(filter(None, map(overlays.remove, overlays.removable(environment))))
+        obstacles += [f"A running program still uses {folder}." for folder in swap_folder.leftovers(home)]
         bundle_copy.remove_copies(home)
         for path in [*own_files.drafts(home), *own_files.own_records(snapshot)]:
             path.unlink()
-    if in_use:
-        warnings.append(f"A running program still uses {in_use[0]}. Run `imprint-setup uninstall` again later.")
+    if obstacles:
+        warnings.append(f"{obstacles[0]} Run `imprint-setup uninstall` again later.")
     else:
         _remove_home(home)
     return reply.model_copy(update={"warnings": warnings + reply.warnings})
@@ -127,7 +129,7 @@ def _remove_home(home: Path) -> None:
         with suppress(OSError):  # on Windows, another run is waiting for it
             path.unlink()
     for folder in (home / overlays.FOLDER, home):
-        if not folder.is_symlink():
+        if not is_link(folder):
             with suppress(OSError):
                 folder.rmdir()
 
@@ -145,7 +147,7 @@ def _has_been_here(snapshot: Snapshot) -> bool:
 def _ours_at_home(snapshot: Snapshot) -> list[Path]:
     """`.imprint` itself, if it holds nothing else."""
     environment, home = snapshot.environment, snapshot.environment.home
-    if home.is_dir() and not home.is_symlink() and not own_files.others_files(snapshot):
+    if home.is_dir() and not is_link(home) and not own_files.others_files(snapshot):
         return [home]
     folders = [overlay.folder for overlay in overlays.removable(environment)]
     folders += [*bundle_copy.copies_in(home), *swap_folder.leftovers(home)]

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .._plumbing.files import compiled_files, write_atomically
+from .._plumbing.files import compiled_files, link_or_copy, write_atomically
 from .._plumbing.system import uninterrupted
 from ..documents import storage
 from ..documents.stored import ActiveRuntime, SwapUnderWay
@@ -22,7 +22,7 @@ from ..environment import hook, overlays, processes
 from ..environment.in_use import then_waiting_for_readers
 from ..environment.inventory import Distribution, Inventory
 from ..environment.journal import Transaction
-from ..environment.outgoing import files_to_remove
+from ..environment.outgoing import files_to_remove, stale_binaries
 from ..environment.overlays import Overlay
 from ..errors import SetupError, file_errors
 from ..messages import Event, Progress
@@ -47,6 +47,7 @@ def activated(
     environment, overlay = snapshot.environment, work.plan.overlay
     try:
         with file_errors(environment.root):
+            overlays.sign(environment)
             if staged[-1].overlay:
                 overlay = overlays.adopt(environment, staged[-1].overlay)
             write_files({path: data for path, data in work.hook_files.items() if data is not None}, transaction)
@@ -78,6 +79,13 @@ def swap_site(
     leaving = files_to_remove(work.remove, inventory, environment, incoming, replaces_runtime=replaces_runtime)
     hook_files = set(map(str, hook.wanted_files(environment, helper=True, autoload=True)))
     leaving = [path for path in leaving if path not in hook_files]  # release 0.1.0's package lists some of them
+    warnings = []
+    for path in stale_binaries(inventory, {*leaving, *incoming}) if replaces_runtime else ():
+        aside = f"{path}.{os.urandom(2).hex()}.old"
+        incoming[aside] = str(transaction.new_folder() / "link")
+        link_or_copy(path, incoming[aside])
+        leaving.append(path)
+        warnings.append(f"{path} belongs to no package and was in the way. It is kept as {os.path.basename(aside)}.")
 
     if overlay is None and _needs_bridge(snapshot, work):
         overlay = build_bridge(snapshot, work, staged, transaction)
@@ -93,7 +101,9 @@ def swap_site(
     for package in work.remove:
         progress(Event("detail", f"Removing {package}"))
     transaction.swap(leaving, incoming | _bytecode_of(incoming), environment.python.scheme.values())
-    return [f"Restart {', '.join(holders)}: the old runtime is still loaded there."] if holders else []
+    if holders:
+        warnings.append(f"Restart {', '.join(holders)}: the old runtime is still loaded there.")
+    return warnings
 
 
 def write_files(files: Mapping[Path, bytes | None], transaction: Transaction) -> None:
@@ -172,4 +182,4 @@ def _undo(snapshot: Snapshot, transaction: Transaction) -> None:
         new -= {overlay.folder for overlay in snapshot.contents.overlays}
         for overlay in overlays.removable(snapshot.environment):
             if overlay.folder in new:
-                overlays.remove_unless_in_use(overlay)
+                overlays.remove(overlay)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._plumbing.deletion import delete_listed
-from .._plumbing.files import read_text, write_atomically
+from .._plumbing.files import is_link, read_text, write_atomically
 from ..environment.hook import content_of, outdated
 from ..errors import SetupError, file_errors
 from ..lockfile.lines import logical_lines, notes_in
@@ -53,7 +53,7 @@ def copies_in(home: Path) -> dict[Path, list[str]]:
     for folder in sorted(home.glob("locks-*")):
         paths = [lock_path(folder, name) for name in BUILD_OF_LOCK]
         locks = [str(path) for path in paths if (content_of(path) or b"").startswith(_HEADER.encode())]
-        if locks and _NAME.fullmatch(folder.name) and not folder.is_symlink():
+        if locks and _NAME.fullmatch(folder.name) and not is_link(folder):
             copies[folder] = [str(folder / BUNDLE_FILE), *locks]
     return copies
 
@@ -62,7 +62,7 @@ def remove_copies(home: Path, kept: str | None = None) -> None:
     for folder, files in copies_in(home).items():
         if folder.name != kept:
             with file_errors(folder):
-                delete_listed(folder, files)
+                delete_listed(folder, files[:1], records=files[1:])
 
 
 def _pins_and_notes(lock: str) -> bytes:

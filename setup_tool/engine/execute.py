@@ -150,7 +150,7 @@ def _why_failed(failure: Cause) -> Reason:
 
 
 def _why_no_upgrade(step: Step, attempts: Sequence[Attempt]) -> Reason | None:
-    """For the WebGPU runtime that is kept. What it is kept instead of is WebGPU's lock, not the GPU lock."""
+    """Why WebGPU's lock was passed over, if this step is the WebGPU runtime that is installed."""
     if step.backend != "webgpu":
         return None
     return next((attempt.reason for attempt in attempts if attempt.backend == step.backend), None)

@@ -97,7 +97,7 @@ def _carry_out(snapshot: Snapshot, transaction: Transaction, progress: Progress)
         signals.past_undoing()
         warnings += record.record(snapshot, choice, ending, learned)
     for overlay in _superseded_overlays(snapshot, ending):
-        overlays.remove_unless_in_use(overlay)
+        overlays.remove(overlay)
     record.record_checked_files(snapshot, work)
     warnings += [warning for each in staged for warning in each.warnings]
     return Run(snapshot, choice, ending, work, tuple(warnings), prover.downloaded, prover.tested_gpu)

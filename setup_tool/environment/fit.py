@@ -42,10 +42,8 @@ def make_fit(staged: Path, overlays: Path, home: Path) -> None:
     if sys.platform == "win32":
         return
     access, model = _Access(home, overlays, staged), home.stat()
-    share_like(staged, model)
-    for parent, folders, files in os.walk(staged):
-        for name in folders:
-            share_like(os.path.join(parent, name), model)
+    for parent, _, files in os.walk(staged):
+        _open_to_all(parent, model, keep_write=True)
         for name in files:
             path = os.path.join(parent, name)
             status = os.stat(path)
@@ -53,10 +51,19 @@ def make_fit(staged: Path, overlays: Path, home: Path) -> None:
                 if access.objection(status) is None:
                     continue
                 copy_atomically(path, path)
-            if status.st_mode & _WRITE_BY_OTHERS:
-                with suppress(PermissionError):  # a file system without modes
-                    os.chmod(path, stat.S_IMODE(status.st_mode) & ~_WRITE_BY_OTHERS)
-            share_like(path, model)
+            _open_to_all(path, model, keep_write=False)
+
+
+def _open_to_all(path: str, home: os.stat_result, *, keep_write: bool) -> None:
+    """Whatever our umask and group are. The folders above it decide who gets this far."""
+    mode = stat.S_IMODE(os.stat(path).st_mode)
+    wanted = mode | (0o555 if mode & stat.S_IXUSR else 0o444)
+    if not keep_write:
+        wanted &= ~_WRITE_BY_OTHERS
+    if wanted != mode:
+        with suppress(PermissionError):  # a file system without modes
+            os.chmod(path, wanted)
+    share_like(path, home)
 
 
 class _Access:

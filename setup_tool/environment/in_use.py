@@ -14,20 +14,20 @@ _LONGEST_WAIT = 3.0  # seconds; enough for a program to import the runtime and s
 
 
 def withdraw(overlay: Path) -> bool:
-    """Makes a folder no overlay, so that its files can be deleted. False while a program has imported it."""
-    marker, package = overlay / IN_USE, overlay / "onnxruntime"
-    try:
-        if sys.platform == "win32":
-            marker.unlink(missing_ok=True)  # refused while a program has it open
-            return True
-        with suppress(FileNotFoundError), marker.open("rb+") as file:
+    """Deletes an overlay's marker, after which no program takes it. False while a program has imported it."""
+    marker = overlay / IN_USE
+    if sys.platform == "win32":
+        try:
+            marker.unlink(missing_ok=True)
+        except PermissionError:  # a program has it open
+            return False
+        return True
+    with suppress(FileNotFoundError), marker.open("rb+") as file:
+        try:
             _lock(file)
-            # Both under the lock: a program that was waiting for it then finds no runtime, and looks again.
-            if not package.is_symlink():
-                (package / "__init__.py").unlink(missing_ok=True)
-            marker.unlink()
-    except OSError:
-        return False
+        except OSError:  # or the file system has no locks, and then no one can tell
+            return False
+        marker.unlink()  # under the lock: a program that was waiting for it then finds no marker, and looks again
     return True
 
 

@@ -8,10 +8,11 @@ from functools import cache
 from .._plumbing.files import compiled_files, files_under
 from ..errors import SetupError
 from ..packages import nvidia_library
+from ..target.imprint_runtime.folders import entries
 from .inventory import Distribution, Inventory
 from .locate import Environment
 
-_BUILDS_BINARY = re.compile(r"(lib)?onnxruntime(\.|_providers_|_pybind11_state)")
+_IN_THE_WAY = re.compile(r"(lib)?onnxruntime_(providers_(cuda|tensorrt)|pybind11_state.*)\.(so|dll|pyd)")
 
 
 def files_to_remove(
@@ -49,8 +50,8 @@ def files_to_remove(
         files += its_own
         if package.ours:
             ours.update(its_own)
-    if replaces_runtime:
-        files += _unlisted_files_of_builds(inventory)
+    if link:
+        files.append(link)
 
     # Builds of the runtime share files, and so do libraries for two CUDA majors. A file stays while one of them does.
     sharing = [each for each in inventory.all if nvidia_library(each.name) or each in inventory.builds]
@@ -66,11 +67,10 @@ def files_to_remove(
     return files
 
 
-def _unlisted_files_of_builds(inventory: Inventory) -> list[str]:
-    """The whole folder, for a build that no RECORD lists. Otherwise only binaries that the new build might load."""
-    files = files_under(inventory.folder)
-    is_unlisted = inventory.unlisted_version or any(build.record is None for build in inventory.builds)
-    if is_unlisted or os.path.islink(inventory.folder):
-        return files
+def stale_binaries(inventory: Inventory, accounted_for: Collection[str]) -> list[str]:
+    """Of an earlier build that no RECORD lists. The new build would load them, or be taken for a CUDA build."""
+    if os.path.islink(inventory.folder):
+        return []
     capi = os.path.join(inventory.folder, "capi")
-    return [path for path in files if os.path.dirname(path) == capi and _BUILDS_BINARY.match(os.path.basename(path))]
+    paths = [os.path.join(capi, name) for name in entries(capi) if _IN_THE_WAY.fullmatch(name)]
+    return [path for path in paths if path not in accounted_for and os.path.isfile(path) and not os.path.islink(capi)]

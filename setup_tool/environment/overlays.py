@@ -12,12 +12,14 @@ import os
 import re
 import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._plumbing.deletion import delete_listed, listed_files, prune
-from .._plumbing.files import compiled_files, files_under, link_or_copy, make_folder, move_folder
+from .._plumbing.files import compiled_files, files_under, is_link, link_or_copy, make_folder, move_folder
 from ..packages import INSTALLER, RUNTIMES
+from ..target.imprint_runtime import records
 from ..target.imprint_runtime.decision import IN_USE, is_same_folder
 from ..target.imprint_runtime.folders import text_of
 from .fit import make_fit
@@ -58,11 +60,19 @@ def adopt(environment: Environment, staged: Path) -> Overlay:
     """Gives a finished folder its name. No program gets it until `runtime.json` says so."""
     folder = environment.home / FOLDER / os.urandom(4).hex()
     make_folder(folder.parent)
-    (staged / IN_USE).write_text(_MADE_FOR + os.path.realpath(environment.home), "utf-8", "replace")
+    _sign(staged, environment.home)
     make_fit(staged, folder.parent, environment.home)
     # Onto another file system it goes file by file, and a run that is killed leaves the proof of whose they are.
     move_folder(staged, folder, first=[staged / IN_USE, *staged.glob("*.dist-info/RECORD")])
     return read_overlay(environment, folder)
+
+
+def sign(environment: Environment) -> None:
+    """Puts the environment's present path into its overlays' markers, before the pointer stops naming them."""
+    for overlay in read_overlays(environment):
+        if not is_same_folder(_made_for(overlay.folder), str(environment.home)) and _has_our_packages(overlay):
+            with suppress(OSError):
+                _sign(overlay.folder, environment.home)
 
 
 def stage_spare(build: Distribution, folder: Path) -> None:
@@ -79,32 +89,36 @@ def removable(environment: Environment, kept: Collection[str | None] = ()) -> li
     found = []
     for folder in _folders(environment):
         overlay = read_overlay(environment, folder)
-        if overlay.name not in kept and not folder.is_symlink() and _is_ours(overlay, environment):
+        if overlay.name not in kept and not is_link(folder) and _is_ours(overlay, environment):
             found.append(overlay)
     return found
 
 
 def files_of(overlay: Overlay) -> list[str]:
-    """Those that we wrote, and their bytecode. Each RECORD comes after all the others."""
-    names, records = [IN_USE], []
+    """Those that we wrote, and their bytecode."""
+    names = [IN_USE]
     for package in filter(_has_our_record, overlay.packages):
-        names += [line.name for line in package.record or () if not line.name.endswith(".dist-info/RECORD")]
-        records.append(os.path.join(package.info, "RECORD"))
+        names += [line.name for line in package.record or ()]
     paths = listed_files(overlay.folder, names)
-    return listed_files(overlay.folder, [*compiled_files(paths), *paths, *records])
+    return listed_files(overlay.folder, [*paths, *compiled_files(paths)])
 
 
-def remove_unless_in_use(overlay: Overlay) -> bool:
-    """Says whether our files are gone. A program that has imported it keeps it until that program ends."""
-    if not withdraw(overlay.folder):
-        return False
+def remove(overlay: Overlay) -> str | None:
+    """Returns why it stays, if it does. A program that has imported it keeps it until that program ends."""
     try:
-        delete_listed(overlay.folder, files_of(overlay))
-    except OSError:  # the next run tries again
-        return False
+        if not withdraw(overlay.folder):
+            return f"A running program still uses {overlay.folder}."
+        files = files_of(overlay)
+        bytecode = [path for path in files if path.endswith(".pyc")]
+        with suppress(OSError):  # a program that ran as another user has written some
+            delete_listed(overlay.folder, bytecode)
+        lists = [path for path in files if path.endswith(f".dist-info{os.sep}RECORD")]
+        delete_listed(overlay.folder, sorted(set(files).difference(bytecode, lists)), lists)
+    except OSError as error:
+        return f"Cannot delete {error.filename}: {error.strerror}."
     if not files_under(overlay.folder):
         prune([parent for parent, _, _ in os.walk(overlay.folder)], keep=[str(overlay.folder.parent)])
-    return True
+    return None
 
 
 def _folders(environment: Environment) -> list[Path]:
@@ -113,9 +127,14 @@ def _folders(environment: Environment) -> list[Path]:
     folders = []
     for folder in sorted((environment.home / FOLDER).glob("*")):
         is_named_as_ours = re.fullmatch("[0-9a-f]{8}", folder.name) and os.access(folder, os.R_OK | os.X_OK)
-        if is_named_as_ours and folder.is_dir() and not _is_another_environments(folder, environment.home):
+        if is_named_as_ours and folder.is_dir() and _is_this_environments(folder, environment.home):
             folders.append(folder)
     return folders
+
+
+def _sign(folder: Path, home: Path) -> None:
+    """Into the file itself, on which programs hold their locks."""
+    (folder / IN_USE).write_text(_MADE_FOR + os.path.realpath(home), "utf-8", "replace")
 
 
 def _made_for(folder: Path) -> str | None:
@@ -124,19 +143,36 @@ def _made_for(folder: Path) -> str | None:
     return marker.removeprefix(_MADE_FOR) if marker.startswith(_MADE_FOR) and "\0" not in marker else None
 
 
-def _is_another_environments(folder: Path, home: Path) -> bool:
-    """One that was moved or copied with its environment still names the old place, but no longer lies there."""
+def _is_this_environments(folder: Path, home: Path) -> bool:
+    """Other environments can link `overlays` to the same folder. After a move, a marker names the old place."""
     maker = _made_for(folder)
-    if maker is None or is_same_folder(maker, str(home)):
+    if is_same_folder(maker, str(home)) or not os.path.isfile(folder / IN_USE):  # then no program can use it
+        return True
+    if maker and _is_one_folder(os.path.join(maker, FOLDER), folder.parent):
         return False
-    return is_same_folder(os.path.join(maker, FOLDER), str(folder.parent))
+    if not is_link(folder.parent):
+        return True
+    pointer = records.active(str(home))
+    return f"{FOLDER}/{folder.name}" in (pointer.get("overlay"), pointer.get("spare"))
+
+
+def _is_one_folder(one: str, other: Path) -> bool:
+    """Also through a mount."""
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return False
 
 
 def _is_ours(overlay: Overlay, environment: Environment) -> bool:
-    if _made_for(overlay.folder) or any(map(_has_our_record, overlay.packages)):
+    if _made_for(overlay.folder) or _has_our_packages(overlay):
         return True
-    is_behind_a_link = environment.home.is_symlink() or overlay.folder.parent.is_symlink()
+    is_behind_a_link = is_link(environment.home) or is_link(overlay.folder.parent)
     return not is_behind_a_link and not files_under(overlay.folder)  # the empty folders that a kill leaves
+
+
+def _has_our_packages(overlay: Overlay) -> bool:
+    return any(map(_has_our_record, overlay.packages))
 
 
 def _has_our_record(package: Distribution) -> bool:

@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from .._plumbing.files import share_like
+from .._plumbing.files import is_link, share_like
 from .in_use import withdraw
 
 JOURNAL = "journal.json"
@@ -62,8 +62,20 @@ def _is_ours(folder: Path) -> bool:
         entries = os.listdir(folder)
     except OSError:
         return False
-    if folder.is_symlink():
+    if is_link(folder):
         return False
-    if _MARKER in entries or JOURNAL in entries:
+    if _MARKER in entries:
         return True
-    return not entries and bool(re.fullmatch("swap-[0-9a-f]{6}", folder.name))
+    # An earlier release wrote no marker. Its journal may be damaged, and that must not pass in silence.
+    is_named_as_ours = bool(re.fullmatch("swap-[0-9a-f]{6}", folder.name))
+    if JOURNAL in entries:
+        return is_named_as_ours or _starts_as_our_journal(folder / JOURNAL)
+    return is_named_as_ours and not entries
+
+
+def _starts_as_our_journal(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(32).startswith(b'{"schema": 1, "swaps": ')
+    return False

@@ -11,7 +11,7 @@ from packaging.tags import Tag
 from packaging.utils import parse_wheel_filename
 
 from .._plumbing.deletion import delete_listed
-from .._plumbing.files import move
+from .._plumbing.files import is_link, move
 from .._plumbing.system import default_cache_folder
 from .._plumbing.threads import Stop, run_all
 from ..lockfile.lock import Pin, same_version
@@ -51,8 +51,7 @@ class Cache:
 
     def stored_files(self) -> list[str]:
         """Partial downloads, and the wheels that have the hash that their folder is named for."""
-        partial = self._wheels.glob(f"{'[0-9a-f]' * 32}.part")
-        files = [path for path in partial if path.with_suffix(".lock").exists()]
+        files = list(filter(_is_the_start_of_a_wheel, self._wheels.glob(f"{'[0-9a-f]' * 32}.part")))
         wheels = list(self._wheels.glob(f"{'[0-9a-f]' * 64}/*.whl"))
         stop = Stop()
         for path, is_ours in zip(wheels, run_all(lambda each: _is_as_stored(each, stop), wheels, 8, stop), strict=True):
@@ -69,13 +68,16 @@ class Cache:
                     path.unlink(missing_ok=True)
 
 
+def _is_the_start_of_a_wheel(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b"PK\x03\x04".startswith(file.read(4))
+
+
 def _is_as_stored(wheel: Path, stop: Stop) -> bool:
     try:
-        return (
-            wheel.is_file()
-            and not wheel.parent.is_symlink()
-            and sha256_of(wheel, stop).hexdigest() == wheel.parent.name
-        )
+        return wheel.is_file() and not is_link(wheel.parent) and sha256_of(wheel, stop).hexdigest() == wheel.parent.name
     except OSError:
         return False
 

@@ -16,7 +16,9 @@ from .._plumbing.children import Child
 
 
 class Credentials(AuthBase):
-    def __init__(self, addresses: Sequence[str]) -> None:
+    def __init__(self, addresses: Sequence[str], anonymous: Sequence[str] = ()) -> None:
+        """Nothing under one of the `anonymous` addresses gets a password."""
+        self._anonymous = tuple(without_credentials(each).rstrip("/") + "/" for each in anonymous)
         self._addresses = addresses
         self._from_keyring: dict[str, tuple[str, str] | None] = {}
         self._asking = threading.Lock()
@@ -43,6 +45,8 @@ class Credentials(AuthBase):
         return self._from_keyring[host] is not None
 
     def find(self, url: str) -> tuple[str, str] | None:
+        if without_credentials(url).startswith(self._anonymous):
+            return None
         if kept := self._from_keyring.get(_host(url)):
             return kept
         written = [parts for parts in (urlsplit(url), urlsplit(self._source_of(url))) if parts.username is not None]

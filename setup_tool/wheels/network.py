@@ -38,7 +38,9 @@ class NetworkError(Exception):
 class Network:
     def __init__(self, sources: Sources, stop: Stop) -> None:
         self._sources, self._stop = sources, stop
-        self._credentials = Credentials([place.url for place in sources.places])
+        self._credentials = Credentials(
+            [place.url for place in sources.places], [source.url for source in sources.places if source.refuses_login]
+        )
         self._quiet_until: dict[str | None, float] = {}  # by host, after a Retry-After
         self._session = session = requests.Session()
         session.headers["User-Agent"] = f"imprint-setup/{__version__}"

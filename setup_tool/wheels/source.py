@@ -25,6 +25,7 @@ class Source:
     role: Role
     is_uvs: bool = False
     needs_login: bool = False
+    refuses_login: bool = False  # no password may be sent to it
     ignored_statuses: tuple[int, ...] = ()  # they mean what 404 does
 
     def __str__(self) -> str:

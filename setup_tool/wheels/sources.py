@@ -88,7 +88,12 @@ def configured_sources(
         from_file("extra-index-url") if for_locking else from_file("index-url") + from_file("extra-index-url")
     )
     if options.index_url or not (from_file("no-index") or _is_on(pip, "no-index")):
-        found += [*uv.ranked, *default.merged, *_parsed(files_others, Role.MERGED)]
+        is_uvs_to_rank = for_locking and (uv.ranked or default.is_uvs)  # to uv, any extra index precedes the default
+        others = _parsed(files_others, Role.MERGED)
+        if is_uvs_to_rank:
+            found += [*uv.ranked, *_in_role(others, Role.RANKED), *default.sources]
+        else:
+            found += [*uv.ranked, *default.sources, *others]
         if not uv.no_index:
             found += [route.source for route in routes if route.source]
         found += [*uv.explicit, *default.spare]
@@ -121,15 +126,19 @@ def configured_sources(
 class _Default:
     """The last rank. None stands for a malformed address."""
 
-    merged: Sequence[Source | None]
-    spare: Sequence[Source] = ()
+    sources: Sequence[Source | None]
+    spare: Sequence[Source | None] = ()
     warnings: Sequence[Finding] = ()
+
+    @property
+    def is_uvs(self) -> bool:
+        return any(source and source.is_uvs for source in self.sources)
 
 
 def _default(
     flag: str | None, files_index: list[str], pip: dict[str, str], uv: UvConfig, for_locking: bool
 ) -> _Default:
-    """The first that is set: --index-url, the project's for uv, the file's, and then pip's or the machine's for uv."""
+    """The first that is set: --index-url, uv's from the project or a variable, the file's, then pip's or uv's other."""
     pips_index = [pip["index-url"]] if "index-url" in pip else []
     pips_extras = pip.get("extra-index-url", "").split()
     if for_locking:
@@ -139,19 +148,21 @@ def _default(
 
     if flag:
         return _Default(_parsed([flag, *pips_extras], Role.MERGED))
-    if uv.project_sets_default and uv.default is not None:
+    overrules_the_file = uv.project_sets_default or (files_index and uv.variable_sets_default)
+    if overrules_the_file and uv.default is not None:
         others = [source for source in _parsed(files_index + pips_index + pips_extras, Role.MERGED) if source]
         warnings = []
         if files_index and _differ(uv.default, others):
-            message = "The requirements' --index-url was not used: the project sets uv's default index, which wins."
+            message = "The requirements' --index-url was not used: uv's default index is set too, and wins."
             warnings.append(Finding("index_ignored", "warning", message, "Remove one of the two."))
-        return _Default(uv.default, [replace(source, role=Role.SPARE) for source in others], warnings)
+        return _Default(uv.default, _in_role(others, Role.SPARE), warnings)
     if files_index:
         return _Default(_parsed(files_index, Role.MERGED))
     if pips_index:
         return _between_pip_and_uv(_parsed(pips_index + pips_extras, Role.MERGED), uv, for_locking)
-    if uv.default is not None:
-        return _Default([*uv.default, *_parsed(pips_extras, Role.MERGED)])
+    if uv.default is not None:  # it is no index of pip's, so pip's extra ones serve only the names that it lacks
+        role = Role.RANKED if for_locking and pips_extras else Role.MERGED
+        return _Default([*_in_role(uv.default, role), *_parsed(pips_extras, Role.MERGED)])
     return _Default(_parsed([_default_index(), *pips_extras], Role.MERGED))
 
 
@@ -160,7 +171,7 @@ def _between_pip_and_uv(pips: list[Source | None], uv: UvConfig, for_locking: bo
     if not (uv.default and _differ(uv.default, pips)):
         return _Default(pips)
     if not for_locking:
-        return _Default(pips, [replace(source, role=Role.SPARE) for source in uv.default])
+        return _Default(pips, _in_role(uv.default, Role.SPARE))
     fix = "To lock from that one, give it to --index-url."
     if uv.is_default_meant:
         message = f"pip's index was not used: uv's default index, {uv.default[0]}, wins."
@@ -176,6 +187,10 @@ def _differ(these: Sequence[Source | None], those: Sequence[Source | None]) -> b
         return {without_credentials(source.url).rstrip("/") for source in sources if source}
 
     return addresses(these).isdisjoint(addresses(those))
+
+
+def _in_role(sources: Sequence[Source | None], role: Role) -> list[Source | None]:
+    return [source and replace(source, role=role) for source in sources]
 
 
 def _parsed(locations: list[str], role: Role) -> list[Source | None]:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._plumbing.deletion import delete_listed, listed_files, size_of
-from .._plumbing.files import draft_of, files_under, has_hash, move
+from .._plumbing.files import draft_of, files_under, has_hash, is_link, move
 from .._plumbing.system import boot_id
 from .._plumbing.threads import run_all
 from ..documents import storage
@@ -82,7 +82,7 @@ class UnpackedCache:
         released = Counter(os.stat(path).st_ino for path in going)
         freed = 0
         for entry in sorted(self._folder.glob("*")):
-            if entry.is_symlink():
+            if is_link(entry):
                 continue
             if entry.name.startswith("scratch-") and os.path.isfile(entry / _SCRATCH_MARKER):
                 freed += size_of(files_under(entry))
@@ -94,19 +94,24 @@ class UnpackedCache:
                     freed += sum(file.st_size for file in files)
                     if not dry_run:
                         with suppress(OSError):  # on Windows, a program has loaded one
-                            delete_listed(entry, _files_of(entry, names))
+                            _delete(entry, names)
         return freed
 
     def _evict(self, entry: Path, names: Iterable[str]) -> None:
         """Renamed first, so that no run finds half an entry."""
         with suppress(OSError):
             evicted = entry.rename(self._folder / f"evicted-{os.urandom(4).hex()}")
-            if not evicted.is_symlink():
-                delete_listed(evicted, _files_of(evicted, names))
+            if not is_link(evicted):
+                _delete(evicted, names)
 
 
 def _files_of(entry: Path, names: Iterable[str]) -> list[str]:
     return listed_files(entry, [*(f"files/{name}" for name in names), _MANIFEST])
+
+
+def _delete(entry: Path, names: Iterable[str]) -> None:
+    *files, manifest = _files_of(entry, names)
+    delete_listed(entry, files, [manifest])
 
 
 def _remove_scratch(folder: Path) -> None:

@@ -31,7 +31,7 @@ class UvConfig:
         self.explicit: list[Source] = []
         self.default: list[Source] | None = None  # empty where uv is told to use no default index
         self.project_sets_default = False
-        self._variable_sets_default = False
+        self.variable_sets_default = False
         self.named_by_variables: dict[str, Source] = {}
         self.no_index = False
         self._rank(self._entries())
@@ -45,7 +45,7 @@ class UvConfig:
         is_uv_project = any(settings.of_project for settings in self.files.settings)
         if workspace and (workspace.root.path.parent / "uv.lock").is_file():
             is_uv_project = True
-        return is_uv_project or self._variable_sets_default or bool(os.environ.get("UV_CONFIG_FILE"))
+        return is_uv_project or self.variable_sets_default or bool(os.environ.get("UV_CONFIG_FILE"))
 
     def find_links(self, *, of_project_only: bool) -> list[Source]:
         entries = []
@@ -92,6 +92,7 @@ class UvConfig:
             role,
             is_uvs=True,
             needs_login=index.authenticate == "always",
+            refuses_login=index.authenticate == "never",
             ignored_statuses=tuple(index.ignore_error_codes),
         )
 
@@ -125,7 +126,7 @@ class UvConfig:
                 self.named_by_variables[index.name] = source
             if index.default and self.default is None:
                 self.default = [] if index.explicit else [replace(source, role=Role.MERGED)]
-                self._variable_sets_default = entry.settings is None
+                self.variable_sets_default = entry.settings is None
             if index.explicit:
                 self.explicit.append(source)
             elif not index.default:

@@ -71,6 +71,7 @@ class UvTable(PipTable):
     workspace: WorkspaceTable | None = None
     conflicts: list[Any] = []
     dev_dependencies: list[str] = []
+    override_dependencies: list[Any] = []
 
 
 class _ProjectTable(_Table):
@@ -178,7 +179,7 @@ class UvFiles:
         if document.project:
             lists += [document.project.dependencies, *document.project.optional_dependencies.values()]
         if table:
-            lists.append(table.dev_dependencies)
+            lists += [table.dev_dependencies, table.override_dependencies]
         declared = [line for lines in lists for line in lines if isinstance(line, str)]
         return Project(path, table, declared)
 

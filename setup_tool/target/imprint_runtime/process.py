@@ -6,7 +6,7 @@ import os
 import sys
 
 from . import records
-from .decision import IN_USE, Decision, Layout, decide, first_with_runtime, is_same_folder, is_whole
+from .decision import IN_USE, Decision, Layout, decide, first_with_runtime, is_same_folder
 from .folders import is_site
 
 HOME = records.find_home()
@@ -27,7 +27,7 @@ def decision_for(found: str | None) -> Decision:
     while True:
         layout = _layout(found)
         decision = decide(layout)
-        is_gone = decision.is_overlay_damaged or not _hold(decision.overlay, layout)
+        is_gone = decision.is_overlay_damaged or not _hold(decision.overlay)
         if not is_gone or layout.record == records.active(HOME):  # otherwise a run has just replaced it
             _decided = layout, decision
             return decision
@@ -97,7 +97,7 @@ def _announce() -> None:
             return
 
 
-def _hold(overlay: str | None, layout: Layout) -> bool:
+def _hold(overlay: str | None) -> bool:
     """Keeps a run from deleting the overlay. False if one has done so first."""
     if overlay is None:
         return True
@@ -112,4 +112,4 @@ def _hold(overlay: str | None, layout: Layout) -> bool:
             fcntl.flock(descriptor, fcntl.LOCK_SH)
         except OSError:  # some network file systems have no locks
             return True
-    return is_whole(overlay, layout.record)
+    return os.path.isfile(os.path.join(overlay, IN_USE))
