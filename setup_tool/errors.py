@@ -42,4 +42,7 @@ def file_errors(place: str | os.PathLike[str] = "a file") -> Iterator[None]:
                 f"Cannot use {path}: {cause}.",
                 "Run as a user who may write there, or choose another folder (--venv, --data-dir, --cache-dir).",
             ) from error
+        if error.errno == errno.EEXIST and os.path.islink(path) and not os.path.exists(path):
+            message = f"{path} is a link to {os.readlink(path)}, which is missing."
+            raise SetupError("file_error", message, "Mount its disk, or remove the link.") from error
         raise SetupError("file_error", f"Cannot use {path}: {cause}.", "Check that path, then run again.") from error

@@ -99,20 +99,25 @@ def test_environments_that_link_to_one_folder_keep_each_others_overlays(world):
     assert world.gets() == ON_GPU
 
 
-@pytest.mark.parametrize("marker", ["", "imprint-setup made this overlay for /where/it/was/.imprint"])
-def test_an_overlay_in_a_shared_folder_belongs_to_the_environment_that_points_at_it(world, marker):
-    """Its marker is of release 0.2.0, or its environment has been moved."""
+@pytest.mark.parametrize("is_of_an_earlier_release", [False, True])
+def test_a_moved_environment_keeps_its_overlay_from_the_one_that_takes_its_place(world, is_of_an_earlier_release):
+    def set_up_with_a_link():
+        (world.venv / ".imprint").mkdir()
+        (world.venv / ".imprint/overlays").symlink_to(world.folder / "disk")
+        assert world.run(*OVERLAY).outcome == GPU_OK
+
     (world.folder / "disk").mkdir()
-    venv.create(world.folder / "other", symlinks=True)
-    for root in (world.venv, world.folder / "other"):
-        (root / ".imprint").mkdir()
-        (root / ".imprint/overlays").symlink_to(world.folder / "disk")
-    world.run(*OVERLAY)
-    (world.overlay / "in-use").write_text(marker)
-    world.run(*OVERLAY, "--venv", "other")
-    world.run("uninstall", "--venv", "other")
-    assert world.gets() == ON_GPU
+    set_up_with_a_link()
+    if is_of_an_earlier_release:
+        (world.overlay / "in-use").write_text("")
+    moved = world.venv.rename(world.folder / "moved")
+    venv.create(world.venv, symlinks=True)
+    set_up_with_a_link()
+    assert world.run("status", "--venv", moved).outcome == GPU_OK
     world.run("uninstall")
+    world.venv = moved
+    assert world.gets() == ON_GPU
+    world.run("uninstall", "--venv", moved)
     assert list((world.folder / "disk").iterdir()) == []
 
 
@@ -166,6 +171,13 @@ def test_the_users_files_in_the_runtimes_folder_outlive_a_swap(world, has_record
     assert aside.read_text() == "unlisted"
     assert aside.name in run.warnings
     assert world.gets() == ON_CPU
+
+
+@pytest.mark.parametrize("link", [".venv/.imprint", ".venv/.imprint/overlays", "cache"])
+def test_a_link_to_a_disk_that_is_not_mounted_is_named(world, link):
+    (world.folder / link).parent.mkdir(exist_ok=True)
+    (world.folder / link).symlink_to(world.folder / "disk")
+    assert f"is a link to {world.folder / 'disk'}, which is missing" in world.run(*OVERLAY)["error"]["message"]
 
 
 def test_a_data_folder_inside_stays(world):
@@ -258,8 +270,9 @@ def test_uninstall_needs_no_wheel_once_the_user_has_removed_the_runtime(world, p
         assert world.run(*arguments).error == "wheel_missing"
         assert world.gets() == ON_GPU
     world.pip("uninstall", "-y", build)
-    run = world.run(*arguments)
+    planned, run = world.run(*arguments, "--dry-run"), world.run(*arguments)
     assert run.code == 0, run.err
+    assert planned.json | {"dry_run": False} == run.json
     assert run["onnxruntime"] is None
     assert sorted(world.installed) == ["numpy", "protobuf"]
     assert [path.name for path in world.venv.rglob("*imprint_*")] == []

@@ -384,8 +384,10 @@ def test_a_private_package_is_locked_audited_and_installed(lab):
 
     lab.write(USER, "[[")
     assert world.run("lock").error == "uv_config_invalid"
-    lab.write(USER, uv_toml("<500>"))
-    assert world.run("lock").error == "index_unreachable"
+    lab.write(USER, uv_toml("<500>", 'name = "second"'))
+    run = world.run("lock")
+    assert run.error == "index_unreachable"
+    assert "(second)" in run["error"]["message"]
     lab.write("system/uv/uv.toml", "[[")
     assert world.run("audit").code == 0
     assert world.run("--profile", "cpu").code == 0

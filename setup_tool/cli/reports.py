@@ -106,7 +106,8 @@ def uninstalled(console: Console, done: Uninstalled) -> None:
     if not done.removed:
         console.line("imprint-setup has left nothing here.", "Done", "good", WIDTH)
     elif done.onnxruntime is None:
-        console.line("imprint-setup is removed, and there is no ONNX Runtime here.", "Done", "good", WIDTH)
+        label, verb = ("Dry run", "would be") if done.dry_run else ("Done", "is")
+        console.line(f"No ONNX Runtime {verb} left.", label, "info", WIDTH)
     elif done.dry_run:
         console.line(f"ONNX Runtime {done.onnxruntime} would stay. Nothing was written.", "Dry run", "info", WIDTH)
     else:

@@ -81,10 +81,12 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     reason = with_this_environment(reason, environment)
     best = best if reason.code == "gpu_faster" else settings[0]
     warnings = [] if repeatable else [_NOT_REPEATABLE]
-    saves = request.save
-    if saves and (why := _why_not_measured(settings, best, timing) or _why_not_in_force(snapshot, runs, driver, gpu)):
-        warnings.append(f"Nothing was saved, because {why}.")
-        saves = False
+    why_not = _why_not_measured(settings, best, timing) or _why_not_in_force(snapshot, runs, driver, gpu)
+    if not request.model.is_file() or model_identity(request.model) != model:
+        why_not = "the model changed while it was measured"
+    if request.save and why_not:
+        warnings.append(f"Nothing was saved, because {why_not}.")
+    saves = request.save and not why_not
     if saves:
         _save(snapshot, model, best)
     on_cuda = Measured(CUDA, {}) if no_cuda else runs[1]

@@ -1,7 +1,5 @@
 """`imprint-setup` and `update`, for real or as a dry run."""
 
-from dataclasses import replace
-
 from .._plumbing.files import is_another_users
 from ..diagnose.advice import with_this_environment
 from ..documents.runs import Build, Device, DriverVersions, Result
@@ -13,6 +11,7 @@ from ..engine.supply import Supply
 from ..engine.survey import Snapshot, survey
 from ..engine.work import changes_of, pip_shows, warnings_of
 from ..environment import hook
+from ..environment.access import require_unchanged
 from ..environment.locate import Environment
 from ..environment.program import Program, Question
 from ..errors import SetupError
@@ -33,6 +32,7 @@ def set_up(
             return _dry_run(foreseen, question.answer())
         done = run(options, environment, probe, progress)
         program = question.answer() if done.was_idle else _ask_after_the_change(done)
+    require_unchanged(done.snapshot.environment)
     result = _as_programs_get_it(_result(done), done.snapshot, program)
     if memo and done.was_idle:
         remember(memo, result.to_dict(), done.snapshot, program)
@@ -134,18 +134,7 @@ def _in_the_conditional(warning: str) -> str:
 
 def _download_size(foreseen: Run) -> int | None:
     """None if the sources don't tell at once: a dry run needs no network."""
-    supply, work = Supply(foreseen.snapshot), foreseen.work
-    pins = [
-        pin
-        for pin in (*work.install, *work.plan.new_overlay)
-        if not (supply.in_cache(pin) or supply.installed_copy(pin))
-    ]
-    if not pins:
-        return 0
-    sources = replace(supply.sources(work.plan), retries=0, timeout=5)
     try:
-        with supply.fetcher(sources) as fetcher:
-            sizes = [each.to_download for each in fetcher.find(pins)]
+        return Supply(foreseen.snapshot).size_to_download(foreseen.work)
     except SetupError:
         return None
-    return None if None in sizes else sum(filter(None, sizes))

@@ -147,7 +147,7 @@ def _damaged(snapshot: Snapshot, now: Current) -> dict[str, str]:
     faults = {package.name: contents.damaged[package] for package in used if package in contents.damaged}
     faults |= {f"NVIDIA's {name}": "it is no longer installed" for name in now.missing_libraries}
     if snapshot.is_overlay_missing:
-        faults["The overlay"] = "it is missing"
+        faults["The overlay"] = "it is missing, or was made for another environment"
     return faults
 
 

@@ -14,6 +14,7 @@ from ..engine.choose import Choice, choose
 from ..engine.execute import Ending, execute, predict
 from ..engine.settings import SHIPPED, resolve
 from ..engine.stage import Staged
+from ..engine.supply import Supply
 from ..engine.survey import Snapshot, survey
 from ..engine.trial import Prover
 from ..engine.work import Work, changes_of, work_for
@@ -52,8 +53,7 @@ def uninstall(options: Options, environment: Environment, progress: Progress) ->
             builds = snapshot.contents.inventory.builds
             return _reply(snapshot, [], [], builds[0].version if builds else None, [])
         if options.dry_run:
-            choice = choose(snapshot)
-            return _describe(snapshot, _leaving_a_runtime(snapshot, choice, predict(choice)))
+            return _describe(snapshot, _predict(snapshot))
         return _carry_out(options, environment, progress)
 
 
@@ -95,6 +95,17 @@ def _prepare(snapshot: Snapshot, transaction: Transaction, progress: Progress) -
     return replace(_leaving_a_runtime(snapshot, choice, ending), staged=(prover.staged(ending.chosen.step),))
 
 
+def _predict(snapshot: Snapshot) -> _Removal:
+    choice = choose(snapshot)
+    removal = _leaving_a_runtime(snapshot, choice, predict(choice))
+    try:
+        Supply(snapshot).size_to_download(removal.work)
+    except SetupError as error:
+        if error.code == "wheel_missing":  # an index that is slow to answer now may answer the real run
+            return _without_a_wheel(snapshot, choice, error)
+    return removal
+
+
 def _leaving_a_runtime(snapshot: Snapshot, choice: Choice, ending: Ending) -> _Removal:
     work = work_for(snapshot, choice, ending)
     remove = list(work.remove)
@@ -119,7 +130,7 @@ def _without_a_wheel(snapshot: Snapshot, choice: Choice, error: SetupError) -> _
     work = replace(work_for(snapshot, choice, predict(choice)), install=[], remove=remove, hook_files={})
     if inventory.builds and inventory.is_importable:
         return _Removal(work, inventory.builds[0].version, [f"ONNX Runtime was left as it is. {error.message}"])
-    note = f"No ONNX Runtime is left. {error.message} If you need one, install onnxruntime as you do other packages."
+    note = f"The CPU build cannot be installed. {error.message} If you need it, install onnxruntime as any package."
     return _Removal(work, None, [note])
 
 
@@ -167,6 +178,9 @@ def _our_gpu_packages(snapshot: Snapshot, going: list[str]) -> list[Distribution
 def _describe(snapshot: Snapshot, removal: _Removal) -> Uninstalled:
     environment, data_dir = snapshot.environment, snapshot.settings.data_dir
     changes = [change for change in changes_of(snapshot, removal.work) if change.name != HELPER]
+    for overlay in overlays.removable(environment):  # also those that no program gets
+        named = {change.name for change in changes}
+        changes += [Change(each.name, each.version, None) for each in overlay.packages if each.name not in named]
     files = {path.parent if path.parent.name == hook.PACKAGE else path for path in _hook_files(environment)}
     if files:
         changes.append(Change(HELPER, __version__, None))

@@ -1,5 +1,6 @@
 """Where each pin's files can come from: a copy that is on this machine already, or else its wheel."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from ..wheels.sources import Sources, configured_sources
 from ..wheels.unpack import Unpacked
 from ..wheels.unpacked_cache import UnpackedCache
 from .survey import Snapshot
+from .work import Work
 
 if TYPE_CHECKING:
     from ..wheels.fetch import Fetcher
@@ -38,6 +40,16 @@ class Supply:
         from ..wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import
 
         return Fetcher(sources, self.cache, self._tags, str(self._snapshot.machine.python), progress)
+
+    def size_to_download(self, work: Work) -> int | None:
+        """For a dry run, so it does not wait for a source. None if one does not tell; an error if none has a wheel."""
+        pins = [*work.install, *work.plan.new_overlay]
+        lacking = [pin for pin in pins if not (self.in_cache(pin) or self.installed_copy(pin))]
+        if not lacking:
+            return 0
+        with self.fetcher(replace(self.sources(work.plan), retries=0, timeout=5)) as fetcher:
+            sizes = [each.to_download for each in fetcher.find(lacking)]
+        return None if None in sizes else sum(filter(None, sizes))
 
     def in_cache(self, pin: Pin) -> str | None:
         """The hash of its wheel, if that is unpacked in the cache."""

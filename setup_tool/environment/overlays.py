@@ -20,7 +20,7 @@ from .._plumbing.deletion import delete_listed, listed_files, prune
 from .._plumbing.files import compiled_files, files_under, is_link, link_or_copy, make_folder, move_folder
 from ..packages import INSTALLER, RUNTIMES
 from ..target.imprint_runtime import records
-from ..target.imprint_runtime.decision import IN_USE, is_same_folder
+from ..target.imprint_runtime.decision import IN_USE
 from ..target.imprint_runtime.folders import text_of
 from .fit import make_fit
 from .in_use import withdraw
@@ -29,7 +29,7 @@ from .locate import Environment
 
 FOLDER = "overlays"
 
-_MADE_FOR = f"{INSTALLER} made this overlay for "  # the marker's text, before the path of `.imprint`
+_MADE_FOR = f"{INSTALLER} made this overlay for "  # the marker's text, before the path and the inode of `.imprint`
 _OUR_INSTALLER_FILE = base64.urlsafe_b64encode(hashlib.sha256(f"{INSTALLER}\n".encode()).digest()).decode().rstrip("=")
 
 
@@ -68,9 +68,9 @@ def adopt(environment: Environment, staged: Path) -> Overlay:
 
 
 def sign(environment: Environment) -> None:
-    """Puts the environment's present path into its overlays' markers, before the pointer stops naming them."""
+    """Puts the environment's present identity into its overlays' markers, before the pointer stops naming them."""
     for overlay in read_overlays(environment):
-        if not is_same_folder(_made_for(overlay.folder), str(environment.home)) and _has_our_packages(overlay):
+        if _made_for(overlay.folder) != _identity(environment.home) and _has_our_packages(overlay):
             with suppress(OSError):
                 _sign(overlay.folder, environment.home)
 
@@ -132,9 +132,15 @@ def _folders(environment: Environment) -> list[Path]:
     return folders
 
 
+def _identity(home: Path) -> str:
+    """The inode tells it from a new environment that has taken the path of one that was moved."""
+    inode = home.stat().st_ino if os.path.isdir(home) else None
+    return f"{os.path.realpath(home)}\n{inode}".encode(errors="replace").decode()
+
+
 def _sign(folder: Path, home: Path) -> None:
     """Into the file itself, on which programs hold their locks."""
-    (folder / IN_USE).write_text(_MADE_FOR + os.path.realpath(home), "utf-8", "replace")
+    (folder / IN_USE).write_text(_MADE_FOR + _identity(home), "utf-8")
 
 
 def _made_for(folder: Path) -> str | None:
@@ -146,17 +152,19 @@ def _made_for(folder: Path) -> str | None:
 def _is_this_environments(folder: Path, home: Path) -> bool:
     """Other environments can link `overlays` to the same folder. After a move, a marker names the old place."""
     maker = _made_for(folder)
-    if is_same_folder(maker, str(home)) or not os.path.isfile(folder / IN_USE):  # then no program can use it
+    if maker == _identity(home) or not os.path.isfile(folder / IN_USE):  # then no program can use it
         return True
-    if maker and _is_one_folder(os.path.join(maker, FOLDER), folder.parent):
-        return False
+    if maker:
+        makers_home = Path(maker.rpartition("\n")[0])
+        if maker == _identity(makers_home) and _is_one_folder(makers_home / FOLDER, folder.parent):
+            return False
     if not is_link(folder.parent):
         return True
     pointer = records.active(str(home))
     return f"{FOLDER}/{folder.name}" in (pointer.get("overlay"), pointer.get("spare"))
 
 
-def _is_one_folder(one: str, other: Path) -> bool:
+def _is_one_folder(one: Path, other: Path) -> bool:
     """Also through a mount."""
     try:
         return os.path.samefile(one, other)

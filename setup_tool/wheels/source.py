@@ -1,13 +1,13 @@
 """One place that wheels come from, and the part that it plays among the others."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from .._plumbing.redaction import safe_address
+from .._plumbing.redaction import printable, safe_address
 
 
 class Role(Enum):
@@ -27,11 +27,13 @@ class Source:
     needs_login: bool = False
     refuses_login: bool = False  # no password may be sent to it
     ignored_statuses: tuple[int, ...] = ()  # they mean what 404 does
+    name: str | None = field(default=None, compare=False)  # in uv's configuration
 
     def __str__(self) -> str:
         if self.is_local and os.path.exists(local_path(self.url)):
             return str(local_path(self.url))
-        return "a folder that does not exist" if self.is_local else safe_address(self.url)
+        place = "a folder that does not exist" if self.is_local else safe_address(self.url)
+        return f"{place} ({printable(self.name)[:40]})" if self.name else place
 
     @property
     def is_local(self) -> bool:

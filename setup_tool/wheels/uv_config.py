@@ -94,6 +94,7 @@ class UvConfig:
             needs_login=index.authenticate == "always",
             refuses_login=index.authenticate == "never",
             ignored_statuses=tuple(index.ignore_error_codes),
+            name=index.name,
         )
 
     def _entries(self) -> list[_Entry]:

@@ -114,12 +114,13 @@ def _choose_folder(layout: Layout, decision: Decision) -> None:
     record = layout.record
     site = _site_with(records.as_text(record.get("listed_as")), layout.sites)
     overlay = records.as_text(record.get("overlay"))
-    if not overlay and site and not is_whole(site, record):
+    is_for_this_python = record.get("python") in (None, layout.python)
+    if not overlay and site and is_for_this_python and not is_whole(site, record):
         overlay = records.as_text(record.get("spare"))
     if overlay and not layout.is_overlay_off:
         folder = os.path.join(layout.home, overlay)
         is_there = os.path.isfile(os.path.join(folder, IN_USE)) and is_whole(folder, record)
-        decision.is_overlay_damaged = not is_there or record.get("python") not in (None, layout.python)
+        decision.is_overlay_damaged = not (is_there and is_for_this_python)
         decision.overlay = None if decision.is_overlay_damaged else folder
     recorded = decision.recorded = decision.overlay if overlay else site
 
