@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from .kit import wheels
-from .kit.world import ENGINES, GPU_OK, ON_CPU, ON_GPU, TOOL, posix_only
+from .kit.world import ENGINES, GPU_OK, ON_CPU, ON_GPU, TOOL, posix_only, with_mounts
 
 pytestmark = posix_only
 
@@ -37,6 +37,15 @@ def test_a_program_of_another_python_does_not_get_the_overlay(world):
     pointer = world.venv / ".imprint/runtime.json"
     pointer.write_text(json.dumps(json.loads(pointer.read_text()) | {"python": "3.99"}))
     assert world.gets() == ON_CPU
+
+
+def test_a_program_that_may_not_read_the_overlay_gets_the_cpu_build(world):
+    world.run("--placement", "overlay")
+    (world.overlay / "onnxruntime/__init__.py").chmod(0)
+    without_roots_rights = with_mounts(command=["unshare", "--user", world.python])
+    run = world.text("-c", "import onnxruntime; print(onnxruntime.GPU)", command=without_roots_rights)
+    assert run.out == "False\n"
+    assert "The GPU is off" in run.err
 
 
 def change_all(folder, change):

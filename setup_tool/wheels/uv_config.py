@@ -80,7 +80,7 @@ class UvConfig:
         location, is_index = index.url, index.format == "simple"
         if settings and is_path(location):
             location = str(settings.path.parent / os.path.expanduser(location))
-        url = as_url(location, is_index)
+        url = as_url(location, is_index) if index.url.strip() else None
         if url is None:  # not quoted: a malformed address can hide a password anywhere
             place = settings.path if settings else "uv's variables"
             message = f"An index in {place} is neither a valid http, https or file URL, nor a folder."
@@ -182,7 +182,7 @@ def _from_variable(variable: str, configured: list[_Entry], *, default: bool = F
 def _with_credentials(url: str, name: str | None) -> str:
     if not name or url.startswith("file:"):
         return url
-    prefix = "UV_INDEX_" + re.sub(r"\W", "_", name).upper()
+    prefix = "UV_INDEX_" + re.sub(r"\W", "_", name, flags=re.ASCII).upper()
     user = quote(os.fsencode(os.environ.get(f"{prefix}_USERNAME", "")), safe="")
     password = quote(os.fsencode(os.environ.get(f"{prefix}_PASSWORD", "")), safe="")
     if not (user or password):

@@ -30,9 +30,11 @@ def text_of(*path: str) -> str:
 def has_size(path: str, size: int | None) -> bool:
     """With no size given, any will do. A file that this user may not read is as good as missing."""
     try:
-        return size in (os.stat(path).st_size, None) and os.access(path, os.R_OK)
+        status = os.stat(path)
     except (OSError, ValueError):
         return False
+    is_readable = status.st_mode & 0o444 == 0o444 or os.access(path, os.R_OK)
+    return is_readable and size in (status.st_size, None)
 
 
 def is_binary(name: str) -> bool:
