@@ -23,9 +23,15 @@ def answer(names: list[str]) -> dict[str, str]:
     return errors
 
 
-def loaded() -> dict[str, str]:
-    """The path of each CUDA library in this process, by file name."""
-    return {os.path.basename(path): path for path in _modules() if _CUDA.match(os.path.basename(path))}
+def loaded(chosen: list[str]) -> dict[str, str]:
+    """The path of each CUDA library in this process, by file name. Of two copies, the one that we did not choose."""
+    expected = {os.path.realpath(path) for path in chosen}
+    paths: dict[str, str] = {}
+    for path in _modules():
+        name = os.path.basename(path)
+        if _CUDA.match(name) and (name not in paths or os.path.realpath(path) not in expected):
+            paths[name] = path
+    return paths
 
 
 def free_gpu_memory() -> int | None:

@@ -35,7 +35,7 @@ def answer(
         report["load_errors"].update(libraries.answer(system_libraries))
         if provider == CUDA and "fallback to CPU EP" in str(error):
             _explain_loading(report)
-    return {**report, "libraries": libraries.loaded(), "finished": True}
+    return {**report, "libraries": libraries.loaded(report.get("chosen", [])), "finished": True}
 
 
 def _run(report: dict[str, Any], view: dict[str, Any], provider: str, cudnn: bool) -> None:
