@@ -152,7 +152,9 @@ def _made_for(folder: Path) -> str | None:
 def _is_this_environments(folder: Path, home: Path) -> bool:
     """Other environments can link `overlays` to the same folder. After a move, a marker names the old place."""
     maker = _made_for(folder)
-    if maker == _identity(home) or not os.path.isfile(folder / IN_USE):  # then no program can use it
+    if maker == _identity(home):
+        return True
+    if not os.path.isfile(folder / IN_USE):  # half deleted, so no environment's programs can use it
         return True
     if maker:
         makers_home = Path(maker.rpartition("\n")[0])
