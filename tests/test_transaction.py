@@ -7,6 +7,8 @@ import random
 import shutil
 import signal
 import sys
+import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import psutil
 import pytest
 
 import setup_tool
+from setup_tool._plumbing.threads import Stop, run_all
 from setup_tool.environment import journal, recovery, swap_folder
 
 from .kit import saboteur, wheels
@@ -252,3 +255,23 @@ def test_a_signal_that_arrives_in_a_finalizer_still_stops_the_run(world):
     run = world.text("-c", SIGNAL_IN_A_FINALIZER, command=[sys.executable])
     assert run.out == "stopped\n"
     assert run.err == ""
+
+
+@posix_only
+def test_ctrl_c_waits_for_the_job_that_is_still_writing():
+    stop, finished = Stop(), []
+
+    def job(_):
+        time.sleep(0.05)  # until the caller waits for it
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        stop.wait()
+        time.sleep(0.01)
+        finished.append(True)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_all(job, [1], 1, stop)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert finished

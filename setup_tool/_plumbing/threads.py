@@ -52,20 +52,27 @@ def run_all(
                 errors.append(error)
                 stop.set()
 
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(workers, len(items)))]
+    def work_and_say_so(done: threading.Event) -> None:
+        try:
+            work()
+        finally:
+            done.set()
+
+    # Events, because a signal in Thread.join() makes Python 3.11 take that thread for ended while it still writes.
+    started: list[threading.Event] = []
     try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            while thread.is_alive() and not errors:
-                thread.join(0.1)
+        for _ in range(min(workers, len(items))):
+            started.append(threading.Event())
+            threading.Thread(target=work_and_say_so, args=[started[-1]], daemon=True).start()
+        for done in started:
+            while not (errors or done.wait(0.1)):
                 tick()
         if errors:
             raise errors[0]
     except BaseException:
         stop.set()
         deadline = time.monotonic() + 1
-        for thread in filter(threading.Thread.is_alive, threads):
-            thread.join(max(0, deadline - time.monotonic()))
+        for done in started:
+            done.wait(max(0, deadline - time.monotonic()))
         raise
     return [results[number] for number in range(len(items))]
