@@ -7,6 +7,9 @@ from pathlib import Path
 
 from .files import draft_of, is_link
 
+# The first file in a temporary folder of ours and the last to go, so that a later run knows whose the folder is.
+MARKER = "made-by-imprint-setup"
+
 
 def listed_files(folder: Path, names: Iterable[str]) -> list[str]:
     """The paths of these names, without those that `..` or a link would put outside the folder."""
@@ -55,6 +58,13 @@ def prune(folders: Iterable[str], keep: Collection[str]) -> None:
                 with suppress(FileNotFoundError):
                     os.rmdir(folder)
                 folder = os.path.dirname(folder)
+
+
+def remove_emptied(folder: Path) -> None:
+    """A temporary folder, with its marker. If anything else is left in it, the marker stays and this raises OSError."""
+    if os.listdir(folder) == [MARKER]:
+        (folder / MARKER).unlink()
+    folder.rmdir()
 
 
 def is_file_or_link(path: str) -> bool:

@@ -6,11 +6,11 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from .._plumbing.deletion import MARKER, remove_emptied
 from .._plumbing.files import is_link, share_like
 from .in_use import withdraw
 
 JOURNAL = "journal.json"
-_MARKER = "made-by-imprint-setup"  # first in and last out, so that a later run knows whose the folder is
 
 
 def new_name(home: Path) -> Path:
@@ -22,7 +22,7 @@ def create(folder: Path) -> None:
     if not folder.is_dir():
         folder.parent.mkdir(exist_ok=True)
         folder.mkdir()
-        (folder / _MARKER).touch()
+        (folder / MARKER).touch()
         share_like(folder, folder.parent.stat())
 
 
@@ -40,7 +40,7 @@ def half_done(home: Path) -> bool:
 def claim(folder: Path) -> None:
     """Earlier releases wrote no marker, and their journal is about to go."""
     with suppress(OSError):
-        (folder / _MARKER).touch()
+        (folder / MARKER).touch()
 
 
 def remove(folder: Path) -> None:
@@ -50,11 +50,9 @@ def remove(folder: Path) -> None:
             if entry.is_dir():
                 if withdraw(entry):
                     shutil.rmtree(entry, ignore_errors=True)
-            elif entry.name != _MARKER:
+            elif entry.name != MARKER:
                 entry.unlink()
-        if os.listdir(folder) == [_MARKER]:
-            (folder / _MARKER).unlink()
-        folder.rmdir()
+        remove_emptied(folder)
 
 
 def _is_ours(folder: Path) -> bool:
@@ -64,7 +62,7 @@ def _is_ours(folder: Path) -> bool:
         return False
     if is_link(folder):
         return False
-    if _MARKER in entries:
+    if MARKER in entries:
         return True
     # An earlier release wrote no marker. Its journal may be damaged, and that must not pass in silence.
     is_named_as_ours = bool(re.fullmatch("swap-[0-9a-f]{6}", folder.name))

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from .._plumbing.deletion import delete_listed, listed_files, size_of
+from .._plumbing.deletion import MARKER, delete_listed, listed_files, remove_emptied, size_of
 from .._plumbing.files import draft_of, files_under, has_hash, is_link, move
 from .._plumbing.system import boot_id
 from .._plumbing.threads import run_all
@@ -21,7 +21,6 @@ from ..errors import SetupError
 from .unpack import Unpacked
 
 _MANIFEST = "wheel.json"
-_SCRATCH_MARKER = "made-by-imprint-setup"
 _ENTRY = re.compile("[0-9a-f]{64}|evicted-[0-9a-f]{8}")
 
 
@@ -34,7 +33,7 @@ class UnpackedCache:
         folder = self._folder / f"scratch-{os.urandom(4).hex()}"
         folder.mkdir(parents=True)
         try:
-            (folder / _SCRATCH_MARKER).touch()
+            (folder / MARKER).touch()
             yield folder
         finally:
             _remove_scratch(folder)
@@ -84,7 +83,7 @@ class UnpackedCache:
         for entry in sorted(self._folder.glob("*")):
             if is_link(entry):
                 continue
-            if entry.name.startswith("scratch-") and os.path.isfile(entry / _SCRATCH_MARKER):
+            if entry.name.startswith("scratch-") and os.path.isfile(entry / MARKER):
                 freed += size_of(files_under(entry))
                 if not dry_run:
                     _remove_scratch(entry)
@@ -118,9 +117,7 @@ def _remove_scratch(folder: Path) -> None:
     with suppress(OSError):
         for each in folder.iterdir():
             shutil.rmtree(each, ignore_errors=True)
-        if os.listdir(folder) == [_SCRATCH_MARKER]:
-            (folder / _SCRATCH_MARKER).unlink()
-        folder.rmdir()
+        remove_emptied(folder)
 
 
 def _manifest(entry: Path) -> UnpackedWheel:
