@@ -127,6 +127,20 @@ def test_any_bytes_give_no_verdict_and_no_crash(tmp_path, content):
     assert read_verdicts(tmp_path).for_key(KEY) is None
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_no_letter_of_a_state_file_is_lost_in_any_encoding(tmp_path, encoding):
+    original = '{"ort_gpu": "broken", "theme": "«dunkelgrün»"}'.encode(encoding)
+    (tmp_path / "gpu_state.json").write_bytes(original)
+    assert read_verdicts(tmp_path).in_force.result == "broken"
+    record(tmp_path, Verdict(key=KEY, result="ok"))
+    kept = [path.read_bytes() for path in tmp_path.glob("*.unreadable-*")]
+    if encoding == "cp1252":
+        assert kept == [original]
+    else:
+        assert kept == []
+        assert read_verdicts(tmp_path).file.content["theme"] == "«dunkelgrün»"
+
+
 def test_the_history_is_short_and_keeps_fields_that_we_dont_know(tmp_path):
     for number in range(40):
         record(tmp_path, Verdict(key=Key(driver=str(number)), result="broken"))

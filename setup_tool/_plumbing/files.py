@@ -1,9 +1,9 @@
 """Reads small files however people saved them, and writes and moves files atomically."""
 
 import base64
-import codecs
 import errno
 import hashlib
+import json
 import os
 import shutil
 import stat
@@ -19,25 +19,8 @@ MEGABYTE = 1 << 20
 _JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT, which `stat` names only on Windows
 
 
-def decode(data: bytes) -> str:
-    """Text from UTF-8, PowerShell's UTF-16 or a legacy code page, with plain line ends."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32", "replace")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    elif b"\0" in data[:2]:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
-    else:
-        data = data.removeprefix(codecs.BOM_UTF8)
-        try:
-            text = data.decode()
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    # Joined files have a byte order mark in the middle; DOS tools end a file with Ctrl-Z.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "").rstrip("\x1a")
-
-
 def read_text(path: Path, megabytes: int) -> str:
+    """From UTF-8, UTF-16 or UTF-32, with plain line ends. A legacy code page's own letters become U+FFFD."""
     if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would wait for ever
         raise SetupError("file_error", f"{path} is not a regular file.", "Move it away and run again.")
     with path.open("rb") as file:
@@ -48,7 +31,10 @@ def read_text(path: Path, megabytes: int) -> str:
             f"{path} is over {megabytes} MB, far more than such a file ever holds.",
             "Check that it is the right file; if it is damaged, move it away and run again.",
         )
-    return decode(data)
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    # Joined files have a byte order mark in the middle; DOS tools end a file with Ctrl-Z.
+    return text.replace("\ufeff", "").rstrip("\x1a")
 
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = True) -> None:

@@ -1,13 +1,14 @@
 """Reads and writes a stored document, however someone else has left its file."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
-from .._plumbing.files import MEGABYTE, move, read_text, write_atomically
+from .._plumbing.files import MEGABYTE, copy_atomically, move, read_text, write_atomically
 from ..errors import SetupError, file_errors
 from .base import SCHEMA, plain
 from .stored import Stored
@@ -27,13 +28,20 @@ class StoredFile(Generic[S]):
     unreadable: str | None = None  # why
     megabytes: int = 1
     durable: bool = True
+    has_undecoded_bytes: bool = False  # so `content` lacks some of its letters
 
     def write(self, changes: S) -> list[str]:
         """Store the fields that `changes` was given, and every other key as it was. Returns warnings."""
         warnings = []
-        if self.unreadable:
-            with file_errors(self.path):
-                warnings.append(f"{self.path} was unreadable ({self.unreadable}), and is kept as {self._set_aside()}.")
+        with file_errors(self.path):
+            if self.unreadable:
+                aside = self._unused_name()
+                move(self.path, aside)
+                warnings.append(f"{self.path} was unreadable ({self.unreadable}), and is kept as {aside.name}.")
+            elif self.has_undecoded_bytes:
+                aside = self._unused_name()
+                copy_atomically(os.path.realpath(self.path), aside)
+                warnings.append(f"{self.path} had letters that are not Unicode. The original is kept as {aside.name}.")
         content = {"schema": SCHEMA, **self.content, **plain(changes.model_dump(exclude_unset=True))}
         data = json.dumps(content, indent=2).encode() + b"\n"
         if len(data) > self.megabytes * MEGABYTE // 2:
@@ -47,12 +55,11 @@ class StoredFile(Generic[S]):
         write_atomically(self.path, data, durable=self.durable)
         return warnings
 
-    def _set_aside(self) -> str:
+    def _unused_name(self) -> Path:
         number = 1
-        while (aside := self.path.with_name(f"{self.path.name}.unreadable-{number}")).exists():
+        while self.path.with_name(f"{self.path.name}.unreadable-{number}").exists():
             number += 1
-        move(self.path, aside)
-        return aside.name
+        return self.path.with_name(f"{self.path.name}.unreadable-{number}")
 
 
 def read(path: Path, kind: type[S], megabytes: int = 1) -> StoredFile[S]:
@@ -61,7 +68,8 @@ def read(path: Path, kind: type[S], megabytes: int = 1) -> StoredFile[S]:
 
     with file_errors(path):
         try:
-            content = json.loads(read_text(path, megabytes))
+            text = read_text(path, megabytes)
+            content = json.loads(text)
         except (FileNotFoundError, NotADirectoryError):
             return empty(None)
         except json.JSONDecodeError as error:
@@ -77,7 +85,7 @@ def read(path: Path, kind: type[S], megabytes: int = 1) -> StoredFile[S]:
             f"{path} was written by a newer imprint-setup (schema {schema}; this one reads {SCHEMA}).",
             "Upgrade imprint-setup. The file was left as it is.",
         )
-    return StoredFile(path, _valid_part(content, kind), content, None, megabytes)
+    return StoredFile(path, _valid_part(content, kind), content, None, megabytes, has_undecoded_bytes="\ufffd" in text)
 
 
 def _schema_of(content: object) -> float | None:

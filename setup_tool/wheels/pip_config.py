@@ -17,7 +17,7 @@ def pip_settings(prefix: str) -> dict[str, str]:
     for path in filter(os.path.isfile, _pip_files(prefix)):
         parser = configparser.RawConfigParser(strict=False)
         try:
-            parser.read_string(read_text(path, megabytes=1))
+            parser.read_string(_text_of(path))
         except PermissionError:
             continue
         except configparser.Error:  # its text would quote the line, password and all
@@ -31,6 +31,12 @@ def pip_settings(prefix: str) -> dict[str, str]:
     for layer in (sections["global"], sections["install"], variables):
         settings.update({name: value.strip() for name, value in layer.items() if value.strip()})
     return settings
+
+
+def _text_of(path: Path) -> str:
+    if os.name == "nt":  # pip reads it in the ANSI code page, so that is how a path in it is spelled
+        return path.read_text(encoding="locale", errors="replace")
+    return read_text(path, megabytes=1)
 
 
 def _normal(name: str) -> str:
