@@ -16,7 +16,7 @@ from ..errors import SetupError
 from ..messages import now, silent
 from ..options import Options
 from ..version import __version__
-from . import flags, locking, render, reports
+from . import flags, locking, render
 from .console import Console, echo, one_line
 from .flags import examples, option, takes
 from .render import FAULT, NO_GPU, OK
@@ -115,6 +115,7 @@ def status(console: Console, options: Options) -> int:
 def doctor(console: Console, options: Options) -> int:
     """Diagnose any environment, and change nothing."""
     from ..commands.doctor import diagnose
+    from . import reports
 
     try:
         result = diagnose(options, console.progress)
@@ -170,6 +171,7 @@ def check(
 ) -> int:
     """Test a model on the GPU, and find its best setting."""
     from ..commands.check import Request, check
+    from . import reports
 
     if shapes and inputs:
         raise SetupError("usage", "--inputs already has shapes, so --shape has nothing to set.", "Give only one.")
@@ -215,6 +217,7 @@ def clean(console: Console, options: Options) -> int:
     """Free the cache, and GPU packages that nothing uses."""
     from ..commands.clean import clean
     from ..environment.locate import locate_named, names_none
+    from . import reports
 
     environment = locate_named(options) if names_none(options) else recovered(options, console.progress)
     reports.cleaned(console, clean(options, environment, console.progress))
@@ -227,6 +230,7 @@ def uninstall(console: Console, options: Options) -> int:
     """Remove what was added; leave a working CPU runtime."""
     environment = recovered(options, console.progress)
     from ..commands.uninstall import uninstall
+    from . import reports
 
     reports.uninstalled(console, uninstall(options, environment, console.progress))
     return OK

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import click
 
-from ..host.hardware import tables
 from ..options import PROFILES, Options
-from . import flags, reports
+from . import flags
 from .console import Console
 from .flags import examples, option, takes
 from .render import OK
 
 
 def _targets(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    from ..host.hardware import tables  # it needs `packaging`, and recovery must not
+
     platforms = [name for name, platform in tables().platforms.items() if platform.builds]
     known = platforms if parameter.name == "platforms" else tables().pythons
     words = [word.strip() for value in values for word in value.split(",")]
@@ -55,6 +56,7 @@ def lock(
 ) -> int:
     """Make an application's locks, then audit them."""
     from ..commands.lock import Request, check_locks, make_locks
+    from . import reports
 
     locks = options.locks or requirements.absolute().parent / "locks"
     request = Request(requirements, application, locks, platforms, pythons, upgrade)
@@ -73,6 +75,7 @@ def audit(console: Console, options: Options) -> int:
     """Check the locks' platform coverage and known defects."""
     from ..commands.audit import audit
     from ..engine.settings import find_locks
+    from . import reports
 
     result = audit(find_locks(options.locks)[0], options, console.progress)
     reports.audit(console, result)
@@ -111,6 +114,7 @@ def bundle(
 ) -> int:
     """Collect locks and wheels for a machine with no network."""
     from ..commands.bundle import bundle
+    from . import reports
 
     reports.bundle(console, bundle(folder, platform, python_version, not no_tool, options, console.progress))
     return OK

@@ -7,13 +7,14 @@ from .._plumbing.threads import run_all
 from ..documents.reports import Audit, Coverage
 from ..errors import SetupError
 from ..host import advisories
-from ..host.hardware import cuda_of_runtime, numbers, tables
+from ..host.hardware import cuda_of_runtime, tables
 from ..lockfile.lock import REQUIRED_LOCKS, Lock, Pin
 from ..lockfile.read import locks_in, read_lock
 from ..messages import Event, Finding, Progress, worst_first
 from ..options import Options
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, cuda_suffix, nvidia_library
 from ..resolve.targets import Target, by_platform, describe, narrowed
+from ..versions import major
 from ..wheels.index import Index, Offer
 from ..wheels.metadata import read_hash
 from ..wheels.sources import configured_sources
@@ -87,7 +88,7 @@ def _serves(lock: Lock, target: Target) -> bool:
 
 
 def _cuda_of(pin: Pin) -> int | None:
-    by_version = numbers(pin.version)[0] if nvidia_library(pin.name) in _VERSIONED_AS_CUDA else None
+    by_version = major(pin.version) if nvidia_library(pin.name) in _VERSIONED_AS_CUDA else None
     return cuda_suffix(pin.name) or by_version
 
 

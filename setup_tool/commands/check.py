@@ -23,7 +23,6 @@ from ..errors import SetupError
 from ..host.advisories import advisories_for
 from ..host.driver import Driver, Probe
 from ..host.driver_faults import driver_fault
-from ..host.hardware import numbers
 from ..host.smi import Gpu
 from ..messages import Event, Progress, Reason, now
 from ..options import Options
@@ -31,6 +30,7 @@ from ..packages import CUDNN_OPTIONAL_FROM, WEBGPU_PLUGIN
 from ..smoke.run import smoke_test
 from ..target.imprint_runtime.names import CPU, CUDA, WEBGPU
 from ..target.imprint_runtime.records import model_identity
+from ..versions import release
 
 _SEARCHES = ("HEURISTIC", "DEFAULT")  # for cuDNN's algorithm; CUDA's own default tries them all for each new shape
 _NOT_REPEATABLE = (
@@ -155,7 +155,7 @@ def _measure(bench: Bench, runtime: Current, has_cuda: bool, has_webgpu: bool, p
     if runs[0].ms is None:
         raise _unusable(bench.model, runs[0])
     if has_cuda and runtime.build:
-        runs += _on_cuda(measure, runs[0], numbers(runtime.build.version) >= numbers(CUDNN_OPTIONAL_FROM), has_webgpu)
+        runs += _on_cuda(measure, runs[0], release(runtime.build.version) >= release(CUDNN_OPTIONAL_FROM), has_webgpu)
     if has_webgpu:
         runs.append(measure(WEBGPU, {}, 0))
     return runs

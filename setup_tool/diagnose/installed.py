@@ -8,13 +8,13 @@ from ..engine.current import Current
 from ..engine.obstacles import Obstacle
 from ..engine.survey import Snapshot
 from ..environment.inventory import Distribution
-from ..host.hardware import numbers
 from ..messages import Finding, Severity
 from ..packages import GPU_RUNTIME, RUNTIMES, cuda_of_library, nvidia_library, share_files
 from ..smoke.report import SYSTEM_LIBRARIES, SYSTEM_LIBRARIES_HERE
 from ..smoke.run import unloadable
 from ..target.imprint_runtime.cuda import cudnn_major_for
 from ..target.imprint_runtime.loading import HOW_TO_CLEAR, foreign_copies
+from ..versions import major
 
 _SET_UP = "Run `imprint-setup`."
 _REPAIR = "Run `imprint-setup --repair`."
@@ -110,7 +110,7 @@ def _libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
         yield Finding(
             "cuda_major_mismatch", "error", f"{now.build} is built for CUDA {now.cuda_major}, but {has}.", _SET_UP
         )
-    elif cudnns and numbers(cudnns[0].version)[0] != cudnn_major_for(now.cuda_major or 0):
+    elif cudnns and major(cudnns[0].version) != cudnn_major_for(now.cuda_major or 0):
         needs = f"{now.build} needs cuDNN {cudnn_major_for(now.cuda_major or 0)}"
         yield Finding("cudnn_major_mismatch", "error", f"{needs}, and the environment has {cudnns[0]}.", _SET_UP)
     foreign = foreign_copies(snapshot.decision.libraries)

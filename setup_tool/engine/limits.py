@@ -2,9 +2,10 @@
 
 from .._plumbing.words import quoted
 from ..errors import SetupError
-from ..host.hardware import missing_build, numbers, tables
+from ..host.hardware import missing_build, tables
 from ..lockfile.lock import Lock
 from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME, RUNTIMES
+from ..versions import release
 from .survey import Snapshot
 
 # The last release of ONNX Runtime for each Python that we no longer serve.
@@ -32,7 +33,7 @@ def require_support(snapshot: Snapshot) -> None:
 
 def optional_libraries_allowed(lock: Lock) -> bool:
     runtime = lock.runtime
-    return not runtime or runtime.name != GPU_RUNTIME or numbers(runtime.version) >= numbers(CUDNN_OPTIONAL_FROM)
+    return not runtime or runtime.name != GPU_RUNTIME or release(runtime.version) >= release(CUDNN_OPTIONAL_FROM)
 
 
 def refuse_other_vendors(snapshot: Snapshot) -> None:
@@ -48,7 +49,7 @@ def refuse_other_vendors(snapshot: Snapshot) -> None:
 def _require_python(snapshot: Snapshot) -> None:
     python, (oldest, *_, newest) = snapshot.machine.python, tables().pythons
     has = f"{python.executable} is Python {python.version}"
-    if numbers(python.version) < numbers(oldest):
+    if release(python.version) < release(oldest):
         fix = f"For a new environment, run `imprint-setup --venv NEW --python python{newest}`."
         if last := _LAST_RELEASE.get(python.version):
             pip = f"{quoted(python.executable)} -m pip"
@@ -57,7 +58,7 @@ def _require_python(snapshot: Snapshot) -> None:
                 f'`{pip} install "{GPU_RUNTIME}[cuda,cudnn]=={last}"`, and call onnxruntime.preload_dlls() first.'
             )
         raise SetupError("python_unsupported", f"{has}, and ONNX Runtime now needs {oldest} or later.", fix)
-    if numbers(python.version) > numbers(newest) and not snapshot.has_own_locks:
+    if release(python.version) > release(newest) and not snapshot.has_own_locks:
         raise SetupError(
             "python_unsupported",
             f"{has}, and ONNX Runtime has wheels only up to {newest}.",

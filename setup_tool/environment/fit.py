@@ -9,6 +9,7 @@ import stat
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from email.parser import HeaderParser
 from pathlib import Path
 
 from packaging.tags import Tag, compatible_tags, cpython_tags, parse_tag
@@ -16,6 +17,7 @@ from packaging.tags import Tag, compatible_tags, cpython_tags, parse_tag
 from .._plumbing.files import copy_atomically, share_like
 from ..packages import RUNTIMES
 from ..target.imprint_runtime.decision import IN_USE
+from ..versions import release
 from .integrity import checked_lines
 from .interpreter import Interpreter
 from .inventory import Distribution
@@ -125,16 +127,15 @@ def _built_for_another(
 
 def _stated_tags(package: Distribution) -> set[Tag]:
     tags: set[Tag] = set()
-    for line in (package.read("WHEEL") or "").splitlines():
-        if line.startswith("Tag:"):
-            with suppress(ValueError):
-                tags |= parse_tag(line.removeprefix("Tag:").strip())
+    for line in HeaderParser().parsestr(package.read("WHEEL") or "").get_all("Tag", []):
+        with suppress(ValueError):
+            tags |= parse_tag(line.strip())
     return tags
 
 
 def _suits_python(tags: set[Tag], python: Interpreter) -> bool:
     """Without `Interpreter.tags()`, which would start a process in every run."""
-    version = tuple(map(int, python.version.split(".")))
+    version = release(python.version)
     interpreter = "cp" + python.version.replace(".", "")
     abi = interpreter + "t" if python.is_free_threaded else interpreter
     accepted = [*cpython_tags(version, [abi], ["any"]), *compatible_tags(version, interpreter, ["any"])]

@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ..lockfile.lock import Lock, Pin, same_version
+from ..lockfile.lock import Lock, Pin
 from ..packages import CPU_RUNTIME, RUNTIMES, nvidia_library
+from ..versions import same_version
 from .inventory import Distribution, Inventory
 from .neighbours import Neighbours
 

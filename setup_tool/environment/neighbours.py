@@ -1,17 +1,14 @@
 """What the installed packages require of each other."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
+from packaging.metadata import parse_email
 from packaging.requirements import Requirement
 
 from ..packages import canonical
 from .inventory import Distribution, Inventory
-
-_REQUIRES = re.compile(r"^Requires-Dist:[ \t]*(([\w.-]+)[ \t]*(\[?).*)", re.MULTILINE | re.IGNORECASE)
 
 
 class Demand(NamedTuple):
@@ -32,71 +29,93 @@ def accepts(requirement: Requirement, version: str) -> bool:
         return False
 
 
-def requirements(metadata: str, markers: Mapping[str, str], extra: str = "") -> Iterator[Requirement]:
+def requirements(metadata: str, markers: Mapping[str, str], extra: str = "") -> list[Requirement]:
     """What a package requires here; or, with `extra`, what that extra adds."""
-    return _applying([line for line, _, _ in _lines(metadata)], markers, extra)
+    return [requirement for requirement in _declared_in(metadata) if _applies(requirement, markers, extra)]
 
 
 class Neighbours:
-    """Reads nothing until asked, and then parses only the lines that matter: there may be thousands of packages."""
+    """Reads every package's metadata, and parses only what a question needs: there may be thousands."""
 
     def __init__(self, inventory: Inventory, markers: Mapping[str, str]) -> None:
-        self._inventory, self._markers = inventory, markers
+        self._markers = markers
+        self._headers: dict[Distribution, str] = {}
+        self._searchable: dict[Distribution, str] = {}  # with names spelled as `canonical` does
+        self._requirers: dict[str, list[Demand]] = {}
+        for package in inventory.all:
+            if inventory.get(package.name) is package:
+                headers = _headers_of(package.read("METADATA") or package.read("PKG-INFO") or "")
+                self._headers[package] = headers
+                self._searchable[package] = headers.lower().replace("_", "-").replace(".", "-")
 
     def demands(self, name: str, ignoring: Collection[str] = ()) -> list[Demand]:
-        return [
-            Demand(by, requirement)
-            for package, line in self._mentions.get(name, ())
-            for extra, by in [("", package), *self._extras.get(package.name, ())]
-            if by.name not in ignoring and by.name != name
-            for requirement in _applying([line], self._markers, extra)
-        ]
+        """What other packages require of this one. `ignoring` names packages whose requirements do not count."""
+        found = []
+        for declared in self._requirers_of(name):
+            for package in self._in_force_for(declared, set()):
+                if package.name != name and package.name not in ignoring:
+                    found.append(Demand(package, declared.requirement))
+        return found
 
     def unneeded(self, candidates: list[Distribution], ignoring: Collection[str] = ()) -> list[Distribution]:
         """The candidates that nothing requires, but for each other."""
-        going = {*ignoring, *(each.name for each in candidates)}
-        free = [each for each in candidates if not self.demands(each.name, going)]
-        return free if free == candidates else self.unneeded(free, ignoring)
+        while True:
+            leaving = {*ignoring, *(each.name for each in candidates)}
+            free = [each for each in candidates if not self.demands(each.name, leaving)]
+            if free == candidates:
+                return free
+            candidates = free  # one that stays may require another
 
-    @cached_property
-    def _declared(self) -> dict[str, list[tuple[str, str, str]]]:
-        visible = [each for each in self._inventory.all if self._inventory.get(each.name) is each]
-        return {each.name: _lines(each.read("METADATA") or each.read("PKG-INFO") or "") for each in visible}
+    def _requirers_of(self, name: str) -> list[Demand]:
+        """Every requirement that names this package, whatever its marker."""
+        if name not in self._requirers:
+            self._requirers[name] = []
+            for package, text in self._searchable.items():
+                if name not in text:
+                    continue
+                for requirement in _declared_in(self._headers[package], mentioning=name):
+                    self._requirers[name].append(Demand(package, requirement))
+        return self._requirers[name]
 
-    @cached_property
-    def _mentions(self) -> dict[str, list[tuple[Distribution, str]]]:
-        found: dict[str, list[tuple[Distribution, str]]] = {}
-        for name, lines in self._declared.items():
-            package = self._inventory.get(name)
-            assert package
-            for line, required, _ in lines:
-                found.setdefault(canonical(required), []).append((package, line))
-        return found
-
-    @cached_property
-    def _extras(self) -> dict[str, list[tuple[str, Distribution]]]:
-        """The extras that are asked of each package, and by whom: PyTorch pins through cuda-toolkit's."""
-        found: dict[str, list[tuple[str, Distribution]]] = {}
-        waiting = [(name, "", by) for name in self._declared if (by := self._inventory.get(name))]
-        while waiting:
-            name, extra, by = waiting.pop()
-            lines = [line for line, _, bracket in self._declared.get(name, ()) if bracket]
-            for requirement in _applying(lines, self._markers, extra) if lines else ():
-                asked = found.setdefault(canonical(requirement.name), [])
-                for new in [(each, by) for each in sorted(requirement.extras) if (each, by) not in asked]:
-                    asked.append(new)
-                    waiting.append((canonical(requirement.name), *new))
-        return found
+    def _in_force_for(self, declared: Demand, seen: set[Demand]) -> list[Distribution]:
+        """The package that declares it; or, behind an extra, those that ask for that. PyTorch pins in that way."""
+        if _applies(declared.requirement, self._markers, extra=""):
+            return [declared.by]
+        if not _is_behind_an_extra(declared.requirement):
+            return []
+        askers = []
+        for request in self._requirers_of(declared.by.name):
+            extras = request.requirement.extras
+            if request not in seen and any(_applies(declared.requirement, self._markers, each) for each in extras):
+                seen.add(request)
+                askers += self._in_force_for(request, seen)
+        return list(dict.fromkeys(askers))
 
 
-def _lines(metadata: str) -> list[tuple[str, str, str]]:
-    return _REQUIRES.findall(metadata.replace("\r\n", "\n").partition("\n\n")[0])
+def _headers_of(metadata: str) -> str:
+    """Without the description, which can be long."""
+    return metadata.replace("\r\n", "\n").partition("\n\n")[0]
 
 
-def _applying(lines: list[str], markers: Mapping[str, str], extra: str) -> Iterator[Requirement]:
-    for line in lines:
-        if ("extra" in line.partition(";")[2]) == bool(extra):
-            with suppress(ValueError, KeyError):  # pip ignores a package whose metadata it cannot parse, too
-                requirement = Requirement(line.strip())
-                if not requirement.marker or requirement.marker.evaluate({**markers, "extra": extra}):
-                    yield requirement
+def _declared_in(metadata: str, mentioning: str = "") -> list[Requirement]:
+    declared = []
+    for line in parse_email(_headers_of(metadata))[0].get("requires_dist", []):
+        if mentioning in canonical(line):  # parsing a requirement is slow
+            with suppress(ValueError):  # pip ignores metadata that it cannot parse, too
+                declared.append(Requirement(line.strip()))
+    if mentioning:
+        return [requirement for requirement in declared if canonical(requirement.name) == mentioning]
+    return declared
+
+
+def _is_behind_an_extra(requirement: Requirement) -> bool:
+    return "extra" in str(requirement.marker)
+
+
+def _applies(requirement: Requirement, markers: Mapping[str, str], extra: str) -> bool:
+    if _is_behind_an_extra(requirement) != bool(extra):
+        return False
+    try:
+        return requirement.marker is None or requirement.marker.evaluate({**markers, "extra": extra})
+    except (ValueError, KeyError):
+        return False

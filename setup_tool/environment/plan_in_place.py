@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from ..host.hardware import numbers
-from ..lockfile.lock import Lock, Pin, digest, same_version
+from .. import versions
+from ..lockfile.lock import Lock, Pin, digest
 from ..messages import Reason
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, WEBGPU_PLUGIN, left_out, nvidia_library, share_files
+from ..versions import same_version
 from .holds import Hold, find_holds
 from .inventory import Distribution, Inventory
 from .plan import Contents, Plan, conflict, damaged_conflict, libraries_among, wanted_pins, with_unlisted_libraries
@@ -186,7 +187,7 @@ def _held_conflict(contents: Contents, lock: Lock, held: Mapping[str, Hold]) -> 
         is_build, is_library = pin == lock.runtime, nvidia_library(package.name)
         if is_build and lock.build == GPU_RUNTIME:
             return conflict(f"{pin} cannot replace {package}, because {hold.why}")
-        if is_library and numbers(package.version)[:1] != numbers(pin.version)[:1]:
+        if is_library and versions.major(package.version) != versions.major(pin.version):
             return conflict(f"ONNX Runtime cannot use {package}, which must stay because {hold.why}")
         if (is_build or is_library) and package in contents.damaged:
             return damaged_conflict(contents, package, contents.damaged[package], hold.why)

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..lockfile.lock import Lock, Pin, digest, same_version
+from ..lockfile.lock import Lock, Pin, digest
 from ..messages import Reason
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, is_part_of_runtime, nvidia_library
+from ..versions import same_version
 from .inventory import Distribution
 from .overlays import Overlay
 from .plan import Contents, Plan, conflict, damaged_conflict, libraries_among, wanted_pins, with_unlisted_libraries

@@ -11,7 +11,8 @@ from packaging.specifiers import SpecifierSet
 from .. import shipped
 from ..messages import Finding, Severity
 from ..packages import nvidia_library
-from .hardware import architecture, has_capability, numbers
+from ..versions import release
+from .hardware import architecture, has_capability
 
 Kind = Literal["wrong_results", "hang", "speed", "memory", "unsupported", "withdrawn"]
 
@@ -53,9 +54,9 @@ def names() -> list[str]:
 def advisories_for(name: str, version: str, capabilities: Sequence[str] | None = None) -> list[Advisory]:
     """On GPUs of these compute capabilities, or with None, on any."""
     package = nvidia_library(name) or name
-    release = ".".join(map(str, numbers(version.partition("+")[0]))) or "0"
+    final = ".".join(map(str, release(version)))
     its_own = [each for each in _read()[0] if each.package == package and each.affects(capabilities)]
-    return [each for each in its_own if SpecifierSet(each.versions).contains(release)]
+    return [each for each in its_own if SpecifierSet(each.versions).contains(final)]
 
 
 def findings_for(
@@ -67,7 +68,7 @@ def findings_for(
         for advisory in advisories_for(name, version, capabilities):
             findings.append(_finding(advisory, f"{name} {version}", capabilities is not None, accepted))
         reviewed = _read()[1].get(nvidia_library(name) or name)
-        if reviewed and numbers(version)[: len(numbers(reviewed))] > numbers(reviewed):
+        if reviewed and release(version)[: len(release(reviewed))] > release(reviewed):
             message = f"{name} {version} is newer than the last release whose defects were looked up ({reviewed})."
             findings.append(Finding("not_reviewed", "info", message, "Try your models with `imprint-setup check`."))
     return findings

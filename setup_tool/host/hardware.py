@@ -1,12 +1,13 @@
 """The tables of `data/hardware.toml`, and the questions that they answer."""
 
-import re
 import tomllib
 from dataclasses import dataclass
 from functools import cache
+from string import ascii_lowercase
 
 from .. import shipped
 from ..packages import GPU_RUNTIME
+from ..versions import release
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,6 @@ def tables() -> Tables:
     return Tables(**data)
 
 
-def numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version))
-
-
 def markers_of(platform: str, python: str) -> dict[str, str]:
     """The values of the environment markers for CPython on one of the tables' platforms."""
     full = f"{python}.0"
@@ -68,7 +65,7 @@ def missing_build(distribution: str, platform: str, glibc: str | None) -> str | 
     if known is None or distribution not in known.builds:
         return f"ONNX Runtime has no {name} for {platform}"
     oldest = known.builds[distribution]
-    if platform.startswith("linux") and numbers(glibc or "0") < numbers(oldest):
+    if platform.startswith("linux") and release(glibc or "0") < release(oldest):
         found = f"glibc {glibc}" if glibc else "another C library (musl?)"
         return f"ONNX Runtime's {name} for {platform} needs glibc {oldest}, and this system has {found}"
     return None
@@ -76,23 +73,23 @@ def missing_build(distribution: str, platform: str, glibc: str | None) -> str | 
 
 def cuda_of_runtime(version: str) -> int | None:
     """The CUDA major that this release of onnxruntime-gpu was built for."""
-    reached = [major for major, cuda in tables().cuda.items() if numbers(version) >= numbers(cuda.first_runtime)]
+    reached = [major for major, cuda in tables().cuda.items() if release(version) >= release(cuda.first_runtime)]
     return max(reached, default=None)
 
 
 def oldest_gpu_of_cudnn(version: str) -> str | None:
-    reached = [oldest for first, oldest in tables().cudnn.items() if numbers(version) >= numbers(first)]
-    return max(reached, key=numbers, default=None)
+    reached = [oldest for first, oldest in tables().cudnn.items() if release(version) >= release(first)]
+    return max(reached, key=release, default=None)
 
 
 def lacks_kernels(version: str, platform: str, capability: str) -> bool:
     """Whether this release of onnxruntime-gpu is known to have nothing that runs on such a GPU."""
     kernels = tables().kernels.get(version, {}).get(platform)
-    return kernels is not None and not any(_runs_on(kernel, numbers(capability)) for kernel in kernels)
+    return kernels is not None and not any(_runs_on(kernel, release(capability)) for kernel in kernels)
 
 
 def _runs_on(kernel: str, capability: tuple[int, ...]) -> bool:
-    built_for = numbers(kernel)
+    built_for = release(kernel.strip(ascii_lowercase))
     if kernel.endswith("a"):
         return capability == built_for
     if kernel.startswith("ptx"):

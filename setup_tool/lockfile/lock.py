@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.markers import Marker
-from packaging.version import InvalidVersion, Version
 
 from ..errors import SetupError
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, cuda_suffix, nvidia_library
+from ..versions import major, same_version
 
 # Each lock's name, and the build of ONNX Runtime that it pins. A folder of locks always has the first two.
 BUILD_OF_LOCK = {
@@ -87,7 +87,7 @@ class Lock:
         """From the CUDA runtime's pin, and from nowhere else."""
         for pin in self.pins:
             if nvidia_library(pin.name) == "cuda-runtime":
-                return cuda_suffix(pin.name) or Version(pin.version).major
+                return cuda_suffix(pin.name) or major(pin.version)
         return None
 
     def select(self, markers: Mapping[str, str]) -> "Lock":
@@ -106,13 +106,6 @@ class Lock:
                 )
             chosen[pin.name] = replace(other, hashes=other.hashes | pin.hashes)
         return replace(self, pins=tuple(chosen.values()), set_aside=())
-
-
-def same_version(one: str, other: str) -> bool:
-    try:
-        return one == other or Version(one) == Version(other)
-    except InvalidVersion:
-        return False
 
 
 def digest(pins: Iterable[Pin], installed: Mapping[str, str]) -> str:

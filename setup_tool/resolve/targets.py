@@ -9,7 +9,8 @@ from packaging import tags
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from ..host.hardware import markers_of, numbers, tables
+from ..host.hardware import markers_of, tables
+from ..versions import release
 from ..wheels.index import Offer
 
 _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
@@ -76,7 +77,7 @@ def any_needs(targets: Iterable[Target], requirement: Requirement) -> bool:
 
 def by_platform(targets: Iterable[Target]) -> dict[str, list[str]]:
     grouped: dict[str, list[str]] = {}
-    for target in sorted(targets, key=lambda target: (target.platform, numbers(target.python))):
+    for target in sorted(targets, key=lambda target: (target.platform, release(target.python))):
         grouped.setdefault(target.platform, []).append(target.python)
     return grouped
 
@@ -91,7 +92,7 @@ def describe(targets: Iterable[Target]) -> str:
 def marker_for(needed: Collection[Target], everywhere: Collection[Target]) -> str | None:
     """A marker that holds for `needed` and for no other target. It names no more than it has to."""
     groups, platforms = by_platform(needed), tables().platforms
-    every_python = sorted({target.python for target in everywhere}, key=numbers)
+    every_python = sorted({target.python for target in everywhere}, key=release)
     if len(groups) == len(by_platform(everywhere)) and len(set(map(tuple, groups.values()))) == 1:
         return _python_marker(next(iter(groups.values())), every_python)
     clauses = []
@@ -117,7 +118,7 @@ def _python_marker(pythons: list[str], known: list[str]) -> str | None:
 @cache
 def _tags(target: Target) -> dict[str, int]:
     system, _, machine = target.platform.partition("_")
-    oldest = numbers(tables().platforms[target.platform].builds[target.build])
+    oldest = release(tables().platforms[target.platform].builds[target.build])
     if system == "linux":
         names = [n for minor in range(oldest[1], 4, -1) for n in (f"manylinux_2_{minor}", _OLD_NAMES.get(minor))]
         platforms = [f"{name}_{machine}" for name in (*names, "linux") if name]
@@ -125,7 +126,7 @@ def _tags(target: Target) -> dict[str, int]:
         platforms = list(tags.mac_platforms((oldest[0], oldest[1]), machine))
     else:
         platforms = [target.platform]
-    version, interpreter = numbers(target.python), "cp" + target.python.replace(".", "")
+    version, interpreter = release(target.python), "cp" + target.python.replace(".", "")
     found = [
         *tags.cpython_tags(version, [interpreter], platforms),
         *tags.compatible_tags(version, interpreter, platforms),

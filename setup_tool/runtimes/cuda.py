@@ -6,11 +6,12 @@ from ..documents.stored import Key
 from ..environment.plan import Plan
 from ..host.driver import Driver
 from ..host.driver_faults import driver_fault
-from ..host.hardware import cuda_of_runtime, lacks_kernels, missing_build, numbers, oldest_gpu_of_cudnn, tables
+from ..host.hardware import cuda_of_runtime, lacks_kernels, missing_build, oldest_gpu_of_cudnn, tables
 from ..host.smi import Gpu
 from ..messages import Reason
 from ..packages import GPU_RUNTIME, cuda_of_library, nvidia_library
 from ..target.imprint_runtime.names import CUDA
+from ..versions import release
 from .candidate import Candidate, Machine
 
 
@@ -66,7 +67,7 @@ class Build:
         if not gpu.capability:
             return None
         has = f"{gpu.name} has compute capability {gpu.capability}"
-        if self._needs and numbers(gpu.capability) < numbers(self._needs.capability):
+        if self._needs and release(gpu.capability) < release(self._needs.capability):
             message = f"{has}, and CUDA {self._major} needs {self._needs.capability}."
             return Reason("gpu_too_old", message, "A newer driver won't help.")
         # The same release exists for other CUDA majors on other indexes, with other kernels.
@@ -75,7 +76,7 @@ class Build:
             message = f"{has}, for which {GPU_RUNTIME} {self._version} has no kernels on {self._platform}."
             return Reason("no_kernel", message, "Another driver won't help.")
         oldest = oldest_gpu_of_cudnn(self._cudnn) if self._cudnn else None
-        if oldest and numbers(gpu.capability) < numbers(oldest):
+        if oldest and release(gpu.capability) < release(oldest):
             return Reason(
                 "gpu_too_old", f"{has}, and cuDNN {self._cudnn} needs {oldest}.", "A newer driver won't help."
             )
@@ -83,9 +84,9 @@ class Build:
 
     def _old_driver(self, driver: Driver) -> Reason | None:
         name = f"NVIDIA driver {driver.version}" if driver.version else "The NVIDIA driver"
-        if self._major and driver.cuda and numbers(driver.cuda)[0] < self._major:
+        if self._major and driver.cuda and release(driver.cuda)[0] < self._major:
             message = f"{name} supports CUDA {driver.cuda}, and the GPU build needs CUDA {self._major}."
-        elif self._needs and driver.version and not driver.cuda and numbers(driver.version)[0] < self._needs.driver:
+        elif self._needs and driver.version and not driver.cuda and release(driver.version)[0] < self._needs.driver:
             message = f"{name} is too old for CUDA {self._major}, which the GPU build needs."
         else:
             return None

@@ -14,7 +14,8 @@ from .._plumbing.deletion import delete_listed
 from .._plumbing.files import is_link, move
 from .._plumbing.system import default_cache_folder
 from .._plumbing.threads import Stop, run_all
-from ..lockfile.lock import Pin, same_version
+from ..lockfile.lock import Pin
+from ..versions import same_version
 
 
 class Cache:

@@ -18,8 +18,8 @@ from packaging.version import Version
 
 from .._plumbing.threads import Stop
 from ..errors import SetupError
-from ..lockfile.lock import same_version
 from ..packages import canonical
+from ..versions import same_version
 from .network import Network, NetworkError
 from .pages import JSON, Link, PageError, read_page
 from .source import Role, Source, local_path
