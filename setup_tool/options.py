@@ -7,13 +7,14 @@ from typing import Literal, get_args
 
 from .errors import SetupError
 from .packages import OPTIONAL
+from .providers import FALLBACKS
 
 Profile = Literal["auto", "gpu", "cpu"]
 Placement = Literal["overlay", "in-place"]
 PlacementChoice = Literal["auto", "overlay", "in-place"]
 PROFILES: tuple[Profile, ...] = get_args(Profile)
 PLACEMENTS: tuple[PlacementChoice, ...] = get_args(PlacementChoice)
-FALLBACKS = ("cuda12", "cuda12-legacy", "webgpu")
+FALLBACK_WORDS = tuple(dict.fromkeys(provider.allowed_by for provider in FALLBACKS))
 SMOKE_TIMEOUT = 120
 
 
@@ -76,23 +77,16 @@ def parse_without(value: object) -> tuple[str, ...]:
 
 def parse_fallback(value: object) -> tuple[str, ...]:
     names = _names(value)
-    if unknown := sorted(names - {*FALLBACKS, "all"}):
+    known = {*FALLBACK_WORDS, *(provider.lock for provider in FALLBACKS), "all"}
+    if unknown := sorted(names - known):
         raise SetupError(
             "usage",
             f"{unknown[0]!r} is not a fallback.",
-            "--fallback takes cuda12, webgpu (with a comma between them), all or none.",
+            f"--fallback takes {', '.join(FALLBACK_WORDS)} (with a comma between them), all or none.",
         )
     if "all" in names:
-        return ("cuda12", "webgpu")
+        return tuple(sorted(FALLBACK_WORDS))
     return tuple(sorted(names))
-
-
-def allowed_fallbacks(fallback: Iterable[str]) -> list[str]:
-    """In the order in which they are tried. `cuda12` allows its legacy lock too."""
-    names = set(fallback)
-    if "cuda12" in names:
-        names.add("cuda12-legacy")
-    return [name for name in FALLBACKS if name in names]
 
 
 def _names(value: object) -> set[str]:

@@ -2,12 +2,12 @@
 
 import re
 
+from .providers import PLUGIN_DISTRIBUTIONS
 from .target.imprint_runtime import cuda
 
 CPU_RUNTIME = "onnxruntime"
 GPU_RUNTIME = "onnxruntime-gpu"
 RUNTIMES = (CPU_RUNTIME, GPU_RUNTIME)
-WEBGPU_PLUGIN = "onnxruntime-ep-webgpu"
 HELPER = "imprint-runtime"  # what a list of changes calls our start-up hook
 INSTALLER = cuda.INSTALLER
 WHEEL_HASH_FILE = "imprint-wheel.sha256"  # in the dist-info folder of what we install
@@ -36,8 +36,8 @@ def nvidia_library(name: str) -> str | None:
 
 
 def is_part_of_runtime(name: str) -> bool:
-    """Whether an overlay can hold this package: a build, its plugin, or a library that it loads."""
-    return name in (*RUNTIMES, WEBGPU_PLUGIN) or nvidia_library(name) in CUDA_LIBRARIES
+    """Whether an overlay can hold this package: a build, a plugin, or a library that it loads."""
+    return name in (*RUNTIMES, *PLUGIN_DISTRIBUTIONS) or nvidia_library(name) in CUDA_LIBRARIES
 
 
 def cuda_suffix(name: str) -> int | None:

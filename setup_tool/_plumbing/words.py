@@ -1,6 +1,6 @@
 """Sizes, counts and lists, as a sentence has them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 _MOST_NAMED = 20
 
@@ -30,3 +30,10 @@ def sentences(*parts: str | None) -> str:
 def quoted(path: object) -> str:
     """A path as a shell takes it, on any platform."""
     return f'"{path}"' if " " in str(path) else str(path)
+
+
+def setting_in_words(provider: str, options: Mapping[str, str]) -> str:
+    """Such as `CUDA use_tf32=0`."""
+    words = [provider.removesuffix("ExecutionProvider")]
+    words += [f"{name}={value}" for name, value in options.items()]
+    return " ".join(words)

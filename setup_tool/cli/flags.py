@@ -12,6 +12,7 @@ from click.core import ParameterSource
 
 from ..errors import SetupError, file_errors
 from ..options import PLACEMENTS, PROFILES, SMOKE_TIMEOUT, Options, parse_fallback, parse_without
+from ..providers import FALLBACKS, Provider
 from .console import Console
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -30,6 +31,10 @@ FOLDER = {"type": click.Path(file_okay=False, path_type=Path), "metavar": "DIR"}
 SECONDS = {"type": _seconds, "metavar": "SECONDS", "show_default": True}
 
 
+def _described(provider: Provider) -> str:
+    return f"{provider.allowed_by} ({provider.suits})" if provider.suits else provider.allowed_by
+
+
 def examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  imprint-setup {line}".rstrip() for line in lines)
 
@@ -40,15 +45,15 @@ def option(*names: str, help: str, **settings: Any) -> Decorator:
     return click.option(*names, help=help, envvar=f"IMPRINT_{variable.upper().replace('-', '_')}", **settings)
 
 
+_FALLBACKS = ", ".join(_described(provider) for provider in FALLBACKS if provider.allowed_by == provider.lock)
+
 PROFILE = option(
     "--profile",
     type=click.Choice(PROFILES, case_sensitive=False),
     help="auto uses the GPU if it works; gpu tests it on every run.  [default: as saved, else auto]",
 )
 WITHOUT = option("--without", metavar="LIST", help="Leave out cudnn, cufft or both; `none` restores them.")
-FALLBACK = option(
-    "--fallback", metavar="LIST", help="Also try cuda12 (older drivers and GPUs), webgpu (any GPU), `all` or `none`."
-)
+FALLBACK = option("--fallback", metavar="LIST", help=f"Also try {_FALLBACKS}, `all` or `none`.")
 ENVIRONMENT = [
     option("--venv", **FOLDER, help="The environment.  [default: VIRTUAL_ENV, else ./.venv]"),
     option(

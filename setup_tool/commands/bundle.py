@@ -23,8 +23,9 @@ from ..host.hardware import missing_build, tables
 from ..lockfile.lock import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin
 from ..lockfile.read import lock_path, read_lock
 from ..messages import Event, Progress
-from ..options import Options, allowed_fallbacks
+from ..options import Options
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, INSTALLER, canonical
+from ..providers import allowed_fallbacks
 from ..resolve.closure import Catalogue
 from ..resolve.targets import Target
 from ..wheels.cache import Cache
@@ -50,7 +51,10 @@ def bundle(
     on_cpu, no_gpu = options.profile == "cpu", missing_build(GPU_RUNTIME, name, glibc)
     fallback, without = () if on_cpu else options.fallback or (), options.without or ()
     locks_folder = resolve(options, here).locks
-    locks = [read_lock(locks_folder, each) for each in (*REQUIRED_LOCKS, *allowed_fallbacks(fallback))]
+    locks = [
+        read_lock(locks_folder, each)
+        for each in (*REQUIRED_LOCKS, *(each.lock for each in allowed_fallbacks(fallback)))
+    ]
     manifest = storage.read(folder / BUNDLE_FILE, BundleManifest)
     if not manifest.content:
         _refuse_to_overwrite(folder, locks)

@@ -1,7 +1,7 @@
 """`check`: is this model right, and faster, on this GPU, and with which setting?"""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from ..diagnose import judge
 from ..diagnose.advice import for_this_environment, with_this_environment
 from ..diagnose.examine import gpu_build, tolerant_survey
 from ..diagnose.measure import Bench, Measured
+from ..diagnose.series import Series
 from ..documents import storage
 from ..documents.reports import Checked, Setting
 from ..documents.stored import SavedModel, SavedModels
@@ -26,13 +27,13 @@ from ..host.driver_faults import driver_fault
 from ..host.smi import Gpu
 from ..messages import Event, Progress, Reason, now
 from ..options import Options
-from ..packages import CUDNN_OPTIONAL_FROM, WEBGPU_PLUGIN
+from ..packages import CUDNN_OPTIONAL_FROM
+from ..providers import MAIN, ON_CPU, PLUGINS, Provider
 from ..smoke.run import smoke_test
-from ..target.imprint_runtime.names import CPU, CUDA, WEBGPU
+from ..target.imprint_runtime.names import CPU, CUDA
 from ..target.imprint_runtime.records import model_identity
 from ..versions import release
 
-_SEARCHES = ("HEURISTIC", "DEFAULT")  # for cuDNN's algorithm; CUDA's own default tries them all for each new shape
 _NOT_REPEATABLE = (
     "This model gives other answers on each run, on the CPU too, so the GPU's cannot be compared. To compare them, "
     "turn its noise off in --inputs (for a Piper voice, scales=[0, 1, 0]), or export it without its random operators."
@@ -69,27 +70,40 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
 
     progress(Event("step", "Testing the runtime"))
     no_cuda = _why_no_cuda(snapshot, runtime, driver, bench)
-    has_webgpu = _webgpu_works(snapshot, runtime, bench)
-    if no_cuda and not has_webgpu:
-        progress(Event("step", f"There is no GPU to compare with, so only the CPU is timed. {no_cuda.message}"))
-    runs = _measure(bench, runtime, not no_cuda, has_webgpu, progress)
+    providers = _working_plugins(snapshot, runtime, bench)
+    no_gpu = None
+    if no_cuda is None:
+        providers.insert(0, MAIN)
+    elif not providers:
+        no_gpu = no_cuda
+        progress(Event("step", f"There is no GPU to compare with, so only the CPU is timed. {no_gpu.message}"))
+    runs = _measure(bench, runtime, providers, progress)
 
     on_cpu, repeatable = runs[0], runs[0].is_repeated_exactly
-    settings, timing = [judge.setting_of(run, repeatable) for run in runs], judge.timing_for(on_cpu)
+    settings = [judge.setting_of(run, repeatable) for run in runs]
+    timing = judge.timing_for(on_cpu)
     best = judge.best_of(settings, timing)
-    reason = no_cuda if no_cuda and not has_webgpu else judge.advise(runs, settings, best, timing)
-    reason = with_this_environment(reason, environment)
-    best = best if reason.code == "gpu_faster" else settings[0]
-    warnings = [] if repeatable else [_NOT_REPEATABLE]
-    why_not = _why_not_measured(settings, best, timing) or _why_not_in_force(snapshot, runs, driver, gpu)
-    if not request.model.is_file() or model_identity(request.model) != model:
-        why_not = "the model changed while it was measured"
-    if request.save and why_not:
-        warnings.append(f"Nothing was saved, because {why_not}.")
-    saves = request.save and not why_not
-    if saves:
-        _save(snapshot, model, best)
-    on_cuda = Measured(CUDA, {}) if no_cuda else runs[1]
+    reason = with_this_environment(no_gpu or judge.advise(runs, settings, best, timing), environment)
+    if reason.code != "gpu_faster":
+        best = settings[0]
+
+    warnings = []
+    if not repeatable:
+        warnings.append(_NOT_REPEATABLE)
+    is_saved = False
+    if request.save:
+        why_not = (
+            _why_another_model(request.model, model)
+            or _why_not_measured(settings, best, timing)
+            or _why_not_in_force(snapshot, runs, driver, gpu)
+        )
+        if why_not:
+            warnings.append(f"Nothing was saved, because {why_not}.")
+        else:
+            _save(snapshot, model, best)
+            is_saved = True
+
+    on_cuda = Measured(MAIN, {}) if no_cuda else runs[1]
     return Checked(
         model=str(request.model),
         inputs=on_cpu.inputs,
@@ -108,90 +122,69 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         judged_by=timing,
         best=best,
         providers=judge.providers_argument(best),
-        saved=saves,
+        saved=is_saved,
         reason=reason,
-        recommendation=reason.message if len(runs) > 1 else f"Only the CPU was tested. {reason.message}",
-        warnings=warnings + judge.if_shapes_change(settings, best) + _known_defects(snapshot, runtime, runs),
+        recommendation=f"Only the CPU was tested. {reason.message}" if no_gpu else reason.message,
+        warnings=warnings + judge.if_shapes_change(settings, best) + _known_defects(runtime, providers, runs),
     )
 
 
 def _why_no_cuda(snapshot: Snapshot, runtime: Current, driver: Driver, bench: Bench) -> Reason | None:
+    """Raises an error if the runtime does not even work on the CPU."""
     reason = driver_fault(driver) or gpu_build(snapshot, runtime).gate(driver)
-    if not (reason or runtime.is_gpu_build):
+    if reason is None and not runtime.is_gpu_build:
         reason = Reason("cpu_build", "This environment has no GPU build.", "Run `imprint-setup --profile auto`.")
+    provider = ON_CPU if reason else MAIN
     has_cudnn = "cudnn" not in snapshot.settings.without and "cudnn" in runtime.library_names
     timeout = snapshot.options.smoke_timeout
-    outcome = smoke_test(
-        bench.python, bench.view, CPU if reason else CUDA, timeout, cudnn=has_cudnn, env=bench.variables
-    )
-    failure = outcome.failure
-    if failure and not outcome.ran_on_cpu:
-        raise SetupError(
-            "runtime_broken", failure.message, for_this_environment("Run `imprint-setup`.", snapshot.environment)
-        )
-    return Reason(failure.code, failure.message, failure.fix) if failure else reason
+    test = smoke_test(bench.python, bench.view, provider, timeout, cudnn=has_cudnn, env=bench.variables)
+    if test.failure is None:
+        return reason
+    if not test.ran_on_cpu:
+        fix = for_this_environment("Run `imprint-setup`.", snapshot.environment)
+        raise SetupError("runtime_broken", test.failure.message, fix)
+    return Reason(test.failure.code, test.failure.message, test.failure.fix)
 
 
-def _webgpu_works(snapshot: Snapshot, runtime: Current, bench: Bench) -> bool:
-    if _plugin_version(snapshot, runtime) is None:
-        return False
-    return not smoke_test(bench.python, bench.view, WEBGPU, snapshot.options.smoke_timeout).failure
+def _working_plugins(snapshot: Snapshot, runtime: Current, bench: Bench) -> list[Provider]:
+    working = []
+    for provider in PLUGINS:
+        if provider.name not in runtime.plugins:
+            continue
+        test = smoke_test(bench.python, bench.view, provider, snapshot.options.smoke_timeout, env=bench.variables)
+        if test.failure is None:
+            working.append(provider)
+    return working
 
 
-def _plugin_version(snapshot: Snapshot, runtime: Current) -> str | None:
-    packages = [*(runtime.overlay.packages if runtime.overlay else ()), *snapshot.contents.inventory.all]
-    return next((package.version for package in packages if package.name == WEBGPU_PLUGIN), None)
-
-
-def _measure(bench: Bench, runtime: Current, has_cuda: bool, has_webgpu: bool, progress: Progress) -> list[Measured]:
-    """The CPU, then the few settings that matter."""
-
-    def measure(provider: str, options: dict[str, str], still_to_come: int, without_cudnn: bool = False) -> Measured:
-        words = [provider.removesuffix("ExecutionProvider"), *(f"{name}={value}" for name, value in options.items())]
-        progress(Event("step", f"Timing {bench.model.name} on {' '.join(words)}"))
-        return bench.measure(provider, options, 1 / (1 + still_to_come), without_cudnn)
-
-    runs = [measure(CPU, {}, 3 * has_cuda + has_webgpu)]
-    if runs[0].ms is None:
-        raise _unusable(bench.model, runs[0])
-    if has_cuda and runtime.build:
-        runs += _on_cuda(measure, runs[0], release(runtime.build.version) >= release(CUDNN_OPTIONAL_FROM), has_webgpu)
-    if has_webgpu:
-        runs.append(measure(WEBGPU, {}, 0))
-    return runs
-
-
-def _on_cuda(measure: Callable[..., Measured], on_cpu: Measured, cudnn_is_optional: bool, more: int) -> list[Measured]:
-    has_convolutions = not on_cpu.operators or any("Conv" in name for name in on_cpu.operators)
-    searches = [{"cudnn_conv_algo_search": search} for search in _SEARCHES if has_convolutions]
-    runs = [measure(CUDA, {}, len(searches) + 1 + more, cudnn_is_optional)]
-    for number, options in enumerate(searches if runs[0].ms else ()):
-        runs.append(measure(CUDA, options, len(searches) - number + more))
-    differing = [run for run in runs if judge.setting_of(run, on_cpu.is_repeated_exactly).agrees is False]
-    for number, run in enumerate(differing, start=1):
-        runs.append(measure(CUDA, {**run.options, "use_tf32": "0"}, len(differing) - number + more))
-    return runs
+def _measure(bench: Bench, runtime: Current, providers: Sequence[Provider], progress: Progress) -> list[Measured]:
+    series = Series(bench, providers, progress)
+    on_cpu = series.on_cpu()
+    if on_cpu.ms is None:
+        raise _unusable(bench.model, on_cpu)
+    is_cudnn_optional = runtime.build is not None and release(runtime.build.version) >= release(CUDNN_OPTIONAL_FROM)
+    return [on_cpu, *series.on_gpu(on_cpu, is_cudnn_optional=is_cudnn_optional)]
 
 
 def _needs_cudnn(on_cuda: Measured) -> bool | None:
     if on_cuda.ms:
         return not on_cuda.runs_without_cudnn
-    return True if "cuDNN" in on_cuda.error else None
+    if on_cuda.lacks_cudnn:
+        return True
+    return None
 
 
-def _known_defects(snapshot: Snapshot, runtime: Current, runs: Sequence[Measured]) -> list[str]:
+def _known_defects(runtime: Current, providers: Sequence[Provider], runs: Sequence[Measured]) -> list[str]:
     """Inputs that we made up may not show them."""
-    tried = {run.provider for run in runs}
-    versions = {runtime.build.name: runtime.build.version} if runtime.build and CUDA in tried else {}
-    if WEBGPU in tried:
-        versions[WEBGPU_PLUGIN] = _plugin_version(snapshot, runtime) or ""
-    operators = {name for run in runs for name in (*run.operators, *(run.on_gpu or ()))}
-    return [
-        f"This model uses {', '.join(advisory.operators)}. In {name} {version}, {advisory.summary}."
-        for name, version in versions.items()
-        for advisory in advisories_for(name, version)
-        if operators.intersection(advisory.operators)
-    ]
+    operators: set[str] = set()
+    for run in runs:
+        operators.update(run.operators, run.on_gpu or ())
+    warnings = []
+    for package in filter(None, map(runtime.package_of, providers)):
+        for advisory in advisories_for(package.name, package.version):
+            if operators.intersection(advisory.operators):
+                warnings.append(f"This model uses {', '.join(advisory.operators)}. In {package}, {advisory.summary}.")
+    return warnings
 
 
 def _require_somewhere_to_save(snapshot: Snapshot) -> None:
@@ -199,6 +192,12 @@ def _require_somewhere_to_save(snapshot: Snapshot) -> None:
         fix = for_this_environment("Run `imprint-setup` first, or leave out --save.", snapshot.environment)
         raise SetupError("not_set_up", "Programs here have no `imprint_runtime` that could use a saved setting.", fix)
     require_data_folder(snapshot)
+
+
+def _why_another_model(path: Path, measured: dict[str, Any]) -> str | None:
+    if path.is_file() and model_identity(path) == measured:
+        return None
+    return "the model changed while it was measured"
 
 
 def _why_not_measured(settings: Sequence[Setting], best: Setting, timing: judge.Timing) -> str | None:
@@ -216,7 +215,7 @@ def _why_not_measured(settings: Sequence[Setting], best: Setting, timing: judge.
 def _why_not_in_force(snapshot: Snapshot, runs: Sequence[Measured], driver: Driver, gpu: Gpu | None) -> str | None:
     """A setting is saved under the verdict that programs go by, so that must be about what was measured."""
     provider, key = snapshot.decision.provider, key_in_force(snapshot.decision)
-    if all(run.provider != provider for run in runs):
+    if all(run.provider.name != provider for run in runs):
         return f"programs get {provider}, which could not be measured"
     if provider == CUDA and key and (key.gpu, key.driver) != (gpu.name if gpu else None, driver.version):
         return "the GPU or its driver is not the one of the last test: run `imprint-setup update` first"

@@ -25,10 +25,8 @@ from ..host import advisories
 from ..host.driver import Driver, Probe
 from ..messages import Event, Finding, Progress, worst_first
 from ..options import Options
-from ..packages import WEBGPU_PLUGIN
 from ..smoke.foreign import blaming, judged_without_foreign_copies
 from ..smoke.run import Outcome, smoke_test
-from ..target.imprint_runtime.names import CPU, CUDA, WEBGPU
 
 
 def diagnose(options: Options, progress: Progress) -> Diagnosis:
@@ -86,7 +84,7 @@ def _obstacle(snapshot: Snapshot, now: Current, program: Program | None) -> Obst
 
 
 def _test_as_it_is(snapshot: Snapshot, now: Current, driver: Driver) -> Outcome:
-    provider = WEBGPU if snapshot.decision.plugin else CUDA if now.is_gpu_build else CPU
+    provider = now.provider
 
     def test(variables: Mapping[str, str]) -> Outcome:
         return smoke_test(
@@ -94,7 +92,7 @@ def _test_as_it_is(snapshot: Snapshot, now: Current, driver: Driver) -> Outcome:
             now.view,
             provider,
             snapshot.options.smoke_timeout,
-            cudnn=provider != CUDA or "cudnn" not in snapshot.settings.without,
+            cudnn=not provider.is_cuda or "cudnn" not in snapshot.settings.without,
             env={**driver.selecting(gpu_build(snapshot, now).gpu_to_test(driver)), **variables},
         )
 
@@ -118,9 +116,9 @@ def _findings_without_a_test(
     snapshot: Snapshot, now: Current, driver: Driver, attempts: list[Attempt], obstacle: Obstacle | None
 ) -> list[Finding]:
     environment = snapshot.environment
-    on_webgpu = snapshot.active.document.backend == "webgpu"
-    findings = [] if on_webgpu else machine_findings(driver, gpu_build(snapshot, now), has_gpu_build=now.is_gpu_build)
-    is_usable = not (findings or on_webgpu)
+    on_plugin = bool(now.provider.plugin)
+    findings = [] if on_plugin else machine_findings(driver, gpu_build(snapshot, now), has_gpu_build=now.is_gpu_build)
+    is_usable = not (findings or on_plugin)
     if (
         findings
         and len(attempts) > 1
@@ -154,9 +152,8 @@ def _smoke_findings(outcome: Outcome, earlier: list[Finding]) -> list[Finding]:
 
 def _known_defects(snapshot: Snapshot, now: Current, driver: Driver, outcome: Outcome) -> list[Finding]:
     in_use = [now.build, *now.libraries] if now.is_gpu_build and driver.state == "answering" else []
-    if snapshot.active.document.backend == "webgpu":
-        around = now.overlay.packages if now.overlay else snapshot.contents.inventory.all
-        in_use = [each for each in around if each.name == WEBGPU_PLUGIN]
+    if now.provider.plugin:
+        in_use = [now.package_of(now.provider)]
     lock = snapshot.locks.get(snapshot.active.document.backend or "") or snapshot.locks.get("gpu")
     accepted = lock.noted("accept") if lock else []
     capabilities = [gpu.capability for gpu in driver.gpus if gpu.capability]

@@ -41,7 +41,7 @@ def _as_programs_get_it(status: Status, snapshot: Snapshot, program: Program | N
     differences: dict[str, object] = {}
     if status.verdict and snapshot.active.document.backend != "cpu":
         differences["warnings"] = status.warnings + data_folder_warnings(snapshot)
-    obstacle = find_obstacle(snapshot, program, expects_gpu=status.device in ("cuda", "webgpu"))
+    obstacle = find_obstacle(snapshot, program, expects_gpu=status.device not in (None, "cpu"))
     if obstacle:
         differences |= {
             "runtime": obstacle.runtime,
@@ -111,7 +111,7 @@ def _device(snapshot: Snapshot, now: Current, working: Step | None, ending: Endi
     if working and working.candidate:
         return working.candidate.device
     if snapshot.settings.profile == "cpu" and snapshot.decision.provider != CPU:  # until a run carries that profile out
-        return "webgpu" if snapshot.decision.plugin else "cuda"
+        return now.provider.device
     installed = fingerprint(snapshot.contents.inventory.versions(), snapshot.machine.python.version)
     has_run = snapshot.settings.remembered.document.ran_on_cpu == installed or not ending.chosen.parts[0].step.test
     return "cpu" if now.overlay or has_run else None

@@ -28,7 +28,8 @@ from ..host.driver import Probe
 from ..lockfile.read import lock_path
 from ..messages import Progress
 from ..options import Options
-from ..packages import GPU_RUNTIME, HELPER, WEBGPU_PLUGIN, nvidia_library
+from ..packages import GPU_RUNTIME, HELPER, nvidia_library
+from ..providers import PLUGIN_DISTRIBUTIONS
 from ..version import __version__
 
 _NO_WHEEL = ("wheel_missing", "download_failed", "index_unreachable")  # the codes of errors
@@ -171,7 +172,7 @@ def _hook_files(environment: Environment) -> dict[Path, bytes | None]:
 
 def _our_gpu_packages(snapshot: Snapshot, going: list[str]) -> list[Distribution]:
     ours = [each for each in snapshot.contents.inventory.all if each.ours and each.record]
-    for_the_gpu = [each for each in ours if nvidia_library(each.name) or each.name == WEBGPU_PLUGIN]
+    for_the_gpu = [each for each in ours if nvidia_library(each.name) or each.name in PLUGIN_DISTRIBUTIONS]
     return snapshot.contents.neighbours.unneeded(for_the_gpu, going)
 
 

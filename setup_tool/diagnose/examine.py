@@ -9,10 +9,11 @@ from ..engine.settings import SHIPPED
 from ..engine.survey import Snapshot, survey
 from ..environment.locate import Environment
 from ..errors import SetupError
+from ..host.cuda_build import CudaBuild
 from ..host.driver import Probe
 from ..messages import Finding, Severity
 from ..options import Options
-from ..runtimes.cuda import Build
+from ..providers import MAIN
 
 
 def tolerant_survey(options: Options, environment: Environment, probe: Probe) -> tuple[Snapshot, list[Finding]]:
@@ -25,11 +26,12 @@ def tolerant_survey(options: Options, environment: Environment, probe: Probe) ->
         return survey(plain, environment, probe), [Finding(error.code, severity, error.message, error.fix)]
 
 
-def gpu_build(snapshot: Snapshot, now: Current) -> Build:
+def gpu_build(snapshot: Snapshot, now: Current) -> CudaBuild:
     """The one that is installed, or else the GPU lock's."""
-    platform, lock = snapshot.machine.python.platform, snapshot.locks.get("gpu")
+    platform, lock = snapshot.machine.python.platform, snapshot.locks.get(MAIN.lock)
     if now.build and now.is_gpu_build:
-        return Build(now.cuda_major, now.build.version, {each.name: each.version for each in now.libraries}, platform)
+        libraries = {package.name: package.version for package in now.libraries}
+        return CudaBuild(now.cuda_major, now.build.version, libraries, platform)
     if lock and lock.runtime:
-        return Build(lock.cuda_major, lock.runtime.version, {pin.name: pin.version for pin in lock.pins}, platform)
-    return Build(None, "", {}, platform)
+        return CudaBuild(lock.cuda_major, lock.runtime.version, {pin.name: pin.version for pin in lock.pins}, platform)
+    return CudaBuild(None, "", {}, platform)

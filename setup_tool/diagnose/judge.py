@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..documents.reports import Setting
 from ..messages import Reason
-from ..target.imprint_runtime.names import CPU, CUDA
+from ..target.imprint_runtime.names import CPU
 from .measure import Measured
 
 Timing = Literal["ms", "changing_ms"]
@@ -16,18 +16,23 @@ _WORTH_AN_OPTION = 1.1
 
 def setting_of(run: Measured, repeatable: bool) -> Setting:
     outputs = run.judged_outputs()
-    agrees = all(output.agrees for output in outputs) if outputs and repeatable else None
-    return Setting(run.provider, run.options, run.ms, run.changing_ms, agrees, None if run.ms else run.cause)
+    agrees = None
+    if outputs and repeatable:
+        agrees = all(output.agrees for output in outputs)
+    error = None if run.ms else run.cause
+    return Setting(run.provider.name, run.options, run.ms, run.changing_ms, agrees, error)
 
 
 def timing_for(on_cpu: Measured) -> Timing:
-    return "changing_ms" if on_cpu.varies_in_use and on_cpu.changing_ms else "ms"
+    if on_cpu.varies_in_use and on_cpu.changing_ms:
+        return "changing_ms"
+    return "ms"
 
 
 def best_of(settings: Sequence[Setting], timing: Timing) -> Setting:
     """The CPU comes first, and each plainer setting before a less plain one."""
     on_cpu, *on_gpu = settings
-    usable = [each for each in on_gpu if each.agrees is not False and getattr(each, timing)]
+    usable = _usable(on_gpu, timing)
     if not usable:
         return on_cpu
     fastest = min(getattr(each, timing) for each in usable)
@@ -47,36 +52,54 @@ def if_shapes_change(settings: Sequence[Setting], best: Setting) -> list[str]:
 
 
 def providers_argument(setting: Setting) -> str:
-    first = (setting.provider, setting.options) if setting.options else setting.provider
-    return repr([first] if setting.provider == CPU else [first, CPU]).replace("'", '"')
+    providers: list[object] = [setting.provider]
+    if setting.options:
+        providers = [(setting.provider, setting.options)]
+    if setting.provider != CPU:
+        providers.append(CPU)
+    return repr(providers).replace("'", '"')
 
 
 def advise(runs: Sequence[Measured], settings: Sequence[Setting], best: Setting, timing: Timing) -> Reason:
     """`runs` and `settings` have the CPU's first, and the GPU's default second."""
     on_cpu, default = runs[0], runs[1]
-    name = "CUDA" if default.provider == CUDA else "WebGPU"
     if best.provider != CPU and default.on_gpu != {}:
-        speedup = getattr(settings[0], timing) / getattr(best, timing)
-        answers = "the answers agree, and " if best.agrees else ""
-        how = " with the setting below" if best is not settings[1] else ""
-        lean = "It needs no cuDNN: `imprint-setup --without cudnn` would do." if default.runs_without_cudnn else None
-        return Reason("gpu_faster", f"Use the GPU{how}: {answers}it is {speedup:.1f} times as fast.", lean)
-    if not any(each.ms and each.agrees is not False for each in settings[1:]):
-        wrong = [output.name for output in default.judged_outputs() if not output.agrees]
-        if settings[1].agrees is False:
-            message = f"Do not use the GPU for this model: {name}'s {', '.join(wrong)} differs from the CPU's."
-            return Reason("outputs_differ", message, "Run `imprint-setup doctor`, and try real data with --inputs.")
-        fix = (
-            "Add cuDNN with `imprint-setup --without none`."
-            if "cuDNN" in default.cause
-            else "Run `imprint-setup doctor`."
-        )
-        fix = "Allow more time with --timeout." if default.timed_out else fix
-        return Reason("model_fails_on_cuda", f"This model fails on {name} ({default.cause}).", fix)
-    if best_of(settings, "ms").provider != CPU and timing == "changing_ms":
+        return _use_the_gpu(default, settings, best, timing)
+    if not _usable(settings[1:], "ms"):
+        return _why_unusable(default, settings[1])
+    if timing == "changing_ms" and best_of(settings, "ms").provider != CPU:
         message = "Keep this model on CPU: with a new input length on each call, the GPU is no faster."
         return Reason("gpu_no_faster", message, "If you pad inputs to one length, check again with --shape.")
     fix = "A larger batch (--shape) may change that."
     if on_cpu.precision == "quantized":
         fix = "Try its fp32 or fp16 export on the GPU."
     return Reason("gpu_no_faster", "Keep this model on CPU: the GPU is no faster at this size.", fix)
+
+
+def _usable(settings: Sequence[Setting], timing: Timing) -> list[Setting]:
+    return [each for each in settings if each.agrees is not False and getattr(each, timing)]
+
+
+def _use_the_gpu(default: Measured, settings: Sequence[Setting], best: Setting, timing: Timing) -> Reason:
+    speedup = getattr(settings[0], timing) / getattr(best, timing)
+    how = "" if best is settings[1] else " with the setting below"
+    answers = "the answers agree, and " if best.agrees else ""
+    message = f"Use the GPU{how}: {answers}it is {speedup:.1f} times as fast."
+    if default.runs_without_cudnn:
+        return Reason("gpu_faster", message, "It needs no cuDNN: `imprint-setup --without cudnn` would do.")
+    return Reason("gpu_faster", message)
+
+
+def _why_unusable(default: Measured, setting: Setting) -> Reason:
+    title = default.provider.title
+    if setting.agrees is False:
+        wrong = ", ".join(output.name for output in default.judged_outputs() if not output.agrees)
+        message = f"Do not use the GPU for this model: {title}'s {wrong} differs from the CPU's."
+        return Reason("outputs_differ", message, "Run `imprint-setup doctor`, and try real data with --inputs.")
+    if default.timed_out:
+        fix = "Allow more time with --timeout."
+    elif default.lacks_cudnn:
+        fix = "Add cuDNN with `imprint-setup --without none`."
+    else:
+        fix = "Run `imprint-setup doctor`."
+    return Reason("model_fails_on_cuda", f"This model fails on {title} ({default.cause}).", fix)

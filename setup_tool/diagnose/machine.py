@@ -1,13 +1,13 @@
 """What `doctor` finds wrong with the driver and the GPUs."""
 
 from ..host import machine
+from ..host.cuda_build import CudaBuild
 from ..host.driver import Driver
 from ..host.driver_faults import driver_fault
 from ..messages import Finding, Severity
-from ..runtimes.cuda import Build
 
 
-def machine_findings(driver: Driver, build: Build, has_gpu_build: bool) -> list[Finding]:
+def machine_findings(driver: Driver, build: CudaBuild, has_gpu_build: bool) -> list[Finding]:
     """With the CPU build, an unusable GPU is a missed chance. With the GPU build it is a fault."""
     severity: Severity = "error" if has_gpu_build else "warning"
     has_gpu = machine.has_nvidia_hardware() or machine.expects_gpu()

@@ -11,6 +11,7 @@ from typing import Any
 from .._plumbing.children import ask
 from ..documents.reports import Output, Precision
 from ..environment.interpreter import Interpreter
+from ..providers import Provider
 from ..smoke.causes import essence
 from ..smoke.run import View
 
@@ -29,7 +30,7 @@ _EQUAL_SHARE = 0.99  # of whole numbers, where a tie can fall either way
 class Measured:
     """The reply of `target/model.py`."""
 
-    provider: str
+    provider: Provider
     options: dict[str, str]
     finished: bool = False
     timed_out: bool = False
@@ -49,6 +50,11 @@ class Measured:
     @property
     def cause(self) -> str:
         return essence(self.error) or ("it ran out of time (--timeout)" if self.timed_out else "ONNX Runtime crashed")
+
+    @property
+    def lacks_cudnn(self) -> bool:
+        """ONNX Runtime's error is all that tells."""
+        return "cuDNN" in self.error
 
     @property
     def precision(self) -> Precision:
@@ -81,7 +87,9 @@ class Bench:
     shapes: Mapping[str, list[int]]
     deadline: float
 
-    def measure(self, provider: str, options: dict[str, str], share: float, without_cudnn: bool = False) -> Measured:
+    def measure(
+        self, provider: Provider, options: dict[str, str], share: float, without_cudnn: bool = False
+    ) -> Measured:
         """It aims to take no more than `share` of the time that is left."""
         left = self.deadline - time.monotonic()
         if left <= 0:
@@ -92,7 +100,8 @@ class Bench:
             "path": str(self.model.absolute()),
             "inputs": [str(path.absolute()) for path in self.inputs],
             "shapes": self.shapes,
-            "provider": provider,
+            "provider": provider.name,
+            "plugin": provider.plugin_module,
             "options": options,
             "seconds": left * share * 0.7,  # the rest is for starting, and for a last run that takes longer
             "try_without_cudnn": without_cudnn,

@@ -1,15 +1,18 @@
 """The replies of a run, and of the commands that report on runs."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import WithJsonSchema
 
 from ..errors import SetupError
 from ..messages import Reason
 from ..options import Placement, Profile
+from ..providers import DEVICES
 from .base import Document, about, plain
 from .stored import Key
 
-Device = Literal["cuda", "webgpu", "cpu"]
+Device = Annotated[str, WithJsonSchema({"enum": list(DEVICES), "type": "string"})]
 Build = Literal["cpu", "gpu"]
 
 
@@ -52,7 +55,7 @@ class ModelSetting:
 class _Situation(Document):
     profile: Profile
     reason: Reason
-    backend: str = about("cuda13, cuda12, cuda12-legacy, webgpu or cpu. Before a run, the first that would be tried.")
+    backend: str = about("Such as cuda13, cuda12 or cpu. Before a run, the first that would be tried.")
     attempts: list[Attempt]
     placement: Placement
     onnxruntime: str | None = about("The version that programs get.")
@@ -81,7 +84,7 @@ class Result(_Situation):
     @property
     def gpu_ruled_out(self) -> bool:
         """What `--require-gpu` fails on. A dry run that would test a GPU has ruled nothing out."""
-        return self.device not in ("cuda", "webgpu") and self.reason.code != "smoke_pending"
+        return self.device in (None, "cpu") and self.reason.code != "smoke_pending"
 
 
 class Status(_Situation):

@@ -76,7 +76,7 @@ class SavedProfile(Stored):
 
     profile: str | None = about("auto, gpu or cpu.", default=None)
     placement: str | None = about("auto, overlay or in-place.", default=None)
-    fallback: list[str] | str | None = about("cuda12, webgpu, or both.", default=None)
+    fallback: list[str] | str | None = about("The words of --fallback.", default=None)
     without: list[str] | str | None = about("cudnn, cufft, or both.", default=None)
     autoload: bool | None = about("Whether the start-up hook is installed.", default=None)
 

@@ -14,6 +14,7 @@ from ..host.driver import detect
 from ..lockfile.lock import BUILD_OF_LOCK
 from ..lockfile.read import lock_path
 from ..options import Options
+from ..providers import needs_graphics
 from .settings import Settings, resolve
 
 _IDLE_PER_PROBE = 200  # asking the driver starts processes, so it gets half a percent of the time at most
@@ -42,7 +43,7 @@ class ChangeDetector:
         wants_gpu = not settings or settings.profile != "cpu"
         if wants_gpu and (probe or time.monotonic() >= self._next_probe):
             start = time.monotonic()
-            self._hardware = detect(), detect_graphics() if settings and "webgpu" in settings.fallback else None
+            self._hardware = detect(), detect_graphics() if settings and needs_graphics(settings.fallback) else None
             self._next_probe = start + min(_LONGEST_BETWEEN_PROBES, (time.monotonic() - start) * _IDLE_PER_PROBE)
         folders = [*self._sites, *map(str, sorted((self._home / overlays.FOLDER).glob("*")))]
         return {

@@ -11,15 +11,15 @@ from ..environment.plan_in_place import fingerprint, follow_lock, keep_runtime
 from ..environment.plan_overlay import overlay_of_lock
 from ..lockfile.lock import Lock
 from ..messages import Reason
-from ..options import Placement, allowed_fallbacks
+from ..options import Placement
 from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME
-from ..runtimes import FROM_LOCK, cpu, cuda, installed
-from ..runtimes.candidate import Candidate
+from ..providers import FALLBACKS, MAIN, Provider, allowed_fallbacks
 from ..smoke.report import DRIVER_LIBRARIES
+from .candidate import Candidate, on_cpu, on_gpu
+from .installed import installed_cuda, installed_plugin, libraries_to_supply
 from .limits import optional_libraries_allowed, require_support
 from .placement import placement_for
 from .survey import Snapshot
-from .theirs import libraries_to_supply
 
 
 @dataclass(frozen=True)
@@ -55,20 +55,17 @@ def choose(snapshot: Snapshot) -> Choice:
 
     base_plan = _likely_base(base)
     allowed = allowed_fallbacks(snapshot.settings.fallback)
-    main, *fallbacks = [_of_lock(snapshot, name, placement, base_plan) for name in ("gpu", *allowed)]
-    contents, active = snapshot.contents, snapshot.active.document
-    current = installed.candidate(snapshot.machine, contents, active, base_plan, snapshot.has_own_locks)
-    supply = libraries_to_supply(snapshot, current) if current else []
-    supplied = current
-    if supply:
-        supplied = installed.candidate(snapshot.machine, contents, active, base_plan, snapshot.has_own_locks, supply)
-    if current is None and "webgpu" in allowed:
-        supplied = installed.on_webgpu(snapshot.machine, contents, active, base_plan, snapshot.has_own_locks)
-    on_gpu = _skipping_the_doomed(_with_installed(snapshot, [main, *fallbacks], supplied))
+    main, *fallbacks = [_of_lock(snapshot, each, placement, base_plan) for each in (MAIN, *allowed)]
+    current = installed_cuda(snapshot, base_plan)
+    if current:
+        supplied = installed_cuda(snapshot, base_plan, libraries_to_supply(snapshot, current))
+    else:
+        supplied = installed_plugin(snapshot, base_plan)
+    steps = _skipping_the_doomed(_with_installed(snapshot, [main, *fallbacks], supplied))
     staying = None
     if current and _stays_on_cpu(snapshot, main):
-        staying = _on_cpu(snapshot, cpu.candidate(current.plan, is_installed=True))
-    return Choice(placement, main, on_gpu, base, staying, _hint(snapshot, placement, base_plan))
+        staying = _on_cpu(snapshot, on_cpu(current.plan, is_installed=True))
+    return Choice(placement, main, steps, base, staying, _hint(snapshot, placement, base_plan))
 
 
 def _likely_base(steps: Sequence[Step]) -> Plan:
@@ -77,16 +74,17 @@ def _likely_base(steps: Sequence[Step]) -> Plan:
     return next((plan for plan in plans if "numpy" in plan.packages), plans[0])
 
 
-def _of_lock(snapshot: Snapshot, name: str, placement: Placement, base: Plan) -> Step:
+def _of_lock(snapshot: Snapshot, provider: Provider, placement: Placement, base: Plan) -> Step:
+    name = provider.lock
     lock, python = snapshot.locks.get(name), snapshot.machine.python
     if lock is None:
         message = f"There is no {name}.lock.txt in {snapshot.settings.locks}."
         return Step(name, skipped=Reason("lock_missing", message, "`imprint-setup lock --from FILE` makes every lock."))
-    backend = cuda.backend_of(lock.cuda_major) if name == "gpu" else name
+    backend = provider.backend_for(lock.cuda_major)
     if lock.runtime is None:
         message = f"{lock.path.name} has no GPU build for {python}."
         return Step(backend, skipped=Reason("platform_unsupported", message))
-    return _on_gpu(snapshot, FROM_LOCK[name](snapshot.machine, _plan(snapshot, lock, placement, base)))
+    return _on_gpu(snapshot, on_gpu(snapshot.machine, provider, _plan(snapshot, lock, placement, base)))
 
 
 def _plan(snapshot: Snapshot, lock: Lock, placement: Placement, base: Plan) -> Plan:
@@ -182,11 +180,11 @@ def _cpu_candidates(snapshot: Snapshot) -> list[Candidate]:
     contents, lock = snapshot.contents, snapshot.locks["cpu"]
     to_the_letter = follow_lock(contents, lock, (), exact=True)
     if snapshot.has_own_locks:
-        return [cpu.candidate(to_the_letter)]
+        return [on_cpu(to_the_letter)]
     plans = [_their_runtime(snapshot), follow_lock(contents, lock, (), exact=False)]
     if plans[-1] and plans[-1].install != to_the_letter.install:
         plans.append(to_the_letter)
-    return [cpu.candidate(plan) for plan in plans if plan]
+    return [on_cpu(plan) for plan in plans if plan]
 
 
 def _their_runtime(snapshot: Snapshot) -> Plan | None:
@@ -225,11 +223,15 @@ def _cpu_test(snapshot: Snapshot, plan: Plan) -> Literal["cpu"] | None:
 
 def _hint(snapshot: Snapshot, placement: Placement, base: Plan) -> str | None:
     machine, chosen = snapshot.machine, snapshot.settings.fallback
-    has_nvidia_gpu = bool(machine.driver and machine.driver.state == "answering")
-    if has_nvidia_gpu and "cuda12" not in chosen:
-        for name in allowed_fallbacks(["cuda12"]):
-            if not _of_lock(snapshot, name, placement, base).skipped:
-                return f"Or run `imprint-setup --fallback {','.join(['cuda12', *chosen])}` for the CUDA 12 build."
-    if (has_nvidia_gpu or machine.has_other_gpu) and "webgpu" in snapshot.locks and "webgpu" not in chosen:
-        return f"`imprint-setup --fallback {','.join([*chosen, 'webgpu'])}` tries WebGPU, a beta for any GPU."
+    for provider in FALLBACKS:
+        if not provider.hint or provider.allowed_by in chosen or provider.lock not in snapshot.locks:
+            continue
+        if provider.gate == "nvidia-driver":
+            would_fit = machine.has_nvidia_gpu and not _of_lock(snapshot, provider, placement, base).skipped
+        else:
+            would_fit = machine.has_nvidia_gpu or machine.has_other_gpu
+        if would_fit:
+            return provider.hint.format(
+                command=f"imprint-setup --fallback {','.join(sorted([*chosen, provider.allowed_by]))}"
+            )
     return None

@@ -13,9 +13,9 @@ from ..documents.runs import Attempt
 from ..documents.stored import Verdict
 from ..errors import SetupError
 from ..messages import Reason
-from ..runtimes.candidate import Candidate
 from ..smoke.causes import Cause
 from ..smoke.report import DRIVER_LIBRARIES
+from .candidate import Candidate
 from .choose import Choice, Step
 
 
@@ -150,8 +150,8 @@ def _why_failed(failure: Cause) -> Reason:
 
 
 def _why_no_upgrade(step: Step, attempts: Sequence[Attempt]) -> Reason | None:
-    """Why WebGPU's lock was passed over, if this step is the WebGPU runtime that is installed."""
-    if step.backend != "webgpu":
+    """Why a plugin's lock was passed over, if this step is that plugin as it is installed."""
+    if not (step.candidate and step.candidate.provider.plugin):
         return None
     return next((attempt.reason for attempt in attempts if attempt.backend == step.backend), None)
 
@@ -159,7 +159,7 @@ def _why_no_upgrade(step: Step, attempts: Sequence[Attempt]) -> Reason | None:
 def _why_chosen(trial: Trial, instead: Reason | None) -> Reason:
     """`instead` is why the GPU lock's build was passed over, if it was."""
     candidate, plan = trial.candidate, trial.candidate.plan
-    name = "WebGPU" if candidate.device == "webgpu" else "CUDA"
+    name = candidate.provider.title
     if trial.verdict is None and trial.step.test == "gpu":
         return Reason("smoke_pending", f"The smoke test decides whether {name} works here.")
     if trial.verdict is None:

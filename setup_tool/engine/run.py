@@ -15,6 +15,7 @@ from ..errors import SetupError
 from ..host.driver import Probe
 from ..messages import Event, Progress
 from ..options import Options
+from ..providers import MAIN, PROVIDERS
 from . import record
 from .activate import activated
 from .choose import Choice, choose
@@ -87,7 +88,7 @@ def _carry_out(snapshot: Snapshot, transaction: Transaction, progress: Progress)
     learned = record.Learned(prover.verdicts, prover.timed_out, prover.fails_with)
     if isinstance(ending, SetupError):
         if ending.code != "runtime_broken":  # what the tests showed still holds
-            on_cuda = [verdict for verdict in learned.verdicts if verdict.backend != "webgpu"]
+            on_cuda = [verdict for verdict in learned.verdicts if PROVIDERS.get(verdict.backend or "", MAIN).is_cuda]
             record.record_verdicts(snapshot, learned, on_cuda[0] if on_cuda else None)
         raise ending
 

@@ -27,14 +27,15 @@ from ..host.adapters import detect_graphics
 from ..host.driver import Probe
 from ..lockfile.lock import REQUIRED_LOCKS, Lock, digest
 from ..lockfile.read import locks_in, read_lock
-from ..options import Options, allowed_fallbacks
+from ..options import Options
 from ..packages import GPU_RUNTIME
-from ..runtimes.candidate import Machine
+from ..providers import MAIN, ON_CPU, PROVIDERS, allowed_fallbacks, needs_graphics
 from ..smoke.report import SYSTEM_LIBRARIES
 from ..smoke.run import unloadable
 from ..target.imprint_runtime import loading, records
 from ..target.imprint_runtime.decision import Decision, Layout, decide, first_with_runtime
 from ..target.imprint_runtime.folders import special_build_in
+from .gates import Machine
 from .models import MODELS_FILE
 from .settings import Settings, resolve
 from .verdicts import Verdicts, read_verdicts
@@ -192,19 +193,19 @@ def _is_worth_hashing(package: Distribution, snapshot: Snapshot) -> bool:
 def _ask_machine(settings: Settings, environment: Environment, probe: Probe) -> Machine:
     if settings.profile == "cpu":
         return Machine(environment.python)
-    graphics = detect_graphics() if "webgpu" in settings.fallback else None
+    graphics = detect_graphics() if needs_graphics(settings.fallback) else None
     return Machine(environment.python, probe.driver(), graphics, machine.has_other_gpu(), settings.profile == "gpu")
 
 
 def _read_locks(settings: Settings, environment: Environment) -> dict[str, Lock]:
     """A lock that this run cannot use serves only for advice, so a fault in it stops nothing."""
-    needed = ["cpu"] if settings.profile == "cpu" else ["cpu", "gpu", *allowed_fallbacks(settings.fallback)]
+    needed = [ON_CPU] if settings.profile == "cpu" else [ON_CPU, MAIN, *allowed_fallbacks(settings.fallback)]
     locks = {}
     for name in locks_in(settings.locks):
         try:
             locks[name] = read_lock(settings.locks, name).select(environment.python.markers)
         except SetupError:
-            if name in needed:
+            if PROVIDERS[name] in needed:
                 raise
     return locks
 

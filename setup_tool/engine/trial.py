@@ -8,10 +8,10 @@ from ..documents.stored import Key, Verdict
 from ..environment.journal import Transaction
 from ..errors import SetupError
 from ..messages import Event, Progress, now
-from ..runtimes.candidate import Candidate
+from ..providers import ON_CPU
 from ..smoke.foreign import judged_without_foreign_copies
 from ..smoke.run import Outcome, View, smoke_test, unloadable
-from ..target.imprint_runtime.names import CPU
+from .candidate import Candidate
 from .choose import Choice, Step
 from .execute import Trial
 from .stage import Staged, Stager
@@ -72,7 +72,7 @@ class Prover:
         return View([str(site) for site in sites if site], str(overlay) if overlay else None, leaving)
 
     def _test_gpu(self, candidate: Candidate, view: View) -> Outcome:
-        name = "WebGPU" if candidate.device == "webgpu" else "CUDA"
+        name = candidate.provider.title
         self._progress(Event("step", f"Testing {name}" + (f" on {candidate.key.gpu}" if candidate.key.gpu else "")))
         self.tested_gpu = True
         is_lean = "cudnn" in self._snapshot.settings.without and "cudnn" not in candidate.plan.libraries
@@ -109,7 +109,9 @@ class Prover:
         self._progress(Event("step", "Running a model on the CPU"))
         # --smoke-timeout may have been cut short for a GPU that hangs; a cold disk still needs its time.
         timeout = max(60, self._snapshot.options.smoke_timeout)
-        return smoke_test(self._snapshot.machine.python, view, CPU, timeout, write_bytecode=self._may_write_bytecode())
+        return smoke_test(
+            self._snapshot.machine.python, view, ON_CPU, timeout, write_bytecode=self._may_write_bytecode()
+        )
 
     def _may_write_bytecode(self) -> bool:
         """Not as root in someone else's environment: its owner could not remove it."""

@@ -13,7 +13,7 @@ from ..environment.plan import Plan
 from ..host.advisories import advisories_for
 from ..lockfile.lock import Pin
 from ..options import Placement
-from ..packages import GPU_RUNTIME, HELPER, WEBGPU_PLUGIN
+from ..packages import GPU_RUNTIME, HELPER
 from ..version import __version__
 from .choose import Choice
 from .execute import Ending
@@ -94,7 +94,11 @@ def warnings_of(snapshot: Snapshot, ending: Ending, work: Work) -> list[str]:
             successor = new.get(package.name)
             warnings.append(f"Replaced {theirs}, with {successor}." if successor else f"Removed {theirs}.")
     if proof:
-        warnings += [*proof.warnings, *ending.chosen.candidate.warnings, *_known_defects(work.plan, proof.warnings)]
+        warnings += [
+            *proof.warnings,
+            *ending.chosen.candidate.warnings,
+            *_known_defects(ending.chosen.candidate.provider.distribution, work.plan, proof.warnings),
+        ]
     return list(dict.fromkeys(warnings))
 
 
@@ -104,8 +108,7 @@ def pip_shows(ending: Ending) -> str | None:
     return f"{shown.build} {shown.version}" if (shown.build, shown.version) != (plan.build, plan.version) else None
 
 
-def _known_defects(plan: Plan, found_by_the_test: Sequence[str]) -> list[str]:
-    name = GPU_RUNTIME if plan.build == GPU_RUNTIME else WEBGPU_PLUGIN
+def _known_defects(name: str, plan: Plan, found_by_the_test: Sequence[str]) -> list[str]:
     version, said = plan.packages.get(name), " ".join(found_by_the_test)
     advisories = advisories_for(name, version) if version else []
     unsaid = [each for each in advisories if not any(operator in said for operator in each.operators)]

@@ -3,6 +3,7 @@
 No package owns them, so `pip freeze` does not list them and `uv sync` does not remove them.
 """
 
+import os
 from pathlib import Path
 
 from .. import target
@@ -13,23 +14,34 @@ _SOURCE = Path(target.__file__).parent
 PACKAGE = "imprint_runtime"
 AUTOLOAD = "imprint_autoload.py"
 PTH = "imprint_runtime.pth"
+_RETIRED = ("webgpu.py",)  # modules that only earlier releases wrote
 
 
 def wanted_files(environment: Environment, *, helper: bool, autoload: bool) -> dict[Path, bytes | None]:
-    """Each file's content, or None where it must not exist. The package comes before the files that start it."""
-    modules = sorted((_SOURCE / PACKAGE).glob("*.py"), key=lambda path: (path.name == "__init__.py", path.name))
-    package = {f"{PACKAGE}/{path.name}": path.read_bytes() for path in modules}
-    start_up = {
-        AUTOLOAD: (_SOURCE / AUTOLOAD).read_bytes(),
-        PTH: b"import imprint_autoload; imprint_autoload.install()\n",
-        "imprint_runtime.start": b"imprint_autoload:install\n",  # newer Pythons run this, and not the line above
-    }
-    files: dict[str, bytes | None] = {} if helper and autoload else dict.fromkeys(reversed(start_up))
-    files |= package if helper else dict.fromkeys(package)
-    if helper and autoload:
-        files |= start_up
+    """Each file's content, or None where it must not exist, in order: a file is there only while those it needs are."""
     site = Path(environment.python.scheme["purelib"])
-    return {site / name: content for name, content in files.items()}
+    package = _package_files(site / PACKAGE)
+    start_up = {
+        site / AUTOLOAD: (_SOURCE / AUTOLOAD).read_bytes(),
+        site / PTH: b"import imprint_autoload; imprint_autoload.install()\n",
+        site / "imprint_runtime.start": b"imprint_autoload:install\n",  # newer Pythons run this, and not the line above
+    }
+    retired: dict[Path, bytes | None] = {site / PACKAGE / name: None for name in _RETIRED}
+    if helper and autoload:
+        return retired | package | start_up
+    files = dict.fromkeys(reversed(start_up)) | retired
+    if helper:
+        return files | package
+    return files | dict.fromkeys(package)
+
+
+def _package_files(folder: Path) -> dict[Path, bytes]:
+    """In an upgrade, a new module is written before those that import it."""
+
+    def order(source: Path) -> tuple[bool, bool, str]:
+        return source.name == "__init__.py", os.path.exists(folder / source.name), source.name
+
+    return {folder / source.name: source.read_bytes() for source in sorted((_SOURCE / PACKAGE).glob("*.py"), key=order)}
 
 
 def starts(environment: Environment) -> bool:

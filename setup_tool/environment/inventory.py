@@ -13,12 +13,12 @@ from ..packages import (
     CUDA_LIBRARIES,
     GPU_RUNTIME,
     INSTALLER,
-    WEBGPU_PLUGIN,
     WHEEL_HASH_FILE,
     canonical,
     cuda_suffix,
     nvidia_library,
 )
+from ..providers import PLUGIN_DISTRIBUTIONS
 from ..target.imprint_runtime.folders import cuda_major_of, is_binary
 from .locate import Environment
 
@@ -181,5 +181,5 @@ class Inventory:
 
     def versions(self) -> dict[str, str]:
         """The packages that a smoke test's outcome depends on."""
-        found = [*self.builds, *self.nvidia, self.get("numpy"), self.get(WEBGPU_PLUGIN)]
+        found = [*self.builds, *self.nvidia, self.get("numpy"), *map(self.get, PLUGIN_DISTRIBUTIONS)]
         return {each.name: each.version for each in found if each}

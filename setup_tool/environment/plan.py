@@ -36,8 +36,12 @@ class Contents:
     def reinstall(self, package: Distribution) -> str:
         return f"Run `{reinstall_command(package, self.environment, self.manager)}`."
 
-    def libraries(self, cuda: int, leaving: Sequence[Distribution] = ()) -> dict[str, Library]:
+    def cuda_major(self, build: Distribution) -> int | None:
+        return self.inventory.cuda_major(build)
+
+    def libraries(self, cuda: int | None, leaving: Sequence[Distribution] = ()) -> dict[str, Library]:
         """The environment's own NVIDIA libraries that a build for this CUDA major would load, by name."""
+        cuda = cuda or 0
         sites = self.environment.python.sites_of_programs if self.environment.exists else []
         return by_name(find(sites, cuda, [package.info for package in leaving]), cuda)
 
@@ -62,6 +66,7 @@ class Plan:
     version: str
     digest: str  # for the verdict's key
     packages: dict[str, str]  # the versions that a smoke test's outcome depends on
+    cuda_major: int | None = None  # that the build is for
     libraries: tuple[str, ...] = ()  # NVIDIA's, which the guard will require
     differs: bool = False  # it brings another runtime, as opposed to mending the one that programs get
 
@@ -86,6 +91,7 @@ class Plan:
 
 def with_unlisted_libraries(plan: Plan, contents: Contents, cuda: int | None) -> Plan:
     """Libraries outside any wheel, as in conda's `lib`, decide a test too. They are known by their size."""
+    plan = replace(plan, cuda_major=cuda)
     unlisted = {}
     for name, library in (contents.libraries(cuda, plan.remove) if cuda else {}).items():
         if contents.package_at(library.source) is None:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from .. import versions
 from ..lockfile.lock import Lock, Pin, digest
 from ..messages import Reason
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, WEBGPU_PLUGIN, left_out, nvidia_library, share_files
+from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, left_out, nvidia_library, share_files
+from ..providers import PLUGIN_DISTRIBUTIONS
 from ..versions import same_version
 from .holds import Hold, find_holds
 from .inventory import Distribution, Inventory
@@ -126,7 +127,7 @@ def _is_other(pin: Pin, lock: Lock, inventory: Inventory) -> bool:
     """Whether the environment has something else in this pin's place. For a part of the runtime, nothing is too."""
     installed = inventory.inside(pin.name)
     if not installed:
-        return pin == lock.runtime or pin.name == WEBGPU_PLUGIN or bool(nvidia_library(pin.name))
+        return pin == lock.runtime or pin.name in PLUGIN_DISTRIBUTIONS or bool(nvidia_library(pin.name))
     package = installed[0]
     is_their_gpu_build = package.name == GPU_RUNTIME and not package.ours and not package.owner
     if is_their_gpu_build and lock.cuda_major not in (None, inventory.cuda_major(package)):
@@ -163,7 +164,7 @@ def _packages_after(inventory: Inventory, install: Sequence[Pin], remove: Sequen
     gone = {each.name for each in remove}
     packages = {name: version for name, version in inventory.versions().items() if name not in gone}
     for pin in install:
-        if pin.name in (*RUNTIMES, WEBGPU_PLUGIN, "numpy") or libraries_among([pin.name]):
+        if pin.name in (*RUNTIMES, *PLUGIN_DISTRIBUTIONS, "numpy") or libraries_among([pin.name]):
             packages[pin.name] = pin.version
     return packages
 

@@ -1,4 +1,4 @@
-"""The graphics adapters that WebGPU could use, of any vendor."""
+"""The graphics adapters of any vendor, for a provider that runs on Vulkan, Direct3D 12 or Metal."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ class Graphics:
 
     @property
     def adapter(self) -> Adapter | None:
-        """The one that WebGPU is expected to take."""
+        """The one that a provider is expected to take."""
         usable = [each for each in self.adapters if self.software_allowed or not each.software]
         return min(usable, key=lambda each: each.software, default=None)
 

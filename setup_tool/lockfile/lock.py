@@ -9,18 +9,13 @@ from pathlib import Path
 from packaging.markers import Marker
 
 from ..errors import SetupError
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, cuda_suffix, nvidia_library
+from ..packages import cuda_suffix, nvidia_library
+from ..providers import MAIN, ON_CPU, PROVIDERS
 from ..versions import major, same_version
 
 # Each lock's name, and the build of ONNX Runtime that it pins. A folder of locks always has the first two.
-BUILD_OF_LOCK = {
-    "cpu": CPU_RUNTIME,
-    "gpu": GPU_RUNTIME,
-    "cuda12": GPU_RUNTIME,
-    "cuda12-legacy": GPU_RUNTIME,
-    "webgpu": CPU_RUNTIME,
-}
-REQUIRED_LOCKS = ("cpu", "gpu")
+BUILD_OF_LOCK = {provider.lock: provider.build for provider in PROVIDERS.values()}
+REQUIRED_LOCKS = (ON_CPU.lock, MAIN.lock)
 REMAKE = "Make the lock again with `imprint-setup lock`, or with `pip-compile --generate-hashes`."
 
 

@@ -5,7 +5,7 @@ import signal
 from dataclasses import dataclass
 
 from .._plumbing.redaction import anonymous
-from ..target.imprint_runtime.names import WEBGPU
+from ..providers import provider_named
 from .report import DRIVER_LIBRARIES, SYSTEM_LIBRARIES, Report
 
 
@@ -198,12 +198,20 @@ def _from_error(report: Report, stage: str) -> Cause:
         if blamed:
             return Cause("system_library_missing", message, SYSTEM_LIBRARIES[blamed], blamed=blamed)
         return Cause("library_missing", message, "Run `imprint-setup`: it installs the libraries that the GPU needs.")
-    if report.provider == WEBGPU and re.search("fallback to CPU EP|adapter", report.error, re.IGNORECASE):
-        return Cause("no_adapter", "WebGPU found no GPU that it can use.", "Install or update the GPU's driver.", False)
+    if title := _provider_without_an_adapter(report):
+        message = f"{title} found no GPU that it can use."
+        return Cause("no_adapter", message, "Install or update the GPU's driver.", lasting=False)
     if report.stage == "import":
         fix = "Run `imprint-setup --repair`. An old glibc or Visual C++ runtime can cause this too."
         return Cause("import_failed", f"onnxruntime cannot be imported: {essence(report.error)}.", fix)
     return Cause("smoke_error", f"ONNX Runtime failed during {stage}: {essence(report.error)}.", _REPAIR)
+
+
+def _provider_without_an_adapter(report: Report) -> str | None:
+    provider = provider_named(report.provider)
+    if provider is None or provider.gate != "graphics-adapter":
+        return None
+    return provider.title if re.search("fallback to CPU EP|adapter", report.error, re.IGNORECASE) else None
 
 
 def _missing_driver(report: Report) -> str | None:

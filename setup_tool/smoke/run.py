@@ -11,6 +11,7 @@ from .._plumbing.children import ask
 from .._plumbing.redaction import anonymous
 from ..environment.interpreter import Interpreter
 from ..messages import Reason
+from ..providers import Provider
 from ..target.imprint_runtime.decision import first_with_runtime
 from ..target.imprint_runtime.loading import stem_of
 from .causes import Cause, name_cause
@@ -48,7 +49,7 @@ class Outcome:
 def smoke_test(
     python: Interpreter,
     view: View,
-    provider: str,
+    provider: Provider,
     timeout: float,
     *,
     cudnn: bool = True,
@@ -58,7 +59,9 @@ def smoke_test(
     request = {
         "parent": os.getpid(),
         "view": view.as_request(python),
-        "provider": provider,
+        "provider": provider.name,
+        "plugin": provider.plugin_module,
+        "skipped": provider.skipped_checks,
         "cudnn": cudnn,
         "system_libraries": SYSTEM_LIBRARIES_HERE,
     }

@@ -1,4 +1,4 @@
-"""The graphics adapters that WebGPU could use. Asked in a child, because a graphics driver can crash its caller."""
+"""The graphics adapters of any vendor. Asked in a child, because a graphics driver can crash its caller."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def answer() -> dict[str, Any]:
 
 
 def _from_vulkan(vulkan: ctypes.CDLL) -> list[dict[str, Any]]:
-    """Discrete GPUs first, as WebGPU prefers them."""
+    """Discrete GPUs first, as a provider prefers them."""
     create_info = ctypes.create_string_buffer(struct.pack("i", 1), 64)  # a VkInstanceCreateInfo with only its type
     instance, number, handles = ctypes.c_void_p(), ctypes.c_uint32(32), (ctypes.c_void_p * 32)()
     if vulkan.vkCreateInstance(create_info, None, ctypes.byref(instance)):

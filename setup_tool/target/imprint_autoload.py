@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 else:
     ModuleSpec = type(sys.__spec__)
 
-_MODULES = ("onnxruntime", "onnxruntime_ep_webgpu")
-_DISTRIBUTIONS = ("onnxruntime-gpu", "onnxruntime-ep-webgpu")
+_PLUGIN = "onnxruntime_ep_"  # how the names of ONNX Runtime's plugins start
 _SITE = os.path.dirname(os.path.abspath(__file__))
 
 failures: "list[str]" = []  # for the run or `status` that asks what a program gets
@@ -31,7 +30,8 @@ class _Finder:
         self._searching: set[int] = set()  # threads; a finder that we ask may ask us in turn
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in _MODULES or _thread.get_ident() in self._searching:
+        is_plugin = name.startswith(_PLUGIN) and "." not in name
+        if not (name == "onnxruntime" or is_plugin) or _thread.get_ident() in self._searching:
             return None
         spec = self._ask_other_finders(name, None)
         if spec is None:
@@ -45,10 +45,11 @@ class _Finder:
 
     def find_distributions(self, context: "Any" = None) -> "Any":
         """Only by name and on the default path. A listing that showed the overlay would make pip uninstall from it."""
-        name = str(getattr(context, "name", "")).lower().replace("_", "-")
-        if name not in _DISTRIBUTIONS or getattr(context, "path", sys.path) is not sys.path:
+        name = str(getattr(context, "name", "")).lower().replace("-", "_")
+        can_be_in_an_overlay = name == "onnxruntime_gpu" or name.startswith(_PLUGIN)
+        if not can_be_in_an_overlay or getattr(context, "path", sys.path) is not sys.path:
             return iter([])
-        return iter(_call("find_distributions", name) or [])
+        return iter(_call("find_distributions", name.replace("_", "-")) or [])
 
     def _ask_other_finders(self, name: str, path: "list[str] | None") -> "Any":
         self._searching.add(_thread.get_ident())
@@ -94,7 +95,7 @@ def _is_under_the_import_lock() -> bool:
 
 
 def _recorded_folders() -> "list[str]":
-    """The overlay or the spare, for a program that has no other onnxruntime."""
+    """The overlay or the spare, and the plugins' overlays. For a program that has no other copy."""
     if os.environ.get("IMPRINT_OVERLAY") == "0":
         return []
     folder = _SITE
@@ -107,7 +108,7 @@ def _recorded_folders() -> "list[str]":
 
 
 def _folders_recorded_in(home: str) -> "list[str]":
-    """`json` cannot be imported here. These three values are plain names, and are read properly before any use."""
+    """`json` cannot be imported here. These values are plain names, and are read properly before any use."""
     try:
         with open(os.path.join(home, "runtime.json"), "rb") as file:
             record = "".join(file.read().decode(errors="replace").split())
@@ -117,11 +118,12 @@ def _folders_recorded_in(home: str) -> "list[str]":
     def value(key: str) -> str:
         return record.partition(f'"{key}":"')[2].partition('"')[0]
 
+    folders = [rest.partition('"')[0] for rest in record.split('"folder":"')[1:]]
     if value("overlay"):
-        return [os.path.join(home, value("overlay"))]
-    if value("spare") and os.path.isdir(os.path.join(_SITE, value("listed_as"))):
-        return [os.path.join(home, value("spare"))]
-    return []
+        folders.insert(0, value("overlay"))
+    elif value("spare") and os.path.isdir(os.path.join(_SITE, value("listed_as"))):
+        folders.insert(0, value("spare"))
+    return [os.path.join(home, folder) for folder in folders]
 
 
 def _call(function: str, *arguments: object) -> "Any":

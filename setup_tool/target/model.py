@@ -8,8 +8,8 @@ import time
 from collections import Counter
 from typing import Any, Iterable
 
-from .imprint_runtime import loading, webgpu
-from .imprint_runtime.names import CPU, CUDA, WEBGPU
+from .imprint_runtime import loading, plugins
+from .imprint_runtime.names import CPU, CUDA
 from .parent import exit_with
 from .protocol import reply
 from .view import decide_for, import_runtime
@@ -35,6 +35,7 @@ def _run(
     inputs: list[str],
     shapes: dict[str, list[int]],
     provider: str,
+    plugin: str | None,
     options: dict[str, str],
     seconds: float,
     try_without_cudnn: bool,
@@ -62,9 +63,9 @@ def _run(
 
     if provider != CPU:
         begin("gpu")
-        if provider == WEBGPU:
-            webgpu.register(onnxruntime)
-        else:
+        if plugin:
+            plugins.register(onnxruntime, provider, plugin)
+        elif provider == CUDA:
             loading.preload_dlls(onnxruntime)
         session = _session(onnxruntime, path, provider, options)
         report["on_cpu"], report["on_gpu"] = _operators(session, CPU), _operators(session, provider)

@@ -6,11 +6,11 @@ import glob
 import io
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Sequence
 
 from . import graph, libraries
-from .imprint_runtime import loading, webgpu
-from .imprint_runtime.names import CPU, CUDA, WEBGPU
+from .imprint_runtime import loading, plugins
+from .imprint_runtime.names import CPU, CUDA
 from .parent import exit_with
 from .protocol import reply
 from .view import decide_for, import_runtime
@@ -20,13 +20,19 @@ if TYPE_CHECKING:
 
 
 def answer(
-    parent: int, view: dict[str, Any], provider: str, cudnn: bool, system_libraries: list[str]
+    parent: int,
+    view: dict[str, Any],
+    provider: str,
+    plugin: str | None,
+    skipped: list[str],
+    cudnn: bool,
+    system_libraries: list[str],
 ) -> dict[str, Any]:
     exit_with(parent)
     report: dict[str, Any] = {"provider": provider, "checks": {}, "stage": "import", "load_errors": {}}
     complaints = sys.stderr = io.StringIO()
     try:
-        _run(report, view, provider, cudnn)
+        _run(report, view, provider, cudnn, plugin, skipped)
     except Exception as error:
         report["error"] = f"{type(error).__name__}: {error}"
         if report["stage"] == "import":  # numpy explains a mismatch there, and the exception has no text
@@ -38,7 +44,15 @@ def answer(
     return {**report, "libraries": libraries.loaded(report.get("chosen", [])), "finished": True}
 
 
-def _run(report: dict[str, Any], view: dict[str, Any], provider: str, cudnn: bool) -> None:
+def _run(
+    report: dict[str, Any],
+    view: dict[str, Any],
+    provider: str,
+    cudnn: bool,
+    plugin: str | None = None,
+    skipped: Sequence[str] = (),
+) -> None:
+    """`plugin` is the module that has the provider, unless the runtime does."""
     decision = decide_for(view)
     report["chosen"] = [path for library in decision.libraries for path in library.files]
     report["foreign"] = loading.foreign_copies(decision.libraries)
@@ -53,16 +67,15 @@ def _run(report: dict[str, Any], view: dict[str, Any], provider: str, cudnn: boo
         return
     report["stage"] = "preload"
     reply(report)
-    if provider == WEBGPU:
-        webgpu.register(onnxruntime)
-    else:
+    if plugin:
+        plugins.register(onnxruntime, provider, plugin)
+    elif provider == CUDA:
         # A library that is there and needs one that is not, such as the system's zlib.
         report["load_errors"] = {name: error for name, error in errors.items() if "shared object" in error}
         report["preload"] = loading.preload_dlls(onnxruntime)
         report["providers"] = onnxruntime.get_available_providers()
     for check in checks.on_gpu():
-        has_no_kernel = check.operator == "MatMulInteger" and provider == WEBGPU
-        if has_no_kernel or (check.operator == "Conv" and not cudnn):
+        if check.name in skipped or (check.operator == "Conv" and not cudnn):
             report["checks"][check.name] = "skipped"
         elif check.operator == "AveragePool":  # a defect here spoils one operator, not the GPU
             try:

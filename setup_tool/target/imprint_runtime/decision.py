@@ -1,4 +1,4 @@
-"""What a program gets: which folder, which libraries and which provider.
+"""What a program gets: which folder, which libraries and which providers.
 
 `decide` is the only place that says so. The hook, the smoke test, a run, `status` and `doctor` all call it.
 """
@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import os
 
-from . import cuda, folders, loading, records, verdicts
-from .names import CPU, CUDA, WEBGPU
+from . import cuda, folders, loading, offers, records, verdicts
+from .names import CPU, CUDA
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,7 +55,8 @@ class Decision:
         self.cuda_major: int | None = None
         self.libraries: list[cuda.Library] = []
         self.required: list[str] = []  # the names of the libraries that it was proven with
-        self.plugin: str | None = None  # a provider that has to be registered
+        self.plugin: offers.Plugin | None = None  # the runtime's own provider, if that is a plugin
+        self.beside: list[offers.Plugin] = []  # the plugins that were proven beside it
         self.verdict: dict[str, Any] = {}
         self.withheld: Withheld | None = None
         self.provider = CPU  # the proven one
@@ -76,6 +77,9 @@ def decide(layout: Layout) -> Decision:
     if decision.root is None:
         return decision
     decision.build = folders.build_in(decision.root)
+    own_provider, *other_providers = offers.providers_in(layout.record)
+    if decision.is_recorded and offers.plugin_of(own_provider):
+        decision.plugin = offers.Plugin(own_provider, decision.root)
     decision.verdict = _verdict(layout, decision)
     decision.cuda_major = folders.cuda_major_of(os.path.join(decision.root, folders.PACKAGE))
     if decision.cuda_major:
@@ -84,9 +88,9 @@ def decide(layout: Layout) -> Decision:
         if decision.is_recorded:
             decision.required = [str(name) for name in records.as_list(layout.record.get("libraries"))]
         decision.withheld = _why_withheld(layout, decision)
-    if decision.is_recorded and layout.record.get("backend") == "webgpu":
-        decision.plugin = WEBGPU
-    decision.provider = _proven_provider(layout, decision)
+    if decision.is_recorded and not layout.is_overlay_off:
+        decision.beside = _proven_plugins(layout, other_providers)
+    decision.provider = _proven_provider(own_provider, decision)
     return decision
 
 
@@ -99,7 +103,7 @@ def first_with_runtime(sites: list[str]) -> str | None:
 
 
 def is_whole(folder: str, record: dict[str, Any]) -> bool:
-    """Whether the recorded runtime's main files are in this folder."""
+    """Whether the main files of the recorded runtime, or plugin, are in this folder."""
     sizes = records.as_dict(record.get("files"))
     return all(folders.has_size(os.path.join(folder, path), size) for path, size in sizes.items())
 
@@ -108,6 +112,10 @@ def is_same_folder(one: str | None, other: str | None) -> bool:
     if one is None or other is None:
         return False
     return one == other or os.path.realpath(one) == os.path.realpath(other)
+
+
+def _is_whole_overlay(folder: str, record: dict[str, Any]) -> bool:
+    return os.path.isfile(os.path.join(folder, IN_USE)) and is_whole(folder, record)
 
 
 def _choose_folder(layout: Layout, decision: Decision) -> None:
@@ -119,8 +127,7 @@ def _choose_folder(layout: Layout, decision: Decision) -> None:
         overlay = records.as_text(record.get("spare"))
     if overlay and not layout.is_overlay_off:
         folder = os.path.join(layout.home, overlay)
-        is_there = os.path.isfile(os.path.join(folder, IN_USE)) and is_whole(folder, record)
-        decision.is_overlay_damaged = not (is_there and is_for_this_python)
+        decision.is_overlay_damaged = not (_is_whole_overlay(folder, record) and is_for_this_python)
         decision.overlay = None if decision.is_overlay_damaged else folder
     recorded = decision.recorded = decision.overlay if overlay else site
 
@@ -173,8 +180,10 @@ def _verdict(layout: Layout, decision: Decision) -> dict[str, Any]:
     if not decision.is_recorded or not decision.build:
         return {}
     verdict = records.as_dict(_swap(layout).get("verdict"))
-    if not verdict:
-        verdict = verdicts.verdict_on(layout.record, layout.python, layout.state)
+    if not verdict and decision.plugin:
+        verdict = verdicts.latest_on(layout.record, layout.python, layout.state)
+    elif not verdict:
+        verdict = verdicts.in_force_on(layout.record, layout.python, layout.state)
     name, version = folders.name_and_version(decision.build)
     tested = records.as_dict(verdict.get("packages"))
     if tested and str(tested.get(name)).partition("+")[0] != version.partition("+")[0]:
@@ -209,11 +218,22 @@ def _foreign_library_that_fails(layout: Layout, decision: Decision) -> str | Non
     return None
 
 
-def _proven_provider(layout: Layout, decision: Decision) -> str:
-    if layout.record.get("backend") == "cpu" or decision.verdict.get("result") != "ok":
+def _proven_plugins(layout: Layout, entries: list[dict[str, Any]]) -> list[offers.Plugin]:
+    """Each has an overlay and a verdict of its own."""
+    plugins = []
+    for entry in entries:
+        plugin = offers.plugin_of(entry)
+        if verdicts.latest_on(entry, layout.python, layout.state).get("result") == "ok":
+            folder = os.path.join(layout.home, records.as_text(plugin.get("folder")))
+            plugins.append(offers.Plugin(entry, folder, is_damaged=not _is_whole_overlay(folder, plugin)))
+    return plugins
+
+
+def _proven_provider(own_provider: dict[str, Any], decision: Decision) -> str:
+    if decision.verdict.get("result") != "ok":
         return CPU
     if decision.plugin:
-        return decision.plugin
-    if decision.cuda_major and not decision.withheld:
+        return decision.plugin.name
+    if own_provider.get("name") == CUDA and decision.cuda_major and not decision.withheld:
         return CUDA
     return CPU

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 
 from . import folders, loading, policies, process, sessions
 from .folders import PACKAGE
-from .names import CUDA, WEBGPU
+from .names import CUDA
 from .output import advice, print_to_stderr, warn
 
 TYPE_CHECKING = False
@@ -58,13 +58,11 @@ def find_spec(name: str, other_finders: list[Any]) -> Any:
 def find_distributions(name: str) -> list[Any]:
     from importlib.metadata import Distribution
 
-    overlay = _overlay_in_use()
-    if overlay is None:
-        return []
     found = []
-    for entry in folders.entries(overlay):
-        if entry.endswith(".dist-info") and folders.name_and_version(entry)[0] == name:
-            found.append(Distribution.at(os.path.join(overlay, entry)))
+    for overlay in _overlays_in_use():
+        for entry in folders.entries(overlay):
+            if entry.endswith(".dist-info") and folders.name_and_version(entry)[0] == name:
+                found.append(Distribution.at(os.path.join(overlay, entry)))
     return found
 
 
@@ -87,22 +85,28 @@ def _folder_of(spec: Any) -> str | None:
     return str(os.path.dirname(folder) if spec.submodule_search_locations else folder)
 
 
-def _overlay_in_use() -> str | None:
+def _overlays_in_use() -> list[str]:
+    """The runtime's, and those of the plugins beside it."""
     from importlib.util import find_spec
 
     spec = getattr(sys.modules.get(PACKAGE), "__spec__", None) or find_spec(PACKAGE)
     file = getattr(spec and spec.loader, "path", "")  # asking for `origin` would load the libraries
-    return os.path.dirname(os.path.dirname(file)) if process.is_overlay(file) else None
+    overlays = process.overlays_of_plugins()
+    if process.is_overlay(file):
+        overlays.insert(0, os.path.dirname(os.path.dirname(file)))
+    return overlays
 
 
 def _root_of_plugin(name: str, found: str | None) -> str | None:
-    """A plugin comes from the overlay when the runtime does."""
+    """An overlay's copy comes before one that an installer put there, and after one that the user put on the path."""
     if found and process.is_overlay(found):
         found = None
     if found and not process.is_filled_by_an_installer(found):
         return found
-    overlay = _overlay_in_use()
-    return overlay if overlay and os.path.isdir(os.path.join(overlay, name)) else found
+    for overlay in _overlays_in_use():
+        if PathFinder.find_spec(name, [overlay]):
+            return overlay
+    return found
 
 
 def _point_at(root: str, spec: Any) -> None:
@@ -168,7 +172,7 @@ def _prepare(onnxruntime: Any, decision: Decision) -> None:
                 print_to_stderr(line)
     if decision.is_recorded and (decision.cuda_major or decision.plugin):
         sessions.keep_stdout_clean(onnxruntime)
-    if decision.plugin == WEBGPU:
-        from . import webgpu
+    for plugin in filter(None, [decision.plugin, *decision.beside]):
+        from . import plugins
 
-        webgpu.offer(onnxruntime, process.HOME)
+        plugins.offer(onnxruntime, plugin, process.HOME)

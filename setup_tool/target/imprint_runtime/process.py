@@ -1,4 +1,4 @@
-"""The decision for this process: it is made once, and its overlay is kept until the process ends."""
+"""The decision for this process: it is made once, and its overlays are kept until the process ends."""
 
 from __future__ import annotations
 
@@ -27,8 +27,7 @@ def decision_for(found: str | None) -> Decision:
     while True:
         layout = _layout(found)
         decision = decide(layout)
-        is_gone = decision.is_overlay_damaged or not _hold(decision.overlay)
-        if not is_gone or layout.record == records.active(HOME):  # otherwise a run has just replaced it
+        if _hold_overlays(decision) or layout.record == records.active(HOME):  # otherwise a run has just replaced it
             _decided = layout, decision
             return decision
 
@@ -49,6 +48,12 @@ def decision_by_the_latest_verdict() -> Decision:
     layout = _decided[0]
     layout.state = records.gpu_state(records.data_folder(HOME))
     return decide(layout)
+
+
+def overlays_of_plugins() -> list[str]:
+    """Of those that this process is offered beside its runtime."""
+    beside = _decided[1].beside if _decided else []
+    return [plugin.folder for plugin in beside if plugin.folder and not plugin.is_damaged]
 
 
 def is_overlay(folder: str) -> bool:
@@ -95,6 +100,15 @@ def _announce() -> None:
             fcntl.flock(os.open(pointer, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError:  # a run has just replaced it, or the file system has no locks
             return
+
+
+def _hold_overlays(decision: Decision) -> bool:
+    """False if one of them is damaged or gone."""
+    are_held = not decision.is_overlay_damaged and _hold(decision.overlay)
+    for plugin in decision.beside:
+        if plugin.is_damaged or not _hold(plugin.folder):
+            are_held = False
+    return are_held
 
 
 def _hold(overlay: str | None) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from . import importing, policies, process, records, sessions
-from .names import CPU, CUDA, WEBGPU
+from .names import CPU, CUDA
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -54,16 +54,22 @@ def _why_not_proven(decision: Decision, data_folder: str) -> str | None:
 def _why_unusable(onnxruntime: Any, provider: str) -> str | None:
     if provider == CPU:
         return "`imprint-setup check --save` found it best for this model"
-    if provider == WEBGPU:
-        from . import webgpu
-
-        try:
-            webgpu.register(onnxruntime)
-        except Exception as error:
-            return f"the WebGPU plugin did not load ({error})"
-        return None
+    if provider != CUDA:
+        return _why_not_registered(onnxruntime, provider)
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "CUDA_VISIBLE_DEVICES hides every GPU"
     if not sessions.is_offered(provider):
         return f"{provider} is not on offer"
+    return None
+
+
+def _why_not_registered(onnxruntime: Any, provider: str) -> str | None:
+    """Ours are registered already. `check --save` can also choose a plugin that the user installed."""
+    from . import plugins
+
+    try:
+        if not plugins.is_registered(onnxruntime, provider):
+            plugins.register(onnxruntime, provider, plugins.usual_module_of(provider))
+    except Exception as error:
+        return f"the plugin of {provider} did not load ({error})"
     return None

@@ -11,14 +11,18 @@ if TYPE_CHECKING:
 _HARM = {"wrong_results": "gave wrong numbers", "smoke_crashed": "crashed"}  # by the cause of a failed test
 
 
-def verdict_on(record: dict[str, Any], python: str, state: dict[str, Any]) -> dict[str, Any]:
-    """The verdict on the runtime in `record`.
+def latest_on(record: dict[str, Any], python: str, state: dict[str, Any]) -> dict[str, Any]:
+    """The verdict on a plugin. The `ort_gpu` keys speak of CUDA alone."""
+    history = _history_of(record, python, state)
+    return history[0] if history else {}
+
+
+def in_force_on(record: dict[str, Any], python: str, state: dict[str, Any]) -> dict[str, Any]:
+    """The verdict on the CUDA build in `record`.
 
     Of its verdicts on several GPUs or drivers, the one in the `ort_gpu` keys is the last that a run went by.
     """
     history = _history_of(record, python, state)
-    if record.get("backend") == "webgpu":  # those keys speak of CUDA alone
-        return history[0] if history else {}
     here = _on_this_machines_gpu(history)
     key = as_key(state.get("ort_gpu_env"))
     result = str(state.get("ort_gpu")).strip().lower()

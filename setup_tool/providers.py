@@ -1,0 +1,118 @@
+"""The provider descriptors of `data/providers.toml`: all that differs between the ways to run.
+
+A new provider is a table there and a lock. Only the standard library is used here, since recovery imports this.
+"""
+
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from . import shipped
+from .target.imprint_runtime import names
+
+Gate = Literal["nvidia-driver", "graphics-adapter"]
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A wheel that adds a provider to a build of ONNX Runtime."""
+
+    distribution: str
+    module: str  # which has `get_library_path()`
+
+
+@dataclass(frozen=True)
+class TimedSetting:
+    """Provider options that `check` times besides the defaults."""
+
+    options: Mapping[str, str]
+    only_for: str = ""  # a part of an operator's name, which the model must have
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provider:
+    """In the file, `like = "NAME"` starts from the keys of an earlier table."""
+
+    lock: str  # the table's name
+    backend: str  # as JSON has it; by default the table's name. `{cuda_major}` stands for the lock's
+    device: str  # as JSON has it
+    title: str  # as a sentence has it
+    name: str  # ONNX Runtime's
+    build: str  # the distribution of ONNX Runtime that its lock pins
+    plugin: Plugin | None = None
+    gate: Gate | None = None  # what the machine must have; without one, the smoke test alone decides
+    allowed_by: str  # the word for --fallback; by default the table's name
+    suits: str | None = None  # the machines that it is for, in --help
+    skipped_checks: Sequence[str] = ()  # of the smoke test
+    settings: Sequence[TimedSetting] = ()
+    precise_options: Mapping[str, str] = field(default_factory=dict)  # added to a setting whose answers differ
+    hint: str | None = None  # for a run that ends on the CPU without it; `{command}` is the one that allows it
+    warning: str | None = None  # for every run that chooses it
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.name == names.CPU
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.name == names.CUDA
+
+    @property
+    def distribution(self) -> str:
+        """The package that has its kernels, and so its known defects."""
+        return self.plugin.distribution if self.plugin else self.build
+
+    @property
+    def plugin_module(self) -> str | None:
+        return self.plugin.module if self.plugin else None
+
+    def backend_for(self, cuda_major: int | None) -> str:
+        return self.backend.format(cuda_major=cuda_major or "")
+
+
+def _read() -> dict[str, Provider]:
+    tables = tomllib.loads((shipped.DATA / "providers.toml").read_text(encoding="utf-8"))
+    providers = {}
+    for lock, table in tables.items():
+        if "like" in table:
+            tables[lock] = tables[table.pop("like")] | table
+        providers[lock] = _provider(lock, tables[lock])
+    return providers
+
+
+def _provider(lock: str, table: dict[str, Any]) -> Provider:
+    keys: dict[str, Any] = {"lock": lock, "backend": lock, "allowed_by": lock, **table}
+    if "plugin" in table:
+        keys["plugin"] = Plugin(**table["plugin"])
+    keys["settings"] = [TimedSetting(**setting) for setting in table.get("settings", ())]
+    return Provider(**keys)
+
+
+PROVIDERS = _read()  # by lock
+ON_CPU = PROVIDERS["cpu"]
+MAIN = PROVIDERS["gpu"]  # the one that needs no --fallback
+FALLBACKS = [provider for provider in PROVIDERS.values() if provider not in (ON_CPU, MAIN)]
+PLUGINS = [provider for provider in FALLBACKS if provider.plugin]
+PLUGIN_DISTRIBUTIONS = tuple(provider.distribution for provider in PLUGINS)
+DEVICES = tuple(dict.fromkeys(provider.device for provider in (MAIN, *FALLBACKS, ON_CPU)))
+
+
+def allowed_fallbacks(words: Iterable[str]) -> list[Provider]:
+    """Those that --fallback allows with these words, in the order in which they are tried."""
+    allowed = set(words)
+    return [provider for provider in FALLBACKS if provider.lock in allowed or provider.allowed_by in allowed]
+
+
+def needs_graphics(words: Iterable[str]) -> bool:
+    """Whether one of these providers needs a graphics adapter. Asking for them wakes a driver, so others never do."""
+    return any(provider.gate == "graphics-adapter" for provider in allowed_fallbacks(words))
+
+
+def provider_named(name: str) -> Provider | None:
+    """By ONNX Runtime's name."""
+    return next((provider for provider in PROVIDERS.values() if provider.name == name), None)
+
+
+def title_of_device(device: str) -> str:
+    return next((provider.title for provider in PROVIDERS.values() if provider.device == device), device)
