@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._plumbing.words import amount, sentences
+from .._plumbing.words import amount, sentences, setting_in_words
 from .console import Console
 
 OK, FAULT, NO_GPU = 0, 1, 3
@@ -15,137 +15,192 @@ _KEY_PARTS = {"gpu": "the GPU", "driver": "the driver", "cuda": "the driver's CU
 
 def show(console: Console, document: dict[str, Any], require_gpu: bool) -> int:
     is_status = "up_to_date" in document
-    (_status if is_status else _result)(console, document)
+    if is_status:
+        _status(console, document)
+    else:
+        _result(console, document)
     console.document(document)
-    may_yet_pass = not is_status and document["reason"]["code"] == "smoke_pending"
-    if not require_gpu or document["device"] in ("cuda", "webgpu") or may_yet_pass:
+    if not require_gpu or document["device"] not in (None, "cpu"):
         return OK
-    if not is_status:
-        console.warn("--require-gpu was given, and no GPU is proven.")
+    if is_status:
+        return NO_GPU
+    if document["reason"]["code"] == "smoke_pending":  # a dry run, whose test may yet pass
+        return OK
+    console.warn("--require-gpu was given, and no GPU is proven.")
     return NO_GPU
 
 
 def describe_change(name: str, old: str | None, new: str | None, same: str = "again") -> str:
-    if old and new:
-        return f"~ {name} {old} " + (f"({same})" if old == new else f"-> {new}")
-    return f"+ {name} {new}" if new else f"- {name} {old}"
+    if not old:
+        return f"+ {name} {new}"
+    if not new:
+        return f"- {name} {old}"
+    if old == new:
+        return f"~ {name} {old} ({same})"
+    return f"~ {name} {old} -> {new}"
 
 
-def rows(console: Console, labelled: dict[str, list[str]]) -> None:
-    for label, lines in labelled.items():
-        for number, text in enumerate(lines):
-            console.line(text, "" if number else label, width=WIDTH)
+def describe_driver(version: str | None, cuda: str | None) -> str | None:
+    if not (version or cuda):
+        return None
+    return f"{version or 'unknown'}, CUDA {cuda or 'unknown'}"
+
+
+def row(console: Console, label: str, *lines: str | None, tone: str | None = None) -> None:
+    """The label stands before the first line. With no lines, there is no row."""
+    for line in lines:
+        if line is not None:
+            console.line(line, label, tone, WIDTH)
+            label = ""
 
 
 def _result(console: Console, run: dict[str, Any]) -> None:
+    reason = run["reason"]
     for warning in run["warnings"]:
         console.warn(warning)
-    code, message, fix = (run["reason"][name] for name in ("code", "message", "fix"))
-    is_expected = code in _AS_EXPECTED and not (run["profile"] == "gpu" and code == "platform_unsupported")
-    if not is_expected:
-        console.warn(message, fix, f"[{code}]")
-    changes = [describe_change(**change) for change in run["changes"]]
-    rows(console, _situation(run))
-    if is_expected and code not in ("gpu_ok", "profile_cpu"):
-        console.line(sentences(message, fix), "GPU", width=WIDTH)
-    rows(console, {"Changes": changes if run["dry_run"] or console.verbose else []})
-    runtime = _runtime(run)
+    if not _is_expected(run):
+        console.warn(reason["message"], reason["fix"], f"[{reason['code']}]")
+    _situation(console, run)
+    if _is_expected(run) and reason["code"] not in ("gpu_ok", "profile_cpu"):
+        row(console, "GPU", sentences(reason["message"], reason["fix"]))
+    if run["dry_run"] or console.verbose:
+        row(console, "Changes", *(describe_change(**change) for change in run["changes"]))
     if run["dry_run"]:
-        size = "size unknown" if run["would_download_bytes"] is None else amount(run["would_download_bytes"])
-        what = f"Programs would get {runtime} (download: {size})" if changes else f"{runtime} would stay as it is"
-        console.line(f"{what}. Nothing was written.", "Dry run", "info", WIDTH)
+        row(console, "Dry run", f"{_what_would_change(run)}. Nothing was written.", tone="info")
         return
-    where = {"cpu": "the CPU", "cuda": "the GPU ({})", "webgpu": "the GPU ({}), through WebGPU"}[run["device"]]
-    summary = f"{runtime} runs on {where.format(run['gpu'] or 'CUDA')}."
-    if _is_unproven(run):
-        summary = f"{runtime} is not proven on the GPU."
-    unchanged = None if run["changed"] else "Nothing changed."
-    console.line(sentences(summary, unchanged), "Ready", "good", WIDTH)
+    summary = f"{_runtime(run)} {_where_it_runs(run)}."
+    if not run["changed"]:
+        summary += " Nothing changed."
+    row(console, "Ready", summary, tone="good")
     if run["changed"] and run["device"] == "cuda":
-        console.line("A session must ask for it: providers=imprint_runtime.providers()", "Use it", width=WIDTH)
+        row(console, "Use it", "A session must ask for it: providers=imprint_runtime.providers()")
+
+
+def _is_expected(run: dict[str, Any]) -> bool:
+    """Otherwise the reason is a warning."""
+    code = run["reason"]["code"]
+    if code == "platform_unsupported":
+        return bool(run["profile"] != "gpu")
+    return code in _AS_EXPECTED
+
+
+def _what_would_change(run: dict[str, Any]) -> str:
+    if not run["changes"]:
+        return f"{_runtime(run)} would stay as it is"
+    size = "size unknown"
+    if run["would_download_bytes"] is not None:
+        size = amount(run["would_download_bytes"])
+    return f"Programs would get {_runtime(run)} (download: {size})"
 
 
 def _status(console: Console, now: dict[str, Any]) -> None:
-    def line(label: str, text: str, tone: str | None = None) -> None:
-        console.line(text, label, tone, WIDTH)
-
-    rows(console, _situation(now))
-    driver, reason = now["driver"], now["reason"]
-    if driver["version"] or driver["cuda"]:
-        line("Driver", f"{driver['version'] or 'unknown'}, CUDA {driver['cuda'] or 'unknown'}")
-    line("GPU test", _last_test(now))
+    reason = now["reason"]
+    _situation(console, now)
+    row(console, "Driver", describe_driver(**now["driver"]))
+    row(console, "GPU test", _last_test(now))
     is_told_by_the_test = now["applies"] and now["verdict"] == "broken" and reason["code"] != "runtime_shadowed"
     if reason["code"] not in ("gpu_ok", "smoke_pending") and not is_told_by_the_test:
-        line("Why", sentences(reason["message"], reason["fix"]))
+        row(console, "Why", sentences(reason["message"], reason["fix"]))
     elif reason["fix"]:
-        line("To mend it", reason["fix"])
-    rows(console, {"Models": [_model(saved) for saved in now["models"]]})
+        row(console, "To mend it", reason["fix"])
+    row(console, "Models", *map(_model, now["models"]))
     for warning in now["warnings"]:
-        line("Note", warning, "warning")
-    runtime = _runtime(now) if now["runtime"] else "no usable ONNX Runtime"
-    where = {"cuda": " runs on the GPU", "webgpu": " runs on the GPU, through WebGPU", "cpu": " runs on the CPU"}
-    if _is_unproven(now):
-        where["cpu"] = " is not proven on the GPU"
-    untested = ", not known to work" if now["runtime"] else ""
-    line("Runtime", runtime + where.get(now["device"], untested), "good" if now["device"] else "warning")
+        row(console, "Note", warning, tone="warning")
+    if not now["runtime"]:
+        row(console, "Runtime", "no usable ONNX Runtime", tone="warning")
+    elif not now["device"]:
+        row(console, "Runtime", f"{_runtime(now)}, not known to work", tone="warning")
+    else:
+        row(console, "Runtime", f"{_runtime(now)} {_where_it_runs(now)}", tone="good")
     if not now["up_to_date"]:
-        line("Next", now["next_step"], "warning")
-
-
-def _is_unproven(document: dict[str, Any]) -> bool:
-    """A GPU build that no test has ruled out can well run on the GPU, although `device` says `cpu`."""
-    return document["runtime"] == "gpu" and document["reason"]["code"] in ("runtime_shadowed", "smoke_pending")
+        row(console, "Next", now["next_step"], tone="warning")
 
 
 def _runtime(document: dict[str, Any]) -> str:
     return f"{_BUILDS[document['runtime']]} {document['onnxruntime'] or '(version unknown)'}"
 
 
-def _situation(document: dict[str, Any]) -> dict[str, list[str]]:
-    options = [f"profile {document['profile']}"]
-    options += [f"{name} {','.join(document[name])}" for name in ("fallback", "without") if document[name]]
+def _where_it_runs(document: dict[str, Any]) -> str:
+    if document["device"] == "cpu":
+        # A GPU build that no test has ruled out can well run on the GPU, although `device` says `cpu`.
+        is_unproven = document["reason"]["code"] in ("runtime_shadowed", "smoke_pending")
+        if document["runtime"] == "gpu" and is_unproven:
+            return "is not proven on the GPU"
+        return "runs on the CPU"
+    where = "runs on the GPU"
+    if document.get("gpu"):
+        where += f" ({document['gpu']})"
+    if document["device"] != "cuda":
+        from ..providers import title_of_device  # which a repeated reply for CUDA need not wait for
+
+        where += f", through {title_of_device(document['device'])}"
+    return where
+
+
+def _situation(console: Console, document: dict[str, Any]) -> None:
+    row(console, "Environment", document["environment"])
+    settings = [f"profile {document['profile']}"]
+    for name in ("fallback", "without"):
+        if document[name]:
+            settings.append(f"{name} {','.join(document[name])}")
+    row(console, "Settings", ", ".join(settings))
+    if document["locks"] != "shipped":
+        row(console, "Locks", document["locks"])
     placement = "in place: in site-packages"
     if document["placement"] == "overlay":
         placement = "overlay: your packages stay as they are."
     if document["pip_shows"]:
         placement += f" `pip list` shows {document['pip_shows']}, and programs get the one below."
-    shown = {document["reason"]["message"]}
-    passed_over = []
-    for attempt in document["attempts"][:-1]:
+    row(console, "Placement", placement)
+    row(console, "Passed over", *_passed_over(document))
+
+
+def _passed_over(document: dict[str, Any]) -> list[str]:
+    """Each cause once, and not the one that the reply's own reason gives."""
+    earlier = document["attempts"][:-1]
+    told = {document["reason"]["message"]}
+    if document["reason"]["code"] == "kept_previous":  # which says why the lock that would replace it did not
+        replacements = [attempt for attempt in earlier if attempt["backend"] == document["backend"]]
+        if document["device"] == "cuda" or not replacements:
+            replacements = earlier
+        told.add(replacements[0]["reason"]["message"])
+    lines = []
+    for attempt in earlier:
         message = attempt["reason"]["message"]
-        if not any(message in earlier for earlier in shown):
-            passed_over.append(f"{attempt['backend']}: {message}")
-            shown.add(message)
-    return {
-        "Environment": [document["environment"]],
-        "Settings": [", ".join(options)],
-        "Locks": [] if document["locks"] == "shipped" else [document["locks"]],
-        "Placement": [placement],
-        "Passed over": passed_over,
-    }
+        if message not in told:
+            lines.append(f"{attempt['backend']}: {message}")
+            told.add(message)
+    return lines
 
 
 def _last_test(now: dict[str, Any]) -> str:
     if not now["verdict"]:
         return "none has run here"
-    recorded, current = now["recorded_key"], now["current_key"]
-    when = f", {now['verdict_time'][:10]}" if now["verdict_time"] else ""
-    test = f"{'passed' if now['verdict'] == 'ok' else 'failed'} on {recorded['gpu'] or 'no GPU'}{when}."
+    result = "passed" if now["verdict"] == "ok" else "failed"
+    test = f"{result} on {now['recorded_key']['gpu'] or 'no GPU'}"
+    if now["verdict_time"]:
+        test += f", {now['verdict_time'][:10]}"
+    test += "."
     if now["verdict"] != "ok":
         test = sentences(test, now["verdict_reason"])
-    if now["applies"] or not current:
+    if now["applies"] or not now["current_key"]:
         return test
-    changes = [
-        f"{_KEY_PARTS[name]} was {recorded[name] or 'unknown'} and is {current[name] or 'unknown'}"
-        for name in now["key_changes"]
-        if name in _KEY_PARTS
-    ]
-    if "runtime" in now["key_changes"]:
-        changes.append("the runtime or the packages around it have changed")
-    return f"{test} That no longer counts: {'; '.join(changes) or 'its cause may be gone'}."
+    return f"{test} That no longer counts: {_what_has_changed(now)}."
+
+
+def _what_has_changed(now: dict[str, Any]) -> str:
+    changes = []
+    for part in now["key_changes"]:
+        if part == "runtime":
+            changes.append("the runtime or the packages around it have changed")
+        else:
+            before, after = now["recorded_key"][part] or "unknown", now["current_key"][part] or "unknown"
+            changes.append(f"{_KEY_PARTS[part]} was {before} and is {after}")
+    return "; ".join(changes) or "its cause may be gone"
 
 
 def _model(saved: dict[str, Any]) -> str:
-    words = [saved["provider"].removesuffix("ExecutionProvider"), *(f"{k}={v}" for k, v in saved["options"].items())]
-    lapsed = "" if saved["applies"] else " (out of date: run `imprint-setup check --save` again)"
-    return f"{saved['model']}: {' '.join(words)}{lapsed}"
+    line = f"{saved['model']}: {setting_in_words(saved['provider'], saved['options'])}"
+    if saved["applies"]:
+        return line
+    return f"{line} (out of date: run `imprint-setup check --save` again)"

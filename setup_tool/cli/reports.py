@@ -1,198 +1,257 @@
 """The text of the commands that report: `doctor`, `check`, `clean`, `uninstall`, `audit`, `lock` and `bundle`."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
-from .._plumbing.words import amount, count, listed, quoted, sentences
+from .._plumbing.words import amount, count, listed, quoted, sentences, setting_in_words
+from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, GpuSeen, Locked, Move, Output, Setting
+from ..documents.runs import Attempt, Cleaned, Uninstalled
 from ..host.hardware import architecture, tables
 from ..messages import Finding
 from .console import Console
-from .render import FAULT, OK, WIDTH, describe_change, rows
-
-if TYPE_CHECKING:
-    from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, Locked, Setting
-    from ..documents.runs import Cleaned, Uninstalled
+from .render import FAULT, OK, describe_change, describe_driver, row
 
 _VERBS = {"chosen": "take", "skipped": "skip", "failed": "fail with"}
+_ANSWERS = {True: "right", False: "DIFFER", None: "-"}
+_TONE_OF_ADVICE = {"gpu_faster": "good", "outputs_differ": "error", "model_fails_on_cuda": "error"}
 
 
 def exit_code(findings: list[Finding]) -> int:
-    return FAULT if any(finding.severity == "error" for finding in findings) else OK
+    if any(finding.severity == "error" for finding in findings):
+        return FAULT
+    return OK
 
 
 def diagnosis(console: Console, found: Diagnosis) -> None:
-    driver = found.driver
-    gpus = [
-        f"{gpu.name} ({architecture(gpu.capability or '') or 'compute capability'} {gpu.capability or 'unknown'})"
-        for gpu in found.gpus
-    ]
-    needs = f", for CUDA {found.cuda_needed}" if found.cuda_needed else ""
-    folders = _grouped({name: os.path.dirname(path) for name, path in found.libraries.items()})
-    lines: dict[str, list[str]] = {
-        "Driver": [
-            f"{driver.version or 'unknown'}, CUDA {driver.cuda or 'unknown'}"
-            if driver.version or driver.cuda
-            else "no answer"
-        ],
-        "GPUs": [f"{gpus.count(gpu)} x {gpu}" for gpu in dict.fromkeys(gpus)] or ["none visible"],
-        "Environment": [found.environment, found.python],
-        "Build": [", ".join(f"{name} {version}" for name, version in found.builds.items()) + needs or "none"],
-        "Placement": [found.placement] if found.placement else [],
-        "A run would": [f"{_VERBS[each.outcome]} {each.backend} [{each.reason.code}]" for each in found.attempts],
-        "NVIDIA": [
-            ", ".join(f"{name.removeprefix('nvidia-')} {v}" for name, v in found.nvidia_wheels.items()) or "no wheels"
-        ],
-        "Files": [f"{found.files_hashed} checked by hash; damaged: {', '.join(found.damaged) or 'none'}"],
-        "Loaded from": [f"{folder}: {', '.join(_stems(names))}" for folder, names in folders.items()],
-        "Checks": [f"{result}: {', '.join(names)}" for result, names in _grouped(found.checks).items()],
-    }
-    rows(console, lines)
+    row(console, "Driver", describe_driver(found.driver.version, found.driver.cuda) or "no answer")
+    row(console, "GPUs", *_gpus(found.gpus))
+    row(console, "Environment", found.environment, found.python)
+    build = _with_versions(found.builds) or "none"
+    if found.cuda_needed:
+        build += f", for CUDA {found.cuda_needed}"
+    row(console, "Build", build)
+    row(console, "Placement", found.placement)
+    row(console, "A run would", *map(_intention, found.attempts))
+    row(console, "NVIDIA", _with_versions(found.nvidia_wheels, dropping="nvidia-") or "no wheels")
+    row(console, "Files", f"{found.files_hashed} checked by hash; damaged: {', '.join(found.damaged) or 'none'}")
+    row(console, "Loaded from", *_libraries_by_folder(found.libraries))
+    row(console, "Checks", *_checks_by_result(found.checks))
     _findings(console, found.findings)
     console.document(found.to_dict())
 
 
 def checked(console: Console, model: Checked) -> None:
-    for warning in model.warnings:
-        console.warn(warning)
-    left = model.cpu_operators
-    shapes = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in model.inputs.items()]
-    agreement = [
-        f"{each.name}: {'agrees' if each.agrees else 'DIFFERS'}"
-        + (f" (largest error {each.max_error:.2g}, cosine {each.cosine:.6f})" if each.cosine is not None else "")
-        for each in model.outputs
-    ]
-    lines = {
-        "Model": [f"{model.model} ({model.precision})"],
-        "Inputs": [", ".join(shapes)],
-        "GPU": [model.gpu] if model.gpu else [],
-        "Left on CPU": [] if left is None else [", ".join(f"{name} x{n}" for name, n in left.items()) or "nothing"],
-        "Outputs": agreement,
-        "cuDNN": [] if model.needs_cudnn is None else ["needed" if model.needs_cudnn else "not needed"],
-    }
-    rows(console, lines)
+    _warn(console, model.warnings)
+    row(console, "Model", f"{model.model} ({model.precision})")
+    row(console, "Inputs", _shapes(model.inputs))
+    row(console, "GPU", model.gpu)
+    if model.cpu_operators is not None:
+        operators = ", ".join(f"{name} x{number}" for name, number in model.cpu_operators.items())
+        row(console, "Left on CPU", operators or "nothing")
+    row(console, "Outputs", *map(_agreement, model.outputs))
+    if model.needs_cudnn is not None:
+        row(console, "cuDNN", "needed" if model.needs_cudnn else "not needed")
+
+    table = [["Median time", "One shape", "Changing", "Answers", ""]]
+    for setting in model.settings:
+        table.append(_cells_of_setting(setting, is_best=setting == model.best))
     console.line()
-    heading = ["Median time", "One shape", "Changing", "Answers", ""]
-    _table(console, [heading, *(_setting(each, each == model.best) for each in model.settings)])
+    _table(console, table)
     console.line()
-    tone = "error" if model.reason.code in ("outputs_differ", "model_fails_on_cuda") else "warning"
-    advice = sentences(model.recommendation, model.reason.fix)
-    console.line(advice, "Advice", "good" if model.reason.code == "gpu_faster" else tone, WIDTH)
-    console.line(f"providers={model.providers}", "Use", width=WIDTH)
+
+    tone = _TONE_OF_ADVICE.get(model.reason.code, "warning")
+    row(console, "Advice", sentences(model.recommendation, model.reason.fix), tone=tone)
+    row(console, "Use", f"providers={model.providers}")
     if model.saved:
-        console.line("imprint_runtime.providers(model_path) now returns that.", "Saved", width=WIDTH)
+        row(console, "Saved", "imprint_runtime.providers(model_path) now returns that.")
     console.document(model.to_dict())
 
 
 def cleaned(console: Console, done: Cleaned) -> None:
-    for warning in done.warnings:
-        console.warn(warning)
+    _warn(console, done.warnings)
     if done.removed:
-        console.line(listed(done.removed), "Packages", width=WIDTH)
-    console.line(f"{done.cache} ({amount(done.cache_bytes)})", "Cache", width=WIDTH)
-    console.line(amount(done.freed_bytes), "Would free" if done.dry_run else "Freed", "good", WIDTH)
+        row(console, "Packages", listed(done.removed))
+    row(console, "Cache", f"{done.cache} ({amount(done.cache_bytes)})")
+    row(console, "Would free" if done.dry_run else "Freed", amount(done.freed_bytes), tone="good")
     console.document(done.to_dict())
 
 
 def uninstalled(console: Console, done: Uninstalled) -> None:
-    for warning in done.warnings:
-        console.warn(warning)
-    changes = [describe_change(each.name, each.old, each.new) for each in done.changes]
-    rows(
-        console,
-        {"Environment": [done.environment], "Changes": changes, "Files": done.removed if console.verbose else []},
-    )
+    _warn(console, done.warnings)
+    row(console, "Environment", done.environment)
+    row(console, "Changes", *(describe_change(each.name, each.old, each.new) for each in done.changes))
+    if console.verbose:
+        row(console, "Files", *done.removed)
     if not done.removed:
-        console.line("imprint-setup has left nothing here.", "Done", "good", WIDTH)
-    elif done.onnxruntime is None:
-        label, verb = ("Dry run", "would be") if done.dry_run else ("Done", "is")
-        console.line(f"No ONNX Runtime {verb} left.", label, "info", WIDTH)
+        row(console, "Done", "imprint-setup has left nothing here.", tone="good")
+    elif done.dry_run and done.onnxruntime is None:
+        row(console, "Dry run", "No ONNX Runtime would be left.", tone="info")
     elif done.dry_run:
-        console.line(f"ONNX Runtime {done.onnxruntime} would stay. Nothing was written.", "Dry run", "info", WIDTH)
+        row(console, "Dry run", f"ONNX Runtime {done.onnxruntime} would stay. Nothing was written.", tone="info")
+    elif done.onnxruntime is None:
+        row(console, "Done", "No ONNX Runtime is left.", tone="info")
     else:
-        console.line(f"ONNX Runtime {done.onnxruntime} stays, and runs on the CPU.", "Done", "good", WIDTH)
+        row(console, "Done", f"ONNX Runtime {done.onnxruntime} stays, and runs on the CPU.", tone="good")
     console.document(done.to_dict())
 
 
 def audit(console: Console, report: Audit) -> None:
-    console.line(report.locks, "Locks", width=WIDTH)
-    for lock in dict.fromkeys(row.lock for row in report.coverage):
+    row(console, "Locks", report.locks)
+    pins_by_lock = defaultdict(list)
+    for pin in report.coverage:
+        pins_by_lock[pin.lock].append(pin)
+    for lock, pins in pins_by_lock.items():
         console.line()
-        _coverage(console, f"{lock}.lock.txt", [row for row in report.coverage if row.lock == lock])
+        _table(console, _coverage_table(f"{lock}.lock.txt", pins))
     _findings(console, report.findings)
     console.document(report.to_dict())
 
 
 def locked(console: Console, done: Locked) -> None:
     """What moved and what needs attention. `audit` has the rest."""
-    moves: dict[str, list[str]] = {}
-    for move in done.moves:
-        moves.setdefault(describe_change(move.name, move.old, move.new, "new hashes"), []).append(move.lock)
-    by_locks = _grouped({move: ", ".join(locks) for move, locks in moves.items()})
-    moved = [f"{locks}: {listed(changes)}" for locks, changes in by_locks.items()]
-    names = ", ".join(done.audit.cudnn_exposure)
-    rows(console, {"Locks": [f"{done.audit.locks}: {names}"], "Moved": moved or ["no pin"], "Note": done.stepped_back})
+    row(console, "Locks", f"{done.audit.locks}: {', '.join(done.audit.cudnn_exposure)}")
+    row(console, "Moved", *_moves_by_locks(done.moves))
+    row(console, "Note", *done.stepped_back)
     _findings(console, [finding for finding in done.findings if finding.severity != "info"])
     console.document(done.to_dict())
 
 
 def bundle(console: Console, made: Bundle) -> None:
-    for warning in made.warnings:
-        console.warn(warning)
+    _warn(console, made.warnings)
     folder = quoted(made.folder)
-    has_tool = any(name.startswith("imprint_setup-") for name in made.wheels)
-    steps = [f"pip install --no-index --find-links {folder} imprint-setup"] if has_tool else []
-    rows(console, {"Over there": [*steps, f"imprint-setup --offline --wheelhouse {folder} --locks {folder}"]})
-    what = f"{count(len(made.wheels), 'wheel')} ({amount(made.size_bytes)}) for Python {made.python} on {made.platform}"
-    console.line(f"{made.folder} has {what}.", "Ready", "good", WIDTH)
+    commands = [f"imprint-setup --offline --wheelhouse {folder} --locks {folder}"]
+    if any(name.startswith("imprint_setup-") for name in made.wheels):
+        commands.insert(0, f"pip install --no-index --find-links {folder} imprint-setup")
+    row(console, "Over there", *commands)
+    wheels = f"{count(len(made.wheels), 'wheel')} ({amount(made.size_bytes)})"
+    row(console, "Ready", f"{made.folder} has {wheels} for Python {made.python} on {made.platform}.", tone="good")
     console.document(made.to_dict())
 
 
-def _setting(setting: Setting, is_best: bool) -> list[str]:
-    words = [setting.provider.removesuffix("ExecutionProvider"), *(f"{k}={v}" for k, v in setting.options.items())]
-    times = ["-" if ms is None else f"{ms:.2f} ms" for ms in (setting.ms, setting.changing_ms)]
-    answers = "fails" if setting.error else {True: "right", False: "DIFFER", None: "-"}[setting.agrees]
-    return [" ".join(words), *times, answers, "<- best" if is_best else ""]
+def _gpus(gpus: Sequence[GpuSeen]) -> list[str]:
+    lines = []
+    for gpu, number in Counter(gpus).items():
+        family = architecture(gpu.capability or "") or "compute capability"
+        lines.append(f"{number} x {gpu.name} ({family} {gpu.capability or 'unknown'})")
+    return lines or ["none visible"]
 
 
-def _coverage(console: Console, title: str, pins: list[Coverage]) -> None:
-    """The Python versions that have a wheel. A dash means that the platform does not need the pin."""
-    platforms = [name for name in tables().platforms if any(name in row.needed for row in pins)]
-    heads = [name.split("_", 1) for name in platforms]
-    table = [["", *(head[0] for head in heads)], [title, *(head[1] for head in heads)]]
-    _table(console, table + [[f"{row.name} {row.version}", *(_cell(row, name) for name in platforms)] for row in pins])
+def _with_versions(versions: Mapping[str, str], dropping: str = "") -> str:
+    return ", ".join(f"{name.removeprefix(dropping)} {version}" for name, version in versions.items())
+
+
+def _intention(attempt: Attempt) -> str:
+    return f"{_VERBS[attempt.outcome]} {attempt.backend} [{attempt.reason.code}]"
+
+
+def _libraries_by_folder(paths: Mapping[str, str]) -> list[str]:
+    stems = defaultdict(set)
+    for name, path in paths.items():
+        stems[os.path.dirname(path)].add(name.removeprefix("lib").partition(".")[0])
+    return [f"{folder}: {', '.join(sorted(names))}" for folder, names in stems.items()]
+
+
+def _checks_by_result(results: Mapping[str, str]) -> list[str]:
+    checks = defaultdict(list)
+    for check, result in results.items():
+        checks[result].append(check)
+    return [f"{result}: {', '.join(names)}" for result, names in checks.items()]
+
+
+def _shapes(inputs: Mapping[str, list[int]]) -> str:
+    shapes = []
+    for name, shape in inputs.items():
+        sizes = "x".join(map(str, shape))
+        shapes.append(f"{name} {sizes or 'scalar'}")
+    return ", ".join(shapes)
+
+
+def _agreement(output: Output) -> str:
+    line = f"{output.name}: {'agrees' if output.agrees else 'DIFFERS'}"
+    if output.cosine is not None:
+        line += f" (largest error {output.max_error:.2g}, cosine {output.cosine:.6f})"
+    return line
+
+
+def _cells_of_setting(setting: Setting, is_best: bool) -> list[str]:
+    return [
+        setting_in_words(setting.provider, setting.options),
+        _milliseconds(setting.ms),
+        _milliseconds(setting.changing_ms),
+        "fails" if setting.error else _ANSWERS[setting.agrees],
+        "<- best" if is_best else "",
+    ]
+
+
+def _milliseconds(time: float | None) -> str:
+    if time is None:
+        return "-"
+    return f"{time:.2f} ms"
+
+
+def _moves_by_locks(moves: Sequence[Move]) -> list[str]:
+    """One line for each set of locks that share moves."""
+    locks_by_change = defaultdict(list)
+    for move in moves:
+        locks_by_change[describe_change(move.name, move.old, move.new, "new hashes")].append(move.lock)
+    changes_by_locks = defaultdict(list)
+    for change, locks in locks_by_change.items():
+        changes_by_locks[", ".join(locks)].append(change)
+    return [f"{locks}: {listed(changes)}" for locks, changes in changes_by_locks.items()] or ["no pin"]
+
+
+def _coverage_table(title: str, pins: Sequence[Coverage]) -> list[list[str]]:
+    """A column for each platform that needs any of the pins, headed by its system and its machine."""
+    systems, machines = [""], [title]
+    lines = [[f"{pin.name} {pin.version}"] for pin in pins]
+    for platform in tables().platforms:
+        if not any(platform in pin.needed for pin in pins):
+            continue
+        system, _, machine = platform.partition("_")
+        systems.append(system)
+        machines.append(machine)
+        for pin, cells in zip(pins, lines, strict=True):
+            cells.append(_pythons_with_a_wheel(pin, platform))
+    return [systems, machines, *lines]
+
+
+def _pythons_with_a_wheel(pin: Coverage, platform: str) -> str:
+    """A dash if the platform does not need the pin, and `!` if a Python that needs it has no wheel."""
+    if platform not in pin.needed:
+        return "-"
+    missing = pin.missing.get(platform, [])
+    pythons = [python for python in pin.needed[platform] if python not in missing]
+    if not pythons:
+        return "NONE"
+    if missing:
+        return f"{_as_range(pythons)} !"
+    return _as_range(pythons)
+
+
+def _as_range(pythons: list[str]) -> str:
+    known = tables().pythons
+    first, last = known.index(pythons[0]), known.index(pythons[-1])
+    if len(pythons) > 1 and pythons == known[first : last + 1]:
+        return f"{pythons[0]}-{pythons[-1]}"
+    return ",".join(pythons)
+
+
+def _warn(console: Console, warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        console.warn(warning)
 
 
 def _table(console: Console, table: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for cells in table:
-        console.line("  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)).rstrip())
-
-
-def _cell(row: Coverage, platform: str) -> str:
-    known = tables().pythons
-    have = [python for python in row.needed.get(platform, ()) if python not in row.missing.get(platform, ())]
-    if not have:
-        return "NONE" if platform in row.needed else "-"
-    unbroken = known[known.index(have[0]) :][: len(have)] == have and len(have) > 1
-    return (f"{have[0]}-{have[-1]}" if unbroken else ",".join(have)) + (" !" if platform in row.missing else "")
+        console.line("  ".join(map(str.ljust, cells, widths)).rstrip())
 
 
 def _findings(console: Console, findings: list[Finding]) -> None:
     console.line()
     for finding in findings:
         console.line(f"[{finding.code}] {finding.message} {finding.fix}", finding.severity, finding.severity, 9)
-    errors, warnings = (sum(each.severity == kind for each in findings) for kind in ("error", "warning"))
-    console.line(f"{count(errors, 'error')}, {count(warnings, 'warning')}.", "Result", "error" if errors else "good", 9)
-
-
-def _grouped(values: dict[str, str]) -> dict[str, list[str]]:
-    groups: dict[str, list[str]] = {}
-    for name, value in values.items():
-        groups.setdefault(value, []).append(name)
-    return groups
-
-
-def _stems(files: list[str]) -> list[str]:
-    return sorted({name.removeprefix("lib").partition(".")[0] for name in files})
+    numbers = Counter(finding.severity for finding in findings)
+    summary = f"{count(numbers['error'], 'error')}, {count(numbers['warning'], 'warning')}."
+    console.line(summary, "Result", "error" if numbers["error"] else "good", 9)
