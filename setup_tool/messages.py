@@ -44,6 +44,24 @@ class Finding:
     fix: str
 
 
+_VERBS = {"repair": "Repaired", "keep": "Kept", "replace": "Replaced", "remove": "Removed"}
+
+
+@dataclass(frozen=True)
+class Note:
+    """A warning of a run. With a `verb`, it is of something that the run does, and `text` follows that word."""
+
+    text: str
+    verb: Literal["repair", "keep", "replace", "remove"] | None = None
+
+    def sentence(self, *, dry_run: bool) -> str:
+        if self.verb is None:
+            return self.text
+        if dry_run:
+            return f"Would {self.verb} {self.text}"
+        return f"{_VERBS[self.verb]} {self.text}"
+
+
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     """Within one severity the order stays, so a root cause that was found first stays first."""
     return sorted(findings, key=lambda finding: ("error", "warning", "info").index(finding.severity))

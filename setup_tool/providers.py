@@ -104,11 +104,6 @@ def allowed_fallbacks(words: Iterable[str]) -> list[Provider]:
     return [provider for provider in FALLBACKS if provider.lock in allowed or provider.allowed_by in allowed]
 
 
-def needs_graphics(words: Iterable[str]) -> bool:
-    """Whether one of these providers needs a graphics adapter. Asking for them wakes a driver, so others never do."""
-    return any(provider.gate == "graphics-adapter" for provider in allowed_fallbacks(words))
-
-
 def provider_named(name: str) -> Provider | None:
     """By ONNX Runtime's name."""
     return next((provider for provider in PROVIDERS.values() if provider.name == name), None)

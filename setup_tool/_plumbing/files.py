@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import SetupError, file_errors
+from . import reads
 
 MEGABYTE = 1 << 20
 _JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT, which `stat` names only on Windows
@@ -21,6 +22,7 @@ _JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT, which `stat` names only on
 
 def read_text(path: Path, megabytes: int) -> str:
     """From UTF-8, UTF-16 or UTF-32, with plain line ends. A legacy code page's own letters become U+FFFD."""
+    reads.note(path)
     if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would wait for ever
         raise SetupError("file_error", f"{path} is not a regular file.", "Move it away and run again.")
     with path.open("rb") as file:

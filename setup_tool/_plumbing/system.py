@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import cache
 
 
 def uninterrupted(undo: Callable[[], None]) -> None:
@@ -17,6 +18,7 @@ def uninterrupted(undo: Callable[[], None]) -> None:
         raise
 
 
+@cache
 def boot_id() -> str:
     """Differs after a restart, which a power cut always is."""
     try:
@@ -32,12 +34,3 @@ def default_cache_folder() -> str:
         return os.path.join(local, "imprint-setup", "Cache")
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
     return os.path.join(os.environ.get("XDG_CACHE_HOME", "").strip() or os.path.expanduser(usual), "imprint-setup")
-
-
-def stamp(path: str | os.PathLike[str]) -> list[int] | None:
-    """Changes whenever the file does. None if there is no such file."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return [status.st_mtime_ns, status.st_ctime_ns, status.st_size, status.st_ino]

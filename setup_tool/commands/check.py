@@ -16,7 +16,7 @@ from ..documents import storage
 from ..documents.reports import Checked, Setting
 from ..documents.stored import SavedModel, SavedModels
 from ..engine.current import Current, current
-from ..engine.models import key_in_force
+from ..engine.models import MODELS_FILE, key_in_force
 from ..engine.record import data_folder_locked, require_data_folder
 from ..engine.survey import Snapshot
 from ..environment.locate import locate_to_look
@@ -227,7 +227,7 @@ def _save(snapshot: Snapshot, model: dict[str, Any], best: Setting) -> None:
     entry = SavedModel(**model, key=key, provider=best.provider, options=best.options, time=now())
     with data_folder_locked(snapshot):
         signals.past_undoing()
-        file = storage.read(snapshot.models.path, SavedModels)
+        file = storage.read(snapshot.settings.data_dir / MODELS_FILE, SavedModels)
         others = [saved for saved in file.document.models if saved.model != entry.model]
         file.write(SavedModels(models=[*others, entry]))
 

@@ -107,7 +107,7 @@ def _unused_libraries(environment: Environment, inventory: Inventory, in_use: li
     used = []
     for build in [*inventory.builds, *filter(None, (overlay.build for overlay in in_use))]:
         if build.name == GPU_RUNTIME:
-            used += inventory.libraries_for(inventory.cuda_major(build))
+            used += inventory.libraries_for(build.cuda_major)
     ours = [each for each in inventory.all if nvidia_library(each.name) and each.ours and each.record]
     return Neighbours(inventory, environment.python.markers).unneeded([each for each in ours if each not in used])
 

@@ -48,7 +48,7 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
         findings += _known_defects(snapshot, now, driver, outcome)
 
     contents = snapshot.contents
-    packages = [each for each in packages_to_check(snapshot) if not each.owner]
+    packages = [each for each in packages_to_check(contents, snapshot.locks) if not each.owner]
     in_overlay = now.overlay.packages if now.overlay else ()
     diagnosis = Diagnosis(
         findings=[replace(each, fix=for_this_environment(each.fix, environment)) for each in worst_first(findings)],

@@ -3,9 +3,9 @@
 from .._plumbing.files import is_another_users
 from ..diagnose.advice import with_this_environment
 from ..documents.runs import Build, Device, DriverVersions, Result
-from ..engine.inputs import remember
 from ..engine.memo import Memo
 from ..engine.obstacles import Obstacle, data_folder_warnings, find_copy_in_front, find_obstacle
+from ..engine.repeatable import remember
 from ..engine.run import Run, foresee, run
 from ..engine.supply import Supply
 from ..engine.survey import Snapshot, survey
@@ -19,8 +19,6 @@ from ..host.driver import Probe
 from ..messages import Progress
 from ..options import Options
 from ..packages import GPU_RUNTIME
-
-_WOULD = {"Repaired": "Would repair", "Kept": "Would keep", "Replaced": "Would replace", "Removed": "Would remove"}
 
 
 def set_up(
@@ -107,7 +105,7 @@ def _result(done: Run) -> Result:
 
 def _dry_run(foreseen: Run, program: Program | None) -> Result:
     result, chosen = _result(foreseen), foreseen.ending.chosen
-    warnings = [_in_the_conditional(warning) for warning in result.warnings]
+    warnings = list(result.warnings)
     if chosen.candidate.is_installed and chosen.step.test == "gpu":
         warnings.append(f"{foreseen.work.plan.build} {result.onnxruntime} would be tested first, and kept if it works.")
     if foreseen.snapshot.has_unfinished_swap:
@@ -123,13 +121,6 @@ def _dry_run(foreseen: Run, program: Program | None) -> Result:
     if foreseen.work.changes_files or foreseen.work.moves_pointer or not foreseen.ending.proof:
         return _with_obstacle(result, find_copy_in_front(snapshot, program), snapshot)
     return _with_obstacle(result, find_obstacle(snapshot, program, expects_gpu=True), snapshot)
-
-
-def _in_the_conditional(warning: str) -> str:
-    for done, would in _WOULD.items():
-        if warning.startswith(done):
-            return would + warning.removeprefix(done)
-    return warning
 
 
 def _download_size(foreseen: Run) -> int | None:

@@ -3,17 +3,16 @@
 from ..diagnose.advice import for_this_environment, with_this_environment
 from ..documents.runs import Device, Status
 from ..documents.stored import Key, Verdict
-from ..engine import models
 from ..engine.choose import Choice, Step, choose
 from ..engine.current import Current, current
 from ..engine.execute import Ending, predict
-from ..engine.inputs import remember
 from ..engine.memo import Memo
 from ..engine.obstacles import data_folder_warnings, find_obstacle
+from ..engine.repeatable import remember
 from ..engine.survey import Snapshot, survey
 from ..engine.work import Work, work_for
 from ..environment.locate import locate_to_look
-from ..environment.plan_in_place import fingerprint
+from ..environment.plan import fingerprint
 from ..environment.program import Program, Question
 from ..host.driver import Probe
 from ..messages import Event, Progress
@@ -61,7 +60,6 @@ def _status(snapshot: Snapshot) -> Status:
     verdict, key, applies = _verdict(snapshot, choice, ending)
     owes_a_test = ending.reason.code == "smoke_pending" or any(p.step.test == "cpu" for p in ending.chosen.parts)
     up_to_date = bool(device) and not (owes_a_test or _has_something_to_do(snapshot, work))
-    model_key = models.key_in_force(snapshot.decision)
     listed = snapshot.contents.inventory.builds[:1] if snapshot.contents.active_overlay else []
     return Status(
         profile=settings.profile,
@@ -82,7 +80,7 @@ def _status(snapshot: Snapshot) -> Status:
         key_changes=verdict.key.differences(key) if verdict and key and not applies else [],
         recorded_key=verdict.key if verdict else None,
         current_key=key,
-        models=[models.describe(saved, model_key) for saved in snapshot.models.document.models],
+        models=list(snapshot.models),
         driver=driver_versions(snapshot),
         warnings=_warnings(snapshot, now) + (working.verdict.warnings if working and working.verdict else []),
         without=settings.without,

@@ -114,7 +114,9 @@ def _leaving_a_runtime(snapshot: Snapshot, choice: Choice, ending: Ending) -> _R
     if not stays_on_gpu_build:
         remove += _our_gpu_packages(snapshot, [each.name for each in remove])
     work = replace(work, remove=list(dict.fromkeys(remove)), hook_files={})
-    return _Removal(work, work.plan.version, list(work.plan.notes))
+    return _Removal(
+        work, work.plan.version, [note.sentence(dry_run=snapshot.options.dry_run) for note in work.plan.notes]
+    )
 
 
 def _without_a_wheel(snapshot: Snapshot, choice: Choice, error: SetupError) -> _Removal:

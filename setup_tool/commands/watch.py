@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from ..documents.runs import Result, WatchEvent
-from ..engine.changes import ChangeDetector
+from ..engine.changes import ChangeDetector, State, as_an_update_saw_it
 from ..engine.start import prepared
 from ..engine.survey import survey
 from ..environment import processes
+from ..environment.in_place_findings import why_the_cpu_build_returns
 from ..environment.inventory import Inventory
 from ..environment.locate import Environment, locate
-from ..environment.plan_in_place import why_the_cpu_build_returns
 from ..environment.project import manager_of
 from ..errors import SetupError, file_errors
 from ..host.driver import Probe
@@ -38,7 +38,7 @@ class Watcher:
     ) -> None:
         self._options, self._interval, self._log = options, interval, log
         self._detector = ChangeDetector(options)
-        self._after_update: dict[str, object] = {}
+        self._after_update: State = {}
         self._has_seen_environment = False
         self._failures = 0
         self._repairs: deque[float] = deque(maxlen=16)
@@ -50,9 +50,7 @@ class Watcher:
             self._wait_for_quiet()
             before = self._detector.read(probe=True)
             retry, hold = self._attempt(changes)
-            # What we did ourselves is no news, but a lock or a driver that changed meanwhile is.
-            seen = self._after_update | {name: before[name] for name in ("locks", "driver")}
-            changes = self._wait_for_change(seen, retry, hold)
+            changes = self._wait_for_change(as_an_update_saw_it(before, self._after_update), retry, hold)
 
     def _attempt(self, changes: list[str]) -> tuple[float | None, float]:
         """Returns in how many seconds to try again unasked, and for how many to ignore the environment."""
@@ -97,11 +95,14 @@ class Watcher:
                 result = set_up(self._options, environment, probe, self._step)
                 self._has_seen_environment = True
         except SetupError:
-            self._after_update = self._detector.read(relocate=True)
+            self._look_again()
             raise
-        # Before it is logged: whoever acts on the log must not be taken for us.
-        self._after_update = self._detector.read(relocate=True)
+        self._look_again()  # before it is logged: whoever acts on the log must not be taken for us
         return result
+
+    def _look_again(self) -> None:
+        self._detector.survey()
+        self._after_update = self._detector.read()
 
     def _is_anothers_to_make(self, environment: Environment) -> bool:
         """Whoever deletes an environment is about to make it again, with the Python that the project needs."""
@@ -116,7 +117,7 @@ class Watcher:
     def _pause(self, times: int) -> float:
         return float(min(_LONGEST_PAUSE, max(1, self._interval) * 2 ** min(times, 20)))
 
-    def _wait_for_change(self, seen: dict[str, object], retry: float | None, hold: float) -> list[str]:
+    def _wait_for_change(self, seen: State, retry: float | None, hold: float) -> list[str]:
         start = time.monotonic()
         while retry is None or time.monotonic() - start < retry:
             time.sleep(self._interval)

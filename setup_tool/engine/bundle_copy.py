@@ -1,11 +1,11 @@
 """A copy of a bundle's locks in `.imprint`, so that the environment can do without the bundle once it is unplugged."""
 
 import hashlib
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
+from .._plumbing import reads
 from .._plumbing.deletion import delete_listed
 from .._plumbing.files import is_link, read_text, write_atomically
 from ..environment.hook import content_of, outdated
@@ -42,7 +42,7 @@ class BundleCopy:
 
 
 def find_copy(home: Path, name: str | None) -> Path | None:
-    if name and _NAME.fullmatch(name) and os.path.isfile(lock_path(home / name, "cpu")):
+    if name and _NAME.fullmatch(name) and reads.is_file(lock_path(home / name, "cpu")):
         return home / name
     return None
 

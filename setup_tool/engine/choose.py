@@ -6,11 +6,11 @@ from typing import Literal
 
 from .._plumbing.words import sentences
 from ..documents.stored import Verdict
-from ..environment.plan import Plan
-from ..environment.plan_in_place import fingerprint, follow_lock, keep_runtime
+from ..environment.plan import Plan, fingerprint
+from ..environment.plan_in_place import follow_lock, keep_runtime
 from ..environment.plan_overlay import overlay_of_lock
 from ..lockfile.lock import Lock
-from ..messages import Reason
+from ..messages import Note, Reason
 from ..options import Placement
 from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME
 from ..providers import FALLBACKS, MAIN, Provider, allowed_fallbacks
@@ -95,7 +95,7 @@ def _plan(snapshot: Snapshot, lock: Lock, placement: Placement, base: Plan) -> P
         plan = follow_lock(snapshot.contents, lock, without, exact=snapshot.has_own_locks)
     if without != snapshot.settings.without:
         note = f"--without does not apply to {lock.runtime}: those libraries are optional from {CUDNN_OPTIONAL_FROM}."
-        return replace(plan, notes=[*plan.notes, note])
+        return replace(plan, notes=[*plan.notes, Note(note)])
     return plan
 
 
@@ -110,10 +110,10 @@ def _on_gpu(snapshot: Snapshot, candidate: Candidate) -> Step:
         message = sentences("It failed its smoke test here before.", verdict.reason)
         fix = sentences(verdict.fix, "To test again now, add --retry-gpu.")
         return replace(step, skipped=Reason("verdict_broken", message, fix))
-    if plan.has_work and step.is_fallback and not snapshot.is_writable:
+    if plan.changes_packages and step.is_fallback and not snapshot.is_writable:
         message = f"{snapshot.environment.root} is read-only, and does not have it."
         return replace(step, skipped=Reason("not_writable", message, "Build the image with it."))
-    if verdict and trusts and not plan.has_work:
+    if verdict and trusts and not plan.changes_packages:
         return step
     if not options.smoke:
         return replace(step, verdict=None, test=_cpu_test(snapshot, plan))
@@ -218,7 +218,7 @@ def _cpu_test(snapshot: Snapshot, plan: Plan) -> Literal["cpu"] | None:
     passed = snapshot.settings.remembered.document.ran_on_cpu
     is_known = passed == fingerprint(plan.packages, snapshot.machine.python.version)
     in_use = [*contents.inventory.builds, *contents.inventory.inside("numpy")]
-    return None if is_known and not plan.has_work and contents.is_intact(in_use) else "cpu"
+    return None if is_known and not plan.changes_packages and contents.is_intact(in_use) else "cpu"
 
 
 def _hint(snapshot: Snapshot, placement: Placement, base: Plan) -> str | None:

@@ -53,7 +53,7 @@ def current(snapshot: Snapshot) -> Current:
     packages = filter(None, map(contents.package_of, libraries.values()))
     return replace(
         now,
-        cuda_major=contents.cuda_major(build),
+        cuda_major=build.cuda_major,
         library_names=tuple(libraries),
         libraries=tuple(dict.fromkeys(packages)),
         missing_libraries=tuple(name for name in decision.required if name not in libraries),

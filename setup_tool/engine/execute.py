@@ -87,7 +87,7 @@ def predict(choice: Choice, *, by_verdicts: bool = False, keeps_gpu_build: bool 
     """Takes every test to pass; or with `by_verdicts`, to end as it last did."""
 
     def assume(step: Step, candidate: Candidate, base: Trial | None) -> Trial:
-        is_known = step.test != "gpu" or (by_verdicts and not candidate.plan.has_work)
+        is_known = step.test != "gpu" or (by_verdicts and not candidate.plan.changes_packages)
         verdict = step.verdict if is_known or (by_verdicts and _is_broken(step.verdict)) else None
         if verdict and verdict.result == "broken":
             failure = Cause("smoke_failed", verdict.reason, verdict.fix or "", blamed=verdict.blamed)

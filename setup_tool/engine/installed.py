@@ -23,7 +23,7 @@ def installed_cuda(snapshot: Snapshot, base: Plan, supply: Sequence[Pin] = ()) -
     build = overlay.build if overlay else contents.gpu_build
     if build is None or build.name != GPU_RUNTIME:
         return None
-    cuda_major = contents.cuda_major(build)
+    cuda_major = build.cuda_major
     if overlay:
         if not _has_whole_libraries(snapshot, overlay, cuda_major):
             return None

@@ -13,7 +13,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._plumbing.system import boot_id, default_cache_folder, stamp
+from .._plumbing.stamps import stamp
+from .._plumbing.system import boot_id, default_cache_folder
 from ..environment.program import Program, Question
 from ..host.driver import Driver, Probe
 

@@ -1,15 +1,25 @@
 """`models.json`: the best setting for each model that `check --save` has measured."""
 
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
+from .._plumbing import reads
+from ..documents import storage
 from ..documents.runs import ModelSetting
-from ..documents.stored import Key, SavedModel
+from ..documents.stored import Key, SavedModel, SavedModels
 from ..target.imprint_runtime.decision import Decision
 from ..target.imprint_runtime.records import as_dict, as_text, model_identity
 
 MODELS_FILE = "models.json"
+
+
+def read_model_settings(data_dir: Path, decision: Decision) -> list[ModelSetting]:
+    key = key_in_force(decision)
+    settings = []
+    for saved in storage.read(data_dir / MODELS_FILE, SavedModels).document.models:
+        applies = _is_unchanged(saved) and saved.key == key
+        settings.append(ModelSetting(saved.model, saved.provider, saved.options, applies))
+    return settings
 
 
 def key_in_force(decision: Decision) -> Key | None:
@@ -20,8 +30,9 @@ def key_in_force(decision: Decision) -> Key | None:
     return Key(**{part.name: as_text(stored.get(part.name)) or None for part in fields(Key)})
 
 
-def describe(saved: SavedModel, key: Key | None) -> ModelSetting:
-    is_unchanged = False
-    with suppress(OSError, ValueError):
-        is_unchanged = model_identity(Path(saved.model)) == saved.model_dump(include={"model", "size", "modified"})
-    return ModelSetting(saved.model, saved.provider, saved.options, is_unchanged and saved.key == key)
+def _is_unchanged(saved: SavedModel) -> bool:
+    reads.note(saved.model)
+    try:
+        return model_identity(Path(saved.model)) == saved.model_dump(include={"model", "size", "modified"})
+    except (OSError, ValueError):
+        return False

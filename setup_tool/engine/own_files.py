@@ -12,10 +12,11 @@ from ..environment.access import HOLDER_FILE, LOCK_FILE, holder_of
 from ..errors import SetupError
 from ..target.imprint_runtime.decision import is_same_folder
 from . import bundle_copy, verdicts
+from .checked_files import CHECKED_FILE
 from .models import MODELS_FILE
 from .record import DATA_LOCK
 from .settings import PROFILE_FILE, REMEMBERED_FILE
-from .survey import ACTIVE_FILE, CHECKED_FILE, Snapshot
+from .survey import ACTIVE_FILE, Snapshot
 
 _OF_DATA_FOLDER: dict[str, type[Stored]] = {
     verdicts.FILE: GpuState,

@@ -9,18 +9,14 @@ from filelock import FileLock
 
 from .._plumbing.files import make_folder, share_like, writable
 from ..documents import storage
-from ..documents.stored import CheckedFiles, GpuState, Key, Remembered, SavedProfile, Verdict
-from ..environment.integrity import as_just_written, key_of
-from ..environment.inventory import Inventory
-from ..environment.overlays import read_overlays
-from ..environment.plan_in_place import fingerprint
+from ..documents.stored import GpuState, Key, Remembered, SavedProfile, Verdict
+from ..environment.plan import fingerprint
 from ..errors import SetupError, file_errors
 from .bundle_copy import BundleCopy, remove_copies
 from .choose import Choice
 from .execute import Ending
 from .survey import Snapshot
 from .verdicts import Verdicts, read_verdicts
-from .work import Work
 
 DATA_LOCK = ".data.lock"
 
@@ -43,12 +39,6 @@ def has_news(snapshot: Snapshot, choice: Choice, ending: Ending) -> bool:
     if copy and not copy.is_written:
         return True
     return bool(state_changes or unreadable or _to_save(snapshot) or _to_remember(snapshot, ending))
-
-
-def has_newly_checked_files(snapshot: Snapshot) -> bool:
-    file = snapshot.checked_file
-    is_new = any(file.document.packages.get(key) != checked for key, checked in snapshot.checked.items())
-    return is_new and writable(file.path.parent)
 
 
 def require_data_folder(snapshot: Snapshot) -> None:
@@ -87,23 +77,6 @@ def record_verdicts(snapshot: Snapshot, learned: Learned, in_force: Verdict | No
     with data_folder_locked(snapshot):
         current = read_verdicts(snapshot.settings.data_dir)
         return current.file.write(GpuState.model_construct(**changes(current)))
-
-
-def record_checked_files(snapshot: Snapshot, work: Work | None = None) -> None:
-    """It only saves hashing, so a failure to write it is none of the run's."""
-    environment, known = snapshot.environment, {**snapshot.checked_file.document.packages, **snapshot.checked}
-    inventory = Inventory(environment)
-    in_overlays = [package for overlay in read_overlays(environment) for package in overlay.packages]
-    present = {key_of(package, environment.root) for package in [*inventory.all, *in_overlays]}
-    old_overlays = {str(overlay.folder) for overlay in snapshot.contents.overlays}
-    written = []
-    if work:
-        written = [package for package in in_overlays if package.site not in old_overlays]
-        written += [package for pin in work.install for package in inventory.inside(pin.name)]
-    with suppress(OSError, SetupError):
-        packages = {key: known[key] for key in known if key in present} | as_just_written(written, environment.root)
-        if packages != snapshot.checked_file.document.packages:
-            snapshot.checked_file.write(CheckedFiles(packages=packages))
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from ..options import Options
 from ..providers import MAIN, PROVIDERS
 from . import record
 from .activate import activated
+from .checked_files import has_news_for, write_checked_files
 from .choose import Choice, choose
 from .execute import Ending, execute, predict
 from .limits import refuse_other_vendors
@@ -46,8 +47,8 @@ def run(options: Options, environment: Environment, probe: Probe, progress: Prog
         snapshot = survey(options, environment, probe)
         foreseen = foresee(snapshot)
         if _is_idle(foreseen):  # and so it takes no file lock
-            if record.has_newly_checked_files(snapshot):
-                record.record_checked_files(snapshot)
+            if has_news_for(snapshot.checked_file, snapshot.checked):
+                write_checked_files(snapshot.checked_file, snapshot.checked, snapshot.contents, installed=())
             return replace(foreseen, was_idle=True)
     is_read_only = environment.exists and not writable(environment.home)
     with nullcontext(environment) if is_read_only else locked_and_created(environment, progress) as whole:
@@ -99,7 +100,7 @@ def _carry_out(snapshot: Snapshot, transaction: Transaction, progress: Progress)
         warnings += record.record(snapshot, choice, ending, learned)
     for overlay in _superseded_overlays(snapshot, ending):
         overlays.remove(overlay)
-    record.record_checked_files(snapshot, work)
+    write_checked_files(snapshot.checked_file, snapshot.checked, snapshot.contents, [pin.name for pin in work.install])
     warnings += [warning for each in staged for warning in each.warnings]
     return Run(snapshot, choice, ending, work, tuple(warnings), prover.downloaded, prover.tested_gpu)
 

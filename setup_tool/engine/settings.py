@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import shipped
+from .._plumbing import reads
 from .._plumbing.files import writable
 from ..documents import storage
 from ..documents.storage import StoredFile
@@ -24,6 +25,7 @@ from ..options import (
     parse_profile,
     parse_without,
 )
+from ..providers import MAIN, ON_CPU, Provider, allowed_fallbacks
 from .bundle_copy import BUNDLE_FILE, find_copy
 
 T = TypeVar("T")
@@ -47,23 +49,36 @@ class Settings:
     is_bundle: bool
     saved: StoredFile[SavedProfile]
     remembered: StoredFile[Remembered]
-    files: tuple[Path, ...]  # all that were looked at
+
+    @property
+    def providers(self) -> list[Provider]:
+        """Those that a run may use."""
+        if self.profile == "cpu":
+            return [ON_CPU]
+        return [ON_CPU, MAIN, *allowed_fallbacks(self.fallback)]
+
+    @property
+    def needs_graphics(self) -> bool:
+        """Asking for the graphics adapters wakes their drivers, so it is done only for a provider that needs one."""
+        return any(provider.gate == "graphics-adapter" for provider in self.providers)
 
 
 def resolve(options: Options, environment: Environment) -> Settings:
     remembered = storage.read(environment.home / REMEMBERED_FILE, Remembered)
-    named_locks, locks_name = find_locks(options.locks or _path(remembered.document.locks))
-    locks = named_locks
-    if options.locks is None and not os.path.isfile(lock_path(named_locks, "cpu")):
-        locks = find_copy(environment.home, remembered.document.locks_copy) or named_locks
+    with reads.about("locks"):
+        named_locks, locks_name = find_locks(options.locks or _path(remembered.document.locks))
+        locks = named_locks
+        if options.locks is None and not reads.is_file(lock_path(named_locks, "cpu")):
+            locks = find_copy(environment.home, remembered.document.locks_copy) or named_locks
     usual = _usual_data_dir(remembered, locks_name, environment)
     data_dir = Path(os.path.abspath(options.data_dir or usual))
-    saved = storage.read(data_dir / PROFILE_FILE, SavedProfile)
-    bundle = storage.read(locks / BUNDLE_FILE, BundleManifest)
-    files: list[StoredFile[Any]] = [saved, bundle]
-    if not writable(environment.home):
-        # An image is built with one data folder and run with another. What was left out of it is still left out.
-        files.insert(1, storage.read(usual / PROFILE_FILE, SavedProfile))
+    with reads.about("profile"):
+        saved = storage.read(data_dir / PROFILE_FILE, SavedProfile)
+        bundle = storage.read(locks / BUNDLE_FILE, BundleManifest)
+        files: list[StoredFile[Any]] = [saved, bundle]
+        if not writable(environment.home):
+            # An image is built with one data folder and run with another. What was left out of it is still left out.
+            files.insert(1, storage.read(usual / PROFILE_FILE, SavedProfile))
 
     def setting(name: str, given: T | None, parse: Callable[[object], T], default: T) -> T:
         if given is not None:
@@ -87,7 +102,6 @@ def resolve(options: Options, environment: Environment) -> Settings:
         is_bundle=bool(bundle.content) and locks == named_locks,
         saved=saved,
         remembered=remembered,
-        files=(remembered.path, *(file.path for file in files)),
     )
 
 
@@ -109,7 +123,7 @@ def require_usable(settings: Settings, options: Options) -> None:
 
 def find_locks(named: Path | None) -> tuple[Path, str]:
     """The folder of locks, and how to speak of it."""
-    if named is None and os.path.isfile("locks/cpu.lock.txt") and os.path.isfile("locks/gpu.lock.txt"):
+    if named is None and reads.is_file("locks/cpu.lock.txt") and reads.is_file("locks/gpu.lock.txt"):
         named = Path("locks")
     if named is None or named == Path(SHIPPED):
         return shipped.LOCKS, SHIPPED

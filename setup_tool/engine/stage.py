@@ -16,11 +16,10 @@ from .._plumbing.words import amount, count, listed
 from ..environment.journal import Transaction
 from ..environment.neighbours import accepts, requirements
 from ..environment.plan import Plan, conflict
-from ..environment.plan_overlay import belongs_in_overlay
 from ..errors import SetupError, file_errors
 from ..lockfile.lock import Pin
 from ..messages import Event, Progress
-from ..packages import RUNTIMES, canonical, left_out
+from ..packages import RUNTIMES, canonical, is_part_of_runtime, left_out
 from ..target.imprint_runtime.decision import IN_USE
 from ..wheels.cache import sha256_of
 from ..wheels.claims import claimed
@@ -128,7 +127,7 @@ class Stager:
         The runtime often works with less than it asks for, so for it this is a warning, and the smoke test decides.
         """
         snapshot, warnings = self._snapshot, []
-        if belongs_in_overlay(pin) and pin.name not in RUNTIMES:
+        if is_part_of_runtime(pin.name) and pin.name not in RUNTIMES:
             return []
         with refusing_malformed(str(pin)):
             metadata = wheel.read("METADATA")

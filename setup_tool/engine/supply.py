@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 from ..environment.integrity import checked_lines
 from ..environment.plan import Plan
-from ..environment.plan_overlay import belongs_in_overlay
 from ..lockfile.lock import Pin
 from ..messages import Progress, silent
-from ..packages import WHEEL_HASH_FILE
+from ..packages import WHEEL_HASH_FILE, is_part_of_runtime
 from ..wheels.cache import Cache, tags_of
 from ..wheels.sources import Sources, configured_sources
 from ..wheels.unpack import Unpacked
@@ -53,7 +52,7 @@ class Supply:
 
     def in_cache(self, pin: Pin) -> str | None:
         """The hash of its wheel, if that is unpacked in the cache."""
-        for sha256 in sorted(pin.hashes) if belongs_in_overlay(pin) else ():
+        for sha256 in sorted(pin.hashes) if is_part_of_runtime(pin.name) else ():
             tags = tags_of(self.unpacked_cache.wheel_name(sha256), pin)
             if tags and not {str(tag) for tag in tags}.isdisjoint(self._tags):
                 return sha256
@@ -63,7 +62,7 @@ class Supply:
         """So that a move between placements, or a repair from the spare, downloads nothing."""
         contents = self._snapshot.contents
         copies = [package for overlay in contents.overlays for package in overlay.packages]
-        for package in [*copies, *contents.inventory.inside(pin.name)] if belongs_in_overlay(pin) else ():
+        for package in [*copies, *contents.inventory.inside(pin.name)] if is_part_of_runtime(pin.name) else ():
             sha256 = package.wheel_hash
             if sha256 and sha256 in pin.hashes and package.ours and package not in contents.damaged:
                 written_by_us = ("/INSTALLER", f"/{WHEEL_HASH_FILE}")

@@ -1,47 +1,46 @@
-"""Reads everything that the choice rests on, once, into a snapshot. It changes nothing."""
+"""Reads everything that a run goes by, once, into a snapshot, and records what it read. It changes nothing."""
 
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from .. import shipped
+from .._plumbing import reads
 from .._plumbing.files import writable
+from .._plumbing.reads import Reads
 from ..documents import storage
+from ..documents.runs import ModelSetting
 from ..documents.storage import StoredFile
-from ..documents.stored import ActiveRuntime, CheckedFiles, CheckedPackage, SavedModels
-from ..environment import hook, project, swap_folder
+from ..documents.stored import ActiveRuntime, CheckedFiles, CheckedPackage
+from ..environment import hook, swap_folder
+from ..environment.contents import Contents, read_contents
 from ..environment.fit import misfits
 from ..environment.integrity import verify
-from ..environment.inventory import Distribution, Inventory
+from ..environment.inventory import Distribution
 from ..environment.locate import Environment
-from ..environment.neighbours import Neighbours
-from ..environment.overlays import read_overlays
-from ..environment.plan import Contents
 from ..errors import SetupError
 from ..host import machine
 from ..host.adapters import detect_graphics
 from ..host.driver import Probe
+from ..host.hardware import tables
 from ..lockfile.lock import REQUIRED_LOCKS, Lock, digest
 from ..lockfile.read import locks_in, read_lock
 from ..options import Options
-from ..packages import GPU_RUNTIME
-from ..providers import MAIN, ON_CPU, PROVIDERS, allowed_fallbacks, needs_graphics
+from ..providers import PROVIDERS
 from ..smoke.report import SYSTEM_LIBRARIES
 from ..smoke.run import unloadable
 from ..target.imprint_runtime import loading, records
 from ..target.imprint_runtime.decision import Decision, Layout, decide, first_with_runtime
-from ..target.imprint_runtime.folders import special_build_in
+from .checked_files import read_checked_files
 from .gates import Machine
-from .models import MODELS_FILE
+from .models import read_model_settings
 from .settings import Settings, resolve
 from .verdicts import Verdicts, read_verdicts
 
 ACTIVE_FILE = "runtime.json"
-CHECKED_FILE = "files.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,17 +54,18 @@ class Snapshot:
     active: StoredFile[ActiveRuntime]
     decision: Decision  # what a program gets now, unless its variables or start-up code interfere
     verdicts: Verdicts
-    models: StoredFile[SavedModels]
-    loads_now: frozenset[str] = frozenset()  # system libraries that a verdict blamed
-    preloaded: Sequence[str] = ()  # NVIDIA's libraries in LD_PRELOAD
+    models: Sequence[ModelSetting]
+    loads_now: frozenset[str]  # of the system libraries that a verdict blamed
+    preloaded: Sequence[str]  # NVIDIA's libraries in LD_PRELOAD
     checked_file: StoredFile[CheckedFiles]
-    checked: Mapping[str, CheckedPackage]
+    checked: Mapping[str, CheckedPackage] = field(default_factory=dict)  # what to put in that file
     all_hashed: bool = False  # whatever the files' times
     outdated_hook: Mapping[Path, bytes | None]
-    project_needs_cpu_build: bool = False
-    is_writable: bool = True
-    has_unfinished_swap: bool = False
+    is_hook_missing: bool
+    is_writable: bool
+    has_unfinished_swap: bool
     time: datetime
+    reads: Reads  # the files and folders that all this comes from
 
     @property
     def environment(self) -> Environment:
@@ -73,72 +73,82 @@ class Snapshot:
 
     @property
     def is_overlay_missing(self) -> bool:
-        overlay = self.active.document.overlay
-        if self.has_unfinished_swap:  # programs may be on its bridge
+        named = self.active.document.overlay
+        if not named or self.has_unfinished_swap:  # programs may be on its bridge
             return False
-        return bool(overlay) and all(each.name != overlay for each in self.contents.overlays)
-
-    @property
-    def is_hook_missing(self) -> bool:
-        """Files of an earlier release's hook still work, although they are fewer."""
-        if not self.settings.autoload:
-            return True
-        missing = [path.name for path, content in self.outdated_hook.items() if content and not path.is_file()]
-        is_of_another_release = any(path.name == hook.AUTOLOAD and path.is_file() for path in self.outdated_hook)
-        return hook.PTH in missing if is_of_another_release else bool(missing)
+        return all(overlay.name != named for overlay in self.contents.overlays)
 
 
 def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot:
-    settings = resolve(options, environment)
-    if settings.profile != "cpu":  # which must not wake a GPU
-        probe.start()
-    locks = _read_locks(settings, environment)
-    active = storage.read(environment.home / ACTIVE_FILE, ActiveRuntime)
-    verdicts = read_verdicts(settings.data_dir)
-    decision = decide(layout_of(environment, settings.data_dir))
-    is_writable = writable(environment.home)
-    if environment.exists:
-        is_writable = is_writable and writable(Path(environment.python.scheme["purelib"]))
-    unchecked = Snapshot(
-        options=options,
-        settings=settings,
-        locks=locks,
-        has_own_locks=not _are_the_shipped_pins(settings.locks),
-        contents=_read_contents(environment, active.document, decision),
-        active=active,
-        decision=decision,
-        verdicts=verdicts,
-        models=storage.read(settings.data_dir / MODELS_FILE, SavedModels),
-        loads_now=_loads_now(verdicts, environment) if settings.profile != "cpu" else frozenset(),
-        preloaded=loading.preloaded(),
-        checked_file=_read_checked(environment, settings),
-        checked={},
-        outdated_hook=_outdated_hook(environment, settings),
-        project_needs_cpu_build=project.project_needs_cpu_build(environment),
-        is_writable=is_writable,
-        has_unfinished_swap=swap_folder.half_done(environment.home),
-        time=datetime.now(UTC),
-        machine=_ask_machine(settings, environment, probe),  # last, to give the driver its time
-    )
-    return with_files_checked(unchecked, all_hashed=options.repair)
+    return with_files_checked(survey_unchecked(options, environment, probe, {}), all_hashed=options.repair)
+
+
+def survey_unchecked(options: Options, environment: Environment, probe: Probe, read: Reads) -> Snapshot:
+    """No package counts as damaged yet. `read` is filled as it goes, and so also shows how far a failed survey came."""
+    with reads.recording(read):
+        with reads.about("environment"):
+            _note_interpreter(environment)
+        reads.note(environment.home, *shipped.DATA.glob("*.toml"))
+        tables()  # now, so that `choose` finds them read
+        settings = resolve(options, environment)
+        if settings.profile != "cpu":  # which must not wake a GPU
+            probe.start()
+        with reads.about("locks"):
+            locks = _read_locks(settings, environment)
+            has_own_locks = not _are_the_shipped_pins(settings.locks)
+        active = storage.read(environment.home / ACTIVE_FILE, ActiveRuntime)
+        verdicts = read_verdicts(settings.data_dir)
+        decision = decide(layout_of(environment, settings.data_dir))
+        with reads.about("environment"):
+            cuda_majors = [lock.cuda_major for lock in locks.values()]
+            contents = read_contents(environment, active.document, decision, cuda_majors)
+            _note_files_of(packages_to_check(contents, locks))
+            outdated_hook = _outdated_hook(environment, settings)
+        return Snapshot(
+            options=options,
+            settings=settings,
+            locks=locks,
+            has_own_locks=has_own_locks,
+            contents=contents,
+            active=active,
+            decision=decision,
+            verdicts=verdicts,
+            models=read_model_settings(settings.data_dir, decision),
+            loads_now=_loads_now(verdicts, environment, settings),
+            preloaded=loading.preloaded(),
+            checked_file=read_checked_files(environment, settings.data_dir),
+            outdated_hook=outdated_hook,
+            is_hook_missing=not settings.autoload or hook.is_missing(outdated_hook),
+            is_writable=_is_writable(environment),
+            has_unfinished_swap=swap_folder.half_done(environment.home),
+            time=datetime.now(UTC),
+            machine=_ask_machine(settings, environment, probe),  # last, to give the driver its time
+            reads=read,
+        )
 
 
 def with_files_checked(snapshot: Snapshot, *, all_hashed: bool) -> Snapshot:
-    packages = packages_to_check(snapshot)
-    hashed = {each for each in packages if all_hashed or _is_worth_hashing(each, snapshot)}
-    known = {} if all_hashed else snapshot.checked_file.document.packages
-    integrity = verify(packages, hashed, known, snapshot.environment.root)
+    """Compares the packages' files with their RECORD. Without `all_hashed`, most only by their size and time."""
+    packages = packages_to_check(snapshot.contents, snapshot.locks)
+    if all_hashed:
+        integrity = verify(packages, packages, {}, snapshot.environment.root)
+    else:
+        hashed = {package for package in packages if _is_worth_hashing(package, snapshot)}
+        integrity = verify(packages, hashed, snapshot.checked_file.document.packages, snapshot.environment.root)
     unfit = misfits(packages, snapshot.machine.python, snapshot.environment.home)
     contents = replace(snapshot.contents, damaged=unfit | integrity.damaged)
     return replace(snapshot, contents=contents, checked=integrity.checked, all_hashed=all_hashed)
 
 
-def packages_to_check(snapshot: Snapshot) -> list[Distribution]:
-    inventory = snapshot.contents.inventory
-    names = sorted({pin.name for lock in snapshot.locks.values() for pin in lock.pins})
-    locked = [package for name in names for package in inventory.inside(name)]
-    in_overlays = [package for overlay in snapshot.contents.overlays for package in overlay.packages]
-    return list(dict.fromkeys([*inventory.builds, *inventory.nvidia, *locked, *in_overlays]))
+def packages_to_check(contents: Contents, locks: Mapping[str, Lock]) -> list[Distribution]:
+    """The runtime's, those that a lock pins, and those in overlays."""
+    pinned: set[str] = set()
+    for lock in locks.values():
+        pinned.update(pin.name for pin in lock.pins)
+    packages = [*contents.inventory.builds, *contents.inventory.nvidia]
+    for name in sorted(pinned):
+        packages += contents.inventory.inside(name)
+    return list(dict.fromkeys([*packages, *contents.in_overlays]))
 
 
 def layout_of(environment: Environment, data_dir: Path) -> Layout:
@@ -154,58 +164,51 @@ def layout_of(environment: Environment, data_dir: Path) -> Layout:
     )
 
 
-def _read_contents(environment: Environment, active: ActiveRuntime, decision: Decision) -> Contents:
-    inventory, overlays = Inventory(environment), read_overlays(environment)
-    active_overlay = next((each for each in overlays if each.name == active.overlay), None)
-    gpu_build = inventory.gpu_build
-    in_use = next((each for each in inventory.builds if each.info == decision.build), None)
-    # The user has installed a build since the overlay was made. It is theirs, although it overwrote the CPU build.
-    has_replaced_overlay = bool(in_use and active_overlay and not decision.is_overlay_damaged)
-    if has_replaced_overlay:
-        active_overlay = None
-    if in_use and in_use.name == GPU_RUNTIME and not in_use.ours:
-        is_recorded = active.listed_as == os.path.basename(in_use.info)
-        gpu_build = in_use if has_replaced_overlay or is_recorded else gpu_build
-    sites = environment.python.own_sites_first if environment.exists else []
-    return Contents(
-        environment=environment,
-        inventory=inventory,
-        neighbours=Neighbours(inventory, environment.python.markers),
-        damaged={},
-        overlays=overlays,
-        active_overlay=active_overlay,
-        manager=project.manager_of(environment, inventory),
-        gpu_build=gpu_build,
-        special_builds=list(filter(None, map(special_build_in, sites))),
-    )
+def _note_interpreter(environment: Environment) -> None:
+    """What its description of itself rests on."""
+    reads.note(environment.python.executable, environment.root / "pyvenv.cfg")
+    if environment.exists:
+        for site in environment.python.own_sites_first:
+            reads.note(*Path(site).glob("*.pth"))
+
+
+def _note_files_of(packages: Sequence[Distribution]) -> None:
+    for package in packages:
+        reads.note(package.info, os.path.join(package.info, "RECORD"))
+        reads.note(*(line.path for line in package.record or () if not line.name.endswith(".pyc")))
 
 
 def _is_worth_hashing(package: Distribution, snapshot: Snapshot) -> bool:
     """Someone else's gigabytes of NVIDIA libraries matter only where there is a GPU to use them."""
-    inventory, driver = snapshot.contents.inventory, snapshot.machine.driver
+    inventory = snapshot.contents.inventory
     if package.ours:
         return True
     if package in inventory.nvidia or package in inventory.builds:
-        return snapshot.machine.insists or bool(driver and driver.state == "answering")
+        return snapshot.machine.insists or snapshot.machine.has_nvidia_gpu
     return snapshot.has_own_locks
+
+
+def _is_writable(environment: Environment) -> bool:
+    if environment.exists and not writable(Path(environment.python.scheme["purelib"])):
+        return False
+    return writable(environment.home)
 
 
 def _ask_machine(settings: Settings, environment: Environment, probe: Probe) -> Machine:
     if settings.profile == "cpu":
         return Machine(environment.python)
-    graphics = detect_graphics() if needs_graphics(settings.fallback) else None
+    graphics = detect_graphics() if settings.needs_graphics else None
     return Machine(environment.python, probe.driver(), graphics, machine.has_other_gpu(), settings.profile == "gpu")
 
 
 def _read_locks(settings: Settings, environment: Environment) -> dict[str, Lock]:
     """A lock that this run cannot use serves only for advice, so a fault in it stops nothing."""
-    needed = [ON_CPU] if settings.profile == "cpu" else [ON_CPU, MAIN, *allowed_fallbacks(settings.fallback)]
     locks = {}
     for name in locks_in(settings.locks):
         try:
             locks[name] = read_lock(settings.locks, name).select(environment.python.markers)
         except SetupError:
-            if PROVIDERS[name] in needed:
+            if PROVIDERS[name] in settings.providers:
                 raise
     return locks
 
@@ -219,31 +222,15 @@ def _are_the_shipped_pins(folder: Path) -> bool:
     return False
 
 
-def _loads_now(verdicts: Verdicts, environment: Environment) -> frozenset[str]:
-    blamed = {verdict.blamed for verdict in verdicts.history if verdict.blamed and verdict.blamed in SYSTEM_LIBRARIES}
-    return frozenset(blamed.difference(unloadable(environment.python, sorted(blamed))) if blamed else ())
-
-
-def _read_checked(environment: Environment, settings: Settings) -> StoredFile[CheckedFiles]:
-    """For a read-only environment they are kept in the data folder, which other environments may share."""
-
-    def read(path: Path) -> StoredFile[CheckedFiles]:
-        try:
-            file = storage.read(path, CheckedFiles, megabytes=64)
-        except SetupError as error:
-            return StoredFile(path, CheckedFiles(), {}, error.message, megabytes=64, durable=False)
-        if file.unreadable and path.stat().st_size == 0:  # as a power cut leaves it, and not worth setting aside
-            file = replace(file, unreadable=None)
-        return replace(file, durable=False)
-
-    at_home = read(environment.home / CHECKED_FILE)
-    if writable(environment.home):
-        return at_home
-    name = hashlib.sha256(os.fsencode(environment.root)).hexdigest()[:12]
-    elsewhere = read(settings.data_dir / f"files-{name}.json")
-    return elsewhere if elsewhere.content else replace(at_home, path=elsewhere.path)
+def _loads_now(verdicts: Verdicts, environment: Environment, settings: Settings) -> frozenset[str]:
+    blamed = verdicts.blamed.intersection(SYSTEM_LIBRARIES)
+    if not blamed or settings.profile == "cpu":
+        return frozenset()
+    return blamed.difference(unloadable(environment.python, sorted(blamed)))
 
 
 def _outdated_hook(environment: Environment, settings: Settings) -> dict[Path, bytes | None]:
     files = hook.wanted_files(environment, helper=True, autoload=settings.autoload)
-    return hook.outdated(files) if environment.exists else files
+    if not environment.exists:  # then those paths are the base Python's
+        return files
+    return hook.outdated(files)

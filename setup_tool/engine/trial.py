@@ -50,14 +50,14 @@ class Prover:
         if failure and not failure.lasting:  # which is no verdict
             if failure.code == "smoke_timeout":
                 self.timed_out = candidate.key
-            ran_on_cpu = outcome.ran_on_cpu or not plan.has_work or not self._test_cpu(view).failure
+            ran_on_cpu = outcome.ran_on_cpu or not plan.changes_packages or not self._test_cpu(view).failure
             return Trial(step, candidate, base, failure, ran_on_cpu=ran_on_cpu)
         self.verdicts.append(self._verdict(candidate, outcome))
         return Trial(step, candidate, base, failure, self.verdicts[-1], outcome.ran_on_cpu)
 
     def _stage(self, step: Step, candidate: Candidate) -> None:
         plan, snapshot = candidate.plan, self._snapshot
-        if plan.has_work and not snapshot.is_writable:
+        if plan.changes_packages and not snapshot.is_writable:
             raise read_only(snapshot, listed([*plan.install, *plan.new_overlay] or plan.remove))
         if (plan.install or plan.new_overlay) and id(step) not in self._staged:
             on_cpu = self._choice.on_cpu[0].candidate

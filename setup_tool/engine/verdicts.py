@@ -23,6 +23,11 @@ class Verdicts:
     history: Sequence[Verdict] = ()  # oldest first
     in_force: Verdict | None = None
 
+    @property
+    def blamed(self) -> frozenset[str]:
+        """The system libraries that did not load in a test."""
+        return frozenset(verdict.blamed for verdict in self.history if verdict.blamed)
+
     def for_key(self, key: Key) -> Verdict | None:
         ours = next((verdict for verdict in reversed(self.history) if verdict.key == key), None)
         theirs = self.in_force if self.in_force and self.in_force.key == key else None

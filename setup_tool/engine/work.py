@@ -12,6 +12,7 @@ from ..environment.overlays import Overlay
 from ..environment.plan import Plan
 from ..host.advisories import advisories_for
 from ..lockfile.lock import Pin
+from ..messages import Note
 from ..options import Placement
 from ..packages import GPU_RUNTIME, HELPER
 from ..version import __version__
@@ -86,19 +87,19 @@ def changes_of(snapshot: Snapshot, work: Work) -> list[Change]:
 
 def warnings_of(snapshot: Snapshot, ending: Ending, work: Work) -> list[str]:
     parts, proof = ending.chosen.parts, ending.proof
-    warnings = [note for part in parts for note in (*part.candidate.plan.lock.skipped, *part.candidate.plan.notes)]
+    notes = [
+        note for part in parts for note in (*map(Note, part.candidate.plan.lock.skipped), *part.candidate.plan.notes)
+    ]
     new = {pin.name: pin for pin in work.install}
     for package in work.remove:
         if not package.ours and package.name != HELPER:
             theirs = f"{package}, which {package.installed_by} installed"
             successor = new.get(package.name)
-            warnings.append(f"Replaced {theirs}, with {successor}." if successor else f"Removed {theirs}.")
+            notes.append(Note(f"{theirs}, with {successor}.", "replace") if successor else Note(f"{theirs}.", "remove"))
+    warnings = [note.sentence(dry_run=snapshot.options.dry_run) for note in notes]
     if proof:
-        warnings += [
-            *proof.warnings,
-            *ending.chosen.candidate.warnings,
-            *_known_defects(ending.chosen.candidate.provider.distribution, work.plan, proof.warnings),
-        ]
+        defects = _known_defects(ending.chosen.candidate.provider.distribution, work.plan, proof.warnings)
+        warnings += [*proof.warnings, *ending.chosen.candidate.warnings, *defects]
     return list(dict.fromkeys(warnings))
 
 

@@ -1,11 +1,12 @@
 """Which installed packages must stay as they are for someone else's sake."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..lockfile.lock import Lock, Pin
 from ..packages import CPU_RUNTIME, RUNTIMES, nvidia_library
 from ..versions import same_version
+from .contents import Contents
 from .inventory import Distribution, Inventory
 from .neighbours import Neighbours
 
@@ -19,35 +20,57 @@ class Hold:
 
 
 def find_holds(
-    lock: Lock, pins: Sequence[Pin], inventory: Inventory, neighbours: Neighbours, going: Collection[str], exact: bool
+    contents: Contents, lock: Lock, pins: Sequence[Pin], outgoing: Collection[str], exact: bool
 ) -> dict[str, Hold]:
-    """`going` names what the lock would replace: its requirements count only once it is held itself.
+    """`outgoing` names what the lock would replace: its requirements count only once it is held itself.
 
     Unless the lock is to be followed `exact`ly, what others installed is held too, the runtime itself aside.
     """
-    different = [(package, pin) for pin in pins for package in _in_place_of(pin, lock, inventory)]
     held: dict[str, Hold] = {}
-    while True:
-        ignoring, before = set(going) - set(held), len(held)
-        for package, pin in different:
-            if package.name in held:
-                continue
-            why = _objection(package, pin, neighbours, ignoring)
-            # NVIDIA tests its libraries as a set, so one that is held holds the rest.
-            of_the_set = [hold for name, hold in held.items() if nvidia_library(name) and nvidia_library(pin.name)]
-            if why:
-                held[package.name] = Hold(package, pin, why)
-            elif of_the_set:
-                held[package.name] = Hold(package, pin, of_the_set[0].why, of_the_set[0].is_expected)
-            elif not (exact or package.ours or pin == lock.runtime):
-                held[package.name] = Hold(package, pin, f"{package.installed_by} installed {package}", True)
+    while True:  # each new hold can bring another
+        ignoring, before = set(outgoing) - set(held), len(held)
+        for pin in pins:
+            for package in _others_in_place_of(pin, lock, contents.inventory):
+                if package.name in held:
+                    continue
+                why = _objection(package, pin, contents.neighbours, ignoring)
+                other_library = _held_library(held)
+                if why:
+                    held[package.name] = Hold(package, pin, why)
+                elif other_library and nvidia_library(pin.name):  # NVIDIA tests its libraries as a set
+                    held[package.name] = Hold(package, pin, other_library.why, other_library.is_expected)
+                elif not (exact or package.ours or pin == lock.runtime):
+                    held[package.name] = Hold(package, pin, f"{package.installed_by} installed {package}", True)
         if len(held) == before:
             return held
 
 
-def _in_place_of(pin: Pin, lock: Lock, inventory: Inventory) -> list[Distribution]:
-    present = inventory.builds if pin == lock.runtime else [each for each in [inventory.get(pin.name)] if each]
-    return [each for each in present if not _is_the_pin(each, pin)]
+def cudnn_hold(contents: Contents, lock: Lock, pins: Sequence[Pin], outgoing: Collection[str]) -> dict[str, Hold]:
+    """Someone else's cuDNN for an older CUDA has the same file names as the lock's, and serves in its place."""
+    cudnn = contents.libraries(lock.cuda_major).get("cudnn")
+    theirs = contents.package_of(cudnn) if cudnn else None
+    if theirs is None:
+        return {}
+    for pin in pins:
+        if nvidia_library(pin.name) != "cudnn" or pin.name == theirs.name:
+            continue
+        demands = contents.neighbours.demands(theirs.name, outgoing)
+        if demands:
+            return {theirs.name: Hold(theirs, pin, str(demands[0]))}
+        if not theirs.ours:
+            return {theirs.name: Hold(theirs, pin, f"{theirs.installed_by} installed it")}
+    return {}
+
+
+def _held_library(held: Mapping[str, Hold]) -> Hold | None:
+    return next((hold for name, hold in held.items() if nvidia_library(name)), None)
+
+
+def _others_in_place_of(pin: Pin, lock: Lock, inventory: Inventory) -> list[Distribution]:
+    present = list(filter(None, [inventory.get(pin.name)]))
+    if pin == lock.runtime:
+        present = inventory.builds
+    return [package for package in present if not _is_the_pin(package, pin)]
 
 
 def _is_the_pin(package: Distribution, pin: Pin) -> bool:
@@ -55,13 +78,16 @@ def _is_the_pin(package: Distribution, pin: Pin) -> bool:
 
 
 def _objection(package: Distribution, pin: Pin, neighbours: Neighbours, ignoring: set[str]) -> str | None:
+    """Why the pin must not replace the package: another tool owns it, or a neighbour accepts only the package."""
     if package.owner:
         return f"{package.owner} owns {package}"
-    names = [package.name, CPU_RUNTIME] if pin.name in RUNTIMES else [package.name]
-    for name in dict.fromkeys(names):
+    names = [package.name]
+    if pin.name in RUNTIMES and package.name != CPU_RUNTIME:
+        names.append(CPU_RUNTIME)
+    for name in names:
         for demand in neighbours.demands(name, ignoring):
             # Either build serves a package that asks for plain onnxruntime.
-            served = name in (pin.name, CPU_RUNTIME) and demand.accepts(pin.version)
-            if demand.accepts(package.version) and not served:
+            is_served = name in (pin.name, CPU_RUNTIME) and demand.accepts(pin.version)
+            if demand.accepts(package.version) and not is_served:
                 return str(demand)
     return None

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from .. import target
+from .._plumbing import reads
 from .._plumbing.children import Child
 from .locate import Environment
 
@@ -20,6 +21,7 @@ _RETIRED = ("webgpu.py",)  # modules that only earlier releases wrote
 def wanted_files(environment: Environment, *, helper: bool, autoload: bool) -> dict[Path, bytes | None]:
     """Each file's content, or None where it must not exist, in order: a file is there only while those it needs are."""
     site = Path(environment.python.scheme["purelib"])
+    reads.note(_SOURCE / AUTOLOAD, *(_SOURCE / PACKAGE).glob("*.py"))
     package = _package_files(site / PACKAGE)
     start_up = {
         site / AUTOLOAD: (_SOURCE / AUTOLOAD).read_bytes(),
@@ -44,6 +46,15 @@ def _package_files(folder: Path) -> dict[Path, bytes]:
     return {folder / source.name: source.read_bytes() for source in sorted((_SOURCE / PACKAGE).glob("*.py"), key=order)}
 
 
+def is_missing(outdated_files: dict[Path, bytes | None]) -> bool:
+    """The hook of another release still works, although it lacks some of this one's files."""
+    missing = {path.name for path, content in outdated_files.items() if content and not path.is_file()}
+    is_of_another_release = any(path.name == AUTOLOAD and path.is_file() for path in outdated_files)
+    if is_of_another_release:
+        return PTH in missing
+    return bool(missing)
+
+
 def starts(environment: Environment) -> bool:
     """Whether the file that starts the hook is there."""
     return Path(environment.python.scheme["purelib"], PTH).is_file()
@@ -62,6 +73,6 @@ def outdated(files: dict[Path, bytes | None]) -> dict[Path, bytes | None]:
 
 def content_of(path: Path) -> bytes | None:
     try:
-        return path.read_bytes() if path.is_file() else None
+        return path.read_bytes() if reads.is_file(path) else None
     except OSError:
         return None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._plumbing.files import has_hash
+from .._plumbing.stamps import is_as_hashed
 from .._plumbing.system import boot_id
 from .._plumbing.threads import run_all
 from ..documents.stored import CheckedPackage
@@ -26,24 +27,26 @@ def verify(
     packages: Sequence[Distribution], hashed: Collection[Distribution], known: Mapping[str, CheckedPackage], root: Path
 ) -> Integrity:
     """Of the packages that are not `hashed`, only the sizes are compared."""
-    packages = [each for each in packages if not each.owner]  # conda and distributions patch their files
-    boot = boot_id()
-    faults: dict[Distribution, dict[str, str]] = {package: {} for package in packages}
-    times: dict[Distribution, dict[str, int]] = {package: {} for package in packages}
+    faults: dict[Distribution, dict[str, str]] = {}  # by path
+    times: dict[Distribution, dict[str, int]] = {}  # of the files that are right, by name
     doubtful: list[tuple[Distribution, RecordLine]] = []
     for package in packages:
-        earlier = known.get(key_of(package, root))
-        trusted = earlier.times if earlier and earlier.boot in (None, boot) else {}
+        if package.owner:  # conda and distributions patch their files
+            continue
+        earlier = known.get(key_of(package, root)) or CheckedPackage(times={})
+        faults[package], times[package] = {}, {}
         for line in checked_lines(package):
             try:
                 status = os.stat(line.path)
             except OSError:
                 faults[package][line.path] = "is missing"
                 continue
-            times[package][line.name] = status.st_mtime_ns
             if status.st_size != line.size:
                 faults[package][line.path] = "has the wrong size"
-            elif package in hashed and line.size and trusted.get(line.name) != status.st_mtime_ns:
+                continue
+            times[package][line.name] = status.st_mtime_ns
+            is_trusted = is_as_hashed(status, line.size, earlier.times.get(line.name), earlier.boot)
+            if package in hashed and line.size and not is_trusted:
                 doubtful.append((package, line))
 
     doubtful.sort(key=lambda item: -(item[1].size or 0))
@@ -51,15 +54,21 @@ def verify(
     for (package, line), is_right in zip(doubtful, results, strict=True):
         if not is_right:
             faults[package][line.path] = "has the wrong content"
+            times[package].pop(line.name, None)
 
     checked = {}
-    for package in filter(hashed.__contains__, packages):
-        key = key_of(package, root)
-        right = {line.name for line in checked_lines(package) if line.path not in faults[package]}
-        right_times = {name: time for name, time in times[package].items() if name in right}
-        is_on_disk = key in known and known[key].boot != boot and known[key].times == right_times
-        checked[key] = CheckedPackage(times=right_times, boot=None if is_on_disk else boot)
+    for package, right_times in times.items():
+        if package in hashed:
+            key = key_of(package, root)
+            checked[key] = _checked_now(right_times, known.get(key))
     return Integrity(_damage(faults), checked)
+
+
+def _checked_now(times: dict[str, int], earlier: CheckedPackage | None) -> CheckedPackage:
+    """Files that were right in an earlier boot, and still are, have reached the disk."""
+    if earlier and earlier.boot != boot_id() and earlier.times == times:
+        return CheckedPackage(times=times, boot=None)
+    return CheckedPackage(times=times, boot=boot_id())
 
 
 def as_just_written(packages: Iterable[Distribution], root: Path) -> dict[str, CheckedPackage]:
@@ -83,17 +92,24 @@ def checked_lines(package: Distribution) -> list[RecordLine]:
 
 
 def _damage(faults: dict[Distribution, dict[str, str]]) -> dict[Distribution, str]:
-    intact: set[str] = set()
-    if any(faults.values()):
-        intact = {line.path for each, bad in faults.items() for line in checked_lines(each) if line.path not in bad}
     damaged = {}
-    for package, bad in faults.items():
+    for package, wrong in faults.items():
+        paths = list(wrong)
         # Two unrelated wheels can both ship a stray top-level file. Repairing one would only damage the other.
-        may_share = not package.name.startswith(("onnxruntime", "nvidia-"))
-        paths = [path for path in bad if not (may_share and path in intact)]
+        if paths and not package.name.startswith(("onnxruntime", "nvidia-")):
+            right_for_another = _right_files(faults)
+            paths = [path for path in paths if path not in right_for_another]
         if package.record is None:
             damaged[package] = "its RECORD is missing or unreadable"
         elif paths:
-            more = f", and {len(paths) - 1} more" if len(paths) > 1 else ""
-            damaged[package] = f"{os.path.basename(paths[0])} {bad[paths[0]]}{more}"
+            damaged[package] = f"{os.path.basename(paths[0])} {wrong[paths[0]]}"
+            if len(paths) > 1:
+                damaged[package] += f", and {len(paths) - 1} more"
     return damaged
+
+
+def _right_files(faults: dict[Distribution, dict[str, str]]) -> set[str]:
+    paths: set[str] = set()
+    for package, wrong in faults.items():
+        paths.update(line.path for line in checked_lines(package) if line.path not in wrong)
+    return paths

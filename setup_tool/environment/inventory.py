@@ -2,24 +2,26 @@
 
 import csv
 import os
-import re
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
+from .._plumbing import reads
+from .._plumbing.redaction import printable
 from ..host.hardware import cuda_of_runtime
 from ..packages import (
-    CPU_RUNTIME,
     CUDA_LIBRARIES,
     GPU_RUNTIME,
     INSTALLER,
+    RUNTIMES,
     WHEEL_HASH_FILE,
     canonical,
     cuda_suffix,
     nvidia_library,
 )
 from ..providers import PLUGIN_DISTRIBUTIONS
-from ..target.imprint_runtime.folders import cuda_major_of, is_binary
+from ..target.imprint_runtime.folders import cuda_major_of, is_binary, stated_version
 from .locate import Environment
 
 _SYSTEM_INSTALLERS = ("debian", "dpkg", "rpm", "apk", "pacman", "portage", "nix", "brew", "spack")
@@ -38,13 +40,25 @@ class RecordLine(NamedTuple):
 
 
 class Distribution:
-    def __init__(self, environment: Environment, site: str, entry: str, inside: bool) -> None:
+    """Only its RECORD is read later, on first use: few packages' are needed, and they are long."""
+
+    def __init__(
+        self, environment: Environment, site: str, entry: str, inside: bool, conda_packages: Collection[str] = ()
+    ) -> None:
         name, _, version = entry.rpartition(".")[0].partition("-")
         self.name, self.version = canonical(name), version.partition("-")[0]
         self.site, self.info = site, site + os.sep + entry
         self.inside = inside  # otherwise it is a base environment's: we may shadow it, but never change it
         self.in_overlay = site.startswith(f"{environment.home}{os.sep}")
-        self._environment = environment
+        self.installer = (self.read("INSTALLER") or "").strip().lower()
+        self.ours = inside and self.installer == INSTALLER
+        self.owner = self._find_owner(environment, conda_packages)  # who else manages it, if we must never replace it
+        self.wheel_hash: str | None = None
+        if self.ours or self.in_overlay:
+            self.wheel_hash = self.read(WHEEL_HASH_FILE)
+        self.cuda_major: int | None = None  # that a GPU build needs; one version can be built for several
+        if self.name == GPU_RUNTIME:
+            self.cuda_major = cuda_major_of(os.path.join(site, "onnxruntime")) or cuda_of_runtime(self.version)
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
@@ -62,68 +76,50 @@ class Distribution:
     @cached_property
     def record(self) -> list[RecordLine] | None:
         """None if it is missing or unreadable. (importlib.metadata would hide the files that are missing.)"""
-        folder, rows = self.site, csv.reader((self.read("RECORD") or "").splitlines())
-        lines = []
         try:
-            listed = [row for row in rows if row]
             if self.info.endswith(".egg-info"):
-                folder = self.info
-                listed = [[name, "", ""] for name in (self.read("installed-files.txt") or "").splitlines()]
-            for name, hash_, size in listed:
-                if name and "\0" not in name:
-                    path = os.path.normpath(os.path.join(folder, name))
-                    lines.append(RecordLine(name, path, hash_, int(size) if size else None))
+                names = (self.read("installed-files.txt") or "").splitlines()
+                return _record_lines(self.info, [[name, "", ""] for name in names])
+            return _record_lines(self.site, csv.reader((self.read("RECORD") or "").splitlines()))
         except (ValueError, csv.Error):
             return None
-        return lines or None
-
-    @property
-    def is_placeholder(self) -> bool:
-        """NVIDIA reserves names with packages that have no library in them."""
-        return bool(self.record) and not any(is_binary(line.name) for line in self.record or ())
-
-    @cached_property
-    def installer(self) -> str:
-        return (self.read("INSTALLER") or "").strip().lower()
 
     @property
     def installed_by(self) -> str:
         return self.owner or self.installer.partition(" ")[0][:20] or "another installer"
 
-    @property
-    def ours(self) -> bool:
-        return self.inside and self.installer == INSTALLER
-
-    @property
-    def wheel_hash(self) -> str | None:
-        return self.read(WHEEL_HASH_FILE)
-
-    @cached_property
-    def owner(self) -> str | None:
-        """Who else manages it, if we must never replace it."""
-        if not self.inside or self.ours:
+    def _find_owner(self, environment: Environment, conda_packages: Collection[str]) -> str | None:
+        if self.ours or not self.inside:
             return None
-        conda_meta = self._environment.root / "conda-meta"
-        if self.installer == "conda" or any(conda_meta.glob(f"{self.name}-{self.version}-*.json")):
+        if self.installer == "conda" or f"{self.name}-{self.version}" in conda_packages:
             return "conda"
-        unclaimed = not (self._environment.python.is_venv or self.installer or self.record)
-        return "the operating system" if unclaimed or self.installer in _SYSTEM_INSTALLERS else None
+        is_unclaimed = not (environment.python.is_venv or self.installer or self.record)
+        if is_unclaimed or self.installer in _SYSTEM_INSTALLERS:
+            return "the operating system"
+        return None
 
 
 class Inventory:
     def __init__(self, environment: Environment) -> None:
-        own = environment.python.own_sites if environment.exists else []
-        self._exists = environment.exists
-        self.folder = os.path.join(environment.python.scheme["platlib"], "onnxruntime")
-        self.all: list[Distribution] = []
+        self.all = _read_packages(environment)
         self._by_name: dict[str, list[Distribution]] = {}
-        for site in environment.python.own_sites_first if own else []:
-            with suppress(FileNotFoundError, NotADirectoryError):
-                for entry in sorted(os.listdir(site)):
-                    if entry.endswith((".dist-info", ".egg-info")) and entry[0] not in "~.":
-                        package = Distribution(environment, site, entry, site in own)
-                        self.all.append(package)
-                        self._by_name.setdefault(package.name, []).append(package)
+        for package in self.all:
+            self._by_name.setdefault(package.name, []).append(package)
+        self.builds = list(filter(_is_a_build, self.all))
+        first_copies = [copies[0] for copies in self._by_name.values()]
+        self.nvidia = list(filter(_is_a_cuda_library, first_copies))  # for whichever CUDA major
+
+        self.folder = os.path.join(environment.python.scheme["platlib"], "onnxruntime")
+        main_file = os.path.join(self.folder, "__init__.py")
+        # Uninstalling one of two builds leaves a hollow folder.
+        self.is_importable = environment.exists and reads.is_file(main_file)
+        self.link_target: str | None = None  # if that folder is a link, as to the user's own build
+        if os.path.islink(self.folder):
+            self.link_target = os.path.realpath(self.folder)
+        self.unlisted_version: str | None = None  # of that folder, if no package has installed it
+        if self.is_importable and not self.builds:
+            self.unlisted_version = printable(stated_version(main_file) or "unknown")
+            reads.note(os.path.join(self.folder, "capi"))  # no RECORD lists its files
 
     def get(self, name: str) -> Distribution | None:
         """The one that an import would find."""
@@ -133,53 +129,69 @@ class Inventory:
         """More than one is what an interrupted installer leaves."""
         return [each for each in self._by_name.get(name, ()) if each.inside]
 
-    @cached_property
-    def builds(self) -> list[Distribution]:
-        """Everything that has installed the `onnxruntime` folder."""
-        marker = os.path.join("onnxruntime", "__init__.py")
-        return [
-            each
-            for each in self.all
-            if each.inside and each.name.startswith(("onnxruntime", "ort-"))
-            if each.name in (CPU_RUNTIME, GPU_RUNTIME) or any(f.path.endswith(marker) for f in each.record or ())
-        ]
-
     @property
     def gpu_build(self) -> Distribution | None:
         """The GPU build, if it is the only build."""
-        return self.builds[0] if [each.name for each in self.builds] == [GPU_RUNTIME] else None
-
-    @property
-    def is_importable(self) -> bool:
-        """False for the hollow folder that uninstalling one of two builds leaves."""
-        return self._exists and os.path.isfile(os.path.join(self.folder, "__init__.py"))
-
-    @cached_property
-    def unlisted_version(self) -> str | None:
-        """Of an `onnxruntime` folder that no package has installed, such as a link to the user's own build."""
-        if self.builds or not self.is_importable:
-            return None
-        with suppress(OSError), open(os.path.join(self.folder, "__init__.py"), errors="replace") as file:
-            if match := re.search(r"__version__ = ['\"]([\w.+]+)", file.read()):
-                return match[1]
-        return "unknown"
-
-    @cached_property
-    def nvidia(self) -> list[Distribution]:
-        """The NVIDIA libraries that ONNX Runtime could load, for whichever CUDA major."""
-        names = [name for name in self._by_name if name.startswith("nvidia-")]
-        found = [self._by_name[name][0] for name in names if nvidia_library(name) in CUDA_LIBRARIES]
-        return [package for package in found if not package.is_placeholder]
+        if len(self.builds) == 1 and self.builds[0].name == GPU_RUNTIME:
+            return self.builds[0]
+        return None
 
     def libraries_for(self, cuda_major: int | None) -> list[Distribution]:
-        suffixes = [cuda_major, None] if (cuda_major or 0) >= 13 else [cuda_major]  # most names lost it at 13
-        return [each for each in self.nvidia if cuda_major is None or cuda_suffix(each.name) in suffixes]
-
-    def cuda_major(self, build: Distribution) -> int | None:
-        """The CUDA major that an installed GPU build needs. One version can be built for several."""
-        return cuda_major_of(os.path.join(build.site, "onnxruntime")) or cuda_of_runtime(build.version)
+        if cuda_major is None:
+            return self.nvidia
+        suffixes: list[int | None] = [cuda_major]
+        if cuda_major >= 13:  # most names lost their suffix then
+            suffixes.append(None)
+        return [each for each in self.nvidia if cuda_suffix(each.name) in suffixes]
 
     def versions(self) -> dict[str, str]:
         """The packages that a smoke test's outcome depends on."""
         found = [*self.builds, *self.nvidia, self.get("numpy"), *map(self.get, PLUGIN_DISTRIBUTIONS)]
         return {each.name: each.version for each in found if each}
+
+
+def _read_packages(environment: Environment) -> list[Distribution]:
+    """Only each folder of packages is noted as read: an installer that changes a package renames something there."""
+    if not environment.exists:
+        return []
+    own_sites = environment.python.own_sites
+    # conda's records are named NAME-VERSION-BUILD.json.
+    conda_packages = {name.rpartition("-")[0] for name in _names_in(environment.root / "conda-meta")}
+    packages = []
+    for site in environment.python.own_sites_first:
+        for entry in _names_in(site):
+            if entry.endswith((".dist-info", ".egg-info")) and entry[0] not in "~.":
+                packages.append(Distribution(environment, site, entry, site in own_sites, conda_packages))
+    return packages
+
+
+def _names_in(folder: str | Path) -> list[str]:
+    reads.note(folder)
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _record_lines(folder: str, rows: Iterable[list[str]]) -> list[RecordLine] | None:
+    lines = []
+    for name, hash_, size in filter(None, rows):
+        if name and "\0" not in name:
+            path = os.path.normpath(os.path.join(folder, name))
+            lines.append(RecordLine(name, path, hash_, int(size) if size else None))
+    return lines or None
+
+
+def _is_a_build(package: Distribution) -> bool:
+    """Whether it has installed the environment's `onnxruntime` folder."""
+    if not (package.inside and package.name.startswith(("onnxruntime", "ort-"))):
+        return False
+    main_file = os.path.join("onnxruntime", "__init__.py")
+    return package.name in RUNTIMES or any(line.path.endswith(main_file) for line in package.record or ())
+
+
+def _is_a_cuda_library(package: Distribution) -> bool:
+    """One that ONNX Runtime could load. NVIDIA also reserves names with packages that have no library in them."""
+    if nvidia_library(package.name) not in CUDA_LIBRARIES:
+        return False
+    return not package.record or any(is_binary(line.name) for line in package.record)

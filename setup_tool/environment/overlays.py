@@ -16,6 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from .._plumbing import reads
 from .._plumbing.deletion import delete_listed, listed_files, prune
 from .._plumbing.files import compiled_files, files_under, is_link, link_or_copy, make_folder, move_folder
 from ..packages import INSTALLER, RUNTIMES
@@ -125,7 +126,9 @@ def _folders(environment: Environment) -> list[Path]:
     if not environment.exists:
         return []
     folders = []
+    reads.note(environment.home / FOLDER)
     for folder in sorted((environment.home / FOLDER).glob("*")):
+        reads.note(folder, folder / IN_USE)
         is_named_as_ours = re.fullmatch("[0-9a-f]{8}", folder.name) and os.access(folder, os.R_OK | os.X_OK)
         if is_named_as_ours and folder.is_dir() and _is_this_environments(folder, environment.home):
             folders.append(folder)

@@ -1,62 +1,81 @@
-"""Plans for site-packages: to follow a lock there, or to keep the runtime that is there."""
+"""Plans for site-packages: to follow a lock there, or to keep the runtime that is there.
 
-import os
-from collections.abc import Mapping, Sequence
+These decide what gets deleted. A package goes only by one of three rules:
 
-from .. import versions
+- a pin is installed in its place (`_replaced_by`);
+- it is our own library for another CUDA major, has the files of a pin, and nothing needs it (`_replaceable_rivals`);
+- it is our own library, is no longer wanted, and nothing needs it (`_unwanted_libraries`).
+
+A package that is held for someone else's sake (`holds.py`) never goes.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+
 from ..lockfile.lock import Lock, Pin, digest
-from ..messages import Reason
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, left_out, nvidia_library, share_files
+from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, is_part_of_runtime, left_out, nvidia_library, share_files
 from ..providers import PLUGIN_DISTRIBUTIONS
 from ..versions import same_version
-from .holds import Hold, find_holds
+from .contents import Contents
+from .holds import Hold, cudnn_hold, find_holds
+from .in_place_findings import held_conflict, notes_on, rival_conflict
 from .inventory import Distribution, Inventory
-from .plan import Contents, Plan, conflict, damaged_conflict, libraries_among, wanted_pins, with_unlisted_libraries
+from .plan import Plan, fingerprint, libraries_among, wanted_pins, with_unlisted_libraries
 
 
 def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exact: bool) -> Plan:
-    inventory, neighbours = contents.inventory, contents.neighbours
+    """Unless the lock is to be followed `exact`ly, what others installed stays, the runtime itself aside."""
+    inventory = contents.inventory
     wanted = wanted_pins(lock, without)
-    rivals = [each for each in inventory.nvidia if any(share_files(each.name, pin.name) for pin in wanted)]
-    going = {each.name for group in (wanted, inventory.builds, rivals) for each in group}
-    held = find_holds(lock, wanted, inventory, neighbours, going, exact) | _cudnn_hold(contents, lock, wanted, going)
-    going -= set(held)
-    pins = [pin for pin in wanted if all(hold.instead_of != pin for hold in held.values())]
-    rivals = [each for each in rivals if each.name not in held]
-    replaceable = neighbours.unneeded([each for each in rivals if each.ours], going)
+    rivals = _rivals_of(wanted, inventory)
 
+    # What the lock would replace has no say in what must stay, unless it must stay itself.
+    outgoing = _names(wanted) | _names(inventory.builds) | _names(rivals)
+    held = find_holds(contents, lock, wanted, outgoing, exact) | cudnn_hold(contents, lock, wanted, outgoing)
+    outgoing -= set(held)
+    pins = _not_held(wanted, held)
+    rivals = [rival for rival in rivals if rival.name not in held]
+    replaceable_rivals = _replaceable_rivals(contents, rivals, outgoing)
+    unwanted_libraries = _unwanted_libraries(contents, lock, without, held, outgoing)
     repairs = _repairs(contents, pins, exact)
-    other = [pin for pin in pins if _is_other(pin, lock, inventory)]
-    install = [
-        pin for pin in pins if pin in other or pin.name in repairs or _is_unsound(pin, lock, inventory, replaceable)
-    ]
-    unwanted = [each for each in inventory.nvidia if each.ours and _is_unwanted(each, without, held)]
-    dropped = neighbours.unneeded(unwanted, going) if lock.build == GPU_RUNTIME else []
-    old = [each for pin in install for each in _copies(pin, lock, inventory)]
-    remove = list(dict.fromkeys([*old, *replaceable, *dropped]))
+
+    install: list[Pin] = []
+    remove: list[Distribution] = []
+    brings_another_version = False
+    for pin in pins:
+        is_another_version = _is_another_version(pin, lock, inventory)
+        brings_another_version |= is_another_version
+        if (
+            is_another_version
+            or pin.name in repairs
+            or _is_missing_or_doubled(pin, lock, inventory)
+            or _shares_files(pin, replaceable_rivals)  # and so loses some when those go
+        ):
+            install.append(pin)
+            remove += _replaced_by(pin, lock, inventory)
+    remove = list(dict.fromkeys([*remove, *replaceable_rivals, *unwanted_libraries]))
 
     assert lock.runtime
-    kept_build = next((hold.package for hold in held.values() if hold.instead_of == lock.runtime), None)
-    build = kept_build or lock.runtime
-    in_the_way = [
-        each for each in rivals if each not in remove and any(share_files(each.name, p.name) for p in install)
-    ]
+    held_build = _held_instead_of(lock.runtime, held)
+    build = held_build or lock.runtime
+    overwritten_rivals = [rival for rival in rivals if rival not in remove and _shares_files(rival, install)]
+    drops_libraries = bool(replaceable_rivals or unwanted_libraries)
     plan = Plan(
         lock=lock,
         build=build.name,
         version=build.version,
         digest=digest(pins, {name: hold.package.version for name, hold in held.items()}),
         packages=_packages_after(inventory, install, remove),
-        libraries=libraries_among(pin.name for pin in wanted),
-        differs=bool(other or dropped or replaceable or kept_build or contents.active_overlay),
+        cuda_major=lock.cuda_major,
+        libraries=libraries_among(_names(wanted)),
+        differs=bool(brings_another_version or drops_libraries or held_build or contents.active_overlay),
         install=install,
         remove=remove,
         held=held,
         repairs=repairs,
-        conflict=_rival_conflict(contents, in_the_way, going) or _held_conflict(contents, lock, held),
-        notes=_notes(contents, lock, install, held, repairs),
+        conflict=rival_conflict(contents, overwritten_rivals, outgoing) or held_conflict(contents, lock, held),
+        notes=notes_on(contents, lock, install, held, repairs),
     )
-    return with_unlisted_libraries(plan, contents, lock.cuda_major)
+    return with_unlisted_libraries(plan, contents)
 
 
 def keep_runtime(
@@ -68,162 +87,146 @@ def keep_runtime(
     `supply` has NVIDIA libraries to add for it.
     """
     inventory = contents.inventory
-    pins = [pin for pin in lock.pins if pin.name not in RUNTIMES and not nvidia_library(pin.name)]
-    is_guest = not (exact or (build and build.ours))
-    if is_guest:
-        pins = [pin for pin in pins if any(each.ours for each in inventory.inside(pin.name))]
-    held = find_holds(lock, pins, inventory, contents.neighbours, {pin.name for pin in pins}, exact)
-    pins = [pin for pin in pins if pin.name not in held]
+    is_guest = not exact and not (build and build.ours)
+    pins = _pins_around_a_runtime(lock, inventory, only_ours=is_guest)
+    held = find_holds(contents, lock, pins, _names(pins), exact)
+    pins = _not_held(pins, held)
     repairs = _repairs(contents, pins, exact)
-    install = [
-        pin
-        for pin in pins
-        if pin.name in repairs
-        or _is_unsound(pin, lock, inventory, [])
-        or (is_guest and _is_other(pin, lock, inventory))
-    ]
+
+    install = []
+    for pin in pins:
+        is_outdated = is_guest and _is_another_version(pin, lock, inventory)
+        if is_outdated or pin.name in repairs or _is_missing_or_doubled(pin, lock, inventory):
+            install.append(pin)
     install += supply
-    overwritten = [each for each in inventory.builds if each.ours and each is not build]
-    remove = [each for pin in install for each in inventory.inside(pin.name)] + overwritten
+    remove = []
+    for pin in install:
+        remove += inventory.inside(pin.name)
+    for other in inventory.builds:
+        if other.ours and other is not build:  # `build` has overwritten its files
+            remove.append(other)
+
     packages = _packages_after(inventory, install, remove)
+    name, version, cuda_major = CPU_RUNTIME, inventory.unlisted_version or "unknown", None
     if build:
-        packages[build.name] = build.version
-    major = inventory.cuda_major(build) if build and build.name == GPU_RUNTIME else None
-    found = [f"nvidia-{name}" for name in contents.libraries(major)] if major else []
+        name, version, cuda_major = build.name, build.version, build.cuda_major
+        packages[name] = version
+    present = [f"nvidia-{library}" for library in contents.libraries(cuda_major)]
     plan = Plan(
         lock=lock,
-        build=build.name if build else CPU_RUNTIME,
-        version=build.version if build else inventory.unlisted_version or "unknown",
+        build=name,
+        version=version,
         digest=fingerprint(packages, contents.environment.python.version),
         packages=packages,
-        libraries=libraries_among([*found, *(pin.name for pin in supply)]),
-        differs=bool(contents.active_overlay),
+        cuda_major=cuda_major,
+        libraries=libraries_among([*present, *_names(supply)]),
+        differs=contents.active_overlay is not None,
         install=install,
         remove=remove,
         held=held,
         repairs=repairs,
-        notes=_notes(contents, lock, install, held, repairs),
+        notes=notes_on(contents, lock, install, held, repairs),
     )
-    return with_unlisted_libraries(plan, contents, major)
+    return with_unlisted_libraries(plan, contents)
 
 
-def fingerprint(packages: Mapping[str, str], python: str) -> str:
-    """Identifies a runtime that is installed, whoever installed it."""
-    return digest([], {**packages, "python": python})
+def _replaced_by(pin: Pin, lock: Lock, inventory: Inventory) -> list[Distribution]:
+    """Every build of the runtime writes the same folder, so its pin replaces them all."""
+    if pin == lock.runtime:
+        return inventory.builds
+    return inventory.inside(pin.name)
+
+
+def _rivals_of(pins: Sequence[Pin], inventory: Inventory) -> list[Distribution]:
+    """The libraries for another CUDA major whose files these pins would overwrite."""
+    return [library for library in inventory.nvidia if _shares_files(library, pins)]
+
+
+def _replaceable_rivals(contents: Contents, rivals: Sequence[Distribution], outgoing: set[str]) -> list[Distribution]:
+    ours = [rival for rival in rivals if rival.ours]
+    return contents.neighbours.unneeded(ours, outgoing)
+
+
+def _unwanted_libraries(
+    contents: Contents, lock: Lock, without: tuple[str, ...], held: Mapping[str, Hold], outgoing: set[str]
+) -> list[Distribution]:
+    """Ours that --without leaves out, or that someone else's copy stands in for."""
+    if lock.build != GPU_RUNTIME:  # going to the CPU keeps them, for the way back
+        return []
+    stood_in_for = {hold.instead_of.name for hold in held.values()} - set(held)
+    unwanted = []
+    for library in contents.inventory.nvidia:
+        if library.ours and (library.name in stood_in_for or left_out(library.name, without)):
+            unwanted.append(library)
+    return contents.neighbours.unneeded(unwanted, outgoing)
+
+
+def _pins_around_a_runtime(lock: Lock, inventory: Inventory, *, only_ours: bool) -> list[Pin]:
+    """Such as numpy's: all but the build's and NVIDIA's."""
+    pins = []
+    for pin in lock.pins:
+        if pin.name in RUNTIMES or nvidia_library(pin.name):
+            continue
+        if not only_ours or any(package.ours for package in inventory.inside(pin.name)):
+            pins.append(pin)
+    return pins
+
+
+def _not_held(pins: Sequence[Pin], held: Mapping[str, Hold]) -> list[Pin]:
+    return [pin for pin in pins if _held_instead_of(pin, held) is None]
+
+
+def _held_instead_of(pin: Pin, held: Mapping[str, Hold]) -> Distribution | None:
+    for hold in held.values():
+        if hold.instead_of == pin:
+            return hold.package
+    return None
 
 
 def _repairs(contents: Contents, pins: Sequence[Pin], exact: bool) -> dict[str, str]:
-    """A guest mends only its own packages and the runtime's: the user may have patched the others on purpose."""
-    present = [each for pin in pins for each in contents.inventory.inside(pin.name)[:1]]
-    present = [each for each in present if exact or each.ours or each.name in RUNTIMES or nvidia_library(each.name)]
-    return {each.name: contents.damaged[each] for each in present if each in contents.damaged}
+    """A guest repairs only its own packages and the runtime's: the user may have patched the others on purpose."""
+    repairs = {}
+    for pin in pins:
+        installed = contents.inventory.inside(pin.name)
+        if not installed or installed[0] not in contents.damaged:
+            continue
+        package = installed[0]
+        if exact or package.ours or package.name in RUNTIMES or nvidia_library(package.name):
+            repairs[package.name] = contents.damaged[package]
+    return repairs
 
 
-def _copies(pin: Pin, lock: Lock, inventory: Inventory) -> list[Distribution]:
-    return inventory.builds if pin == lock.runtime else inventory.inside(pin.name)
-
-
-def _is_other(pin: Pin, lock: Lock, inventory: Inventory) -> bool:
-    """Whether the environment has something else in this pin's place. For a part of the runtime, nothing is too."""
+def _is_another_version(pin: Pin, lock: Lock, inventory: Inventory) -> bool:
+    """Whether installing this pin gives programs another runtime. A missing numpy is only a repair."""
     installed = inventory.inside(pin.name)
     if not installed:
         return pin == lock.runtime or pin.name in PLUGIN_DISTRIBUTIONS or bool(nvidia_library(pin.name))
     package = installed[0]
     is_their_gpu_build = package.name == GPU_RUNTIME and not package.ours and not package.owner
-    if is_their_gpu_build and lock.cuda_major not in (None, inventory.cuda_major(package)):
+    if is_their_gpu_build and lock.cuda_major not in (None, package.cuda_major):  # one version, built for several
         return True
-    return not same_version(package.version, pin.version) or package.wheel_hash not in (None, *pin.hashes)
+    is_another_wheel = package.wheel_hash is not None and package.wheel_hash not in pin.hashes
+    return is_another_wheel or not same_version(package.version, pin.version)
 
 
-def _is_unsound(pin: Pin, lock: Lock, inventory: Inventory, going_rivals: Sequence[Distribution]) -> bool:
-    """Missing, there twice, or sharing its files with a package that is about to go."""
-    return len(_copies(pin, lock, inventory)) != 1 or any(share_files(each.name, pin.name) for each in going_rivals)
+def _is_missing_or_doubled(pin: Pin, lock: Lock, inventory: Inventory) -> bool:
+    return len(_replaced_by(pin, lock, inventory)) != 1
 
 
-def _is_unwanted(library: Distribution, without: tuple[str, ...], held: Mapping[str, Hold]) -> bool:
-    is_stood_in_for = library.name not in held and any(hold.instead_of.name == library.name for hold in held.values())
-    return is_stood_in_for or left_out(library.name, without)
+def _shares_files(package: Pin | Distribution, others: Sequence[Pin | Distribution]) -> bool:
+    return any(share_files(package.name, other.name) for other in others)
 
 
-def _cudnn_hold(contents: Contents, lock: Lock, pins: Sequence[Pin], going: set[str]) -> dict[str, Hold]:
-    """Someone else's cuDNN for an older CUDA has the same file names as the lock's, and serves in its place."""
-    for pin in pins:
-        if nvidia_library(pin.name) != "cudnn" or not lock.cuda_major:
-            continue
-        cudnn = contents.libraries(lock.cuda_major).get("cudnn")
-        theirs = contents.package_of(cudnn) if cudnn else None
-        if theirs and theirs.name != pin.name:
-            demands = contents.neighbours.demands(theirs.name, going)
-            if demands or not theirs.ours:
-                why = str(demands[0]) if demands else f"{theirs.installed_by} installed it"
-                return {theirs.name: Hold(theirs, pin, why)}
-    return {}
+def _names(packages: Collection[Pin | Distribution]) -> set[str]:
+    return {package.name for package in packages}
 
 
 def _packages_after(inventory: Inventory, install: Sequence[Pin], remove: Sequence[Distribution]) -> dict[str, str]:
-    gone = {each.name for each in remove}
-    packages = {name: version for name, version in inventory.versions().items() if name not in gone}
+    """The versions that a smoke test's outcome depends on, once the plan is carried out."""
+    packages = inventory.versions()
+    for package in remove:
+        packages.pop(package.name, None)
     for pin in install:
-        if pin.name in (*RUNTIMES, *PLUGIN_DISTRIBUTIONS, "numpy") or libraries_among([pin.name]):
+        if pin.name == "numpy" or is_part_of_runtime(pin.name):
             packages[pin.name] = pin.version
     return packages
-
-
-def _rival_conflict(contents: Contents, rivals: Sequence[Distribution], going: set[str]) -> Reason | None:
-    """`rivals` are libraries for another CUDA major, whose files the lock's would overwrite."""
-    for rival in rivals:
-        demands = contents.neighbours.demands(rival.name, going)
-        why = demands[0] if demands else f"{rival.installed_by} installed {rival}"
-        if demands or rival.inside:
-            return conflict(
-                f"The GPU build would overwrite {rival.name}'s files with another CUDA version's, and {why}",
-                "Use `--placement overlay`",
-            )
-    return None
-
-
-def _held_conflict(contents: Contents, lock: Lock, held: Mapping[str, Hold]) -> Reason | None:
-    for hold in held.values():
-        package, pin = hold.package, hold.instead_of
-        is_build, is_library = pin == lock.runtime, nvidia_library(package.name)
-        if is_build and lock.build == GPU_RUNTIME:
-            return conflict(f"{pin} cannot replace {package}, because {hold.why}")
-        if is_library and versions.major(package.version) != versions.major(pin.version):
-            return conflict(f"ONNX Runtime cannot use {package}, which must stay because {hold.why}")
-        if (is_build or is_library) and package in contents.damaged:
-            return damaged_conflict(contents, package, contents.damaged[package], hold.why)
-        if is_build and len(contents.inventory.builds) > 1:
-            return damaged_conflict(contents, package, "another build shares its folder", hold.why)
-    return None
-
-
-def _notes(
-    contents: Contents, lock: Lock, install: Sequence[Pin], held: Mapping[str, Hold], repairs: Mapping[str, str]
-) -> list[str]:
-    notes, inventory = [], contents.inventory
-    builds = {each.name for each in inventory.builds}
-    overwritten = lock.runtime in install and builds >= set(RUNTIMES)
-    if overwritten:
-        advice = f" {why_the_cpu_build_returns(contents)}" if lock.build == GPU_RUNTIME else ""
-        notes.append(f"Repaired: {CPU_RUNTIME} and {GPU_RUNTIME} had overwritten each other.{advice}")
-    if lock.runtime in install and os.path.islink(inventory.folder):
-        target = os.path.realpath(inventory.folder)
-        notes.append(f"Replaced the link {inventory.folder}. What it led to, {target}, is untouched.")
-    notes += [f"Repaired {name}: {fault}." for name, fault in repairs.items() if not (overwritten and name in builds)]
-    for hold in held.values():
-        package = hold.package
-        if package in contents.damaged:
-            notes.append(f"{package} is damaged ({contents.damaged[package]}). {contents.reinstall(package)}")
-    unexpected = [hold for hold in held.values() if not hold.is_expected]
-    libraries = [hold for hold in unexpected if nvidia_library(hold.package.name)]
-    if len(libraries) > 1:
-        notes.append(f"Kept the installed set of NVIDIA libraries, because {libraries[0].why}.")
-        unexpected = [hold for hold in unexpected if hold not in libraries]
-    return notes + [f"Kept {hold.package} instead of {hold.instead_of}, because {hold.why}." for hold in unexpected]
-
-
-def why_the_cpu_build_returns(contents: Contents) -> str:
-    """And how to stop it from coming back over the GPU build."""
-    culprits = sorted({demand.by.name for demand in contents.neighbours.demands(CPU_RUNTIME)})
-    cause = f"pip brings {CPU_RUNTIME} back for {' and '.join(culprits)}. " if culprits else ""
-    return f"{cause}With `--placement overlay`, other installers cannot undo the GPU build."

@@ -1,15 +1,25 @@
 """Plans for an overlay: the runtime goes into a folder of its own, with the libraries that the environment lacks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..lockfile.lock import Lock, Pin, digest
 from ..messages import Reason
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, is_part_of_runtime, nvidia_library
+from ..packages import GPU_RUNTIME, RUNTIMES, is_part_of_runtime, nvidia_library
 from ..versions import same_version
+from .contents import Contents
 from .inventory import Distribution
 from .overlays import Overlay
-from .plan import Contents, Plan, conflict, damaged_conflict, libraries_among, wanted_pins, with_unlisted_libraries
-from .plan_in_place import fingerprint
+from .plan import (
+    Plan,
+    conflict,
+    damaged_conflict,
+    fingerprint,
+    libraries_among,
+    notes_on_repairs,
+    wanted_pins,
+    with_unlisted_libraries,
+)
 
 
 def overlay_of_lock(contents: Contents, lock: Lock, without: tuple[str, ...], base: Plan, *, exact: bool) -> Plan:
@@ -17,80 +27,94 @@ def overlay_of_lock(contents: Contents, lock: Lock, without: tuple[str, ...], ba
     assert lock.runtime
     wanted = wanted_pins(lock, without)
     leaving = _our_libraries_in_site(contents)
-    pins: list[Pin] = []
-    borrowed: list[Distribution] = []
-    available = contents.libraries(lock.cuda_major, leaving) if lock.cuda_major else {}
-    for pin in filter(belongs_in_overlay, wanted):
-        theirs = available.get(nvidia_library(pin.name) or "")
-        if theirs:
-            borrowed += filter(None, [contents.package_of(theirs)])
-        else:
-            pins.append(pin)
-    extra = _only_in_this_lock(contents, wanted, base.lock) if exact else []
+    pins, lenders = _own_and_borrowed(contents, lock, wanted, leaving)
 
-    same = [overlay for overlay in contents.overlays if _holds_exactly(overlay, pins)]
-    same.sort(key=lambda overlay: overlay is not contents.active_overlay)
-    usable = next((overlay for overlay in same if contents.is_intact(overlay.packages)), None)
-    to_mend = [] if usable else [package for overlay in same for package in overlay.packages]
-    repairs = {package.name: contents.damaged[package] for package in to_mend if package in contents.damaged}
+    install = _only_in_this_lock(contents, wanted, base.lock) if exact else []
+    remove = list(leaving)
+    for pin in install:
+        remove += contents.inventory.inside(pin.name)
+
     around = _around(contents, base, leaving)
-    relied_on = {each.name: each.version for each in borrowed} | {"numpy": around.get("numpy", "none")}
+    relied_on = _versions(lenders) | {"numpy": around.get("numpy", "none")}
     plan = Plan(
         lock=lock,
         build=lock.build,
         version=lock.runtime.version,
         digest=digest(pins, relied_on),
-        packages=around | {pin.name: pin.version for pin in pins},
+        packages=around | _versions(pins),
+        cuda_major=lock.cuda_major,
         libraries=libraries_among(pin.name for pin in wanted),
-        differs=not (same and same[0] is contents.active_overlay),
-        install=extra,
-        remove=leaving + [each for pin in extra for each in contents.inventory.inside(pin.name)],
-        new_overlay=() if usable else pins,
-        overlay=usable,
-        repairs=repairs,
-        conflict=_capped(contents, lock.runtime.name, lock.runtime.version) or _damaged(contents, borrowed),
-        notes=[f"Repaired {name}: {fault}." for name, fault in repairs.items()],
+        differs=not (contents.active_overlay and _holds_exactly(contents.active_overlay, pins)),
+        install=install,
+        remove=remove,
+        conflict=_version_conflict(contents, lock.runtime) or _lender_conflict(contents, lenders),
     )
-    return with_unlisted_libraries(plan, contents, lock.cuda_major)
+    return with_unlisted_libraries(_with_an_overlay_of(pins, plan, contents), contents)
 
 
 def keep_overlay(contents: Contents, overlay: Overlay, libraries: Sequence[str], base: Plan) -> Plan:
     assert overlay.build
-    packages = _around(contents, base, []) | {each.name: each.version for each in overlay.packages}
+    packages = _around(contents, base, []) | _versions(overlay.packages)
     plan = Plan(
         lock=base.lock,
         build=overlay.build.name,
         version=overlay.build.version,
         digest=fingerprint(packages, contents.environment.python.version),
         packages=packages,
+        cuda_major=overlay.build.cuda_major,
         libraries=tuple(libraries),
         overlay=overlay,
-        conflict=_capped(contents, overlay.build.name, overlay.build.version),
+        conflict=_version_conflict(contents, overlay.build),
     )
-    if overlay.build.name != GPU_RUNTIME:
-        return plan
-    return with_unlisted_libraries(plan, contents, contents.inventory.cuda_major(overlay.build))
+    return with_unlisted_libraries(plan, contents)
 
 
-def belongs_in_overlay(pin: Pin) -> bool:
-    return is_part_of_runtime(pin.name)
+def _with_an_overlay_of(pins: Sequence[Pin], plan: Plan, contents: Contents) -> Plan:
+    """A whole one that is there already, the active one if possible. Otherwise a new one: none is ever changed."""
+    same = [overlay for overlay in contents.overlays if _holds_exactly(overlay, pins)]
+    same.sort(key=lambda overlay: overlay is not contents.active_overlay)
+    repairs = {}
+    for overlay in same:
+        if contents.is_intact(overlay.packages):
+            return replace(plan, overlay=overlay)
+        for package in overlay.packages:
+            if package in contents.damaged:
+                repairs[package.name] = contents.damaged[package]
+    return replace(plan, new_overlay=pins, repairs=repairs, notes=notes_on_repairs(repairs))
+
+
+def _own_and_borrowed(
+    contents: Contents, lock: Lock, wanted: Sequence[Pin], leaving: Sequence[Distribution]
+) -> tuple[list[Pin], list[Distribution]]:
+    """The pins that the overlay holds, and the environment's packages that lend it the other libraries."""
+    available = contents.libraries(lock.cuda_major, leaving)
+    pins: list[Pin] = []
+    lenders: list[Distribution] = []
+    for pin in wanted:
+        library = available.get(nvidia_library(pin.name) or "")
+        if library:
+            lenders += filter(None, [contents.package_of(library)])
+        elif is_part_of_runtime(pin.name):
+            pins.append(pin)
+    return pins, lenders
 
 
 def _our_libraries_in_site(contents: Contents) -> list[Distribution]:
     """From an earlier install in place. They move to the overlay, unless another package has come to need them."""
-    ours = [each for each in contents.inventory.nvidia if each.ours]
-    return contents.neighbours.unneeded(ours, [GPU_RUNTIME]) if ours else []
+    ours = [library for library in contents.inventory.nvidia if library.ours]
+    return contents.neighbours.unneeded(ours, [GPU_RUNTIME])
 
 
 def _only_in_this_lock(contents: Contents, pins: Sequence[Pin], cpu_lock: Lock) -> list[Pin]:
     """What an application's lock adds for the GPU, such as CuPy, has to be importable."""
-    in_cpu_lock = {pin.name for pin in cpu_lock.pins}
+    in_cpu_lock = _versions(cpu_lock.pins)
     missing = []
     for pin in pins:
-        if not belongs_in_overlay(pin) and pin.name not in in_cpu_lock:
-            present = contents.inventory.get(pin.name)
-            if not (present and same_version(present.version, pin.version) and contents.is_intact([present])):
-                missing.append(pin)
+        if is_part_of_runtime(pin.name) or pin.name in in_cpu_lock:
+            continue
+        present = contents.inventory.get(pin.name)
+        if not (present and same_version(present.version, pin.version) and contents.is_intact([present])):
+            missing.append(pin)
     return missing
 
 
@@ -101,24 +125,28 @@ def _holds_exactly(overlay: Overlay, pins: Sequence[Pin]) -> bool:
 
 def _around(contents: Contents, base: Plan, leaving: Sequence[Distribution]) -> dict[str, str]:
     """The versions in site-packages that matter to a runtime in an overlay."""
-    versions = {each.name: each.version for each in contents.inventory.nvidia if each not in leaving}
+    versions = _versions([library for library in contents.inventory.nvidia if library not in leaving])
     if "numpy" in base.packages:
         versions["numpy"] = base.packages["numpy"]
     return versions
 
 
-def _capped(contents: Contents, build: str, version: str) -> Reason | None:
-    for name in (CPU_RUNTIME, GPU_RUNTIME):
+def _versions(packages: Sequence[Pin | Distribution]) -> dict[str, str]:
+    return {package.name: package.version for package in packages}
+
+
+def _version_conflict(contents: Contents, build: Pin | Distribution) -> Reason | None:
+    """pip cannot see the overlay, so it would not notice that a package refuses this version."""
+    for name in RUNTIMES:
         for demand in contents.neighbours.demands(name, RUNTIMES):
-            if not demand.accepts(version):
-                return conflict(f"Programs would get {build} {version}, but {demand}")
+            if not demand.accepts(build.version):
+                return conflict(f"Programs would get {build}, but {demand}")
     return None
 
 
-def _damaged(contents: Contents, borrowed: Sequence[Distribution]) -> Reason | None:
-    for package in borrowed:
+def _lender_conflict(contents: Contents, lenders: Sequence[Distribution]) -> Reason | None:
+    for package in lenders:
         if package in contents.damaged:
-            return damaged_conflict(
-                contents, package, contents.damaged[package], f"{package.installed_by} installed it"
-            )
+            why = f"{package.installed_by} installed it"
+            return damaged_conflict(contents, package, contents.damaged[package], why)
     return None

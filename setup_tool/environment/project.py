@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from .._plumbing import reads
 from .._plumbing.files import read_text
 from .._plumbing.words import quoted
 from ..errors import SetupError
@@ -23,7 +24,7 @@ def manager_of(environment: Environment, inventory: Inventory) -> str | None:
         return "poetry"
     for folder in _project_folders(environment):
         for name, manager in _LOCK_FILES.items():
-            if (folder / name).is_file():
+            if reads.is_file(folder / name):
                 return manager
         if table := re.search(r"^\[+tool\.(uv|poetry|pdm)\b", _text(folder / "pyproject.toml"), re.MULTILINE):
             return table[1]
@@ -32,11 +33,6 @@ def manager_of(environment: Environment, inventory: Inventory) -> str | None:
         if package.inside and installer in ("poetry", "pdm"):
             return installer
     return None
-
-
-def project_files(environment: Environment) -> list[Path]:
-    """The files that these answers rest on."""
-    return [folder / name for folder in _project_folders(environment) for name in (*_LOCK_FILES, "pyproject.toml")]
 
 
 def project_needs_cpu_build(environment: Environment) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from packaging.markers import Marker
 from packaging.version import InvalidVersion, Version
 
+from .._plumbing import reads
 from .._plumbing.files import read_text
 from .._plumbing.redaction import safe_line
 from ..errors import SetupError, file_errors
@@ -40,7 +41,7 @@ def lock_path(folder: Path, name: str) -> Path:
 
 def locks_in(folder: Path) -> list[str]:
     """The names of the locks that this folder has, or must have."""
-    return [name for name in BUILD_OF_LOCK if name in REQUIRED_LOCKS or os.path.isfile(lock_path(folder, name))]
+    return [name for name in BUILD_OF_LOCK if reads.is_file(lock_path(folder, name)) or name in REQUIRED_LOCKS]
 
 
 def read_lock(folder: Path, name: str, *, unhashed_ok: bool = False) -> Lock:

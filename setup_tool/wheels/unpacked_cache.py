@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .._plumbing.deletion import MARKER, delete_listed, listed_files, remove_emptied, size_of
 from .._plumbing.files import draft_of, files_under, has_hash, is_link, move
+from .._plumbing.stamps import is_as_hashed
 from .._plumbing.system import boot_id
 from .._plumbing.threads import run_all
 from ..documents import storage
@@ -49,8 +50,10 @@ class UnpackedCache:
         if not manifest.files:
             return None
         wheel = Unpacked(sha256, folder, {p: (f.hash, f.size) for p, f in manifest.files.items()}, "overlays")
-        everything = by_hash or manifest.boot not in (None, boot_id())
-        doubtful = [path for path, file in manifest.files.items() if everything or not _is_as_left(folder / path, file)]
+        doubtful = []
+        for path, file in manifest.files.items():
+            if by_hash or not _is_as_left(folder / path, file, manifest.boot):
+                doubtful.append(path)
         if not all(run_all(lambda path: _make_sound(folder, path, manifest.files[path]), doubtful, 8)):
             self._evict(entry, manifest.files)
             return None
@@ -140,12 +143,12 @@ def _may_be_shared(status: os.stat_result) -> bool:
     return sys.platform == "win32" or (status.st_uid in (0, os.geteuid()) and status.st_mode & 0o466 == 0o444)
 
 
-def _is_as_left(path: Path, file: UnpackedFile) -> bool:
+def _is_as_left(path: Path, file: UnpackedFile, boot: str | None) -> bool:
     try:
         status = path.stat()
     except (OSError, ValueError):
         return False
-    return (status.st_size, status.st_mtime_ns) == (file.size, file.modified) and _may_be_shared(status)
+    return is_as_hashed(status, file.size, file.modified, boot) and _may_be_shared(status)
 
 
 def _make_sound(folder: Path, name: str, file: UnpackedFile) -> bool:

@@ -23,8 +23,10 @@ def driver(cuda="13.0", *capabilities, version="580.65"):
 
 class Desk:
     def __init__(self, folder, platform="linux_x86_64", python="3.12"):
-        self.root, self.site, self.answer, self.graphics = folder / ".venv", folder / ".venv/site", driver(), None
+        self.root, self.site = folder / ".venv", folder / ".venv/lib/python/site"
+        self.answer, self.graphics = driver(), None
         self.site.mkdir(parents=True, exist_ok=True)
+        (self.root / "pyvenv.cfg").touch()
         scheme = dict.fromkeys(["purelib", "platlib", "scripts", "data"], str(self.site))
         self.markers = Target(platform, python, "onnxruntime").markers
         self.python = Interpreter(

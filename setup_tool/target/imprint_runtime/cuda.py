@@ -56,11 +56,15 @@ def find(roots: Iterable[str], major: int, leaving: Collection[str] = ()) -> lis
 
     `roots` are folders of packages, the first foremost. `leaving` has dist-info folders that are about to be removed.
     """
-    sources = _Sources(roots, leaving)
-    found = [sources.choose(name, major) for name in LIBRARIES if name != "cudnn"]
-    cudnn = sources.choose("cudnn", major)
+    sources = Sources(roots)
+
+    def choose(name: str, cuda: int) -> Library | None:
+        return sources.copies(name, cuda).choose(leaving)
+
+    found = [choose(name, major) for name in LIBRARIES if name != "cudnn"]
+    cudnn = choose("cudnn", major)
     if cudnn and cudnn.cuda != major:  # it looks for its own CUDA's
-        found += [sources.choose("cuda-nvrtc", cudnn.cuda), sources.choose("cublas", cudnn.cuda)]
+        found += [choose("cuda-nvrtc", cudnn.cuda), choose("cublas", cudnn.cuda)]
     return [library for library in (*found, cudnn) if library]
 
 
@@ -81,33 +85,43 @@ def fault(libraries: list[Library], major: int, needed: Iterable[str]) -> str | 
     return None
 
 
-class _Sources:
+class Copies:
+    """The copies of one library that a build could load. Choosing among them opens no file."""
+
+    def __init__(self, of_pytorch: Library | None, in_wheels: list[Library], of_conda: Library | None) -> None:
+        self.of_pytorch = of_pytorch
+        self.of_conda = of_conda
+        self._in_wheels = in_wheels  # the foremost first
+        self._ours = [library for library in in_wheels if folders.installer_of(library.source) == INSTALLER]
+
+    def choose(self, leaving: Collection[str] = ()) -> Library | None:
+        if self.of_pytorch:
+            return self.of_pytorch
+        wheel = next((library for library in self._in_wheels if library.source not in leaving), None)
+        if wheel and wheel not in self._ours:
+            return wheel
+        return self.of_conda or wheel
+
+
+class Sources:
     """The places that can have NVIDIA's libraries."""
 
-    def __init__(self, roots: Iterable[str], leaving: Collection[str]) -> None:
+    def __init__(self, roots: Iterable[str]) -> None:
         self._wheels: list[list[str]] = []  # the dist-info folders in each root
         self._pytorch: list[str] = []  # on Windows it carries its own, and cannot be imported beside others
         self._prefixes: list[str] = []  # where conda puts a framework's
         for root in roots:
             infos = []
             for entry in folders.entries(root):
-                info = os.path.join(root, entry)
-                if entry.startswith("nvidia_") and entry.endswith(".dist-info") and info not in leaving:
-                    infos.append(info)
+                if entry.startswith("nvidia_") and entry.endswith(".dist-info"):
+                    infos.append(os.path.join(root, entry))
             self._wheels.append(infos)
             self._pytorch += filter(os.path.isdir, [os.path.join(root, "torch", "lib")])
             self._prefixes += _library_folders_of_environment(root)
+        self.plain_folders = [*self._pytorch, *self._prefixes]
 
-    def choose(self, name: str, major: int) -> Library | None:
-        pytorchs = _from_folders(self._pytorch, name, major)
-        if pytorchs:
-            return pytorchs
-        wheel = self._from_wheels(name, major)
-        if wheel and folders.installer_of(wheel.source) != INSTALLER:
-            return wheel
-        return _from_folders(self._prefixes, name, major) or wheel
-
-    def _from_wheels(self, name: str, major: int) -> Library | None:
+    def copies(self, name: str, major: int) -> Copies:
+        in_wheels = []
         for infos in self._wheels:
             fitting = []
             for info in infos:
@@ -116,9 +130,8 @@ class _Sources:
                     fitting.append(library)
             if len(fitting) > 1:  # of two that wrote the same files, the later one is whole
                 fitting.sort(key=lambda each: (each.damaged_file() is not None, each.cuda))
-            if fitting:
-                return fitting[0]
-        return None
+            in_wheels += fitting
+        return Copies(_from_folders(self._pytorch, name, major), in_wheels, _from_folders(self._prefixes, name, major))
 
 
 def _from_wheel(info: str, name: str, major: int) -> Library | None:

@@ -1,0 +1,74 @@
+"""`files.json`: the files whose content is known to be right, so that they are not hashed again."""
+
+import hashlib
+import os
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from .._plumbing.files import writable
+from ..documents import storage
+from ..documents.storage import StoredFile
+from ..documents.stored import CheckedFiles, CheckedPackage
+from ..environment.contents import Contents
+from ..environment.integrity import as_just_written, key_of
+from ..environment.inventory import Inventory
+from ..environment.locate import Environment
+from ..environment.overlays import read_overlays
+from ..errors import SetupError
+
+CHECKED_FILE = "files.json"
+
+
+def read_checked_files(environment: Environment, data_dir: Path) -> StoredFile[CheckedFiles]:
+    """For a read-only environment they are kept in the data folder, which other environments may share."""
+    at_home = _read(environment.home / CHECKED_FILE)
+    if writable(environment.home):
+        return at_home
+    name = hashlib.sha256(os.fsencode(environment.root)).hexdigest()[:12]
+    elsewhere = _read(data_dir / f"files-{name}.json")
+    if elsewhere.content:
+        return elsewhere
+    return replace(at_home, path=elsewhere.path)
+
+
+def has_news_for(file: StoredFile[CheckedFiles], checked: Mapping[str, CheckedPackage]) -> bool:
+    is_new = any(file.document.packages.get(key) != package for key, package in checked.items())
+    return is_new and writable(file.path.parent)
+
+
+def write_checked_files(
+    file: StoredFile[CheckedFiles], checked: Mapping[str, CheckedPackage], before: Contents, installed: Collection[str]
+) -> None:
+    """What the survey `checked`, what the run has unpacked since, and nothing that is gone.
+
+    It only saves hashing, so a failure to write it is none of the run's.
+    """
+    environment, inventory = before.environment, Inventory(before.environment)
+    present = list(inventory.all)
+    unpacked = []
+    for name in installed:
+        unpacked += inventory.inside(name)
+    old_overlays = {overlay.folder for overlay in before.overlays}
+    for overlay in read_overlays(environment):
+        present += overlay.packages
+        if overlay.folder not in old_overlays:
+            unpacked += overlay.packages
+
+    keys = {key_of(package, environment.root) for package in present}
+    packages = {key: package for key, package in {**file.document.packages, **checked}.items() if key in keys}
+    with suppress(OSError, SetupError):
+        packages |= as_just_written(unpacked, environment.root)
+        if packages != file.document.packages:
+            file.write(CheckedFiles(packages=packages))
+
+
+def _read(path: Path) -> StoredFile[CheckedFiles]:
+    try:
+        file = storage.read(path, CheckedFiles, megabytes=64)
+    except SetupError as error:
+        return StoredFile(path, CheckedFiles(), {}, error.message, megabytes=64, durable=False)
+    if file.unreadable and path.stat().st_size == 0:  # as a power cut leaves it, and not worth setting aside
+        file = replace(file, unreadable=None)
+    return replace(file, durable=False)

@@ -1,0 +1,121 @@
+"""What an environment holds. It is all read by `read_contents`, so that the planners open no file."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from .._plumbing import reads
+from ..documents.stored import ActiveRuntime
+from ..packages import CUDA_LIBRARIES, GPU_RUNTIME
+from ..target.imprint_runtime.cuda import Copies, Library, Sources
+from ..target.imprint_runtime.decision import Decision
+from ..target.imprint_runtime.folders import special_build_in
+from . import project
+from .inventory import Distribution, Inventory
+from .locate import Environment
+from .neighbours import Neighbours
+from .overlays import Overlay, read_overlays
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    environment: Environment
+    inventory: Inventory
+    neighbours: Neighbours
+    damaged: Mapping[Distribution, str] = field(default_factory=dict)  # what is wrong with each
+    overlays: Sequence[Overlay]
+    active_overlay: Overlay | None
+    manager: str | None  # the project's tool
+    project_needs_cpu_build: bool
+    gpu_build: Distribution | None  # in site-packages, if programs get its files whole
+    special_builds: Sequence[str]  # any but the plain CPU build, in every folder that programs see
+    library_copies: Mapping[int, Sequence[Copies]]  # of each of NVIDIA's libraries, by CUDA major
+    library_sizes: Mapping[str, int]  # of the files of those that lie in a plain folder
+
+    @property
+    def in_overlays(self) -> list[Distribution]:
+        return [package for overlay in self.overlays for package in overlay.packages]
+
+    def is_intact(self, packages: Iterable[Distribution]) -> bool:
+        return not any(package in self.damaged for package in packages)
+
+    def reinstall(self, package: Distribution) -> str:
+        return f"Run `{project.reinstall_command(package, self.environment, self.manager)}`."
+
+    def libraries(self, cuda_major: int | None, leaving: Sequence[Distribution] = ()) -> dict[str, Library]:
+        """The environment's own NVIDIA libraries that a build for this CUDA major would load, by name."""
+        leaving_folders = [package.info for package in leaving]
+        libraries = {}
+        for copies in self.library_copies.get(cuda_major or 0, ()):
+            library = copies.choose(leaving_folders)
+            if library:
+                libraries[library.name] = library
+        return libraries
+
+    def package_of(self, library: Library) -> Distribution | None:
+        """None for one that conda put in the environment's `lib`."""
+        torch = self.inventory.get("torch")
+        if torch and library.source == os.path.join(torch.site, "torch", "lib"):
+            return torch
+        return self.package_at(library.source)
+
+    def package_at(self, info: str | None) -> Distribution | None:
+        for package in (*self.inventory.all, *self.in_overlays):
+            if package.info == info:
+                return package
+        return None
+
+
+def read_contents(
+    environment: Environment, active: ActiveRuntime, decision: Decision, cuda_majors: Iterable[int | None]
+) -> Contents:
+    """`cuda_majors` are the locks'. No file is compared with its RECORD yet."""
+    inventory, overlays = Inventory(environment), read_overlays(environment)
+    in_use = next((build for build in inventory.builds if build.info == decision.build), None)
+    active_overlay = next((overlay for overlay in overlays if overlay.name == active.overlay), None)
+    # The user has installed a build since the overlay was made. It is theirs, although it overwrote the CPU build.
+    has_replaced_overlay = bool(in_use and active_overlay and not decision.is_overlay_damaged)
+    if has_replaced_overlay:
+        active_overlay = None
+
+    gpu_build = inventory.gpu_build
+    is_their_gpu_build = in_use is not None and in_use.name == GPU_RUNTIME and not in_use.ours
+    if in_use and is_their_gpu_build and (has_replaced_overlay or active.listed_as == os.path.basename(in_use.info)):
+        gpu_build = in_use
+
+    majors = {*cuda_majors, *(package.cuda_major for package in inventory.all)}
+    majors.update(overlay.build.cuda_major for overlay in overlays if overlay.build)
+    copies = _read_library_copies(environment, filter(None, majors))
+    sites = environment.python.own_sites_first if environment.exists else []
+    return Contents(
+        environment=environment,
+        inventory=inventory,
+        neighbours=Neighbours(inventory, environment.python.markers),
+        overlays=overlays,
+        active_overlay=active_overlay,
+        manager=project.manager_of(environment, inventory),
+        project_needs_cpu_build=project.project_needs_cpu_build(environment),
+        gpu_build=gpu_build,
+        special_builds=list(filter(None, map(special_build_in, sites))),
+        library_copies=copies,
+        library_sizes=_read_sizes(copies),
+    )
+
+
+def _read_library_copies(environment: Environment, majors: Iterable[int]) -> dict[int, list[Copies]]:
+    sources = Sources(environment.python.sites_of_programs if environment.exists else [])
+    reads.note(*sources.plain_folders)
+    copies = {}
+    for major in majors:
+        copies[major] = [sources.copies(name, major) for name in CUDA_LIBRARIES]
+    return copies
+
+
+def _read_sizes(copies_by_major: Mapping[int, Sequence[Copies]]) -> dict[str, int]:
+    sizes = {}
+    for all_copies in copies_by_major.values():
+        for copies in all_copies:
+            for library in filter(None, [copies.of_pytorch, copies.of_conda]):
+                for path in filter(reads.is_file, library.files):
+                    sizes[path] = os.path.getsize(path)
+    return sizes
