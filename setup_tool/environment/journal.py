@@ -44,21 +44,23 @@ class Transaction:
 
     def swap(self, outgoing: Iterable[str], incoming: Mapping[str, str], keep: Collection[str]) -> None:
         """Remove `outgoing` files and move the staged `incoming` ones in. The folders in `keep` stay if empty."""
-        backups = self.new_folder()
+        backup_folder = self.new_folder()
         outgoing = list(outgoing)
         links = tuple(path + os.sep for path in outgoing if os.path.islink(path))  # what is behind one is not ours
-        present = filter(is_file_or_link, dict.fromkeys([*outgoing, *incoming]))
         # A package's RECORD is the first of its files to leave and the last to arrive, so it never lists a missing one.
-        leaving = sorted((path for path in present if not path.startswith(links)), key=_rank, reverse=True)
+        leaving = sorted(_existing_files([*outgoing, *incoming], links), key=_rank, reverse=True)
         arriving = sorted(incoming, key=_rank)
-        displaced = [(path, os.path.join(backups, str(number))) for number, path in enumerate(leaving)]
+        displaced = []
+        for number, path in enumerate(leaving):
+            displaced.append((path, os.path.join(backup_folder, str(number))))
+        placed = [(incoming[path], path) for path in arriving]
         parents = {os.path.dirname(path) for path in incoming}
         with file_errors(self._root):
             self._write_down(
-                displaced=[(self._relative(path), self._relative(backup)) for path, backup in displaced],
-                placed=[(self._relative(incoming[path]), self._relative(path)) for path in arriving],
-                folders=[self._relative(folder) for folder in _missing_folders(parents, links)],
-                identities={self._relative(path): identity(staged) for path, staged in incoming.items()},
+                displaced=self._relative_moves(displaced),
+                placed=self._relative_moves(placed),
+                folders=self._folders_to_make(parents, links),
+                identities=self._identities(incoming),
             )
             for path, backup in displaced:
                 move(path, backup)
@@ -66,12 +68,15 @@ class Transaction:
             prune({os.path.dirname(path) for path in leaving}, {*keep, *parents, self._root})
             for folder in parents:
                 make_folder(Path(folder))
-            for path in arriving:
-                share_like(incoming[path], os.stat(os.path.dirname(path)))
-                move(incoming[path], path)
+            for staged, path in placed:
+                share_like(staged, os.stat(os.path.dirname(path)))
+                move(staged, path)
 
     def keep_for_undo(self, files: Collection[Path]) -> None:
-        """For files that programs read, which the caller replaces or deletes next. Undoing never leaves one missing."""
+        """Backs up files that the caller replaces or deletes next.
+
+        Programs read them, so they stay in place, and undoing never leaves one missing.
+        """
         if not files:
             return
         backups = self.new_folder()
@@ -83,8 +88,8 @@ class Transaction:
                     link_or_copy(path.resolve(), backups / str(number))
                     backup = self._relative(str(backups / str(number)))
                 rewritten.append((self._relative(str(path)), backup))
-            new_folders = _missing_folders({str(path.parent) for path in files}, ())
-            self._write_down(rewritten=rewritten, folders=[self._relative(folder) for folder in new_folders])
+            parents = {str(path.parent) for path in files}
+            self._write_down(rewritten=rewritten, folders=self._folders_to_make(parents, ()))
 
     def commit(self) -> None:
         with file_errors(self._folder):
@@ -99,10 +104,31 @@ class Transaction:
         self._steps.append({"displaced": [], "placed": [], **step})
         write_atomically(self._folder / JOURNAL, json.dumps({"schema": SCHEMA, "swaps": self._steps}).encode())
 
+    def _relative_moves(self, moves: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        return [(self._relative(source), self._relative(destination)) for source, destination in moves]
+
+    def _folders_to_make(self, parents: Iterable[str], leaving_links: tuple[str, ...]) -> list[str]:
+        return [self._relative(folder) for folder in _missing_folders(parents, leaving_links)]
+
+    def _identities(self, incoming: Mapping[str, str]) -> dict[str, tuple[int, int]]:
+        """The size and time of each staged file, by the path that it will have."""
+        return {self._relative(path): identity(staged) for path, staged in incoming.items()}
+
     def _relative(self, path: str) -> str:
-        """So that a copy of the environment recovers itself and not the original."""
-        inside = path.removeprefix(self._root + os.sep)
-        return inside if inside != path else os.path.relpath(path, self._root)
+        """The journal's paths are relative, so that a copy of the environment recovers itself and not the original."""
+        prefix = self._root + os.sep
+        if path.startswith(prefix):
+            return path.removeprefix(prefix)
+        return os.path.relpath(path, self._root)
+
+
+def _existing_files(paths: Iterable[str], leaving_links: tuple[str, ...]) -> list[str]:
+    """Those that are files or links, each once, except what is behind one of the `leaving_links`."""
+    existing = []
+    for path in dict.fromkeys(paths):
+        if is_file_or_link(path) and not path.startswith(leaving_links):
+            existing.append(path)
+    return existing
 
 
 def _rank(path: str) -> int:
@@ -110,11 +136,13 @@ def _rank(path: str) -> int:
     folder, name = os.path.split(path)
     if ".dist-info" not in folder:
         return 0
-    return 2 if name == "RECORD" else 1
+    if name != "RECORD":
+        return 1
+    return 2
 
 
 def _missing_folders(parents: Iterable[str], leaving_links: tuple[str, ...]) -> list[str]:
-    """Outermost first."""
+    """The folders to make so that `parents` exist once the `leaving_links` are gone, outermost first."""
     missing = set()
     for folder in parents:
         while not os.path.isdir(folder) or (folder + os.sep).startswith(leaving_links):

@@ -9,40 +9,69 @@ from pathlib import Path
 import psutil
 
 _INSTALLER = re.compile(r"(pip[\d.]*|uv|poetry|pdm|conda|mamba|micromamba)(\.exe)?")
-_CHANGES = {"install", "uninstall", "sync", "add", "remove", "update", "upgrade"}
+_CHANGING_COMMANDS = {"install", "uninstall", "sync", "add", "remove", "update", "upgrade"}
+_LIBRARY_SUFFIX = re.compile(r"\.(so|dll|pyd|dylib)\b")
 
 
 def holding(files: Collection[str]) -> list[str]:
     """The processes that have loaded one of these libraries."""
-    libraries = {_normal(path) for path in files if re.search(r"\.(so|dll|pyd|dylib)\b", path)}
+    libraries = {_normal(path) for path in files if _LIBRARY_SUFFIX.search(path)}
+    if not libraries:
+        return []
     names = {os.path.basename(path) for path in libraries}
 
-    def holds(process: psutil.Process) -> bool:
-        mapped = (each.path for each in getattr(process, "memory_maps", list)())  # macOS does not tell
-        return any(_normal(path) in libraries for path in mapped if os.path.normcase(os.path.basename(path)) in names)
+    def has_loaded_one(process: psutil.Process) -> bool:
+        memory_maps = getattr(process, "memory_maps", list)  # macOS does not tell
+        for mapped in memory_maps():
+            name = os.path.normcase(os.path.basename(mapped.path))
+            if name in names and _normal(mapped.path) in libraries:
+                return True
+        return False
 
-    return _matching(holds) if libraries else []
+    return _matching(has_loaded_one)
 
 
 def installing_into(root: Path) -> list[str]:
+    """The installers that seem to be changing the environment at `root`."""
+
     def installs(process: psutil.Process) -> bool:
         words = process.cmdline()
-        if not (_CHANGES & set(words) and any(_INSTALLER.fullmatch(os.path.basename(w)) for w in words[:4])):
+        if not _is_installer_command(words):
             return False
-        active = [process.environ().get(name, "") for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
-        paths = [os.path.abspath(os.path.join(process.cwd(), word)) for word in (*words, *active, ".venv")]
-        return any(Path(path).is_relative_to(root) for path in paths)
+        return any(path.is_relative_to(root) for path in _possible_targets(process, words))
 
     return _matching(installs)
 
 
+def _is_installer_command(words: list[str]) -> bool:
+    """Whether a command line runs an installer, with a command that changes packages."""
+    if _CHANGING_COMMANDS.isdisjoint(words):
+        return False
+    return any(_INSTALLER.fullmatch(os.path.basename(word)) for word in words[:4])
+
+
+def _possible_targets(process: psutil.Process, words: list[str]) -> list[Path]:
+    """Where an installer may be working: any word of its command line, its active environment, or `.venv`."""
+    places = list(words)
+    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        places.append(process.environ().get(variable, ""))
+    places.append(".venv")
+    paths = []
+    for place in places:
+        paths.append(Path(os.path.abspath(os.path.join(process.cwd(), place))))
+    return paths
+
+
 def writing(files: Collection[Path]) -> list[str]:
+    """The processes that have one of these files open for writing."""
     paths = {_normal(str(path)) for path in files}
 
-    def writes(process: psutil.Process) -> bool:  # only Linux tells the mode
-        return any(each.path in paths and getattr(each, "mode", "r") != "r" for each in process.open_files())
+    def writes(process: psutil.Process) -> bool:
+        return any(file.path in paths and getattr(file, "mode", "r") != "r" for file in process.open_files())
 
-    return _matching(writes) if psutil.LINUX else []
+    if not psutil.LINUX:  # only Linux tells the mode
+        return []
+    return _matching(writes)
 
 
 def _normal(path: str) -> str:
@@ -50,9 +79,10 @@ def _normal(path: str) -> str:
 
 
 def _matching(test: Callable[[psutil.Process], bool]) -> list[str]:
+    """The name and id of each process that passes the test. Never its command line: that may hold a password."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError, ValueError):
-            if test(process):  # never the command line: it may hold a password
+            if test(process):
                 found.append(f"{process.name()} (pid {process.pid})")
     return found

@@ -35,6 +35,7 @@ class _Swap:
 
 
 def identity(path: str) -> tuple[int, int]:
+    """The size and modification time, by which a placed file is recognised later."""
     status = os.lstat(path)
     return status.st_size, status.st_mtime_ns
 
@@ -72,28 +73,10 @@ def _undo(folder: Path) -> None:
 
 
 def _read(path: Path, root: str) -> list[_Swap]:
-    def absolute(relative: str) -> str:
-        if (
-            os.path.isabs(relative)
-            or ".." in relative.replace("/", os.sep).split(os.sep)
-            or b"\0" in os.fsencode(relative)
-        ):
-            raise ValueError
-        return os.path.join(root, relative)
-
-    def swap(entry: dict[str, Any]) -> _Swap:
-        return _Swap(
-            [(absolute(file), absolute(backup)) for file, backup in entry["displaced"]],
-            [(absolute(staged), absolute(file)) for staged, file in entry["placed"]],
-            [absolute(folder) for folder in entry["folders"]],
-            {absolute(file): (int(size), int(time)) for file, (size, time) in entry.get("identities", {}).items()},
-            [(absolute(file), backup and absolute(backup)) for file, backup in entry.get("rewritten", [])],
-        )
-
     with suppress(ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         journal = json.loads(read_text(path, megabytes=256))
         if journal["schema"] <= SCHEMA:
-            return [swap(entry) for entry in journal["swaps"]]
+            return [_parse_swap(entry, root) for entry in journal["swaps"]]
     raise SetupError(
         "recovery_failed",
         f"{path} is damaged, or was written by a newer imprint-setup.",
@@ -101,7 +84,35 @@ def _read(path: Path, root: str) -> list[_Swap]:
     )
 
 
+def _parse_swap(entry: dict[str, Any], root: str) -> _Swap:
+    """One step of the journal, with its paths made absolute."""
+    swap = _Swap(displaced=[], placed=[], folders=[], identities={}, rewritten=[])
+    for file, backup in entry["displaced"]:
+        swap.displaced.append((_absolute(root, file), _absolute(root, backup)))
+    for staged, file in entry["placed"]:
+        swap.placed.append((_absolute(root, staged), _absolute(root, file)))
+    for folder in entry["folders"]:
+        swap.folders.append(_absolute(root, folder))
+    for file, (size, time) in entry.get("identities", {}).items():
+        swap.identities[_absolute(root, file)] = (int(size), int(time))
+    for file, backup in entry.get("rewritten", []):
+        if backup:
+            backup = _absolute(root, backup)
+        swap.rewritten.append((_absolute(root, file), backup))
+    return swap
+
+
+def _absolute(root: str, relative: str) -> str:
+    """Raises ValueError for a path that could lead out of `root`, or that no file can have."""
+    if os.path.isabs(relative) or ".." in relative.replace("/", os.sep).split(os.sep):
+        raise ValueError
+    if b"\0" in os.fsencode(relative):
+        raise ValueError
+    return os.path.join(root, relative)
+
+
 def _restore_rewritten(swap: _Swap) -> None:
+    """Gives each rewritten file its old content, or deletes it if it is new."""
     for path, backup in reversed(swap.rewritten):
         target = os.path.realpath(path)  # a file that is a link was written through it
         stale = [draft_of(target), *compiled_files([path])]
@@ -116,38 +127,59 @@ def _restore_rewritten(swap: _Swap) -> None:
 
 
 def _take_out(swap: _Swap, journal_time: int) -> None:
+    """Deletes the files that the swap placed, with their bytecode, and the folders that it made for them."""
     backups = dict(swap.displaced)
-    # Where the old file is still in its place, or is back in it, ours is not.
-    vacated = [(staged, path) for staged, path in swap.placed if path not in backups or os.path.lexists(backups[path])]
+    # A link that was to be displaced is in its place, so what lies behind it is not ours.
     links = tuple(path + os.sep for path in backups if os.path.islink(path))
-    ours = [
-        path
-        for staged, path in reversed(vacated)
-        if not path.startswith(links) and _is_as_placed(path, staged, swap.identities.get(path), journal_time)
-    ]
+    ours = []
+    for staged, path in reversed(swap.placed):
+        if path in backups and not os.path.lexists(backups[path]):
+            continue  # the old file is still in its place, or is back in it, so ours is not
+        if path.startswith(links):
+            continue
+        if _is_as_placed(path, staged, swap.identities.get(path), journal_time):
+            ours.append(path)
     for path in dict.fromkeys([*compiled_files(ours), *ours]):
         os.unlink(path)
-    for path in [*backups, *(path for _, path in swap.placed)]:
-        if os.path.lexists(draft_of(path)):  # a move to another file system was cut short
+    _remove_drafts(swap)
+    _remove_new_folders(swap, links)
+
+
+def _remove_drafts(swap: _Swap) -> None:
+    """A move to another file system leaves a draft if it is cut short."""
+    displaced = [path for path, _ in swap.displaced]
+    placed = [path for _, path in swap.placed]
+    for path in displaced + placed:
+        if os.path.lexists(draft_of(path)):
             os.unlink(draft_of(path))
-    for folder in reversed(swap.folders):
-        for empty in (os.path.join(folder, "__pycache__"), folder):
+
+
+def _remove_new_folders(swap: _Swap, links: tuple[str, ...]) -> None:
+    """Removes only empty ones, and none that is behind one of the `links`."""
+    for new_folder in reversed(swap.folders):
+        for folder in (os.path.join(new_folder, "__pycache__"), new_folder):
+            if (folder + os.sep).startswith(links):
+                continue
             with suppress(OSError):
-                if not (empty + os.sep).startswith(links):
-                    os.rmdir(empty)
+                os.rmdir(folder)
 
 
 def _is_as_placed(path: str, staged: str, placed: tuple[int, int] | None, journal_time: int) -> bool:
+    """Whether the file at `path` is the one that the swap put there. `placed` is its identity in the journal."""
     if not os.path.lexists(path):
         return False
     size, time = identity(path)
     if placed is None:  # every staged file was written before the journal
         return not os.path.lexists(staged) and time <= journal_time
-    is_rounded = time % 1_000_000 == 0 and abs(time - placed[1]) <= _COARSEST_CLOCK
-    return size == placed[0] and (time == placed[1] or is_rounded)
+    placed_size, placed_time = placed
+    if size != placed_size:
+        return False
+    is_rounded = time % 1_000_000 == 0 and abs(time - placed_time) <= _COARSEST_CLOCK
+    return time == placed_time or is_rounded
 
 
 def _put_back(swap: _Swap, journal_time: int) -> None:
+    """Restores the displaced files, except those of a package that another installer has installed since."""
     superseded: set[str] = set()
     for record, backup in swap.displaced:
         if os.path.basename(record) == "RECORD" and os.path.isfile(backup):
@@ -177,10 +209,8 @@ def _is_installed_anew(info: str, swap: _Swap, journal_time: int) -> bool:
 
 
 def _displaced_files_of(info: str, record: str, swap: _Swap) -> set[str]:
-    site = os.path.dirname(info)
-    files: set[str] = set()
-    with suppress(csv.Error), open(record, encoding="utf-8", errors="replace", newline="") as lines:
-        files = {os.path.normpath(os.path.join(site, row[0])) for row in csv.reader(lines) if row}
+    """The files that a package's RECORD lists, and its displaced bytecode and metadata."""
+    files = _recorded_files(record, site=os.path.dirname(info))
     bytecode_folders = {os.path.join(os.path.dirname(file), "__pycache__") for file in files}
     for path, _ in swap.displaced:
         if os.path.dirname(path) in bytecode_folders or path.startswith(info + os.sep):
@@ -188,8 +218,17 @@ def _displaced_files_of(info: str, record: str, swap: _Swap) -> set[str]:
     return files
 
 
+def _recorded_files(record: str, site: str) -> set[str]:
+    """The paths that a RECORD lists, or none if it is not valid CSV."""
+    try:
+        with open(record, encoding="utf-8", errors="replace", newline="") as lines:
+            return {os.path.normpath(os.path.join(site, row[0])) for row in csv.reader(lines) if row}
+    except csv.Error:
+        return set()
+
+
 def _finish_removing(info: str, swap: _Swap) -> None:
-    """The dist-info folder of a package that is not put back. Installers fail on one that has no RECORD."""
+    """Removes the dist-info folder of a package that is not put back. Installers fail on one that has no RECORD."""
     if os.path.exists(os.path.join(info, "RECORD")):  # the new package has the same version
         return
     metadata = [(path, backup) for path, backup in swap.displaced if path.startswith(info + os.sep)]
@@ -201,4 +240,6 @@ def _finish_removing(info: str, swap: _Swap) -> None:
 
 def _package_of(info: str) -> str:
     name = canonical(os.path.basename(info).partition("-")[0])
-    return RUNTIMES[0] if name in RUNTIMES else name  # both builds write one folder
+    if name in RUNTIMES:  # both builds write one folder, so they count as one package
+        return RUNTIMES[0]
+    return name
