@@ -20,6 +20,7 @@ from ..packages import RUNTIMES, canonical
 
 _INCLUDE = re.compile(r"(-r|-c|--requirement|--constraint)[=\s]*(.+)")
 _INDEX_OPTION = re.compile(r"(-i|--index-url|--extra-index-url|--trusted-host)[=\s]+[\"']?([^\s\"']+)[\"']?")
+_LOGIN_FROM_VARIABLES = re.compile(r"://(\$\{\w+\}|[\w.-]+:\$\{\w+\}|\$\{\w+\}:\$\{\w+\})@")
 
 
 class Requirements:
@@ -30,27 +31,44 @@ class Requirements:
         self.options: list[tuple[str, str]] = []
         self.index_lines: list[str] = []  # for the lock to repeat
         self.accepted: list[str] = []
-        self._build, self._application = build, application
+        self._build = build
+        self._application = application
         self._read(path, constraints=False, parents=())
-        ours = len(self.roots)
-        if application and application.suffix.lower() == ".toml":
-            self._read_project(application)
-        elif application:
-            self._read(application, constraints=False, parents=())
-        if application and len(self.roots) == ours:  # as an export that failed leaves it
-            raise _invalid(f"{application} names no package.", "List your dependencies in it.")
+        if application:
+            self._read_application(application)
 
     def excludes(self, markers: Mapping[str, str]) -> bool:
-        """Whether the runtime is first asked for only on other platforms."""
-        named = [(by, each) for by, each in self.roots if canonical(each.name) == self._build]
-        first = [each for by, each in named if by == named[0][0]]
-        return bool(first) and all(each.marker and not each.marker.evaluate(markers) for each in first)
+        """Whether the first file that requires the runtime does so only for other platforms."""
+        requirements = self._first_runtime_requirements()
+        if not requirements:
+            return False
+        return all(requirement.marker and not requirement.marker.evaluate(markers) for requirement in requirements)
 
     def digest(self) -> str:
-        """Comments, order and spelling don't change it."""
-        lines = [f"{canonical(r.name)} {sorted(r.extras)} {r.specifier} {r.marker}" for _, r in self.roots]
-        lines += [f"limit {name} {limit}" for name, limit in self.limits.items()]
-        return hashlib.sha256("\n".join(sorted({*lines, *self.index_lines, *self.accepted})).encode()).hexdigest()
+        """A hash of what is required. Comments, order and spelling don't change it."""
+        lines = {*self.index_lines, *self.accepted}
+        for _, root in self.roots:
+            lines.add(f"{canonical(root.name)} {sorted(root.extras)} {root.specifier} {root.marker}")
+        for name, limit in self.limits.items():
+            lines.add(f"limit {name} {limit}")
+        return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
+
+    def _first_runtime_requirements(self) -> list[Requirement]:
+        """The requirements on the runtime, in the first file that has any."""
+        by_file: dict[str, list[Requirement]] = {}
+        for file, requirement in self.roots:
+            if canonical(requirement.name) == self._build:
+                by_file.setdefault(file, []).append(requirement)
+        return next(iter(by_file.values()), [])
+
+    def _read_application(self, application: Path) -> None:
+        roots_before = len(self.roots)
+        if application.suffix.lower() == ".toml":
+            self._read_project(application)
+        else:
+            self._read(application, constraints=False, parents=())
+        if len(self.roots) == roots_before:  # as an export that failed leaves it
+            raise _invalid(f"{application} names no package.", "List your dependencies in it.")
 
     def _read(self, path: Path, *, constraints: bool, parents: tuple[Path, ...]) -> None:
         if path.resolve() in parents:
@@ -58,12 +76,13 @@ class Requirements:
         text = self._text(path)
         refuse_other_formats(path, text)
         for number, line in logical_lines(text):
+            include = _INCLUDE.fullmatch(line)
             try:
-                if include := _INCLUDE.fullmatch(line):
-                    narrows = constraints or include[1] in ("-c", "--constraint")
-                    if re.search("[:@]", include[2]) and not os.path.isfile(path.parent / include[2]):  # an address
-                        raise LineError
-                    self._read(path.parent / include[2], constraints=narrows, parents=(*parents, path.resolve()))
+                if include:
+                    option, location = include.groups()
+                    included = _included_file(location, path.parent)
+                    is_constraint = constraints or option in ("-c", "--constraint")
+                    self._read(included, constraints=is_constraint, parents=(*parents, path.resolve()))
                 elif PROJECT_ITSELF.fullmatch(line) and path == self._application:  # as `uv export` writes it
                     continue
                 elif line.startswith("-"):
@@ -89,18 +108,16 @@ class Requirements:
                 raise _cannot_be_locked(str(path), line) from None
 
     def _text(self, path: Path) -> str:
+        """Reads a file, and takes note of the defects that it accepts."""
         if not path.is_file():
             fix = "Give --from your requirements.txt or pyproject.toml, or run `lock` beside a requirements/ folder."
             raise _invalid(f"There is no {path}.", fix)
         with file_errors(path):
             text = read_text(path, megabytes=16)
-        for name in (
-            name for kind, words in notes_in(text) if kind == "accept" for name in words.replace(",", " ").split()
-        ):
+        for name in _accepted_in(text):
             if name not in advisories.names():
-                raise _invalid(
-                    f"{path} accepts `{name[:40]}`, which is no known defect.", "`audit` gives each one's name."
-                )
+                message = f"{path} accepts `{name[:40]}`, which is no known defect."
+                raise _invalid(message, "`audit` gives each one's name.")
             self.accepted.append(name)
         return text
 
@@ -110,22 +127,46 @@ class Requirements:
             raise LineError
         name = canonical(requirement.name)
         if name in RUNTIMES and name != self._build:  # either build serves
-            name, requirement.name, requirement.extras = self._build, self._build, set()
+            name = self._build
+            requirement.name = self._build
+            requirement.extras = set()
         if constraints:
             self.limits[name] = requirement.specifier & self.limits.get(name, "")
         else:
             self.roots.append((path.name, requirement))
 
 
+def _included_file(location: str, folder: Path) -> Path:
+    """The file that `-r` or `-c` names. An address cannot be included."""
+    path = folder / location
+    if re.search("[:@]", location) and not os.path.isfile(path):
+        raise LineError
+    return path
+
+
+def _accepted_in(text: str) -> list[str]:
+    """The names in a file's `# accept:` comments."""
+    names = []
+    for kind, words in notes_in(text):
+        if kind == "accept":
+            names += words.replace(",", " ").split()
+    return names
+
+
 def _without_secrets(line: str) -> list[str]:
-    """A lock gets committed and shipped. ${VARIABLES} in an address stay as they are."""
-    option = _INDEX_OPTION.fullmatch(line)
-    if not option:
+    """The line for the lock to repeat, if this is an index option.
+
+    A lock gets committed and shipped, so the query is left out, and so is a login that is not in ${VARIABLES}.
+    """
+    match = _INDEX_OPTION.fullmatch(line)
+    if not match:
         return []
-    address = option[2]
-    if not re.search(r"://(\$\{\w+\}|[\w.-]+:\$\{\w+\}|\$\{\w+\}:\$\{\w+\})@", address):
+    option, address = match.groups()
+    if option == "-i":
+        option = "--index-url"
+    if not _LOGIN_FROM_VARIABLES.search(address):
         address = re.sub(r"(?<=://).*@", "", address)
-    return [f"{'--index-url' if option[1] == '-i' else option[1]} {address.partition('?')[0]}"]
+    return [f"{option} {address.partition('?')[0]}"]
 
 
 def _cannot_be_locked(place: str, line: str) -> SetupError:

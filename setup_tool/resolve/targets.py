@@ -30,16 +30,23 @@ class Target(NamedTuple):
 
     @property
     def tags(self) -> dict[str, int]:
-        """With their ranks, best first."""
+        """The wheel tags that it accepts, with their ranks, best first."""
         return _tags(self)
 
     def best(self, offers: Iterable[Offer]) -> Offer | None:
+        """The wheel with the best tag, among those that support this target."""
         ranks = self.tags
-        ranked = [(ranks[str(tag)], offer) for offer in offers for tag in offer.tags if str(tag) in ranks]
-        usable = (offer for _, offer in sorted(ranked, key=lambda pair: pair[0]) if self._allowed(offer))
-        return next(usable, None)
+        ranked = []
+        for offer in offers:
+            for tag in offer.tags:
+                if str(tag) in ranks:
+                    ranked.append((ranks[str(tag)], offer))
+        for _, offer in sorted(ranked, key=lambda pair: pair[0]):
+            if self._meets_requires_python(offer):
+                return offer
+        return None
 
-    def _allowed(self, offer: Offer) -> bool:
+    def _meets_requires_python(self, offer: Offer) -> bool:
         try:  # the series counts, so a wheel that wants 3.11.4 or excludes 3.14.1 still covers it
             return SpecifierSet(offer.link.requires_python or "").contains(f"{self.python}.99")
         except InvalidSpecifier:
@@ -47,35 +54,64 @@ class Target(NamedTuple):
 
 
 def targets_of(build: str, *, required: bool = True) -> list[Target]:
-    return [
-        Target(name, python, build)
-        for name, platform in tables().platforms.items()
-        if build in platform.builds and (platform.required or not required)
-        for python in tables().pythons
-    ]
+    """Every Python on every platform that has this build; with `required`, on the required platforms only."""
+    targets = []
+    for name, platform in tables().platforms.items():
+        if build not in platform.builds:
+            continue
+        if required and not platform.required:
+            continue
+        for python in tables().pythons:
+            targets.append(Target(name, python, build))
+    return targets
 
 
 def narrowed(build: str, narrowing: Collection[str], *, required: bool = True) -> list[Target]:
-    """`narrowing` names platforms and Python versions. Where it names none of a kind, all are meant."""
-    pythons = [word for word in narrowing if word[0].isdecimal()]
-    platforms = [word for word in narrowing if word not in pythons]
-    targets = targets_of(build, required=required and not platforms)
-    return [t for t in targets if t.platform in (platforms or [t.platform]) and t.python in (pythons or [t.python])]
+    """The targets on the platforms and Pythons that `narrowing` names. Where it names none of a kind, all are meant."""
+    platforms, pythons = platforms_and_pythons(narrowing)
+    targets = []
+    for target in targets_of(build, required=required and not platforms):
+        if platforms and target.platform not in platforms:
+            continue
+        if pythons and target.python not in pythons:
+            continue
+        targets.append(target)
+    return targets
+
+
+def platforms_and_pythons(narrowing: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Tells the two apart: a Python version starts with a digit."""
+    platforms = []
+    pythons = []
+    for word in narrowing:
+        if word[0].isdecimal():
+            pythons.append(word)
+        else:
+            platforms.append(word)
+    return platforms, pythons
 
 
 def any_needs(targets: Iterable[Target], requirement: Requirement) -> bool:
-    """With any extra. pip would follow a marker that holds only here, to an index that need not have the package."""
+    """Whether the requirement's marker holds on one of the targets, with any extra.
+
+    pip would follow a marker that holds only on this machine, to an index that need not have the package.
+    """
     marker = requirement.marker
     if marker is None:
         return True
     extras = ["", *re.findall(r'"([^"]*)"', str(marker))]
     try:
-        return any(marker.evaluate(target.markers | {"extra": extra}) for target in targets for extra in extras)
+        for target in targets:
+            for extra in extras:
+                if marker.evaluate(target.markers | {"extra": extra}):
+                    return True
     except (ValueError, KeyError):  # pip says what is wrong with it
         return True
+    return False
 
 
 def by_platform(targets: Iterable[Target]) -> dict[str, list[str]]:
+    """Each platform's Python versions, oldest first."""
     grouped: dict[str, list[str]] = {}
     for target in sorted(targets, key=lambda target: (target.platform, release(target.python))):
         grouped.setdefault(target.platform, []).append(target.python)
@@ -83,26 +119,44 @@ def by_platform(targets: Iterable[Target]) -> dict[str, list[str]]:
 
 
 def describe(targets: Iterable[Target]) -> str:
-    return ", ".join(
-        platform if pythons == tables().pythons else f"{platform} (Python {', '.join(pythons)})"
-        for platform, pythons in by_platform(targets).items()
-    )
+    """The platforms, each with its Python versions unless it has them all."""
+    parts = []
+    for platform, pythons in by_platform(targets).items():
+        if pythons == tables().pythons:
+            parts.append(platform)
+        else:
+            parts.append(f"{platform} (Python {', '.join(pythons)})")
+    return ", ".join(parts)
 
 
 def marker_for(needed: Collection[Target], everywhere: Collection[Target]) -> str | None:
     """A marker that holds for `needed` and for no other target. It names no more than it has to."""
-    groups, platforms = by_platform(needed), tables().platforms
+    pythons_on = by_platform(needed)
     every_python = sorted({target.python for target in everywhere}, key=release)
-    if len(groups) == len(by_platform(everywhere)) and len(set(map(tuple, groups.values()))) == 1:
-        return _python_marker(next(iter(groups.values())), every_python)
+    is_on_every_platform = len(pythons_on) == len(by_platform(everywhere))
+    python_lists = {tuple(pythons) for pythons in pythons_on.values()}
+    if is_on_every_platform and len(python_lists) == 1:
+        return _python_marker(list(python_lists.pop()), every_python)
+
     clauses = []
-    for name, pythons in groups.items():
-        system, machine = (platforms[name].markers[key] for key in ("sys_platform", "platform_machine"))
-        siblings = [t.platform for t in everywhere if platforms[t.platform].markers["sys_platform"] == system]
-        whole_system = all(groups.get(sibling) == pythons for sibling in siblings)
-        parts = [f'sys_platform == "{system}"', None if whole_system else f'platform_machine == "{machine}"']
-        clauses.append(" and ".join(filter(None, [*parts, _python_marker(pythons, every_python)])))
+    for platform, pythons in pythons_on.items():
+        markers = tables().platforms[platform].markers
+        system = markers["sys_platform"]
+        machine = markers["platform_machine"]
+        conditions = [f'sys_platform == "{system}"']
+        if any(pythons_on.get(sibling) != pythons for sibling in _platforms_of(system, everywhere)):
+            conditions.append(f'platform_machine == "{machine}"')
+        python_marker = _python_marker(pythons, every_python)
+        if python_marker:
+            conditions.append(python_marker)
+        clauses.append(" and ".join(conditions))
     return " or ".join(dict.fromkeys(clauses))
+
+
+def _platforms_of(system: str, targets: Iterable[Target]) -> list[str]:
+    """The platforms of those targets whose `sys_platform` is `system`."""
+    platforms = tables().platforms
+    return [target.platform for target in targets if platforms[target.platform].markers["sys_platform"] == system]
 
 
 def _python_marker(pythons: list[str], known: list[str]) -> str | None:
@@ -117,18 +171,32 @@ def _python_marker(pythons: list[str], known: list[str]) -> str | None:
 
 @cache
 def _tags(target: Target) -> dict[str, int]:
-    system, _, machine = target.platform.partition("_")
-    oldest = release(tables().platforms[target.platform].builds[target.build])
-    if system == "linux":
-        names = [n for minor in range(oldest[1], 4, -1) for n in (f"manylinux_2_{minor}", _OLD_NAMES.get(minor))]
-        platforms = [f"{name}_{machine}" for name in (*names, "linux") if name]
-    elif system == "macos":
-        platforms = list(tags.mac_platforms((oldest[0], oldest[1]), machine))
-    else:
-        platforms = [target.platform]
-    version, interpreter = release(target.python), "cp" + target.python.replace(".", "")
+    platforms = _platform_tags(target)
+    version = release(target.python)
+    interpreter = "cp" + target.python.replace(".", "")
     found = [
         *tags.cpython_tags(version, [interpreter], platforms),
         *tags.compatible_tags(version, interpreter, platforms),
     ]
     return {str(tag): rank for rank, tag in enumerate(found)}
+
+
+def _platform_tags(target: Target) -> list[str]:
+    """The platform tags that the oldest system supported by the target's build accepts, best first."""
+    system, _, machine = target.platform.partition("_")
+    oldest = release(tables().platforms[target.platform].builds[target.build])
+    if system == "linux":
+        return _linux_tags(oldest[1], machine)
+    if system == "macos":
+        return list(tags.mac_platforms((oldest[0], oldest[1]), machine))
+    return [target.platform]
+
+
+def _linux_tags(glibc_minor: int, machine: str) -> list[str]:
+    platforms = []
+    for minor in range(glibc_minor, 4, -1):
+        platforms.append(f"manylinux_2_{minor}_{machine}")
+        if minor in _OLD_NAMES:
+            platforms.append(f"{_OLD_NAMES[minor]}_{machine}")
+    platforms.append(f"linux_{machine}")
+    return platforms
