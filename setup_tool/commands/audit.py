@@ -25,55 +25,50 @@ _VERSIONED_AS_CUDA = ("cuda-runtime", "cuda-nvrtc", "cublas", "nvjitlink")
 
 def audit(folder: Path, options: Options, progress: Progress) -> Audit:
     locks = [read_lock(folder, name, unhashed_ok=True) for name in locks_in(folder)]
-    return audit_locks(locks, options, progress, [option for lock in locks for option in lock.options])
+    return audit_locks(locks, options, progress, file_options_of(locks))
+
+
+def file_options_of(locks: Sequence[Lock]) -> list[tuple[str, str]]:
+    """The options in these locks that say where their wheels are."""
+    file_options: list[tuple[str, str]] = []
+    for lock in locks:
+        file_options += lock.options
+    return file_options
 
 
 def audit_locks(
     locks: Sequence[Lock], options: Options, progress: Progress, file_options: Sequence[tuple[str, str]]
 ) -> Audit:
     """`file_options` say where the wheels are. The locks need not have been written yet."""
-    findings = [finding for lock in locks for finding in _offline_findings(lock)]
-    coverage: list[Coverage] = []
-    try:
-        if options.offline:  # a wheelhouse is for one machine, and says nothing of the others
-            findings.append(Finding("coverage_unchecked", "info", "Coverage was not checked.", "Leave out --offline."))
-        else:
-            progress(Event("step", "Checking which wheels the index has"))
-            application = locks[0].application
-            sources = configured_sources(options, file_options=file_options, application=application, for_locking=True)
-            with Index(sources) as index:
-                for row, found in (each for lock in locks for each in _coverage(lock, index)):
-                    coverage.append(row)
-                    findings += found
-    except SetupError as error:
-        findings.append(Finding(error.code, "error", f"Coverage was not checked. {error.message}", error.fix))
-    exposure = {}
+    findings: list[Finding] = []
     for lock in locks:
-        exposure[lock.name] = ", ".join(str(pin) for pin in lock.pins if nvidia_library(pin.name) == "cudnn") or "none"
-    findings = worst_first(dict.fromkeys([*findings, *_platform_limits()]))
-    return Audit(findings=findings, coverage=coverage, cudnn_exposure=exposure, locks=str(locks[0].path.parent))
+        findings += _offline_findings(lock)
+    coverage, coverage_findings = _check_coverage(locks, options, progress, file_options)
+    findings += coverage_findings
+    exposure = {lock.name: _cudnn_pins(lock) for lock in locks}
+    findings += _platform_limits()
+    return Audit(
+        findings=worst_first(dict.fromkeys(findings)),
+        coverage=coverage,
+        cudnn_exposure=exposure,
+        locks=str(locks[0].path.parent),
+    )
+
+
+def _cudnn_pins(lock: Lock) -> str:
+    pins = [str(pin) for pin in lock.pins if nvidia_library(pin.name) == "cudnn"]
+    return ", ".join(pins) or "none"
 
 
 def _offline_findings(lock: Lock) -> Iterator[Finding]:
+    """What is wrong with a lock, as far as can be told without an index."""
     for pin in lock.pins:
         if not pin.hashes:
             yield Finding("pin_unhashed", "error", f"{pin.origin}: {pin} has no sha256 hash.", _REFRESH)
-        needs = cuda_of_runtime(pin.version) if pin.name == GPU_RUNTIME else None
-        if needs and (others := [str(each) for each in lock.pins if _cuda_of(each) not in (None, needs)]):
-            yield Finding(
-                "cuda_major_mismatch",
-                "error",
-                f"{pin} is built for CUDA {needs}, but these pins are for another: {', '.join(others)}.",
-                f"Require NVIDIA's wheels for CUDA {needs}, or another runtime. {_REFRESH}",
-            )
+        if pin.name == GPU_RUNTIME:
+            yield from _cuda_mismatch(lock, pin)
         yield from advisories.findings_for({pin.name: pin.version}, accepted=lock.noted("accept"))
-    if excluded := [target for target in narrowed(lock.build, lock.noted("targets")) if not _serves(lock, target)]:
-        yield Finding(
-            "platform_excluded",
-            "warning" if lock.name in REQUIRED_LOCKS else "info",
-            f"A marker keeps {lock.path.name}'s runtime from {describe(excluded)}.",
-            "If that is not meant, remove the marker. " + _REFRESH,
-        )
+    yield from _excluded_platforms(lock)
     if lock.build == GPU_RUNTIME and lock.cuda_major is None:
         yield Finding(
             "cuda_unpinned",
@@ -83,42 +78,113 @@ def _offline_findings(lock: Lock) -> Iterator[Finding]:
         )
 
 
+def _cuda_mismatch(lock: Lock, runtime: Pin) -> Iterator[Finding]:
+    """An error if the lock pins NVIDIA libraries for another CUDA major than the runtime's."""
+    needed = cuda_of_runtime(runtime.version)
+    if not needed:
+        return
+    others = [str(pin) for pin in lock.pins if _cuda_of(pin) not in (None, needed)]
+    if others:
+        yield Finding(
+            "cuda_major_mismatch",
+            "error",
+            f"{runtime} is built for CUDA {needed}, but these pins are for another: {', '.join(others)}.",
+            f"Require NVIDIA's wheels for CUDA {needed}, or another runtime. {_REFRESH}",
+        )
+
+
+def _excluded_platforms(lock: Lock) -> Iterator[Finding]:
+    """A finding if a marker keeps the runtime from some of the lock's targets."""
+    targets = narrowed(lock.build, lock.noted("targets"))
+    excluded = [target for target in targets if not _serves(lock, target)]
+    if excluded:
+        yield Finding(
+            "platform_excluded",
+            "warning" if lock.name in REQUIRED_LOCKS else "info",
+            f"A marker keeps {lock.path.name}'s runtime from {describe(excluded)}.",
+            "If that is not meant, remove the marker. " + _REFRESH,
+        )
+
+
 def _serves(lock: Lock, target: Target) -> bool:
+    """Whether the lock has a runtime for this target."""
     return any(pin.name == lock.build and pin.applies(target.markers) for pin in lock.pins)
 
 
 def _cuda_of(pin: Pin) -> int | None:
-    by_version = major(pin.version) if nvidia_library(pin.name) in _VERSIONED_AS_CUDA else None
+    """The CUDA major that a pin is for, where its name or its version tells."""
+    by_version = None
+    if nvidia_library(pin.name) in _VERSIONED_AS_CUDA:
+        by_version = major(pin.version)
     return cuda_suffix(pin.name) or by_version
 
 
-def _coverage(lock: Lock, index: Index) -> Iterator[tuple[Coverage, list[Finding]]]:
-    def locked_wheels(pin: Pin) -> list[Offer]:
-        offers = index.everything(pin.name, pin.version, pin.hashes)
-        return [offer for offer in offers if not pin.hashes or read_hash(index, offer) in pin.hashes]
+def _check_coverage(
+    locks: Sequence[Lock], options: Options, progress: Progress, file_options: Sequence[tuple[str, str]]
+) -> tuple[list[Coverage], list[Finding]]:
+    """Asks the index which targets each pin has wheels for. An error becomes a finding, after those made so far."""
+    if options.offline:  # a wheelhouse is for one machine, and says nothing of the others
+        return [], [Finding("coverage_unchecked", "info", "Coverage was not checked.", "Leave out --offline.")]
+    coverage: list[Coverage] = []
+    findings: list[Finding] = []
+    try:
+        progress(Event("step", "Checking which wheels the index has"))
+        application = locks[0].application
+        sources = configured_sources(options, file_options=file_options, application=application, for_locking=True)
+        with Index(sources) as index:
+            for lock in locks:
+                for row, pin_findings in _coverage(lock, index):
+                    coverage.append(row)
+                    findings += pin_findings
+    except SetupError as error:
+        findings.append(Finding(error.code, "error", f"Coverage was not checked. {error.message}", error.fix))
+    return coverage, findings
 
+
+def _coverage(lock: Lock, index: Index) -> Iterator[tuple[Coverage, list[Finding]]]:
+    """For each pin, the targets that need it and those that lack a wheel, and its findings."""
     every_target = narrowed(lock.build, lock.noted("targets"), required=False)
     targets = [target for target in every_target if _serves(lock, target)]
-    wheels = run_all(locked_wheels, lock.pins, 8, index.stop)
+    wheels = run_all(lambda pin: _locked_wheels(pin, index), lock.pins, 8, index.stop)
     for pin, offers in zip(lock.pins, wheels, strict=True):
         needed = [target for target in targets if pin.applies(target.markers)]
         missing = [target for target in needed if not target.best(offers)]
-        findings = []
-        if required := [target for target in missing if tables().platforms[target.platform].required]:
-            message = f"{lock.path.name}: {pin} has no wheel with a locked hash for {describe(required)}."
-            findings.append(
-                Finding("wheel_missing", "error", message, f"{_REFRESH} It steps back to a release that has.")
-            )
-        if any(offer.link.is_yanked for offer in offers):
-            findings.append(Finding("pin_yanked", "error", f"{lock.path.name}: {pin} was yanked.", _REFRESH))
+        findings = _wheel_findings(lock, pin, offers, missing)
         yield Coverage(lock.name, pin.name, pin.version, by_platform(needed), by_platform(missing)), findings
 
 
+def _locked_wheels(pin: Pin, index: Index) -> list[Offer]:
+    """The wheels on offer whose hashes the pin lists; or all of its release, if it lists none."""
+    offers = index.everything(pin.name, pin.version, pin.hashes)
+    if not pin.hashes:
+        return offers
+    return [offer for offer in offers if read_hash(index, offer) in pin.hashes]
+
+
+def _wheel_findings(lock: Lock, pin: Pin, offers: list[Offer], missing: list[Target]) -> list[Finding]:
+    """Errors for a required target that is `missing` a wheel, and for a yanked wheel."""
+    findings = []
+    required = [target for target in missing if tables().platforms[target.platform].required]
+    if required:
+        message = f"{lock.path.name}: {pin} has no wheel with a locked hash for {describe(required)}."
+        findings.append(Finding("wheel_missing", "error", message, f"{_REFRESH} It steps back to a release that has."))
+    if any(offer.link.is_yanked for offer in offers):
+        findings.append(Finding("pin_yanked", "error", f"{lock.path.name}: {pin} was yanked.", _REFRESH))
+    return findings
+
+
 def _platform_limits() -> list[Finding]:
-    platforms = tables().platforms
-    cpu_only = ", ".join(name for name, each in platforms.items() if list(each.builds) == [CPU_RUNTIME])
-    neither = ", ".join(name for name, each in platforms.items() if not each.builds)
+    """Notes on the platforms that ONNX Runtime has no GPU build for, or no build at all."""
+    cpu_only = []
+    without_build = []
+    for name, platform in tables().platforms.items():
+        if not platform.builds:
+            without_build.append(name)
+        elif list(platform.builds) == [CPU_RUNTIME]:
+            cpu_only.append(name)
+    no_gpu_build = f"ONNX Runtime has no GPU build for {', '.join(cpu_only)}."
+    no_build = f"ONNX Runtime has no build at all for {', '.join(without_build)}."
     return [
-        Finding("no_gpu_build", "info", f"ONNX Runtime has no GPU build for {cpu_only}.", "They get the CPU build."),
-        Finding("no_build", "info", f"ONNX Runtime has no build at all for {neither}.", "Build it from source there."),
+        Finding("no_gpu_build", "info", no_gpu_build, "They get the CPU build."),
+        Finding("no_build", "info", no_build, "Build it from source there."),
     ]

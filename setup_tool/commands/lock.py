@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 
@@ -20,12 +20,14 @@ from ..options import Options
 from ..packages import canonical
 from ..resolve.requirements import Requirements
 from ..resolve.solve import Solution, solve
-from ..resolve.targets import Target, narrowed, targets_of
+from ..resolve.targets import Target, narrowed, platforms_and_pythons, targets_of
 from ..resolve.unheeded import unheeded
 from ..wheels.cache import Cache
 from ..wheels.index import Index
 from ..wheels.sources import Sources, configured_sources
-from .audit import audit, audit_locks
+from .audit import audit, audit_locks, file_options_of
+
+_Release = tuple[str, frozenset[str]]  # a pin's version and hashes
 
 
 @dataclass(frozen=True)
@@ -40,85 +42,117 @@ class Request:
 
 @dataclass(frozen=True)
 class _Recipe:
+    """What one lock is made from."""
+
     name: str
     wanted: Requirements
     targets: list[Target]
     narrowing: list[str]  # the platforms and Pythons that were named
 
     def stamp(self, pins: Sequence[Pin]) -> str:
-        """Ties a lock's pins to what they were made from."""
+        """A digest that ties a lock's pins to what they were made from."""
         parts = [self.wanted.digest(), *sorted(self.narrowing), digest(pins, {})]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
 
+@dataclass
+class _Resolved:
+    """The new locks before they are written, and what to report about them."""
+
+    texts: dict[str, str] = field(default_factory=dict)  # by the lock's name
+    moves: list[Move] = field(default_factory=list)
+    stepped_back: list[str] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+
+
 def make_locks(request: Request, options: Options, progress: Progress) -> Locked:
-    """Writing is the last step, so a run that fails or is interrupted leaves every lock as it was."""
-    request = _as_last_time(request)
-    texts: dict[str, str] = {}
-    moves: list[Move] = []
-    notes: list[str] = []
-    warnings: list[Finding] = []
-    recipes, cache = _recipes(request), Cache(options.cache_dir).folder
+    """Resolves, audits and writes the locks.
+
+    Writing is the last step, so a run that fails or is interrupted leaves every lock as it was.
+    """
+    request = _with_previous_choices(request)
+    recipes = _recipes(request)
+    cache = Cache(options.cache_dir).folder
     with file_errors(cache):
         cache.mkdir(parents=True, exist_ok=True)  # the resolver copies wheels, and /tmp may be small
-    chosen: list[Pin] = []  # so that the locks agree on what they share
     with tempfile.TemporaryDirectory(dir=cache, prefix="lock-") as scratch:
-        for recipe in recipes:
-            progress(Event("step", f"Resolving {recipe.name}.lock.txt"))
-            existing = _existing(request.locks, recipe.name)
-            old = list(existing.pins) if existing else []
-            preferred = chosen if request.upgrade else chosen + old
-            sources = _sources(recipe, request, options)
-            try:
-                with Index(sources) as index:
-                    solution = solve(recipe.wanted, recipe.targets, preferred, index, Path(scratch))
-            except SetupError as error:
-                if recipe.name in REQUIRED_LOCKS or not request.application or error.code != "resolution_failed":
-                    raise
-                message = f"There is no {recipe.name} fallback for this application. {error.message}"
-                warnings.append(Finding("fallback_left_out", "warning", message, error.fix))
-                continue
-            new = [pin for pin, _ in solution.pins]
-            if recipe.name == "cpu":
-                chosen = new
-            texts[recipe.name] = _render(recipe, request, solution)
-            moves += _moves(recipe.name, old, new)
-            notes += solution.stepped_back
-            warnings += unheeded(sources, request.application, [pin.name for pin in new])
+        resolved = _resolve_all(recipes, request, options, progress, Path(scratch))
 
-    locks, contents = _outcome(request, texts)
-    file_options = [option for recipe in recipes for option in recipe.wanted.options]
-    report = audit_locks(locks, options, progress, file_options or [each for lock in locks for each in lock.options])
-    findings = worst_first([*dict.fromkeys(warnings), *report.findings])
+    locks, contents = _outcome(request, resolved.texts)
+    file_options = []
+    for recipe in recipes:
+        file_options += recipe.wanted.options
+    report = audit_locks(locks, options, progress, file_options or file_options_of(locks))
+    findings = worst_first([*dict.fromkeys(resolved.warnings), *report.findings])
     changed = write_all(contents)
     return Locked(
-        changed=changed, moves=moves, stepped_back=list(dict.fromkeys(notes)), findings=findings, audit=report
+        changed=changed,
+        moves=resolved.moves,
+        stepped_back=list(dict.fromkeys(resolved.stepped_back)),
+        findings=findings,
+        audit=report,
     )
 
 
 def check_locks(request: Request, options: Options, progress: Progress) -> Locked:
-    """Needs no network, and writes nothing."""
-    request = _as_last_time(request)
+    """Reports the locks that no longer match their requirements. Needs no network, and writes nothing."""
+    request = _with_previous_choices(request)
     findings = []
     for recipe in _recipes(request):
-        lock, path = _existing(request.locks, recipe.name), lock_path(request.locks, recipe.name)
-        is_optional = request.application and recipe.name not in REQUIRED_LOCKS and not path.exists()
-        if not is_optional and not (lock and lock.noted("inputs") == [recipe.stamp(lock.pins)]):
-            message = f"{path} does not match {recipe.wanted.name}: one of them has changed, or it is missing."
-            findings.append(
-                Finding("lock_outdated", "error", message, "Run `imprint-setup lock`, and commit the locks.")
-            )
+        lock = _existing(request.locks, recipe.name)
+        path = lock_path(request.locks, recipe.name)
+        if _is_optional(recipe, request) and not path.exists():
+            continue
+        if lock and lock.noted("inputs") == [recipe.stamp(lock.pins)]:
+            continue
+        message = f"{path} does not match {recipe.wanted.name}: one of them has changed, or it is missing."
+        findings.append(Finding("lock_outdated", "error", message, "Run `imprint-setup lock`, and commit the locks."))
     report = audit(request.locks, replace(options, offline=True), progress)
     return Locked(changed=False, moves=[], stepped_back=[], findings=findings, audit=report)
 
 
-def _as_last_time(request: Request) -> Request:
-    """What was not given is as the CPU lock says that it was."""
+def _resolve_all(
+    recipes: list[_Recipe], request: Request, options: Options, progress: Progress, scratch: Path
+) -> _Resolved:
+    resolved = _Resolved()
+    cpu_pins: list[Pin] = []  # the later locks prefer them, so that the locks agree on what they share
+    for recipe in recipes:
+        progress(Event("step", f"Resolving {recipe.name}.lock.txt"))
+        old = _existing_pins(request.locks, recipe.name)
+        preferred = list(cpu_pins)
+        if not request.upgrade:
+            preferred += old
+        sources = _sources(recipe, request, options)
+        try:
+            with Index(sources) as index:
+                solution = solve(recipe.wanted, recipe.targets, preferred, index, scratch)
+        except SetupError as error:
+            if error.code != "resolution_failed" or not _is_optional(recipe, request):
+                raise
+            message = f"There is no {recipe.name} fallback for this application. {error.message}"
+            resolved.warnings.append(Finding("fallback_left_out", "warning", message, error.fix))
+            continue
+        new = [pin for pin, _ in solution.pins]
+        if recipe.name == "cpu":
+            cpu_pins = new
+        resolved.texts[recipe.name] = _render(recipe, request, solution)
+        resolved.moves += _moves(recipe.name, old, new)
+        resolved.stepped_back += solution.stepped_back
+        resolved.warnings += unheeded(sources, request.application, [pin.name for pin in new])
+    return resolved
+
+
+def _is_optional(recipe: _Recipe, request: Request) -> bool:
+    """An application may do without a fallback's lock, since its dependencies may not resolve with that runtime."""
+    return request.application is not None and recipe.name not in REQUIRED_LOCKS
+
+
+def _with_previous_choices(request: Request) -> Request:
+    """Fills in the application, platforms and Pythons that were not given, from the notes in the CPU lock."""
     lock = _existing(request.locks, "cpu")
     if lock is None:
         return request
-    pythons = [word for word in lock.noted("targets") if word[0].isdecimal()]
-    platforms = [word for word in lock.noted("targets") if word not in pythons]
+    platforms, pythons = platforms_and_pythons(lock.noted("targets"))
     return replace(
         request,
         application=request.application or lock.application,
@@ -129,7 +163,10 @@ def _as_last_time(request: Request) -> Request:
 
 def _recipes(request: Request) -> list[_Recipe]:
     folder = shipped.REQUIREMENTS if request.application else request.requirements
-    narrowing = [word for words in (request.platforms, request.pythons) if "all" not in words for word in words]
+    narrowing: list[str] = []
+    for named in (request.platforms, request.pythons):
+        if "all" not in named:
+            narrowing += named
     recipes = []
     for name, build in BUILD_OF_LOCK.items():
         path = folder / f"{name}.txt"
@@ -164,15 +201,30 @@ def _existing(locks: Path, name: str) -> Lock | None:
     return None
 
 
+def _existing_pins(locks: Path, name: str) -> list[Pin]:
+    lock = _existing(locks, name)
+    if lock is None:
+        return []
+    return list(lock.pins)
+
+
 def _moves(lock: str, old: list[Pin], new: list[Pin]) -> Iterator[Move]:
-    """A package has several pins where its index depends on the platform."""
+    """The pins that were added, removed or changed. A package has several where its index depends on the platform."""
     for name in sorted({pin.name for pin in old + new}):
-        before = [(pin.version, pin.hashes) for pin in old if pin.name == name]
-        after = [(pin.version, pin.hashes) for pin in new if pin.name == name]
-        removed = [version for version, hashes in before if (version, hashes) not in after]
-        added = [version for version, hashes in after if (version, hashes) not in before]
-        for was, now in zip_longest(removed, added):
-            yield Move(lock, name, was, now)
+        before = _releases_of(name, old)
+        after = _releases_of(name, new)
+        removed = _versions_only_in(before, after)
+        added = _versions_only_in(after, before)
+        for old_version, new_version in zip_longest(removed, added):
+            yield Move(lock, name, old_version, new_version)
+
+
+def _releases_of(name: str, pins: list[Pin]) -> list[_Release]:
+    return [(pin.version, pin.hashes) for pin in pins if pin.name == name]
+
+
+def _versions_only_in(these: list[_Release], those: list[_Release]) -> list[str]:
+    return [version for version, hashes in these if (version, hashes) not in those]
 
 
 def _render(recipe: _Recipe, request: Request, solution: Solution) -> str:
@@ -184,9 +236,13 @@ def _render(recipe: _Recipe, request: Request, solution: Solution) -> str:
         lines.append(f"# targets: {' '.join(recipe.narrowing)}")
     if recipe.wanted.accepted:
         lines.append(f"# accept: {' '.join(sorted(set(recipe.wanted.accepted)))}")
-    lines += [f"# inputs: {recipe.stamp([pin for pin, _ in solution.pins])}", *recipe.wanted.index_lines]
+    pins = [pin for pin, _ in solution.pins]
+    lines.append(f"# inputs: {recipe.stamp(pins)}")
+    lines += recipe.wanted.index_lines
     for pin, via in solution.pins:
-        head = f"{pin.name}=={pin.version}" + (f" ; {pin.marker}" if pin.marker else "")
+        head = f"{pin.name}=={pin.version}"
+        if pin.marker:
+            head += f" ; {pin.marker}"
         lines.append(" \\\n    --hash=sha256:".join([head, *sorted(pin.hashes)]))
         lines.append(f"    # via {', '.join(sorted(via))}")
     return "\n".join(lines) + "\n"
