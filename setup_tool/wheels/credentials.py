@@ -28,13 +28,11 @@ class Credentials(AuthBase):
         request.url = without_credentials(url)
         found = self.find(url)
         if found:
-            pair = ":".join(found)
-            encoding = "latin-1" if max(pair) <= "\xff" else "utf-8"
-            request.headers["Authorization"] = "Basic " + base64.b64encode(pair.encode(encoding, "replace")).decode()
+            request.headers["Authorization"] = _basic_authorization(found)
         return request
 
     def ask_keyring(self, url: str) -> bool:
-        """After a refusal. Says whether there is something else to try."""
+        """Looks up the host's login after a refusal, once. Says whether the keyring has one to try."""
         host = _host(url)
         with self._asking:
             if host not in self._from_keyring:
@@ -45,29 +43,47 @@ class Credentials(AuthBase):
         return self._from_keyring[host] is not None
 
     def find(self, url: str) -> tuple[str, str] | None:
+        """The user and password for this address, if there are any."""
         if without_credentials(url).startswith(self._anonymous):
             return None
-        if kept := self._from_keyring.get(_host(url)):
-            return kept
-        written = [parts for parts in (urlsplit(url), urlsplit(self._source_of(url))) if parts.username is not None]
-        for parts in written:
+        from_keyring = self._from_keyring.get(_host(url))
+        if from_keyring:
+            return from_keyring
+        token = None  # a user without a password, which counts only if .netrc has nothing
+        for parts in (urlsplit(url), urlsplit(self._source_of(url))):
+            if parts.username is None:
+                continue
             if parts.password is not None:
-                return unquote(parts.username or ""), unquote(parts.password)
-        token = (unquote(written[0].username or ""), "") if written else None
+                return unquote(parts.username), unquote(parts.password)
+            if token is None:
+                token = (unquote(parts.username), "")
         return get_netrc_auth(url) or token
 
     def _source_of(self, url: str) -> str:
-        """The configured address that this one lies under, else the first on the same host."""
+        """The nearest configured address that this one lies under; else the first on its host that names a user."""
         same_host = [address for address in self._addresses if _host(address) == _host(url)]
-        above = [each for each in same_host if urlsplit(url).path.startswith(urlsplit(each).path.rstrip("/") + "/")]
+        above = [address for address in same_host if _lies_under(url, address)]
         if above:
-            return max(above, key=lambda each: len(urlsplit(each).path))
-        return next((each for each in same_host if urlsplit(each).username), url)
+            return max(above, key=lambda address: len(urlsplit(address).path))
+        for address in same_host:
+            if urlsplit(address).username:
+                return address
+        return url
 
 
 def without_credentials(url: str) -> str:
     parts = urlsplit(url)
     return urlunsplit(parts._replace(netloc=parts.netloc.rpartition("@")[2]))
+
+
+def _basic_authorization(login: tuple[str, str]) -> str:
+    pair = ":".join(login)
+    encoding = "latin-1" if max(pair) <= "\xff" else "utf-8"
+    return "Basic " + base64.b64encode(pair.encode(encoding, "replace")).decode()
+
+
+def _lies_under(url: str, address: str) -> bool:
+    return urlsplit(url).path.startswith(urlsplit(address).path.rstrip("/") + "/")
 
 
 def _host(url: str) -> str:

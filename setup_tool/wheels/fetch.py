@@ -1,6 +1,6 @@
 """Turns pins into wheels whose hashes the lock lists: from the cache, a folder or the network."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,12 +37,24 @@ class Wanted:
     to_download: int | None = 0
     downloads: list[Download] = field(default_factory=list)
 
+    @property
+    def position(self) -> int:
+        """How many bytes of the wheel its latest download has."""
+        if not self.downloads:
+            return 0
+        return self.downloads[-1].position
+
 
 class Fetcher:
     def __init__(self, sources: Sources, cache: Cache, tags: Sequence[str], target: str, progress: Progress) -> None:
         """`tags` are the ones that the target accepts, best first; `target` names it in messages."""
-        self._index, self._cache, self._target, self._progress = Index(sources), cache, target, progress
-        self._ranks = {tag: rank for rank, tag in reversed(list(enumerate(tags)))}
+        self._index = Index(sources)
+        self._cache = cache
+        self._target = target
+        self._progress = progress
+        self._ranks: dict[str, int] = {}
+        for rank, tag in enumerate(tags):
+            self._ranks.setdefault(tag, rank)
         self.downloaded = 0
 
     def __enter__(self) -> Self:
@@ -54,12 +66,19 @@ class Fetcher:
     def find(self, pins: Sequence[Pin]) -> list[Wanted]:
         """Where each pin's wheel is, largest first; or one error that names all that are missing."""
         wanted = run_all(self._find, pins, _WORKERS, self._index.stop)
-        if missing := [each.pin for each in wanted if each.first is None]:
+        missing = [each.pin for each in wanted if each.first is None]
+        if missing:
             raise self._not_found(missing)
         return sorted(wanted, key=lambda each: -(each.size or 0))
 
     def wheels(self, wanted: Sequence[Wanted]) -> list[Path]:
-        return self._for_each(wanted, lambda each: self._verified(each, EarlyInflation(None, self._index.stop))[0])
+        """The paths of the verified wheels, downloaded where needed."""
+
+        def fetch(each: Wanted) -> Path:
+            path, _ = self._verified(each, EarlyInflation(None, self._index.stop))
+            return path
+
+        return self._for_each(wanted, fetch)
 
     def unpack(
         self, wanted: Sequence[Wanted], scratch: Callable[[Pin], Path], use: Callable[[Pin, Unpacked, str], None]
@@ -72,21 +91,24 @@ class Fetcher:
             early = EarlyInflation(folder, self._index.stop)
             try:
                 path, sha256 = self._verified(each, early)
-                use(each.pin, unpack(path, sha256, folder / "files", early, self._index.stop), path.name)
+                unpacked = unpack(path, sha256, folder / "files", early, self._index.stop)
+                use(each.pin, unpacked, path.name)
             finally:
                 early.abandon()
 
         self._for_each(wanted, fetch_and_unpack)
 
     def _for_each(self, wanted: Sequence[Wanted], job: Callable[[Wanted], T]) -> list[T]:
+        """Runs the jobs on threads, and reports the progress of their downloads."""
         remote = [each for each in wanted if isinstance(each.first, Offer)]
-        sizes = [each.size for each in remote]
-        total = None if None in sizes else sum(filter(None, sizes))
-        title = f"Downloading {count(len(remote), 'wheel')}" + (f" ({amount(total)})" if total else "")
+        total = _total_size(remote)
+        title = f"Downloading {count(len(remote), 'wheel')}"
+        if total:
+            title += f" ({amount(total)})"
 
         def tick() -> None:
             if remote:
-                done = sum(download.position for each in remote for download in each.downloads[-1:])
+                done = sum(each.position for each in remote)
                 self._progress(Event("download", title, done, total))
 
         try:
@@ -95,7 +117,9 @@ class Fetcher:
             tick()
             return results
         finally:
-            self.downloaded += sum(download.received for each in wanted for download in each.downloads)
+            for each in wanted:
+                for download in each.downloads:
+                    self.downloaded += download.received
 
     def _find(self, pin: Pin) -> Wanted:
         places = self._places(pin)
@@ -104,33 +128,42 @@ class Fetcher:
             with file_errors():
                 wanted.size = wanted.first.stat().st_size
         elif wanted.first:
-            wanted.size = wanted.to_download = self._index.size(wanted.first)
+            wanted.size = self._index.size(wanted.first)
+            wanted.to_download = wanted.size
             with suppress(OSError):
-                have = self._partial(pin, wanted.first).stat().st_size
-                wanted.to_download = wanted.size and max(0, wanted.size - have)
+                partial_size = self._partial(pin, wanted.first).stat().st_size
+                if wanted.size:
+                    wanted.to_download = max(0, wanted.size - partial_size)
         return wanted
 
     def _places(self, pin: Pin) -> Iterator[Path | Offer]:
+        """Where the pin's wheel may be, in the order to try: the cache, then each source."""
         yield from self._cached(pin)
         for offers in self._index.by_source(pin.name, pin.version):
-            locked = [offer for offer in offers if offer.link.sha256 in (None, *pin.hashes)]
-            for offer in self._best_first((offer.tags, offer) for offer in locked):
+            may_be_locked = [offer for offer in offers if offer.link.sha256 in (None, *pin.hashes)]
+            for offer in self._suitable(may_be_locked):
                 yield offer.path or offer
 
     def _cached(self, pin: Pin) -> list[Path]:
-        return self._best_first((tags_of(path.name, pin), path) for path in self._cache.wheels(pin.hashes))
+        return self._best_first(self._cache.wheels(pin.hashes), lambda path: tags_of(path.name, pin))
 
-    def _best_first(self, tagged: Iterable[tuple[frozenset[Tag], T]]) -> list[T]:
-        """Those that suit the target."""
+    def _suitable(self, offers: Iterable[Offer]) -> list[Offer]:
+        return self._best_first(offers, lambda offer: offer.tags)
+
+    def _best_first(self, wheels: Iterable[T], tags_of_wheel: Callable[[T], frozenset[Tag]]) -> list[T]:
+        """The wheels that suit the target, ordered by their best tags."""
         ranked = []
-        for tags, item in tagged:
-            ranks = [self._ranks[str(tag)] for tag in tags if str(tag) in self._ranks]
+        for wheel in wheels:
+            ranks = [self._ranks[str(tag)] for tag in tags_of_wheel(wheel) if str(tag) in self._ranks]
             if ranks:
-                ranked.append((min(ranks), item))
-        return [item for _, item in sorted(ranked, key=lambda pair: pair[0])]
+                ranked.append((min(ranks), wheel))
+        ranked.sort(key=lambda pair: pair[0])
+        return [wheel for _, wheel in ranked]
 
     def _verified(self, wanted: Wanted, early: EarlyInflation) -> tuple[Path, str]:
-        place, problem = wanted.first, None
+        """The path and hash of the first wheel that the lock accepts; or the last place's error."""
+        place = wanted.first
+        problem = None
         while place:
             try:
                 if isinstance(place, Offer):
@@ -145,6 +178,7 @@ class Fetcher:
         raise problem
 
     def _check(self, pin: Pin, path: Path, early: EarlyInflation) -> tuple[Path, str]:
+        """Verifies a local wheel. One in the cache that has the wrong hash is deleted."""
         sha256 = "nothing"
         with file_errors(path):
             if path.is_file():
@@ -160,7 +194,10 @@ class Fetcher:
         return path, sha256
 
     def _download(self, wanted: Wanted, offer: Offer, early: EarlyInflation) -> tuple[Path, str]:
-        pin, name, partial = wanted.pin, offer.link.filename, self._partial(wanted.pin, offer)
+        """Downloads a wheel, verifies it, and keeps it in the cache."""
+        pin = wanted.pin
+        name = offer.link.filename
+        partial = self._partial(pin, offer)
         size = wanted.size if offer is wanted.first else self._index.size(offer)
         download = Download(self._index, offer.url, size, partial, early)
         wanted.downloads.append(download)
@@ -188,30 +225,53 @@ class Fetcher:
         return self._cache.partial(f"{offer.link.filename} {offer.link.sha256 or sorted(pin.hashes)}")
 
     def _not_found(self, missing: list[Pin]) -> SetupError:
+        """The error names every missing pin, and takes its cause from the first."""
         pin = missing[0]
         offers = self._index.everything(pin.name, pin.version, pin.hashes)
-        if suitable := self._best_first((offer.tags, offer) for offer in offers):
-            return _mismatch(pin, suitable[0].link.filename, str(suitable[0].link.sha256)[:64])
+        suitable = self._suitable(offers)
+        if suitable:  # so it was passed over for its hash
+            link = suitable[0].link
+            return _mismatch(pin, link.filename, str(link.sha256)[:64])
         looked = ", ".join(dict.fromkeys(["the cache", *map(str, self._index.sources.places)]))
+        message = f"Found no wheel of {listed(missing)} for {self._target} in {looked}."
+        return SetupError("wheel_missing", message, self._fix_for_missing(pin, offers))
+
+    def _fix_for_missing(self, pin: Pin, offers: list[Offer]) -> str:
         if self._index.sources.offline:
-            fix = "Add what is missing to the wheelhouse (`imprint-setup bundle` makes a whole one)."
-        elif glibc := _oldest_glibc(offers, self._ranks):
-            fix = f"{pin} needs glibc {glibc} or later. Use a newer system or container image, or pin an older release."
-        elif offers:
-            fix = "That release has wheels for other platforms or Pythons only: `imprint-setup audit` shows which."
-        else:
-            fix = "Check --index-url and `pip config debug`, or refresh the lock with `imprint-setup lock`."
-        return SetupError("wheel_missing", f"Found no wheel of {listed(missing)} for {self._target} in {looked}.", fix)
+            return "Add what is missing to the wheelhouse (`imprint-setup bundle` makes a whole one)."
+        glibc = _oldest_glibc(offers, self._ranks)
+        if glibc:
+            return (
+                f"{pin} needs glibc {glibc} or later. Use a newer system or container image, or pin an older release."
+            )
+        if offers:
+            return "That release has wheels for other platforms or Pythons only: `imprint-setup audit` shows which."
+        return "Check --index-url and `pip config debug`, or refresh the lock with `imprint-setup lock`."
 
 
-def _oldest_glibc(offers: Iterable[Offer], accepted: Iterable[str]) -> str | None:
-    """Of the wheels that would suit the target if its glibc were newer."""
-    usable, needs = set(accepted), []
-    for tag in (tag for offer in offers for tag in offer.tags if tag.platform.startswith("manylinux_2_")):
-        minor, _, machine = tag.platform.removeprefix("manylinux_2_").partition("_")
-        if minor.isdecimal() and f"{tag.interpreter}-{tag.abi}-linux_{machine}" in usable:
-            needs.append(int(minor))
-    return f"2.{min(needs)}" if needs else None
+def _total_size(wanted: Iterable[Wanted]) -> int | None:
+    """The sum of their sizes, or None if one is unknown."""
+    total = 0
+    for each in wanted:
+        if each.size is None:
+            return None
+        total += each.size
+    return total
+
+
+def _oldest_glibc(offers: Iterable[Offer], accepted_tags: Container[str]) -> str | None:
+    """The oldest glibc needed by one of the wheels that would suit the target if its glibc were newer."""
+    minors = []
+    for offer in offers:
+        for tag in offer.tags:
+            if not tag.platform.startswith("manylinux_2_"):
+                continue
+            minor, _, machine = tag.platform.removeprefix("manylinux_2_").partition("_")
+            if minor.isdecimal() and f"{tag.interpreter}-{tag.abi}-linux_{machine}" in accepted_tags:
+                minors.append(int(minor))
+    if not minors:
+        return None
+    return f"2.{min(minors)}"
 
 
 def _mismatch(pin: Pin, file: str, sha256: str) -> SetupError:

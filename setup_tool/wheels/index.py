@@ -26,6 +26,7 @@ from .source import Role, Source, local_path
 from .sources import Sources
 
 _LARGEST_PAGE = 100 << 20
+_LARGEST_WHEEL = 1 << 40
 _NO_PAGE = "its answer is not a package index page (does the network want you to sign in?)"
 _same_version = lru_cache(maxsize=1024)(same_version)
 
@@ -40,7 +41,9 @@ class Offer:
 
     @property
     def path(self) -> Path | None:
-        return local_path(self.url) if self.url.startswith("file:") else None
+        if self.url.startswith("file:"):
+            return local_path(self.url)
+        return None
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class Index:
             asked.append(source)
             offers += self._offers(source, name, version)
             claimed = {offer.link.sha256 for offer in offers}
-            found = any(not hashes or sha256 is None or sha256 in hashes for sha256 in claimed)
+            found = _may_include_locked_wheel(claimed, hashes)
             if hashes and claimed.issuperset(hashes):
                 break
         if found:  # then it does not matter that an index for other packages is down
@@ -91,7 +94,10 @@ class Index:
         return offers
 
     def raise_unless_answered(self, asked: list[Source], name: str, *, found: bool) -> None:
-        """A refusal counts only if nothing was `found`, since some indexes say 403 for what they lack."""
+        """Raises an error if a source is down; or if nothing was `found`, and one refused or an address is malformed.
+
+        A refusal counts only then, since some indexes say 403 for what they lack.
+        """
         failures = []
         for source in asked:
             error = self.page(source, name).error
@@ -112,6 +118,7 @@ class Index:
             )
 
     def reachable(self, offers: list[Offer]) -> list[Offer]:
+        """All of them; or with --offline, the local ones."""
         return [offer for offer in offers if offer.path or not self.sources.offline]
 
     def size(self, offer: Offer) -> int | None:
@@ -120,25 +127,32 @@ class Index:
         headers = {"Accept-Encoding": "identity"}
         with suppress(NetworkError, KeyError, ValueError), self.network.open(offer.url, 5, headers, "HEAD") as response:
             size = int(response.headers["Content-Length"])
-            return size if 0 < size < 1 << 40 else None
+            if 0 < size < _LARGEST_WHEEL:
+                return size
         return None
 
     def page(self, source: Source, name: str) -> Page:
-        url = f"{source.url.rstrip('/')}/{name}/" if source.is_index else source.url
+        """The source's page for a name. Each is read once, and a source that is down is not asked again."""
+        url = source.url
+        if source.is_index:
+            url = f"{url.rstrip('/')}/{name}/"
         with self._reading.setdefault(url, threading.Lock()):
-            if url in self._pages:
-                page = self._pages[url]
-            elif source in self._down:
-                return Page([], self._down[source])
-            else:
-                try:
-                    page = Page(_local_links(url) if source.is_local else self._remote_links(source, url))
-                except NetworkError as error:
-                    page = Page([], error)
-                self._pages[url] = page
+            if url not in self._pages:
+                if source in self._down:
+                    return Page([], self._down[source])
+                self._pages[url] = self._read_page(source, url)
+            page = self._pages[url]
             if page.error and _is_down(source, page.error):
                 self._down[source] = page.error
             return page
+
+    def _read_page(self, source: Source, url: str) -> Page:
+        try:
+            if source.is_local:
+                return Page(_local_links(url))
+            return Page(self._remote_links(source, url))
+        except NetworkError as error:
+            return Page([], error)
 
     def _offers(self, source: Source, name: str, version: str | None) -> list[Offer]:
         return self.reachable(offers_in(self.page(source, name).links, name, version))
@@ -161,17 +175,33 @@ class Index:
             links = read_page(content, kind, final_url)
         except PageError:
             raise NetworkError(_NO_PAGE) from None
-        has_files = any(link.filename.endswith((".whl", ".gz", ".zip")) for link in links)
-        if not has_files and re.search(rb"<form|<script|http-equiv|log ?in|sign ?in", content, re.IGNORECASE):
+        if _looks_like_sign_in_page(content, links):
             raise NetworkError(_NO_PAGE)
         return links
 
 
+def _may_include_locked_wheel(claimed: set[str | None], locked: Collection[str]) -> bool:
+    """Whether wheels with these hashes may include one that the pin accepts. None is a hash that was not given."""
+    if not claimed:
+        return False
+    if not locked or None in claimed:
+        return True
+    return not claimed.isdisjoint(locked)
+
+
+def _looks_like_sign_in_page(content: bytes, links: list[Link]) -> bool:
+    if any(link.filename.endswith((".whl", ".gz", ".zip")) for link in links):
+        return False
+    return re.search(rb"<form|<script|http-equiv|log ?in|sign ?in", content, re.IGNORECASE) is not None
+
+
 def _is_down(source: Source, error: NetworkError) -> bool:
-    """Whether it would fail for any other name too."""
+    """Whether the source would fail for any other name too."""
     if source.is_local or error.status in source.ignored_statuses:
         return False
-    return error.temporary or error.status == 401 or not (error.status or str(error) == _NO_PAGE)
+    if error.temporary or error.status == 401:
+        return True
+    return not error.status and str(error) != _NO_PAGE
 
 
 def _local_links(url: str) -> list[Link]:
@@ -179,9 +209,11 @@ def _local_links(url: str) -> list[Link]:
     if path.suffix == ".whl":
         return [Link(url, url)]
     try:
-        links, page = [], path
+        links = []
+        page = path
         if stat.S_ISDIR(path.stat().st_mode):
-            folder, page = f"{path.as_uri()}/", path / "index.html"
+            folder = f"{path.as_uri()}/"
+            page = path / "index.html"
             links = [Link(folder, f"./{quote(os.fsencode(entry))}") for entry in sorted(os.listdir(path))]
         if page.is_file():
             links += read_page(page.read_bytes(), "text/html", page.as_uri())
@@ -195,24 +227,39 @@ def _local_links(url: str) -> list[Link]:
 
 
 def offers_in(links: list[Link], name: str, version: str | None = None) -> list[Offer]:
-    offers = [_offer(link, name, version) for link in links]
-    return [offer for offer in offers if offer]
+    """The wheels of this package among the links; with a `version`, only those of that release."""
+    offers = []
+    for link in links:
+        offer = _offer(link, name, version)
+        if offer:
+            offers.append(offer)
+    return offers
 
 
 def _offer(link: Link, name: str, version: str | None) -> Offer | None:
     filename = link.filename
     parts = filename.split("-")
-    if len(parts) < 5 or canonical(parts[0]) != name or (version and not _same_version(parts[1], version)):
+    if len(parts) < 5 or canonical(parts[0]) != name:
+        return None
+    if version and not _same_version(parts[1], version):
         return None
     try:
         url = urldefrag(urljoin(link.base, link.href)).url
-        _, parsed, _, tags = parse_wheel_filename(filename)
+        _, parsed_version, _, tags = parse_wheel_filename(filename)
     except ValueError:
         return None
-    schemes = ("http:", "https:", "file:") if link.base.startswith("file:") else ("http:", "https:")
-    if not (url.startswith(schemes) and re.fullmatch(r"[\w.+!-]{1,250}", filename, re.ASCII)):
+    if not _may_link_to(link.base, url):
         return None
-    return Offer(link, url, parsed, tags)
+    if not re.fullmatch(r"[\w.+!-]{1,250}", filename, re.ASCII):
+        return None
+    return Offer(link, url, parsed_version, tags)
+
+
+def _may_link_to(page_url: str, url: str) -> bool:
+    """Only a local page may link to a local file."""
+    if url.startswith("file:"):
+        return page_url.startswith("file:")
+    return url.startswith(("http:", "https:"))
 
 
 def unreachable(source: Source, error: NetworkError) -> SetupError:

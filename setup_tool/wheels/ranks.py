@@ -18,30 +18,36 @@ from .source import Role, Source, local_path
 
 def served(index: Index, name: str, markers: Mapping[str, str]) -> list[Offer]:
     """The wheels that a lock may choose from. A release comes whole from the first index that has it."""
-    beside, ranks = _links(index, name, markers)
-    offers = offers_in(beside, name)
-    taken: set[Version] = set()
+    folder_links, ranks = _links(index, name, markers)
+    offers = offers_in(folder_links, name)
+    in_earlier_ranks: set[Version] = set()
     for rank, links in enumerate(ranks):
-        new = [offer for offer in offers_in(links, name) if offer.version not in taken]
-        taken.update(offer.version for offer in new)
-        offers += [replace(offer, rank=rank) for offer in new]
+        in_this_rank = set()
+        for offer in offers_in(links, name):
+            if offer.version not in in_earlier_ranks:
+                in_this_rank.add(offer.version)
+                offers.append(replace(offer, rank=rank))
+        in_earlier_ranks |= in_this_rank
     return index.reachable(offers)
 
 
 def has_only_source_code(index: Index, name: str, versions: SpecifierSet, markers: Mapping[str, str]) -> bool:
     """Whether these releases are published, but none as a wheel."""
-    if any(versions.contains(offer.version, prereleases=True) for offer in served(index, name, markers)):
-        return False
-    beside, ranks = _links(index, name, markers)
-    for links in (beside, *ranks):
-        if any(versions.contains(version, prereleases=True) for version in _source_releases(links, name)):
-            return True
+    for offer in served(index, name, markers):
+        if versions.contains(offer.version, prereleases=True):
+            return False
+    folder_links, ranks = _links(index, name, markers)
+    for links in (folder_links, *ranks):
+        for version in _source_releases(links, name):
+            if versions.contains(version, prereleases=True):
+                return True
     return False
 
 
 def only_index_for(index: Index, name: str, markers: Mapping[str, str]) -> Source | None:
     """The index that keeps the others from serving this name, if one does."""
-    if route := index.sources.route(name, markers):
+    route = index.sources.route(name, markers)
+    if route:
         return route.source
     if index.sources.strategy == "first-index":
         for source in index.sources.having(Role.RANKED):
@@ -57,27 +63,46 @@ def _links(index: Index, name: str, markers: Mapping[str, str]) -> tuple[list[Li
     if route and route.refusal:
         raise route.refusal
     folders = sources.having(Role.WHEELHOUSE) if route else sources.having(Role.WHEELHOUSE, Role.LINKS)
+
     merged: list[Source] = []
-    if only := only_index_for(index, name, markers):
-        may_ask = only in sources.places  # not with --offline or --no-index
-        listings = [_listing(index, only, name)] if may_ask else []
-    else:
-        listings = [_listing(index, source, name) for source in sources.having(Role.RANKED)]
+    ranks: list[list[Link]] = []
+    only = only_index_for(index, name, markers)
+    if only is None:
         merged = sources.having(Role.MERGED)
-        listings.append(_together(index, merged, name))
-    beside = _together(index, folders, name)
-    ranks = [links for links in listings if links is not None]
-    found = any(offers_in(links, name) for links in (beside, *ranks))
+        ranks = _listings(index, sources.having(Role.RANKED), name)
+        ranks.append(_together(index, merged, name))
+    elif only in sources.places:  # --offline or --no-index may have left it out
+        ranks = _listings(index, [only], name)
+
+    folder_links = _together(index, folders, name)
+    found = any(offers_in(links, name) for links in (folder_links, *ranks))
     index.raise_unless_answered(folders + merged, name, found=found)
-    return beside, ranks
+    return folder_links, ranks
 
 
 def _together(index: Index, sources: list[Source], name: str) -> list[Link]:
-    return [link for source in sources for link in index.page(source, name).links]
+    """The links of all these sources, as one list."""
+    links = []
+    for source in sources:
+        links += index.page(source, name).links
+    return links
+
+
+def _listings(index: Index, sources: list[Source], name: str) -> list[list[Link]]:
+    """One list of links for each of these sources that has the name."""
+    listings = []
+    for source in sources:
+        links = _listing(index, source, name)
+        if links is not None:
+            listings.append(links)
+    return listings
 
 
 def _listing(index: Index, source: Source, name: str) -> list[Link] | None:
-    """None only if the index certainly lacks the name. Otherwise the next could serve a stranger's package."""
+    """The source's links for the name, or None if it certainly lacks the name.
+
+    Any doubt is an error: otherwise the next index could serve a stranger's package.
+    """
     if source.is_local and not os.path.exists(local_path(source.url)):
         raise unreachable(source, NetworkError("there is nothing at its path"))
     page = index.page(source, name)
@@ -93,6 +118,7 @@ def _listing(index: Index, source: Source, name: str) -> list[Link] | None:
 
 
 def _source_releases(links: list[Link], name: str) -> list[Version]:
+    """The versions that have a source distribution among the links."""
     versions = []
     for link in links:
         with suppress(ValueError):

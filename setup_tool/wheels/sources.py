@@ -17,7 +17,8 @@ from .uv_config import UvConfig
 from .uv_files import Strategy
 from .uv_routes import Route, read_routes
 
-_MOST_RETRIES, _LONGEST_TIMEOUT = 1000, 86400
+_MOST_RETRIES = 1000
+_LONGEST_TIMEOUT = 86400
 
 
 @dataclass(frozen=True)
@@ -70,46 +71,32 @@ def configured_sources(
     To install, the file's sources come last: the hashes decide what is installed. `for_locking`, the sources decide
     what is pinned. So the file's index replaces pip's, and the folders that only this machine knows are left out.
     """
-    pip, uv = pip_settings(prefix), UvConfig(application)
+    pip = pip_settings(prefix)
+    uv = UvConfig(application)
     routes = read_routes(uv, required)
+    file = _file_sources(file_options, for_locking)
 
-    def from_file(name: str) -> list[str]:
-        return [value for option, value in file_options if option == name]
-
-    found: list[Source | None] = []
+    found: list[Source | None] = []  # None stands for a malformed address
     if options.wheelhouse:
         found += _parsed([str(_existing(options.wheelhouse))], Role.WHEELHOUSE)
     if not for_locking:
         found += _parsed(pip.get("find-links", "").split(), Role.LINKS)
 
-    files_index = from_file("index-url")[-1:] if for_locking else []
-    default = _default(options.index_url, files_index, pip, uv, for_locking)
-    files_others = (
-        from_file("extra-index-url") if for_locking else from_file("index-url") + from_file("extra-index-url")
-    )
-    if options.index_url or not (from_file("no-index") or _is_on(pip, "no-index")):
-        is_uvs_to_rank = for_locking and (uv.ranked or default.is_uvs)  # to uv, any extra index precedes the default
-        others = _parsed(files_others, Role.MERGED)
-        if is_uvs_to_rank:
-            found += [*uv.ranked, *_in_role(others, Role.RANKED), *default.sources]
-        else:
-            found += [*uv.ranked, *default.sources, *others]
-        if not uv.no_index:
-            found += [route.source for route in routes if route.source]
-        found += [*uv.explicit, *default.spare]
-    elif not from_file("no-index"):
-        found += _parsed(files_others, Role.MERGED)
-    found += _parsed(from_file("find-links"), Role.LINKS)
+    default = _default(options.index_url, file.default_index, pip, uv, for_locking)
+    indexes_are_off = file.no_index or _is_on(pip, "no-index")
+    if options.index_url or not indexes_are_off:
+        found += _indexes(uv, routes, default, file.extra_indexes, for_locking)
+    elif not file.no_index:
+        found += _parsed(file.extra_indexes, Role.MERGED)
+    found += _parsed(file.find_links, Role.LINKS)
     found += uv.find_links(of_project_only=for_locking)
 
-    places = [source for source in found if source and (source.is_local or not options.offline)]
-    places.sort(key=lambda source: source.role is Role.SPARE)
     return Sources(
-        places=tuple(dict.fromkeys(places)),
+        places=_usable_places(found, offline=options.offline),
         routes=tuple(routes),
         strategy=uv.strategy,
         offline=options.offline,
-        trusted_hosts=(*pip.get("trusted-host", "").split(), *from_file("trusted-host"), *uv.insecure_hosts()),
+        trusted_hosts=(*pip.get("trusted-host", "").split(), *file.trusted_hosts, *uv.insecure_hosts()),
         proxy=pip.get("proxy"),
         proxy_variables=not (pip.get("proxy") or _is_on(pip, "no-proxy-env")),
         cert=pip.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"),
@@ -123,8 +110,50 @@ def configured_sources(
 
 
 @dataclass(frozen=True)
+class _FileSources:
+    """What the options in a lock or a requirements file say."""
+
+    default_index: list[str]  # one address, or none
+    extra_indexes: list[str]
+    find_links: list[str]
+    trusted_hosts: list[str]
+    no_index: bool
+
+
+def _file_sources(file_options: Sequence[tuple[str, str]], for_locking: bool) -> _FileSources:
+    """The file's last --index-url is a default index only `for_locking`. To install, each is an extra index."""
+
+    def values(name: str) -> list[str]:
+        return [value for option, value in file_options if option == name]
+
+    if for_locking:
+        default_index = values("index-url")[-1:]
+        extra_indexes = values("extra-index-url")
+    else:
+        default_index = []
+        extra_indexes = values("index-url") + values("extra-index-url")
+    return _FileSources(
+        default_index=default_index,
+        extra_indexes=extra_indexes,
+        find_links=values("find-links"),
+        trusted_hosts=values("trusted-host"),
+        no_index=bool(values("no-index")),
+    )
+
+
+def _usable_places(found: Sequence[Source | None], *, offline: bool) -> tuple[Source, ...]:
+    """The sources that may be asked, each once, with the spare ones last."""
+    places = []
+    for source in found:
+        if source and (source.is_local or not offline):
+            places.append(source)
+    places.sort(key=lambda source: source.role is Role.SPARE)
+    return tuple(dict.fromkeys(places))
+
+
+@dataclass(frozen=True)
 class _Default:
-    """The last rank. None stands for a malformed address."""
+    """The indexes that rank last: the default one and pip's extra ones. None stands for a malformed address."""
 
     sources: Sequence[Source | None]
     spare: Sequence[Source | None] = ()
@@ -135,27 +164,38 @@ class _Default:
         return any(source and source.is_uvs for source in self.sources)
 
 
+def _indexes(
+    uv: UvConfig, routes: list[Route], default: _Default, files_extras: list[str], for_locking: bool
+) -> list[Source | None]:
+    """Every index, in the order of its rank."""
+    extras = _parsed(files_extras, Role.MERGED)
+    indexes: list[Source | None] = list(uv.ranked)
+    if for_locking and (uv.ranked or default.is_uvs):  # to uv, any extra index precedes the default
+        indexes += [*_in_role(extras, Role.RANKED), *default.sources]
+    else:
+        indexes += [*default.sources, *extras]
+    if not uv.no_index:
+        indexes += [route.source for route in routes if route.source]
+    return [*indexes, *uv.explicit, *default.spare]
+
+
 def _default(
     flag: str | None, files_index: list[str], pip: dict[str, str], uv: UvConfig, for_locking: bool
 ) -> _Default:
-    """The first that is set: --index-url, uv's from the project or a variable, the file's, then pip's or uv's other."""
-    pips_index = [pip["index-url"]] if "index-url" in pip else []
-    pips_extras = pip.get("extra-index-url", "").split()
-    if for_locking:
-        pips_extras = [url for url in pips_extras if url.startswith(("http:", "https:"))]
-    if files_index:
-        pips_index, pips_extras = [], []
+    """Chooses the default index.
+
+    It is the first that is set: --index-url, uv's from the project or a variable, the file's, then pip's or uv's other.
+    """
+    pips_index: list[str] = []
+    pips_extras: list[str] = []
+    if not files_index:  # the file's index replaces pip's
+        pips_index, pips_extras = _pips_indexes(pip, for_locking)
 
     if flag:
         return _Default(_parsed([flag, *pips_extras], Role.MERGED))
     overrules_the_file = uv.project_sets_default or (files_index and uv.variable_sets_default)
     if overrules_the_file and uv.default is not None:
-        others = [source for source in _parsed(files_index + pips_index + pips_extras, Role.MERGED) if source]
-        warnings = []
-        if files_index and _differ(uv.default, others):
-            message = "The requirements' --index-url was not used: uv's default index is set too, and wins."
-            warnings.append(Finding("index_ignored", "warning", message, "Remove one of the two."))
-        return _Default(uv.default, _in_role(others, Role.SPARE), warnings)
+        return _overruled_by_uv(uv.default, files_index, pips_index + pips_extras)
     if files_index:
         return _Default(_parsed(files_index, Role.MERGED))
     if pips_index:
@@ -164,6 +204,27 @@ def _default(
         role = Role.RANKED if for_locking and pips_extras else Role.MERGED
         return _Default([*_in_role(uv.default, role), *_parsed(pips_extras, Role.MERGED)])
     return _Default(_parsed([_default_index(), *pips_extras], Role.MERGED))
+
+
+def _pips_indexes(pip: dict[str, str], for_locking: bool) -> tuple[list[str], list[str]]:
+    """pip's index, if it has one, and its extra indexes. `for_locking`, the local extra ones are left out."""
+    index = []
+    if "index-url" in pip:
+        index.append(pip["index-url"])
+    extras = pip.get("extra-index-url", "").split()
+    if for_locking:
+        extras = [url for url in extras if url.startswith(("http:", "https:"))]
+    return index, extras
+
+
+def _overruled_by_uv(uvs: list[Source], files_index: list[str], pips_indexes: list[str]) -> _Default:
+    """uv's default index wins, and the file's and pip's become spare ones."""
+    others = [source for source in _parsed(files_index + pips_indexes, Role.MERGED) if source]
+    warnings = []
+    if files_index and _differ(uvs, others):
+        message = "The requirements' --index-url was not used: uv's default index is set too, and wins."
+        warnings.append(Finding("index_ignored", "warning", message, "Remove one of the two."))
+    return _Default(uvs, _in_role(others, Role.SPARE), warnings)
 
 
 def _between_pip_and_uv(pips: list[Source | None], uv: UvConfig, for_locking: bool) -> _Default:
@@ -194,10 +255,16 @@ def _in_role(sources: Sequence[Source | None], role: Role) -> list[Source | None
 
 
 def _parsed(locations: list[str], role: Role) -> list[Source | None]:
-    """None for each that is neither an address nor a path."""
+    """A source for each location, or None for one that is neither an address nor a path."""
     is_index = role is Role.MERGED
-    urls = [as_url(location, is_index) for location in locations]
-    return [Source(url, is_index, role) if url else None for url in urls]
+    sources: list[Source | None] = []
+    for location in locations:
+        url = as_url(location, is_index)
+        if url:
+            sources.append(Source(url, is_index, role))
+        else:
+            sources.append(None)
+    return sources
 
 
 def _default_index() -> str:

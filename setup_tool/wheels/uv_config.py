@@ -48,15 +48,23 @@ class UvConfig:
         return is_uv_project or self.variable_sets_default or bool(os.environ.get("UV_CONFIG_FILE"))
 
     def find_links(self, *, of_project_only: bool) -> list[Source]:
-        entries = []
+        """The folders and pages of links that UV_FIND_LINKS and the `find-links` keys name."""
+        locations: list[tuple[str, Settings | None]] = []
         if not of_project_only:
             for word in os.environ.get("UV_FIND_LINKS", "").split(","):
-                entries.append(_Entry(IndexTable(url=word.strip(), format="flat"), None))
+                locations.append((word.strip(), None))
         for settings, table in self._tables():
             if settings.of_project or not of_project_only:
-                entries += [_Entry(IndexTable(url=url, format="flat"), settings) for url in table.find_links]
-        found = [self.source(entry.index, entry.settings, Role.LINKS) for entry in entries if entry.index.url]
-        return [source for source in found if source]
+                for url in table.find_links:
+                    locations.append((url, settings))
+        sources = []
+        for url, named_in in locations:
+            if not url:
+                continue
+            source = self.source(IndexTable(url=url, format="flat"), named_in, Role.LINKS)
+            if source:
+                sources.append(source)
+        return sources
 
     def insecure_hosts(self) -> list[str]:
         hosts = os.environ.get("UV_INSECURE_HOST", "").split()
@@ -66,21 +74,26 @@ class UvConfig:
 
     def passed_over(self) -> list[Finding]:
         """A warning if the project lists indexes to search, and uv takes its settings from another file."""
-        found = [settings.path for settings in self.files.settings if settings.of_project]
-        project = self.files.workspace.project if self.files.workspace else None
-        if not (found and project and project.table) or project.path in found:
+        if self.files.workspace is None:
             return []
-        if all(index.explicit for index in project.table.index):
+        project = self.files.workspace.project
+        used = [settings.path for settings in self.files.settings if settings.of_project]
+        if not used or project.path in used:
             return []
-        message = f"The indexes in {project.path} were not searched: uv takes its settings from {found[0]}."
+        if project.table is None or all(index.explicit for index in project.table.index):
+            return []
+        message = f"The indexes in {project.path} were not searched: uv takes its settings from {used[0]}."
         return [Finding("index_ignored", "warning", message, "Move them there, or name them in [tool.uv.sources].")]
 
     def source(self, index: IndexTable, settings: Settings | None, role: Role) -> Source | None:
-        """None, and a problem, if it has no usable address."""
-        location, is_index = index.url, index.format == "simple"
+        """The source for an index. If it has no usable address, this adds to `problems` and returns None."""
+        is_index = index.format == "simple"
+        location = index.url
         if settings and is_path(location):
             location = str(settings.path.parent / os.path.expanduser(location))
-        url = as_url(location, is_index) if index.url.strip() else None
+        url = None
+        if index.url.strip():
+            url = as_url(location, is_index)
         if url is None:  # not quoted: a malformed address can hide a password anywhere
             place = settings.path if settings else "uv's variables"
             message = f"An index in {place} is neither a valid http, https or file URL, nor a folder."
@@ -98,20 +111,35 @@ class UvConfig:
         )
 
     def _entries(self) -> list[_Entry]:
-        """Strongest first."""
-        tables = [_Entry(index, settings) for settings in self.files.settings for index in settings.table.index]
+        """Every index that a variable or a file names, strongest first."""
+        tables = self._index_tables()
         variables = _from_variable("UV_DEFAULT_INDEX", tables, default=True) + _from_variable("UV_INDEX", tables)
         old_variables = _from_variable("UV_EXTRA_INDEX_URL", []) + _from_variable("UV_INDEX_URL", [], default=True)
-        old_keys = []
-        for settings, table in self._tables():
-            old_keys += [_Entry(IndexTable(url=url), settings) for url in table.extra_index_url]
-            if table.index_url:
-                old_keys.append(_Entry(IndexTable(url=table.index_url, default=True), settings))
+        old_keys = self._old_keys()
         if self.for_project:
             return variables + tables + old_variables + old_keys
         return variables + old_variables + tables + old_keys
 
+    def _index_tables(self) -> list[_Entry]:
+        """The indexes in the files' `[[index]]` tables."""
+        entries = []
+        for settings in self.files.settings:
+            for index in settings.table.index:
+                entries.append(_Entry(index, settings))
+        return entries
+
+    def _old_keys(self) -> list[_Entry]:
+        """The indexes in the files' `extra-index-url` and `index-url` keys."""
+        entries = []
+        for settings, table in self._tables():
+            for url in table.extra_index_url:
+                entries.append(_Entry(IndexTable(url=url), settings))
+            if table.index_url:
+                entries.append(_Entry(IndexTable(url=table.index_url, default=True), settings))
+        return entries
+
     def _rank(self, entries: list[_Entry]) -> None:
+        """Sorts the indexes into the default one, the explicit ones and the ranked ones."""
         names = set()
         for entry in entries:
             index = entry.index
@@ -126,7 +154,9 @@ class UvConfig:
             if index.name and entry.settings is None:
                 self.named_by_variables[index.name] = source
             if index.default and self.default is None:
-                self.default = [] if index.explicit else [replace(source, role=Role.MERGED)]
+                self.default = []
+                if not index.explicit:
+                    self.default.append(replace(source, role=Role.MERGED))
                 self.variable_sets_default = entry.settings is None
             if index.explicit:
                 self.explicit.append(source)
@@ -134,12 +164,15 @@ class UvConfig:
                 self.ranked.append(replace(source, role=Role.RANKED))
 
     def _apply_no_index(self) -> None:
+        """The strongest table that sets `no-index` decides."""
         for settings, table in self._tables():
             if table.no_index is None:
                 continue
             if table.no_index:
                 self.no_index = True
-                self.ranked, self.explicit, self.default = [], [], []
+                self.ranked = []
+                self.explicit = []
+                self.default = []
                 self.project_sets_default |= settings.of_project
             return
 
@@ -157,29 +190,45 @@ class UvConfig:
         return "first-index"
 
     def _tables(self) -> list[tuple[Settings, PipTable]]:
-        """Strongest first. `uv lock` ignores the `pip` tables, but a private index in one is safer heeded."""
-        top: list[tuple[Settings, PipTable]] = [(settings, settings.table) for settings in self.files.settings]
-        pip = [(settings, settings.table.pip) for settings in self.files.settings if settings.table.pip]
-        return top + pip if self.for_project else pip + top
+        """Each file's top table and `pip` table, strongest first.
+
+        `uv lock` ignores the `pip` tables, but it is safer not to ignore a private index in one.
+        """
+        top: list[tuple[Settings, PipTable]] = []
+        pip: list[tuple[Settings, PipTable]] = []
+        for settings in self.files.settings:
+            top.append((settings, settings.table))
+            if settings.table.pip:
+                pip.append((settings, settings.table.pip))
+        if self.for_project:
+            return top + pip
+        return pip + top
 
 
 def _from_variable(variable: str, configured: list[_Entry], *, default: bool = False) -> list[_Entry]:
-    """Each word is an address, `name=address`, or the name of an index in the files."""
-    by_name = {entry.index.name: entry for entry in reversed(configured)}
+    """The indexes that a variable names. One for the `default` index names only one, so it is not split at spaces."""
     value = os.environ.get(variable, "").strip()
-    entries = []
-    for word in [value] if default and value else value.split():
-        if word in by_name:
-            index = by_name[word].index.model_copy(update={"default": default, "explicit": False})
-            entries.append(_Entry(index, by_name[word].settings))
-        elif named := re.fullmatch(r"([\w.-]+)=(.+)", word):
-            entries.append(_Entry(IndexTable(name=named[1], url=named[2], default=default), None))
-        else:
-            entries.append(_Entry(IndexTable(url=word, default=default), None))
-    return entries
+    if not value:
+        return []
+    if default:
+        return [_from_word(value, configured, default=True)]
+    return [_from_word(word, configured, default=False) for word in value.split()]
+
+
+def _from_word(word: str, configured: list[_Entry], *, default: bool) -> _Entry:
+    """The word is the name of an index in the files, `name=address`, or an address."""
+    for entry in configured:
+        if entry.index.name == word:
+            index = entry.index.model_copy(update={"default": default, "explicit": False})
+            return _Entry(index, entry.settings)
+    named = re.fullmatch(r"([\w.-]+)=(.+)", word)
+    if named:
+        return _Entry(IndexTable(name=named[1], url=named[2], default=default), None)
+    return _Entry(IndexTable(url=word, default=default), None)
 
 
 def _with_credentials(url: str, name: str | None) -> str:
+    """The address with the login from UV_INDEX_<NAME>_USERNAME and UV_INDEX_<NAME>_PASSWORD, if either is set."""
     if not name or url.startswith("file:"):
         return url
     prefix = "UV_INDEX_" + re.sub(r"\W", "_", name, flags=re.ASCII).upper()
@@ -187,6 +236,7 @@ def _with_credentials(url: str, name: str | None) -> str:
     password = quote(os.fsencode(os.environ.get(f"{prefix}_PASSWORD", "")), safe="")
     if not (user or password):
         return url
-    user = user or urlsplit(url).username or ""
-    login = f"{user}:{password}" if password else user
+    login = user or urlsplit(url).username or ""
+    if password:
+        login += f":{password}"
     return without_credentials(url).replace("://", f"://{login}@", 1)

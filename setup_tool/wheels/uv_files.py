@@ -50,7 +50,7 @@ class WorkspaceTable(_Table):
 
 
 class PipTable(_Table):
-    """What can stand both at the top and under `pip`."""
+    """The keys that can be both at the top level and under `pip`."""
 
     index_url: str | None = None
     extra_index_url: list[str] = []
@@ -122,47 +122,88 @@ class UvFiles:
         self.problems: list[SetupError] = []
         self.workspace: Workspace | None = None
         self.settings: list[Settings] = []  # strongest first
-        found = None
-        if application and os.path.isfile(application):
-            application = Path(os.path.abspath(application))
-            found = self._search(application.parent, application if is_project(application) else None)
-        if found is None:
-            with suppress(FileNotFoundError):  # the current folder has been deleted
-                found = self._search(Path(os.path.abspath(os.environ.get("UV_PROJECT") or ".")), None)
+        nearest = self._search_from_application(application) or self._search_from_current_folder()
 
-        if named := os.environ.get("UV_CONFIG_FILE"):
-            self.settings = [self._uv_toml(Path(os.path.abspath(os.path.expanduser(named))), of_project=False)]
+        config_file = os.environ.get("UV_CONFIG_FILE")
+        if config_file:
+            path = Path(os.path.abspath(os.path.expanduser(config_file)))
+            self.settings.append(self._uv_toml(path, of_project=False))
         elif not is_set("UV_NO_CONFIG"):
-            self.settings = [found] if found else []
-            self.settings += [self._uv_toml(path, of_project=False) for path in _files_of_the_machine()]
+            if nearest:
+                self.settings.append(nearest)
+            for path in _files_of_the_machine():
+                self.settings.append(self._uv_toml(path, of_project=False))
+
+    def _search_from_application(self, application: Path | None) -> Settings | None:
+        if application is None or not os.path.isfile(application):
+            return None
+        application = Path(os.path.abspath(application))
+        project_file = application if is_project(application) else None
+        return self._search(application.parent, project_file)
+
+    def _search_from_current_folder(self) -> Settings | None:
+        """Searches from UV_PROJECT instead, if that is set."""
+        with suppress(FileNotFoundError):  # the current folder has been deleted
+            start = Path(os.path.abspath(os.environ.get("UV_PROJECT") or "."))
+            return self._search(start, None)
+        return None
 
     def _search(self, start: Path, project_file: Path | None) -> Settings | None:
         """Sets `workspace`, and returns the nearest settings. A workspace's member has none of its own."""
         project_file = project_file or _nearest_pyproject(start)
-        self.workspace = self._workspace_of(self._project(project_file)) if project_file else None
-        if self.workspace and self.workspace.root is not self.workspace.project:
-            start = self.workspace.root.path.parent
+        if project_file:
+            self.workspace = self._workspace_of(self._project(project_file))
+            if self.workspace.root is not self.workspace.project:
+                start = self.workspace.root.path.parent
+        else:
+            self.workspace = None
         for folder in (start, *start.parents):
-            if os.path.isfile(folder / "uv.toml"):
-                if is_set("UV_NO_CONFIG") or os.environ.get("UV_CONFIG_FILE"):  # so it need not be valid
-                    return Settings(folder / "uv.toml", UvTable(), of_project=True)
-                return self._uv_toml(folder / "uv.toml", of_project=True)
-            path = project_file if project_file and project_file.parent == folder else folder / "pyproject.toml"
-            if os.path.isfile(path) and (table := self._project(path).table):
-                return Settings(path, table, of_project=True)
+            settings = self._settings_in(folder, project_file)
+            if settings:
+                return settings
         return None
 
+    def _settings_in(self, folder: Path, project_file: Path | None) -> Settings | None:
+        """The folder's uv.toml, or else the `[tool.uv]` of its project file."""
+        uv_toml = folder / "uv.toml"
+        if os.path.isfile(uv_toml):
+            if is_set("UV_NO_CONFIG") or os.environ.get("UV_CONFIG_FILE"):  # it is not used, so it need not be valid
+                return Settings(uv_toml, UvTable(), of_project=True)
+            return self._uv_toml(uv_toml, of_project=True)
+        path = folder / "pyproject.toml"
+        if project_file and project_file.parent == folder:
+            path = project_file
+        if not os.path.isfile(path):
+            return None
+        table = self._project(path).table
+        if table is None:
+            return None
+        return Settings(path, table, of_project=True)
+
     def _workspace_of(self, project: Project) -> Workspace:
-        root = project
-        if not (project.table and project.table.workspace) and project.path.parent.parents:
-            above = _nearest_pyproject(project.path.parent.parent)
-            root = self._project(above) if above else project
-        others = self._member_files(root)
-        if root is not project and project.path not in others:
-            return Workspace(project, project, [project])
-        members = [project] if root is project else [project, root]
-        members += [self._project(path) for path in others if path not in (project.path, root.path)]
+        root = self._possible_root(project)
+        member_files = self._member_files(root)
+        members = [project]
+        if root is not project:
+            if project.path not in member_files:
+                return Workspace(project, project, [project])
+            members.append(root)
+        for path in member_files:
+            if path not in (project.path, root.path):
+                members.append(self._project(path))
         return Workspace(project, root, members)
+
+    def _possible_root(self, project: Project) -> Project:
+        """The nearest project above this one; or this one, if it declares a workspace or has none above it."""
+        if project.table and project.table.workspace:
+            return project
+        folder = project.path.parent
+        if not folder.parents:  # the top of the file system
+            return project
+        above = _nearest_pyproject(folder.parent)
+        if above is None:
+            return project
+        return self._project(above)
 
     def _member_files(self, root: Project) -> list[Path]:
         if not (root.table and root.table.workspace):
@@ -175,18 +216,13 @@ class UvFiles:
     def _project(self, path: Path) -> Project:
         document = self._read(path, _Pyproject)
         table = document.tool.uv if document.tool else None
-        lists = list(document.dependency_groups.values())
-        if document.project:
-            lists += [document.project.dependencies, *document.project.optional_dependencies.values()]
-        if table:
-            lists += [table.dev_dependencies, table.override_dependencies]
-        declared = [line for lines in lists for line in lines if isinstance(line, str)]
-        return Project(path, table, declared)
+        return Project(path, table, _declared_requirements(document, table))
 
     def _uv_toml(self, path: Path, *, of_project: bool) -> Settings:
         return Settings(path, self._read(path, UvTable), of_project)
 
     def _read(self, path: Path, model: type[T]) -> T:
+        """The file's content; or an empty model, if it cannot be read."""
         text = None
         try:
             text = "" if str(path) == os.devnull else read_text(path, megabytes=16)
@@ -204,6 +240,20 @@ class UvFiles:
         if not is_another_tools:
             self.problems.append(invalid(f"Cannot read uv's configuration in {path}: {cause}."))
         return model()
+
+
+def _declared_requirements(document: _Pyproject, table: UvTable | None) -> list[str]:
+    entries = []
+    for group in document.dependency_groups.values():
+        entries += group
+    if document.project:
+        entries += document.project.dependencies
+        for extra in document.project.optional_dependencies.values():
+            entries += extra
+    if table:
+        entries += table.dev_dependencies
+        entries += table.override_dependencies
+    return [entry for entry in entries if isinstance(entry, str)]
 
 
 def is_project(application: Path | None) -> bool:
@@ -234,7 +284,7 @@ def _matching(folder: Path, patterns: list[str]) -> set[Path]:
 
 
 def _files_of_the_machine() -> list[Path]:
-    """The user's and the system's, where they exist."""
+    """The user's uv.toml and the system's, where they exist."""
     if os.name == "nt":
         user = os.environ.get("APPDATA", "")
         system = [os.environ.get("PROGRAMDATA", "")]
