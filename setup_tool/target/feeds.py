@@ -22,33 +22,31 @@ def from_file(path: str, signature: list[Any]) -> dict[str, Any]:
             arrays = dict(archive)
     except Exception as error:
         raise InputError(f"{path} is not an .npz file of plain arrays") from error
-    missing = [each.name for each in signature if each.name not in arrays]
+    missing = [tensor.name for tensor in signature if tensor.name not in arrays]
     if missing:
         raise InputError(f"{path} lacks {', '.join(missing)}; it has {', '.join(arrays) or 'nothing'}")
     feeds = {}
-    for each in signature:  # numpy's defaults (float64, and int32 on Windows) are rarely the model's
-        array, dtype = arrays[each.name], _dtype(each)
-        feeds[each.name] = array.astype(dtype) if np.can_cast(array.dtype, dtype, "same_kind") else array
+    for tensor in signature:  # numpy's defaults (float64, and int32 on Windows) are rarely the model's
+        array = arrays[tensor.name]
+        dtype = _dtype(tensor)
+        if np.can_cast(array.dtype, dtype, "same_kind"):
+            array = array.astype(dtype)
+        feeds[tensor.name] = array
     return feeds
 
 
 def generated(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str, Any]:
-    """`shapes` gives whole inputs, or single dynamic dimensions, by name."""
-    symbols = {size for each in signature for size in each.shape if isinstance(size, str)}
-    known = sorted({each.name for each in signature} | symbols)
-    for name, shape in shapes.items():
-        if name not in known or (name in symbols and len(shape) != 1):
-            raise InputError(f"--shape {name} fits no input or dynamic dimension; the model has {', '.join(known)}")
-    sizes = {name: shape[0] for name, shape in shapes.items() if name in symbols}
-    for each in signature:
-        given = shapes.get(each.name)
-        if given and each.shape:
-            fits = all(not isinstance(size, int) or size == value for size, value in zip(each.shape, given))
-            if len(given) != len(each.shape) or not fits:
-                raise InputError(f"{each.name} has the shape {each.shape}, which {given} does not fit")
-            sizes.update({size: value for size, value in zip(each.shape, given) if isinstance(size, str)})
+    """Made-up inputs for a model. `shapes` gives whole inputs, or single dynamic dimensions, by name."""
+    sizes = _sizes_given_by_name(signature, shapes)
+    for tensor in signature:
+        given = shapes.get(tensor.name)
+        if given and tensor.shape:
+            sizes.update(_sizes_given_by_shape(tensor, given))
     random = np.random.default_rng(0)
-    feeds = {each.name: _values(each, shapes.get(each.name) or _shape(each.shape, sizes), random) for each in signature}
+    feeds = {}
+    for tensor in signature:
+        shape = shapes.get(tensor.name) or _shape(tensor.shape, sizes)
+        feeds[tensor.name] = _values(tensor, shape, random)
     return _with_true_lengths(feeds)
 
 
@@ -57,23 +55,15 @@ def varying_axes(signature: list[Any], shapes: dict[str, list[int]]) -> tuple[di
 
     A sequence's length is, unless --shape fixed it. A batch's or an image's size usually is not.
     """
-    free: dict[str, list[int]] = {}
-    batches: dict[str, list[int]] = {}
-    others: dict[str, list[int]] = {}
-    for each in signature:
-        for axis, size in enumerate(each.shape):
-            name, is_image = str(size or "").lower(), len(each.shape) == 4
-            if isinstance(size, int) or "channel" in name or (is_image and axis == 1):
-                continue
-            if "batch" in name or (axis == 0 and len(each.shape) > 1):
-                group = batches
-            elif is_image or size in shapes or each.name in shapes:
-                group = others
-            else:
-                group = free
-            group.setdefault(each.name, []).append(axis)
-    sequences = {name: axes for name, axes in others.items() if not _is_image(signature, name)}
-    return free or sequences or batches or others, bool(free)
+    axes: dict[str, dict[str, list[int]]] = {"free sequence": {}, "fixed sequence": {}, "batch": {}, "image": {}}
+    for tensor in signature:
+        for axis in range(len(tensor.shape)):
+            kind = _kind_of_axis(tensor, axis, shapes)
+            if kind:
+                axes[kind].setdefault(tensor.name, []).append(axis)
+    if axes["free sequence"]:
+        return axes["free sequence"], True
+    return axes["fixed sequence"] or axes["batch"] or axes["image"], False
 
 
 def changing(samples: list[dict[str, Any]], axes: dict[str, list[int]]) -> Iterator[dict[str, Any]]:
@@ -88,8 +78,53 @@ def changing(samples: list[dict[str, Any]], axes: dict[str, list[int]]) -> Itera
                     yield feeds
 
 
-def _is_image(signature: list[Any], name: str) -> bool:
-    return any(each.name == name and len(each.shape) == 4 for each in signature)
+def _sizes_given_by_name(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str, int]:
+    """The dynamic dimensions that `shapes` names. A name that the model does not have is an error."""
+    dimensions = set()
+    for tensor in signature:
+        for size in tensor.shape:
+            if isinstance(size, str):
+                dimensions.add(size)
+    inputs = {tensor.name for tensor in signature}
+    known = sorted(inputs | dimensions)
+    sizes = {}
+    for name, shape in shapes.items():
+        if name not in known or (name in dimensions and len(shape) != 1):
+            raise InputError(f"--shape {name} fits no input or dynamic dimension; the model has {', '.join(known)}")
+        if name in dimensions:
+            sizes[name] = shape[0]
+    return sizes
+
+
+def _sizes_given_by_shape(tensor: Any, given: list[int]) -> dict[str, int]:
+    """The sizes that an input's whole shape gives to its dynamic dimensions."""
+    if not _fits(tensor.shape, given):
+        raise InputError(f"{tensor.name} has the shape {tensor.shape}, which {given} does not fit")
+    return {size: value for size, value in zip(tensor.shape, given) if isinstance(size, str)}
+
+
+def _fits(declared: list[Any], given: list[int]) -> bool:
+    if len(given) != len(declared):
+        return False
+    return all(size == value for size, value in zip(declared, given) if isinstance(size, int))
+
+
+def _kind_of_axis(tensor: Any, axis: int, shapes: dict[str, list[int]]) -> str | None:
+    """What an axis seems to measure; or None for one that must not change, being static or the channels."""
+    size = tensor.shape[axis]
+    if isinstance(size, int):
+        return None
+    name = str(size or "").lower()
+    is_image = len(tensor.shape) == 4
+    if "channel" in name or (is_image and axis == 1):
+        return None
+    if "batch" in name or (axis == 0 and len(tensor.shape) > 1):
+        return "batch"
+    if is_image:
+        return "image"
+    if size in shapes or tensor.name in shapes:
+        return "fixed sequence"
+    return "free sequence"
 
 
 def _shapes_of(feeds: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
@@ -97,47 +132,85 @@ def _shapes_of(feeds: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
 
 
 def _resized(sample: dict[str, Any], axes: dict[str, list[int]], change: int) -> dict[str, Any]:
+    """A copy of the sample with each of the `axes` longer or shorter by `change` steps."""
     feeds = dict(sample)
-    for name, its_axes in axes.items() if change else ():
+    if not change:
+        return feeds
+    for name, its_axes in axes.items():
         for axis in its_axes:
-            step = 32 if feeds[name].ndim == 4 and axis > 1 else 1  # networks halve an image five times
+            is_image_side = feeds[name].ndim == 4 and axis > 1
+            step = 32 if is_image_side else 1  # networks halve an image five times
             size = max(step, feeds[name].shape[axis] + change * step)
             feeds[name] = np.take(feeds[name], range(size), axis, mode="wrap")
-    return _with_true_lengths(feeds) if change else feeds
+    return _with_true_lengths(feeds)
 
 
 def _with_true_lengths(feeds: dict[str, Any]) -> dict[str, Any]:
-    """An input such as `input_lengths` holds the length of the sequence beside it."""
+    """Sets each input such as `input_lengths` to the length of the sequence that it describes."""
     sequences = [name for name, array in feeds.items() if array.ndim > 1]
+    if not sequences:
+        return feeds
     for name, array in feeds.items():
-        if sequences and array.ndim < 2 and array.dtype.kind in "iu" and re.search(r"len(gth)?s?$", name.lower()):
-            its_own = max(sequences, key=lambda other: name.startswith(other.partition("_")[0]))
-            feeds[name] = np.full(array.shape, max(feeds[its_own].shape[1:]), array.dtype)
+        if _holds_lengths(name, array):
+            sequence = feeds[_sequence_described_by(name, sequences)]
+            feeds[name] = np.full(array.shape, max(sequence.shape[1:]), array.dtype)
     return feeds
 
 
+def _holds_lengths(name: str, array: Any) -> bool:
+    if array.ndim > 1 or array.dtype.kind not in "iu":
+        return False
+    return re.search(r"len(gth)?s?$", name.lower()) is not None
+
+
+def _sequence_described_by(lengths: str, sequences: list[str]) -> str:
+    """The first sequence whose first word begins the name `lengths`, or else the first of all."""
+    for sequence in sequences:
+        if lengths.startswith(sequence.partition("_")[0]):
+            return sequence
+    return sequences[0]
+
+
 def _shape(declared: list[Any], sizes: dict[str, int]) -> list[int]:
+    """A shape without dynamic dimensions. A guess for a named one is added to `sizes`, so that all inputs agree."""
     shape = []
     for axis, size in enumerate(declared):
-        if not isinstance(size, int):
-            by_place = (1, 3, 224, 224)[axis] if len(declared) == 4 else 128 if axis or len(declared) == 1 else 1
-            by_name = (value for words, value in _USUAL.items() if re.search(words, size or "", re.IGNORECASE))
-            guess = next(by_name, by_place)
-            size = sizes.setdefault(size, guess) if size else guess
-        shape.append(size)
+        if isinstance(size, int):
+            shape.append(size)
+        elif size:
+            shape.append(sizes.setdefault(size, _usual_size(size, axis, len(declared))))
+        else:
+            shape.append(_usual_size("", axis, len(declared)))
     return shape
+
+
+def _usual_size(name: str, axis: int, rank: int) -> int:
+    """A guess for a dynamic dimension: by its name, or else by its place in the shape."""
+    for pattern, size in _USUAL.items():
+        if re.search(pattern, name, re.IGNORECASE):
+            return size
+    if rank == 4:  # a batch of images
+        return (1, 3, 224, 224)[axis]
+    if axis == 0 and rank > 1:  # the batch
+        return 1
+    return 128
 
 
 def _dtype(tensor: Any) -> Any:
     match = re.fullmatch(r"tensor\((\w+)\)", tensor.type)
+    name = "unknown"
+    if match:
+        name = _TYPES.get(match[1], match[1])
     try:
-        return np.dtype(_TYPES.get(match[1], match[1]) if match else "unknown")
+        return np.dtype(name)
     except TypeError:
         raise InputError(f"{tensor.name} is a {tensor.type}, which numpy cannot hold") from None
 
 
 def _values(tensor: Any, shape: list[int], random: Any) -> Any:
-    name, dtype = tensor.name.lower(), _dtype(tensor)
+    """Plausible values for an input, going by its type and its name."""
+    name = tensor.name.lower()
+    dtype = _dtype(tensor)
     if dtype.kind == "O":
         return np.full(shape, "a short example", dtype)
     if "mask" in name:
