@@ -7,15 +7,18 @@ from datetime import timedelta
 import pytest
 
 from setup_tool import SetupError
-from setup_tool.documents.stored import GpuState, Timeouts
+from setup_tool.documents.stored import GpuState, Timeouts, Verdict
+from setup_tool.engine.attempt import Attempt
 from setup_tool.engine.choose import choose
-from setup_tool.engine.execute import Trial, execute
+from setup_tool.engine.execute import execute, predict
+from setup_tool.engine.placement import placement_for
+from setup_tool.engine.summary import attempts_of, backend_of
 from setup_tool.host.adapters import Adapter, Graphics
 from setup_tool.host.driver import Driver
 from setup_tool.host.smi import Gpu
 from setup_tool.smoke.causes import Cause
 
-from .kit.desk import Desk, driver
+from .kit.desk import Desk, driver, main_of
 
 ALL = ("cuda12", "webgpu")
 RADEON = Graphics(adapters=(Adapter("Radeon", "0x1", False),))
@@ -26,8 +29,8 @@ def desk(tmp_path):
     return Desk(tmp_path)
 
 
-def summary(ending):
-    return ending.attempts[-1].backend, ending.reason.code, ending.chosen.candidate.plan.build
+def summary(outcome):
+    return backend_of(outcome), outcome.reason.code, outcome.plan.build
 
 
 def names(packages):
@@ -64,9 +67,9 @@ def test_the_decision(desk, answer, prepare, auto, gpu):
     desk.answer = answer
     if prepare:
         prepare(desk)
-    assert summary(desk.ending(profile="auto")) == auto
-    assert summary(desk.ending(profile="gpu")) == (gpu or auto)
-    assert summary(desk.ending(profile="cpu")) == ("cpu", "profile_cpu", CPU)
+    assert summary(desk.outcome(profile="auto")) == auto
+    assert summary(desk.outcome(profile="gpu")) == (gpu or auto)
+    assert summary(desk.outcome(profile="cpu")) == ("cpu", "profile_cpu", CPU)
 
 
 DRIVERS = {"470": "11.4", "525": "12.0", "550": "12.4", "570": "12.8", "580": "13.0", "595": "13.2", "620": "13.5"}
@@ -103,7 +106,7 @@ def test_every_driver_with_every_gpu(tmp_path, platform):
     for capability, (on_older, on_newer) in GPUS[platform].items():
         for version, cuda in DRIVERS.items():
             machine = replace(snapshot.machine, driver=driver(cuda, capability, version=version))
-            first = next(step for step in choose(replace(snapshot, machine=machine)).on_gpu if not step.skipped)
+            first = next(each for each in choose(replace(snapshot, machine=machine)) if not each.skipped)
             expected = "webgpu" if version == "470" else on_older if int(version) < 580 else on_newer
             assert first.backend == expected, (version, capability)
 
@@ -120,7 +123,7 @@ def test_every_driver_with_every_gpu(tmp_path, platform):
 )
 def test_a_run_that_ends_on_cpu_names_what_would_help(desk, answer, words):
     desk.answer = answer
-    assert words in desk.ending().reason.fix
+    assert words in desk.outcome().reason.fix
 
 
 @pytest.mark.parametrize(
@@ -134,7 +137,7 @@ def test_a_run_that_ends_on_cpu_names_what_would_help(desk, answer, words):
 )
 def test_webgpu_needs_a_loader_and_a_real_adapter(desk, graphics, code):
     desk.answer, desk.graphics = Driver("absent"), graphics
-    assert desk.ending(fallback=("webgpu",)).attempts[1].reason.code == code
+    assert attempts_of(desk.outcome(fallback=("webgpu",)))[1].reason.code == code
 
 
 @pytest.mark.parametrize(
@@ -148,38 +151,59 @@ def test_webgpu_needs_a_loader_and_a_real_adapter(desk, graphics, code):
 def test_a_candidate_is_skipped_when_the_failure_before_it_would_fail_it_too(desk, failure, tried, ends):
     desk.graphics, seen = RADEON, []
 
-    def attempt(step, candidate, base):
-        seen.append(step.backend)
-        return Trial(step, candidate, base, None if step.backend == "cpu" else failure)
+    def attempt(candidate, base):
+        seen.append(candidate.backend)
+        return Attempt(candidate, base, failure=None if candidate.backend == "cpu" else failure)
 
-    ending = execute(desk.choose(fallback=ALL), attempt, keeps_gpu_build=False)
-    assert (seen, ending.chosen.candidate.plan.build, len(ending.attempts)) == (tried, ends, 5)
+    snapshot = desk.snapshot(fallback=ALL)
+    outcome = execute(snapshot, choose(snapshot), attempt)
+    assert seen == tried
+    assert outcome.plan.build == ends
+    assert [each.backend for each in attempts_of(outcome)] == ["cuda13", "cuda12", "cuda12-legacy", "webgpu", "cpu"]
 
 
-def test_no_cuda_fallback_is_downloaded_while_a_verdict_blames_the_drivers_library(desk):
-    desk.record("broken")
-    snapshot = desk.snapshot(fallback=("cuda12",))
-    history = [verdict.model_copy(update={"blamed": "libcuda.so.1"}) for verdict in snapshot.verdicts.history]
-    assert not choose(snapshot).on_gpu[1].skipped
-    choice = choose(replace(snapshot, verdicts=replace(snapshot.verdicts, history=history)))
-    assert [step.skipped and step.skipped.code for step in choice.on_gpu] == ["verdict_broken"] * 3
+@pytest.mark.parametrize(
+    ("blamed", "codes"), [(None, ["verdict_broken", "smoke_pending"]), ("libcuda.so.1", ["verdict_broken"] * 4)]
+)
+def test_no_cuda_fallback_is_downloaded_while_a_verdict_blames_the_drivers_library(desk, blamed, codes):
+    snapshot = desk.record("broken").snapshot(fallback=("cuda12",))
+    history = [verdict.model_copy(update={"blamed": blamed}) for verdict in snapshot.verdicts.history]
+    snapshot = replace(snapshot, verdicts=replace(snapshot.verdicts, history=history))
+    assert [each.reason.code for each in attempts_of(predict(snapshot, choose(snapshot)))] == codes
+
+
+def test_an_installed_build_is_tested_although_the_lock_failed_for_the_drivers_library(desk):
+    snapshot = desk.add("onnxruntime-gpu", "1.26.0").snapshot(replace=True)
+    missing = Cause("system_library_missing", "", "", blamed="libcuda.so.1")
+
+    def attempt(candidate, base):
+        return Attempt(candidate, base, failure=missing if candidate.role == "main" else None)
+
+    assert execute(snapshot, choose(snapshot), attempt).chosen.candidate.role == "installed"
+
+
+def test_a_verdict_on_their_build_that_rules_the_lock_out_is_the_reason(desk):
+    snapshot = desk.add("onnxruntime-gpu", "1.26.0").snapshot()
+    verdict = Verdict(key=choose(snapshot)[0].key, result="broken", blamed="libcuda.so.1")
+    snapshot = replace(snapshot, verdicts=replace(snapshot.verdicts, history=[verdict]))
+    assert summary(predict(snapshot, choose(snapshot))) == ("cpu", "verdict_broken", "onnxruntime-gpu")
 
 
 def test_the_applications_broken_makes_us_test_again(desk):
     desk.install("gpu").record("ok")
     path = desk.root / ".imprint/gpu_state.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"ort_gpu": "broken"}))
-    assert desk.ending().chosen.step.test == "gpu"
+    assert desk.outcome().chosen.candidate.test == "gpu"
 
 
 @pytest.mark.parametrize(("count", "hours"), [(2, 0), (3, 1), (4, 2), (5, 4), (7, 16), (8, 24), (500, 24)])
 def test_the_pause_after_timeouts_doubles_up_to_a_day(desk, count, hours):
     snapshot = desk.snapshot()
-    key, start = choose(snapshot).main.candidate.key, snapshot.time
+    key, start = main_of(choose(snapshot)).key, snapshot.time
     snapshot.verdicts.file.write(GpuState(timeouts=Timeouts(key=key, count=count, time=start.isoformat())))
     snapshot = desk.snapshot()
     for minutes, is_paused in ((hours * 60 - 1, hours > 0), (hours * 60 + 1, False)):
-        assert choose(replace(snapshot, time=start + timedelta(minutes=minutes))).main.is_paused == is_paused
+        assert main_of(choose(replace(snapshot, time=start + timedelta(minutes=minutes)))).is_paused == is_paused
 
 
 def in_project(name):
@@ -206,7 +230,7 @@ def in_project(name):
 def test_the_placement(desk, prepare, options, placement):
     prepare(desk)
     options = options | ({"locks": desk.own_locks()} if "locks" in options else {})
-    assert desk.choose(**options).placement == placement
+    assert placement_for(desk.snapshot(**options)) == placement
 
 
 def torch_for(cuda, desk, cudnn="9.10.2"):
@@ -235,10 +259,12 @@ CUDA_13_ONLY = [f"nvidia-{name}" for name in ("cublas", "cuda-nvrtc", "cuda-runt
 def test_beside_pytorch_an_overlay_holds_only_what_is_lacking(desk, cuda, cudnn, answer, backend, libraries):
     torch_for(cuda, desk, cudnn)
     desk.answer = answer
-    chosen = desk.ending(fallback=("cuda12",)).chosen
-    plan = chosen.candidate.plan
-    assert (chosen.step.backend, names(plan.new_overlay)) == (backend, [*libraries, "onnxruntime-gpu"])
-    assert (plan.install, plan.remove, chosen.base.candidate.plan.remove) == ([], [], [])
+    chosen = desk.outcome(fallback=("cuda12",)).chosen
+    assert chosen.candidate.backend == backend
+    assert names(chosen.plan.new_overlay) == [*libraries, "onnxruntime-gpu"]
+    assert chosen.plan.install == []
+    assert chosen.plan.remove == []
+    assert chosen.base.plan.remove == []
 
 
 @pytest.mark.parametrize(
@@ -266,8 +292,10 @@ def test_beside_pytorch_an_overlay_holds_only_what_is_lacking(desk, cuda, cudnn,
 def test_what_is_held_in_place(desk, packages, own, held, removed):
     for package in packages:
         desk.add(*package)
-    plan = desk.choose(placement="in-place", **{"locks": desk.own_locks()} if own else {}).main.candidate.plan
-    assert (sorted(plan.held), names(plan.remove), plan.conflict) == (held, removed, None)
+    plan = desk.main(placement="in-place", **{"locks": desk.own_locks()} if own else {}).plan
+    assert sorted(plan.held) == held
+    assert names(plan.remove) == removed
+    assert plan.conflict is None
 
 
 @pytest.mark.parametrize(
@@ -282,7 +310,7 @@ def test_what_is_held_in_place(desk, packages, own, held, removed):
 def test_what_cannot_be_had_in_place(desk, packages):
     for package in packages:
         desk.add(*package)
-    assert desk.choose(placement="in-place").main.skipped.code == "conflict"
+    assert desk.main(placement="in-place").skipped.code == "conflict"
 
 
 @pytest.mark.parametrize(
@@ -291,13 +319,15 @@ def test_what_cannot_be_had_in_place(desk, packages):
 def test_their_gpu_build_comes_first_with_the_shipped_locks(desk, options, is_first):
     desk.add("onnxruntime-gpu", "1.26.0")
     options = options | ({"locks": desk.own_locks()} if "locks" in options else {})
-    assert [step.candidate.is_installed for step in desk.choose(**options).on_gpu] == [is_first, not is_first]
+    roles = [candidate.role for candidate in desk.choose(**options) if candidate.is_gpu_runtime]
+    assert roles == (["installed", "main"] if is_first else ["main", "installed"])
 
 
 def test_without_a_test_their_cuda_12_build_stays_on_an_old_driver(desk):
     desk.add("onnxruntime-gpu", "1.26.0").answer = driver("12.8")
-    plan = desk.ending(smoke=False, locks=desk.own_locks()).chosen.candidate.plan
-    assert (plan.version, plan.remove) == ("1.26.0", [])
+    plan = desk.outcome(smoke=False, locks=desk.own_locks()).plan
+    assert plan.version == "1.26.0"
+    assert plan.remove == []
 
 
 @pytest.mark.parametrize(("glibc", "words"), [("2.17", "glibc 2.28"), (None, "musl")])
@@ -310,12 +340,12 @@ def test_an_unsupported_libc_stops_the_run(desk, glibc, words):
 def test_a_platform_without_a_gpu_build_gets_the_cpu_build(tmp_path):
     desk = Desk(tmp_path, "linux_aarch64")
     desk.python = replace(desk.python, glibc="2.31")
-    assert summary(desk.ending(profile="gpu")) == ("cpu", "platform_unsupported", CPU)
+    assert summary(desk.outcome(profile="gpu")) == ("cpu", "platform_unsupported", CPU)
 
 
 def test_the_lean_install_is_refused_for_an_old_gpu_lock_and_ignored_by_a_fallback(desk):
     desk.answer = driver("12.8")
-    assert "cudnn" in desk.ending(without=("cudnn",), fallback=("cuda12",)).chosen.candidate.plan.libraries
+    assert "cudnn" in desk.outcome(without=("cudnn",), fallback=("cuda12",)).plan.libraries
     locks = desk.own_locks()
     (locks / "cuda12.lock.txt").replace(locks / "gpu.lock.txt")
     with pytest.raises(SetupError, match="cannot run without"):
@@ -326,4 +356,5 @@ def test_the_lean_install_is_refused_for_an_old_gpu_lock_and_ignored_by_a_fallba
 def test_a_python_without_wheels_stops_the_run_first(tmp_path, python, words):
     with pytest.raises(SetupError) as error:
         Desk(tmp_path, python=python).choose()
-    assert (error.value.code, words in error.value.fix) == ("python_unsupported", True)
+    assert error.value.code == "python_unsupported"
+    assert words in error.value.fix

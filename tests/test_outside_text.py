@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, example, given, settings
@@ -14,8 +15,8 @@ from setup_tool._plumbing.redaction import hide_addresses, safe_address
 from setup_tool.commands.status import _status
 from setup_tool.documents import storage
 from setup_tool.documents.stored import ActiveRuntime, GpuState
-from setup_tool.engine.record import Learned, record
-from setup_tool.engine.run import foresee
+from setup_tool.engine.record import record
+from setup_tool.engine.run import dry_run
 from setup_tool.engine.survey import layout_of
 from setup_tool.environment import recovery
 from setup_tool.environment.locate import Environment
@@ -24,6 +25,7 @@ from setup_tool.lockfile.read import read_lock
 from setup_tool.messages import silent
 from setup_tool.options import Options
 from setup_tool.resolve.requirements import Requirements
+from setup_tool.smoke.causes import Cause
 from setup_tool.target.imprint_runtime import records
 from setup_tool.target.imprint_runtime.decision import decide
 from setup_tool.wheels.cache import Cache
@@ -176,8 +178,9 @@ def test_any_stored_file_is_read_or_refused_and_foreign_keys_survive(tmp_path, m
     with suppress(SetupError):
         recovery.recover(home)
         _status(desk.snapshot(locks=None, data_dir=home)).to_dict()
-        run = foresee(desk.snapshot(profile="auto", data_dir=home))
-        record(run.snapshot, run.choice, run.ending, Learned(timed_out=run.choice.main.candidate.key))
+        outcome = dry_run(desk.snapshot(profile="auto", data_dir=home))
+        timed_out = replace(outcome.chosen, tested_gpu=True, failure=Cause("smoke_timeout", "", "", lasting=False))
+        record(replace(outcome, attempts=[timed_out]))
         kept = [path for path in home.glob(f"{name}*") if json.loads(path.read_bytes()).get("theirs") == [1, "é"]]
         assert kept or "journal" in name
 

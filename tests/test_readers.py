@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from setup_tool import SetupError
 from setup_tool.documents.stored import GpuState, Key, Verdict
-from setup_tool.engine.verdicts import read_verdicts
+from setup_tool.engine.verdicts import News, read_verdicts
 from setup_tool.lockfile.lock import digest
 from setup_tool.lockfile.read import read_lock
 from setup_tool.resolve.targets import Target
@@ -117,7 +117,7 @@ KEY = Key("RTX", "580.1", None, "3.12", "sha256:1")
 
 def record(folder, verdict):
     verdicts = read_verdicts(folder)
-    verdicts.file.write(GpuState.model_construct(**verdicts.changes([verdict], verdict, None)))
+    verdicts.file.write(GpuState.model_construct(**verdicts.changes(News([verdict], verdict))))
 
 
 @reusing_tmp_path

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from setup_tool.engine.choose import choose
+from setup_tool.engine.execute import predict
 
 from .kit.desk import Desk, driver
 
@@ -68,7 +69,7 @@ def test_the_choice_looks_at_no_file(desk, placement, answer):
     desk.answer = answer
     snapshot = desk.snapshot(placement=placement)
     with paths_looked_at() as seen:
-        choose(snapshot)
+        predict(snapshot, choose(snapshot))
     assert seen == []
 
 

@@ -10,14 +10,14 @@ from .._plumbing.words import listed
 from ..documents.runs import Change, Uninstalled
 from ..engine import bundle_copy, own_files
 from ..engine.activate import swap_site, write_files
-from ..engine.choose import Choice, choose
-from ..engine.execute import Ending, execute, predict
+from ..engine.choose import choose
+from ..engine.execute import execute, predict
+from ..engine.outcome import Outcome
+from ..engine.prove import Prover
 from ..engine.settings import SHIPPED, resolve
-from ..engine.stage import Staged
+from ..engine.summary import changes_of
 from ..engine.supply import Supply
 from ..engine.survey import Snapshot, survey
-from ..engine.trial import Prover
-from ..engine.work import Work, changes_of, work_for
 from ..environment import hook, overlays, swap_folder
 from ..environment.access import locked
 from ..environment.inventory import Distribution
@@ -37,10 +37,9 @@ _NO_WHEEL = ("wheel_missing", "download_failed", "index_unreachable")  # the cod
 
 @dataclass(frozen=True)
 class _Removal:
-    work: Work
+    outcome: Outcome
     left: str | None  # the version of the runtime that stays
     notes: list[str]
-    staged: tuple[Staged, ...] = ()
 
 
 def uninstall(options: Options, environment: Environment, progress: Progress) -> Uninstalled:
@@ -66,7 +65,7 @@ def _carry_out(options: Options, environment: Environment, progress: Progress) -
             removal = _prepare(snapshot, transaction, progress)
             reply = _describe(snapshot, removal)
             overlays.sign(environment)
-            warnings = swap_site(snapshot, removal.work, removal.staged, None, transaction, progress)
+            warnings = swap_site(removal.outcome, None, transaction, progress)
             pointer = {path: None for path in own_files.own_records(snapshot) if path == snapshot.active.path}
             write_files({**pointer, **_hook_files(environment)}, transaction)
             signals.past_undoing()
@@ -85,42 +84,40 @@ def _carry_out(options: Options, environment: Environment, progress: Progress) -
 
 def _prepare(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> _Removal:
     """Stages and tests the CPU runtime, if site-packages needs one."""
-    choice = choose(snapshot)
-    prover = Prover(snapshot, choice, transaction, progress)
+    candidates = choose(snapshot)
+    prover = Prover(snapshot, candidates, transaction, progress)
     try:
-        ending = execute(choice, prover, keeps_gpu_build=False)
+        return _leaving_a_runtime(execute(snapshot, candidates, prover.attempt))
     except SetupError as error:
         if error.code not in _NO_WHEEL:
             raise
-        return _without_a_wheel(snapshot, choice, error)
-    return replace(_leaving_a_runtime(snapshot, choice, ending), staged=(prover.staged(ending.chosen.step),))
+        return _without_a_wheel(predict(snapshot, candidates), error)
 
 
 def _predict(snapshot: Snapshot) -> _Removal:
-    choice = choose(snapshot)
-    removal = _leaving_a_runtime(snapshot, choice, predict(choice))
+    outcome = predict(snapshot, choose(snapshot))
     try:
-        Supply(snapshot).size_to_download(removal.work)
+        Supply(snapshot).size_to_download(outcome.to_unpack, outcome.plan.lock)
     except SetupError as error:
         if error.code == "wheel_missing":  # an index that is slow to answer now may answer the real run
-            return _without_a_wheel(snapshot, choice, error)
-    return removal
+            return _without_a_wheel(outcome, error)
+    return _leaving_a_runtime(outcome)
 
 
-def _leaving_a_runtime(snapshot: Snapshot, choice: Choice, ending: Ending) -> _Removal:
-    work = work_for(snapshot, choice, ending)
-    remove = list(work.remove)
-    stays_on_gpu_build = work.plan.build == GPU_RUNTIME and GPU_RUNTIME in work.plan.held
-    if not stays_on_gpu_build:
-        remove += _our_gpu_packages(snapshot, [each.name for each in remove])
-    work = replace(work, remove=list(dict.fromkeys(remove)), hook_files={})
-    return _Removal(
-        work, work.plan.version, [note.sentence(dry_run=snapshot.options.dry_run) for note in work.plan.notes]
-    )
+def _leaving_a_runtime(outcome: Outcome) -> _Removal:
+    """The outcome of the profile `cpu`, less our GPU packages."""
+    snapshot, plan = outcome.snapshot, outcome.plan
+    remove = list(outcome.remove)
+    must_keep_gpu_build = plan.build == GPU_RUNTIME and GPU_RUNTIME in plan.held
+    if not must_keep_gpu_build:
+        remove += _our_gpu_packages(snapshot, [package.name for package in remove])
+    notes = [note.sentence(dry_run=snapshot.options.dry_run) for note in plan.notes]
+    return _Removal(replace(outcome, remove=list(dict.fromkeys(remove)), hook_files={}), plan.version, notes)
 
 
-def _without_a_wheel(snapshot: Snapshot, choice: Choice, error: SetupError) -> _Removal:
+def _without_a_wheel(predicted: Outcome, error: SetupError) -> _Removal:
     """Only what is ours goes, and nothing comes. But our GPU build does not go with nothing to take its place."""
+    snapshot = predicted.snapshot
     inventory = snapshot.contents.inventory
     our_gpu_build = [build for build in inventory.builds if build.ours and build.name == GPU_RUNTIME]
     if our_gpu_build and inventory.is_importable:
@@ -130,11 +127,11 @@ def _without_a_wheel(snapshot: Snapshot, choice: Choice, error: SetupError) -> _
         )
         raise SetupError(error.code, error.message, fix) from None
     remove = [*our_gpu_build, *inventory.inside(HELPER), *_our_gpu_packages(snapshot, [GPU_RUNTIME])]
-    work = replace(work_for(snapshot, choice, predict(choice)), install=[], remove=remove, hook_files={})
+    outcome = replace(predicted, install=[], remove=remove, hook_files={})
     if inventory.builds and inventory.is_importable:
-        return _Removal(work, inventory.builds[0].version, [f"ONNX Runtime was left as it is. {error.message}"])
+        return _Removal(outcome, inventory.builds[0].version, [f"ONNX Runtime was left as it is. {error.message}"])
     note = f"The CPU build cannot be installed. {error.message} If you need it, install onnxruntime as any package."
-    return _Removal(work, None, [note])
+    return _Removal(outcome, None, [note])
 
 
 def _remove_home(home: Path) -> None:
@@ -172,15 +169,19 @@ def _hook_files(environment: Environment) -> dict[Path, bytes | None]:
     return hook.outdated(hook.wanted_files(environment, helper=False, autoload=False))
 
 
-def _our_gpu_packages(snapshot: Snapshot, going: list[str]) -> list[Distribution]:
-    ours = [each for each in snapshot.contents.inventory.all if each.ours and each.record]
-    for_the_gpu = [each for each in ours if nvidia_library(each.name) or each.name in PLUGIN_DISTRIBUTIONS]
-    return snapshot.contents.neighbours.unneeded(for_the_gpu, going)
+def _our_gpu_packages(snapshot: Snapshot, leaving: list[str]) -> list[Distribution]:
+    """NVIDIA's libraries and the plugins that we installed, unless a package that stays requires them."""
+    ours = []
+    for package in snapshot.contents.inventory.all:
+        is_for_the_gpu = nvidia_library(package.name) or package.name in PLUGIN_DISTRIBUTIONS
+        if is_for_the_gpu and package.ours and package.record:
+            ours.append(package)
+    return snapshot.contents.neighbours.unneeded(ours, leaving)
 
 
 def _describe(snapshot: Snapshot, removal: _Removal) -> Uninstalled:
     environment, data_dir = snapshot.environment, snapshot.settings.data_dir
-    changes = [change for change in changes_of(snapshot, removal.work) if change.name != HELPER]
+    changes = [change for change in changes_of(removal.outcome) if change.name != HELPER]
     for overlay in overlays.removable(environment):  # also those that no program gets
         named = {change.name for change in changes}
         changes += [Change(each.name, each.version, None) for each in overlay.packages if each.name not in named]

@@ -82,8 +82,7 @@ def _damage(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> I
     if snapshot.is_overlay_missing:
         yield Finding("files_damaged", "error", "The overlay with the GPU runtime is missing.", _SET_UP)
     for package, fault in contents.damaged.items():
-        is_unused = package.in_overlay and not (now.overlay and package in now.overlay.packages)
-        if package not in explained and not is_unused:
+        if package not in explained and now.can_use(package):
             fix = _REPAIR if package.ours else contents.reinstall(package)
             yield Finding("files_damaged", "error", f"{package.name} is damaged: {fault}.", fix)
 

@@ -97,12 +97,31 @@ class SwapUnderWay(Model):
     verdict: Verdict | None = about("On the runtime that programs get meanwhile.")
 
 
+class OfferedPlugin(Model):
+    distribution: str
+    module: str = about("Its `get_library_path()` gives the library to register.")
+
+
+class OfferedProvider(Model):
+    """A provider that a program's sessions can name."""
+
+    name: str = about("As ONNX Runtime has it.")
+    title: str = about("As a message has it.")
+    backend: str
+    digest: str = about("The `runtime` of its verdict's key.")
+    plugin: OfferedPlugin | None = about("Null for one that is built into the runtime.")
+
+
 class ActiveRuntime(Stored):
     """runtime.json, in `.imprint`: the one pointer that the start-up hook follows."""
 
     placement: Placement | None = None
     backend: str | None = None
     digest: str | None = about("The `runtime` of its verdict's key.", default=None)
+    providers: list[OfferedProvider] = about(
+        "The runtime's own comes first. The list counts only while that one has the `backend` and `digest` above.",
+        default=[],
+    )
     overlay: str | None = about("The folder that programs import it from, relative to `.imprint`.", default=None)
     spare: str | None = about("In place: the folder that they get if it has been overwritten.", default=None)
     listed_as: str | None = about("In place: its dist-info folder.", default=None)

@@ -22,83 +22,86 @@ from ..environment import hook, overlays, processes
 from ..environment.in_use import then_waiting_for_readers
 from ..environment.inventory import Distribution, Inventory
 from ..environment.journal import Transaction
+from ..environment.locate import Environment
 from ..environment.outgoing import files_to_remove, stale_binaries
 from ..environment.overlays import Overlay
 from ..errors import SetupError, file_errors
+from ..lockfile.lock import Pin
 from ..messages import Event, Progress
-from ..packages import RUNTIMES, is_part_of_runtime
+from ..packages import is_part_of_runtime
+from .attempt import Attempt
 from .bridge import build_bridge
-from .stage import Staged
+from .limits import read_only
+from .outcome import Outcome, Work
 from .survey import Snapshot
-from .trial import read_only
-from .work import Work
 
 
 @contextmanager
-def activated(
-    snapshot: Snapshot, work: Work, staged: Sequence[Staged], transaction: Transaction, progress: Progress
-) -> Iterator[list[str]]:
+def activated(outcome: Outcome, transaction: Transaction, progress: Progress) -> Iterator[list[str]]:
     """Yields warnings; the block is step 4. If the block fails, programs get what they had before."""
+    snapshot, environment = outcome.snapshot, outcome.snapshot.environment
     if not snapshot.is_writable:
-        if work.moves_pointer:
+        if Work.SWITCH in outcome.work:
             raise read_only(snapshot, "its overlay")
         yield []
         return
-    environment, overlay = snapshot.environment, work.plan.overlay
+    new_hook_files = {path: content for path, content in outcome.hook_files.items() if content is not None}
+    unwanted_hook_files = {path: None for path in outcome.hook_files if path not in new_hook_files}
     try:
         with file_errors(environment.root):
             overlays.sign(environment)
-            if staged[-1].overlay:
-                overlay = overlays.adopt(environment, staged[-1].overlay)
-            write_files({path: data for path, data in work.hook_files.items() if data is not None}, transaction)
-            warnings = swap_site(snapshot, work, staged, overlay, transaction, progress)
-            place = _in_overlay(overlay) if overlay else _in_site(snapshot, work, transaction)
+            overlay = _overlay_of(outcome.chosen, environment)
+            write_files(new_hook_files, transaction)
+            warnings = swap_site(outcome, overlay, transaction, progress)
+            place = _in_overlay(overlay) if overlay else _in_site(outcome, transaction)
             yield warnings
-            _point(snapshot, work, place, transaction)
-            write_files({path: None for path, data in work.hook_files.items() if data is None}, transaction)
+            _point(outcome, place, transaction)
+            write_files(unwanted_hook_files, transaction)
             transaction.commit()
     except BaseException:
         uninterrupted(lambda: _undo(snapshot, transaction))
         raise
 
 
-def swap_site(
-    snapshot: Snapshot,
-    work: Work,
-    staged: Sequence[Staged],
-    overlay: Overlay | None,
-    transaction: Transaction,
-    progress: Progress,
-) -> list[str]:
-    """Steps 2 and 3. `overlay` is the one that programs are to get, if any. Returns warnings."""
-    incoming = {path: file for each in staged for path, file in each.files.items()}
-    if not (work.remove or incoming):
+def superseded_overlays(outcome: Outcome) -> list[Overlay]:
+    """Those that `runtime.json` no longer names. A run that ends on the CPU keeps them, for the way back."""
+    snapshot = outcome.snapshot
+    if outcome.chosen.candidate.provider.is_cpu or not snapshot.is_writable:
         return []
-    inventory, environment = snapshot.contents.inventory, snapshot.environment
+    active = storage.read(snapshot.active.path, ActiveRuntime).document
+    return overlays.removable(snapshot.environment, kept=[active.overlay or active.spare])
+
+
+def swap_site(outcome: Outcome, overlay: Overlay | None, transaction: Transaction, progress: Progress) -> list[str]:
+    """Steps 2 and 3. `overlay` is the one that programs are to get, if any. Returns warnings."""
+    incoming: dict[str, str] = {}  # the staged file for each final path
+    for part in outcome.chosen.parts:
+        incoming |= part.staged.files
+    if not (outcome.remove or incoming):
+        return []
+    inventory, environment = outcome.snapshot.contents.inventory, outcome.snapshot.environment
     replaces_runtime = os.path.join(inventory.folder, "__init__.py") in incoming
-    leaving = files_to_remove(work.remove, inventory, environment, incoming, replaces_runtime=replaces_runtime)
+    leaving = files_to_remove(outcome.remove, inventory, environment, incoming, replaces_runtime=replaces_runtime)
     hook_files = set(map(str, hook.wanted_files(environment, helper=True, autoload=True)))
     leaving = [path for path in leaving if path not in hook_files]  # release 0.1.0's package lists some of them
-    warnings = []
-    for path in stale_binaries(inventory, {*leaving, *incoming}) if replaces_runtime else ():
-        aside = f"{path}.{os.urandom(2).hex()}.old"
-        incoming[aside] = str(transaction.new_folder() / "link")
-        link_or_copy(path, incoming[aside])
-        leaving.append(path)
-        warnings.append(f"{path} belongs to no package and was in the way. It is kept as {os.path.basename(aside)}.")
 
-    if overlay is None and _needs_bridge(snapshot, work):
-        overlay = build_bridge(snapshot, work, staged, transaction)
+    warnings = []
+    if replaces_runtime:
+        for path in stale_binaries(inventory, {*leaving, *incoming}):
+            aside = f"{path}.{os.urandom(2).hex()}.old"
+            incoming[aside] = str(transaction.new_folder() / "link")
+            link_or_copy(path, incoming[aside])
+            leaving.append(path)
+            name = os.path.basename(aside)
+            warnings.append(f"{path} belongs to no package and was in the way. It is kept as {name}.")
+
+    if overlay is None and _needs_bridge(outcome):
+        overlay = build_bridge(outcome, transaction)
     if overlay:
-        infos = {os.path.dirname(path) for path in [*leaving, *incoming] if os.path.basename(path) == "RECORD"}
-        changing = sorted(os.path.relpath(info, environment.home.parent) for info in infos)
-        swap = SwapUnderWay(changing=changing, verdict=work.verdict).model_dump()
-        meanwhile = _in_overlay(overlay) | {"listed_as": None, "covers": None, "swap": swap}
-        with then_waiting_for_readers(snapshot.active.path):
-            _point(snapshot, work, meanwhile, transaction)
+        _cover_site(outcome, overlay, [*leaving, *incoming], transaction)
 
     holders = processes.holding(leaving)
-    for package in work.remove:
+    for package in outcome.remove:
         progress(Event("detail", f"Removing {package}"))
     transaction.swap(leaving, incoming | _bytecode_of(incoming), environment.python.scheme.values())
     if holders:
@@ -122,11 +125,32 @@ def write_files(files: Mapping[Path, bytes | None], transaction: Transaction) ->
                     path.parent.rmdir()
 
 
-def _needs_bridge(snapshot: Snapshot, work: Work) -> bool:
+def _overlay_of(attempt: Attempt, environment: Environment) -> Overlay | None:
+    """A staged one gets its name now."""
+    if attempt.staged.overlay:
+        return overlays.adopt(environment, attempt.staged.overlay)
+    return attempt.plan.overlay
+
+
+def _needs_bridge(outcome: Outcome) -> bool:
     """Not where programs have no runtime to lose, or no hook to lead them to it."""
-    names = [pin.name for pin in work.install] + [package.name for package in work.remove]
-    has_runtime = snapshot.decision.root is not None
-    return has_runtime and hook.starts(snapshot.environment) and any(map(is_part_of_runtime, names))
+    snapshot = outcome.snapshot
+    if snapshot.decision.root is None or not hook.starts(snapshot.environment):
+        return False
+    changing: list[Pin | Distribution] = [*outcome.install, *outcome.remove]
+    return any(is_part_of_runtime(package.name) for package in changing)
+
+
+def _cover_site(outcome: Outcome, overlay: Overlay, changing_files: Sequence[str], transaction: Transaction) -> None:
+    """Step 2: until the records are written, the pointer itself has the verdict."""
+    root = outcome.snapshot.environment.home.parent
+    changing = set()
+    for folder, name in map(os.path.split, changing_files):
+        if name == "RECORD":
+            changing.add(os.path.relpath(folder, root))
+    swap = SwapUnderWay(changing=sorted(changing), verdict=outcome.chosen.verdict).model_dump()
+    with then_waiting_for_readers(outcome.snapshot.active.path):
+        _point(outcome, _in_overlay(overlay) | {"listed_as": None, "covers": None, "swap": swap}, transaction)
 
 
 def _in_overlay(overlay: Overlay) -> dict[str, object]:
@@ -134,22 +158,23 @@ def _in_overlay(overlay: Overlay) -> dict[str, object]:
     return {"overlay": overlay.name, "spare": None, "files": _main_files(overlay.build)}
 
 
-def _in_site(snapshot: Snapshot, work: Work, transaction: Transaction) -> dict[str, object]:
+def _in_site(outcome: Outcome, transaction: Transaction) -> dict[str, object]:
     """The pointer's fields for the runtime in site-packages. Makes its spare, if it needs one."""
-    build, spare = Inventory(snapshot.environment).gpu_build, work.spare
-    if build and work.needs_spare and not spare:
+    environment = outcome.snapshot.environment
+    build, spare = Inventory(environment).gpu_build, outcome.spare
+    if build and outcome.needs_spare and not spare:
         folder = transaction.new_folder()
         overlays.stage_spare(build, folder)
-        spare = overlays.adopt(snapshot.environment, folder)
-    listed_as = os.path.basename(build.info) if build else work.pointer.listed_as
+        spare = overlays.adopt(environment, folder)
+    listed_as = os.path.basename(build.info) if build else outcome.pointer.listed_as
     if spare is None:
         return {"listed_as": listed_as, "spare": None, "files": {}}
     return {"listed_as": listed_as, "spare": spare.name, "files": _main_files(build)}
 
 
-def _point(snapshot: Snapshot, work: Work, place: dict[str, object], transaction: Transaction) -> None:
-    pointer = work.pointer.model_dump(exclude_unset=True) | place
-    active = storage.read(snapshot.active.path, ActiveRuntime)
+def _point(outcome: Outcome, place: dict[str, object], transaction: Transaction) -> None:
+    pointer = outcome.pointer.model_dump(exclude_unset=True) | place
+    active = storage.read(outcome.snapshot.active.path, ActiveRuntime)
     if any(active.content.get(name) != value for name, value in pointer.items()):
         transaction.keep_for_undo([active.path])
         active.write(ActiveRuntime.model_validate(pointer))
@@ -157,9 +182,11 @@ def _point(snapshot: Snapshot, work: Work, place: dict[str, object], transaction
 
 def _main_files(build: Distribution | None) -> dict[str, int]:
     """Few enough to look at on every import, and enough to tell this build from any other."""
+    if build is None:
+        return {}
     files = {}
-    for line in (build.record or ()) if build else ():
-        is_main = line.name == f"{RUNTIMES[0]}/__init__.py" or line.name.startswith(f"{RUNTIMES[0]}/capi/")
+    for line in build.record or ():
+        is_main = line.name == "onnxruntime/__init__.py" or line.name.startswith("onnxruntime/capi/")
         if is_main and line.size is not None:
             files[line.name] = line.size
     return files
@@ -178,8 +205,8 @@ def _bytecode_of(incoming: Mapping[str, str]) -> dict[str, str]:
 def _undo(snapshot: Snapshot, transaction: Transaction) -> None:
     transaction.undo()  # first, since the pointer may name a new overlay
     with suppress(OSError, SetupError):
-        new = {overlay.folder for overlay in overlays.read_overlays(snapshot.environment)}
-        new -= {overlay.folder for overlay in snapshot.contents.overlays}
-        for overlay in overlays.removable(snapshot.environment):
-            if overlay.folder in new:
+        from_before = [overlay.name for overlay in snapshot.contents.overlays]
+        whole = [overlay.name for overlay in overlays.read_overlays(snapshot.environment)]
+        for overlay in overlays.removable(snapshot.environment, kept=from_before):
+            if overlay.name in whole:
                 overlays.remove(overlay)

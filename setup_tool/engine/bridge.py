@@ -4,7 +4,6 @@ It is made of hard links in the transaction's folder. While site-packages is hal
 """
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from .._plumbing.files import link_or_copy, make_folder, share_like
@@ -14,39 +13,41 @@ from ..environment.journal import Transaction
 from ..environment.overlays import Overlay
 from ..packages import RUNTIMES, is_part_of_runtime
 from ..target.imprint_runtime.decision import IN_USE
-from .stage import Staged
-from .survey import Snapshot
-from .work import Work
+from .outcome import Outcome
 
 
-def build_bridge(snapshot: Snapshot, work: Work, staged: Sequence[Staged], transaction: Transaction) -> Overlay | None:
+def build_bridge(outcome: Outcome, transaction: Transaction) -> Overlay | None:
     """None if site-packages will have no build whose files a RECORD lists."""
-    environment, home = snapshot.environment, snapshot.environment.home.stat()
+    environment = outcome.snapshot.environment
+    home = environment.home.stat()
     incoming: list[Distribution] = []
-    for site in filter(None, (each.site for each in staged)):
-        packages = overlays.read_overlay(environment, site).packages
-        incoming += [package for package in packages if is_part_of_runtime(package.name)]
-    staying: list[Distribution] = []
+    for part in outcome.chosen.parts:
+        if part.staged.site:
+            packages = overlays.read_overlay(environment, part.staged.site).packages
+            incoming += [package for package in packages if is_part_of_runtime(package.name)]
+    kept_build = None
     if not any(package.name in RUNTIMES for package in incoming):
-        staying = _build_that_stays(snapshot, work)
-        if not staying:
+        kept_build = _whole_build_that_stays(outcome)
+        if kept_build is None:
             return None
 
     folder = transaction.new_folder()
     for package in incoming:
         for link in _link_files(package, folder):
             share_like(link, home)
-    for package in staying:
-        _link_files(package, folder)
+    if kept_build:
+        _link_files(kept_build, folder)
     (folder / IN_USE).touch()
     share_like(folder / IN_USE, home)
     return overlays.read_overlay(environment, folder)
 
 
-def _build_that_stays(snapshot: Snapshot, work: Work) -> list[Distribution]:
-    contents = snapshot.contents
-    builds = [build for build in contents.inventory.builds if build not in work.remove]
-    return [build for build in builds if build.record and contents.is_intact([build])][:1]
+def _whole_build_that_stays(outcome: Outcome) -> Distribution | None:
+    contents = outcome.snapshot.contents
+    for build in contents.inventory.builds:
+        if build not in outcome.remove and build.record and contents.is_intact([build]):
+            return build
+    return None
 
 
 def _link_files(package: Distribution, folder: Path) -> list[Path]:

@@ -1,44 +1,62 @@
-"""A candidate: one way to run, and whether this machine can."""
+"""A candidate: one way to run, with the plan that brings it and the test that it needs, or the reason to skip it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
-from ..documents.stored import Key
+from ..documents.stored import Key, Verdict
 from ..environment.plan import Plan
 from ..messages import Reason
-from ..providers import ON_CPU, Provider
+from ..providers import Provider
 from .gates import Machine, hardware_for
+
+Role = Literal[
+    "main",  # the GPU lock's runtime
+    "fallback",  # that of a lock which --fallback allows
+    "installed",  # the GPU runtime that programs get now, where no lock stands for it
+    "shared",  # the same, to run on the CPU here while other machines use it on their GPUs
+    "cpu",  # a runtime in site-packages: for when no GPU works, and for an overlay to rest on
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
+    role: Role
     provider: Provider
     backend: str
     plan: Plan
-    gate: Reason | None = None  # why this machine cannot run it; what is unknown does not gate
     key: Key = field(default_factory=Key)  # of its verdict
     variables: Mapping[str, str] = field(default_factory=dict)  # that make a child use the GPU in `key`
-    is_installed: bool = False  # it is what programs get now, and comes from no lock
     warnings: tuple[str, ...] = ()  # that hold whenever it is chosen
 
+    skipped: Reason | None = None
+    verdict: Verdict | None = None  # an earlier one that still stands
+    test: Literal["cpu", "gpu"] | None = None
+    is_paused: bool = False  # skipped because its test keeps timing out
+    hint: str | None = None  # if it is the CPU's: a fallback that is not allowed, and would fit
+
     @property
-    def device(self) -> str:
-        return self.provider.device
+    def is_gpu_runtime(self) -> bool:
+        return self.role in ("main", "fallback", "installed")
+
+    @property
+    def is_installed(self) -> bool:
+        return self.role in ("installed", "shared")
 
 
-def on_cpu(plan: Plan, *, is_installed: bool = False) -> Candidate:
-    return Candidate(provider=ON_CPU, backend="cpu", plan=plan, is_installed=is_installed)
-
-
-def on_gpu(machine: Machine, provider: Provider, plan: Plan, *, is_installed: bool = False) -> Candidate:
+def gpu_candidate(role: Role, provider: Provider, plan: Plan, machine: Machine) -> Candidate:
+    """Skipped if this machine cannot run it, or this environment cannot have it."""
     hardware = hardware_for(provider, plan, machine)
+    warnings = hardware.warnings
+    if provider.warning:
+        warnings += (provider.warning,)
     return Candidate(
+        role=role,
         provider=provider,
         backend=provider.backend_for(plan.cuda_major),
         plan=plan,
-        gate=hardware.refusal,
         key=Key(hardware.gpu, hardware.driver, hardware.cuda, machine.python.version, plan.digest),
         variables=hardware.variables,
-        is_installed=is_installed,
-        warnings=(*hardware.warnings, *filter(None, [provider.warning])),
+        warnings=warnings,
+        skipped=hardware.refusal or plan.conflict,
     )

@@ -1,237 +1,140 @@
-"""The choice: which runtimes to try, in order, each with the work that it needs or the reason to skip it. Pure."""
+"""Lists the candidates, in the order in which they are tried. Pure: all that it needs is in the snapshot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import replace
 
-from .._plumbing.words import sentences
-from ..documents.stored import Verdict
-from ..environment.plan import Plan, fingerprint
-from ..environment.plan_in_place import follow_lock, keep_runtime
+from ..environment.plan import Plan
+from ..environment.plan_in_place import follow_lock
 from ..environment.plan_overlay import overlay_of_lock
 from ..lockfile.lock import Lock
 from ..messages import Note, Reason
-from ..options import Placement
-from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME
-from ..providers import FALLBACKS, MAIN, Provider, allowed_fallbacks
-from ..smoke.report import DRIVER_LIBRARIES
-from .candidate import Candidate, on_cpu, on_gpu
+from ..packages import CUDNN_OPTIONAL_FROM
+from ..providers import FALLBACKS, MAIN, ON_CPU, Provider, allowed_fallbacks
+from .candidate import Candidate, Role, gpu_candidate
+from .cpu_plans import cpu_plans, likely_base
 from .installed import installed_cuda, installed_plugin, libraries_to_supply
 from .limits import optional_libraries_allowed, require_support
 from .placement import placement_for
+from .rules import cpu_test_for, with_test_or_reason
 from .survey import Snapshot
 
 
-@dataclass(frozen=True)
-class Step:
-    backend: str
-    candidate: Candidate | None = None  # None only where it is skipped
-    skipped: Reason | None = None
-    verdict: Verdict | None = None  # an earlier one that still stands
-    test: Literal["gpu", "cpu"] | None = None
-    is_paused: bool = False  # after timeouts
-
-    @property
-    def is_fallback(self) -> bool:
-        return not self.candidate or self.candidate.is_installed or self.candidate.plan.lock.name != "gpu"
-
-
-@dataclass(frozen=True)
-class Choice:
-    placement: Placement
-    main: Step | None  # the GPU lock's; None under the profile `cpu`
-    on_gpu: Sequence[Step]  # best first, with `main` among them
-    on_cpu: Sequence[Step]  # in site-packages: for when none of those works, and for an overlay to rest on
-    staying: Step | None = None  # a GPU build that comes before those, although it will run on the CPU
-    hint: str | None = None  # a fallback that is not allowed, and would fit
-
-
-def choose(snapshot: Snapshot) -> Choice:
+def choose(snapshot: Snapshot) -> list[Candidate]:
+    """The GPU's runtimes, best first, and then the CPU's."""
     require_support(snapshot)
-    placement = placement_for(snapshot)
-    base = [_on_cpu(snapshot, candidate) for candidate in _cpu_candidates(snapshot)]
+    plans = cpu_plans(snapshot)
+    on_cpu = [_on_cpu(snapshot, "cpu", plan) for plan in plans]
     if snapshot.settings.profile == "cpu":
-        return Choice(placement, None, [], base)
+        return on_cpu
 
-    base_plan = _likely_base(base)
-    allowed = allowed_fallbacks(snapshot.settings.fallback)
-    main, *fallbacks = [_of_lock(snapshot, each, placement, base_plan) for each in (MAIN, *allowed)]
-    current = installed_cuda(snapshot, base_plan)
-    if current:
-        supplied = installed_cuda(snapshot, base_plan, libraries_to_supply(snapshot, current))
+    base = likely_base(plans)
+    main = _of_lock(snapshot, "main", MAIN, base)
+    on_gpu = [main]
+    for provider in allowed_fallbacks(snapshot.settings.fallback):
+        on_gpu.append(_of_lock(snapshot, "fallback", provider, base))
+
+    cuda_build = installed_cuda(snapshot, base)
+    if cuda_build:
+        installed = installed_cuda(snapshot, base, libraries_to_supply(snapshot, cuda_build))
     else:
-        supplied = installed_plugin(snapshot, base_plan)
-    steps = _skipping_the_doomed(_with_installed(snapshot, [main, *fallbacks], supplied))
-    staying = None
-    if current and _stays_on_cpu(snapshot, main):
-        staying = _on_cpu(snapshot, on_cpu(current.plan, is_installed=True))
-    return Choice(placement, main, steps, base, staying, _hint(snapshot, placement, base_plan))
+        installed = installed_plugin(snapshot, base)
+    if installed and all(candidate.plan.differs for candidate in on_gpu):  # so no lock stands for it
+        installed = with_test_or_reason(snapshot, _under_its_last_key(snapshot, installed))
+        on_gpu.insert(_place_of(snapshot, installed, on_gpu), installed)
+    if cuda_build and _keeps_a_gpu_build_without_a_gpu(snapshot, main):
+        on_cpu.insert(0, _on_cpu(snapshot, "shared", cuda_build.plan))
+
+    hint = _hint(snapshot, base)
+    return on_gpu + [replace(candidate, hint=hint) for candidate in on_cpu]
 
 
-def _likely_base(steps: Sequence[Step]) -> Plan:
-    """The CPU runtime that an overlay will rest on. One without numpy will fail its test, and the next be taken."""
-    plans = [step.candidate.plan for step in steps if step.candidate]
-    return next((plan for plan in plans if "numpy" in plan.packages), plans[0])
+def _on_cpu(snapshot: Snapshot, role: Role, plan: Plan) -> Candidate:
+    test = cpu_test_for(snapshot, plan)
+    return Candidate(role=role, provider=ON_CPU, backend=ON_CPU.backend, plan=plan, skipped=plan.conflict, test=test)
 
 
-def _of_lock(snapshot: Snapshot, provider: Provider, placement: Placement, base: Plan) -> Step:
-    name = provider.lock
-    lock, python = snapshot.locks.get(name), snapshot.machine.python
+def _of_lock(snapshot: Snapshot, role: Role, provider: Provider, base: Plan) -> Candidate:
+    """`base` is the plan for the CPU runtime that an overlay would rest on."""
+    lock = snapshot.locks.get(provider.lock)
     if lock is None:
-        message = f"There is no {name}.lock.txt in {snapshot.settings.locks}."
-        return Step(name, skipped=Reason("lock_missing", message, "`imprint-setup lock --from FILE` makes every lock."))
-    backend = provider.backend_for(lock.cuda_major)
+        message = f"There is no {provider.lock}.lock.txt in {snapshot.settings.locks}."
+        reason = Reason("lock_missing", message, "`imprint-setup lock --from FILE` makes every lock.")
+        return _unavailable(role, provider, base.lock, reason)
     if lock.runtime is None:
-        message = f"{lock.path.name} has no GPU build for {python}."
-        return Step(backend, skipped=Reason("platform_unsupported", message))
-    return _on_gpu(snapshot, on_gpu(snapshot.machine, provider, _plan(snapshot, lock, placement, base)))
+        message = f"{lock.path.name} has no GPU build for {snapshot.machine.python}."
+        return _unavailable(role, provider, lock, Reason("platform_unsupported", message))
+    plan = _plan_of_lock(snapshot, lock, base)
+    return with_test_or_reason(snapshot, gpu_candidate(role, provider, plan, snapshot.machine))
 
 
-def _plan(snapshot: Snapshot, lock: Lock, placement: Placement, base: Plan) -> Plan:
-    without = snapshot.settings.without if optional_libraries_allowed(lock) else ()
-    if placement == "overlay":
+def _unavailable(role: Role, provider: Provider, lock: Lock, reason: Reason) -> Candidate:
+    nothing = Plan(lock=lock, build=provider.build, version="", digest="", packages={}, differs=True)
+    backend = provider.backend_for(lock.cuda_major)
+    return Candidate(role=role, provider=provider, backend=backend, plan=nothing, skipped=reason)
+
+
+def _plan_of_lock(snapshot: Snapshot, lock: Lock, base: Plan) -> Plan:
+    without, notes = snapshot.settings.without, []
+    if without and not optional_libraries_allowed(lock):
+        text = f"--without does not apply to {lock.runtime}: those libraries are optional from {CUDNN_OPTIONAL_FROM}."
+        without, notes = (), [Note(text)]
+    if placement_for(snapshot) == "overlay":
         plan = overlay_of_lock(snapshot.contents, lock, without, base, exact=snapshot.has_own_locks)
     else:
         plan = follow_lock(snapshot.contents, lock, without, exact=snapshot.has_own_locks)
-    if without != snapshot.settings.without:
-        note = f"--without does not apply to {lock.runtime}: those libraries are optional from {CUDNN_OPTIONAL_FROM}."
-        return replace(plan, notes=[*plan.notes, Note(note)])
-    return plan
+    return replace(plan, notes=[*plan.notes, *notes])
 
 
-def _on_gpu(snapshot: Snapshot, candidate: Candidate) -> Step:
-    """The first rule that fits wins."""
-    plan, options, trusts = candidate.plan, snapshot.options, snapshot.settings.profile == "auto"
-    verdict = _standing_verdict(snapshot, candidate)
-    step = Step(candidate.backend, candidate, verdict=verdict)
-    if candidate.gate or plan.conflict:
-        return replace(step, skipped=candidate.gate or plan.conflict)
-    if verdict and verdict.result == "broken" and (trusts or candidate.is_installed):
-        message = sentences("It failed its smoke test here before.", verdict.reason)
-        fix = sentences(verdict.fix, "To test again now, add --retry-gpu.")
-        return replace(step, skipped=Reason("verdict_broken", message, fix))
-    if plan.changes_packages and step.is_fallback and not snapshot.is_writable:
-        message = f"{snapshot.environment.root} is read-only, and does not have it."
-        return replace(step, skipped=Reason("not_writable", message, "Build the image with it."))
-    if verdict and trusts and not plan.changes_packages:
-        return step
-    if not options.smoke:
-        return replace(step, verdict=None, test=_cpu_test(snapshot, plan))
-    until = snapshot.verdicts.paused_until(candidate.key, snapshot.time)
-    if until and trusts and not options.retry_gpu:
-        message = f"The smoke test keeps timing out, so it is not run again before {until:%Y-%m-%d %H:%M} UTC."
-        fix = "Check the GPU with `nvidia-smi`. To test again now, add --retry-gpu."
-        return replace(step, skipped=Reason("smoke_inconclusive", message, fix), is_paused=True)
-    return replace(step, test="gpu")
+def _under_its_last_key(snapshot: Snapshot, installed: Candidate) -> Candidate:
+    """Its verdict may be under the digest of the lock that brought it."""
+    earlier = snapshot.verdicts.for_packages(installed.plan.packages, installed.key)
+    if earlier:
+        return replace(installed, key=earlier.key)
+    return installed
 
 
-def _standing_verdict(snapshot: Snapshot, candidate: Candidate) -> Verdict | None:
-    """None if we were told to forget it, or the libraries around the runtime are not those of its test."""
-    verdict = snapshot.verdicts.for_key(candidate.key)
-    if verdict is None or snapshot.options.retry_gpu or verdict.blamed in snapshot.loads_now:
-        return None
-    if verdict.result == "ok" and candidate.device == "cuda" and not set(snapshot.preloaded) <= set(verdict.preloaded):
-        return None
-    return verdict
+def _place_of(snapshot: Snapshot, installed: Candidate, of_locks: Sequence[Candidate]) -> int:
+    """Someone else's GPU build comes first. Any other comes after the GPU lock, and the lock that would upgrade it."""
+    if _is_theirs_to_keep(snapshot, installed, main=of_locks[0]):
+        return 0
+    place = 1
+    for number, candidate in enumerate(of_locks):
+        if candidate.backend == installed.backend:
+            place = number + 1
+    return place
 
 
-def _with_installed(snapshot: Snapshot, steps: list[Step], current: Candidate | None) -> list[Step]:
-    """Puts the runtime that programs get now in its place, unless one of these locks stands for it."""
-    if current is None or any(step.candidate and not step.candidate.plan.differs for step in steps):
-        return steps
-    if earlier := snapshot.verdicts.for_packages(current.plan.packages, current.key):
-        current = replace(current, key=earlier.key)  # of the lock that brought it
-    step, build = _on_gpu(snapshot, current), snapshot.contents.gpu_build
-    is_theirs = build is not None and not build.ours and not current.plan.has_overlay
-    if is_theirs and not (snapshot.has_own_locks or snapshot.options.replace or _is_untested_and_bare(step, steps[0])):
-        place = 0
-    else:  # after the GPU lock, or after the lock that would upgrade it
-        place = 1 + max([0, *(number for number, each in enumerate(steps) if each.backend == current.backend)])
-    return [*steps[:place], step, *steps[place:]]
-
-
-def _is_untested_and_bare(theirs: Step, main: Step) -> bool:
-    """Under --no-smoke nothing shows that their build finds its libraries, unless it has all that the lock has."""
-    if theirs.verdict or theirs.test == "gpu" or not (theirs.candidate and main.candidate):
+def _is_theirs_to_keep(snapshot: Snapshot, installed: Candidate, main: Candidate) -> bool:
+    build = snapshot.contents.gpu_build
+    if build is None or build.ours or installed.plan.has_overlay:
         return False
-    return not set(main.candidate.plan.libraries) <= set(theirs.candidate.plan.libraries)
+    if snapshot.has_own_locks or snapshot.options.replace:  # the user has asked for the lock's
+        return False
+    if installed.verdict or installed.test == "gpu":
+        return True
+    # Under --no-smoke nothing shows that their build finds its libraries, unless it has all that the lock has.
+    return set(main.plan.libraries) <= set(installed.plan.libraries)
 
 
-def _skipping_the_doomed(steps: list[Step]) -> list[Step]:
-    """Without the driver's library, no other CUDA build is worth its download."""
-    result, cause = [], None
-    for step in steps:
-        if cause and step.candidate and step.candidate.device == "cuda" and not step.skipped:
-            step = replace(step, skipped=cause, test=None)
-        elif step.skipped and step.verdict and step.verdict.blamed in DRIVER_LIBRARIES:
-            cause = step.skipped
-        result.append(step)
-    return result
-
-
-def _stays_on_cpu(snapshot: Snapshot, main: Step) -> bool:
+def _keeps_a_gpu_build_without_a_gpu(snapshot: Snapshot, main: Candidate) -> bool:
     """A GPU build runs on the CPU too. A login node shares it with GPU nodes, and an image cannot change."""
-    driver = snapshot.machine.driver
-    return main.is_paused or not snapshot.is_writable or not (driver and driver.state == "answering")
+    return main.is_paused or not snapshot.is_writable or not snapshot.machine.has_nvidia_gpu
 
 
-def _cpu_candidates(snapshot: Snapshot) -> list[Candidate]:
-    """What others installed stays if it works. Only then comes the lock, and last the lock to the letter."""
-    contents, lock = snapshot.contents, snapshot.locks["cpu"]
-    to_the_letter = follow_lock(contents, lock, (), exact=True)
-    if snapshot.has_own_locks:
-        return [on_cpu(to_the_letter)]
-    plans = [_their_runtime(snapshot), follow_lock(contents, lock, (), exact=False)]
-    if plans[-1] and plans[-1].install != to_the_letter.install:
-        plans.append(to_the_letter)
-    return [on_cpu(plan) for plan in plans if plan]
-
-
-def _their_runtime(snapshot: Snapshot) -> Plan | None:
-    contents, options, lock = snapshot.contents, snapshot.options, snapshot.locks["cpu"]
-    inventory = contents.inventory
-    if inventory.unlisted_version and not options.replace:
-        return keep_runtime(contents, lock, None, exact=False)
-    theirs = [build for build in inventory.builds if not build.ours]
-    if not inventory.builds:  # a base environment's
-        theirs = [build for build in map(inventory.get, (CPU_RUNTIME, GPU_RUNTIME)) if build]
-    elif not inventory.is_importable:
-        return None
-    if not theirs or (options.replace and any(build.name != CPU_RUNTIME for build in theirs)):
-        return None
-    is_sound = len(theirs) == 1 and contents.is_intact(theirs)
-    if not is_sound and (options.repair or any(build.ours for build in inventory.builds)):
-        return None
-    return keep_runtime(contents, lock, min(theirs, key=contents.damaged.__contains__), exact=False)
-
-
-def _on_cpu(snapshot: Snapshot, candidate: Candidate) -> Step:
-    plan = candidate.plan
-    return Step("cpu", candidate, skipped=plan.conflict, test=_cpu_test(snapshot, plan))
-
-
-def _cpu_test(snapshot: Snapshot, plan: Plan) -> Literal["cpu"] | None:
-    """Whatever programs get must have run a model on the CPU, in this run or an earlier one. An overlay always has."""
-    if plan.overlay and not plan.install:
-        return None
-    contents = snapshot.contents
-    passed = snapshot.settings.remembered.document.ran_on_cpu
-    is_known = passed == fingerprint(plan.packages, snapshot.machine.python.version)
-    in_use = [*contents.inventory.builds, *contents.inventory.inside("numpy")]
-    return None if is_known and not plan.changes_packages and contents.is_intact(in_use) else "cpu"
-
-
-def _hint(snapshot: Snapshot, placement: Placement, base: Plan) -> str | None:
-    machine, chosen = snapshot.machine, snapshot.settings.fallback
+def _hint(snapshot: Snapshot, base: Plan) -> str | None:
+    """Names the first fallback that is not allowed, and would fit."""
+    allowed = snapshot.settings.fallback
     for provider in FALLBACKS:
-        if not provider.hint or provider.allowed_by in chosen or provider.lock not in snapshot.locks:
-            continue
-        if provider.gate == "nvidia-driver":
-            would_fit = machine.has_nvidia_gpu and not _of_lock(snapshot, provider, placement, base).skipped
-        else:
-            would_fit = machine.has_nvidia_gpu or machine.has_other_gpu
-        if would_fit:
-            return provider.hint.format(
-                command=f"imprint-setup --fallback {','.join(sorted([*chosen, provider.allowed_by]))}"
-            )
+        if provider.hint and provider.allowed_by not in allowed and _would_fit(snapshot, provider, base):
+            words = ",".join(sorted([*allowed, provider.allowed_by]))
+            return provider.hint.format(command=f"imprint-setup --fallback {words}")
     return None
+
+
+def _would_fit(snapshot: Snapshot, provider: Provider, base: Plan) -> bool:
+    machine = snapshot.machine
+    if provider.lock not in snapshot.locks:
+        return False
+    if provider.gate == "nvidia-driver":
+        return machine.has_nvidia_gpu and not _of_lock(snapshot, "fallback", provider, base).skipped
+    return machine.has_nvidia_gpu or machine.has_other_gpu  # a guess, since no graphics driver was asked

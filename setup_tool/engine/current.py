@@ -32,6 +32,10 @@ class Current:
     def overlay_packages(self) -> Sequence[Distribution]:
         return self.overlay.packages if self.overlay else ()
 
+    def can_use(self, package: Distribution) -> bool:
+        """Not if it is in an overlay that programs do not get."""
+        return not package.in_overlay or package in self.overlay_packages
+
     def package_of(self, provider: Provider) -> Distribution | None:
         """The one that has this provider's kernels."""
         return self.plugins.get(provider.name) if provider.plugin else self.build

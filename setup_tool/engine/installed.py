@@ -13,7 +13,7 @@ from ..environment.plan_overlay import keep_overlay
 from ..lockfile.lock import Pin
 from ..packages import CUDA_LIBRARIES, GPU_RUNTIME, nvidia_library, share_files
 from ..providers import FALLBACKS, MAIN, Provider, allowed_fallbacks
-from .candidate import Candidate, on_gpu
+from .candidate import Candidate, gpu_candidate
 from .survey import Snapshot
 
 
@@ -32,7 +32,7 @@ def installed_cuda(snapshot: Snapshot, base: Plan, supply: Sequence[Pin] = ()) -
         if not contents.is_intact([build, *contents.inventory.libraries_for(cuda_major)]):
             return None
         plan = keep_runtime(contents, base.lock, build, exact=snapshot.has_own_locks, supply=supply)
-    return on_gpu(snapshot.machine, _provider_of(snapshot, build, cuda_major), plan, is_installed=True)
+    return gpu_candidate("installed", _provider_of(snapshot, build, cuda_major), plan, snapshot.machine)
 
 
 def installed_plugin(snapshot: Snapshot, base: Plan) -> Candidate | None:
@@ -52,14 +52,14 @@ def installed_plugin(snapshot: Snapshot, base: Plan) -> Candidate | None:
             plan = keep_overlay(contents, overlay, (), base)
         else:
             plan = keep_runtime(contents, base.lock, packages[0], exact=snapshot.has_own_locks)
-        return on_gpu(snapshot.machine, provider, plan, is_installed=True)
+        return gpu_candidate("installed", provider, plan, snapshot.machine)
     return None
 
 
 def libraries_to_supply(snapshot: Snapshot, installed: Candidate) -> list[Pin]:
     """The NVIDIA libraries that someone else's GPU build lacks, from the first lock for its CUDA major."""
     build = snapshot.contents.gpu_build
-    if build is None or build.ours or installed.plan.has_overlay or installed.gate:
+    if build is None or build.ours or installed.plan.has_overlay or installed.skipped:
         return []
     lacking = set(_libraries_needed(snapshot, installed)) - set(installed.plan.libraries)
     for provider in (MAIN, *allowed_fallbacks(snapshot.settings.fallback)):

@@ -1,4 +1,4 @@
-"""What stops a run before any runtime is considered."""
+"""What stops a run, whichever runtime it would choose."""
 
 from .._plumbing.words import quoted
 from ..errors import SetupError
@@ -44,6 +44,14 @@ def refuse_other_vendors(snapshot: Snapshot) -> None:
                 f"This environment has {build}, another vendor's build of ONNX Runtime. It was left alone.",
                 "Run `imprint-setup --replace` to swap it for ours, or use another environment with --venv.",
             )
+
+
+def read_only(snapshot: Snapshot, what: str) -> SetupError:
+    return SetupError(
+        "not_writable",
+        f"{snapshot.environment.root} is read-only, and needs {what} changed.",
+        "Run as a user who may write there, or rebuild the image with these locks and options.",
+    )
 
 
 def _require_python(snapshot: Snapshot) -> None:

@@ -47,7 +47,7 @@ def find_obstacle(snapshot: Snapshot, program: Program | None, *, expects_gpu: b
 
 
 def find_copy_in_front(snapshot: Snapshot, program: Program | None) -> Obstacle | None:
-    """For a run that is only foreseen: the one obstacle that no change to the environment removes."""
+    """For a dry run: the one obstacle that no change to the environment removes."""
     if program is None or program.root is None or _is_in_environment(snapshot, program.root):
         return None
     return _instead(program, _shadowed(snapshot, program))

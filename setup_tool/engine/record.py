@@ -1,44 +1,49 @@
 """Writes what a run leaves behind: the verdicts, the saved options, and what the environment remembers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from filelock import FileLock
 
 from .._plumbing.files import make_folder, share_like, writable
 from ..documents import storage
-from ..documents.stored import GpuState, Key, Remembered, SavedProfile, Verdict
+from ..documents.stored import GpuState, Remembered, SavedProfile, Verdict
 from ..environment.plan import fingerprint
 from ..errors import SetupError, file_errors
+from .attempt import Attempt
 from .bundle_copy import BundleCopy, remove_copies
-from .choose import Choice
-from .execute import Ending
+from .outcome import Outcome
+from .reasons import main_attempt
 from .survey import Snapshot
-from .verdicts import Verdicts, read_verdicts
+from .verdicts import News, read_verdicts
 
 DATA_LOCK = ".data.lock"
 
-
-@dataclass(frozen=True)
-class Learned:
-    """What the tests of one run have shown."""
-
-    verdicts: Sequence[Verdict] = ()
-    timed_out: Key | None = None
-    fails_with: Mapping[str, list[str]] = field(default_factory=dict)
+_SAVED_OPTIONS = ("profile", "placement", "fallback", "without", "autoload")
 
 
-def has_news(snapshot: Snapshot, choice: Choice, ending: Ending) -> bool:
-    """Whether a run that tested and changed nothing still has something to write."""
-    verdicts = _with_kept(Learned(), choice, ending)
-    state_changes = snapshot.verdicts.changes(verdicts, ending.in_force, None)
-    unreadable = snapshot.verdicts.file.unreadable or snapshot.settings.saved.unreadable
-    copy = _bundle_copy(snapshot)
-    if copy and not copy.is_written:
+def record(outcome: Outcome) -> list[str]:
+    """Returns warnings."""
+    warnings = _write_gpu_state(outcome.snapshot, _news_of(outcome))
+    warnings += _save_options(outcome.snapshot)
+    warnings += _remember(outcome)
+    return warnings
+
+
+def record_tests_of_a_failed_run(snapshot: Snapshot, attempts: Sequence[Attempt]) -> None:
+    """Nothing was chosen, so the first new CUDA verdict is the one in force."""
+    on_cuda = [attempt.verdict for attempt in attempts if attempt.tested_gpu and attempt.candidate.provider.is_cuda]
+    _write_gpu_state(snapshot, _news_of_tests(attempts, in_force=next(filter(None, on_cuda), None)))
+
+
+def has_news(outcome: Outcome) -> bool:
+    """Whether `record` would write anything."""
+    snapshot = outcome.snapshot
+    if _changes_gpu_state(snapshot, _news_of(outcome)) or _changes_options(snapshot) or _to_remember(outcome):
         return True
-    return bool(state_changes or unreadable or _to_save(snapshot) or _to_remember(snapshot, ending))
+    copy = _bundle_copy(snapshot)
+    return copy is not None and not copy.is_written
 
 
 def require_data_folder(snapshot: Snapshot) -> None:
@@ -48,35 +53,6 @@ def require_data_folder(snapshot: Snapshot) -> None:
             f"Cannot write to the data folder {snapshot.settings.data_dir}.",
             "Run as a user who may write there, or name another folder with --data-dir.",
         )
-
-
-def record(snapshot: Snapshot, choice: Choice, ending: Ending, learned: Learned) -> list[str]:
-    """Returns warnings."""
-    settings = snapshot.settings
-    learned = replace(learned, verdicts=_with_kept(learned, choice, ending))
-    warnings = record_verdicts(snapshot, learned, ending.in_force)
-    if _to_save(snapshot) or settings.saved.unreadable:
-        with data_folder_locked(snapshot):
-            warnings += storage.read(settings.saved.path, SavedProfile).write(SavedProfile(**_to_save(snapshot)))
-    if copy := _bundle_copy(snapshot):
-        copy.write()
-    if remember := _to_remember(snapshot, ending):
-        warnings += settings.remembered.write(Remembered(**remember))
-    if "locks_copy" in remember:
-        remove_copies(snapshot.environment.home, kept=remember["locks_copy"])
-    return warnings
-
-
-def record_verdicts(snapshot: Snapshot, learned: Learned, in_force: Verdict | None) -> list[str]:
-    def changes(verdicts: Verdicts) -> dict[str, Any]:
-        of_verdicts = verdicts.changes(learned.verdicts, in_force, learned.timed_out)
-        return of_verdicts | verdicts.changes_of_blame(learned.fails_with)
-
-    if not (changes(snapshot.verdicts) or snapshot.verdicts.file.unreadable):
-        return []
-    with data_folder_locked(snapshot):
-        current = read_verdicts(snapshot.settings.data_dir)
-        return current.file.write(GpuState.model_construct(**changes(current)))
 
 
 @contextmanager
@@ -91,47 +67,125 @@ def data_folder_locked(snapshot: Snapshot) -> Iterator[None]:
             yield
 
 
-def _with_kept(learned: Learned, choice: Choice, ending: Ending) -> list[Verdict]:
-    """The verdict of a runtime that was kept says instead of which lock, and is the latest on its packages."""
-    proof, main = ending.proof, choice.main and choice.main.candidate
-    was_kept = ending.chosen.candidate.is_installed and ending.reason.code != "gpu_ok"
-    if not (proof and main and was_kept):
-        return list(learned.verdicts)
-    if not learned.verdicts and proof.kept_instead_of == main.key.runtime:
+def _news_of(outcome: Outcome) -> News:
+    news = _news_of_tests(outcome.attempts, _in_force(outcome))
+    proof, main = outcome.chosen.proof, main_attempt(outcome.attempts)
+    if outcome.reason.code != "kept_previous" or proof is None or main is None:
+        return news
+    # The kept runtime's verdict notes which lock it was preferred to. It is written last, since a later run takes
+    # the latest verdict on the installed packages, and the lock that failed may pin the same versions.
+    lock = main.candidate.key.runtime
+    if lock and (news.verdicts or proof.kept_instead_of != lock):
+        news.verdicts = [verdict for verdict in news.verdicts if verdict is not proof]
+        news.verdicts.append(proof.model_copy(update={"kept_instead_of": lock}))
+    return news
+
+
+def _news_of_tests(attempts: Sequence[Attempt], in_force: Verdict | None) -> News:
+    news = News(in_force=in_force)
+    for attempt in attempts:
+        if not attempt.tested_gpu:
+            continue
+        key = attempt.candidate.key
+        if attempt.verdict:
+            news.verdicts.append(attempt.verdict)
+        if attempt.failure and attempt.failure.code == "smoke_timeout":
+            news.timed_out = key
+        if attempt.fails_with is not None:
+            news.fails_with[str(key.runtime)] = attempt.fails_with
+    return news
+
+
+def _in_force(outcome: Outcome) -> Verdict | None:
+    """The chosen runtime's verdict if it runs on CUDA, else the GPU lock's if that is what ruled CUDA out."""
+    if outcome.is_on_gpu and outcome.chosen.candidate.provider.is_cuda:
+        return outcome.chosen.verdict
+    main = main_attempt(outcome.attempts)
+    if main and main.verdict and main.verdict.result == "broken":
+        return main.verdict
+    return None
+
+
+def _changes_gpu_state(snapshot: Snapshot, news: News) -> bool:
+    return bool(snapshot.verdicts.changes(news) or snapshot.verdicts.file.unreadable)
+
+
+def _write_gpu_state(snapshot: Snapshot, news: News) -> list[str]:
+    if not _changes_gpu_state(snapshot, news):
         return []
-    others = [verdict for verdict in learned.verdicts if verdict is not proof]
-    return [*others, proof.model_copy(update={"kept_instead_of": main.key.runtime})]
+    with data_folder_locked(snapshot):
+        current = read_verdicts(snapshot.settings.data_dir)  # another environment's run may have written since
+        return current.file.write(GpuState.model_construct(**current.changes(news)))
 
 
-def _to_save(snapshot: Snapshot) -> dict[str, Any]:
-    """The options that were given, and are not saved yet."""
-    changes = {}
-    for name in ("profile", "placement", "fallback", "without", "autoload"):
+def _changes_options(snapshot: Snapshot) -> bool:
+    return bool(_unsaved_options(snapshot) or snapshot.settings.saved.unreadable)
+
+
+def _save_options(snapshot: Snapshot) -> list[str]:
+    if not _changes_options(snapshot):
+        return []
+    with data_folder_locked(snapshot):
+        current = storage.read(snapshot.settings.saved.path, SavedProfile)
+        return current.write(SavedProfile(**_unsaved_options(snapshot)))
+
+
+def _unsaved_options(snapshot: Snapshot) -> dict[str, Any]:
+    """Those that this run was given, and that `profile.json` does not have yet."""
+    unsaved = {}
+    for name in _SAVED_OPTIONS:
         given = getattr(snapshot.options, name)
-        value = list(given) if isinstance(given, tuple) else given
-        if value is not None and snapshot.settings.saved.content.get(name) != value:
-            changes[name] = value
-    return changes
+        if isinstance(given, tuple):
+            given = list(given)
+        if given is not None and snapshot.settings.saved.content.get(name) != given:
+            unsaved[name] = given
+    return unsaved
 
 
-def _to_remember(snapshot: Snapshot, ending: Ending) -> dict[str, Any]:
+def _remember(outcome: Outcome) -> list[str]:
+    """Writes `environment.json`, after the copy of a bundle's locks that it names."""
+    snapshot = outcome.snapshot
+    copy = _bundle_copy(snapshot)
+    if copy:
+        copy.write()
+    changes = _to_remember(outcome)
+    if not changes:
+        return []
+    warnings = snapshot.settings.remembered.write(Remembered(**changes))
+    if "locks_copy" in changes:
+        remove_copies(snapshot.environment.home, kept=changes["locks_copy"])
+    return warnings
+
+
+def _to_remember(outcome: Outcome) -> dict[str, Any]:
+    """The fields of `environment.json` that change."""
+    snapshot = outcome.snapshot
     settings, home = snapshot.settings, snapshot.environment.home
     if not writable(home):
         return {}
-    packages = dict(ending.chosen.parts[0].candidate.plan.packages)
-    for package in ending.chosen.candidate.plan.remove if ending.chosen.base else ():
-        packages.pop(package.name, None)
     wanted = {
         "locks": settings.locks_name,
         "data_dir": None if settings.data_dir == home else str(settings.data_dir),
-        "ran_on_cpu": fingerprint(packages, snapshot.machine.python.version),
+        "ran_on_cpu": fingerprint(_packages_in_site(outcome.chosen), snapshot.machine.python.version),
     }
-    if settings.locks == settings.named_locks:  # otherwise the copy is in use
+    if settings.locks == settings.named_locks:  # otherwise the copy is in use, and stays
         copy = _bundle_copy(snapshot)
         wanted["locks_copy"] = copy.folder.name if copy else None
     return {name: value for name, value in wanted.items() if settings.remembered.content.get(name) != value}
 
 
+def _packages_in_site(chosen: Attempt) -> dict[str, str]:
+    """Once the run has ended."""
+    if chosen.base is None:
+        return chosen.plan.packages
+    packages = dict(chosen.base.plan.packages)
+    for package in chosen.plan.remove:  # our NVIDIA libraries, which move to the overlay
+        packages.pop(package.name, None)
+    return packages
+
+
 def _bundle_copy(snapshot: Snapshot) -> BundleCopy | None:
     settings, home = snapshot.settings, snapshot.environment.home
-    return BundleCopy(settings.locks, home) if settings.is_bundle and writable(home) else None
+    if settings.is_bundle and writable(home):
+        return BundleCopy(settings.locks, home)
+    return None

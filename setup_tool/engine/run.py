@@ -1,12 +1,14 @@
-"""One run, top to bottom: survey, choose, execute, activate, record."""
+"""One run, top to bottom.
 
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+Snapshot  ->  choose  ->  Candidate  ->  stage, prove  ->  Attempt  ->  activate, record  ->  Outcome
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from .._plumbing import signals
 from .._plumbing.files import writable
-from ..documents import storage
-from ..documents.stored import ActiveRuntime
 from ..environment import overlays
 from ..environment.access import locked_and_created, require_unchanged
 from ..environment.journal import Transaction
@@ -15,107 +17,107 @@ from ..errors import SetupError
 from ..host.driver import Probe
 from ..messages import Event, Progress
 from ..options import Options
-from ..providers import MAIN, PROVIDERS
 from . import record
-from .activate import activated
+from .activate import activated, superseded_overlays
+from .attempt import Attempt
+from .candidate import Candidate
 from .checked_files import has_news_for, write_checked_files
-from .choose import Choice, choose
-from .execute import Ending, execute, predict
+from .choose import choose
+from .execute import execute, predict
 from .limits import refuse_other_vendors
+from .outcome import Outcome
+from .prove import Prover
 from .settings import require_usable
 from .survey import Snapshot, survey, with_files_checked
-from .trial import Prover
-from .work import Work, work_for
 
 
-@dataclass(frozen=True)
-class Run:
-    """A run that has ended, or one that is foreseen."""
-
-    snapshot: Snapshot
-    choice: Choice
-    ending: Ending
-    work: Work
-    warnings: tuple[str, ...] = ()
-    downloaded: int = 0
-    tested_gpu: bool = False
-    was_idle: bool = False
-
-
-def run(options: Options, environment: Environment, probe: Probe, progress: Progress) -> Run:
-    if not (options.repair and environment.exists):  # hashing everything is too slow to do twice
-        snapshot = survey(options, environment, probe)
-        foreseen = foresee(snapshot)
-        if _is_idle(foreseen):  # and so it takes no file lock
-            if has_news_for(snapshot.checked_file, snapshot.checked):
-                write_checked_files(snapshot.checked_file, snapshot.checked, snapshot.contents, installed=())
-            return replace(foreseen, was_idle=True)
-    is_read_only = environment.exists and not writable(environment.home)
-    with nullcontext(environment) if is_read_only else locked_and_created(environment, progress) as whole:
-        snapshot = survey(options, whole, probe)  # another run may have come first
+def run(options: Options, environment: Environment, probe: Probe, progress: Progress) -> Outcome:
+    idle = _if_there_is_nothing_to_do(options, environment, probe)
+    if idle:
+        return idle
+    with _locked(environment, progress) as environment, Transaction(environment.home) as transaction:
+        snapshot = survey(options, environment, probe)  # again, since another run may have come first
         record.require_data_folder(snapshot)
-        with Transaction(whole.home) as transaction:
-            return _carry_out(snapshot, transaction, progress)
+        outcome = _find_what_works(snapshot, transaction, progress)
+        with activated(outcome, transaction, progress) as warnings:
+            signals.past_undoing()
+            warnings += record.record(outcome)
+        _tidy_up(outcome)
+    return replace(outcome, warnings=warnings)
 
 
-def foresee(snapshot: Snapshot) -> Run:
+def dry_run(snapshot: Snapshot) -> Outcome:
     """What a run does if every test passes."""
-    choice = _choose_for_a_run(snapshot)
-    ending = predict(choice)
-    return Run(snapshot, choice, ending, work_for(snapshot, choice, ending))
+    return predict(snapshot, _candidates(snapshot))
 
 
-def _choose_for_a_run(snapshot: Snapshot) -> Choice:
+def _if_there_is_nothing_to_do(options: Options, environment: Environment, probe: Probe) -> Outcome | None:
+    """Most runs end here, and so take no file lock."""
+    if options.repair and environment.exists:  # hashing everything is too slow to do twice
+        return None
+    snapshot = survey(options, environment, probe)
+    outcome = dry_run(snapshot)
+    needs_recovery = snapshot.has_unfinished_swap and snapshot.is_writable
+    if not environment.exists or needs_recovery:
+        return None
+    if outcome.work or record.has_news(outcome) or superseded_overlays(outcome):
+        return None
+    if has_news_for(snapshot.checked_file, snapshot.checked):
+        write_checked_files(snapshot.checked_file, snapshot.checked, snapshot.contents, installed=())
+    return replace(outcome, was_idle=True)
+
+
+def _locked(environment: Environment, progress: Progress) -> AbstractContextManager[Environment]:
+    if environment.exists and not writable(environment.home):  # no run can change it, so none has to wait
+        return nullcontext(environment)
+    return locked_and_created(environment, progress)
+
+
+def _find_what_works(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> Outcome:
+    """Stages and tests the candidates. No program sees any of it yet."""
+    attempts, result = _try_candidates(snapshot, transaction, progress)
+    if not snapshot.all_hashed and any(map(_may_be_down_to_damage, attempts)):
+        progress(Event("step", "Checking the installed files' hashes"))
+        hashed = with_files_checked(snapshot, all_hashed=True)
+        if hashed.contents.damaged != snapshot.contents.damaged:  # then the GPU is not to blame
+            snapshot = hashed
+            attempts, result = _try_candidates(snapshot, transaction, progress)
+    if isinstance(result, Outcome):
+        return result
+    if result.code != "runtime_broken":  # after a failed download, what the tests showed still holds
+        record.record_tests_of_a_failed_run(snapshot, attempts)
+    raise result
+
+
+def _try_candidates(
+    snapshot: Snapshot, transaction: Transaction, progress: Progress
+) -> tuple[Sequence[Attempt], Outcome | SetupError]:
+    """The attempts that were made, and what they led to."""
+    candidates = _candidates(snapshot)
+    prover = Prover(snapshot, candidates, transaction, progress)
+    try:
+        return prover.attempts, execute(snapshot, candidates, prover.attempt)
+    except SetupError as error:
+        return prover.attempts, error
+    finally:
+        require_unchanged(snapshot.environment)  # or what was tested, and why it failed, means nothing
+
+
+def _candidates(snapshot: Snapshot) -> list[Candidate]:
     require_usable(snapshot.settings, snapshot.options)
     refuse_other_vendors(snapshot)
     return choose(snapshot)
 
 
-def _carry_out(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> Run:
-    choice = _choose_for_a_run(snapshot)
-    prover = Prover(snapshot, choice, transaction, progress)
-    ending: Ending | SetupError
-    try:
-        ending = execute(choice, prover, keeps_gpu_build=snapshot.settings.profile == "gpu")
-    except SetupError as error:
-        ending = error
-    finally:
-        require_unchanged(snapshot.environment)  # or what was tested, and why it failed, means nothing
-    if prover.suspects_old_files:  # before the GPU is blamed
-        progress(Event("step", "Checking the installed files' hashes"))
-        hashed = with_files_checked(snapshot, all_hashed=True)
-        if hashed.contents.damaged != snapshot.contents.damaged:
-            return _carry_out(hashed, transaction, progress)
-    learned = record.Learned(prover.verdicts, prover.timed_out, prover.fails_with)
-    if isinstance(ending, SetupError):
-        if ending.code != "runtime_broken":  # what the tests showed still holds
-            on_cuda = [verdict for verdict in learned.verdicts if PROVIDERS.get(verdict.backend or "", MAIN).is_cuda]
-            record.record_verdicts(snapshot, learned, on_cuda[0] if on_cuda else None)
-        raise ending
+def _may_be_down_to_damage(attempt: Attempt) -> bool:
+    """It failed for good, on files of which some were trusted by their size and time."""
+    plan = attempt.plan
+    return attempt.has_failed_for_good and len(plan.to_unpack) < len(plan.lock.pins)
 
-    work = work_for(snapshot, choice, ending)
-    staged = [prover.staged(part.step) for part in ending.chosen.parts]
-    with activated(snapshot, work, staged, transaction, progress) as warnings:
-        signals.past_undoing()
-        warnings += record.record(snapshot, choice, ending, learned)
-    for overlay in _superseded_overlays(snapshot, ending):
+
+def _tidy_up(outcome: Outcome) -> None:
+    snapshot = outcome.snapshot
+    for overlay in superseded_overlays(outcome):
         overlays.remove(overlay)
-    write_checked_files(snapshot.checked_file, snapshot.checked, snapshot.contents, [pin.name for pin in work.install])
-    warnings += [warning for each in staged for warning in each.warnings]
-    return Run(snapshot, choice, ending, work, tuple(warnings), prover.downloaded, prover.tested_gpu)
-
-
-def _superseded_overlays(snapshot: Snapshot, ending: Ending) -> list[overlays.Overlay]:
-    if ending.chosen.candidate.device == "cpu" or not snapshot.is_writable:  # then they stay, for the way back
-        return []
-    active = storage.read(snapshot.active.path, ActiveRuntime).document
-    return overlays.removable(snapshot.environment, kept=[active.overlay or active.spare])
-
-
-def _is_idle(run: Run) -> bool:
-    snapshot, work = run.snapshot, run.work
-    if not snapshot.environment.exists or (snapshot.has_unfinished_swap and snapshot.is_writable):
-        return False
-    if work.changes_files or work.moves_pointer or any(part.step.test for part in run.ending.chosen.parts):
-        return False
-    return not (record.has_news(snapshot, run.choice, run.ending) or _superseded_overlays(snapshot, run.ending))
+    installed = [pin.name for pin in outcome.install]
+    write_checked_files(snapshot.checked_file, snapshot.checked, snapshot.contents, installed)

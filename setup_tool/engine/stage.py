@@ -36,12 +36,13 @@ if TYPE_CHECKING:
 _UNPACKED_PER_BYTE = 1.7  # the GPU lock is 1.52 GB of wheels and 2.4 GB of files
 
 
-@dataclass(frozen=True)
+@dataclass
 class Staged:
     site: Path | None = None  # what is to go into site-packages
     overlay: Path | None = None
     files: dict[str, str] = field(default_factory=dict)  # the file in `site` for each final path
     warnings: list[str] = field(default_factory=list)
+    downloaded: int = 0  # bytes
 
 
 class Stager:
@@ -50,11 +51,10 @@ class Stager:
         self._supply, self._placing = Supply(snapshot), threading.Lock()
         python = snapshot.machine.python
         self._layout = Layout(python.scheme, python.headers, python.executable, python.platform)
-        self.downloaded = 0
 
-    def stage(self, plan: Plan, fallback: Sequence[Pin]) -> Staged:
-        """`fallback` must be at hand too: a bundle without it is incomplete now, not only once the GPU has failed."""
-        pins = [*plan.install, *plan.new_overlay]
+    def stage(self, plan: Plan, also_find: Sequence[Pin]) -> Staged:
+        """It is an error if a wheel of `also_find` is not to be had, although those are not fetched."""
+        pins = plan.to_unpack
         runtime = f" with {plan.lock.runtime}" if plan.lock.runtime in pins else ""
         self._progress(Event("step", f"Installing {count(len(pins), 'package')}{runtime}"))
         scratch, site = self._transaction.new_folder(), self._transaction.new_folder()
@@ -68,8 +68,8 @@ class Stager:
                     self._place(pin, wheel, plan, staged)
                 else:
                     missing.append(pin)
-            if missing or fallback:
-                self._fetch(missing, fallback, plan, staged, scratch)
+            if missing or also_find:
+                self._fetch(missing, also_find, plan, staged, scratch)
             if self._needs_pip(plan):
                 staged.files.update(stage_for_site(_own_pip(scratch), self._layout, site))
         return staged
@@ -80,7 +80,7 @@ class Stager:
         in_cache = self._supply.unpacked_cache.get(sha256, by_hash=is_suspect) if sha256 else None
         return in_cache or self._supply.installed_copy(pin)
 
-    def _fetch(self, pins: list[Pin], fallback: Sequence[Pin], plan: Plan, staged: Staged, scratch: Path) -> None:
+    def _fetch(self, pins: list[Pin], also_find: Sequence[Pin], plan: Plan, staged: Staged, scratch: Path) -> None:
         cache, unpacked_cache = self._supply.cache.folder, self._supply.unpacked_cache
         to_keep = [pin for pin in pins if pin in plan.new_overlay] if writable(cache) else []
 
@@ -89,14 +89,14 @@ class Stager:
             if pin.name == "numpy" and plan.libraries and not self._is_anothers:
                 self._compile_numpy(staged)
 
-        with self._supply.fetcher(self._supply.sources(plan), self._progress) as fetcher, ExitStack() as stack:
-            wanted = [each for each in fetcher.find(list(dict.fromkeys([*pins, *fallback]))) if each.pin in pins]
+        with self._supply.fetcher(self._supply.sources(plan.lock), self._progress) as fetcher, ExitStack() as stack:
+            wanted = [each for each in fetcher.find(list(dict.fromkeys([*pins, *also_find]))) if each.pin in pins]
             _require_space(wanted, to_keep, cache, self._snapshot.environment.home)
             in_cache = stack.enter_context(unpacked_cache.scratch()) if to_keep else scratch
             try:
                 fetcher.unpack(wanted, lambda pin: (in_cache if pin in to_keep else scratch) / pin.name, use)
             finally:
-                self.downloaded += fetcher.downloaded
+                staged.downloaded += fetcher.downloaded
 
     def _place(self, pin: Pin, wheel: Unpacked, plan: Plan, staged: Staged) -> None:
         with self._placing:  # two wheels can ship one file
@@ -152,19 +152,29 @@ def _own_pip(scratch: Path) -> Unpacked:
 
 
 def _require_space(wanted: Sequence["Wanted"], to_keep: Sequence[Pin], cache: Path, home: Path) -> None:
-    disks = {folder: os.stat(nearest_existing(folder)).st_dev for folder in (cache, home)}
+    """A wheel `to_keep` is unpacked in the cache, and on the same disk the environment only links to its files."""
+    is_one_disk = os.stat(nearest_existing(cache)).st_dev == os.stat(nearest_existing(home)).st_dev
     needs = {cache: 0.0, home: 0.0}
     for each in wanted:
         unpacked = (each.size or 0) * _UNPACKED_PER_BYTE
-        is_linked = each.pin in to_keep and disks[cache] == disks[home]
-        needs[cache] += (each.to_download or 0) + (unpacked if each.pin in to_keep else 0)
-        needs[home] += 0 if is_linked else unpacked
-    for folder, disk in disks.items():
-        sharing = [other for other in disks if disks[other] == disk and needs[other]]
-        needed, free = sum(needs[other] for other in sharing), shutil.disk_usage(nearest_existing(folder)).free
-        if needed > free:
-            raise SetupError(
-                "disk_full",
-                f"This needs about {amount(needed)} in {listed(sharing)}, and {amount(free)} is free.",
-                "Free some space, or put the cache (--cache-dir) or the environment (--venv) on another disk.",
-            )
+        needs[cache] += each.to_download or 0
+        if each.pin in to_keep:
+            needs[cache] += unpacked
+        if not (each.pin in to_keep and is_one_disk):
+            needs[home] += unpacked
+    folders = [folder for folder in needs if needs[folder]]
+    if folders and is_one_disk:
+        _require_free(folders, sum(needs.values()))
+    else:
+        for folder in folders:
+            _require_free([folder], needs[folder])
+
+
+def _require_free(folders: Sequence[Path], needed: float) -> None:
+    free = shutil.disk_usage(nearest_existing(folders[0])).free
+    if needed > free:
+        raise SetupError(
+            "disk_full",
+            f"This needs about {amount(needed)} in {listed(folders)}, and {amount(free)} is free.",
+            "Free some space, or put the cache (--cache-dir) or the environment (--venv) on another disk.",
+        )

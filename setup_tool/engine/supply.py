@@ -1,13 +1,14 @@
 """Where each pin's files can come from: a copy that is on this machine already, or else its wheel."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..environment.integrity import checked_lines
-from ..environment.plan import Plan
-from ..lockfile.lock import Pin
+from ..environment.inventory import Distribution
+from ..lockfile.lock import Lock, Pin
 from ..messages import Progress, silent
 from ..packages import WHEEL_HASH_FILE, is_part_of_runtime
 from ..wheels.cache import Cache, tags_of
@@ -15,7 +16,6 @@ from ..wheels.sources import Sources, configured_sources
 from ..wheels.unpack import Unpacked
 from ..wheels.unpacked_cache import UnpackedCache
 from .survey import Snapshot
-from .work import Work
 
 if TYPE_CHECKING:
     from ..wheels.fetch import Fetcher
@@ -30,45 +30,54 @@ class Supply:
     def _tags(self) -> list[str]:
         return self._snapshot.machine.python.tags()
 
-    def sources(self, plan: Plan) -> Sources:
+    def sources(self, lock: Lock) -> Sources:
         snapshot = self._snapshot
         root = str(snapshot.environment.root)
-        return configured_sources(snapshot.options, root, plan.lock.options, application=plan.lock.application)
+        return configured_sources(snapshot.options, root, lock.options, application=lock.application)
 
     def fetcher(self, sources: Sources, progress: Progress = silent) -> "Fetcher":
         from ..wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import
 
         return Fetcher(sources, self.cache, self._tags, str(self._snapshot.machine.python), progress)
 
-    def size_to_download(self, work: Work) -> int | None:
+    def size_to_download(self, pins: Sequence[Pin], lock: Lock) -> int | None:
         """For a dry run, so it does not wait for a source. None if one does not tell; an error if none has a wheel."""
-        pins = [*work.install, *work.plan.new_overlay]
         lacking = [pin for pin in pins if not (self.in_cache(pin) or self.installed_copy(pin))]
         if not lacking:
             return 0
-        with self.fetcher(replace(self.sources(work.plan), retries=0, timeout=5)) as fetcher:
+        with self.fetcher(replace(self.sources(lock), retries=0, timeout=5)) as fetcher:
             sizes = [each.to_download for each in fetcher.find(lacking)]
-        return None if None in sizes else sum(filter(None, sizes))
+        if None in sizes:
+            return None
+        return sum(filter(None, sizes))
 
     def in_cache(self, pin: Pin) -> str | None:
         """The hash of its wheel, if that is unpacked in the cache."""
-        for sha256 in sorted(pin.hashes) if is_part_of_runtime(pin.name) else ():
+        if not is_part_of_runtime(pin.name):
+            return None
+        for sha256 in sorted(pin.hashes):
             tags = tags_of(self.unpacked_cache.wheel_name(sha256), pin)
-            if tags and not {str(tag) for tag in tags}.isdisjoint(self._tags):
+            if tags and not set(map(str, tags)).isdisjoint(self._tags):
                 return sha256
         return None
 
     def installed_copy(self, pin: Pin) -> Unpacked | None:
         """So that a move between placements, or a repair from the spare, downloads nothing."""
+        if not is_part_of_runtime(pin.name):
+            return None
         contents = self._snapshot.contents
-        copies = [package for overlay in contents.overlays for package in overlay.packages]
-        for package in [*copies, *contents.inventory.inside(pin.name)] if is_part_of_runtime(pin.name) else ():
+        for package in (*contents.in_overlays, *contents.inventory.inside(pin.name)):
             sha256 = package.wheel_hash
             if sha256 and sha256 in pin.hashes and package.ours and package not in contents.damaged:
-                written_by_us = ("/INSTALLER", f"/{WHEEL_HASH_FILE}")
-                lines = [line for line in checked_lines(package) if line.is_in_site]
-                files = {
-                    line.name: (line.hash, line.size or 0) for line in lines if not line.name.endswith(written_by_us)
-                }
+                files = _files_of_its_wheel(package)
                 return Unpacked(sha256, Path(package.site), files, "overlays" if package.in_overlay else "site")
         return None
+
+
+def _files_of_its_wheel(package: Distribution) -> dict[str, tuple[str, int]]:
+    """The hash and size of each, without those that we added and the scripts that we made."""
+    files = {}
+    for line in checked_lines(package):
+        if line.is_in_site and not line.name.endswith(("/INSTALLER", f"/{WHEEL_HASH_FILE}")):
+            files[line.name] = line.hash, line.size or 0
+    return files

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,16 @@ from ..messages import now
 FILE = "gpu_state.json"
 _HISTORY = 32
 _TIMEOUTS_ALLOWED = 3
+
+
+@dataclass
+class News:
+    """What one run has to add."""
+
+    verdicts: list[Verdict] = field(default_factory=list)
+    in_force: Verdict | None = None  # for the three `ort_gpu` keys
+    timed_out: Key | None = None
+    fails_with: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,31 +65,44 @@ class Verdicts:
                 return last + pause
         return None
 
-    def changes(self, new: Sequence[Verdict], in_force: Verdict | None, timed_out: Key | None) -> dict[str, Any]:
+    def changes(self, news: News) -> dict[str, Any]:
         """The fields to write. Entries of other runs and other releases stay as they are."""
         changes: dict[str, Any] = {}
-        if in_force and (new or not _says_the_same(self.in_force, in_force)):
+        in_force = news.in_force
+        if in_force and (news.verdicts or not _says_the_same(self.in_force, in_force)):
             changes |= {"ort_gpu": in_force.result, "ort_gpu_reason": in_force.reason, "ort_gpu_env": in_force.key}
-        latest = {verdict.key: verdict for verdict in new}
-        timeouts = self.file.document.timeouts
-        if timed_out:
-            before = timeouts.count if timeouts and timeouts.key == timed_out else 0
-            changes["timeouts"] = Timeouts(key=timed_out, count=before + 1, time=now())
-        elif timeouts and timeouts.key in latest:
-            changes["timeouts"] = None
-        if latest:
-            stored = self.file.content.get("verdicts") or []
-            others = [entry for entry in stored if getattr(_parse(entry), "key", None) not in latest]
-            entries = [verdict.model_dump(exclude_defaults=True) for verdict in latest.values()]
-            changes["verdicts"] = [*others, *entries][-_HISTORY:]
+        changes |= self._changes_of_timeouts(news)
+        if news.verdicts:
+            changes["verdicts"] = self._history_with(news.verdicts)
+        if news.fails_with:
+            merged = self.file.document.fails_with | news.fails_with
+            entries = [(digest, files) for digest, files in merged.items() if files]
+            changes["fails_with"] = dict(entries[-_HISTORY:])
         return changes
 
-    def changes_of_blame(self, fails_with: Mapping[str, list[str]]) -> dict[str, Any]:
-        if not fails_with:
-            return {}
-        merged = {**self.file.document.fails_with, **fails_with}
-        entries = [(digest, files) for digest, files in merged.items() if files]
-        return {"fails_with": dict(entries[-_HISTORY:])}
+    def _changes_of_timeouts(self, news: News) -> dict[str, Timeouts | None]:
+        """They are counted for one key, until that gets a verdict."""
+        timeouts = self.file.document.timeouts
+        if news.timed_out:
+            count = 1
+            if timeouts and timeouts.key == news.timed_out:
+                count += timeouts.count
+            return {"timeouts": Timeouts(key=news.timed_out, count=count, time=now())}
+        if timeouts and any(verdict.key == timeouts.key for verdict in news.verdicts):
+            return {"timeouts": None}
+        return {}
+
+    def _history_with(self, new: Sequence[Verdict]) -> list[Any]:
+        """One entry for each key, the newest last."""
+        latest = {verdict.key: verdict for verdict in new}
+        entries = []
+        for entry in self.file.content.get("verdicts") or []:
+            stored = _parse(entry)
+            if stored is None or stored.key not in latest:
+                entries.append(entry)
+        for verdict in latest.values():
+            entries.append(verdict.model_dump(exclude_defaults=True))
+        return entries[-_HISTORY:]
 
 
 def read_verdicts(folder: Path) -> Verdicts:

@@ -1,4 +1,4 @@
-"""Asks a plainly started interpreter which onnxruntime it would import. No list of places could foresee that."""
+"""Asks a plainly started interpreter which onnxruntime it would import. No list of places could predict that."""
 
 import os
 from contextlib import ExitStack, suppress

@@ -1,7 +1,7 @@
 """The known defects in `data/advisories.toml`, for `audit`, `doctor` and `check`."""
 
 import tomllib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Literal
@@ -60,13 +60,17 @@ def advisories_for(name: str, version: str, capabilities: Sequence[str] | None =
 
 
 def findings_for(
-    versions: Mapping[str, str], capabilities: Sequence[str] | None = None, accepted: Collection[str] = ()
+    versions: Mapping[str, str],
+    capabilities: Sequence[str] | None = None,
+    accepted: Collection[str] = (),
+    told: Set[str] = frozenset(),
 ) -> list[Finding]:
-    """A defect whose name is `accepted` is a warning at most."""
+    """A defect whose name is `accepted` is a warning at most. One of the operators that are `told` is left out."""
     findings = []
     for name, version in versions.items():
         for advisory in advisories_for(name, version, capabilities):
-            findings.append(_finding(advisory, f"{name} {version}", capabilities is not None, accepted))
+            if told.isdisjoint(advisory.operators):
+                findings.append(_finding(advisory, f"{name} {version}", capabilities is not None, accepted))
         reviewed = _read()[1].get(nvidia_library(name) or name)
         if reviewed and release(version)[: len(release(reviewed))] > release(reviewed):
             message = f"{name} {version} is newer than the last release whose defects were looked up ({reviewed})."

@@ -8,22 +8,22 @@ from .._plumbing.redaction import anonymous
 from .._plumbing.words import listed
 from ..target.imprint_runtime.loading import HOW_TO_CLEAR
 from .causes import Cause
-from .run import Outcome
+from .run import SmokeResult
 
 _CAUSED_BY_LIBRARIES = ("wrong_results", "smoke_error", "smoke_crashed", "library_missing", "import_failed")
 
 
-def judged_without_foreign_copies(outcome: Outcome, test: Callable[[Mapping[str, str]], Outcome]) -> Outcome:
+def judged_without_foreign_copies(result: SmokeResult, test: Callable[[Mapping[str, str]], SmokeResult]) -> SmokeResult:
     """Repeats a failed test with variables that leave those copies out. Only that says something of the runtime."""
-    failure, foreign = outcome.failure, outcome.foreign
+    failure, foreign = result.failure, result.foreign
     if not (failure and foreign and failure.code in _CAUSED_BY_LIBRARIES):
-        return outcome
+        return result
     control = test(_variables_without(foreign))
     if not control.failure:
         return replace(control, foreign=foreign, fails_with=foreign)
     if not control.foreign and control.failure.code in (failure.code, "wrong_results"):
         return replace(control, foreign=foreign)
-    return replace(outcome, failure=blaming(foreign, failure.message), fails_with=foreign)
+    return replace(result, failure=blaming(foreign, failure.message), fails_with=foreign)
 
 
 def blaming(foreign: Sequence[str], what_happened: str) -> Cause:

@@ -1,6 +1,7 @@
 """What the smoke test's child reports."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 # Libraries that no wheel brings, and how to get each.
@@ -17,6 +18,18 @@ SYSTEM_LIBRARIES = {
 }
 DRIVER_LIBRARIES = ("libcuda.so.1", "nvcuda.dll")
 SYSTEM_LIBRARIES_HERE = [name for name in SYSTEM_LIBRARIES if name.endswith(".dll") == (os.name == "nt")]
+
+
+def defective_pools(checks: Mapping[str, str]) -> list[str]:
+    """The AveragePool checks that did not pass. They spoil one operator, and not the GPU."""
+    return [name for name, result in checks.items() if name.startswith("pool") and result in ("wrong", "failed")]
+
+
+def defective_operators(checks: Mapping[str, str]) -> set[str]:
+    """Those that a test has warned of."""
+    if defective_pools(checks):
+        return {"AveragePool"}
+    return set()
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from ..providers import Provider
 from ..target.imprint_runtime.decision import first_with_runtime
 from ..target.imprint_runtime.loading import stem_of
 from .causes import Cause, name_cause
-from .report import SYSTEM_LIBRARIES_HERE, Report
+from .report import SYSTEM_LIBRARIES_HERE, Report, defective_pools
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class View:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SmokeResult:
     failure: Cause | None = None
     checks: dict[str, str] = field(default_factory=dict)
     libraries: dict[str, str] = field(default_factory=dict)  # as in their wheels, if they come from one
@@ -55,7 +55,7 @@ def smoke_test(
     cudnn: bool = True,
     env: Mapping[str, str] | None = None,
     write_bytecode: bool = False,
-) -> Outcome:
+) -> SmokeResult:
     request = {
         "parent": os.getpid(),
         "view": view.as_request(python),
@@ -67,10 +67,26 @@ def smoke_test(
     }
     run = ask(python.executable, "smoke", request, timeout, env=env, flags=[] if write_bytecode else ["-B"]).wait()
     report = Report(**run.reply() or {})
-    # By way of `nvidia` too, which can be a link to a larger disk.
-    roots = [root for root in (*python.sites_of_programs, *view.staged, view.overlay) if root]
-    folders = {os.path.realpath(os.path.join(root, top)): top for root in roots for top in ("nvidia", "")}
-    chosen = {os.path.realpath(path) for path in report.chosen}
+    expected, strays = _by_origin(report, [*python.sites_of_programs, *view.staged, view.overlay])
+    chosen_stems = set(map(stem_of, report.chosen))
+    duplicates = [path for path in strays.values() if stem_of(path) in chosen_stems]
+    strays = {name: anonymous(path) for name, path in strays.items()}
+    return SmokeResult(
+        failure=name_cause(report, run.code, windows=os.name == "nt", memory_limited=_is_memory_limited()),
+        checks=report.checks,
+        libraries=expected | strays,
+        warnings=_warnings(report, list(strays.values())),
+        foreign=list(dict.fromkeys([*report.foreign, *duplicates])),
+    )
+
+
+def _by_origin(report: Report, roots: Sequence[str | None]) -> tuple[dict[str, str], dict[str, str]]:
+    """The loaded libraries that came from the environment, and those that came from elsewhere."""
+    folders = {}
+    for root in filter(None, roots):
+        for top in ("nvidia", ""):  # `nvidia` can be a link to a larger disk
+            folders[os.path.realpath(os.path.join(root, top))] = top
+    chosen = set(map(os.path.realpath, report.chosen))
     expected, strays = {}, {}
     for name, path in report.libraries.items():
         real = Path(os.path.realpath(path))
@@ -81,16 +97,7 @@ def smoke_test(
             expected[name] = anonymous(path)
         else:
             strays[name] = path
-    chosen_stems = {stem_of(path) for path in report.chosen}
-    duplicates = [path for path in strays.values() if stem_of(path) in chosen_stems]
-    strays = {name: anonymous(path) for name, path in strays.items()}
-    return Outcome(
-        failure=name_cause(report, run.code, windows=os.name == "nt", memory_limited=_is_memory_limited()),
-        checks=report.checks,
-        libraries=expected | strays,
-        warnings=_warnings(report, list(strays.values())),
-        foreign=list(dict.fromkeys([*report.foreign, *duplicates])),
-    )
+    return expected, strays
 
 
 def unloadable(python: Interpreter, names: Sequence[str]) -> list[str]:
@@ -110,15 +117,11 @@ def _is_memory_limited() -> bool:
 
 def _warnings(report: Report, strays: list[str]) -> list[Reason]:
     warnings = []
-    pools = [
-        name for name, result in report.checks.items() if name.startswith("pool") and result in ("wrong", "failed")
-    ]
+    pools = defective_pools(report.checks)
     if pools and report.finished:
-        what = (
-            f"returns wrong numbers on the GPU ({pools[0]} gave {report.wrong[pools[0]]})"
-            if pools[0] in report.wrong
-            else "fails on the GPU"
-        )
+        what = "fails on the GPU"
+        if pools[0] in report.wrong:
+            what = f"returns wrong numbers on the GPU ({pools[0]} gave {report.wrong[pools[0]]})"
         warnings.append(
             Reason(
                 "average_pool_defect",

@@ -8,6 +8,7 @@ from setup_tool.documents.stored import GpuState, Verdict
 from setup_tool.engine.choose import choose
 from setup_tool.engine.execute import predict
 from setup_tool.engine.survey import survey
+from setup_tool.engine.verdicts import News
 from setup_tool.environment.interpreter import Interpreter
 from setup_tool.environment.locate import Environment
 from setup_tool.host.driver import Driver
@@ -74,12 +75,21 @@ class Desk:
     def choose(self, **options):
         return choose(self.snapshot(**options))
 
-    def ending(self, **options):
-        return predict(self.choose(**options))
+    def main(self, **options):
+        return main_of(self.choose(**options))
 
-    def record(self, result, backend="cuda13", **options):
+    def outcome(self, **options):
         snapshot = self.snapshot(**options)
-        [step] = [step for step in choose(snapshot).on_gpu if step.backend == backend][:1]
-        verdict = Verdict(key=step.candidate.key, result=result, packages=step.candidate.plan.packages)
-        snapshot.verdicts.file.write(GpuState.model_construct(**snapshot.verdicts.changes([verdict], verdict, None)))
+        return predict(snapshot, choose(snapshot))
+
+    def record(self, result):
+        """A verdict on the GPU lock."""
+        snapshot = self.snapshot()
+        main = main_of(choose(snapshot))
+        verdict = Verdict(key=main.key, result=result, packages=main.plan.packages)
+        snapshot.verdicts.file.write(GpuState.model_construct(**snapshot.verdicts.changes(News([verdict], verdict))))
         return self
+
+
+def main_of(candidates):
+    return next(candidate for candidate in candidates if candidate.role == "main")

@@ -1,0 +1,48 @@
+"""The known defects of the packages that programs run on a GPU, for `doctor`."""
+
+from dataclasses import replace
+
+from ..engine.current import Current
+from ..engine.survey import Snapshot
+from ..environment.inventory import Distribution
+from ..host import advisories
+from ..host.driver import Driver
+from ..messages import Finding
+from ..providers import MAIN
+from ..smoke.report import defective_operators
+from ..smoke.run import SmokeResult
+
+
+def known_defects(snapshot: Snapshot, now: Current, driver: Driver, test: SmokeResult) -> list[Finding]:
+    lock = snapshot.locks.get(snapshot.active.document.backend or "") or snapshot.locks.get(MAIN.lock)
+    accepted: list[str] = []
+    told: set[str] = set()
+    if lock and lock.noted("accept"):
+        accepted = lock.noted("accept")
+        told = defective_operators(test.checks)  # the test has warned, and the lock makes it no more than that
+    capabilities = [gpu.capability for gpu in driver.gpus if gpu.capability]
+    findings = []
+    for package in _packages_on_the_gpu(now, driver):
+        for finding in advisories.findings_for({package.name: package.version}, capabilities, accepted, told):
+            findings.append(_if_pinned_by_another(finding, package, snapshot))
+    return findings
+
+
+def _packages_on_the_gpu(now: Current, driver: Driver) -> list[Distribution]:
+    packages = []
+    if now.provider.plugin:
+        packages = [now.package_of(now.provider)]
+    elif now.is_gpu_build and driver.state == "answering":
+        packages = [now.build, *now.libraries]
+    return list(filter(None, packages))
+
+
+def _if_pinned_by_another(finding: Finding, package: Distribution, snapshot: Snapshot) -> Finding:
+    """To upgrade a library that PyTorch pins would break PyTorch, so its defect is no error for the user to repair."""
+    if finding.severity == "info" or finding.code == "defect_unsupported":
+        return finding
+    for demand in snapshot.contents.neighbours.demands(package.name):
+        if demand.accepts(package.version) and any(each.operator == "==" for each in demand.requirement.specifier):
+            fix = f"{demand.by} requires this version. If the defect affects you, upgrade {demand.by.name}."
+            return replace(finding, severity="warning", fix=fix)
+    return finding

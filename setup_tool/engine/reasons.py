@@ -1,0 +1,54 @@
+"""Why a run ends as it does. Pure."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .._plumbing.words import sentences
+from ..messages import Reason
+from .attempt import Attempt
+
+
+def reason_for(chosen: Attempt, attempts: Sequence[Attempt]) -> Reason:
+    if chosen.candidate.is_gpu_runtime:
+        return chosen.why_not or why_it_is_used(chosen, attempts)
+    why_not = _why_not_the_gpu_lock(attempts) or Reason("profile_cpu", "The profile is cpu.")
+    return replace(why_not, fix=sentences(why_not.fix, chosen.candidate.hint) or None)
+
+
+def why_it_is_used(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason:
+    """For an attempt on a GPU that has not failed."""
+    candidate, title = attempt.candidate, attempt.candidate.provider.title
+    why_not_a_lock = _why_not_replaced(attempt, attempts)
+    if attempt.verdict and why_not_a_lock:
+        kept = f"Kept {attempt.plan.build} {attempt.plan.version}, which works here, instead of ours."
+        return Reason("kept_previous", f"{kept} {why_not_a_lock.message}", why_not_a_lock.fix)
+    if attempt.verdict:
+        return Reason("gpu_ok", f"{title} passed the smoke test on {attempt.verdict.key.gpu or 'this GPU'}.")
+    if candidate.test == "gpu":
+        return Reason("smoke_pending", f"The smoke test decides whether {title} works here.")
+    message = f"The runtime is installed, and {title} was not tested (--no-smoke)."
+    return why_not_a_lock or Reason("smoke_skipped", message, "Run `imprint-setup update` on the machine with the GPU.")
+
+
+def main_attempt(attempts: Sequence[Attempt]) -> Attempt | None:
+    """The GPU lock's. None under the profile `cpu`, and where someone else's GPU build came first and works."""
+    return next((attempt for attempt in attempts if attempt.candidate.role == "main"), None)
+
+
+def _why_not_the_gpu_lock(attempts: Sequence[Attempt]) -> Reason | None:
+    main = main_attempt(attempts)
+    if main is None:
+        return None
+    return main.why_not
+
+
+def _why_not_replaced(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason | None:
+    """For the runtime that was installed already: why the lock that would replace it was passed over, if one was."""
+    candidate = attempt.candidate
+    if not candidate.is_installed:
+        return None
+    if candidate.provider.plugin:  # the GPU lock was passed over when this was first chosen, too
+        for other in attempts:
+            if other.candidate.provider == candidate.provider and other.why_not:
+                return other.why_not
+    return _why_not_the_gpu_lock(attempts)

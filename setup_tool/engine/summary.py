@@ -1,0 +1,123 @@
+"""What a reply says of an outcome: its attempts, its changes and its warnings."""
+
+from collections.abc import Iterable
+
+from ..documents import runs
+from ..documents.runs import Change
+from ..documents.stored import Verdict
+from ..environment.inventory import Distribution
+from ..environment.overlays import Overlay
+from ..environment.plan import Plan
+from ..host.advisories import advisories_for
+from ..lockfile.lock import Pin
+from ..messages import Note, Reason
+from ..packages import HELPER
+from ..providers import ON_CPU
+from ..smoke.report import defective_operators
+from ..version import __version__
+from .attempt import Attempt
+from .outcome import Outcome
+
+
+def backend_of(outcome: Outcome) -> str:
+    if outcome.is_on_gpu:
+        return outcome.chosen.candidate.backend
+    return ON_CPU.backend
+
+
+def attempts_of(outcome: Outcome) -> list[runs.Attempt]:
+    """The GPU runtimes that were passed over, and last what was chosen."""
+    reported = []
+    for attempt in outcome.attempts:
+        if attempt.candidate.is_gpu_runtime and attempt.why_not:
+            reported.append(_passed_over(attempt, attempt.why_not))
+    return [*reported, runs.Attempt(backend_of(outcome), "chosen", outcome.reason)]
+
+
+def changes_of(outcome: Outcome) -> list[Change]:
+    snapshot = outcome.snapshot
+    old, new = _overlay_changes(snapshot.contents.active_overlay, outcome.plan)
+    old |= _versions(outcome.remove)
+    new |= _versions(outcome.install)
+    if outcome.hook_files or HELPER in old:
+        new[HELPER] = __version__
+        if snapshot.active.content:
+            old.setdefault(HELPER, __version__)
+    return [Change(name, old.get(name), new.get(name)) for name in sorted({*old, *new})]
+
+
+def warnings_of(outcome: Outcome) -> list[str]:
+    warnings = list(outcome.warnings)
+    notes: list[Note] = []
+    for part in outcome.chosen.parts:
+        warnings += part.staged.warnings
+        notes += map(Note, part.plan.lock.skipped)
+        notes += part.plan.notes
+    for note in (*notes, *_notes_on_others_packages(outcome)):
+        warnings.append(note.sentence(dry_run=outcome.snapshot.options.dry_run))
+    warnings += _warnings_once_proven(outcome.chosen)
+    return list(dict.fromkeys(warnings))
+
+
+def pip_shows(outcome: Outcome) -> str | None:
+    """The build in site-packages, if programs get another."""
+    in_site, plan = outcome.chosen.parts[0].plan, outcome.plan
+    if (in_site.build, in_site.version) == (plan.build, plan.version):
+        return None
+    return f"{in_site.build} {in_site.version}"
+
+
+def _passed_over(attempt: Attempt, reason: Reason) -> runs.Attempt:
+    if attempt.skipped:
+        return runs.Attempt(attempt.candidate.backend, "skipped", reason)
+    return runs.Attempt(attempt.candidate.backend, "failed", reason)
+
+
+def _overlay_changes(before: Overlay | None, plan: Plan) -> tuple[dict[str, str], dict[str, str]]:
+    """The versions that programs lose with their overlay, and those that they gain with the plan's."""
+    old, new = {}, _versions(plan.new_overlay)
+    if before:
+        old = _versions(before.packages)
+    if plan.overlay:
+        new = _versions(plan.overlay.packages)
+    for name in list(old):
+        if old[name] == new.get(name) and name not in plan.repairs:
+            del old[name], new[name]
+    return old, new
+
+
+def _versions(packages: Iterable[Pin | Distribution]) -> dict[str, str]:
+    return {package.name: package.version for package in packages}
+
+
+def _notes_on_others_packages(outcome: Outcome) -> list[Note]:
+    successors = {pin.name: pin for pin in outcome.install}
+    notes = []
+    for package in outcome.remove:
+        if package.ours or package.name == HELPER:
+            continue
+        theirs = f"{package}, which {package.installed_by} installed"
+        if package.name in successors:
+            notes.append(Note(f"{theirs}, with {successors[package.name]}.", "replace"))
+        else:
+            notes.append(Note(f"{theirs}.", "remove"))
+    return notes
+
+
+def _warnings_once_proven(attempt: Attempt) -> list[str]:
+    if attempt.proof is None:
+        return []
+    return [*attempt.proof.warnings, *attempt.candidate.warnings, *_known_defects(attempt, attempt.proof)]
+
+
+def _known_defects(attempt: Attempt, proof: Verdict) -> list[str]:
+    """But for one that the test has found, and has warned of itself."""
+    name = attempt.candidate.provider.distribution
+    version = attempt.plan.packages.get(name)
+    if version is None:
+        return []
+    warnings = []
+    for advisory in advisories_for(name, version):
+        if defective_operators(proof.checks).isdisjoint(advisory.operators):
+            warnings.append(f"In {name} {version}, {advisory.summary}.")
+    return warnings
