@@ -9,7 +9,7 @@ from .engine.memo import Memo
 from .engine.start import prepared
 from .errors import file_errors
 from .messages import Progress, silent
-from .options import SMOKE_TIMEOUT, Options, parse_fallback, parse_placement, parse_profile, parse_without
+from .options import SMOKE_TIMEOUT, Options, parse_beside, parse_fallback, parse_placement, parse_profile, parse_without
 
 if TYPE_CHECKING:
     from .documents.runs import Result, Status
@@ -30,6 +30,7 @@ def ensure(
     offline: bool = False,
     placement: str | None = None,
     fallback: str | Iterable[str] | None = None,
+    beside: str | Iterable[str] | None = None,
     without: str | Iterable[str] | None = None,
     autoload: bool | None = None,
     retry_gpu: bool = False,
@@ -46,6 +47,7 @@ def ensure(
         profile=None if profile is None else parse_profile(profile),
         placement=None if placement is None else parse_placement(placement),
         fallback=None if fallback is None else parse_fallback(fallback),
+        beside=None if beside is None else parse_beside(beside),
         without=None if without is None else parse_without(without),
         autoload=autoload,
         **_paths(venv=venv, python=python, locks=locks, data_dir=data_dir, cache_dir=cache_dir, wheelhouse=wheelhouse),

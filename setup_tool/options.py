@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from .errors import SetupError
 from .packages import OPTIONAL
-from .providers import FALLBACKS
+from .providers import FALLBACKS, PLUGINS
 
 Profile = Literal["auto", "gpu", "cpu"]
 Placement = Literal["overlay", "in-place"]
@@ -23,6 +23,7 @@ class Options:
     profile: Profile | None = None
     placement: PlacementChoice | None = None
     fallback: tuple[str, ...] | None = None
+    beside: tuple[str, ...] | None = None
     without: tuple[str, ...] | None = None
     autoload: bool | None = None
     venv: Path | None = None
@@ -86,6 +87,13 @@ def parse_fallback(value: object) -> tuple[str, ...]:
         )
     if "all" in names:
         return tuple(sorted(FALLBACK_WORDS))
+    return tuple(sorted(names))
+
+
+def parse_beside(value: object) -> tuple[str, ...]:
+    names, known = _names(value), [provider.lock for provider in PLUGINS]
+    if unknown := sorted(names.difference(known)):
+        raise SetupError("usage", f"{unknown[0]!r} is not a plugin.", f"--beside takes {', '.join(known)}, or none.")
     return tuple(sorted(names))
 
 

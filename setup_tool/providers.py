@@ -4,7 +4,7 @@ A new provider is a table there and a lock. Only the standard library is used he
 """
 
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -102,6 +102,11 @@ def allowed_fallbacks(words: Iterable[str]) -> list[Provider]:
     """Those that --fallback allows with these words, in the order in which they are tried."""
     allowed = set(words)
     return [provider for provider in FALLBACKS if provider.lock in allowed or provider.allowed_by in allowed]
+
+
+def plugins_named(words: Collection[str]) -> list[Provider]:
+    """Those that --beside asks for with these words."""
+    return [provider for provider in PLUGINS if provider.lock in words]
 
 
 def provider_named(name: str) -> Provider | None:

@@ -11,8 +11,8 @@ import click
 from click.core import ParameterSource
 
 from ..errors import SetupError, file_errors
-from ..options import PLACEMENTS, PROFILES, SMOKE_TIMEOUT, Options, parse_fallback, parse_without
-from ..providers import FALLBACKS, Provider
+from ..options import PLACEMENTS, PROFILES, SMOKE_TIMEOUT, Options, parse_beside, parse_fallback, parse_without
+from ..providers import FALLBACKS, PLUGINS, Provider
 from .console import Console
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -46,6 +46,7 @@ def option(*names: str, help: str, **settings: Any) -> Decorator:
 
 
 _FALLBACKS = ", ".join(_described(provider) for provider in FALLBACKS if provider.allowed_by == provider.lock)
+_PLUGINS = ", ".join(provider.lock for provider in PLUGINS)
 
 PROFILE = option(
     "--profile",
@@ -54,6 +55,7 @@ PROFILE = option(
 )
 WITHOUT = option("--without", metavar="LIST", help="Leave out cudnn, cufft or both; `none` restores them.")
 FALLBACK = option("--fallback", metavar="LIST", help=f"Also try {_FALLBACKS}, `all` or `none`.")
+BESIDE = option("--beside", metavar="LIST", help=f"Offer programs {_PLUGINS} beside CUDA too, or `none`.")
 ENVIRONMENT = [
     option("--venv", **FOLDER, help="The environment.  [default: VIRTUAL_ENV, else ./.venv]"),
     option(
@@ -90,6 +92,7 @@ FLOW = [
         help="overlay keeps the GPU build apart from your packages; in-place puts it in site-packages.",
     ),
     FALLBACK,
+    BESIDE,
     WITHOUT,
     option("--no-autoload", help="Leave out the start-up hook that loads CUDA for programs."),
     option("--autoload", help="Put the hook back."),
@@ -141,7 +144,7 @@ def _options(values: dict[str, Any]) -> Options:
     if on and off:
         raise SetupError("usage", "--autoload and --no-autoload contradict each other.", "Give only one.")
     shared = {name: values.pop(name) for name in _SHARED if name in values}
-    for name, parse in (("without", parse_without), ("fallback", parse_fallback)):
+    for name, parse in (("without", parse_without), ("fallback", parse_fallback), ("beside", parse_beside)):
         if shared.get(name) is not None:
             shared[name] = parse(shared[name])
     return Options(**shared, autoload=bool(on) if on or off else None, smoke=not values.pop("no_smoke", False))

@@ -103,6 +103,7 @@ def _python_version(ctx: click.Context, parameter: click.Parameter, value: str |
     option("--profile", type=click.Choice(PROFILES, case_sensitive=False), help="cpu makes a small bundle."),
     option("--no-tool", help="Leave out imprint-setup itself and its dependencies."),
     flags.FALLBACK,
+    flags.BESIDE,
     flags.WITHOUT,
     *flags.ENVIRONMENT,
     flags.LOCKS,

@@ -33,6 +33,7 @@ def diagnosis(console: Console, found: Diagnosis) -> None:
     row(console, "Build", build)
     row(console, "Placement", found.placement)
     row(console, "A run would", *map(_intention, found.attempts))
+    row(console, "Beside it", *map(_intention, found.beside))
     row(console, "NVIDIA", _with_versions(found.nvidia_wheels, dropping="nvidia-") or "no wheels")
     row(console, "Files", f"{found.files_hashed} checked by hash; damaged: {', '.join(found.damaged) or 'none'}")
     row(console, "Loaded from", *_libraries_by_folder(found.libraries))

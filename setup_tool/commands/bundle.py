@@ -1,6 +1,7 @@
 """`bundle`: the locks and their wheels, for a machine without a network."""
 
 import shutil
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from packaging.version import Version
 from .._plumbing import signals
 from .._plumbing.files import draft_of, move
 from ..documents import storage
+from ..documents.base import plain
 from ..documents.reports import Bundle
 from ..documents.stored import BundleManifest
 from ..engine.bundle_copy import BUNDLE_FILE
@@ -34,66 +36,101 @@ from ..wheels.fetch import Fetcher
 from ..wheels.index import Index
 from ..wheels.pack import own_distribution, pack_tool
 from ..wheels.sources import Sources, configured_sources
+from .audit import file_options_of
 
-_IN_MANIFEST = ("profile", "platform", "python", "without", "fallback", "wheels")
+_IN_MANIFEST = {"profile", "platform", "python", "without", "fallback", "beside", "wheels"}
 
 
 def bundle(
     folder: Path, platform: str | None, python: str | None, with_tool: bool, options: Options, progress: Progress
 ) -> Bundle:
     here = locate_named(options)
-    name, version = platform or here.python.platform, python or here.python.version
-    glibc = "99" if platform else here.python.glibc
-    if name not in tables().platforms or missing_build(CPU_RUNTIME, name, glibc):
-        supported = ", ".join(each for each, known in tables().platforms.items() if known.builds)
-        message = f"ONNX Runtime has no build for {name}."
-        raise SetupError("platform_unsupported", message, f"--platform takes {supported}.")
-    on_cpu, no_gpu = options.profile == "cpu", missing_build(GPU_RUNTIME, name, glibc)
-    fallback, without = () if on_cpu else options.fallback or (), options.without or ()
+    glibc = "99" if platform else here.python.glibc  # another machine's is not known, and rules nothing out
+    target, warnings = _target(platform or here.python.platform, python or here.python.version, glibc, options)
+    markers, tags = target.markers, list(target.tags)
+    if target.python == here.python.version and not platform:
+        markers, tags = here.python.markers, here.python.tags()
+
+    without, fallback, beside = options.without or (), options.fallback or (), options.beside or ()
+    if options.profile == "cpu":
+        fallback = beside = ()
     locks_folder = resolve(options, here).locks
-    locks = [
-        read_lock(locks_folder, each)
-        for each in (*REQUIRED_LOCKS, *(each.lock for each in allowed_fallbacks(fallback)))
-    ]
+    names = [*REQUIRED_LOCKS, *(provider.lock for provider in allowed_fallbacks([*fallback, *beside]))]
+    locks = [read_lock(locks_folder, name) for name in names]
     manifest = storage.read(folder / BUNDLE_FILE, BundleManifest)
     if not manifest.content:
         _refuse_to_overwrite(folder, locks)
 
-    target = Target(name, version, CPU_RUNTIME if on_cpu or no_gpu else GPU_RUNTIME)
-    is_here = version == here.python.version and not platform
-    markers, tags = (here.python.markers, here.python.tags()) if is_here else (target.markers, list(target.tags))
-    selected = [lock.select(markers) for lock in locks if lock.build in (CPU_RUNTIME, target.build)]
-    served = [lock for lock in selected if lock.runtime]
-    pins = [pin for lock in served for pin in wanted_pins(lock, without if optional_libraries_allowed(lock) else ())]
-    file_options = [option for lock in locks for option in lock.options]
-    sources = configured_sources(options, file_options=file_options, application=locks[0].application)
+    served = _locks_that_serve(locks, target, markers)
+    pins = _pins_of(served, without)
+    sources = configured_sources(options, file_options=file_options_of(locks), application=locks[0].application)
     if with_tool:
         progress(Event("step", "Finding the wheels that imprint-setup itself needs"))
-        pins += _tool_pins(Target(name, version, CPU_RUNTIME), sources)
+        pins += _tool_pins(Target(target.platform, target.python, CPU_RUNTIME), sources)
 
     cache = Cache(options.cache_dir)
     with claimed(cache.folder), Fetcher(sources, cache, tags, str(target), progress) as fetcher, file_errors(folder):
-        wanted = fetcher.find(list({(pin.name, pin.version): pin for pin in reversed(pins)}.values()))
+        wanted = fetcher.find(_each_once(pins))
         folder.mkdir(parents=True, exist_ok=True)
         wheels = [_copy(path, folder / path.name) for path in fetcher.wheels(wanted)]
-        wheels += [pack_tool(folder)] if with_tool else []
+        if with_tool:
+            wheels.append(pack_tool(folder))
         signals.past_undoing()  # more wheels do a bundle no harm, but its locks and its manifest belong together
         _copy_locks(locks, folder, locks_folder)
-        has_cpu_only = len(served) == 1
         result = Bundle(
             folder=str(folder),
-            profile="cpu" if has_cpu_only else "auto",
-            platform=name,
-            python=version,
+            profile="auto" if len(served) > 1 else "cpu",
+            platform=target.platform,
+            python=target.python,
             without=without,
             fallback=fallback,
+            beside=beside,
             wheels=sorted(wheel.name for wheel in wheels),
             size_bytes=sum(wheel.stat().st_size for wheel in wheels),
             downloaded_bytes=fetcher.downloaded,
-            warnings=[f"{no_gpu}, so the bundle has the CPU build only."] if no_gpu and not on_cpu else [],
+            warnings=warnings,
         )
-    manifest.write(BundleManifest(**{key: value for key, value in result.to_dict().items() if key in _IN_MANIFEST}))
+    manifest.write(BundleManifest(**plain(result.model_dump(include=_IN_MANIFEST))))
     return result
+
+
+def _target(platform: str, python: str, glibc: str | None, options: Options) -> tuple[Target, list[str]]:
+    """With the best build that it can have, and a warning if that is not the one that was asked for."""
+    if platform not in tables().platforms or missing_build(CPU_RUNTIME, platform, glibc):
+        supported = ", ".join(name for name, known in tables().platforms.items() if known.builds)
+        message = f"ONNX Runtime has no build for {platform}."
+        raise SetupError("platform_unsupported", message, f"--platform takes {supported}.")
+    if options.profile == "cpu":
+        return Target(platform, python, CPU_RUNTIME), []
+    no_gpu_build = missing_build(GPU_RUNTIME, platform, glibc)
+    if no_gpu_build:
+        return Target(platform, python, CPU_RUNTIME), [f"{no_gpu_build}, so the bundle has the CPU build only."]
+    return Target(platform, python, GPU_RUNTIME), []
+
+
+def _locks_that_serve(locks: Sequence[Lock], target: Target, markers: Mapping[str, str]) -> list[Lock]:
+    """Those that have a runtime for the target, as it sees them."""
+    served = []
+    for lock in locks:
+        if lock.build in (CPU_RUNTIME, target.build):
+            selected = lock.select(markers)
+            if selected.runtime:
+                served.append(selected)
+    return served
+
+
+def _pins_of(locks: Sequence[Lock], without: tuple[str, ...]) -> list[Pin]:
+    pins = []
+    for lock in locks:
+        pins += wanted_pins(lock, without if optional_libraries_allowed(lock) else ())
+    return pins
+
+
+def _each_once(pins: Sequence[Pin]) -> list[Pin]:
+    first: dict[tuple[str, str], Pin] = {}
+    for pin in pins:
+        first.setdefault((pin.name, pin.version), pin)
+    return list(first.values())
 
 
 def _refuse_to_overwrite(folder: Path, locks: list[Lock]) -> None:
@@ -114,28 +151,35 @@ def _copy_locks(locks: list[Lock], folder: Path, source: Path) -> None:
 
 
 def _tool_pins(target: Target, sources: Sources) -> list[Pin]:
-    """Our dependencies there, at the versions that run here wherever those have a wheel."""
-    roots = [
-        (INSTALLER, Requirement(line)) for line in own_distribution(INSTALLER).requires or () if "extra" not in line
-    ]
-    installed = {canonical(each.name): Version(each.version) for each in reversed(list(metadata.distributions()))}
-    installed.pop("setuptools", None)  # the one that Python 3.11's venv brings cannot be imported on 3.12
-    limits: dict[str, SpecifierSet] = {}
     try:
         with Index(sources) as index:
-            catalogue = Catalogue(index, target.markers)
-            while True:  # each round narrows a limit, until all hold or no release is left
-                nodes = catalogue.closure(roots, [target], {}, installed, limits)
-                unmet = {name: n.specifier for name, n in nodes.items() if not n.specifier.contains(n.version, True)}
-                if not unmet:
-                    return [catalogue.pin(name, node.version) for name, node in nodes.items()]
-                limits |= {name: limit & limits.get(name, "") for name, limit in unmet.items()}
+            return _dependencies_for(target, Catalogue(index, target.markers))
     except SetupError as error:
         if error.code != "wheel_missing":
             raise
-        raise SetupError(
-            error.code, error.message, "imprint-setup itself needs it. --no-tool leaves the tool out."
-        ) from None
+        fix = "imprint-setup itself needs it. --no-tool leaves the tool out."
+        raise SetupError(error.code, error.message, fix) from None
+
+
+def _dependencies_for(target: Target, catalogue: Catalogue) -> list[Pin]:
+    """Our dependencies there, at the versions that run here wherever those have a wheel."""
+    roots = []
+    for requirement in map(Requirement, own_distribution(INSTALLER).requires or ()):
+        if "extra" not in str(requirement.marker):
+            roots.append((INSTALLER, requirement))
+    installed: dict[str, Version] = {}
+    for distribution in metadata.distributions():
+        installed.setdefault(canonical(distribution.name), Version(distribution.version))
+    installed.pop("setuptools", None)  # the one that Python 3.11's venv brings cannot be imported on 3.12
+
+    limits: dict[str, SpecifierSet] = {}
+    while True:  # each round narrows a limit, until all hold or no release is left
+        nodes = catalogue.closure(roots, [target], {}, installed, limits)
+        unmet = [name for name, node in nodes.items() if not node.specifier.contains(node.version, prereleases=True)]
+        if not unmet:
+            return [catalogue.pin(name, node.version) for name, node in nodes.items()]
+        for name in unmet:
+            limits[name] = nodes[name].specifier & limits.get(name, "")
 
 
 def _copy(source: Path, destination: Path) -> Path:

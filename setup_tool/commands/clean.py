@@ -23,6 +23,7 @@ from ..errors import file_errors
 from ..messages import Progress
 from ..options import Options
 from ..packages import GPU_RUNTIME, nvidia_library
+from ..target.imprint_runtime.offers import plugin_folders
 from ..wheels import claims
 from ..wheels.cache import Cache
 from ..wheels.unpacked_cache import UnpackedCache
@@ -98,7 +99,7 @@ def _named_overlays(environment: Environment, present: list[Overlay]) -> list[st
         return None
     if active.placement == "overlay" and active.backend != "cpu" and not (active.overlay or active.listed_as):
         return None
-    named = [name for name in (active.overlay, active.spare) if name]
+    named = [name for name in (active.overlay, active.spare, *plugin_folders(pointer.content)) if name]
     return named if set(named) <= {overlay.name for overlay in present} else None
 
 

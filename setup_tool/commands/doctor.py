@@ -28,7 +28,7 @@ from ..host.driver import Driver, Probe
 from ..messages import Event, Finding, Progress, Reason, worst_first
 from ..options import Options
 from ..packages import nvidia_library
-from ..providers import Provider
+from ..providers import PLUGINS, Provider
 from ..smoke.foreign import blaming, judged_without_foreign_copies
 from ..smoke.run import SmokeResult, smoke_test
 
@@ -48,7 +48,8 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
     if now.build or contents.inventory.unlisted_version:
         progress(Event("step", "Running the smoke test"))
         test = _test_as_it_is(snapshot, now, now.provider, driver)
-    findings += _smoke_findings(test, findings) + notes
+    findings += _smoke_findings(test, findings)
+    findings += _plugin_findings(snapshot, now, driver, findings, progress) + notes
     if all(finding.code != "gpu_too_old" for finding in findings):  # which the libraries' own limits would repeat
         findings += known_defects(snapshot, now, driver, test)
 
@@ -60,6 +61,7 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
         python=str(environment.python),
         placement=snapshot.active.document.placement,
         attempts=summary.attempts_of(outcome) if outcome else [],
+        beside=summary.beside_of(outcome) if outcome else [],
         builds=_versions(filter(None, [*contents.inventory.builds, now.build])),
         cuda_needed=now.cuda_major,
         nvidia_wheels=_nvidia_wheels(snapshot, now),
@@ -156,6 +158,20 @@ def _smoke_findings(test: SmokeResult, earlier: list[Finding]) -> list[Finding]:
         findings.append(Finding(test.failure.code, "error", test.failure.message, test.failure.fix))
     for warning in test.warnings:
         findings.append(Finding(warning.code, "warning", warning.message, warning.fix or ""))
+    return findings
+
+
+def _plugin_findings(
+    snapshot: Snapshot, now: Current, driver: Driver, earlier: list[Finding], progress: Progress
+) -> list[Finding]:
+    """Tests each plugin that programs are offered beside the runtime, unless an error would explain its failure."""
+    findings = []
+    for provider in PLUGINS:
+        if provider.name in now.plugins_beside and not _has_an_error(earlier):
+            progress(Event("step", f"Testing {provider.title}"))
+            failure = _test_as_it_is(snapshot, now, provider, driver).failure
+            if failure:
+                findings.append(Finding(failure.code, "error", f"{provider.title}: {failure.message}", failure.fix))
     return findings
 
 

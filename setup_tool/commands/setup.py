@@ -97,6 +97,7 @@ def _result(outcome: Outcome) -> Result:
         reason=with_this_environment(outcome.reason, snapshot.environment),
         backend=summary.backend_of(outcome),
         attempts=summary.attempts_of(outcome),
+        beside=summary.beside_of(outcome),
         placement=outcome.pointer.placement,
         pip_shows=summary.pip_shows(outcome),
         changed=bool(changes),

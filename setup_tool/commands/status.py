@@ -65,6 +65,7 @@ def _status(snapshot: Snapshot) -> Status:
         reason=with_this_environment(outcome.reason, snapshot.environment),
         backend=summary.backend_of(outcome),
         attempts=summary.attempts_of(outcome),
+        beside=summary.beside_of(outcome),
         placement=placement,
         pip_shows=_pip_shows(snapshot, now),
         up_to_date=is_up_to_date,
@@ -202,6 +203,9 @@ def _warnings(snapshot: Snapshot, now: Current) -> list[str]:
     else:
         for name, fault in _damaged(snapshot, now).items():
             warnings.append(f"{name} is damaged: {fault}.")
+    for package in now.plugins_beside.values():
+        if package in snapshot.contents.damaged:
+            warnings.append(f"{package.name} is damaged: {snapshot.contents.damaged[package]}.")
 
     if snapshot.active.content and snapshot.settings.autoload and snapshot.is_hook_missing:
         warnings.append("The start-up hook is missing, so programs do not get the GPU.")

@@ -14,12 +14,10 @@ from ..smoke.run import SmokeResult
 
 
 def known_defects(snapshot: Snapshot, now: Current, driver: Driver, test: SmokeResult) -> list[Finding]:
-    lock = snapshot.locks.get(snapshot.active.document.backend or "") or snapshot.locks.get(MAIN.lock)
-    accepted: list[str] = []
+    accepted = _accepted_defects(snapshot)
     told: set[str] = set()
-    if lock and lock.noted("accept"):
-        accepted = lock.noted("accept")
-        told = defective_operators(test.checks)  # the test has warned, and the lock makes it no more than that
+    if accepted:  # then the test's own warning says all
+        told = defective_operators(test.checks)
     capabilities = [gpu.capability for gpu in driver.gpus if gpu.capability]
     findings = []
     for package in _packages_on_the_gpu(now, driver):
@@ -28,13 +26,24 @@ def known_defects(snapshot: Snapshot, now: Current, driver: Driver, test: SmokeR
     return findings
 
 
+def _accepted_defects(snapshot: Snapshot) -> list[str]:
+    """By the locks of the providers on offer."""
+    active = snapshot.active.document
+    locks = [snapshot.locks.get(active.backend or "") or snapshot.locks.get(MAIN.lock)]
+    locks += [snapshot.locks.get(plugin.backend) for plugin in active.providers[1:]]
+    accepted = []
+    for lock in filter(None, locks):
+        accepted += lock.noted("accept")
+    return accepted
+
+
 def _packages_on_the_gpu(now: Current, driver: Driver) -> list[Distribution]:
     packages = []
     if now.provider.plugin:
         packages = [now.package_of(now.provider)]
     elif now.is_gpu_build and driver.state == "answering":
         packages = [now.build, *now.libraries]
-    return list(filter(None, packages))
+    return list(filter(None, [*packages, *now.plugins_beside.values()]))
 
 
 def _if_pinned_by_another(finding: Finding, package: Distribution, snapshot: Snapshot) -> Finding:

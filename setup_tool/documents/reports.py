@@ -29,6 +29,7 @@ class Diagnosis(Document):
     python: str
     placement: Placement | None = about("Null where imprint-setup has never run.")
     attempts: list[Attempt] = about("What a run would do.")
+    beside: list[Attempt] = about("What it would do with each plugin of --beside.", default=[])
     builds: dict[str, str] = about("The builds of ONNX Runtime, in site-packages and in the overlay.")
     cuda_needed: int | None
     nvidia_wheels: dict[str, str]
@@ -135,6 +136,7 @@ class Bundle(Document):
     python: str
     without: tuple[str, ...]
     fallback: tuple[str, ...]
+    beside: tuple[str, ...] = ()
     wheels: list[str]
     size_bytes: int
     downloaded_bytes: int

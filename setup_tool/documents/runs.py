@@ -57,6 +57,9 @@ class _Situation(Document):
     reason: Reason
     backend: str = about("Such as cuda13, cuda12 or cpu. Before a run, the first that would be tried.")
     attempts: list[Attempt]
+    beside: list[Attempt] = about(
+        "What became of each plugin of --beside. One that is chosen is offered too.", default=[]
+    )
     placement: Placement
     onnxruntime: str | None = about("The version that programs get.")
     pip_shows: str | None = about("The build and version that `pip list` shows, where programs get another.")

@@ -77,6 +77,7 @@ class SavedProfile(Stored):
     profile: str | None = about("auto, gpu or cpu.", default=None)
     placement: str | None = about("auto, overlay or in-place.", default=None)
     fallback: list[str] | str | None = about("The words of --fallback.", default=None)
+    beside: list[str] | str | None = about("The words of --beside.", default=None)
     without: list[str] | str | None = about("cudnn, cufft, or both.", default=None)
     autoload: bool | None = about("Whether the start-up hook is installed.", default=None)
 
@@ -100,6 +101,10 @@ class SwapUnderWay(Model):
 class OfferedPlugin(Model):
     distribution: str
     module: str = about("Its `get_library_path()` gives the library to register.")
+    folder: str | None = about(
+        "Its own overlay, relative to `.imprint`. Null if it lies with the runtime.", default=None
+    )
+    files: dict[str, int] = about("The sizes of its libraries there.", default={})
 
 
 class OfferedProvider(Model):
@@ -119,7 +124,8 @@ class ActiveRuntime(Stored):
     backend: str | None = None
     digest: str | None = about("The `runtime` of its verdict's key.", default=None)
     providers: list[OfferedProvider] = about(
-        "The runtime's own comes first. The list counts only while that one has the `backend` and `digest` above.",
+        "The runtime's own, then the plugins beside it, each of which is offered while its verdict is `ok`. "
+        "The list counts only while the first has the `backend` and `digest` above.",
         default=[],
     )
     overlay: str | None = about("The folder that programs import it from, relative to `.imprint`.", default=None)

@@ -12,6 +12,7 @@ At every moment a program finds one whole runtime. So the steps have an order, w
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from .._plumbing.files import compiled_files, link_or_copy, write_atomically
@@ -29,9 +30,11 @@ from ..errors import SetupError, file_errors
 from ..lockfile.lock import Pin
 from ..messages import Event, Progress
 from ..packages import is_part_of_runtime
+from ..target.imprint_runtime.offers import plugin_folders
 from .attempt import Attempt
 from .bridge import build_bridge
 from .limits import read_only
+from .offers import offer_beside
 from .outcome import Outcome, Work
 from .survey import Snapshot
 
@@ -51,6 +54,7 @@ def activated(outcome: Outcome, transaction: Transaction, progress: Progress) ->
         with file_errors(environment.root):
             overlays.sign(environment)
             overlay = _overlay_of(outcome.chosen, environment)
+            outcome = _with_plugins_in_place(outcome)
             write_files(new_hook_files, transaction)
             warnings = swap_site(outcome, overlay, transaction, progress)
             place = _in_overlay(overlay) if overlay else _in_site(outcome, transaction)
@@ -68,8 +72,9 @@ def superseded_overlays(outcome: Outcome) -> list[Overlay]:
     snapshot = outcome.snapshot
     if outcome.chosen.candidate.provider.is_cpu or not snapshot.is_writable:
         return []
-    active = storage.read(snapshot.active.path, ActiveRuntime).document
-    return overlays.removable(snapshot.environment, kept=[active.overlay or active.spare])
+    active = storage.read(snapshot.active.path, ActiveRuntime)
+    named = [active.document.overlay or active.document.spare, *plugin_folders(active.content)]
+    return overlays.removable(snapshot.environment, kept=named)
 
 
 def swap_site(outcome: Outcome, overlay: Overlay | None, transaction: Transaction, progress: Progress) -> list[str]:
@@ -130,6 +135,16 @@ def _overlay_of(attempt: Attempt, environment: Environment) -> Overlay | None:
     if attempt.staged.overlay:
         return overlays.adopt(environment, attempt.staged.overlay)
     return attempt.plan.overlay
+
+
+def _with_plugins_in_place(outcome: Outcome) -> Outcome:
+    """Its pointer then lists the plugins' overlays, the new ones too."""
+    providers = outcome.pointer.providers[:1]
+    for plugin in outcome.plugins:
+        overlay = _overlay_of(plugin, outcome.snapshot.environment)
+        assert overlay
+        providers.append(offer_beside(plugin, overlay))
+    return replace(outcome, pointer=outcome.pointer.model_copy(update={"providers": providers}))
 
 
 def _needs_bridge(outcome: Outcome) -> bool:

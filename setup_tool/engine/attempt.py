@@ -13,7 +13,7 @@ from .stage import Staged
 @dataclass(frozen=True)
 class Attempt:
     candidate: Candidate
-    base: "Attempt | None" = None  # for an overlay, the runtime in site-packages that it rests on
+    base: "Attempt | None" = None  # what it rests on: an overlay on the runtime in site-packages, a plugin on either
     skipped: Reason | None = None
     failure: Cause | None = None
     verdict: Verdict | None = None  # a temporary failure is none
@@ -28,10 +28,15 @@ class Attempt:
 
     @property
     def parts(self) -> list["Attempt"]:
-        """Its base, if it has one, and itself."""
+        """What it rests on, and last itself."""
         if self.base:
             return [*self.base.parts, self]
         return [self]
+
+    @property
+    def is_on_gpu(self) -> bool:
+        """A GPU runtime that nothing has ruled out, proven or not."""
+        return self.candidate.is_gpu_runtime and self.why_not is None
 
     @property
     def has_failed_for_good(self) -> bool:

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .._plumbing.words import sentences
 from ..documents.stored import Key, Verdict
 from ..environment.plan import Plan
 from ..messages import Reason
-from ..providers import Provider
+from ..providers import ON_CPU, Provider
 from .gates import Machine, hardware_for
+from .survey import Snapshot
 
 Role = Literal[
     "main",  # the GPU lock's runtime
@@ -16,6 +18,7 @@ Role = Literal[
     "installed",  # the GPU runtime that programs get now, where no lock stands for it
     "shared",  # the same, to run on the CPU here while other machines use it on their GPUs
     "cpu",  # a runtime in site-packages: for when no GPU works, and for an overlay to rest on
+    "beside",  # a plugin for programs to have along with the chosen runtime
 ]
 
 
@@ -47,9 +50,6 @@ class Candidate:
 def gpu_candidate(role: Role, provider: Provider, plan: Plan, machine: Machine) -> Candidate:
     """Skipped if this machine cannot run it, or this environment cannot have it."""
     hardware = hardware_for(provider, plan, machine)
-    warnings = hardware.warnings
-    if provider.warning:
-        warnings += (provider.warning,)
     return Candidate(
         role=role,
         provider=provider,
@@ -57,6 +57,30 @@ def gpu_candidate(role: Role, provider: Provider, plan: Plan, machine: Machine) 
         plan=plan,
         key=Key(hardware.gpu, hardware.driver, hardware.cuda, machine.python.version, plan.digest),
         variables=hardware.variables,
-        warnings=warnings,
+        warnings=(*hardware.warnings, *_warnings_on(provider, role)),
         skipped=hardware.refusal or plan.conflict,
     )
+
+
+def unavailable(snapshot: Snapshot, role: Role, provider: Provider) -> Candidate:
+    """For a provider whose lock is missing, or has nothing for this interpreter. Its plan is empty."""
+    lock = snapshot.locks.get(provider.lock)
+    if lock:
+        message = f"{lock.path.name} has no GPU build for {snapshot.machine.python}."
+        reason = Reason("platform_unsupported", message)
+    else:
+        message = f"There is no {provider.lock}.lock.txt in {snapshot.settings.locks}."
+        reason = Reason("lock_missing", message, "`imprint-setup lock --from FILE` makes every lock.")
+        lock = snapshot.locks[ON_CPU.lock]
+    nothing = Plan(lock=lock, build=provider.build, version="", digest="", packages={}, differs=True)
+    backend = provider.backend_for(lock.cuda_major)
+    return Candidate(role=role, provider=provider, backend=backend, plan=nothing, skipped=reason)
+
+
+def _warnings_on(provider: Provider, role: Role) -> list[str]:
+    how_to_use = None
+    if provider.plugin and role != "beside":  # no program names it by itself, as many do CUDA
+        how_to_use = "A program must ask for it, with providers=imprint_runtime.providers()."
+    if provider.warning:
+        return [sentences(provider.warning, how_to_use)]
+    return []

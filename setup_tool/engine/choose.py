@@ -7,10 +7,10 @@ from ..environment.plan import Plan
 from ..environment.plan_in_place import follow_lock
 from ..environment.plan_overlay import overlay_of_lock
 from ..lockfile.lock import Lock
-from ..messages import Note, Reason
+from ..messages import Note
 from ..packages import CUDNN_OPTIONAL_FROM
 from ..providers import FALLBACKS, MAIN, ON_CPU, Provider, allowed_fallbacks
-from .candidate import Candidate, Role, gpu_candidate
+from .candidate import Candidate, Role, gpu_candidate, unavailable
 from .cpu_plans import cpu_plans, likely_base
 from .installed import installed_cuda, installed_plugin, libraries_to_supply
 from .limits import optional_libraries_allowed, require_support
@@ -56,21 +56,10 @@ def _on_cpu(snapshot: Snapshot, role: Role, plan: Plan) -> Candidate:
 def _of_lock(snapshot: Snapshot, role: Role, provider: Provider, base: Plan) -> Candidate:
     """`base` is the plan for the CPU runtime that an overlay would rest on."""
     lock = snapshot.locks.get(provider.lock)
-    if lock is None:
-        message = f"There is no {provider.lock}.lock.txt in {snapshot.settings.locks}."
-        reason = Reason("lock_missing", message, "`imprint-setup lock --from FILE` makes every lock.")
-        return _unavailable(role, provider, base.lock, reason)
-    if lock.runtime is None:
-        message = f"{lock.path.name} has no GPU build for {snapshot.machine.python}."
-        return _unavailable(role, provider, lock, Reason("platform_unsupported", message))
+    if lock is None or lock.runtime is None:
+        return unavailable(snapshot, role, provider)
     plan = _plan_of_lock(snapshot, lock, base)
     return with_test_or_reason(snapshot, gpu_candidate(role, provider, plan, snapshot.machine))
-
-
-def _unavailable(role: Role, provider: Provider, lock: Lock, reason: Reason) -> Candidate:
-    nothing = Plan(lock=lock, build=provider.build, version="", digest="", packages={}, differs=True)
-    backend = provider.backend_for(lock.cuda_major)
-    return Candidate(role=role, provider=provider, backend=backend, plan=nothing, skipped=reason)
 
 
 def _plan_of_lock(snapshot: Snapshot, lock: Lock, base: Plan) -> Plan:

@@ -19,6 +19,7 @@ class Current:
     view: View
     provider: Provider  # that it was set up for, proven or not
     plugins: Mapping[str, Distribution] = field(default_factory=dict)  # that programs can import, by provider's name
+    plugins_beside: Mapping[str, Distribution] = field(default_factory=dict)  # of those, the ones of --beside
     cuda_major: int | None = None
     library_names: tuple[str, ...] = ()
     libraries: tuple[Distribution, ...] = ()  # the packages that they come from: NVIDIA's, or PyTorch
@@ -34,7 +35,7 @@ class Current:
 
     def can_use(self, package: Distribution) -> bool:
         """Not if it is in an overlay that programs do not get."""
-        return not package.in_overlay or package in self.overlay_packages
+        return not package.in_overlay or package in (*self.overlay_packages, *self.plugins_beside.values())
 
     def package_of(self, provider: Provider) -> Distribution | None:
         """The one that has this provider's kernels."""
@@ -49,8 +50,10 @@ def current(snapshot: Snapshot) -> Current:
         build, view = overlay.build, View(overlay=str(overlay.folder), found=decision.root)
     else:
         build, view = contents.package_at(decision.build) or _listed_build(snapshot), View(found=decision.root)
-    now = Current(build, overlay, view, _provider(snapshot, build))
-    now = replace(now, plugins=_plugins([*now.overlay_packages, *contents.inventory.all]))
+    offered = [plugin.folder for plugin in decision.beside if plugin.folder]
+    beside = _plugins([package for package in contents.in_overlays if package.site in offered])
+    now = Current(build, overlay, replace(view, plugins=offered), _provider(snapshot, build), plugins_beside=beside)
+    now = replace(now, plugins=_plugins([*now.overlay_packages, *contents.inventory.all]) | beside)
     if build is None or not now.is_gpu_build:
         return now
     libraries = by_name(decision.libraries, decision.cuda_major or 0)

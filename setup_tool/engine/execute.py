@@ -11,6 +11,7 @@ from ..messages import Reason
 from ..smoke.causes import Cause
 from ..smoke.report import DRIVER_LIBRARIES
 from .attempt import Attempt
+from .beside import choose_beside
 from .candidate import Candidate
 from .outcome import Outcome
 from .survey import Snapshot
@@ -27,6 +28,8 @@ def execute(snapshot: Snapshot, candidates: Sequence[Candidate], trying: Trying)
         or loop.shared_gpu_build()
         or loop.first_on_the_cpu()
     )
+    for plugin in choose_beside(snapshot, chosen):
+        loop.attempt(plugin, base=chosen)
     return outcome_of(snapshot, loop.attempts, chosen)
 
 
@@ -53,7 +56,7 @@ class _Loop:
     def first_on_a_gpu(self) -> Attempt | None:
         for candidate in self._candidates:
             if candidate.is_gpu_runtime:
-                attempt = self._attempt(candidate)
+                attempt = self.attempt(candidate)
                 if not attempt.why_not:
                     return attempt
         return None
@@ -73,7 +76,7 @@ class _Loop:
     def shared_gpu_build(self) -> Attempt | None:
         for candidate in self._candidates:
             if candidate.role == "shared" and not candidate.skipped:
-                attempt = self._attempt(candidate)
+                attempt = self.attempt(candidate)
                 if not attempt.has_failed_for_good:
                     return attempt
         return None
@@ -85,7 +88,7 @@ class _Loop:
         for candidate in self._candidates:
             if candidate.role != "cpu":
                 continue
-            attempt = self._attempt(candidate)
+            attempt = self.attempt(candidate)
             if not attempt.why_not:
                 self._on_cpu = attempt
                 return attempt
@@ -93,14 +96,14 @@ class _Loop:
                 break
         raise _error_of(self.attempts[-1])
 
-    def _attempt(self, candidate: Candidate) -> Attempt:
+    def attempt(self, candidate: Candidate, base: Attempt | None = None) -> Attempt:
         skipped = candidate.skipped or _would_fail_the_same_way(candidate, self.attempts)
         if skipped:
-            attempt = Attempt(candidate, skipped=skipped, verdict=candidate.verdict)
-        elif candidate.plan.has_overlay:
+            attempt = Attempt(candidate, base, skipped=skipped, verdict=candidate.verdict)
+        elif base is None and candidate.plan.has_overlay:
             attempt = self._trying(candidate, self.first_on_the_cpu())
         else:
-            attempt = self._trying(candidate, None)
+            attempt = self._trying(candidate, base)
         self.attempts.append(attempt)
         return attempt
 
@@ -108,7 +111,7 @@ class _Loop:
 def _would_fail_the_same_way(candidate: Candidate, earlier: Sequence[Attempt]) -> Reason | None:
     """What stopped an earlier GPU runtime, if that would stop this one too."""
     # A failure in this run saves a download and a test. It is no reason to give up what is installed untested.
-    is_costly = candidate.test == "gpu" and not candidate.is_installed
+    is_costly = candidate.test == "gpu" and candidate.role in ("main", "fallback")
     for attempt in reversed(earlier):
         failure, verdict = attempt.failure, attempt.verdict
         if not attempt.candidate.is_gpu_runtime:

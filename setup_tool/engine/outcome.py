@@ -21,6 +21,7 @@ class Work(Flag):
     PACKAGES = auto()  # in site-packages, or for a new overlay
     HOOK = auto()
     SWITCH = auto()  # programs are to get another overlay, or none
+    PLUGINS = auto()  # programs are to be offered other plugins beside the runtime
     TEST = auto()
     UPKEEP = auto()  # the spare, or another field of `runtime.json`
 
@@ -32,6 +33,7 @@ class Outcome:
     snapshot: Snapshot
     attempts: Sequence[Attempt]  # in the order in which they ended
     chosen: Attempt  # a GPU build that failed can be chosen too, to run on the CPU
+    plugins: Sequence[Attempt]  # those that `runtime.json` is to list beside it
     reason: Reason
 
     install: Sequence[Pin]  # into site-packages, with the base's
@@ -50,12 +52,14 @@ class Outcome:
 
     @property
     def to_unpack(self) -> list[Pin]:
-        return [*self.install, *self.plan.new_overlay]
+        pins = [*self.install, *self.plan.new_overlay]
+        for plugin in self.plugins:
+            pins += plugin.plan.new_overlay
+        return pins
 
     @property
     def is_on_gpu(self) -> bool:
-        """Proven or not."""
-        return self.chosen.candidate.is_gpu_runtime and self.chosen.failure is None
+        return self.chosen.is_on_gpu
 
     @property
     def work(self) -> Work:
@@ -66,15 +70,20 @@ class Outcome:
             work |= Work.HOOK
         if self.pointer.overlay != active.overlay:
             work |= Work.SWITCH
-        if any(map(_awaits_its_test, self.chosen.parts)):
+        if any(map(_awaits_its_test, [*self.chosen.parts, *self.plugins])):
             work |= Work.TEST
-        is_spare_missing = self.needs_spare and self.spare is None
-        if self.snapshot.is_writable and (is_spare_missing or _differs(self.pointer, active)):
+        if not self.snapshot.is_writable:  # the rest can wait for ever
+            return work
+        if self.pointer.providers[1:] != active.providers[1:]:
+            work |= Work.PLUGINS
+        if _differs(self.pointer, active) or (self.needs_spare and self.spare is None):
             work |= Work.UPKEEP
         return work
 
 
 def _awaits_its_test(attempt: Attempt) -> bool:
+    if attempt.skipped:
+        return False
     test = attempt.candidate.test
     return test == "cpu" or (test == "gpu" and attempt.verdict is None)
 

@@ -146,13 +146,15 @@ class Prover:
 
 def _view_of(attempt: Attempt) -> View:
     """The environment as it will be if this attempt is chosen."""
-    sites, overlays, leaving = [], [], []
+    sites, leaving, plugins = [], [], []
+    runtime_overlay = None
     for part in attempt.parts:
         if part.staged.site:
             sites.append(str(part.staged.site))
-        if part.staged.overlay:
-            overlays.append(str(part.staged.overlay))
-        elif part.plan.overlay:
-            overlays.append(str(part.plan.overlay.folder))
         leaving += [package.info for package in part.plan.remove]
-    return View(sites, next(iter(overlays), None), leaving)
+        folder = part.plan.overlay.folder if part.plan.overlay else part.staged.overlay
+        if part.candidate.role == "beside":
+            plugins.append(str(folder))
+        elif folder:
+            runtime_overlay = str(folder)
+    return View(sites, runtime_overlay, leaving, plugins=plugins)

@@ -20,7 +20,7 @@ from .verdicts import News, read_verdicts
 
 DATA_LOCK = ".data.lock"
 
-_SAVED_OPTIONS = ("profile", "placement", "fallback", "without", "autoload")
+_SAVED_OPTIONS = ("profile", "placement", "fallback", "beside", "without", "autoload")
 
 
 def record(outcome: Outcome) -> list[str]:

@@ -20,12 +20,13 @@ from ..options import (
     Options,
     PlacementChoice,
     Profile,
+    parse_beside,
     parse_fallback,
     parse_placement,
     parse_profile,
     parse_without,
 )
-from ..providers import MAIN, ON_CPU, Provider, allowed_fallbacks
+from ..providers import MAIN, ON_CPU, Provider, allowed_fallbacks, plugins_named
 from .bundle_copy import BUNDLE_FILE, find_copy
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Settings:
     profile: Profile
     placement: PlacementChoice
     fallback: tuple[str, ...]
+    beside: tuple[str, ...]
     without: tuple[str, ...]
     autoload: bool
     locks: Path  # which are read: `named_locks`, or the copy of a bundle that is unplugged
@@ -55,7 +57,7 @@ class Settings:
         """Those that a run may use."""
         if self.profile == "cpu":
             return [ON_CPU]
-        return [ON_CPU, MAIN, *allowed_fallbacks(self.fallback)]
+        return [ON_CPU, MAIN, *allowed_fallbacks(self.fallback), *plugins_named(self.beside)]
 
     @property
     def needs_graphics(self) -> bool:
@@ -93,6 +95,7 @@ def resolve(options: Options, environment: Environment) -> Settings:
         profile=setting("profile", options.profile, parse_profile, "auto"),
         placement=setting("placement", options.placement, parse_placement, "auto"),
         fallback=setting("fallback", options.fallback, parse_fallback, ()),
+        beside=setting("beside", options.beside, parse_beside, ()),
         without=setting("without", options.without, parse_without, ()),
         autoload=setting("autoload", options.autoload, _parse_switch, True),
         locks=locks,

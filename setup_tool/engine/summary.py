@@ -1,6 +1,7 @@
 """What a reply says of an outcome: its attempts, its changes and its warnings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from ..documents import runs
 from ..documents.runs import Change
@@ -17,6 +18,7 @@ from ..smoke.report import defective_operators
 from ..version import __version__
 from .attempt import Attempt
 from .outcome import Outcome
+from .reasons import why_it_is_used
 
 
 def backend_of(outcome: Outcome) -> str:
@@ -34,9 +36,26 @@ def attempts_of(outcome: Outcome) -> list[runs.Attempt]:
     return [*reported, runs.Attempt(backend_of(outcome), "chosen", outcome.reason)]
 
 
+def beside_of(outcome: Outcome) -> list[runs.Attempt]:
+    reported = []
+    for attempt in outcome.attempts:
+        candidate = attempt.candidate
+        if candidate.role != "beside":
+            continue
+        if attempt.why_not:
+            reported.append(_passed_over(attempt, attempt.why_not))
+            continue
+        reason = why_it_is_used(attempt, outcome.attempts)
+        if attempt.proof:
+            reason = replace(reason, fix=f"A session can name {candidate.provider.name}.")
+        reported.append(runs.Attempt(candidate.backend, "chosen", reason))
+    return reported
+
+
 def changes_of(outcome: Outcome) -> list[Change]:
     snapshot = outcome.snapshot
-    old, new = _overlay_changes(snapshot.contents.active_overlay, outcome.plan)
+    plans = [attempt.plan for attempt in (outcome.chosen, *outcome.plugins)]
+    old, new = _overlay_changes(snapshot.contents.overlays_in_use, plans)
     old |= _versions(outcome.remove)
     new |= _versions(outcome.install)
     if outcome.hook_files or HELPER in old:
@@ -49,13 +68,14 @@ def changes_of(outcome: Outcome) -> list[Change]:
 def warnings_of(outcome: Outcome) -> list[str]:
     warnings = list(outcome.warnings)
     notes: list[Note] = []
-    for part in outcome.chosen.parts:
+    for part in (*outcome.chosen.parts, *outcome.plugins):
         warnings += part.staged.warnings
         notes += map(Note, part.plan.lock.skipped)
         notes += part.plan.notes
     for note in (*notes, *_notes_on_others_packages(outcome)):
         warnings.append(note.sentence(dry_run=outcome.snapshot.options.dry_run))
-    warnings += _warnings_once_proven(outcome.chosen)
+    for attempt in (outcome.chosen, *outcome.plugins):
+        warnings += _warnings_once_proven(attempt)
     return list(dict.fromkeys(warnings))
 
 
@@ -73,15 +93,18 @@ def _passed_over(attempt: Attempt, reason: Reason) -> runs.Attempt:
     return runs.Attempt(attempt.candidate.backend, "failed", reason)
 
 
-def _overlay_changes(before: Overlay | None, plan: Plan) -> tuple[dict[str, str], dict[str, str]]:
-    """The versions that programs lose with their overlay, and those that they gain with the plan's."""
-    old, new = {}, _versions(plan.new_overlay)
-    if before:
-        old = _versions(before.packages)
-    if plan.overlay:
-        new = _versions(plan.overlay.packages)
+def _overlay_changes(before: Sequence[Overlay], plans: Sequence[Plan]) -> tuple[dict[str, str], dict[str, str]]:
+    """The versions that programs lose with their overlays, and those that they gain with the plans'."""
+    old: dict[str, str] = {}
+    new: dict[str, str] = {}
+    repaired: set[str] = set()
+    for overlay in before:
+        old |= _versions(overlay.packages)
+    for plan in plans:
+        new |= _versions(plan.overlay.packages if plan.overlay else plan.new_overlay)
+        repaired.update(plan.repairs)
     for name in list(old):
-        if old[name] == new.get(name) and name not in plan.repairs:
+        if old[name] == new.get(name) and name not in repaired:
             del old[name], new[name]
     return old, new
 

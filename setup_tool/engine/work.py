@@ -3,15 +3,16 @@
 import os
 from collections.abc import Sequence
 
-from ..documents.stored import ActiveRuntime, OfferedPlugin, OfferedProvider
+from ..documents.stored import ActiveRuntime
 from ..environment.inventory import Distribution
 from ..environment.overlays import Overlay
 from ..environment.plan import Plan
 from ..lockfile.lock import Pin
 from ..options import Placement
 from ..packages import GPU_RUNTIME, HELPER
-from ..providers import MAIN, ON_CPU, Provider
+from ..providers import MAIN, ON_CPU
 from .attempt import Attempt
+from .offers import is_to_be_listed, offer_beside, own_offer
 from .outcome import Outcome
 from .placement import placement_for
 from .reasons import reason_for
@@ -25,6 +26,8 @@ def outcome_of(snapshot: Snapshot, attempts: Sequence[Attempt], chosen: Attempt)
         install += part.plan.install
         remove += part.plan.remove
 
+    plugins = [attempt for attempt in attempts if attempt.candidate.role == "beside" and is_to_be_listed(attempt)]
+
     hook_files = {}
     needs_spare = False
     if snapshot.is_writable:
@@ -37,11 +40,12 @@ def outcome_of(snapshot: Snapshot, attempts: Sequence[Attempt], chosen: Attempt)
         snapshot=snapshot,
         attempts=attempts,
         chosen=chosen,
+        plugins=plugins,
         reason=reason_for(chosen, attempts),
         install=install,
         remove=list(dict.fromkeys(remove)),
         hook_files=hook_files,
-        pointer=_pointer(snapshot, chosen, remove),
+        pointer=_pointer(snapshot, chosen, plugins, remove),
         needs_spare=needs_spare,
         spare=_usable_spare(snapshot, chosen.plan) if needs_spare else None,
     )
@@ -68,7 +72,9 @@ def _usable_spare(snapshot: Snapshot, plan: Plan) -> Overlay | None:
     return None
 
 
-def _pointer(snapshot: Snapshot, chosen: Attempt, remove: Sequence[Distribution]) -> ActiveRuntime:
+def _pointer(
+    snapshot: Snapshot, chosen: Attempt, plugins: Sequence[Attempt], remove: Sequence[Distribution]
+) -> ActiveRuntime:
     """What `runtime.json` is to say."""
     candidate, plan, active = chosen.candidate, chosen.plan, snapshot.active.document
     provider, backend = candidate.provider, candidate.backend
@@ -78,11 +84,15 @@ def _pointer(snapshot: Snapshot, chosen: Attempt, remove: Sequence[Distribution]
         digest, packages = active.digest or digest, active.packages or packages
         if backend != ON_CPU.backend:
             provider = MAIN
+    providers = [own_offer(provider, backend, digest)]
+    for plugin in plugins:
+        if plugin.plan.overlay:  # a new one has no name yet
+            providers.append(offer_beside(plugin, plugin.plan.overlay))
     return ActiveRuntime(
         placement=_placement(snapshot, plan),
         backend=backend,
         digest=digest,
-        providers=[_offer(provider, backend, digest)],
+        providers=providers,
         overlay=plan.overlay.name if plan.overlay else None,
         listed_as=_listed_as(snapshot, plan),
         libraries=list(plan.libraries),
@@ -91,13 +101,6 @@ def _pointer(snapshot: Snapshot, chosen: Attempt, remove: Sequence[Distribution]
         swap=None,
         covers=_covered_builds(snapshot, remove) if plan.has_overlay else None,
     )
-
-
-def _offer(provider: Provider, backend: str, digest: str) -> OfferedProvider:
-    plugin = None
-    if provider.plugin:
-        plugin = OfferedPlugin(distribution=provider.plugin.distribution, module=provider.plugin.module)
-    return OfferedProvider(name=provider.name, title=provider.title, backend=backend, digest=digest, plugin=plugin)
 
 
 def _placement(snapshot: Snapshot, plan: Plan) -> Placement:

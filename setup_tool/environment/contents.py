@@ -10,6 +10,7 @@ from ..packages import CUDA_LIBRARIES, GPU_RUNTIME
 from ..target.imprint_runtime.cuda import Copies, Library, Sources
 from ..target.imprint_runtime.decision import Decision
 from ..target.imprint_runtime.folders import special_build_in
+from ..target.imprint_runtime.offers import plugin_folders
 from . import project
 from .inventory import Distribution, Inventory
 from .locate import Environment
@@ -25,6 +26,7 @@ class Contents:
     damaged: Mapping[Distribution, str] = field(default_factory=dict)  # what is wrong with each
     overlays: Sequence[Overlay]
     active_overlay: Overlay | None
+    plugin_overlays: Sequence[Overlay]  # those that `runtime.json` lists beside the runtime
     manager: str | None  # the project's tool
     project_needs_cpu_build: bool
     gpu_build: Distribution | None  # in site-packages, if programs get its files whole
@@ -35,6 +37,10 @@ class Contents:
     @property
     def in_overlays(self) -> list[Distribution]:
         return [package for overlay in self.overlays for package in overlay.packages]
+
+    @property
+    def overlays_in_use(self) -> list[Overlay]:
+        return list(filter(None, [self.active_overlay, *self.plugin_overlays]))
 
     def is_intact(self, packages: Iterable[Distribution]) -> bool:
         return not any(package in self.damaged for package in packages)
@@ -86,6 +92,7 @@ def read_contents(
     majors = {*cuda_majors, *(package.cuda_major for package in inventory.all)}
     majors.update(overlay.build.cuda_major for overlay in overlays if overlay.build)
     copies = _read_library_copies(environment, filter(None, majors))
+    listed = plugin_folders(active.model_dump())
     sites = environment.python.own_sites_first if environment.exists else []
     return Contents(
         environment=environment,
@@ -93,6 +100,7 @@ def read_contents(
         neighbours=Neighbours(inventory, environment.python.markers),
         overlays=overlays,
         active_overlay=active_overlay,
+        plugin_overlays=[overlay for overlay in overlays if overlay.name in listed],
         manager=project.manager_of(environment, inventory),
         project_needs_cpu_build=project.project_needs_cpu_build(environment),
         gpu_build=gpu_build,

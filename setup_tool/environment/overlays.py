@@ -1,4 +1,4 @@
-"""The runtimes that lie in `.imprint`, out of other installers' sight: overlays, and the spare of one in place.
+"""The packages that lie in `.imprint`, out of other installers' sight: overlays, a plugin's too, and the spare.
 
 Each is a folder that never changes once it has its name. `runtime.json` says which one programs get.
 
@@ -23,6 +23,7 @@ from ..packages import INSTALLER, RUNTIMES
 from ..target.imprint_runtime import records
 from ..target.imprint_runtime.decision import IN_USE
 from ..target.imprint_runtime.folders import text_of
+from ..target.imprint_runtime.offers import plugin_folders
 from .fit import make_fit
 from .in_use import withdraw
 from .inventory import Distribution
@@ -166,7 +167,7 @@ def _is_this_environments(folder: Path, home: Path) -> bool:
     if not is_link(folder.parent):
         return True
     pointer = records.active(str(home))
-    return f"{FOLDER}/{folder.name}" in (pointer.get("overlay"), pointer.get("spare"))
+    return f"{FOLDER}/{folder.name}" in (pointer.get("overlay"), pointer.get("spare"), *plugin_folders(pointer))
 
 
 def _is_one_folder(one: Path, other: Path) -> bool:

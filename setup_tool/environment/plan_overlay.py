@@ -69,10 +69,23 @@ def keep_overlay(contents: Contents, overlay: Overlay, libraries: Sequence[str],
     return with_unlisted_libraries(plan, contents)
 
 
+def overlay_of_plugin(contents: Contents, lock: Lock, plugin: Pin, runtime: Plan) -> Plan:
+    """An overlay with the plugin alone, so that it comes and goes without a change to the runtime that it is for."""
+    relied_on = {runtime.build: runtime.version, "numpy": runtime.packages.get("numpy", "none")}
+    plan = Plan(
+        lock=lock,
+        build=runtime.build,
+        version=runtime.version,
+        digest=digest([plugin], relied_on),
+        packages=relied_on | _versions([plugin]),
+    )
+    return _with_an_overlay_of([plugin], plan, contents)
+
+
 def _with_an_overlay_of(pins: Sequence[Pin], plan: Plan, contents: Contents) -> Plan:
-    """A whole one that is there already, the active one if possible. Otherwise a new one: none is ever changed."""
+    """A whole one that is there already, the one in use if possible. Otherwise a new one: none is ever changed."""
     same = [overlay for overlay in contents.overlays if _holds_exactly(overlay, pins)]
-    same.sort(key=lambda overlay: overlay is not contents.active_overlay)
+    same.sort(key=lambda overlay: overlay not in contents.overlays_in_use)
     repairs = {}
     for overlay in same:
         if contents.is_intact(overlay.packages):

@@ -75,7 +75,10 @@ class Lock:
 
     @property
     def runtime(self) -> Pin | None:
-        return next((pin for pin in self.pins if pin.name == self.build), None)
+        return self.pin(self.build)
+
+    def pin(self, name: str) -> Pin | None:
+        return next((pin for pin in self.pins if pin.name == name), None)
 
     @property
     def cuda_major(self) -> int | None:

@@ -26,6 +26,7 @@ class View:
     overlay: str | None = None
     leaving: Sequence[str] = ()
     found: str | None = None  # the folder with the runtime, unless that is the environment's own
+    plugins: Sequence[str] = ()  # their overlays
 
     def as_request(self, python: Interpreter) -> dict[str, Any]:
         found = self.found or first_with_runtime([*self.staged, *python.own_sites_first])

@@ -30,7 +30,7 @@ def import_runtime(view: dict[str, Any], decision: Decision) -> tuple[Any, dict[
     """onnxruntime, and the loader's complaints about its libraries."""
     # The installed hook follows runtime.json, which still names the runtime that this one may replace.
     sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != "imprint_autoload"]
-    sys.path[:0] = filter(None, [decision.overlay, *view["staged"]])
+    sys.path[:0] = filter(None, [*view["plugins"], decision.overlay, *view["staged"]])
     sys.path += [site for site in view["sites"] if site not in sys.path]  # an isolated child lacks the user's
     errors = loading.load(decision.libraries)
     spec = PathFinder.find_spec(PACKAGE, [decision.root]) if decision.root else None

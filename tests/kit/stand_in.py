@@ -29,8 +29,27 @@ cuda_version = "13.0" if GPU else None
 preloaded = False
 
 
+_plugins = {}  # by provider: its fault
+
+
 def get_available_providers():
-    return [TENSORRT, CUDA, CPU] if GPU else [CPU]
+    return [*([TENSORRT, CUDA] if GPU else []), CPU, *_plugins]
+
+
+def register_execution_provider_library(registration_name, library_path):
+    """A stand-in plugin's library holds its provider's name, and its fault."""
+    provider, _, fault = Path(library_path).read_text().partition(" ")
+    if provider in _plugins:
+        raise RuntimeError("registered twice")
+    _plugins[provider] = fault
+
+
+def unregister_execution_provider_library(registration_name):
+    _plugins.clear()
+
+
+def get_ep_devices():
+    return [SimpleNamespace(ep_name=name) for name in get_available_providers()]
 
 
 def _library(name):
@@ -108,6 +127,7 @@ class InferenceSession:
         self._tensorrt = first == TENSORRT and GPU
         if self._tensorrt and not _library("libnvinfer"):
             raise RuntimeError("Please install TensorRT libraries")
+        self._plugin = first if first in list(_plugins) else None
         self._cuda = first == CUDA and GPU and bool(_library("libcublas"))
         if first == CUDA and not self._cuda and self._strict:
             raise RuntimeError("[ONNXRuntimeError] : 1 : FAIL : fallback to CPU EP has been explicitly disabled")
@@ -144,20 +164,24 @@ class InferenceSession:
         self._create(providers, provider_options)
 
     def get_providers(self):
-        if self._tensorrt:
-            return [TENSORRT, CPU]
+        if self._tensorrt or self._plugin:
+            return [self._plugin or TENSORRT, CPU]
         return [CUDA, CPU] if self._cuda else [CPU]
 
     def get_provider_graph_assignment_info(self):
         nodes = [node for part in self._real.get_provider_graph_assignment_info() for node in part.get_nodes()]
         return [
-            SimpleNamespace(ep_name=CUDA if self._cuda and node.op_type != "Det" else CPU, get_nodes=[node].copy)
+            SimpleNamespace(ep_name=CPU if node.op_type == "Det" else self.get_providers()[0], get_nodes=[node].copy)
             for node in nodes
         ]
 
     def run(self, names, feeds):
         outputs = self._real.run(names, feeds)
         self._take_time(feeds)
+        if self._plugin and (_plugins[self._plugin] == "wrong" or os.environ.get("STAND_IN_PLUGIN_FAULT") == "wrong"):
+            return [-output for output in outputs]
+        if self._plugin and os.environ.get("STAND_IN_PLUGIN_FAULT") == "full":
+            raise RuntimeError("Failed to allocate memory for requested buffer of size 8388608")
         if self._cuda and self._fault == "tf32" and b"Div" in self._model and self._options.get("use_tf32") != "0":
             return [output * 1.1 for output in outputs]
         if self._cuda and self._fault == "argmax" and b"ArgMax" in self._model:
@@ -177,7 +201,7 @@ class InferenceSession:
 
     def _take_time(self, feeds):
         """With the fault `search`, CUDA is slow on each new shape unless cuDNN's search is cut short."""
-        if os.environ.get("STAND_IN_SLOW") == self.get_providers()[0]:
+        if self.get_providers()[0] in os.environ.get("STAND_IN_SLOW", ""):
             _delay(0.5)
         shapes = tuple(array.shape for array in feeds.values())
         is_new = shapes not in self._seen

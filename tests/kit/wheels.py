@@ -62,6 +62,14 @@ def runtime(folder, name="onnxruntime-gpu", version="1.32.0", fault="", cuda=13,
     return wheel(folder, name, version, files, needs, script="onnxruntime_test = onnxruntime:preload_dlls", **options)
 
 
+def plugin(folder, name, provider, version="1.0", fault=""):
+    """A plugin for the stand-in runtime."""
+    module = name.replace("-", "_")
+    source = "import os\ndef get_library_path():\n    return os.path.join(os.path.dirname(__file__), 'libplugin.so')\n"
+    files = {f"{module}/__init__.py": source, f"{module}/libplugin.so": f"{provider} {fault}"}
+    return wheel(folder, name, version, files)
+
+
 def numpy(folder, version="2.4.0"):
     """Hands over to the real numpy that the tests run with."""
     source = f"import sys\nsys.path.insert(0, {SITE!r})\ndel sys.modules['numpy']\nimport numpy\ndel sys.path[0]\n"

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -225,7 +226,8 @@ class World(Machine):
         """Makes the stand-in locks the shipped ones, in a copy of the tool."""
         tool = self.folder / "tool"
         tool.mkdir()
-        for name, path in (("setup_tool", ROOT / "setup_tool"), ("data", ROOT / "data"), ("locks", self.locks)):
+        shutil.copytree(ROOT / "data", tool / "data")
+        for name, path in (("setup_tool", ROOT / "setup_tool"), ("locks", self.locks)):
             (tool / name).symlink_to(path, target_is_directory=True)
         del self.env["IMPRINT_LOCKS"]
         self.env["PYTHONPATH"] = str(tool)

@@ -38,3 +38,8 @@ def providers_in(record: dict[str, Any]) -> list[dict[str, Any]]:
 def plugin_of(entry: dict[str, Any]) -> dict[str, Any]:
     """Empty for a provider that is built into the runtime."""
     return as_dict(entry.get("plugin"))
+
+
+def plugin_folders(record: dict[str, Any]) -> list[str]:
+    """The overlays of the plugins beside the runtime, relative to `.imprint`."""
+    return [as_text(plugin_of(entry).get("folder")) for entry in providers_in(record)[1:]]

@@ -104,9 +104,9 @@ class RaiseInsteadOfFallingBack(Policy):
         self._onnxruntime, self._decision = onnxruntime, decision
 
     def after(self, request: Request, session: Any) -> None:
-        if not _asks_for_a_gpu(request.asked):
+        if not _asks_for_a_gpu(request.asked, self._decision):
             return
-        if not _asks_for_a_gpu(request.got):
+        if not _asks_for_a_gpu(request.got, self._decision):
             why = _why_on_cpu(self._onnxruntime, self._decision, request)
             raise RuntimeError(f"IMPRINT_STRICT is set, and {_model_of(request)} would run on the CPU: {why}.")
         if hasattr(session, "disable_fallback"):  # or a run that fails would move the session to the CPU
@@ -127,12 +127,13 @@ def _is_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
-def _asks_for_a_gpu(names: list[str]) -> bool:
+def _asks_for_a_gpu(names: list[str], decision: Decision) -> bool:
     """The CPU takes every node that is left, so a provider after it gets none."""
+    plugins = [plugin.name for plugin in (decision.plugin, *decision.beside) if plugin]
     for name in names:
         if name == CPU:
             return False
-        if name in ON_GPU:
+        if name in ON_GPU or name in plugins:
             return True
     return False
 

@@ -1,0 +1,165 @@
+"""A provider is one descriptor and one lock. The product has never heard of the one that these tests add."""
+
+import json
+
+import numpy as np
+import pytest
+
+from setup_tool.target import graph
+
+from .kit import wheels
+from .kit.world import GPU_OK, ON_GPU, PROVEN, read_only
+
+ACME, CUDA, CPU = "AcmeExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
+DESCRIPTOR = """
+[acme]
+device = "acme"
+title = "Acme"
+name = "AcmeExecutionProvider"
+build = "onnxruntime"
+plugin = {{ distribution = "{name}", module = "{module}" }}
+skipped_checks = ["conv_fp16"]
+settings = [{{ options = {{ gear = "high" }} }}]
+"""
+ON_ACME, NOT_ON_ACME = ("1.32.0", "Acme", True), ("1.32.0", "CPU", True)
+
+
+def add_acme(world, name="onnxruntime-ep-acme"):
+    world.ship()
+    with (world.folder / "tool/data/providers.toml").open("a") as table:
+        table.write(DESCRIPTOR.format(name=name, module=name.replace("-", "_")))
+    world.lock("acme", world.cpu, wheels.plugin(world.files, name, ACME))
+
+
+def beside(run):
+    return {each["backend"]: f"{each['outcome']}: {each['reason']['code']}" for each in run["beside"]}
+
+
+def changes(run):
+    return [change["name"] for change in run["changes"]]
+
+
+def plugin_overlay(world):
+    home = world.venv / ".imprint"
+    return home / json.loads((home / "runtime.json").read_text())["providers"][1]["plugin"]["folder"]
+
+
+@pytest.mark.parametrize(("placement", "name"), [("overlay", "onnxruntime-ep-acme"), ("in-place", "acme-ep")])
+def test_a_plugin_is_installed_proven_offered_shown_timed_and_uninstalled(world, placement, name):
+    add_acme(world, name)
+    run = world.run("--beside", "acme", "--placement", placement)
+    assert run.outcome == GPU_OK
+    assert beside(run) == {"acme": "chosen: gpu_ok"}
+    assert name in changes(run)
+    assert name not in world.installed
+
+    verdicts = {verdict["backend"]: verdict for verdict in world.state["verdicts"]}
+    assert verdicts["acme"]["result"] == "ok"
+    assert [check for check, result in verdicts["acme"]["checks"].items() if result != "passed"] == ["conv_fp16"]
+    assert world.state["ort_gpu_env"] == verdicts["cuda13"]["key"]
+
+    assert world.gets([ACME, CPU]) == ON_ACME
+    assert world.gets() == ON_GPU
+    assert world.gets(PROVEN) == ON_GPU
+
+    status, doctor = world.run("status"), world.run("doctor")
+    assert beside(status) == beside(doctor) == {"acme": "chosen: gpu_ok"}
+    assert status["up_to_date"]
+    assert doctor.findings == []
+
+    x = np.ones((2, 2), np.float32)
+    (world.folder / "m.onnx").write_bytes(graph.model("MatMul", {"a": x, "b": x}, x, {}))
+    check = world.run("check", "m.onnx", "--save", STAND_IN_SLOW=f"{CPU} {CUDA}")
+    timed = [(each["provider"], each["options"]) for each in check["settings"] if each["ms"]]
+    assert timed == [(CPU, {}), (CUDA, {}), (ACME, {}), (ACME, {"gear": "high"})]
+    assert check["best"]["provider"] == ACME
+    assert world.gets("__import__('imprint_runtime').providers('m.onnx')") == ON_ACME
+
+    assert name in changes(world.run("uninstall"))
+    assert not (world.venv / ".imprint").exists()
+    assert world.gets([ACME, CPU]) == NOT_ON_ACME
+
+
+def test_a_plugin_comes_is_repaired_and_goes_while_the_runtime_stays(world):
+    add_acme(world)
+    world.run("--placement", "overlay")
+    runtime = world.overlay
+    planned, run = world.run("--beside", "acme", "--dry-run"), world.text("--beside", "acme")
+    assert changes(planned) == ["onnxruntime-ep-acme"]
+    assert beside(planned) == {"acme": "chosen: smoke_pending"}
+    assert "Testing CUDA" not in run.err
+    assert f"A session can name {ACME}." in run.out
+
+    own_import = (
+        "import onnxruntime_ep_acme as plugin, importlib.metadata, onnxruntime\n"
+        "onnxruntime.register_execution_provider_library('acme', plugin.get_library_path())\n"
+        "print(importlib.metadata.version('onnxruntime-ep-acme'))"
+    )
+    assert world.program(own_import).out == "1.0\n"
+    assert world.run("clean")["removed"] == []
+    assert world.run("doctor", STAND_IN_PLUGIN_FAULT="wrong").findings == ["wrong_results"]
+
+    (plugin_overlay(world) / "onnxruntime_ep_acme/libplugin.so").write_text("cut")
+    assert "Acme is off: files of its plugin" in world.program("import onnxruntime").err
+    status = world.run("status")
+    assert status["device"] == "cuda"
+    assert "onnxruntime-ep-acme is damaged" in status.warnings
+    assert "Would repair onnxruntime-ep-acme" in world.run("--dry-run").warnings
+    assert "Repaired onnxruntime-ep-acme" in world.run().warnings
+    assert world.gets([ACME, CPU]) == ON_ACME
+
+    assert changes(world.run("--beside", "none")) == ["onnxruntime-ep-acme"]
+    assert list(runtime.parent.iterdir()) == [runtime]
+    assert world.gets([ACME, CPU]) == NOT_ON_ACME
+
+
+def test_a_plugin_that_fails_is_not_offered_and_cuda_is(world):
+    add_acme(world)
+    world.env["STAND_IN_PLUGIN_FAULT"] = "full"
+    assert beside(world.run("--beside", "acme")) == {"acme": "failed: smoke_inconclusive"}
+    assert world.gets([ACME, CPU]) == NOT_ON_ACME
+
+    world.env["STAND_IN_PLUGIN_FAULT"] = "wrong"
+    first, second = world.run("--require-gpu"), world.run()
+    assert first.code == 0
+    assert first.outcome == GPU_OK
+    assert beside(first) == {"acme": "failed: smoke_failed"}
+    assert beside(second) == {"acme": "skipped: verdict_broken"}
+    assert world.state["ort_gpu"] == "ok"
+    assert world.gets([ACME, CPU]) == NOT_ON_ACME
+
+
+def test_a_plugin_from_a_bundle_is_built_into_an_image_and_proven_later(world):
+    add_acme(world)
+    world.run("bundle", "usb", "--no-tool", "--beside", "acme")
+    world.server.close()
+    built = world.run("--offline", "--wheelhouse", "usb", "--locks", "usb", "--profile", "gpu", "--no-smoke")
+    assert beside(built) == {"acme": "chosen: smoke_skipped"}
+    world.env["IMPRINT_DATA_DIR"] = "state"
+    assert world.gets([ACME, CPU]) == NOT_ON_ACME
+    proven = world.run("--profile", "auto", "--offline", command=read_only(world.venv))
+    assert beside(proven) == {"acme": "chosen: gpu_ok"}
+    assert world.gets([ACME, CPU]) == ON_ACME
+
+
+def test_a_login_node_leaves_the_plugin_to_the_gpu_nodes(world):
+    add_acme(world)
+    world.run("--beside", "acme")
+    world.no_driver()
+    run = world.run()
+    assert beside(run) == {"acme": "skipped: no_gpu_runtime"}
+    assert run["changes"] == []
+    assert world.gets([ACME, CPU]) == ON_ACME
+
+
+def test_a_plugin_is_a_fallback_too(world):
+    add_acme(world)
+    world.set_driver("12.8")
+    run = world.run("--fallback", "acme", "--beside", "acme", "--placement", "overlay", "--require-gpu")
+    assert run.code == 0
+    assert run.outcome == ("cpu", "acme", "gpu_ok")
+    assert run["beside"] == []
+    assert "ort_gpu" not in world.state
+    assert world.gets(PROVEN) == ON_ACME
+    assert "runs on the GPU, through Acme" in world.text("status").out
+    assert world.run("--beside", "cuda12").code == 2
