@@ -1,53 +1,43 @@
 """What a released version stored opens today: offline, whole, and with nothing to download."""
 
-import io
 import json
+import shutil
 import subprocess
 import sys
-import tarfile
 
+import numpy as np
 import pytest
 
-from .kit.world import CONVOLVE, GPU_OK, ON_CPU, ON_GPU, PROVEN, ROOT, read_only
+from setup_tool.target import graph
 
-RELEASE = "842ac38"
-RELEASE_WITH_OVERLAYS = "f18ee6f"
+from .kit.world import CONVOLVE, GPU_OK, ON_CPU, ON_GPU, PROVEN, RELEASES, checked_out, read_only
+
 KILLED_AT_THE_RUNTIME = """
 import os, sys
 from setup_tool.cli.main import main
-sys.addaudithook(lambda event, a: event == "os.rename" and str(a[1]).endswith("libonnxruntime.so") and os._exit(9))
+runtime = os.path.join("site-packages", "onnxruntime", "capi", "libonnxruntime.so")
+sys.addaudithook(lambda event, a: event == "os.rename" and str(a[1]).endswith(runtime) and os._exit(9))
 main()
 """
 PROVIDERS = "import imprint_runtime; imprint_runtime.preload(); print(imprint_runtime.providers()[0])"
 
 
-def checked_out(commit, folder):
-    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs a clone that has commit {commit}")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return checked_out(RELEASE, tmp_path_factory.mktemp("release"))
+every_release = pytest.mark.parametrize("old", RELEASES, indirect=True)
+from_0_1_0, from_0_2_0 = (pytest.mark.parametrize("old", [version], indirect=True) for version in RELEASES)
 
 
 @pytest.fixture
-def old(world, release):
-    def run(*arguments, **options):
-        return world.run(*arguments, PYTHONPATH=release, **options)
-
-    assert world.text("--version", PYTHONPATH=release).out.split()[1] == "0.1.0"
-    return run
+def old(world, shared, request):
+    """Runs a release as `world.run` does this one."""
+    release = checked_out(request.param, shared)
+    return lambda *arguments, **options: world.run(*arguments, PYTHONPATH=release, **options)
 
 
 def today(world, *arguments, **options):
     world.server.close()
     run = world.run("--offline", *arguments, **options)
-    assert (run.code, run["downloaded_bytes"]) == (0, 0), run.err
+    assert run.code == 0, run.err
+    assert run["downloaded_bytes"] == 0
     return run
 
 
@@ -58,6 +48,7 @@ def has_the_fields_of(earlier, later):
     )
 
 
+@every_release
 @pytest.mark.parametrize(
     ("arguments", "fault", "outcome"),
     [
@@ -70,35 +61,46 @@ def test_its_environments_and_verdicts(world, old, arguments, fault, outcome):
     before = old(*arguments, STAND_IN_FAULT=fault), old("status")
     packages = {name: version for name, version in world.installed.items() if name != "imprint-runtime"}
     status, run = world.run("status"), today(world, "--cache-dir", "empty")
-    assert (run.outcome, run["smoke_tested"], status["device"]) == (outcome, False, outcome[1])
-    assert ([change["name"] for change in run["changes"]], world.installed) == (["imprint-runtime"], packages)
-    assert has_the_fields_of(before[0].json, run.json) and has_the_fields_of(before[1].json, status.json)
+    assert run.outcome == outcome
+    assert not run["smoke_tested"]
+    assert status["device"] == outcome[1]
+    assert [change["name"] for change in run["changes"]] == ["imprint-runtime"]
+    assert world.installed == packages
+    assert has_the_fields_of(before[0].json, run.json)
+    assert has_the_fields_of(before[1].json, status.json)
     assert world.program(PROVIDERS).out == f"{outcome[1].upper()}ExecutionProvider\n"
     assert today(world)["changed"] is False
 
 
+@from_0_1_0
 def test_its_gpu_environment_becomes_an_overlay_with_nothing_but_its_cpu_wheel(world, old):
     old("--profile", "cpu")
     old("--profile", "auto")
     for path in (world.folder / "cache").rglob("*.whl"):
         if not path.name.startswith("onnxruntime-"):
             path.unlink()
-    assert (today(world, "--placement", "overlay").outcome, world.gets()) == (GPU_OK, ON_GPU)
+    assert today(world, "--placement", "overlay").outcome == GPU_OK
+    assert world.gets() == ON_GPU
 
 
+@every_release
 def test_its_read_only_image_is_proven_and_its_helper_reads_our_verdict(world, old):
     old("--profile", "gpu", "--no-smoke")
     run = today(world, "--profile", "auto", "--data-dir", "state", command=read_only(world.venv))
-    assert (run.outcome, run["changed"]) == (GPU_OK, False)
+    assert run.outcome == GPU_OK
+    assert not run["changed"]
     assert world.program(PROVIDERS, IMPRINT_DATA_DIR="state").out == "CUDAExecutionProvider\n"
 
 
+@every_release
 def test_its_bundle(world, old):
     old("bundle", "usb", "--no-tool", "--without", "cudnn")
     run = today(world, "--wheelhouse", "usb", "--locks", "usb", "--cache-dir", "empty")
-    assert (run.outcome, run["without"]) == (GPU_OK, ["cudnn"])
+    assert run.outcome == GPU_OK
+    assert run["without"] == ["cudnn"]
 
 
+@every_release
 def test_its_interrupted_swap(world, old):
     old("--profile", "cpu")
     before = {path: content for path, content in world.snapshot().items() if "imprint" not in path}
@@ -108,8 +110,9 @@ def test_its_interrupted_swap(world, old):
     assert {path: content for path, content in world.snapshot().items() if "imprint" not in path} == before
 
 
-def test_an_overlay_of_0_2_0_is_kept_also_by_a_program_that_started_with_its_hook(world, tmp_path):
-    world.run("--placement", "overlay", PYTHONPATH=checked_out(RELEASE_WITH_OVERLAYS, tmp_path / "release"))
+@from_0_2_0
+def test_its_overlay_is_kept_also_by_a_program_that_started_with_its_hook(world, old):
+    old("--placement", "overlay")
     overlay = world.overlay
     assert world.run("status")["device"] == "cuda"
     command = [world.python, "-uc", f"print(); input(){CONVOLVE}"]
@@ -123,8 +126,41 @@ def test_an_overlay_of_0_2_0_is_kept_also_by_a_program_that_started_with_its_hoo
     assert world.gets(PROVEN) == ON_GPU
 
 
-def test_wrong_numbers_that_0_2_0_found_are_withheld_without_another_test(world, tmp_path):
+@from_0_2_0
+def test_its_spare_and_its_saved_model_still_serve(world, old):
+    old()
+    x = np.ones((2, 2), np.float32)
+    (world.folder / "m.onnx").write_bytes(graph.model("MatMul", {"a": x, "b": x}, x, {}))
+    assert old("check", "m.onnx", "--save", STAND_IN_SLOW="CUDAExecutionProvider")["saved"]
+    overlays = list(world.venv.glob(".imprint/overlays/*"))
+    today(world)
+    assert list(world.venv.glob(".imprint/overlays/*")) == overlays
+    assert world.run("status")["models"][0]["applies"]
+    assert world.gets("__import__('imprint_runtime').providers('m.onnx')") == ON_CPU
+    world.add(world.cpu)
+    assert world.gets() == ON_GPU
+
+
+@from_0_2_0
+def test_its_unpacked_wheels_make_a_new_overlay(world, old):
+    old("--placement", "overlay")
+    shutil.rmtree(world.venv / ".imprint")
+    shutil.rmtree(world.folder / "cache/wheels-v1")
+    assert today(world, "--placement", "overlay").outcome == GPU_OK
+
+
+@from_0_2_0
+def test_a_list_of_providers_that_it_left_as_it_was_does_not_count(world, old):
+    world.run("--profile", "cpu")
+    old("--profile", "auto")
+    assert json.loads((world.venv / ".imprint/runtime.json").read_text())["providers"][0]["backend"] == "cpu"
+    (world.venv / ".imprint/profile.json").write_text('{"profile": "cpu"}')
+    assert world.run("status")["device"] == "cuda"
+
+
+@from_0_2_0
+def test_wrong_numbers_that_it_found_are_withheld_without_another_test(world, old):
     world.env["STAND_IN_FAULT"] = "conv"
-    world.run("--profile", "gpu", PYTHONPATH=checked_out(RELEASE_WITH_OVERLAYS, tmp_path / "release"))
+    old("--profile", "gpu")
     assert not today(world, "--no-smoke")["smoke_tested"]
     assert world.gets() == ON_CPU

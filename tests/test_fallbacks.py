@@ -1,10 +1,10 @@
 """CUDA 12 with the stand-in GPU, and WebGPU for real on a software adapter."""
 
+import json
 import os
 import re
 import shutil
 import sys
-from pathlib import Path
 from unittest.mock import ANY
 
 import numpy as np
@@ -13,7 +13,7 @@ import pytest
 from setup_tool.target import graph
 
 from .kit import wheels
-from .kit.world import GPU_OK, GTX, ROOT, Machine, Run
+from .kit.world import GPU_OK, GTX, ROOT, Machine, Run, checked_out
 
 
 def attempts(run):
@@ -70,9 +70,16 @@ def assert_a_lock_that_fails_leaves_webgpu(machine):
         assert "division by zero" in run["reason"]["message"]
 
 
-@pytest.mark.network
-@pytest.mark.parametrize("placement", ["in-place", "overlay"])
-def test_webgpu_for_real(tmp_path, shared, placement):
+ON_A_MODEL = (
+    "import imprint_runtime, numpy, onnxruntime\n"
+    "session = onnxruntime.InferenceSession('m.onnx', providers=imprint_runtime.providers())\n"
+    "print(session.get_providers()[0], session.run(None, dict.fromkeys('ab', numpy.ones((2, 2), 'f')))[0].sum())"
+)
+
+
+@pytest.fixture
+def machine(tmp_path, shared):
+    """With a software adapter and no NVIDIA driver, and a model in `m.onnx`."""
     drivers = list((ROOT / ".lavapipe").glob("share/vulkan/icd.d/*.json"))
     if sys.platform != "linux" or not drivers:
         pytest.skip("needs Mesa's lavapipe in .lavapipe, which .ci/run installs")
@@ -80,25 +87,46 @@ def test_webgpu_for_real(tmp_path, shared, placement):
     machine.no_driver()
     machine.env |= {"IMPRINT_CACHE_DIR": str(shared / "cache"), "VK_DRIVER_FILES": str(drivers[0])}
     machine.env |= {"XDG_RUNTIME_DIR": str(tmp_path), "LD_LIBRARY_PATH": str(ROOT / ".lavapipe/loader")}
+    x = np.ones((2, 2), np.float32)
+    (tmp_path / "m.onnx").write_bytes(graph.model("MatMul", {"a": x, "b": x}, x, {}))
+    return machine
+
+
+@pytest.mark.network
+def test_webgpu_as_0_2_0_recorded_it(machine, shared):
+    machine.env["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
+    release = checked_out("0.2.0", shared)
+    machine.run("--fallback", "webgpu", "--placement", "overlay", "--locks", ROOT / "locks", PYTHONPATH=release)
+    pointer = machine.venv / ".imprint/runtime.json"
+    as_it_wrote = pointer.read_text()
+    assert machine.run("status")["device"] == "webgpu"
+
+    run = machine.run("--offline")
+    assert run.outcome == ("cpu", "webgpu", "gpu_ok")
+    assert not run["smoke_tested"]
+    assert json.loads(pointer.read_text())["providers"][0]["plugin"]["module"] == "onnxruntime_ep_webgpu"
+    pointer.write_text(as_it_wrote)  # as programs find it once a run has written the hook, and before it goes on
+    assert machine.program(ON_A_MODEL).out == "WebGpuExecutionProvider 8.0\n"
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("placement", ["in-place", "overlay"])
+def test_webgpu_for_real(machine, placement):
     arguments = ["--fallback", "webgpu", "--placement", placement]
     assert attempts(machine.run(*arguments, "--dry-run"))[1] == ("webgpu", "skipped", "no_adapter")
 
     machine.env["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
     run = machine.run(*arguments, "--require-gpu")
-    assert (run.code, run.outcome, run["backend"]) == (0, ("cpu", "webgpu", "gpu_ok"), "webgpu"), run.err
+    assert run.code == 0, run.err
+    assert run.outcome == ("cpu", "webgpu", "gpu_ok")
+    assert run["backend"] == "webgpu"
     [verdict] = machine.state["verdicts"]
-    assert ("ort_gpu" not in machine.state, "llvmpipe" in verdict["key"]["gpu"]) == (True, True)
+    assert "ort_gpu" not in machine.state
+    assert "llvmpipe" in verdict["key"]["gpu"]
     assert [name for name, result in verdict["checks"].items() if result != "passed"] == ["matmul_int8"]
     assert all(words in run.warnings for words in ("beta", "Pad", "ReduceLogSumExp"))
 
-    x = np.ones((2, 2), np.float32)
-    Path(tmp_path, "m.onnx").write_bytes(graph.model("MatMul", {"a": x, "b": x}, x, {}))
-    source = (
-        "import imprint_runtime, numpy, onnxruntime\n"
-        "session = onnxruntime.InferenceSession('m.onnx', providers=imprint_runtime.providers())\n"
-        "print(session.get_providers()[0], session.run(None, dict.fromkeys('ab', numpy.ones((2, 2), 'f')))[0].sum())"
-    )
-    assert machine.program(source).out == "WebGpuExecutionProvider 8.0\n"
+    assert machine.program(ON_A_MODEL).out == "WebGpuExecutionProvider 8.0\n"
     registers_it_too = (
         "import onnxruntime as o, onnxruntime_ep_webgpu as plugin\n"
         "o.register_execution_provider_library('webgpu', plugin.get_library_path())\n"
@@ -114,6 +142,6 @@ def test_webgpu_for_real(tmp_path, shared, placement):
             True,
         ]
     assert_a_lock_that_fails_leaves_webgpu(machine)
-    assert machine.program(source).out == "WebGpuExecutionProvider 8.0\n"
+    assert machine.program(ON_A_MODEL).out == "WebGpuExecutionProvider 8.0\n"
     assert machine.run("--fallback", "none", "--locks", "shipped").outcome == ("cpu", "cpu", "no_gpu")
-    assert machine.program(source).out == "CPUExecutionProvider 8.0\n"
+    assert machine.program(ON_A_MODEL).out == "CPUExecutionProvider 8.0\n"

@@ -46,6 +46,7 @@ def shared_machine(tmp_path_factory):
 def machine(shared_machine):
     shared_machine.remove_smi()
     usual = ["--locks", "shipped", "--without", "none", "--fallback", "none", "--placement", "in-place"]
+    usual += ["--beside", "none"]
     run = shared_machine.run("--profile", "auto", *usual)
     assert run.outcome == GPU_OK, run.err
     return shared_machine
@@ -166,6 +167,24 @@ def test_a_stand_in_old_driver_reaches_cuda_12_and_the_real_one_moves_back_up(ma
     assert "came from the system" not in run.warnings
     machine.remove_smi()
     assert (machine.run()["backend"], machine.gets()[1:]) == ("cuda13", ("CUDA", True))
+
+
+@pytest.mark.parametrize("placement", ["in-place", "overlay"])
+def test_webgpu_beside_cuda(machine, conv_model, placement):
+    run = machine.run("--beside", "webgpu", "--placement", placement)
+    [webgpu] = run["beside"]
+    if webgpu["reason"]["code"] in ("vulkan_missing", "no_adapter"):
+        pytest.skip(webgpu["reason"]["message"])
+    assert run.outcome == GPU_OK
+    assert webgpu["reason"]["code"] == "gpu_ok"
+    assert machine.gets(["WebGpuExecutionProvider"])[1:] == ("WebGpu", True)
+    assert machine.gets(PROVEN)[1:] == ("CUDA", True)
+    assert machine.run("doctor").code == 0
+    timed = {each["provider"] for each in machine.run("check", conv_model)["settings"] if each["ms"]}
+    assert timed == {"CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"}
+    if sys.platform == "linux":
+        in_a_forked_worker = "import os; os.wait() if os.fork() else print(convolve(['CUDAExecutionProvider'])[1:])"
+        assert machine.program(DEFINE_CONVOLVE + in_a_forked_worker).out == "['CUDA', True]\n"
 
 
 def test_a_bad_lock_is_rolled_back(machine):

@@ -1,6 +1,7 @@
 """A machine for one test: an index, locks, an environment and a fake `nvidia-smi`, all in one folder."""
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -8,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 import time
 import venv
 from dataclasses import dataclass
@@ -27,6 +29,7 @@ from .server import Server
 ROOT = Path(__file__).parents[2]
 TOOL = [sys.executable, "-m", "setup_tool"]
 PIP = str(Path(pip.__file__).with_name("__pip-runner__.py"))  # what `pip --python` starts, at half the cost
+RELEASES = {"0.1.0": "842ac38", "0.2.0": "f18ee6f"}
 RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
 GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
 HAS_REAL_DRIVER = driver.detect().state != "absent"  # asked now, before a test puts a fake one on PATH
@@ -239,6 +242,20 @@ class World(Machine):
 
     def refresh(self, version="1.33.0", fault=""):
         self.lock("gpu", wheels.runtime(self.files, version=version, fault=fault), *self.nvidia)
+
+
+def checked_out(version, parent):
+    """A folder with the source of a release."""
+    folder = parent / version
+    if not folder.exists():
+        archive = subprocess.run(["git", "archive", RELEASES[version]], cwd=ROOT, capture_output=True)
+        if archive.returncode:
+            pytest.skip(f"needs a clone that has commit {RELEASES[version]}")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+        said = subprocess.check_output([*TOOL, "--version"], cwd=folder, text=True)
+        assert said.split()[1] == version
+    return folder
 
 
 def finish(process, timeout=900):
