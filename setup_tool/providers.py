@@ -99,18 +99,18 @@ DEVICES = tuple(dict.fromkeys(provider.device for provider in (MAIN, *FALLBACKS,
 
 
 def allowed_fallbacks(words: Iterable[str]) -> list[Provider]:
-    """Those that --fallback allows with these words, in the order in which they are tried."""
+    """The providers that --fallback allows with these words, in the order in which they are tried."""
     allowed = set(words)
     return [provider for provider in FALLBACKS if provider.lock in allowed or provider.allowed_by in allowed]
 
 
 def plugins_named(words: Collection[str]) -> list[Provider]:
-    """Those that --beside asks for with these words."""
+    """The providers that --beside asks for with these words."""
     return [provider for provider in PLUGINS if provider.lock in words]
 
 
 def provider_named(name: str) -> Provider | None:
-    """By ONNX Runtime's name."""
+    """The first provider that has this name in ONNX Runtime."""
     return next((provider for provider in PROVIDERS.values() if provider.name == name), None)
 
 

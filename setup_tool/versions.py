@@ -4,7 +4,10 @@ from packaging.version import InvalidVersion, Version
 
 
 def release(version: str) -> tuple[int, ...]:
-    """Its numbers, so that a nightly build of 1.29 counts as 1.29. What is not a version is older than any."""
+    """The version's numbers, so that a nightly build of 1.29 counts as 1.29.
+
+    What is not a version is older than any.
+    """
     try:
         return Version(version).release
     except InvalidVersion:

@@ -29,9 +29,10 @@ def listed_files(folder: Path, names: Iterable[str]) -> list[str]:
 
 
 def delete_listed(folder: Path, files: Sequence[str], records: Sequence[str] = ()) -> None:
-    """Then the folders that this leaves empty, up to `folder` itself. Raises the first error, after going on past it.
+    """Deletes the files, then the folders that this leaves empty, up to `folder` itself.
 
-    The `records` that list the files go only once all of those have, so that a later run can finish the work.
+    Raises the first error, after going on past it. The `records` that list the files go only once all of those have, so
+    that a later run can finish the work.
     """
     errors = _delete(files) or _delete(records)
     prune({str(folder), *map(os.path.dirname, [*files, *records])}, keep=[str(folder.parent)])

@@ -21,7 +21,10 @@ _JUNCTION = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT, which `stat` names only on
 
 
 def read_text(path: Path, megabytes: int) -> str:
-    """From UTF-8, UTF-16 or UTF-32, with plain line ends. A legacy code page's own letters become U+FFFD."""
+    """The text of a file in UTF-8, UTF-16 or UTF-32, with plain line ends.
+
+    A legacy code page's own letters become U+FFFD.
+    """
     reads.note(path)
     if not stat.S_ISREG(path.stat().st_mode):  # opening a FIFO would wait for ever
         raise SetupError("file_error", f"{path} is not a regular file.", "Move it away and run again.")
@@ -82,7 +85,7 @@ def move(source: str | Path, destination: str | Path) -> None:
 
 
 def move_folder(source: Path, destination: Path, first: Iterable[Path] = ()) -> None:
-    """In one step; or onto another file system file by file, starting with `first`."""
+    """Moves a folder in one step; or onto another file system file by file, starting with `first`."""
     try:
         _replace(source, destination)
     except OSError as error:
@@ -121,7 +124,7 @@ def _replace(source: str | Path, destination: str | Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    """With its parents. Each new folder is as accessible as the one that holds it."""
+    """Makes a folder and its parents. Each new folder is as accessible as the one that holds it."""
     if folder.is_dir():
         return
     if folder.parent != folder:
@@ -167,7 +170,10 @@ def has_hash(path: str | Path, recorded: str) -> bool:
 
 
 def is_link(path: str | Path) -> bool:
-    """Or a junction, which is how Windows users link folders, and which `os.rmdir` removes however full it is."""
+    """Whether it is a link or a junction.
+
+    Windows users link folders with junctions, and `os.rmdir` removes one however full it is.
+    """
     try:
         status = os.lstat(path)
     except OSError:

@@ -17,7 +17,7 @@ def safe_address(address: str) -> str:
 
 
 def hide_addresses(text: str) -> str:
-    """For what another program printed."""
+    """Cuts each address in another program's output down to its host."""
     return _ADDRESS.sub(lambda match: safe_address(match[0]), text)
 
 

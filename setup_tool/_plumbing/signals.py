@@ -32,7 +32,7 @@ def install() -> None:
 
 
 def stay_interruptible() -> None:
-    """For a command that runs until it is stopped."""
+    """Makes `past_undoing` do nothing, for a command that runs until it is stopped."""
     global _ends_by_itself
     _ends_by_itself = False
 

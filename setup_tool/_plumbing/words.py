@@ -33,7 +33,7 @@ def quoted(path: object) -> str:
 
 
 def setting_in_words(provider: str, options: Mapping[str, str]) -> str:
-    """Such as `CUDA use_tf32=0`."""
+    """A provider with its options, such as `CUDA use_tf32=0`."""
     words = [provider.removesuffix("ExecutionProvider")]
     words += [f"{name}={value}" for name, value in options.items()]
     return " ".join(words)

@@ -107,7 +107,7 @@ def echo(text: str, *, err: bool = False) -> None:
 
 
 def discard_unwritten() -> None:
-    """Or Python would complain, and change the exit code, when it flushes at exit."""
+    """Drops output that cannot be written, or Python would complain at exit, and change the exit code."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -102,7 +102,7 @@ FLOW = [
 ]
 ONE_RUN = [
     REQUIRE_GPU,
-    option("--repair", help="Check every locked file by hash, and mend it."),
+    option("--repair", help="Check every locked file by hash, and repair it."),
     option("--no-smoke", help="Install without testing CUDA, as in an image build."),
     DRY_RUN,
 ]

@@ -80,7 +80,7 @@ def _result(console: Console, run: dict[str, Any]) -> None:
 
 
 def _is_expected(run: dict[str, Any]) -> bool:
-    """Otherwise the reason is a warning."""
+    """Whether the run's reason is an ordinary one."""
     code = run["reason"]["code"]
     if code == "platform_unsupported":
         return bool(run["profile"] != "gpu")
@@ -105,7 +105,7 @@ def _status(console: Console, now: dict[str, Any]) -> None:
     if reason["code"] not in ("gpu_ok", "smoke_pending") and not is_told_by_the_test:
         row(console, "Why", sentences(reason["message"], reason["fix"]))
     elif reason["fix"]:
-        row(console, "To mend it", reason["fix"])
+        row(console, "To fix it", reason["fix"])
     row(console, "Models", *map(_model, now["models"]))
     for warning in now["warnings"]:
         row(console, "Note", warning, tone="warning")

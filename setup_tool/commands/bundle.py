@@ -95,7 +95,7 @@ def bundle(
 
 
 def _target(platform: str, python: str, glibc: str | None, options: Options) -> tuple[Target, list[str]]:
-    """With the best build that it can have, and a warning if that is not the one that was asked for."""
+    """The other machine with the best build that it can have, and a warning if that is not the one asked for."""
     if platform not in tables().platforms or missing_build(CPU_RUNTIME, platform, glibc):
         supported = ", ".join(name for name, known in tables().platforms.items() if known.builds)
         message = f"ONNX Runtime has no build for {platform}."
@@ -109,7 +109,7 @@ def _target(platform: str, python: str, glibc: str | None, options: Options) -> 
 
 
 def _locks_that_serve(locks: Sequence[Lock], target: Target, markers: Mapping[str, str]) -> list[Lock]:
-    """Those that have a runtime for the target, as it sees them."""
+    """The locks that have a runtime for the target, as it sees them."""
     served = []
     for lock in locks:
         if lock.build in (CPU_RUNTIME, target.build):

@@ -90,7 +90,7 @@ def _find_unused(environment: Environment) -> _Unused:
 
 
 def _named_overlays(environment: Environment, present: list[Overlay]) -> list[str] | None:
-    """Those that `runtime.json` names. None if it is missing or damaged, or names one that is not there."""
+    """The overlays that `runtime.json` names. None if it is missing or damaged, or names one that is not there."""
     pointer = storage.read(environment.home / ACTIVE_FILE, ActiveRuntime)
     active = pointer.document
     if active.placement is None or active.backend is None:

@@ -127,7 +127,7 @@ def _device(snapshot: Snapshot, now: Current, working: Candidate | None, outcome
 
 
 def _has_run_on_the_cpu(snapshot: Snapshot, outcome: Outcome) -> bool:
-    """Of the runtime in site-packages."""
+    """Whether the runtime in site-packages has passed its test on the CPU."""
     installed = fingerprint(snapshot.contents.inventory.versions(), snapshot.machine.python.version)
     in_site = outcome.chosen.parts[0].candidate
     return snapshot.settings.remembered.document.ran_on_cpu == installed or in_site.test is None
@@ -178,7 +178,10 @@ def _damaged(snapshot: Snapshot, now: Current) -> dict[str, str]:
 
 
 def _our_other_damaged_packages(snapshot: Snapshot) -> list[Distribution]:
-    """Such as numpy. Not NVIDIA's, or a build that an overlay covers: programs may not use those."""
+    """Our damaged packages that every program uses, such as numpy.
+
+    Not NVIDIA's, or a build that an overlay covers: programs may not use those.
+    """
     contents = snapshot.contents
     maybe_unused = list(contents.inventory.nvidia)
     if contents.active_overlay:

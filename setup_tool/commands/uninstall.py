@@ -116,7 +116,10 @@ def _leaving_a_runtime(outcome: Outcome) -> _Removal:
 
 
 def _without_a_wheel(predicted: Outcome, error: SetupError) -> _Removal:
-    """Only what is ours goes, and nothing comes. But our GPU build does not go with nothing to take its place."""
+    """The removal when the CPU build cannot be had: what is ours goes, and nothing comes.
+
+    But our GPU build does not go with nothing to take its place.
+    """
     snapshot = predicted.snapshot
     inventory = snapshot.contents.inventory
     our_gpu_build = [build for build in inventory.builds if build.ours and build.name == GPU_RUNTIME]
@@ -146,7 +149,7 @@ def _remove_home(home: Path) -> None:
 
 
 def _survey(options: Options, environment: Environment) -> Snapshot:
-    """As a guest, whatever the locks: a runtime that someone else installed is the one to leave."""
+    """Surveys as a guest, whatever the locks: a runtime that someone else installed is the one to leave."""
     return replace(survey(options, environment, Probe()), has_own_locks=False)
 
 

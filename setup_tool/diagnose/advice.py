@@ -1,4 +1,8 @@
-"""Makes advice that names one of our commands apply to the environment that it is about."""
+"""Makes advice that names one of our commands apply to the environment that it is about.
+
+This is the one place where a message is edited. Advice is also stored in verdicts, which environments share, so which
+environment it is about is known only when it is shown.
+"""
 
 import os
 import re

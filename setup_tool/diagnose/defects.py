@@ -27,7 +27,7 @@ def known_defects(snapshot: Snapshot, now: Current, driver: Driver, test: SmokeR
 
 
 def _accepted_defects(snapshot: Snapshot) -> list[str]:
-    """By the locks of the providers on offer."""
+    """The names of the defects that the locks of the providers on offer accept."""
     active = snapshot.active.document
     locks = [snapshot.locks.get(active.backend or "") or snapshot.locks.get(MAIN.lock)]
     locks += [snapshot.locks.get(plugin.backend) for plugin in active.providers[1:]]

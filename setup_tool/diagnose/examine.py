@@ -27,7 +27,7 @@ def tolerant_survey(options: Options, environment: Environment, probe: Probe) ->
 
 
 def gpu_build(snapshot: Snapshot, now: Current) -> CudaBuild:
-    """The one that is installed, or else the GPU lock's."""
+    """The GPU build that is installed, or else the GPU lock's."""
     platform, lock = snapshot.machine.python.platform, snapshot.locks.get(MAIN.lock)
     if now.build and now.is_gpu_build:
         libraries = {package.name: package.version for package in now.libraries}

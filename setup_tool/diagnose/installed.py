@@ -10,7 +10,7 @@ from ..engine.survey import Snapshot
 from ..environment.inventory import Distribution
 from ..messages import Finding, Severity
 from ..packages import GPU_RUNTIME, RUNTIMES, cuda_of_library, nvidia_library, share_files
-from ..smoke.report import SYSTEM_LIBRARIES, SYSTEM_LIBRARIES_HERE
+from ..smoke.report import DRIVER_LIBRARIES, SYSTEM_LIBRARIES, SYSTEM_LIBRARIES_HERE
 from ..smoke.run import unloadable
 from ..target.imprint_runtime.cuda import cudnn_major_for
 from ..target.imprint_runtime.loading import HOW_TO_CLEAR, foreign_copies
@@ -24,60 +24,72 @@ def installed_findings(snapshot: Snapshot, now: Current, obstacle: Obstacle | No
     if snapshot.has_unfinished_swap:  # whatever else looks wrong follows from it
         message = "A change to this environment is under way, or was cut short."
         return [Finding("swap_unfinished", "error", message, "Run `imprint-setup update`: it undoes it first.")]
-    explained: set[Distribution] = set()
-    findings = [*_builds(snapshot, now, explained), *_clashes(snapshot, now, explained)]
+
+    findings = []
+    explained: list[Distribution] = []  # the packages whose damage a clash accounts for
+    inventory = snapshot.contents.inventory
+    clash = _clash_of_builds(snapshot, now)
+    if clash:
+        findings.append(clash)
+        explained += inventory.builds
+    elif not (now.build or inventory.unlisted_version):
+        findings.append(Finding("runtime_missing", "error", "ONNX Runtime is not installed here.", _SET_UP))
+    for one, other in combinations(inventory.nvidia, 2):
+        if share_files(one.name, other.name) and one.site == other.site:
+            findings.append(_clash_of_libraries(snapshot, now, one, other))
+            explained += [one, other]
     findings += _damage(snapshot, now, explained)
-    is_told_above = obstacle is not None and obstacle.reason.code == "files_damaged" and bool(findings)
-    if obstacle and not is_told_above:
+
+    if obstacle and not (findings and obstacle.reason.code == "files_damaged"):  # which those have told
         findings.append(Finding(obstacle.reason.code, "error", obstacle.reason.message, obstacle.reason.fix or ""))
     findings += _system_libraries(snapshot, now)
     if now.is_gpu_build and all(finding.severity != "error" for finding in findings):
-        findings += _libraries(snapshot, now)
+        findings += _unfit_libraries(snapshot, now)
+        findings += _foreign_libraries(snapshot)
     if now.library_names and snapshot.is_hook_missing and all(each.code != "no_autoload" for each in findings):
         message = "A program that does not call onnxruntime.preload_dlls() will run on CPU, or on the system's CUDA."
         findings.append(Finding("no_autoload", "warning", message, "Run `imprint-setup --autoload`."))
     return findings
 
 
-def _builds(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> Iterator[Finding]:
-    contents = snapshot.contents
-    inventory, builds = contents.inventory, contents.inventory.builds
-    severity: Severity = "warning" if now.overlay else "error"
-    for_now = " Programs get a whole copy from `.imprint` for now." if now.overlay else ""
-    gpu_build = next((each for each in builds if each.name == GPU_RUNTIME), None)
-    fix = _REPAIR if all(each.name in RUNTIMES for each in builds) else "Run `imprint-setup --replace`."
+def _clash_of_builds(snapshot: Snapshot, now: Current) -> Finding | None:
+    """What two builds that write one folder have done to it."""
+    contents, inventory = snapshot.contents, snapshot.contents.inventory
+    builds = {build.name: build for build in inventory.builds}
+    severity: Severity = "error"
+    for_now = ""
+    if now.overlay:
+        severity, for_now = "warning", " Programs get a whole copy from `.imprint` for now."
+    fix = _REPAIR
+    if not set(builds) <= set(RUNTIMES):
+        fix = "Run `imprint-setup --replace`."
+
     if not inventory.is_importable and (builds or os.path.isdir(inventory.folder)):
         message = "The onnxruntime package is hollow: uninstalling one build took the files that both shared."
-        yield Finding("hollow_package", severity, message + for_now, fix)
-    elif {each.name for each in builds} == set(RUNTIMES) and gpu_build in contents.damaged:
+        return Finding("hollow_package", severity, message + for_now, fix)
+    if set(builds) == set(RUNTIMES) and builds[GPU_RUNTIME] in contents.damaged:
         message = "The CPU build was installed over the GPU build, which silently removes CUDA."
-        yield Finding("cpu_build_shadows_gpu", severity, message + for_now, fix)
-    elif len(builds) > 1:
-        message = f"{' and '.join(map(str, builds))} share one folder, so removing or upgrading either breaks both."
-        yield Finding("builds_clash", severity, message, fix)
-    else:
-        if not (now.build or inventory.unlisted_version):
-            yield Finding("runtime_missing", "error", "ONNX Runtime is not installed here.", _SET_UP)
-        return
-    explained.update(builds)
+        return Finding("cpu_build_shadows_gpu", severity, message + for_now, fix)
+    if len(inventory.builds) > 1:
+        names = " and ".join(map(str, inventory.builds))
+        message = f"{names} share one folder, so removing or upgrading either breaks both."
+        return Finding("builds_clash", severity, message, fix)
+    return None
 
 
-def _clashes(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> Iterator[Finding]:
+def _clash_of_libraries(snapshot: Snapshot, now: Current, one: Distribution, other: Distribution) -> Finding:
     contents = snapshot.contents
-    for one, other in combinations(contents.inventory.nvidia, 2):
-        if share_files(one.name, other.name) and one.site == other.site:
-            explained.update([one, other])
-            whole = min(one, other, key=contents.damaged.__contains__)
-            theirs = f"Uninstall {(other if whole is one else one).name}. {contents.reinstall(whole)}"
-            yield Finding(
-                "nvidia_wheels_clash",
-                "error" if now.is_gpu_build and not contents.active_overlay else "warning",
-                f"{one} and {other} have overwritten each other's files.",
-                _SET_UP if one.ours or other.ours else theirs,
-            )
+    fix = _SET_UP
+    if not (one.ours or other.ours):
+        whole, overwritten = sorted([one, other], key=lambda package: package in contents.damaged)
+        fix = f"Uninstall {overwritten.name}. {contents.reinstall(whole)}"
+    message = f"{one} and {other} have overwritten each other's files."
+    if now.is_gpu_build and not contents.active_overlay:
+        return Finding("nvidia_wheels_clash", "error", message, fix)
+    return Finding("nvidia_wheels_clash", "warning", message, fix)
 
 
-def _damage(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> Iterator[Finding]:
+def _damage(snapshot: Snapshot, now: Current, explained: list[Distribution]) -> Iterator[Finding]:
     contents = snapshot.contents
     if snapshot.is_overlay_missing:
         yield Finding("files_damaged", "error", "The overlay with the GPU runtime is missing.", _SET_UP)
@@ -88,30 +100,38 @@ def _damage(snapshot: Snapshot, now: Current, explained: set[Distribution]) -> I
 
 
 def _system_libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
-    needs_zlib = "cudnn" in now.library_names
-    names = [name for name in SYSTEM_LIBRARIES_HERE if "cuda" not in name and (needs_zlib or name != "libz.so.1")]
+    """The driver's library has a finding of its own, and only cuDNN needs zlib."""
+    unneeded = list(DRIVER_LIBRARIES)
+    if "cudnn" not in now.library_names:
+        unneeded.append("libz.so.1")
+    names = [name for name in SYSTEM_LIBRARIES_HERE if name not in unneeded]
     missing = unloadable(snapshot.machine.python, names) if names else []
     if missing:
         message = f"{', '.join(missing)} could not be loaded."
         yield Finding("system_library_missing", "error", message, SYSTEM_LIBRARIES[missing[0]])
 
 
-def _libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
-    """For an environment with the GPU build. Where the system has CUDA, the first two need not stop it."""
-    unfit = [each for each in snapshot.contents.inventory.nvidia if nvidia_library(each.name) not in now.library_names]
-    runtimes = [each for each in unfit if nvidia_library(each.name) == "cuda-runtime"]
-    cudnns = [each for each in unfit if nvidia_library(each.name) == "cudnn"]
+def _unfit_libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
+    """Why the GPU build cannot use the NVIDIA wheels here. Where the system has CUDA, it may work all the same."""
+    unused: dict[str | None, Distribution] = {}
+    for package in snapshot.contents.inventory.nvidia:
+        if nvidia_library(package.name) not in now.library_names:
+            unused.setdefault(nvidia_library(package.name), package)
+    runtime, cudnn = unused.get("cuda-runtime"), unused.get("cudnn")
+    cudnn_major = cudnn_major_for(now.cuda_major or 0)
     if now.missing_libraries:
         message = f"NVIDIA's {', '.join(now.missing_libraries)} was there for the test, and is no longer installed."
         yield Finding("library_missing", "error", message, _SET_UP)
-    elif runtimes:
-        has = f"the NVIDIA wheels here are for CUDA {cuda_of_library(runtimes[0].name)} ({runtimes[0]})"
-        yield Finding(
-            "cuda_major_mismatch", "error", f"{now.build} is built for CUDA {now.cuda_major}, but {has}.", _SET_UP
-        )
-    elif cudnns and major(cudnns[0].version) != cudnn_major_for(now.cuda_major or 0):
-        needs = f"{now.build} needs cuDNN {cudnn_major_for(now.cuda_major or 0)}"
-        yield Finding("cudnn_major_mismatch", "error", f"{needs}, and the environment has {cudnns[0]}.", _SET_UP)
+    elif runtime:
+        has = f"the NVIDIA wheels here are for CUDA {cuda_of_library(runtime.name)} ({runtime})"
+        message = f"{now.build} is built for CUDA {now.cuda_major}, but {has}."
+        yield Finding("cuda_major_mismatch", "error", message, _SET_UP)
+    elif cudnn and major(cudnn.version) != cudnn_major:
+        message = f"{now.build} needs cuDNN {cudnn_major}, and the environment has {cudnn}."
+        yield Finding("cudnn_major_mismatch", "error", message, _SET_UP)
+
+
+def _foreign_libraries(snapshot: Snapshot) -> Iterator[Finding]:
     foreign = foreign_copies(snapshot.decision.libraries)
     if foreign:
         message = (

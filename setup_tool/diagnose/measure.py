@@ -73,7 +73,10 @@ class Measured:
 
     @property
     def is_repeated_exactly(self) -> bool:
-        """For the CPU's second run. Threads can add in another order, and noise that is small still varies."""
+        """Whether the CPU's second run gave the answers of its first.
+
+        Threads can add in another order, and noise that is small still varies.
+        """
         return all(each["equal_share"] == 1 or _is_within(each, 1e-4, 0) for each in self.outputs)
 
 
@@ -90,7 +93,7 @@ class Bench:
     def measure(
         self, provider: Provider, options: dict[str, str], share: float, without_cudnn: bool = False
     ) -> Measured:
-        """It aims to take no more than `share` of the time that is left."""
+        """Times one setting, aiming to take no more than `share` of the time that is left."""
         left = self.deadline - time.monotonic()
         if left <= 0:
             return Measured(provider, options, timed_out=True)

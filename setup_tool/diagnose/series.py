@@ -26,7 +26,7 @@ class Series:
         return runs
 
     def _on_provider(self, provider: Provider, on_cpu: Measured, later: int, *, without_cudnn: bool) -> list[Measured]:
-        """Its defaults; its other settings, if those run; and each that gave other answers again, more precisely."""
+        """Times its defaults; its other settings, if those ran; and, more precisely, each that gave other answers."""
         waiting = _settings_for(provider, on_cpu.operators)
         if provider.precise_options:
             later += 1

@@ -29,6 +29,6 @@ class Document(Model):
 
 
 def plain(values: dict[str, Any]) -> dict[str, Any]:
-    """As JSON has it. pydantic's own JSON mode refuses a path that is not valid Unicode."""
+    """The values as JSON has them. pydantic's own JSON mode refuses a path that is not valid Unicode."""
     converted: dict[str, Any] = json.loads(json.dumps(values))
     return converted

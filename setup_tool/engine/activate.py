@@ -68,7 +68,7 @@ def activated(outcome: Outcome, transaction: Transaction, progress: Progress) ->
 
 
 def superseded_overlays(outcome: Outcome) -> list[Overlay]:
-    """Those that `runtime.json` no longer names. A run that ends on the CPU keeps them, for the way back."""
+    """The overlays that `runtime.json` no longer names. A run that ends on the CPU keeps them, for the way back."""
     snapshot = outcome.snapshot
     if outcome.chosen.candidate.provider.is_cpu or not snapshot.is_writable:
         return []
@@ -115,7 +115,7 @@ def swap_site(outcome: Outcome, overlay: Overlay | None, transaction: Transactio
 
 
 def write_files(files: Mapping[Path, bytes | None], transaction: Transaction) -> None:
-    """In order, and each whole or not at all. None removes the file."""
+    """Writes the files in order, each whole or not at all. None removes the file."""
     transaction.keep_for_undo(files)
     for path, content in files.items():
         if content is not None:
@@ -138,7 +138,7 @@ def _overlay_of(attempt: Attempt, environment: Environment) -> Overlay | None:
 
 
 def _with_plugins_in_place(outcome: Outcome) -> Outcome:
-    """Its pointer then lists the plugins' overlays, the new ones too."""
+    """Names the plugins' new overlays, and lists them in the outcome's pointer."""
     providers = outcome.pointer.providers[:1]
     for plugin in outcome.plugins:
         overlay = _overlay_of(plugin, outcome.snapshot.environment)
@@ -148,7 +148,7 @@ def _with_plugins_in_place(outcome: Outcome) -> Outcome:
 
 
 def _needs_bridge(outcome: Outcome) -> bool:
-    """Not where programs have no runtime to lose, or no hook to lead them to it."""
+    """Whether the swap changes a runtime that programs get, and the hook can lead them elsewhere meanwhile."""
     snapshot = outcome.snapshot
     if snapshot.decision.root is None or not hook.starts(snapshot.environment):
         return False

@@ -66,7 +66,7 @@ def remove_copies(home: Path, kept: str | None = None) -> None:
 
 
 def _pins_and_notes(lock: str) -> bytes:
-    """Not its options or other comments: they can hold a password, and every user of the environment reads this."""
+    """A lock without its options and other comments: they can hold a password, and every user reads the copy."""
     notes = [f"# {kind}: {words}\n" for kind, words in notes_in(lock) if "://" not in words]
     pins = [f"{line}\n" for _, line in logical_lines(lock) if not line.startswith("-")]
     return "".join([_HEADER, *notes, *pins]).encode()

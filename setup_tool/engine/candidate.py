@@ -63,7 +63,10 @@ def gpu_candidate(role: Role, provider: Provider, plan: Plan, machine: Machine) 
 
 
 def unavailable(snapshot: Snapshot, role: Role, provider: Provider) -> Candidate:
-    """For a provider whose lock is missing, or has nothing for this interpreter. Its plan is empty."""
+    """The skipped candidate of a provider whose lock is missing, or has nothing for this interpreter.
+
+    Its plan is empty.
+    """
     lock = snapshot.locks.get(provider.lock)
     if lock:
         message = f"{lock.path.name} has no GPU build for {snapshot.machine.python}."

@@ -50,7 +50,7 @@ class ChangeDetector:
             self._reads = reads
 
     def read(self, *, probe: bool = False) -> State:
-        """With `probe`, the driver is asked now, and not only when that is due."""
+        """The state now. With `probe` the driver is asked, and not only when that is due."""
         if probe or time.monotonic() >= self._next_probe:
             self._ask_hardware()
         state: State = {"locks": {}, "profile": {}, "driver": self._hardware, "environment": {}}

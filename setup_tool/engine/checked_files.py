@@ -22,7 +22,7 @@ CHECKED_FILE = "files.json"
 
 
 def read_checked_files(environment: Environment, data_dir: Path) -> StoredFile[CheckedFiles]:
-    """For a read-only environment they are kept in the data folder, which other environments may share."""
+    """Reads the environment's. A read-only environment's is in the data folder, which others may share."""
     at_home = _read(environment.home / CHECKED_FILE)
     if writable(environment.home):
         return at_home

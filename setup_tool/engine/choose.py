@@ -75,7 +75,7 @@ def _plan_of_lock(snapshot: Snapshot, lock: Lock, base: Plan) -> Plan:
 
 
 def _under_its_last_key(snapshot: Snapshot, installed: Candidate) -> Candidate:
-    """Its verdict may be under the digest of the lock that brought it."""
+    """Gives the installed runtime the key of its latest verdict, which can be that of the lock that brought it."""
     earlier = snapshot.verdicts.for_packages(installed.plan.packages, installed.key)
     if earlier:
         return replace(installed, key=earlier.key)

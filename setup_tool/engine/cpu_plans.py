@@ -50,7 +50,7 @@ def _keeping_their_runtime(snapshot: Snapshot) -> Plan | None:
 
 
 def _their_builds(inventory: Inventory) -> list[Distribution]:
-    """Those that programs can import: the environment's own, else a base environment's."""
+    """Others' builds that programs can import: the environment's own, else a base environment's."""
     if not inventory.builds:
         return list(filter(None, map(inventory.get, RUNTIMES)))
     if not inventory.is_importable:

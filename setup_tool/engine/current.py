@@ -34,11 +34,11 @@ class Current:
         return self.overlay.packages if self.overlay else ()
 
     def can_use(self, package: Distribution) -> bool:
-        """Not if it is in an overlay that programs do not get."""
+        """Whether the package is in site-packages, or in an overlay that programs get."""
         return not package.in_overlay or package in (*self.overlay_packages, *self.plugins_beside.values())
 
     def package_of(self, provider: Provider) -> Distribution | None:
-        """The one that has this provider's kernels."""
+        """The package that has this provider's kernels."""
         return self.plugins.get(provider.name) if provider.plugin else self.build
 
 
@@ -91,7 +91,7 @@ def _provider(snapshot: Snapshot, build: Distribution | None) -> Provider:
 
 
 def _plugins(packages: Sequence[Distribution]) -> dict[str, Distribution]:
-    """Of several copies, the first."""
+    """The first copy of each plugin among the packages, by its provider's name."""
     found: dict[str, Distribution] = {}
     for provider in PLUGINS:
         for package in packages:

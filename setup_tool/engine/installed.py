@@ -71,7 +71,7 @@ def libraries_to_supply(snapshot: Snapshot, installed: Candidate) -> list[Pin]:
 
 
 def _has_whole_libraries(snapshot: Snapshot, overlay: Overlay, cuda_major: int | None) -> bool:
-    """Those that it was proven with, in the overlay or in the environment."""
+    """Whether the overlay is whole, and so are the environment's libraries that it was proven with."""
     contents = snapshot.contents
     in_overlay = {nvidia_library(package.name) for package in overlay.packages}
     in_environment = contents.libraries(cuda_major)
@@ -95,7 +95,7 @@ def _provider_of(snapshot: Snapshot, build: Distribution, cuda_major: int | None
 
 
 def _libraries_needed(snapshot: Snapshot, installed: Candidate) -> list[str]:
-    """Those that programs have had until now, so none on a first run: the build may work with the system's CUDA.
+    """The libraries that programs have had until now, so none on a first run: the system's CUDA may do.
 
     But all of them where no test will show whether it does.
     """

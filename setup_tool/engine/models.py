@@ -23,7 +23,7 @@ def read_model_settings(data_dir: Path, decision: Decision) -> list[ModelSetting
 
 
 def key_in_force(decision: Decision) -> Key | None:
-    """The one that `imprint_runtime.providers()` goes by."""
+    """The key of the verdict that `imprint_runtime.providers()` goes by."""
     stored = as_dict(decision.verdict.get("key"))
     if not stored:
         return None

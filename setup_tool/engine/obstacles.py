@@ -26,7 +26,7 @@ class Obstacle:
 
 
 def find_obstacle(snapshot: Snapshot, program: Program | None, *, expects_gpu: bool) -> Obstacle | None:
-    """It reads the environment afresh, so it can follow a run that has changed it."""
+    """Compares the interpreter's answer with the environment, which it reads afresh: a run may have changed it."""
     if program is None:
         return Obstacle(_python_does_not_start(snapshot), "cpu", None) if expects_gpu else None
     layout = layout_of(snapshot.environment, snapshot.settings.data_dir)
@@ -54,7 +54,10 @@ def find_copy_in_front(snapshot: Snapshot, program: Program | None) -> Obstacle 
 
 
 def data_folder_warnings(snapshot: Snapshot) -> list[str]:
-    """For a GPU runtime. A read-only environment cannot remember its data folder."""
+    """Warns if programs would look for the GPU's verdict in another folder.
+
+    A read-only environment cannot remember its data folder.
+    """
     data_dir = str(snapshot.settings.data_dir)
     if is_same_folder(records.data_folder(str(snapshot.environment.home)), data_dir):
         return []

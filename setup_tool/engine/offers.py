@@ -29,9 +29,10 @@ def offer_beside(attempt: Attempt, overlay: Overlay) -> OfferedProvider:
 
 
 def is_to_be_listed(plugin: Attempt) -> bool:
-    """For a plugin beside the runtime. Programs are offered a listed one only while its verdict is `ok`.
+    """Whether `runtime.json` lists this plugin beside the runtime.
 
-    So one that is installed stays listed when it is passed over here: other machines may share the environment.
+    Programs are offered a listed one only while its verdict is `ok`. So one that is installed stays listed when it is
+    passed over here: other machines may share the environment.
     """
     if plugin.base is None or plugin.base.candidate.role == "cpu":
         return False
@@ -41,7 +42,7 @@ def is_to_be_listed(plugin: Attempt) -> bool:
 
 
 def _binaries_in(overlay: Overlay) -> dict[str, int]:
-    """With their sizes, which the hook compares: to load a library that is cut short can kill a program."""
+    """The size of each library. The hook compares them, since loading one that is cut short can kill a program."""
     sizes = {}
     for package in overlay.packages:
         for line in package.record or ():

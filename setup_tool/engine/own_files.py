@@ -32,7 +32,7 @@ _RECORDS = _OF_DATA_FOLDER | _OF_ENVIRONMENT
 
 
 def own_records(snapshot: Snapshot) -> list[Path]:
-    """Those that hold nothing but what we wrote. An application keeps its own keys in some of them."""
+    """The records that hold nothing but what we wrote. An application keeps its own keys in some of them."""
     home, data_dir = snapshot.environment.home, snapshot.settings.data_dir
     is_a_named_data_folder = data_dir != home and is_same_folder(str(data_dir), str(home))  # through a link
     kinds = _OF_ENVIRONMENT if is_a_named_data_folder else _RECORDS
@@ -46,7 +46,7 @@ def own_lock_files(home: Path) -> list[Path]:
 
 
 def drafts(home: Path) -> list[Path]:
-    """Of records, from a run that was killed while it wrote one."""
+    """The half-written records of a run that was killed."""
     return [Path(draft) for name in _RECORDS if os.path.isfile(draft := draft_of(home / name))]
 
 

@@ -16,7 +16,7 @@ def reason_for(chosen: Attempt, attempts: Sequence[Attempt]) -> Reason:
 
 
 def why_it_is_used(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason:
-    """For an attempt on a GPU that has not failed."""
+    """The reason of an attempt on a GPU that has not failed."""
     candidate, title = attempt.candidate, attempt.candidate.provider.title
     why_not_a_lock = _why_not_replaced(attempt, attempts)
     if attempt.verdict and why_not_a_lock:
@@ -43,7 +43,7 @@ def _why_not_the_gpu_lock(attempts: Sequence[Attempt]) -> Reason | None:
 
 
 def _why_not_replaced(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason | None:
-    """For the runtime that was installed already: why the lock that would replace it was passed over, if one was."""
+    """Why the lock that would replace an installed runtime was passed over, if one was."""
     candidate = attempt.candidate
     if not candidate.is_installed:
         return None

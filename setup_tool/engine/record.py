@@ -131,7 +131,7 @@ def _save_options(snapshot: Snapshot) -> list[str]:
 
 
 def _unsaved_options(snapshot: Snapshot) -> dict[str, Any]:
-    """Those that this run was given, and that `profile.json` does not have yet."""
+    """The options that this run was given, and that `profile.json` does not have yet."""
     unsaved = {}
     for name in _SAVED_OPTIONS:
         given = getattr(snapshot.options, name)
@@ -175,7 +175,7 @@ def _to_remember(outcome: Outcome) -> dict[str, Any]:
 
 
 def _packages_in_site(chosen: Attempt) -> dict[str, str]:
-    """Once the run has ended."""
+    """The versions in site-packages once the run has ended."""
     if chosen.base is None:
         return chosen.plan.packages
     packages = dict(chosen.base.plan.packages)

@@ -12,7 +12,7 @@ from .survey import Snapshot
 
 
 def with_test_or_reason(snapshot: Snapshot, candidate: Candidate) -> Candidate:
-    """For a candidate on a GPU. The first rule that fits wins."""
+    """Gives a candidate on a GPU its verdict, and its test or the reason to skip it. The first rule that fits wins."""
     plan, options = candidate.plan, snapshot.options
     trusts_verdicts = snapshot.settings.profile == "auto"
     verdict = _standing_verdict(snapshot, candidate)
@@ -47,7 +47,7 @@ def with_test_or_reason(snapshot: Snapshot, candidate: Candidate) -> Candidate:
 
 
 def cpu_test_for(snapshot: Snapshot, plan: Plan) -> Literal["cpu"] | None:
-    """Whatever programs get must have run a model on the CPU, in this run or an earlier one."""
+    """The test that a plan needs without a GPU: whatever programs get must have run a model on the CPU once."""
     if plan.overlay and not plan.install:  # an overlay did before it got its name
         return None
     contents = snapshot.contents

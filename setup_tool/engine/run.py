@@ -110,7 +110,7 @@ def _candidates(snapshot: Snapshot) -> list[Candidate]:
 
 
 def _may_be_down_to_damage(attempt: Attempt) -> bool:
-    """It failed for good, on files of which some were trusted by their size and time."""
+    """Whether it failed for good, on files of which some were trusted by their size and time."""
     plan = attempt.plan
     return attempt.has_failed_for_good and len(plan.to_unpack) < len(plan.lock.pins)
 

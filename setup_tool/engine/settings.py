@@ -54,7 +54,7 @@ class Settings:
 
     @property
     def providers(self) -> list[Provider]:
-        """Those that a run may use."""
+        """The providers that a run may use."""
         if self.profile == "cpu":
             return [ON_CPU]
         return [ON_CPU, MAIN, *allowed_fallbacks(self.fallback), *plugins_named(self.beside)]
@@ -109,7 +109,7 @@ def resolve(options: Options, environment: Environment) -> Settings:
 
 
 def require_usable(settings: Settings, options: Options) -> None:
-    """For a run. The commands that only look go on with a warning."""
+    """Stops a run whose settings are in doubt. The commands that only look go on with a warning."""
     if settings.saved.unreadable and options.profile is None:  # it may well say `cpu`
         raise SetupError(
             "profile_invalid",

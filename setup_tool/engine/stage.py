@@ -53,7 +53,7 @@ class Stager:
         self._layout = Layout(python.scheme, python.headers, python.executable, python.platform)
 
     def stage(self, plan: Plan, also_find: Sequence[Pin]) -> Staged:
-        """It is an error if a wheel of `also_find` is not to be had, although those are not fetched."""
+        """Unpacks a plan's pins. The wheels of `also_find` must be available too, but are not fetched."""
         pins = plan.to_unpack
         runtime = f" with {plan.lock.runtime}" if plan.lock.runtime in pins else ""
         self._progress(Event("step", f"Installing {count(len(pins), 'package')}{runtime}"))

@@ -134,7 +134,7 @@ def _warnings_once_proven(attempt: Attempt) -> list[str]:
 
 
 def _known_defects(attempt: Attempt, proof: Verdict) -> list[str]:
-    """But for one that the test has found, and has warned of itself."""
+    """A warning for each known defect, but for one that the test has found and warned of itself."""
     name = attempt.candidate.provider.distribution
     version = attempt.plan.packages.get(name)
     if version is None:

@@ -41,7 +41,11 @@ class Supply:
         return Fetcher(sources, self.cache, self._tags, str(self._snapshot.machine.python), progress)
 
     def size_to_download(self, pins: Sequence[Pin], lock: Lock) -> int | None:
-        """For a dry run, so it does not wait for a source. None if one does not tell; an error if none has a wheel."""
+        """The bytes that a run would fetch.
+
+        This is for a dry run, so it does not wait for a source. None if one does not tell; an error if none has a
+        wheel.
+        """
         lacking = [pin for pin in pins if not (self.in_cache(pin) or self.installed_copy(pin))]
         if not lacking:
             return 0
@@ -62,7 +66,7 @@ class Supply:
         return None
 
     def installed_copy(self, pin: Pin) -> Unpacked | None:
-        """So that a move between placements, or a repair from the spare, downloads nothing."""
+        """Our own whole copy, so that a move between placements or a repair from the spare downloads nothing."""
         if not is_part_of_runtime(pin.name):
             return None
         contents = self._snapshot.contents

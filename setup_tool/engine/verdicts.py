@@ -81,7 +81,7 @@ class Verdicts:
         return changes
 
     def _changes_of_timeouts(self, news: News) -> dict[str, Timeouts | None]:
-        """They are counted for one key, until that gets a verdict."""
+        """Counts the timeouts of one key, until that gets a verdict."""
         timeouts = self.file.document.timeouts
         if news.timed_out:
             count = 1

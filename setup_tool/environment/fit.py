@@ -27,7 +27,7 @@ _WRITE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 
 
 def misfits(packages: Sequence[Distribution], python: Interpreter, home: Path) -> dict[Distribution, str]:
-    """Of our own packages, those that must be installed again, and why."""
+    """Our own packages that must be installed again, and why."""
     ours = [package for package in packages if package.ours]
     found = {}
     for package in ours:
@@ -40,7 +40,10 @@ def misfits(packages: Sequence[Distribution], python: Interpreter, home: Path) -
 
 
 def make_fit(staged: Path, overlays: Path, home: Path) -> None:
-    """For a folder that is to become an overlay. A file that others link to is never changed, only copied."""
+    """Gives a folder that is to become an overlay fitting owners and modes.
+
+    A file that others link to is never changed, only copied.
+    """
     if sys.platform == "win32":
         return
     access, model = _Access(home, overlays, staged), home.stat()
@@ -57,7 +60,7 @@ def make_fit(staged: Path, overlays: Path, home: Path) -> None:
 
 
 def _open_to_all(path: str, home: os.stat_result, *, keep_write: bool) -> None:
-    """Whatever our umask and group are. The folders above it decide who gets this far."""
+    """Makes it readable, whatever our umask and group are. The folders above it decide who gets this far."""
     mode = stat.S_IMODE(os.stat(path).st_mode)
     wanted = mode | (0o555 if mode & stat.S_IXUSR else 0o444)
     if not keep_write:
@@ -134,7 +137,7 @@ def _stated_tags(package: Distribution) -> set[Tag]:
 
 
 def _suits_python(tags: set[Tag], python: Interpreter) -> bool:
-    """Without `Interpreter.tags()`, which would start a process in every run."""
+    """Whether one of the tags is for this Python. `Interpreter.tags()` would start a process in every run."""
     version = release(python.version)
     interpreter = "cp" + python.version.replace(".", "")
     abi = interpreter + "t" if python.is_free_threaded else interpreter

@@ -58,7 +58,7 @@ def notes_on(
 
 
 def why_the_cpu_build_returns(contents: Contents) -> str:
-    """And how to stop it from coming back over the GPU build."""
+    """Says which packages bring the CPU build back over the GPU build, and how to stop that."""
     advice = "With `--placement overlay`, other installers cannot undo the GPU build."
     culprits = sorted({demand.by.name for demand in contents.neighbours.demands(CPU_RUNTIME)})
     if culprits:

@@ -26,7 +26,7 @@ class Integrity:
 def verify(
     packages: Sequence[Distribution], hashed: Collection[Distribution], known: Mapping[str, CheckedPackage], root: Path
 ) -> Integrity:
-    """Of the packages that are not `hashed`, only the sizes are compared."""
+    """Finds the damaged packages. Of those that are not `hashed`, only the sizes are compared."""
     faults: dict[Distribution, dict[str, str]] = {}  # by path
     times: dict[Distribution, dict[str, int]] = {}  # of the files that are right, by name
     doubtful: list[tuple[Distribution, RecordLine]] = []
@@ -72,7 +72,7 @@ def _checked_now(times: dict[str, int], earlier: CheckedPackage | None) -> Check
 
 
 def as_just_written(packages: Iterable[Distribution], root: Path) -> dict[str, CheckedPackage]:
-    """For packages that this run has unpacked from verified wheels."""
+    """Takes the files of packages that this run has unpacked from verified wheels to be right."""
     checked = {}
     for package in packages:
         times = {line.name: os.stat(line.path).st_mtime_ns for line in checked_lines(package)}

@@ -43,7 +43,7 @@ class Interpreter:
 
     @property
     def sites_of_programs(self) -> list[str]:
-        """The same in Python's order, in which only a virtual environment comes before the user site."""
+        """Those folders in Python's order, in which only a virtual environment comes before the user site."""
         sites = self.own_sites_first
         if self.is_venv or self.user_site not in sites:
             return sites

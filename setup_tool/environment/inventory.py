@@ -122,7 +122,7 @@ class Inventory:
             reads.note(os.path.join(self.folder, "capi"))  # no RECORD lists its files
 
     def get(self, name: str) -> Distribution | None:
-        """The one that an import would find."""
+        """The copy that an import would find."""
         return next(iter(self._by_name.get(name, ())), None)
 
     def inside(self, name: str) -> list[Distribution]:

@@ -39,7 +39,10 @@ class Environment:
 
 
 def locate(options: Options) -> Environment:
-    """For a command that changes it. Where the user is plainly at work in another, ./.venv is not made unasked."""
+    """The environment of a command that changes it.
+
+    Where the user is plainly at work in another, ./.venv is not made unasked.
+    """
     if names_none(options) and (other := _conda_python(even_base=False) or _poetry_python()):
         raise SetupError(
             "environment_unclear",
@@ -50,7 +53,10 @@ def locate(options: Options) -> Environment:
 
 
 def locate_to_look(options: Options) -> Environment:
-    """For a command that only looks. With no environment named, it takes the Python that the user would run."""
+    """The environment of a command that only looks.
+
+    With no environment named, it takes the Python that the user would run.
+    """
     if names_none(options):
         active = _conda_python(even_base=False) or _poetry_python() or _conda_python(even_base=True)
         for python in filter(None, [active, shutil.which("python"), shutil.which("python3")]):

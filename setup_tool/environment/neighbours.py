@@ -93,7 +93,7 @@ class Neighbours:
 
 
 def _headers_of(metadata: str) -> str:
-    """Without the description, which can be long."""
+    """The metadata without the description, which can be long."""
     return metadata.replace("\r\n", "\n").partition("\n\n")[0]
 
 

@@ -97,7 +97,7 @@ def removable(environment: Environment, kept: Collection[str | None] = ()) -> li
 
 
 def files_of(overlay: Overlay) -> list[str]:
-    """Those that we wrote, and their bytecode."""
+    """The files that we wrote, and their bytecode."""
     names = [IN_USE]
     for package in filter(_has_our_record, overlay.packages):
         names += [line.name for line in package.record or ()]
@@ -143,7 +143,7 @@ def _identity(home: Path) -> str:
 
 
 def _sign(folder: Path, home: Path) -> None:
-    """Into the file itself, on which programs hold their locks."""
+    """Writes into the marker itself, and does not replace it: programs hold their locks on it."""
     (folder / IN_USE).write_text(_MADE_FOR + _identity(home), "utf-8")
 
 
@@ -171,7 +171,7 @@ def _is_this_environments(folder: Path, home: Path) -> bool:
 
 
 def _is_one_folder(one: Path, other: Path) -> bool:
-    """Also through a mount."""
+    """Whether both paths lead to one folder, through a link or a mount."""
     try:
         return os.path.samefile(one, other)
     except OSError:

@@ -150,7 +150,7 @@ def _replaceable_rivals(contents: Contents, rivals: Sequence[Distribution], outg
 def _unwanted_libraries(
     contents: Contents, lock: Lock, without: tuple[str, ...], held: Mapping[str, Hold], outgoing: set[str]
 ) -> list[Distribution]:
-    """Ours that --without leaves out, or that someone else's copy stands in for."""
+    """Our libraries that --without leaves out, or that someone else's copy stands in for."""
     if lock.build != GPU_RUNTIME:  # going to the CPU keeps them, for the way back
         return []
     stood_in_for = {hold.instead_of.name for hold in held.values()} - set(held)
@@ -162,7 +162,7 @@ def _unwanted_libraries(
 
 
 def _pins_around_a_runtime(lock: Lock, inventory: Inventory, *, only_ours: bool) -> list[Pin]:
-    """Such as numpy's: all but the build's and NVIDIA's."""
+    """All pins but the build's and NVIDIA's, such as numpy's."""
     pins = []
     for pin in lock.pins:
         if pin.name in RUNTIMES or nvidia_library(pin.name):

@@ -113,7 +113,7 @@ def _own_and_borrowed(
 
 
 def _our_libraries_in_site(contents: Contents) -> list[Distribution]:
-    """From an earlier install in place. They move to the overlay, unless another package has come to need them."""
+    """What an earlier install in place left. They move to the overlay, unless another package has come to need them."""
     ours = [library for library in contents.inventory.nvidia if library.ours]
     return contents.neighbours.unneeded(ours, [GPU_RUNTIME])
 

@@ -28,7 +28,7 @@ class Program(NamedTuple):
 
     @property
     def places_read(self) -> list[str]:
-        """While none of these files and folders changes, the answer is the same."""
+        """The files and folders that the answer rests on."""
         return [*self.path, *self.start_up_files, *filter(None, [self.file])]
 
 

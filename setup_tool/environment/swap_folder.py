@@ -18,7 +18,7 @@ def new_name(home: Path) -> Path:
 
 
 def create(folder: Path) -> None:
-    """Never the environment itself: if that is gone, the user has deleted it."""
+    """Makes the folder, but never the environment itself: if that is gone, the user has deleted it."""
     if not folder.is_dir():
         folder.parent.mkdir(exist_ok=True)
         folder.mkdir()
@@ -27,7 +27,7 @@ def create(folder: Path) -> None:
 
 
 def leftovers(home: Path) -> list[Path]:
-    """Of transactions that are under way, or were cut short."""
+    """The folders of transactions that are under way, or were cut short."""
     if not os.path.isdir(home):
         return []
     return sorted(filter(_is_ours, home.glob("swap-*")))
@@ -44,7 +44,10 @@ def claim(folder: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """But for a bridge that a program has imported, or a DLL that one has loaded. A later run tries again."""
+    """Deletes it, but for a bridge that a program has imported or a DLL that one has loaded.
+
+    A later run tries again.
+    """
     with suppress(OSError):
         for entry in sorted(folder.iterdir()):
             if entry.is_dir():

@@ -26,7 +26,7 @@ class Graphics:
 
     @property
     def adapter(self) -> Adapter | None:
-        """The one that a provider is expected to take."""
+        """The adapter that a provider is expected to take."""
         usable = [each for each in self.adapters if self.software_allowed or not each.software]
         return min(usable, key=lambda each: each.software, default=None)
 

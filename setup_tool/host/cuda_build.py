@@ -68,7 +68,7 @@ class CudaBuild:
 
 
 def _cudnn_version(packages: Mapping[str, str], cuda_major: int) -> str | None:
-    """Of the cuDNN that gets loaded: one for an older CUDA is someone else's, and comes first."""
+    """The version of the cuDNN that gets loaded: one for an older CUDA is someone else's, and comes first."""
     for name in sorted(packages, key=cuda_of_library):
         if nvidia_library(name) == "cudnn" and cuda_of_library(name) <= cuda_major:
             return packages[name]

@@ -33,7 +33,10 @@ _REQUIREMENT = re.compile(r"^Requires-Dist:(.*)\n", re.IGNORECASE | re.MULTILINE
 
 @contextmanager
 def stub_index(catalogue: Catalogue, targets: Sequence[Target]) -> Iterator[str]:
-    """Its address. A source that failed is raised on leaving, since pip would take it for a missing package."""
+    """Serves the index, and yields its address.
+
+    A source that failed is raised on leaving, since pip would take it for a missing package.
+    """
     try:
         server = _Server(catalogue, targets)
     except OSError as error:

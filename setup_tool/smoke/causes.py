@@ -19,7 +19,7 @@ class Cause:
 
     @property
     def is_unexplained(self) -> bool:
-        """Then only a second failure shows that it lasts."""
+        """Whether it takes a second failure to show that it lasts."""
         return self.code in ("smoke_error", "smoke_crashed")
 
 

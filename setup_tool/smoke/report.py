@@ -26,7 +26,7 @@ def defective_pools(checks: Mapping[str, str]) -> list[str]:
 
 
 def defective_operators(checks: Mapping[str, str]) -> set[str]:
-    """Those that a test has warned of."""
+    """The operators that a test has warned of."""
     if defective_pools(checks):
         return {"AveragePool"}
     return set()

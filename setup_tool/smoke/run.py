@@ -102,7 +102,7 @@ def _by_origin(report: Report, roots: Sequence[str | None]) -> tuple[dict[str, s
 
 
 def unloadable(python: Interpreter, names: Sequence[str]) -> list[str]:
-    """Those of the system's libraries that the target cannot load."""
+    """Which of these system libraries the target cannot load."""
     errors = ask(python.executable, "libraries", {"names": names}, timeout=30, flags=["-S", "-B"]).wait().reply()
     return list(names if errors is None else errors)
 

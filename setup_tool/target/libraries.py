@@ -35,7 +35,7 @@ def loaded(chosen: list[str]) -> dict[str, str]:
 
 
 def free_gpu_memory() -> int | None:
-    """In bytes, if this process has a CUDA context."""
+    """The free bytes, if this process has a CUDA context."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     try:
         failed = driver_library().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))

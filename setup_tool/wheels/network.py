@@ -164,7 +164,7 @@ def _seconds(retry_after: str) -> float:
 
 
 def _from_exception(error: BaseException) -> NetworkError:
-    """In our own words or the system's. The libraries' messages quote addresses."""
+    """The error in our own words or the system's. The libraries' messages quote addresses."""
     causes = [error]
     while len(causes) < 20 and (inner := causes[-1].__cause__ or causes[-1].__context__):
         causes.append(inner)

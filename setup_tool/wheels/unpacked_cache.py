@@ -139,7 +139,7 @@ def _is_trusted(path: Path) -> bool:
 
 
 def _may_be_shared(status: os.stat_result) -> bool:
-    """With any environment: it is ours or root's, all may read it, and no one else may change it."""
+    """Whether any environment may link to it: it is ours or root's, all may read it, and no one else may change it."""
     return sys.platform == "win32" or (status.st_uid in (0, os.geteuid()) and status.st_mode & 0o466 == 0o444)
 
 

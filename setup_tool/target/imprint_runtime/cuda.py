@@ -69,7 +69,7 @@ def find(roots: Iterable[str], major: int, leaving: Collection[str] = ()) -> lis
 
 
 def by_name(libraries: list[Library], major: int) -> dict[str, Library]:
-    """Those that the build itself uses, and not only an older cuDNN."""
+    """The libraries that the build itself uses, without those that only an older cuDNN does."""
     return {each.name: each for each in libraries if each.cuda == major or each.name in _SHARED_BY_MAJORS}
 
 
@@ -153,7 +153,7 @@ def _from_wheel(info: str, name: str, major: int) -> Library | None:
 
 
 def _library_folders_of_environment(site: str) -> list[str]:
-    """Only of a conda or virtual environment. The `lib` beside a system's Python is the system's."""
+    """The `lib` of a conda or virtual environment. The `lib` beside a system's Python is the system's."""
     above = os.path.dirname(os.path.dirname(site))
     for prefix, folder in ((os.path.dirname(above), "lib"), (above, os.path.join("Library", "bin"))):
         if any(os.path.exists(os.path.join(prefix, marker)) for marker in ("conda-meta", "pyvenv.cfg")):

@@ -17,7 +17,7 @@ def driver_library() -> ctypes.CDLL:
 
 
 def names_and_uuids(driver: ctypes.CDLL) -> list[tuple[str, str]]:
-    """Of each visible GPU in CUDA's order, which is not nvidia-smi's."""
+    """The visible GPUs in CUDA's order, which is not nvidia-smi's."""
     number, gpus = ctypes.c_int(), []
     driver.cuInit(0)
     driver.cuDeviceGetCount(ctypes.byref(number))
@@ -42,7 +42,7 @@ def device_id(tested_uuid: object) -> int:
 
 
 def installed_gpus() -> set[str]:
-    """Their names, as a verdict's key has them."""
+    """The GPUs' names, as a verdict's key has them."""
     listing = _output_of(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])
     return {field.strip() for line in listing.splitlines() for field in line.split(",")}
 

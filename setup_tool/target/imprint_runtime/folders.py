@@ -28,7 +28,7 @@ def text_of(*path: str) -> str:
 
 
 def has_size(path: str, size: int | None) -> bool:
-    """With no size given, any will do. A file that this user may not read is as good as missing."""
+    """Whether the file has this size, or with None, any. A file that this user may not read is as good as missing."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -60,7 +60,7 @@ def recorded_binaries(info: str) -> dict[str, int | None]:
 
 
 def name_and_version(info: str) -> tuple[str, str]:
-    """Of the package that a dist-info folder describes."""
+    """The name and version of the package that a dist-info folder describes."""
     name, _, version = os.path.basename(info).rpartition(".")[0].partition("-")
     return name.lower().replace("_", "-"), version
 

@@ -110,7 +110,7 @@ def _root_of_plugin(name: str, found: str | None) -> str | None:
 
 
 def _point_at(root: str, spec: Any) -> None:
-    """In place, because Python and other finders hold this spec and its loader already."""
+    """Changes the spec in place, because Python and other finders hold it and its loader already."""
     target = PathFinder.find_spec(spec.name, [root])
     if target is None or target.origin is None:
         return

@@ -28,7 +28,10 @@ class Plugin:
 
 
 def providers_in(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """Never empty. An earlier release changes the record and leaves the list, which then no longer counts."""
+    """The record's list, or else what its `backend` means.
+
+    An earlier release changes the record and leaves the list, which then no longer counts.
+    """
     entries = [as_dict(entry) for entry in as_list(record.get("providers"))]
     if entries and all(entries[0].get(key) == record.get(key) for key in ("backend", "digest")):
         return entries

@@ -51,7 +51,7 @@ def decision_by_the_latest_verdict() -> Decision:
 
 
 def overlays_of_plugins() -> list[str]:
-    """Of those that this process is offered beside its runtime."""
+    """The overlays of the plugins that this process is offered beside its runtime."""
     beside = _decided[1].beside if _decided else []
     return [plugin.folder for plugin in beside if plugin.folder and not plugin.is_damaged]
 

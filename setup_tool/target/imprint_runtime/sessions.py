@@ -86,7 +86,7 @@ def _wrap_listings(onnxruntime: Any) -> None:
 
 
 def _named_like(original: Any, function: Any) -> Any:
-    """So that pickle finds it where it now is."""
+    """Names the function so that pickle finds it where it now is."""
     function.__module__, function.__doc__ = "onnxruntime", original.__doc__
     function.__qualname__ = function.__name__
     return function
@@ -145,7 +145,10 @@ def _after(request: Request, session: Any, list_providers: Any) -> None:
 
 
 def _names_in(providers: Any) -> list[str]:
-    """Also where they are not given as ONNX Runtime wants them. It falls back to the CPU then, too."""
+    """The providers' names, also where they are not given as ONNX Runtime wants them.
+
+    It falls back to the CPU then, too.
+    """
     if isinstance(providers, str):
         return [providers]
     names = []
