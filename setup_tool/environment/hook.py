@@ -3,7 +3,8 @@
 No package owns them, so `pip freeze` does not list them and `uv sync` does not remove them.
 """
 
-import os
+import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 from .. import target
@@ -15,35 +16,42 @@ _SOURCE = Path(target.__file__).parent
 PACKAGE = "imprint_runtime"
 AUTOLOAD = "imprint_autoload.py"
 PTH = "imprint_runtime.pth"
-_RETIRED = ("webgpu.py",)  # modules that only earlier releases wrote
+_RETIRED = "webgpu.py"  # an earlier release wrote it, and a program that started then may still import it
+_IMPORT = re.compile(r"from \.(\w*) import ([\w, ]*\w)")
 
 
 def wanted_files(environment: Environment, *, helper: bool, autoload: bool) -> dict[Path, bytes | None]:
-    """Each file's content, or None where it must not exist, in order: a file is there only while those it needs are."""
+    """Each file's content, or None where it must not exist. Each is written after the files that it needs."""
     site = Path(environment.python.scheme["purelib"])
-    reads.note(_SOURCE / AUTOLOAD, *(_SOURCE / PACKAGE).glob("*.py"))
-    package = _package_files(site / PACKAGE)
+    package = {site / PACKAGE / f"{name}.py": source for name, source in _modules().items()}
     start_up = {
-        site / AUTOLOAD: (_SOURCE / AUTOLOAD).read_bytes(),
+        site / AUTOLOAD: _source_of(_SOURCE / AUTOLOAD),
         site / PTH: b"import imprint_autoload; imprint_autoload.install()\n",
         site / "imprint_runtime.start": b"imprint_autoload:install\n",  # newer Pythons run this, and not the line above
     }
-    retired: dict[Path, bytes | None] = {site / PACKAGE / name: None for name in _RETIRED}
     if helper and autoload:
-        return retired | package | start_up
-    files = dict.fromkeys(reversed(start_up)) | retired
+        return {**package, **start_up}
+    no_start_up = dict.fromkeys(reversed(start_up))
     if helper:
-        return files | package
-    return files | dict.fromkeys(package)
+        return no_start_up | package
+    return no_start_up | dict.fromkeys([*package, site / PACKAGE / _RETIRED])
 
 
-def _package_files(folder: Path) -> dict[Path, bytes]:
-    """In an upgrade, a new module is written before those that import it."""
+def _modules() -> dict[str, bytes]:
+    """The package's modules, each after those that it imports: programs go on starting during an upgrade."""
+    sources = {path.stem: _source_of(path) for path in sorted((_SOURCE / PACKAGE).glob("*.py"))}
+    order: TopologicalSorter[str] = TopologicalSorter()
+    for name, source in sources.items():
+        order.add(name)
+        for module, names in _IMPORT.findall(source.decode()):
+            order.add(name, *(module or names).split(", "))
+    return {name: sources[name] for name in order.static_order()}
 
-    def order(source: Path) -> tuple[bool, bool, str]:
-        return source.name == "__init__.py", os.path.exists(folder / source.name), source.name
 
-    return {folder / source.name: source.read_bytes() for source in sorted((_SOURCE / PACKAGE).glob("*.py"), key=order)}
+def _source_of(path: Path) -> bytes:
+    with reads.about("records"):  # a new version of this tool is no change to the environment
+        reads.note(path)
+    return path.read_bytes()
 
 
 def is_missing(outdated_files: dict[Path, bytes | None]) -> bool:

@@ -183,7 +183,7 @@ def _verdict(layout: Layout, decision: Decision) -> dict[str, Any]:
     if not verdict and decision.plugin:
         verdict = verdicts.latest_on(layout.record, layout.python, layout.state)
     elif not verdict:
-        verdict = verdicts.in_force_on(layout.record, layout.python, layout.state)
+        verdict = verdicts.verdict_on(layout.record, layout.python, layout.state)
     name, version = folders.name_and_version(decision.build)
     tested = records.as_dict(verdict.get("packages"))
     if tested and str(tested.get(name)).partition("+")[0] != version.partition("+")[0]:

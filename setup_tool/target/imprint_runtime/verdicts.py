@@ -17,7 +17,7 @@ def latest_on(record: dict[str, Any], python: str, state: dict[str, Any]) -> dic
     return history[0] if history else {}
 
 
-def in_force_on(record: dict[str, Any], python: str, state: dict[str, Any]) -> dict[str, Any]:
+def verdict_on(record: dict[str, Any], python: str, state: dict[str, Any]) -> dict[str, Any]:
     """The verdict on the CUDA build in `record`.
 
     Of its verdicts on several GPUs or drivers, the one in the `ort_gpu` keys is the last that a run went by.
