@@ -3,15 +3,20 @@
 import builtins
 import io
 import os
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
+from setup_tool.engine.changes import ChangeDetector
 from setup_tool.engine.choose import choose
 from setup_tool.engine.execute import predict
+from setup_tool.environment import hook
+from setup_tool.options import Options
 
 from .kit.desk import Desk, driver
+from .kit.world import ENGINES
 
 
 def beside_pytorch(desk):
@@ -89,3 +94,23 @@ def test_whatever_the_survey_looks_at_is_recorded_or_shows_in_a_folder_that_is(d
     assert unnoticed == []
     assert desk.site in recorded
     assert tmp_path / "own/gpu.lock.txt" in recorded
+
+
+def test_watch_is_not_woken_by_bytecode_or_a_link_and_is_by_a_changed_file(world, in_process):
+    world.run()
+    shutil.rmtree(world.site / "__pycache__")
+    detector = ChangeDetector(Options(locks=world.locks))
+    before = detector.read()
+    world.program("import onnxruntime")
+    os.link(world.site / ENGINES, world.folder / "link")
+    assert detector.read() == before
+    (world.site / "protobuf_module.py").write_text("edited")
+    assert [topic for topic, state in detector.read().items() if state != before[topic]] == ["environment"]
+
+
+def test_each_module_of_the_hook_is_written_after_those_that_it_imports(tmp_path):
+    files = hook.wanted_files(Desk(tmp_path).snapshot().environment, helper=True, autoload=True)
+    order = [path.stem for path in files]
+    for one, other in (("verdicts", "decision"), ("offers", "decision"), ("plugins", "importing")):
+        assert order.index(one) < order.index(other)
+    assert order[-4:] == ["__init__", "imprint_autoload", "imprint_runtime", "imprint_runtime"]

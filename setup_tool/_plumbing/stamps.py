@@ -5,15 +5,16 @@ import os
 from .system import boot_id
 
 
-def stamp(path: str | os.PathLike[str]) -> list[int] | None:
-    """Changes whenever the file, its owner or its mode does. Its two times come first. None if it is missing."""
+def stamp(path: str | os.PathLike[str], *, with_change_time: bool = True) -> list[int] | None:
+    """Changes whenever the file, its owner or its mode does. Its two times come first. None if it is missing.
+
+    Only the change time shows a write that put the old time back. But each new hard link moves it too.
+    """
     try:
         status = os.stat(path)
     except (OSError, ValueError):
         return None
-    # The change time also shows a write that put the old time back. But each new hard link moves it too, and
-    # overlays link to each other's files.
-    changed = status.st_ctime_ns if status.st_nlink == 1 else 0
+    changed = status.st_ctime_ns if with_change_time else 0
     return [status.st_mtime_ns, changed, status.st_size, status.st_ino, status.st_mode, status.st_uid, status.st_gid]
 
 

@@ -13,7 +13,7 @@ from ..errors import SetupError, file_errors
 from ..host.adapters import detect_graphics
 from ..host.driver import Probe, detect
 from ..options import Options
-from .settings import Settings
+from .settings import Settings, resolve
 from .survey import survey_unchecked
 
 State = dict[str, dict[str, Any]]  # for each topic, a value for each thing that can change
@@ -43,7 +43,8 @@ class ChangeDetector:
             with file_errors(), Probe() as probe:
                 environment = locate(self._options)
                 self.root = environment.root
-                self._settings = survey_unchecked(self._options, environment, probe, reads).settings
+                self._settings = resolve(self._options, environment)  # first, in case a lock cannot be read
+                survey_unchecked(self._options, environment, probe, reads)
         except SetupError:  # the update that follows reports it
             self._reads |= reads
         else:
@@ -55,7 +56,9 @@ class ChangeDetector:
             self._ask_hardware()
         state: State = {"locks": {}, "profile": {}, "driver": self._hardware, "environment": {}}
         for path, topic in self._reads.items():
-            if topic in state:
+            if topic == "environment":
+                state[topic][path] = _as_installers_left_it(path)
+            elif topic in state:
                 state[topic][path] = stamp(path)
         return state
 
@@ -67,6 +70,14 @@ class ChangeDetector:
         if self._settings and self._settings.needs_graphics:
             self._hardware["graphics"] = detect_graphics()
         self._next_probe = start + min(_LONGEST_BETWEEN_PROBES, (time.monotonic() - start) * _IDLE_PER_PROBE)
+
+
+def _as_installers_left_it(path: str) -> object:
+    """Leaves out what others change in passing: programs write bytecode, and other overlays link to the same files."""
+    try:
+        return frozenset(os.listdir(path)) - {"__pycache__"}
+    except (OSError, ValueError):  # it is a file, or missing
+        return stamp(path, with_change_time=False)
 
 
 def as_an_update_saw_it(before: Mapping[str, Mapping[str, Any]], after: State) -> State:
