@@ -8,7 +8,7 @@ import pytest
 from setup_tool.target import graph
 
 from .kit import wheels
-from .kit.world import GPU_OK, ON_GPU, PROVEN, read_only
+from .kit.world import ENGINES, GPU_OK, ON_GPU, PROVEN, read_only
 
 ACME, CUDA, CPU = "AcmeExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
 DESCRIPTOR = """
@@ -125,6 +125,7 @@ def test_a_plugin_that_fails_is_not_offered_and_cuda_is(world):
     assert first.outcome == GPU_OK
     assert beside(first) == {"acme": "failed: smoke_failed"}
     assert beside(second) == {"acme": "skipped: verdict_broken"}
+    assert "Acme was passed over" in second.warnings
     assert world.state["ort_gpu"] == "ok"
     assert world.gets([ACME, CPU]) == NOT_ON_ACME
 
@@ -140,11 +141,35 @@ def test_a_plugin_from_a_bundle_is_built_into_an_image_and_proven_later(world):
     proven = world.run("--profile", "auto", "--offline", command=read_only(world.venv))
     assert beside(proven) == {"acme": "chosen: gpu_ok"}
     assert world.gets([ACME, CPU]) == ON_ACME
+    unwanted = world.run("--beside", "none", "--offline", command=read_only(world.venv))
+    assert unwanted["changes"] == []
+    assert "Acme stays on offer" in unwanted.warnings
+
+
+def test_a_plugin_that_works_stays_until_its_successor_does(world):
+    add_acme(world)
+    world.run("--beside", "acme")
+    newer = wheels.plugin(world.files, "onnxruntime-ep-acme", ACME, "2.0")
+    world.lock("acme", world.cpu, newer)
+    aside = newer.rename(world.folder / newer.name)
+    (world.site / ENGINES).unlink()
+    run = world.run()
+    assert "Repaired nvidia-cudnn-cu13" in run.warnings
+    assert [each["reason"]["code"] for each in run["beside"]] == ["wheel_missing", "gpu_ok"]
+
+    aside.rename(newer)
+    for fault, code in (("full", "smoke_inconclusive"), ("wrong", "smoke_failed")):
+        run = world.run(STAND_IN_PLUGIN_FAULT=fault)
+        assert [each["reason"]["code"] for each in run["beside"]] == [code, "gpu_ok"]
+        assert run["changes"] == []
+    assert world.gets([ACME, CPU]) == ON_ACME
+    assert world.run("--retry-gpu")["changes"] == [{"name": "onnxruntime-ep-acme", "old": "1.0", "new": "2.0"}]
 
 
 def test_a_login_node_leaves_the_plugin_to_the_gpu_nodes(world):
     add_acme(world)
     world.run("--beside", "acme")
+    world.lock("acme", world.cpu, wheels.plugin(world.files, "onnxruntime-ep-acme", ACME, "2.0"))
     world.no_driver()
     run = world.run()
     assert beside(run) == {"acme": "skipped: no_gpu_runtime"}

@@ -60,9 +60,6 @@ def _result(console: Console, run: dict[str, Any]) -> None:
         console.warn(warning)
     if not _is_expected(run):
         console.warn(reason["message"], reason["fix"], f"[{reason['code']}]")
-    for plugin in run["beside"]:
-        if plugin["outcome"] != "chosen" and plugin["reason"]["code"] != "no_gpu_runtime":
-            console.warn(f"Programs are not offered {plugin['backend']}. [{plugin['reason']['code']}]")
     _situation(console, run)
     if _is_expected(run) and reason["code"] not in ("gpu_ok", "profile_cpu"):
         row(console, "GPU", sentences(reason["message"], reason["fix"]))
@@ -156,11 +153,9 @@ def _situation(console: Console, document: dict[str, Any]) -> None:
         placement += f" `pip list` shows {document['pip_shows']}, and programs get the one below."
     row(console, "Placement", placement)
     row(console, "Passed over", *_passed_over(document))
-    row(console, "Beside", *map(_plugin, document["beside"]))
-
-
-def _plugin(attempt: dict[str, Any]) -> str:
-    return sentences(f"{attempt['backend']}:", attempt["reason"]["message"], attempt["reason"]["fix"])
+    for plugin in document["beside"]:
+        if plugin["outcome"] == "chosen":  # the warnings tell of the others
+            row(console, "Beside", sentences(plugin["reason"]["message"], plugin["reason"]["fix"]))
 
 
 def _passed_over(document: dict[str, Any]) -> list[str]:

@@ -50,6 +50,9 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
         test = _test_as_it_is(snapshot, now, now.provider, driver)
     findings += _smoke_findings(test, findings)
     findings += _plugin_findings(snapshot, now, driver, findings, progress) + notes
+    if outcome:
+        for reason in summary.plugins_passed_over(outcome):
+            findings.append(Finding(reason.code, "warning", reason.message, reason.fix or ""))
     if all(finding.code != "gpu_too_old" for finding in findings):  # which the libraries' own limits would repeat
         findings += known_defects(snapshot, now, driver, test)
 

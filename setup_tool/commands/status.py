@@ -51,7 +51,7 @@ def _status(snapshot: Snapshot) -> Status:
     next_step = for_this_environment("Run `imprint-setup update`.", snapshot.environment)
 
     build = _one_build(snapshot, now)
-    warnings = _warnings(snapshot, now)
+    warnings = _warnings(snapshot, now) + summary.warnings_on_plugins(outcome)
     if working and working.verdict:
         warnings += working.verdict.warnings
     verdict, key, applies = _verdict(snapshot, candidates, outcome)

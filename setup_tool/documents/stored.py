@@ -114,6 +114,7 @@ class OfferedProvider(Model):
     title: str = about("As a message has it.")
     backend: str
     digest: str = about("The `runtime` of its verdict's key.")
+    packages: dict[str, str] = about("Beside the runtime: as in its verdict.", default={})
     plugin: OfferedPlugin | None = about("Null for one that is built into the runtime.")
 
 

@@ -16,7 +16,7 @@ class Attempt:
     base: "Attempt | None" = None  # what it rests on: an overlay on the runtime in site-packages, a plugin on either
     skipped: Reason | None = None
     failure: Cause | None = None
-    verdict: Verdict | None = None  # a temporary failure is none
+    verdict: Verdict | None = None  # None after a temporary failure
     ran_on_cpu: bool = True
     staged: Staged = field(default_factory=Staged)
     tested_gpu: bool = False  # in this run

@@ -15,7 +15,7 @@ from .survey import Snapshot
 Role = Literal[
     "main",  # the GPU lock's runtime
     "fallback",  # that of a lock which --fallback allows
-    "installed",  # the GPU runtime that programs get now, where no lock stands for it
+    "installed",  # the GPU runtime that programs get now, if it is none of those
     "shared",  # the same, to run on the CPU here while other machines use it on their GPUs
     "cpu",  # a runtime in site-packages: for when no GPU works, and for an overlay to rest on
     "beside",  # a plugin for programs to have along with the chosen runtime

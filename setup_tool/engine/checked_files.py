@@ -41,9 +41,9 @@ def has_news_for(file: StoredFile[CheckedFiles], checked: Mapping[str, CheckedPa
 def write_checked_files(
     file: StoredFile[CheckedFiles], checked: Mapping[str, CheckedPackage], before: Contents, installed: Collection[str]
 ) -> None:
-    """What the survey `checked`, what the run has unpacked since, and nothing that is gone.
+    """Stores what the survey `checked` and what the run has unpacked since, and drops packages that are gone.
 
-    It only saves hashing, so a failure to write it is none of the run's.
+    The file only saves hashing, so the run does not fail if it cannot be written.
     """
     environment, inventory = before.environment, Inventory(before.environment)
     present = list(inventory.all)

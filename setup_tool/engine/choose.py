@@ -38,7 +38,7 @@ def choose(snapshot: Snapshot) -> list[Candidate]:
         installed = installed_cuda(snapshot, base, libraries_to_supply(snapshot, cuda_build))
     else:
         installed = installed_plugin(snapshot, base)
-    if installed and all(candidate.plan.differs for candidate in on_gpu):  # so no lock stands for it
+    if installed and all(candidate.plan.differs for candidate in on_gpu):  # otherwise it is a lock's candidate
         installed = with_test_or_reason(snapshot, _under_its_last_key(snapshot, installed))
         on_gpu.insert(_place_of(snapshot, installed, on_gpu), installed)
     if cuda_build and _keeps_a_gpu_build_without_a_gpu(snapshot, main):

@@ -20,16 +20,19 @@ from .work import outcome_of
 Trying = Callable[[Candidate, Attempt | None], Attempt]  # given a candidate, and the base that it rests on
 
 
-def execute(snapshot: Snapshot, candidates: Sequence[Candidate], trying: Trying) -> Outcome:
-    loop = _Loop(candidates, trying)
+def execute(
+    snapshot: Snapshot, candidates: Sequence[Candidate], trying: Trying, attempts: list[Attempt] | None = None
+) -> Outcome:
+    """A caller who gives `attempts` has them even if this raises an error."""
+    loop = _Loop(candidates, trying, [] if attempts is None else attempts)
     chosen = (
         loop.first_on_a_gpu()
         or loop.failure_worth_keeping(keeps_main=snapshot.settings.profile == "gpu")
         or loop.shared_gpu_build()
         or loop.first_on_the_cpu()
     )
-    for plugin in choose_beside(snapshot, chosen):
-        loop.attempt(plugin, base=chosen)
+    for versions in choose_beside(snapshot, chosen):
+        loop.first_that_works(versions, base=chosen)
     return outcome_of(snapshot, loop.attempts, chosen)
 
 
@@ -48,17 +51,18 @@ def predict(snapshot: Snapshot, candidates: Sequence[Candidate], *, by_verdicts:
 
 
 class _Loop:
-    def __init__(self, candidates: Sequence[Candidate], trying: Trying) -> None:
-        self._candidates, self._trying = candidates, trying
+    def __init__(self, candidates: Sequence[Candidate], trying: Trying, attempts: list[Attempt]) -> None:
+        self._candidates, self._trying, self.attempts = candidates, trying, attempts
         self._on_cpu: Attempt | None = None
-        self.attempts: list[Attempt] = []
 
     def first_on_a_gpu(self) -> Attempt | None:
-        for candidate in self._candidates:
-            if candidate.is_gpu_runtime:
-                attempt = self.attempt(candidate)
-                if not attempt.why_not:
-                    return attempt
+        return self.first_that_works([candidate for candidate in self._candidates if candidate.is_gpu_runtime])
+
+    def first_that_works(self, candidates: Sequence[Candidate], base: Attempt | None = None) -> Attempt | None:
+        for candidate in candidates:
+            attempt = self._attempt(candidate, base)
+            if not attempt.why_not:
+                return attempt
         return None
 
     def failure_worth_keeping(self, *, keeps_main: bool) -> Attempt | None:
@@ -76,7 +80,7 @@ class _Loop:
     def shared_gpu_build(self) -> Attempt | None:
         for candidate in self._candidates:
             if candidate.role == "shared" and not candidate.skipped:
-                attempt = self.attempt(candidate)
+                attempt = self._attempt(candidate)
                 if not attempt.has_failed_for_good:
                     return attempt
         return None
@@ -88,7 +92,7 @@ class _Loop:
         for candidate in self._candidates:
             if candidate.role != "cpu":
                 continue
-            attempt = self.attempt(candidate)
+            attempt = self._attempt(candidate)
             if not attempt.why_not:
                 self._on_cpu = attempt
                 return attempt
@@ -96,7 +100,7 @@ class _Loop:
                 break
         raise _error_of(self.attempts[-1])
 
-    def attempt(self, candidate: Candidate, base: Attempt | None = None) -> Attempt:
+    def _attempt(self, candidate: Candidate, base: Attempt | None = None) -> Attempt:
         skipped = candidate.skipped or _would_fail_the_same_way(candidate, self.attempts)
         if skipped:
             attempt = Attempt(candidate, base, skipped=skipped, verdict=candidate.verdict)

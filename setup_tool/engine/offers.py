@@ -1,5 +1,7 @@
 """The list of providers in `runtime.json`. The start-up hook reads it with `imprint_runtime/offers.py`."""
 
+from collections.abc import Sequence
+
 from ..documents.stored import OfferedPlugin, OfferedProvider
 from ..environment.overlays import Overlay
 from ..providers import Provider
@@ -24,21 +26,33 @@ def offer_beside(attempt: Attempt, overlay: Overlay) -> OfferedProvider:
         title=candidate.provider.title,
         backend=candidate.backend,
         digest=attempt.plan.digest,
+        packages=attempt.plan.packages,
         plugin=OfferedPlugin(distribution=plugin.distribution, module=plugin.module, folder=overlay.name, files=files),
     )
 
 
-def is_to_be_listed(plugin: Attempt) -> bool:
-    """Whether `runtime.json` lists this plugin beside the runtime.
+def plugins_to_list(attempts: Sequence[Attempt], runtime: Attempt) -> list[Attempt]:
+    """One version of each plugin beside the runtime. Programs are offered it only while its verdict is `ok`."""
+    if runtime.candidate.role == "cpu":
+        return []
+    versions: dict[str, list[Attempt]] = {}
+    for attempt in attempts:
+        if attempt.candidate.role == "beside":
+            versions.setdefault(attempt.candidate.backend, []).append(attempt)
+    return list(filter(None, map(_version_to_list, versions.values())))
 
-    Programs are offered a listed one only while its verdict is `ok`. So one that is installed stays listed when it is
-    passed over here: other machines may share the environment.
-    """
-    if plugin.base is None or plugin.base.candidate.role == "cpu":
-        return False
-    if plugin.plan.overlay:
-        return True
-    return not (plugin.skipped or plugin.has_failed_for_good)
+
+def _version_to_list(attempts: Sequence[Attempt]) -> Attempt | None:
+    for attempt in attempts:
+        if attempt.why_not is None:
+            return attempt
+    for attempt in reversed(attempts):  # what is installed stays: other machines may share the environment
+        if attempt.plan.overlay:
+            return attempt
+    for attempt in attempts:
+        if attempt.failure and not attempt.failure.lasting:  # the next run tests it again
+            return attempt
+    return None
 
 
 def _binaries_in(overlay: Overlay) -> dict[str, int]:

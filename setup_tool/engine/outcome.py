@@ -72,7 +72,7 @@ class Outcome:
             work |= Work.SWITCH
         if any(map(_awaits_its_test, [*self.chosen.parts, *self.plugins])):
             work |= Work.TEST
-        if not self.snapshot.is_writable:  # the rest can wait for ever
+        if not self.snapshot.is_writable:  # programs can do without the rest, so it is not owed
             return work
         if self.pointer.providers[1:] != active.providers[1:]:
             work |= Work.PLUGINS

@@ -7,8 +7,9 @@ from .._plumbing.files import is_another_users
 from .._plumbing.words import listed
 from ..documents.stored import Verdict
 from ..environment.journal import Transaction
+from ..errors import SetupError
 from ..lockfile.lock import Pin
-from ..messages import Event, Progress, now
+from ..messages import Event, Progress, Reason, now
 from ..providers import ON_CPU
 from ..smoke.foreign import judged_without_foreign_copies
 from ..smoke.run import SmokeResult, View, smoke_test, unloadable
@@ -27,19 +28,21 @@ class Prover:
         self._stager = Stager(snapshot, transaction, progress)
         # Not as root in someone else's environment: its owner could not remove the bytecode.
         self._may_write_bytecode = not is_another_users(snapshot.environment.root.stat())
-        self.attempts: list[Attempt] = []  # so far
 
     def attempt(self, candidate: Candidate, base: Attempt | None) -> Attempt:
-        attempt = Attempt(candidate, base, staged=self._stage(candidate))
+        try:
+            attempt = Attempt(candidate, base, staged=self._stage(candidate))
+        except SetupError as error:
+            if candidate.role != "beside":
+                raise
+            # A plugin that cannot be had must not keep the runtime from being installed or repaired.
+            return Attempt(candidate, base, skipped=Reason(error.code, error.message, error.fix))
         if candidate.test == "gpu":
-            attempt = self._tested_on_the_gpu(attempt)
-        elif candidate.test == "cpu":
+            return self._tested_on_the_gpu(attempt)
+        if candidate.test == "cpu":
             failure = self._test_cpu(attempt).failure
-            attempt = replace(attempt, failure=failure, ran_on_cpu=failure is None)
-        else:
-            attempt = replace(attempt, verdict=candidate.verdict)
-        self.attempts.append(attempt)
-        return attempt
+            return replace(attempt, failure=failure, ran_on_cpu=failure is None)
+        return replace(attempt, verdict=candidate.verdict)
 
     def _stage(self, candidate: Candidate) -> Staged:
         plan = candidate.plan
@@ -51,7 +54,7 @@ class Prover:
 
     def _way_back_from(self, candidate: Candidate) -> Sequence[Pin]:
         """A bundle without the CPU's wheels is incomplete now, and not only once the GPU has failed."""
-        if candidate.provider.is_cpu or not self._snapshot.settings.is_bundle:
+        if not candidate.is_gpu_runtime or not self._snapshot.settings.is_bundle:
             return ()
         return next(each.plan.install for each in self._candidates if each.role == "cpu")
 

@@ -52,7 +52,7 @@ def dry_run(snapshot: Snapshot) -> Outcome:
 
 
 def _if_there_is_nothing_to_do(options: Options, environment: Environment, probe: Probe) -> Outcome | None:
-    """Most runs end here, and so take no file lock."""
+    """Predicts the run first. Most have nothing to do, end here, and so take no file lock."""
     if options.repair and environment.exists:  # hashing everything is too slow to do twice
         return None
     snapshot = survey(options, environment, probe)
@@ -95,10 +95,11 @@ def _try_candidates(
     """The attempts that were made, and what they led to."""
     candidates = _candidates(snapshot)
     prover = Prover(snapshot, candidates, transaction, progress)
+    attempts: list[Attempt] = []
     try:
-        return prover.attempts, execute(snapshot, candidates, prover.attempt)
+        return attempts, execute(snapshot, candidates, prover.attempt, attempts)
     except SetupError as error:
-        return prover.attempts, error
+        return attempts, error
     finally:
         require_unchanged(snapshot.environment)  # or what was tested, and why it failed, means nothing
 

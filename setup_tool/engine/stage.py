@@ -108,7 +108,7 @@ class Stager:
                 staged.files.update(stage_for_site(wheel, self._layout, staged.site))
 
     def _compile_numpy(self, staged: Staged) -> None:
-        """While the large wheels still arrive. The smoke test would spend a third of a second on it."""
+        """Compiles numpy while the large wheels still arrive. That takes 0.3 s off a cold install on a GPU."""
         ask(self._snapshot.machine.python.executable, "warm_up", {"site": str(staged.site)}, timeout=60).wait()
 
     @property

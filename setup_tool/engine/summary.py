@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from .._plumbing.words import sentences
 from ..documents import runs
 from ..documents.runs import Change
 from ..documents.stored import Verdict
@@ -38,24 +39,39 @@ def attempts_of(outcome: Outcome) -> list[runs.Attempt]:
 
 def beside_of(outcome: Outcome) -> list[runs.Attempt]:
     reported = []
-    for attempt in outcome.attempts:
-        candidate = attempt.candidate
-        if candidate.role != "beside":
-            continue
+    for attempt in _attempts_beside(outcome):
         if attempt.why_not:
             reported.append(_passed_over(attempt, attempt.why_not))
             continue
         reason = why_it_is_used(attempt, outcome.attempts)
         if attempt.proof:
-            reason = replace(reason, fix=f"A session can name {candidate.provider.name}.")
-        reported.append(runs.Attempt(candidate.backend, "chosen", reason))
-    return reported
+            how = f"A session can name {attempt.candidate.provider.name}"
+            if not outcome.snapshot.settings.autoload:
+                how += " once its program has called imprint_runtime.preload()"
+            reason = replace(reason, fix=f"{how}.")
+        reported.append(runs.Attempt(attempt.candidate.backend, "chosen", reason))
+    return list(dict.fromkeys(reported))
+
+
+def plugins_passed_over(outcome: Outcome) -> list[Reason]:
+    """Why a plugin of --beside, or its lock's version of it, is not the one in use."""
+    reasons: dict[str, Reason] = {}
+    for attempt in _attempts_beside(outcome):
+        title, why_not = attempt.candidate.provider.title, attempt.why_not
+        if why_not:
+            reasons.setdefault(title, replace(why_not, message=f"{title} was passed over. {why_not.message}"))
+        elif title in reasons:
+            reasons[title] = replace(reasons[title], fix=sentences(reasons[title].fix, "The installed version stays."))
+    return list(reasons.values())
 
 
 def changes_of(outcome: Outcome) -> list[Change]:
     snapshot = outcome.snapshot
-    plans = [attempt.plan for attempt in (outcome.chosen, *outcome.plugins)]
-    old, new = _overlay_changes(snapshot.contents.overlays_in_use, plans)
+    before, plans = list(filter(None, [snapshot.contents.active_overlay])), [outcome.plan]
+    if snapshot.is_writable:  # otherwise the plugins stay as they are
+        before += snapshot.contents.plugin_overlays
+        plans += [plugin.plan for plugin in outcome.plugins]
+    old, new = _overlay_changes(before, plans)
     old |= _versions(outcome.remove)
     new |= _versions(outcome.install)
     if outcome.hook_files or HELPER in old:
@@ -76,7 +92,16 @@ def warnings_of(outcome: Outcome) -> list[str]:
         warnings.append(note.sentence(dry_run=outcome.snapshot.options.dry_run))
     for attempt in (outcome.chosen, *outcome.plugins):
         warnings += _warnings_once_proven(attempt)
-    return list(dict.fromkeys(warnings))
+    return list(dict.fromkeys([*warnings, *warnings_on_plugins(outcome)]))
+
+
+def warnings_on_plugins(outcome: Outcome) -> list[str]:
+    snapshot = outcome.snapshot
+    warnings = [sentences(reason.message, reason.fix) for reason in plugins_passed_over(outcome)]
+    for listed in snapshot.active.document.providers[1:]:
+        if not snapshot.is_writable and listed.backend not in snapshot.settings.beside:
+            warnings.append(f"{snapshot.environment.root} is read-only, so {listed.title} stays on offer.")
+    return warnings
 
 
 def pip_shows(outcome: Outcome) -> str | None:
@@ -85,6 +110,10 @@ def pip_shows(outcome: Outcome) -> str | None:
     if (in_site.build, in_site.version) == (plan.build, plan.version):
         return None
     return f"{in_site.build} {in_site.version}"
+
+
+def _attempts_beside(outcome: Outcome) -> list[Attempt]:
+    return [attempt for attempt in outcome.attempts if attempt.candidate.role == "beside"]
 
 
 def _passed_over(attempt: Attempt, reason: Reason) -> runs.Attempt:

@@ -12,7 +12,7 @@ from ..options import Placement
 from ..packages import GPU_RUNTIME, HELPER
 from ..providers import MAIN, ON_CPU
 from .attempt import Attempt
-from .offers import is_to_be_listed, offer_beside, own_offer
+from .offers import offer_beside, own_offer, plugins_to_list
 from .outcome import Outcome
 from .placement import placement_for
 from .reasons import reason_for
@@ -26,7 +26,7 @@ def outcome_of(snapshot: Snapshot, attempts: Sequence[Attempt], chosen: Attempt)
         install += part.plan.install
         remove += part.plan.remove
 
-    plugins = [attempt for attempt in attempts if attempt.candidate.role == "beside" and is_to_be_listed(attempt)]
+    plugins = plugins_to_list(attempts, chosen)
 
     hook_files = {}
     needs_spare = False

@@ -71,7 +71,7 @@ def keep_overlay(contents: Contents, overlay: Overlay, libraries: Sequence[str],
 
 def overlay_of_plugin(contents: Contents, lock: Lock, plugin: Pin, runtime: Plan) -> Plan:
     """An overlay with the plugin alone, so that it comes and goes without a change to the runtime that it is for."""
-    relied_on = {runtime.build: runtime.version, "numpy": runtime.packages.get("numpy", "none")}
+    relied_on = _under_a_plugin(runtime)
     plan = Plan(
         lock=lock,
         build=runtime.build,
@@ -80,6 +80,23 @@ def overlay_of_plugin(contents: Contents, lock: Lock, plugin: Pin, runtime: Plan
         packages=relied_on | _versions([plugin]),
     )
     return _with_an_overlay_of([plugin], plan, contents)
+
+
+def keep_plugin(overlay: Overlay, runtime: Plan) -> Plan:
+    packages = _under_a_plugin(runtime) | _versions(overlay.packages)
+    return Plan(
+        lock=runtime.lock,
+        build=runtime.build,
+        version=runtime.version,
+        digest=digest([], packages),
+        packages=packages,
+        overlay=overlay,
+    )
+
+
+def _under_a_plugin(runtime: Plan) -> dict[str, str]:
+    """The versions that a plugin's test rests on."""
+    return {runtime.build: runtime.version, "numpy": runtime.packages.get("numpy", "none")}
 
 
 def _with_an_overlay_of(pins: Sequence[Pin], plan: Plan, contents: Contents) -> Plan:
