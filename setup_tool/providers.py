@@ -3,12 +3,15 @@
 A new provider is a table there and a lock. Only the standard library is used here, since recovery imports this.
 """
 
+import re
 import tomllib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from . import shipped
+from ._plumbing.files import read_text
+from .errors import SetupError
 from .target.imprint_runtime import names
 
 Gate = Literal["nvidia-driver", "graphics-adapter"]
@@ -72,12 +75,18 @@ class Provider:
 
 
 def _read() -> dict[str, Provider]:
-    tables = tomllib.loads((shipped.DATA / "providers.toml").read_text(encoding="utf-8"))
-    providers = {}
-    for lock, table in tables.items():
-        if "like" in table:
-            tables[lock] = tables[table.pop("like")] | table
-        providers[lock] = _provider(lock, tables[lock])
+    path = shipped.DATA / "providers.toml"
+    place, providers = str(path), {}
+    try:
+        tables = tomllib.loads(read_text(path, megabytes=1))
+        for lock, table in tables.items():
+            place = f"{path}, [{lock}]"
+            if "like" in table:
+                tables[lock] = tables[table.pop("like")] | table
+            providers[lock] = _provider(lock, tables[lock])
+    except (ValueError, TypeError, KeyError) as error:
+        fix = "Correct it. The class Provider in setup_tool/providers.py explains each key."
+        raise SetupError("provider_invalid", f"{place} is not valid: {error}.", fix) from None
     return providers
 
 
@@ -86,7 +95,15 @@ def _provider(lock: str, table: dict[str, Any]) -> Provider:
     if "plugin" in table:
         keys["plugin"] = Plugin(**table["plugin"])
     keys["settings"] = [TimedSetting(**setting) for setting in table.get("settings", ())]
-    return Provider(**keys)
+    provider = Provider(**keys)
+    if provider.gate not in (None, *get_args(Gate)):  # it would gate nothing, in silence
+        raise ValueError(f"a gate is {' or '.join(get_args(Gate))}")
+    if not isinstance(provider.skipped_checks, list | tuple):
+        raise TypeError("skipped_checks is a list")
+    for name in (lock, provider.distribution):
+        if not re.fullmatch("[a-z0-9]+(-[a-z0-9]+)*", name):
+            raise ValueError(f"{name!r} must be in lower case, with hyphens between its words")
+    return provider
 
 
 PROVIDERS = _read()  # by lock
