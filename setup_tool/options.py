@@ -92,8 +92,12 @@ def parse_fallback(value: object) -> tuple[str, ...]:
 
 def parse_beside(value: object) -> tuple[str, ...]:
     names, known = _names(value), [provider.lock for provider in PLUGINS]
-    if unknown := sorted(names.difference(known)):
-        raise SetupError("usage", f"{unknown[0]!r} is not a plugin.", f"--beside takes {', '.join(known)}, or none.")
+    if unknown := sorted(names - {*known, "all"}):
+        raise SetupError(
+            "usage", f"{unknown[0]!r} is not a plugin.", f"--beside takes {', '.join(known)}, all or none."
+        )
+    if "all" in names:
+        return tuple(sorted(known))
     return tuple(sorted(names))
 
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from .kit import wheels
-from .kit.world import posix_only, read_only
+from .kit.world import ON_GPU, PROVEN, posix_only, read_only
 
 HASH = "--hash=sha256:" + "a" * 64
 
@@ -145,6 +145,13 @@ def test_a_profile_file_as_powershell_saves_it(world):
     assert world.run("--dry-run")["profile"] == "auto"
     path.write_text('{"profile": "tpu"}')
     assert world.run().error == "profile_invalid"
+
+
+def test_programs_read_the_records_in_a_legacy_code_page_as_a_run_does(world):
+    world.run("--placement", "overlay")
+    for path in (world.state_file, world.state_file.with_name("runtime.json")):
+        path.write_text(path.read_text().replace("{", '{"note": "café",', 1), encoding="cp1252")
+    assert world.gets(PROVEN) == ON_GPU
 
 
 def test_a_run_names_the_active_conda_environment_and_doctor_looks_at_it(world):

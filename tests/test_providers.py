@@ -1,6 +1,7 @@
 """A provider is one descriptor and one lock. The product has never heard of the one that these tests add."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -75,6 +76,12 @@ def test_a_plugin_is_installed_proven_offered_shown_timed_and_uninstalled(world,
     assert check["best"]["provider"] == ACME
     assert world.gets("__import__('imprint_runtime').providers('m.onnx')") == ON_ACME
 
+    if placement == "overlay":
+        world.run("--beside", "none")
+        assert world.gets("__import__('imprint_runtime').providers('m.onnx')") == ON_GPU
+        assert not world.run("status")["models"][0]["applies"]
+        world.run("--beside", "all")
+
     assert name in changes(world.run("uninstall"))
     assert not (world.venv / ".imprint").exists()
     assert world.gets([ACME, CPU]) == NOT_ON_ACME
@@ -96,6 +103,11 @@ def test_a_plugin_comes_is_repaired_and_goes_while_the_runtime_stays(world):
         "print(importlib.metadata.version('onnxruntime-ep-acme'))"
     )
     assert world.program(own_import).out == "1.0\n"
+    (world.folder / "libplugin.so").write_text("OtherExecutionProvider")
+    another = (
+        "import onnxruntime as o; o.register_execution_provider_library('other', 'libplugin.so'); print(o._plugins)"
+    )
+    assert "OtherExecutionProvider" in world.program(another).out
     assert world.run("clean")["removed"] == []
     assert world.run("doctor", STAND_IN_PLUGIN_FAULT="wrong").findings == ["wrong_results"]
 
@@ -108,6 +120,9 @@ def test_a_plugin_comes_is_repaired_and_goes_while_the_runtime_stays(world):
     assert "Repaired onnxruntime-ep-acme" in world.run().warnings
     assert world.gets([ACME, CPU]) == ON_ACME
 
+    shutil.rmtree(plugin_overlay(world))
+    assert world.run("doctor").findings == ["files_damaged"]
+    world.run()
     assert changes(world.run("--beside", "none")) == ["onnxruntime-ep-acme"]
     assert list(runtime.parent.iterdir()) == [runtime]
     assert world.gets([ACME, CPU]) == NOT_ON_ACME
@@ -188,3 +203,16 @@ def test_a_plugin_is_a_fallback_too(world):
     assert world.gets(PROVEN) == ON_ACME
     assert "runs on the GPU, through Acme" in world.text("status").out
     assert world.run("--beside", "cuda12").code == 2
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"), [('gate = "amd"', "a gate is"), ('colour = "red"', "colour"), ('like = "rocm"', "rocm")]
+)
+def test_a_mistake_in_a_descriptor_is_named(world, mistake, words):
+    add_acme(world)
+    with (world.folder / "tool/data/providers.toml").open("a") as table:
+        table.write(mistake)
+    run = world.run("status")
+    assert run.error == "provider_invalid"
+    assert "providers.toml, [acme]" in run.err
+    assert words in run.err

@@ -63,7 +63,7 @@ def what_programs_get_instead(obstacle: Obstacle, snapshot: Snapshot) -> dict[st
         "reason": with_this_environment(obstacle.reason, snapshot.environment),
     }
     if obstacle.is_another_copy:
-        return {**fields, "pip_shows": None}
+        return {**fields, "pip_shows": None, "beside": []}
     return dict(fields)
 
 

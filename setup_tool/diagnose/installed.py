@@ -93,6 +93,9 @@ def _damage(snapshot: Snapshot, now: Current, explained: list[Distribution]) -> 
     contents = snapshot.contents
     if snapshot.is_overlay_missing:
         yield Finding("files_damaged", "error", "The overlay with the GPU runtime is missing.", _SET_UP)
+    for plugin in snapshot.decision.beside:
+        if plugin.name not in now.plugins_beside and plugin.is_damaged:
+            yield Finding("files_damaged", "error", f"The overlay with the {plugin.title} plugin is missing.", _SET_UP)
     for package, fault in contents.damaged.items():
         if package not in explained and now.can_use(package):
             fix = _REPAIR if package.ours else contents.reinstall(package)

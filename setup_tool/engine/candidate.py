@@ -69,7 +69,8 @@ def unavailable(snapshot: Snapshot, role: Role, provider: Provider) -> Candidate
     """
     lock = snapshot.locks.get(provider.lock)
     if lock:
-        message = f"{lock.path.name} has no GPU build for {snapshot.machine.python}."
+        lacking = provider.plugin.distribution if provider.plugin and lock.runtime else "GPU build"
+        message = f"{lock.path.name} has no {lacking} for {snapshot.machine.python}."
         reason = Reason("platform_unsupported", message)
     else:
         message = f"There is no {provider.lock}.lock.txt in {snapshot.settings.locks}."

@@ -113,7 +113,7 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             active=active,
             decision=decision,
             verdicts=verdicts,
-            models=read_model_settings(settings.data_dir, decision),
+            models=read_model_settings(settings.data_dir, decision, contents.inventory),
             loads_now=_loads_now(verdicts, environment, settings),
             preloaded=loading.preloaded(),
             checked_file=read_checked_files(environment, settings.data_dir),

@@ -45,7 +45,7 @@ def offer(onnxruntime: Any, plugin: Plugin, home: str) -> None:
     except Exception as error:
         warn(f"{plugin.title} is off: its plugin did not load ({error}). {advice('update', home)}")
     else:
-        _share_registration(onnxruntime, os.path.basename(library))
+        _share_registration(onnxruntime, library)
 
 
 def _import(name: str, folder: str | None) -> Any:
@@ -61,14 +61,14 @@ def _import(name: str, folder: str | None) -> Any:
     return import_module(name)
 
 
-def _share_registration(onnxruntime: Any, plugin: str) -> None:
+def _share_registration(onnxruntime: Any, library: str) -> None:
     """A second registration would list each device twice, and a session that is given both copies fails."""
     register_library = onnxruntime.register_execution_provider_library
     unregister_library = onnxruntime.unregister_execution_provider_library
     aliases = set()
 
     def register_once(registration_name: str, library_path: Any) -> None:
-        if os.path.basename(library_path) == plugin:
+        if _plugin_at(library_path) == _plugin_at(library):
             aliases.add(registration_name)
         else:
             register_library(registration_name, library_path)
@@ -81,3 +81,9 @@ def _share_registration(onnxruntime: Any, plugin: str) -> None:
 
     onnxruntime.register_execution_provider_library = register_once
     onnxruntime.unregister_execution_provider_library = unregister
+
+
+def _plugin_at(library: Any) -> tuple[str, str]:
+    """The same for two copies of one plugin, such as ours and the user's. The file's name alone need not be."""
+    folder, name = os.path.split(os.path.abspath(library))
+    return os.path.basename(folder), name

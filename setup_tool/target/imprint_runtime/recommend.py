@@ -23,9 +23,10 @@ def recommended_providers(model_path: str | os.PathLike[str] | None) -> list[Any
     why_not = _why_not_proven(decision, data_folder) or _why_unusable(onnxruntime, provider)
     if model_path and not why_not:
         saved = records.saved_setting(data_folder, model_path, decision.verdict.get("key"))
-        if saved:
+        if saved and saved[0] == CPU:
+            why_not = "`imprint-setup check --save` found it best for this model"
+        elif saved and not _why_unusable(onnxruntime, saved[0]):  # its plugin may be gone since
             provider, options = saved
-            why_not = _why_unusable(onnxruntime, provider)
     policies.why_providers_gave_the_cpu = why_not
     if why_not:
         return [CPU]
@@ -52,8 +53,6 @@ def _why_not_proven(decision: Decision, data_folder: str) -> str | None:
 
 
 def _why_unusable(onnxruntime: Any, provider: str) -> str | None:
-    if provider == CPU:
-        return "`imprint-setup check --save` found it best for this model"
     if provider != CUDA:
         return _why_not_registered(onnxruntime, provider)
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):

@@ -81,6 +81,7 @@ def _read(folder: str, name: str) -> dict[str, Any]:
         return {}
     try:
         with open(path, "rb") as file:
-            return as_dict(json.load(file))
+            data = file.read()
+        return as_dict(json.loads(data.decode(json.detect_encoding(data), errors="replace")))
     except (OSError, ValueError, RecursionError):
         return {}
