@@ -12,13 +12,13 @@ from ..lockfile.lock import Lock, Pin
 from ..messages import Progress, silent
 from ..packages import WHEEL_HASH_FILE, is_part_of_runtime
 from ..wheels.cache import Cache, tags_of
-from ..wheels.sources import Sources, configured_sources
 from ..wheels.unpack import Unpacked
 from ..wheels.unpacked_cache import UnpackedCache
 from .survey import Snapshot
 
 if TYPE_CHECKING:
     from ..wheels.fetch import Fetcher
+    from ..wheels.sources import Sources
 
 
 class Supply:
@@ -30,12 +30,14 @@ class Supply:
     def _tags(self) -> list[str]:
         return self._snapshot.machine.python.tags()
 
-    def sources(self, lock: Lock) -> Sources:
+    def sources(self, lock: Lock) -> "Sources":
+        from ..wheels.sources import configured_sources  # it imports the HTTP libraries, as the fetcher does
+
         snapshot = self._snapshot
         root = str(snapshot.environment.root)
         return configured_sources(snapshot.options, root, lock.options, application=lock.application)
 
-    def fetcher(self, sources: Sources, progress: Progress = silent) -> "Fetcher":
+    def fetcher(self, sources: "Sources", progress: Progress = silent) -> "Fetcher":
         from ..wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import
 
         return Fetcher(sources, self.cache, self._tags, str(self._snapshot.machine.python), progress)
