@@ -41,6 +41,7 @@ class Options:
     smoke: bool = True
     smoke_timeout: float = SMOKE_TIMEOUT
     dry_run: bool = False
+    try_plugins: bool = False  # as `tune` does: every plugin beside the runtime, for this run alone
 
     def __post_init__(self) -> None:
         if self.require_gpu and not self.smoke:

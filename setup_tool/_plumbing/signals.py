@@ -7,11 +7,14 @@ import _thread
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
 
 _ends_by_itself = False  # true in a command; not in a program that calls the API, whose signals are its own
+_handled: list[int] = []
 
 
 class Interrupted(BaseException):
@@ -28,7 +31,26 @@ def install() -> None:
     sys.unraisablehook = _stop_again_if_dropped
     for number in _STOPS:
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
-            signal.signal(number, _stop)
+            _handled.append(number)
+    interruptible_again()
+
+
+def interruptible_again() -> None:
+    """Ends `past_undoing`, for a command that goes on to other work."""
+    for number in _handled:
+        signal.signal(number, _stop)
+
+
+@contextmanager
+def collected() -> Iterator[list[int]]:
+    """Within the block, a request to stop is only added to the list."""
+    numbers: list[int] = []
+    for number in _handled:
+        signal.signal(number, lambda number, frame: numbers.append(number))
+    try:
+        yield numbers
+    finally:
+        interruptible_again()
 
 
 def stay_interruptible() -> None:

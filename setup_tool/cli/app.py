@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its module when it runs, so that recovery can come first."""
 
+import itertools
 import json
 import re
 from contextlib import suppress
@@ -16,7 +17,7 @@ from ..errors import SetupError
 from ..messages import now, silent
 from ..options import Options
 from ..version import __version__
-from . import flags, locking, render
+from . import flags, locking, render, tuning
 from .console import Console, echo, one_line
 from .flags import examples, option, takes
 from .render import FAULT, NO_GPU, OK
@@ -40,7 +41,7 @@ class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Options before a command's name mean what they do after it."""
         valued = {name for p in self.params if isinstance(p, click.Option) and not p.is_flag for name in p.opts}
-        for place, word in enumerate(args):
+        for place, word in enumerate(itertools.takewhile("--".__ne__, args)):
             if word in self.commands and not (place and args[place - 1] in valued):
                 return super().parse_args(ctx, [word, *args[:place], *args[place + 1 :]])
         return super().parse_args(ctx, args)
@@ -73,6 +74,7 @@ def _set_up(console: Console, options: Options) -> int:
         "                       # the GPU if it works, else the CPU",
         "--venv app --dry-run   # see what would change",
         "--require-gpu --json   # for scripts",
+        "tune -- python app.py  # make my program faster",
         "doctor                 # why is my GPU not used?",
     ),
 )
@@ -236,5 +238,5 @@ def uninstall(console: Console, options: Options) -> int:
     return OK
 
 
-for command in (locking.lock, locking.audit, locking.bundle):
+for command in (tuning.tune, locking.lock, locking.audit, locking.bundle):
     cli.add_command(command)

@@ -46,19 +46,31 @@ def _run() -> int:
     return run_command(memo)
 
 
+def _our_arguments() -> list[str]:
+    """Those after `--` are a command's."""
+    return sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+
+
 def _bug(error: Exception) -> SetupError:
     import traceback
 
     from .._plumbing.redaction import hide_addresses
 
     fix = "Please report it, with the output of the same command with -v."
-    if {"-v", "--verbose"} & set(sys.argv):
+    if {"-v", "--verbose"} & set(_our_arguments()):
         fix = f"Please report it.\n{hide_addresses(traceback.format_exc())}"
     return SetupError("internal_error", f"imprint-setup has a bug: {hide_addresses(repr(error))}.", fix)
 
 
 def _fail(error: SetupError) -> int:
     # Not from click: it may have given up before it came to --json.
-    as_json = "--json" in sys.argv or os.environ.get("IMPRINT_JSON", "").lower() in ("1", "true", "yes", "on", "t", "y")
+    as_json = "--json" in _our_arguments() or os.environ.get("IMPRINT_JSON", "").lower() in (
+        "1",
+        "true",
+        "yes",
+        "on",
+        "t",
+        "y",
+    )
     Console(as_json).fail(error)
     return {"usage": 2, "interrupted": 130}.get(error.code, 1)

@@ -54,6 +54,12 @@ def row(console: Console, label: str, *lines: str | None, tone: str | None = Non
             label = ""
 
 
+def table(console: Console, rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for cells in rows:
+        console.line("  ".join(map(str.ljust, cells, widths)).rstrip())
+
+
 def _result(console: Console, run: dict[str, Any]) -> None:
     reason = run["reason"]
     for warning in run["warnings"]:
@@ -72,8 +78,8 @@ def _result(console: Console, run: dict[str, Any]) -> None:
     if not run["changed"]:
         summary += " Nothing changed."
     row(console, "Ready", summary, tone="good")
-    if run["changed"] and run["device"] == "cuda":
-        row(console, "Use it", "A session must ask for it: providers=imprint_runtime.providers()")
+    if run["changed"] and run["device"] != "cpu":
+        row(console, "Next", "Most programs stay on the CPU until you tune them: `imprint-setup tune -- python app.py`")
 
 
 def _is_expected(run: dict[str, Any]) -> bool:
@@ -204,6 +210,8 @@ def _what_has_changed(now: dict[str, Any]) -> str:
 
 def _model(saved: dict[str, Any]) -> str:
     line = f"{saved['model']}: {setting_in_words(saved['provider'], saved['options'])}"
+    if saved["lapsed"]:
+        return f"{line} (tuned, and lapsed: {saved['lapsed']}. Run `imprint-setup tune` again)"
     if saved["applies"]:
-        return line
+        return f"{line} (tuned)" if saved["source"] == "tune" else line
     return f"{line} (out of date: run `imprint-setup check --save` again)"

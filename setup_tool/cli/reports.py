@@ -4,13 +4,13 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from .._plumbing.words import amount, count, listed, quoted, sentences, setting_in_words
+from .._plumbing.words import amount, count, duration, listed, quoted, sentences, setting_in_words
 from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, GpuSeen, Locked, Move, Output, Setting
 from ..documents.runs import Attempt, Cleaned, Uninstalled
 from ..host.hardware import architecture, tables
 from ..messages import Finding
 from .console import Console
-from .render import FAULT, OK, describe_change, describe_driver, row
+from .render import FAULT, OK, describe_change, describe_driver, row, table
 
 _VERBS = {"chosen": "take", "skipped": "skip", "failed": "fail with"}
 _ANSWERS = {True: "right", False: "DIFFER", None: "-"}
@@ -54,11 +54,11 @@ def checked(console: Console, model: Checked) -> None:
     if model.needs_cudnn is not None:
         row(console, "cuDNN", "needed" if model.needs_cudnn else "not needed")
 
-    table = [["Median time", "One shape", "Changing", "Answers", ""]]
+    cells = [["Median time", "One shape", "Changing", "First answer", "GPU memory", "Answers", ""]]
     for setting in model.settings:
-        table.append(_cells_of_setting(setting, is_best=setting == model.best))
+        cells.append(_cells_of_setting(setting, is_best=setting == model.best))
     console.line()
-    _table(console, table)
+    table(console, cells)
     console.line()
 
     tone = _TONE_OF_ADVICE.get(model.reason.code, "warning")
@@ -104,7 +104,7 @@ def audit(console: Console, report: Audit) -> None:
         pins_by_lock[pin.lock].append(pin)
     for lock, pins in pins_by_lock.items():
         console.line()
-        _table(console, _coverage_table(f"{lock}.lock.txt", pins))
+        table(console, _coverage_table(f"{lock}.lock.txt", pins))
     _findings(console, report.findings)
     console.document(report.to_dict())
 
@@ -180,6 +180,8 @@ def _cells_of_setting(setting: Setting, is_best: bool) -> list[str]:
         setting_in_words(setting.provider, setting.options),
         _milliseconds(setting.ms),
         _milliseconds(setting.changing_ms),
+        duration(setting.first_answer_ms),
+        amount(setting.gpu_memory_bytes) if setting.gpu_memory_bytes else "-",
         "fails" if setting.error else _ANSWERS[setting.agrees],
         "<- best" if is_best else "",
     ]
@@ -241,12 +243,6 @@ def _as_range(pythons: list[str]) -> str:
 def _warn(console: Console, warnings: Iterable[str]) -> None:
     for warning in warnings:
         console.warn(warning)
-
-
-def _table(console: Console, table: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for cells in table:
-        console.line("  ".join(map(str.ljust, cells, widths)).rstrip())
 
 
 def _findings(console: Console, findings: list[Finding]) -> None:

@@ -1,5 +1,6 @@
 """`check`: is this model right, and faster, on this GPU, and with which setting?"""
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from .._plumbing import signals
-from ..diagnose import judge
+from ..diagnose import answers, judge, recommend
 from ..diagnose.advice import for_this_environment, with_this_environment
-from ..diagnose.examine import gpu_build, tolerant_survey
+from ..diagnose.examine import gpu_build, is_cudnn_optional, tolerant_survey
 from ..diagnose.measure import Bench, Measured
 from ..diagnose.series import Series
 from ..documents import storage
-from ..documents.reports import Checked, Setting
+from ..documents.reports import Checked
 from ..documents.stored import SavedModel, SavedModels
 from ..engine.current import Current, current
 from ..engine.models import MODELS_FILE, key_in_force
@@ -27,17 +28,20 @@ from ..host.driver_faults import driver_fault
 from ..host.smi import Gpu
 from ..messages import Event, Progress, Reason, now
 from ..options import Options
-from ..packages import CUDNN_OPTIONAL_FROM
 from ..providers import MAIN, ON_CPU, PLUGINS, Provider
-from ..smoke.run import smoke_test
-from ..target.imprint_runtime.names import CPU, CUDA
+from ..smoke.run import SmokeResult, smoke_test
+from ..target.imprint_runtime.names import CUDA
 from ..target.imprint_runtime.records import model_identity
-from ..versions import release
 
 _NOT_REPEATABLE = (
     "This model gives other answers on each run, on the CPU too, so the GPU's cannot be compared. To compare them, "
     "turn its noise off in --inputs (for a Piper voice, scales=[0, 1, 0]), or export it without its random operators."
 )
+_CHAOTIC = (
+    "The CPU's own answers differ once graph optimisations are off, so the GPU's were not compared. "
+    "Only their size and scale were checked."
+)
+_UNKNOWN_OPERATOR = re.compile(r"(\S+)\(-?\d+\) is not a registered function/op")
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,13 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     model = model_identity(request.model)  # now, since it may be replaced while it is measured
     runtime = current(snapshot)
     gpu = gpu_build(snapshot, runtime).gpu_to_test(driver)
-    bench = Bench(
-        environment.python, runtime.view, driver.selecting(gpu), request.model, request.inputs, request.shapes, deadline
-    )
+    workload = {
+        "kind": "given",
+        "path": str(request.model.absolute()),
+        "inputs": [str(path.absolute()) for path in request.inputs],
+        "shapes": request.shapes,
+    }
+    bench = Bench(environment.python, runtime.view, driver, gpu, deadline, workload)
 
     progress(Event("step", "Testing the runtime"))
     no_cuda = _why_no_cuda(snapshot, runtime, driver, bench)
@@ -77,24 +85,28 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     elif not providers:
         no_gpu = no_cuda
         progress(Event("step", f"There is no GPU to compare with, so only the CPU is timed. {no_gpu.message}"))
-    runs = _measure(bench, runtime, providers, progress)
+    series = Series(bench, request.model.name, providers, progress, is_cudnn_optional(runtime))
+    on_cpu = series.on_cpu()
+    if on_cpu.ms is None:
+        raise _unusable(request.model, on_cpu)
+    is_random = bool(series.unstable)
+    series.on_gpu()
 
-    on_cpu, repeatable = runs[0], runs[0].is_repeated_exactly
-    settings = [judge.setting_of(run, repeatable) for run in runs]
-    timing = judge.timing_for(on_cpu)
-    best = judge.best_of(settings, timing)
-    reason = with_this_environment(no_gpu or judge.advise(runs, settings, best, timing), environment)
+    runs = series.runs
+    timing = recommend.timing_for(runs)
+    best = recommend.best_of(runs, timing)
+    reason = with_this_environment(no_gpu or recommend.advise(runs, best, timing), environment)
     if reason.code != "gpu_faster":
-        best = settings[0]
+        best = on_cpu
 
     warnings = []
-    if not repeatable:
-        warnings.append(_NOT_REPEATABLE)
+    if series.unstable:
+        warnings.append(_NOT_REPEATABLE if is_random else _CHAOTIC)
     is_saved = False
     if request.save:
         why_not = (
             _why_another_model(request.model, model)
-            or _why_not_measured(settings, best, timing)
+            or _why_not_measured(runs, best, timing)
             or _why_not_in_force(snapshot, runs, driver, gpu)
         )
         if why_not:
@@ -114,18 +126,18 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         cuda_ms=on_cuda.ms,
         speedup=on_cpu.ms / on_cuda.ms if on_cpu.ms and on_cuda.ms else None,
         cpu_operators=on_cuda.on_cpu,
-        outputs=on_cuda.judged_outputs() if repeatable else [],
-        agrees=judge.setting_of(on_cuda, repeatable).agrees,
+        outputs=list(on_cuda.judged_outputs),
+        agrees=on_cuda.agrees,
         needs_cudnn=_needs_cudnn(on_cuda),
-        repeatable=repeatable,
-        settings=settings,
+        repeatable=answers.is_repeated_exactly(on_cpu),
+        settings=[judge.setting_of(run) for run in runs],
         judged_by=timing,
-        best=best,
-        providers=judge.providers_argument(best),
+        best=judge.setting_of(best),
+        providers=recommend.providers_argument(best),
         saved=is_saved,
         reason=reason,
         recommendation=f"Only the CPU was tested. {reason.message}" if no_gpu else reason.message,
-        warnings=warnings + judge.if_shapes_change(settings, best) + _known_defects(runtime, providers, runs),
+        warnings=warnings + recommend.if_shapes_change(runs, timing) + _known_defects(runtime, providers, runs),
     )
 
 
@@ -136,8 +148,7 @@ def _why_no_cuda(snapshot: Snapshot, runtime: Current, driver: Driver, bench: Be
         reason = Reason("cpu_build", "This environment has no GPU build.", "Run `imprint-setup --profile auto`.")
     provider = ON_CPU if reason else MAIN
     has_cudnn = "cudnn" not in snapshot.settings.without and "cudnn" in runtime.library_names
-    timeout = snapshot.options.smoke_timeout
-    test = smoke_test(bench.python, bench.view, provider, timeout, cudnn=has_cudnn, env=bench.variables)
+    test = _smoke_test(snapshot, bench, provider, cudnn=has_cudnn)
     if test.failure is None:
         return reason
     if not test.ran_on_cpu:
@@ -151,19 +162,18 @@ def _working_plugins(snapshot: Snapshot, runtime: Current, bench: Bench) -> list
     for provider in PLUGINS:
         if provider.name not in runtime.plugins:
             continue
-        test = smoke_test(bench.python, bench.view, provider, snapshot.options.smoke_timeout, env=bench.variables)
-        if test.failure is None:
+        if _smoke_test(snapshot, bench, provider).failure is None:
             working.append(provider)
     return working
 
 
-def _measure(bench: Bench, runtime: Current, providers: Sequence[Provider], progress: Progress) -> list[Measured]:
-    series = Series(bench, providers, progress)
-    on_cpu = series.on_cpu()
-    if on_cpu.ms is None:
-        raise _unusable(bench.model, on_cpu)
-    is_cudnn_optional = runtime.build is not None and release(runtime.build.version) >= release(CUDNN_OPTIONAL_FROM)
-    return [on_cpu, *series.on_gpu(on_cpu, is_cudnn_optional=is_cudnn_optional)]
+def _smoke_test(snapshot: Snapshot, bench: Bench, provider: Provider, cudnn: bool = True) -> SmokeResult:
+    timeout = min(snapshot.options.smoke_timeout, bench.seconds_left)
+    test = smoke_test(bench.python, bench.view, provider, timeout, cudnn=cudnn, env=bench.variables)
+    if test.failure and not bench.seconds_left:
+        message = f"--timeout ran out while the runtime was tested on {provider.title}."
+        raise SetupError("out_of_time", message, "Allow more time with --timeout.")
+    return test
 
 
 def _needs_cudnn(on_cuda: Measured) -> bool | None:
@@ -200,14 +210,14 @@ def _why_another_model(path: Path, measured: dict[str, Any]) -> str | None:
     return "the model changed while it was measured"
 
 
-def _why_not_measured(settings: Sequence[Setting], best: Setting, timing: judge.Timing) -> str | None:
+def _why_not_measured(runs: Sequence[Measured], best: Measured, timing: recommend.Timing) -> str | None:
     """The CPU wins only against a GPU that was slower or wrong. One that failed may only have been full or busy."""
-    on_gpu = settings[1:]
+    on_gpu = runs[1:]
     if not on_gpu:
         return "there was no GPU to compare with"
-    for setting in on_gpu:
-        is_measured = setting.agrees is False or getattr(setting, timing)
-        if best.provider == CPU and not is_measured:
+    for run in on_gpu:
+        is_measured = run.agrees is False or getattr(run, timing)
+        if best.provider.is_cpu and not is_measured:
             return "the GPU could not be timed with every setting"
     return None
 
@@ -222,9 +232,9 @@ def _why_not_in_force(snapshot: Snapshot, runs: Sequence[Measured], driver: Driv
     return None
 
 
-def _save(snapshot: Snapshot, model: dict[str, Any], best: Setting) -> None:
+def _save(snapshot: Snapshot, model: dict[str, Any], best: Measured) -> None:
     key = key_in_force(snapshot.decision)
-    entry = SavedModel(**model, key=key, provider=best.provider, options=best.options, time=now())
+    entry = SavedModel(**model, key=key, provider=best.provider.name, options=best.options, time=now())
     with data_folder_locked(snapshot):
         signals.past_undoing()
         file = storage.read(snapshot.settings.data_dir / MODELS_FILE, SavedModels)
@@ -236,6 +246,11 @@ def _unusable(model: Path, run: Measured) -> SetupError:
     if run.timed_out:
         message = f"{model} did not finish its first runs on the CPU within --timeout."
         return SetupError("inputs_invalid", message, "Allow more time, or give smaller sizes with --shape.")
+    unknown = _UNKNOWN_OPERATOR.search(run.error)
+    if unknown:
+        message = f"{model} uses the operator {unknown[1]}, which is not part of this ONNX Runtime."
+        fix = "It needs a library of custom operators, such as onnxruntime-extensions, and `check` loads none."
+        return SetupError("model_invalid", message, fix)
     if run.stage in ("start", "load"):
         fix = "Check that it is a whole ONNX file, with any external data beside it."
         return SetupError("model_invalid", f"{model} cannot be loaded: {run.cause}.", fix)
@@ -243,5 +258,6 @@ def _unusable(model: Path, run: Measured) -> SetupError:
     return SetupError(
         "inputs_invalid",
         f"{model} does not run on {shapes}: {run.cause}." if shapes else f"{run.cause}.",
-        "Give sizes with --shape NAME=1x3x224x224 or --shape DIMENSION=32, or real data with --inputs FILE.npz.",
+        "Give sizes with --shape NAME=1x3x224x224 or --shape DIMENSION=32, or real data with --inputs FILE.npz. "
+        + recommend.TUNE,
     )

@@ -24,6 +24,7 @@ from ..messages import Progress
 from ..options import Options
 from ..packages import GPU_RUNTIME, nvidia_library
 from ..target.imprint_runtime.offers import plugin_folders
+from ..tuning.folder import delete_abandoned
 from ..wheels import claims
 from ..wheels.cache import Cache
 from ..wheels.unpacked_cache import UnpackedCache
@@ -55,10 +56,11 @@ def clean(options: Options, environment: Environment, progress: Progress) -> Cle
         if options.dry_run:
             going += filter(os.path.isfile, overlays.files_of(overlay))
 
-    cache, cached = Cache(options.cache_dir), 0
+    cache = Cache(options.cache_dir)
+    cached = delete_abandoned(cache.folder, dry_run=options.dry_run)
     with file_errors(cache.folder), claims.alone(cache.folder, dry_run=options.dry_run) as is_alone:
         if is_alone:
-            cached = _clear(cache, going, dry_run=options.dry_run)
+            cached += _clear(cache, going, dry_run=options.dry_run)
         else:
             unused.warnings.append("Another run is using the cache, so it stays. Run `imprint-setup clean` later.")
     return Cleaned(

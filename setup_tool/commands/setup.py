@@ -10,7 +10,8 @@ from ..engine.outcome import Outcome, Work
 from ..engine.repeatable import remember
 from ..engine.run import dry_run, run
 from ..engine.supply import Supply
-from ..engine.survey import Snapshot, survey
+from ..engine.survey import Snapshot, layout_of, survey
+from ..engine.tuned import warnings_on_lapsed
 from ..environment import hook
 from ..environment.access import require_unchanged
 from ..environment.locate import Environment
@@ -20,6 +21,7 @@ from ..host.driver import Probe
 from ..messages import Progress
 from ..options import Options
 from ..packages import GPU_RUNTIME
+from ..target.imprint_runtime.decision import decide
 
 
 def set_up(
@@ -37,6 +39,7 @@ def set_up(
     result = _result(outcome)
     if result.runtime == "gpu" or outcome.is_on_gpu:
         result = result.model_copy(update={"warnings": result.warnings + data_folder_warnings(snapshot)})
+    result = result.model_copy(update={"warnings": result.warnings + _on_lapsed_settings(snapshot)})
     result = _with_obstacle(result, find_obstacle(snapshot, program, expects_gpu=outcome.is_on_gpu), snapshot)
     if memo and outcome.was_idle:
         remember(memo, result.to_dict(), snapshot, program)
@@ -73,6 +76,13 @@ def _ask_after_the_change(outcome: Outcome) -> Program | None:
         if outcome.hook_files and not is_another_users(environment.root.stat()):
             hook.compile_files(environment).wait()
         return question.answer()
+
+
+def _on_lapsed_settings(before: Snapshot) -> list[str]:
+    models = before.settings.tuned.document.models
+    if not (models and before.environment.exists):
+        return []
+    return warnings_on_lapsed(models, decide(layout_of(before.environment, before.settings.data_dir)))
 
 
 def _with_obstacle(result: Result, obstacle: Obstacle | None, snapshot: Snapshot) -> Result:

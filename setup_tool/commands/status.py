@@ -191,7 +191,7 @@ def _our_other_damaged_packages(snapshot: Snapshot) -> list[Distribution]:
 
 def _warnings(snapshot: Snapshot, now: Current) -> list[str]:
     warnings = []
-    for file in (snapshot.verdicts.file, snapshot.settings.saved):
+    for file in (snapshot.verdicts.file, snapshot.settings.saved, snapshot.settings.tuned):
         if file.unreadable:
             warnings.append(f"{file.path} is unreadable ({file.unreadable}). Correct it.")
     if snapshot.has_unfinished_swap:

@@ -13,7 +13,9 @@ from ..host.cuda_build import CudaBuild
 from ..host.driver import Probe
 from ..messages import Finding, Severity
 from ..options import Options
+from ..packages import CUDNN_OPTIONAL_FROM
 from ..providers import MAIN
+from ..versions import release
 
 
 def tolerant_survey(options: Options, environment: Environment, probe: Probe) -> tuple[Snapshot, list[Finding]]:
@@ -24,6 +26,10 @@ def tolerant_survey(options: Options, environment: Environment, probe: Probe) ->
         plain = replace(options, locks=Path(SHIPPED), data_dir=Path(os.devnull))
         severity: Severity = "info" if error.code == "lock_missing" else "warning"
         return survey(plain, environment, probe), [Finding(error.code, severity, error.message, error.fix)]
+
+
+def is_cudnn_optional(now: Current) -> bool:
+    return now.build is not None and release(now.build.version) >= release(CUDNN_OPTIONAL_FROM)
 
 
 def gpu_build(snapshot: Snapshot, now: Current) -> CudaBuild:

@@ -1,54 +1,74 @@
-"""Runs a user's model with one setting, in a child of its own, and judges its answers."""
+"""Runs a user's model with one setting, in a child of its own. `check` and `tune` both measure with it."""
 
 import os
 import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .._plumbing.children import ask
 from ..documents.reports import Output, Precision
 from ..environment.interpreter import Interpreter
+from ..host import smi
+from ..host.driver import Driver
+from ..host.smi import Gpu
 from ..providers import Provider
 from ..smoke.causes import essence
 from ..smoke.run import View
 
-# The largest error as a share of the largest value, and the least cosine. A GPU does fp32 in TF32, with fp16's
-# ten bits, and a quantized model rounds every small difference up to a whole step.
-TOLERANCES: dict[Precision, tuple[float, float]] = {
-    "fp32": (0.02, 0.999),
-    "fp16": (0.05, 0.995),
-    "quantized": (0.5, 0.95),
-}
-_NEGLIGIBLE = 1e-6
-_EQUAL_SHARE = 0.99  # of whole numbers, where a tie can fall either way
+# reference: the CPU, which gives the answers. compare: a setting against those. unoptimised: the same for the CPU
+# with graph optimisations off, which is not timed. time: a second measurement, with no comparison.
+Purpose = Literal["reference", "compare", "unoptimised", "time"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One measurement to make."""
+
+    provider: Provider
+    options: dict[str, str]
+    purpose: Purpose = "compare"
+    only_calls: Sequence[int] | None = None  # by number; by default all
+    give_up_ms: float | None = None  # once the calls after the first have taken this long
+    try_without_cudnn: bool = False
 
 
 @dataclass(frozen=True)
 class Measured:
-    """The reply of `target/model.py`."""
+    """The reply of `target/model.py`, and last what `answers.py` makes of it. Times are in milliseconds."""
 
     provider: Provider
     options: dict[str, str]
     finished: bool = False
     timed_out: bool = False
+    gave_up: bool = False
     stage: str = "start"
     error: str = ""
     inputs: dict[str, list[int]] = field(default_factory=dict)
     varies_in_use: bool = False
+    has_open_sizes: bool = False
     operators: Sequence[str] = ()
     half: bool = False
     on_cpu: dict[str, int] | None = None
     on_gpu: dict[str, int] | None = None
-    outputs: Sequence[Mapping[str, Any]] = ()  # for each sample
-    ms: float | None = None
-    changing_ms: float | None = None
+    outputs: Sequence[Mapping[str, Any]] = ()  # for each call
+    start_ms: float = 0  # of the provider, once in a process
+    load_ms: float = 0  # of the session
+    first_pass: Sequence[float] = ()  # each call in turn
+    again_ms: float | None = None  # a second session, and its first call
+    ms: float | None = None  # a call whose shapes are known
+    changing_ms: float | None = None  # one whose shapes are new
+    gpu_memory: int | None = None  # bytes
     runs_without_cudnn: bool = False
+
+    agrees: bool | None = None  # None if the answers were not compared
+    judged_outputs: Sequence[Output] = ()
 
     @property
     def cause(self) -> str:
+        if self.gave_up:
+            return "it was much slower than another setting"
         return essence(self.error) or ("it ran out of time (--timeout)" if self.timed_out else "ONNX Runtime crashed")
 
     @property
@@ -62,65 +82,46 @@ class Measured:
             return "quantized"
         return "fp16" if self.half else "fp32"
 
-    def judged_outputs(self) -> list[Output]:
-        """Each output's worst sample."""
-        judged = [
-            Output(each["name"], _agrees(each, self.precision), each.get("max_error"), each.get("cosine"))
-            for each in self.outputs
-        ]
-        worst = {output.name: output for output in sorted(judged, key=lambda o: (not o.agrees, o.max_error or 0))}
-        return [worst[name] for name in dict.fromkeys(output.name for output in judged)]
-
     @property
-    def is_repeated_exactly(self) -> bool:
-        """Whether the CPU's second run gave the answers of its first.
-
-        Threads can add in another order, and noise that is small still varies.
-        """
-        return all(each["equal_share"] == 1 or _is_within(each, 1e-4, 0) for each in self.outputs)
+    def first_answer_ms(self) -> float | None:
+        """In a new process, from the moment that it asks for the session."""
+        if not self.first_pass:
+            return None
+        return self.start_ms + self.load_ms + self.first_pass[0]
 
 
 @dataclass(frozen=True)
 class Bench:
     python: Interpreter
     view: View
-    variables: Mapping[str, str]
-    model: Path
-    inputs: Sequence[Path]
-    shapes: Mapping[str, list[int]]
+    driver: Driver
+    gpu: Gpu | None
     deadline: float
+    workload: Mapping[str, Any] = field(default_factory=dict)  # see `target/workloads.py`
 
-    def measure(
-        self, provider: Provider, options: dict[str, str], share: float, without_cudnn: bool = False
-    ) -> Measured:
-        """Times one setting, aiming to take no more than `share` of the time that is left."""
-        left = self.deadline - time.monotonic()
-        if left <= 0:
-            return Measured(provider, options, timed_out=True)
+    @property
+    def variables(self) -> dict[str, str]:
+        return self.driver.selecting(self.gpu)
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    def measure(self, trial: Trial, share: float) -> Measured:
+        """Aims to take no more than `share` of the time that is left."""
+        left = self.seconds_left
+        if not left:
+            return Measured(trial.provider, trial.options, timed_out=True)
         request = {
+            **vars(trial),
             "parent": os.getpid(),
             "view": self.view.as_request(self.python),
-            "path": str(self.model.absolute()),
-            "inputs": [str(path.absolute()) for path in self.inputs],
-            "shapes": self.shapes,
-            "provider": provider.name,
-            "plugin": provider.plugin_module,
-            "options": options,
+            "workload": self.workload,
+            "provider": trial.provider.name,
+            "plugin": trial.provider.plugin_module,
             "seconds": left * share * 0.7,  # the rest is for starting, and for a last run that takes longer
-            "try_without_cudnn": without_cudnn,
+            "memory_query": smi.memory_query(self.gpu),
         }
-        run = ask(self.python.executable, "model", request, left, env=self.variables, flags=["-B"]).wait()
-        return Measured(provider, options, timed_out=run.code is None, **run.reply() or {})
-
-
-def _agrees(output: Mapping[str, Any], precision: Precision) -> bool:
-    if output["exact"]:
-        return bool(output["equal_share"] >= _EQUAL_SHARE)
-    return _is_within(output, *TOLERANCES[precision])
-
-
-def _is_within(output: Mapping[str, Any], share: float, cosine: float) -> bool:
-    error = output.get("max_error")
-    if error is None:
-        return False
-    return bool(error <= _NEGLIGIBLE or (error <= share * output["scale"] and output["cosine"] >= cosine))
+        variables = {**self.variables, "OPENBLAS_NUM_THREADS": "1"}  # numpy's idle threads would spin on every core
+        run = ask(self.python.executable, "model", request, left, env=variables, flags=["-B"]).wait()
+        return Measured(trial.provider, trial.options, timed_out=run.code is None, **run.reply() or {})

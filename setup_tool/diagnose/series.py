@@ -1,51 +1,117 @@
-"""Which settings `check` times, and in which order: the CPU, then the few that each provider's descriptor lists."""
+"""Which settings are measured, and in which order: the CPU, then the few that each provider's descriptor lists."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from .._plumbing.words import setting_in_words
 from ..messages import Event, Progress
 from ..providers import ON_CPU, Provider
-from .judge import setting_of
-from .measure import Bench, Measured
+from . import answers
+from .measure import Bench, Measured, Trial
+
+_CALLS_WITHOUT_OPTIMISATIONS = 2
+_GIVE_UP_FACTOR, _GIVE_UP_MS = 1.5, 700  # of and beyond the quickest first pass so far
 
 
+@dataclass
 class Series:
     """Each setting gets an equal share of the time that is left."""
 
-    def __init__(self, bench: Bench, providers: Sequence[Provider], progress: Progress) -> None:
-        self._bench, self._providers, self._progress = bench, providers, progress
+    bench: Bench
+    name: str  # of the model
+    providers: Sequence[Provider]
+    progress: Progress
+    is_cudnn_optional: bool
+    # The provider that a program has for this model, with its options. Then a setting that is far behind is cut short.
+    own: tuple[Provider, Mapping[str, str]] | None = None
+
+    runs: list[Measured] = field(default_factory=list)  # the CPU's first
+    unstable: set[str] = field(default_factory=set)  # the outputs in which the CPU differs from itself
+    _tried_unoptimised: bool = False
+
+    @property
+    def reference(self) -> Measured:
+        return self.runs[0]
 
     def on_cpu(self) -> Measured:
-        return self._measure(ON_CPU, {}, to_come=_number_of_settings(self._providers))
+        self.runs = [self._measure(Trial(ON_CPU, {}, "reference"), _number_of_settings(self.providers))]
+        self._note_unstable(self.reference)
+        self.runs = [answers.judged(self.reference, self.reference.precision, self.unstable)]
+        return self.reference
 
-    def on_gpu(self, on_cpu: Measured, *, is_cudnn_optional: bool) -> list[Measured]:
-        runs = []
-        for place, provider in enumerate(self._providers):
-            later = _number_of_settings(self._providers[place + 1 :])
-            runs += self._on_provider(provider, on_cpu, later, without_cudnn=provider.is_cuda and is_cudnn_optional)
-        return runs
+    def on_gpu(self) -> None:
+        for place, provider in enumerate(self.providers):
+            self._on_provider(provider, later=_number_of_settings(self.providers[place + 1 :]))
 
-    def _on_provider(self, provider: Provider, on_cpu: Measured, later: int, *, without_cudnn: bool) -> list[Measured]:
-        """Times its defaults; its other settings, if those ran; and, more precisely, each that gave other answers."""
-        waiting = _settings_for(provider, on_cpu.operators)
-        if provider.precise_options:
-            later += 1
-        runs = [self._measure(provider, {}, len(waiting) + later, without_cudnn)]
-        while waiting and runs[0].ms:
-            runs.append(self._measure(provider, waiting.pop(0), len(waiting) + later))
-        if not provider.precise_options:
-            return runs
-        differing = [run for run in runs if setting_of(run, on_cpu.is_repeated_exactly).agrees is False]
-        while differing:
-            options = {**differing.pop(0).options, **provider.precise_options}
-            runs.append(self._measure(provider, options, len(differing) + later - 1))
-        return runs
+    def once_more(self, run: Measured, to_come: int) -> Measured:
+        """Times a setting a second time, in a new process."""
+        return self._measure(Trial(run.provider, run.options, "time", self._calls), to_come)
 
-    def _measure(
-        self, provider: Provider, options: dict[str, str], to_come: int, without_cudnn: bool = False
-    ) -> Measured:
-        self._progress(Event("step", f"Timing {self._bench.model.name} on {setting_in_words(provider.name, options)}"))
-        return self._bench.measure(provider, options, 1 / (1 + to_come), without_cudnn)
+    def _on_provider(self, provider: Provider, later: int) -> None:
+        """Times its defaults, and its other settings if those ran. Once answers differ, all go on more precisely."""
+        waiting = [{}, *_settings_for(provider, self.reference.operators)]
+        precise: Mapping[str, str] = {}
+        tried: list[dict[str, str]] = []
+        while waiting:
+            options = {**waiting[0], **precise}
+            if self._with_own(provider, options) in tried:
+                waiting.pop(0)
+                continue
+            is_first = not tried
+            tried.append(self._with_own(provider, options))
+            run = self._compare(provider, options, len(waiting) + later, is_first)
+            if is_first and not (run.ms or run.gave_up):
+                return
+            if run.agrees is False and provider.precise_options and not precise:
+                precise = provider.precise_options
+                if not run.gave_up:
+                    continue
+            waiting.pop(0)
+
+    def _compare(self, provider: Provider, options: dict[str, str], to_come: int, is_first: bool) -> Measured:
+        is_own = self.own is not None and self.own[0] == provider and is_first
+        without_cudnn = is_first and provider.is_cuda and self.is_cudnn_optional
+        trial = Trial(provider, options, "compare", self._calls, None if is_own else self._give_up_ms(), without_cudnn)
+        run = self._measure(trial, to_come)
+        self._try_unoptimised(run, to_come)
+        self.runs.append(answers.judged(run, self.reference.precision, self.unstable))
+        return self.runs[-1]
+
+    def _try_unoptimised(self, run: Measured, to_come: int) -> None:
+        """Before the GPU is blamed: in some models any change in rounding, on the CPU too, gives other answers."""
+        differing = answers.differing(run, self.reference.precision)
+        calls = list(dict.fromkeys(each["call"] for each in differing if each["name"] not in self.unstable))
+        if calls and not self._tried_unoptimised:
+            self._tried_unoptimised = True
+            trial = Trial(ON_CPU, {}, "unoptimised", calls[:_CALLS_WITHOUT_OPTIMISATIONS])
+            self._note_unstable(self.bench.measure(trial, 1 / (1 + to_come)))
+
+    def _note_unstable(self, on_cpu: Measured) -> None:
+        self.unstable.update(each["name"] for each in answers.differing(on_cpu, self.reference.precision))
+
+    def _measure(self, trial: Trial, to_come: int) -> Measured:
+        setting = setting_in_words(trial.provider.name, trial.options)
+        self.progress(Event("step", f"Timing {self.name} on {setting}{' again' if trial.purpose == 'time' else ''}"))
+        run = self.bench.measure(
+            replace(trial, options=self._with_own(trial.provider, trial.options)), 1 / (1 + to_come)
+        )
+        return replace(run, options=trial.options)
+
+    def _with_own(self, provider: Provider, options: dict[str, str]) -> dict[str, str]:
+        if self.own and self.own[0] == provider:
+            return {**self.own[1], **options}
+        return options
+
+    def _give_up_ms(self) -> float | None:
+        if self.own is None:
+            return None
+        right = [run for run in self.runs if run.ms and run.agrees is not False]
+        return _GIVE_UP_FACTOR * min(sum(run.first_pass[1:]) for run in right) + _GIVE_UP_MS
+
+    @property
+    def _calls(self) -> list[int]:
+        """Those that the CPU had time for."""
+        return list(range(len(self.reference.first_pass)))
 
 
 def _number_of_settings(providers: Sequence[Provider]) -> int:

@@ -51,7 +51,10 @@ class Output:
 
 @dataclass(frozen=True)
 class Setting:
-    """A provider with its options: the median time at one shape, and with a new shape on each call."""
+    """A provider with its options: the median time at one shape, and with a new shape on each call.
+
+    The first answer is that of a new process, from the moment when it asks for the session.
+    """
 
     provider: str
     options: dict[str, str]
@@ -59,6 +62,8 @@ class Setting:
     changing_ms: float | None
     agrees: bool | None
     error: str | None
+    first_answer_ms: float | None = None
+    gpu_memory_bytes: int | None = None
 
 
 class Checked(Document):
@@ -74,7 +79,7 @@ class Checked(Document):
     speedup: float | None
     cpu_operators: dict[str, int] | None = about("How many nodes of each operator stay on the CPU.")
     outputs: list[Output]
-    agrees: bool | None = about("Null if there is nothing to compare, or the model is not repeatable.")
+    agrees: bool | None = about("Null if there is nothing to compare, or the CPU's answers differ from each other.")
     needs_cudnn: bool | None
     repeatable: bool = about("Whether two runs on the CPU agree with each other.")
     settings: list[Setting]

@@ -44,12 +44,14 @@ class Attempt:
 
 @dataclass(frozen=True)
 class ModelSetting:
-    """What `check --save` stored for a model. It stops applying when the model or the verdict's key changes."""
+    """What `check --save` or `tune` stored for a model. `lapsed` says why one of `tune`'s no longer applies."""
 
     model: str
     provider: str
     options: dict[str, str]
     applies: bool
+    source: Literal["check", "tune"] = "check"
+    lapsed: str | None = None
 
 
 class _Situation(Document):

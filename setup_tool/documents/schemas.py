@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from . import reports, runs, stored
+from . import reports, runs, stored, tuning
 from .base import Document
 
 _DOCUMENTS: dict[str, type[Document]] = {
@@ -16,12 +16,15 @@ _DOCUMENTS: dict[str, type[Document]] = {
     "uninstall": runs.Uninstalled,
     "doctor": reports.Diagnosis,
     "check": reports.Checked,
+    "tune": tuning.Tuned,
+    "forget": tuning.Forgotten,
     "audit": reports.Audit,
     "lock": reports.Locked,
     "bundle-reply": reports.Bundle,
     "gpu_state": stored.GpuState,
     "profile": stored.SavedProfile,
     "models": stored.SavedModels,
+    "tuned": stored.TunedModels,
     "environment": stored.Remembered,
     "runtime": stored.ActiveRuntime,
     "files": stored.CheckedFiles,

@@ -185,6 +185,26 @@ class SavedModels(Stored):
     models: list[SavedModel] = about("One entry for each model.", default=[])
 
 
+class TunedModel(Model):
+    model_config = ConfigDict(extra="allow")
+
+    model: str = about("Its path when it was tuned, or words for a model in memory. The next three identify it.")
+    size: int
+    checksum: str = about("The CRC-32 of 32 blocks of 8,192 bytes, spread evenly from its first byte to its last.")
+    external: dict[str, str] = about("The same for its two largest files of external data, by their names.")
+    provider: str
+    options: dict[str, str]
+    gpu: str | None = about("It applies while the verdict in force is `ok`, and has this GPU and these packages.")
+    packages: dict[str, str]
+    time: str
+
+
+class TunedModels(Stored):
+    """tuned.json, in the data folder: the settings that `tune` found, which every session of those models gets."""
+
+    models: list[TunedModel] = about("One entry for each model.", default=[])
+
+
 class BundleManifest(SavedProfile):
     """bundle.json, in a bundle. Its options apply where none is given or saved."""
 

@@ -6,11 +6,21 @@ from pathlib import Path
 
 from .._plumbing.files import draft_of, files_under
 from ..documents import storage
-from ..documents.stored import ActiveRuntime, CheckedFiles, GpuState, Remembered, SavedModels, SavedProfile, Stored
+from ..documents.stored import (
+    ActiveRuntime,
+    CheckedFiles,
+    GpuState,
+    Remembered,
+    SavedModels,
+    SavedProfile,
+    Stored,
+    TunedModels,
+)
 from ..environment import overlays, swap_folder
 from ..environment.access import HOLDER_FILE, LOCK_FILE, holder_of
 from ..errors import SetupError
 from ..target.imprint_runtime.decision import is_same_folder
+from ..target.imprint_runtime.records import TUNED_FILE
 from . import bundle_copy, verdicts
 from .checked_files import CHECKED_FILE
 from .models import MODELS_FILE
@@ -22,6 +32,7 @@ _OF_DATA_FOLDER: dict[str, type[Stored]] = {
     verdicts.FILE: GpuState,
     MODELS_FILE: SavedModels,
     PROFILE_FILE: SavedProfile,
+    TUNED_FILE: TunedModels,
 }
 _OF_ENVIRONMENT: dict[str, type[Stored]] = {
     ACTIVE_FILE: ActiveRuntime,

@@ -12,7 +12,7 @@ from .._plumbing import reads
 from .._plumbing.files import writable
 from ..documents import storage
 from ..documents.storage import StoredFile
-from ..documents.stored import BundleManifest, Remembered, SavedProfile
+from ..documents.stored import BundleManifest, Remembered, SavedProfile, TunedModels
 from ..environment.locate import Environment
 from ..errors import SetupError
 from ..lockfile.read import lock_path
@@ -28,6 +28,7 @@ from ..options import (
 )
 from ..providers import MAIN, ON_CPU, Provider, allowed_fallbacks, plugins_named
 from .bundle_copy import BUNDLE_FILE, find_copy
+from .tuned import plugins_in_use, read_tuned
 
 T = TypeVar("T")
 
@@ -41,7 +42,8 @@ class Settings:
     profile: Profile
     placement: PlacementChoice
     fallback: tuple[str, ...]
-    beside: tuple[str, ...]
+    beside: tuple[str, ...]  # with the plugins that tuned models run on
+    may_add_plugins: bool  # the user has not said `--beside none`
     without: tuple[str, ...]
     autoload: bool
     locks: Path  # which are read: `named_locks`, or the copy of a bundle that is unplugged
@@ -51,6 +53,7 @@ class Settings:
     is_bundle: bool
     saved: StoredFile[SavedProfile]
     remembered: StoredFile[Remembered]
+    tuned: StoredFile[TunedModels]
 
     @property
     def providers(self) -> list[Provider]:
@@ -91,11 +94,18 @@ def resolve(options: Options, environment: Environment) -> Settings:
                 return value
         return default
 
+    tuned = read_tuned(data_dir)
+    beside = set(setting("beside", options.beside, parse_beside, ()))
+    may_add_plugins = bool(beside) or (options.beside is None and _saved(saved, "beside", parse_beside) is None)
+    if may_add_plugins:
+        beside.update(parse_beside("all") if options.try_plugins else plugins_in_use(tuned.document.models))
+
     return Settings(
         profile=setting("profile", options.profile, parse_profile, "auto"),
         placement=setting("placement", options.placement, parse_placement, "auto"),
         fallback=setting("fallback", options.fallback, parse_fallback, ()),
-        beside=setting("beside", options.beside, parse_beside, ()),
+        beside=tuple(sorted(beside)),
+        may_add_plugins=may_add_plugins,
         without=setting("without", options.without, parse_without, ()),
         autoload=setting("autoload", options.autoload, _parse_switch, True),
         locks=locks,
@@ -105,6 +115,7 @@ def resolve(options: Options, environment: Environment) -> Settings:
         is_bundle=bool(bundle.content) and locks == named_locks,
         saved=saved,
         remembered=remembered,
+        tuned=tuned,
     )
 
 

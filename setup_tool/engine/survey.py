@@ -38,6 +38,7 @@ from .checked_files import read_checked_files
 from .gates import Machine
 from .models import read_model_settings
 from .settings import Settings, resolve
+from .tuned import as_settings
 from .verdicts import Verdicts, read_verdicts
 
 ACTIVE_FILE = "runtime.json"
@@ -113,7 +114,10 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             active=active,
             decision=decision,
             verdicts=verdicts,
-            models=read_model_settings(settings.data_dir, decision, contents.inventory),
+            models=[
+                *read_model_settings(settings.data_dir, decision, contents.inventory),
+                *as_settings(settings.tuned.document.models, decision),
+            ],
             loads_now=_loads_now(verdicts, environment, settings),
             preloaded=loading.preloaded(),
             checked_file=read_checked_files(environment, settings.data_dir),

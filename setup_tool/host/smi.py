@@ -47,6 +47,14 @@ def locate() -> str | None:
     return shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=os.pathsep.join(elsewhere))
 
 
+def memory_query(gpu: Gpu | None) -> list[str] | None:
+    """The command that prints how many MiB of the GPU's memory are in use."""
+    program = locate()
+    if not (program and gpu and gpu.uuid):
+        return None
+    return [program, "--query-gpu=memory.used", "--format=csv,noheader,nounits", f"--id={gpu.uuid}"]
+
+
 def read_header(run: Finished) -> Header:
     """A version counts whatever the exit code: a corrupt infoROM gives 14 with a good table."""
     text = run.text

@@ -9,7 +9,11 @@ import numpy as np
 
 _TYPES = {"float": "float32", "double": "float64", "string": "object"}
 # Sizes for dimensions that nobody gave, by what their names say.
-_USUAL = {"batch": 1, "channel": 3, "height|width|^[hw]$": 224, "sample": 16000}
+_USUAL = {r"\+|total": 128, "past|cache": 0, "batch": 1, "channel": 3, "height|width|^[hw]$": 224, "sample": 16000}
+_SAMPLE_RATE = re.compile(r"^sr$|sampl.*rate", re.IGNORECASE)
+_CACHE = re.compile(r"past|cache", re.IGNORECASE)
+_STATE = re.compile(r"^(state|hidden|cell|[hc])_?[\dn]?$", re.IGNORECASE)
+_AUDIO_FRAME = 512  # samples, for a model that takes a stream of sound and its state
 
 
 class InputError(Exception):
@@ -43,27 +47,27 @@ def generated(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str, A
         if given and tensor.shape:
             sizes.update(_sizes_given_by_shape(tensor, given))
     random = np.random.default_rng(0)
+    is_audio = any(_SAMPLE_RATE.search(tensor.name) for tensor in signature)
     feeds = {}
     for tensor in signature:
-        shape = shapes.get(tensor.name) or _shape(tensor.shape, sizes)
+        shape = shapes.get(tensor.name) or _shape(tensor, sizes, is_audio)
         feeds[tensor.name] = _values(tensor, shape, random)
     return _with_true_lengths(feeds)
 
 
-def varying_axes(signature: list[Any], shapes: dict[str, list[int]]) -> tuple[dict[str, list[int]], bool]:
-    """The axes of each input to change from call to call, and whether they are likely to change in use too.
-
-    A sequence's length is, unless --shape fixed it. A batch's or an image's size usually is not.
-    """
-    axes: dict[str, dict[str, list[int]]] = {"free sequence": {}, "fixed sequence": {}, "batch": {}, "image": {}}
+def varying_axes(signature: list[Any], shapes: dict[str, list[int]]) -> tuple[dict[str, list[int]], str | None]:
+    """The axes of each input to change from call to call, and their kind: the one most likely to change in use."""
+    kinds = ("free sequence", "free image", "fixed sequence", "batch", "fixed image")
+    axes: dict[str, dict[str, list[int]]] = {kind: {} for kind in kinds}
     for tensor in signature:
         for axis in range(len(tensor.shape)):
             kind = _kind_of_axis(tensor, axis, shapes)
             if kind:
                 axes[kind].setdefault(tensor.name, []).append(axis)
-    if axes["free sequence"]:
-        return axes["free sequence"], True
-    return axes["fixed sequence"] or axes["batch"] or axes["image"], False
+    for kind in kinds:
+        if axes[kind]:
+            return axes[kind], kind
+    return {}, None
 
 
 def changing(samples: list[dict[str, Any]], axes: dict[str, list[int]]) -> Iterator[dict[str, Any]]:
@@ -116,15 +120,28 @@ def _kind_of_axis(tensor: Any, axis: int, shapes: dict[str, list[int]]) -> str |
         return None
     name = str(size or "").lower()
     is_image = len(tensor.shape) == 4
-    if "channel" in name or (is_image and axis == 1):
+    if "channel" in name or (is_image and axis == _channel_axis(tensor.shape)):
         return None
-    if "batch" in name or (axis == 0 and len(tensor.shape) > 1):
+    if _is_batch(tensor, axis):
         return "batch"
-    if is_image:
-        return "image"
-    if size in shapes or tensor.name in shapes:
-        return "fixed sequence"
-    return "free sequence"
+    if _CACHE.search(tensor.name):
+        return None
+    freedom = "fixed" if size in shapes or tensor.name in shapes else "free"
+    return f"{freedom} image" if is_image else f"{freedom} sequence"
+
+
+def _is_batch(tensor: Any, axis: int) -> bool:
+    if "batch" in str(tensor.shape[axis]).lower():
+        return True
+    if _STATE.search(tensor.name) and len(tensor.shape) == 3:  # layers, batch, width
+        return axis == 1
+    return axis == 0 and len(tensor.shape) > 1
+
+
+def _channel_axis(shape: Any) -> int:
+    """Of a batch of images: the last if its size says so, or else the second."""
+    is_last = shape[3] in (1, 3, 4) or "channel" in str(shape[3]).lower()
+    return 3 if is_last and shape[1] not in (1, 3, 4) else 1
 
 
 def _shapes_of(feeds: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
@@ -138,7 +155,7 @@ def _resized(sample: dict[str, Any], axes: dict[str, list[int]], change: int) ->
         return feeds
     for name, its_axes in axes.items():
         for axis in its_axes:
-            is_image_side = feeds[name].ndim == 4 and axis > 1
+            is_image_side = feeds[name].ndim == 4 and axis > 0
             step = 32 if is_image_side else 1  # networks halve an image five times
             size = max(step, feeds[name].shape[axis] + change * step)
             feeds[name] = np.take(feeds[name], range(size), axis, mode="wrap")
@@ -171,29 +188,31 @@ def _sequence_described_by(lengths: str, sequences: list[str]) -> str:
     return sequences[0]
 
 
-def _shape(declared: list[Any], sizes: dict[str, int]) -> list[int]:
+def _shape(tensor: Any, sizes: dict[str, int], is_audio: bool) -> list[int]:
     """A shape without dynamic dimensions. A guess for a named one is added to `sizes`, so that all inputs agree."""
     shape = []
-    for axis, size in enumerate(declared):
+    for axis, size in enumerate(tensor.shape):
         if isinstance(size, int):
             shape.append(size)
-        elif size:
-            shape.append(sizes.setdefault(size, _usual_size(size, axis, len(declared))))
+        elif size and size != "?":
+            shape.append(sizes.setdefault(size, _usual_size(tensor, axis, is_audio)))
         else:
-            shape.append(_usual_size("", axis, len(declared)))
+            shape.append(_usual_size(tensor, axis, is_audio))
     return shape
 
 
-def _usual_size(name: str, axis: int, rank: int) -> int:
+def _usual_size(tensor: Any, axis: int, is_audio: bool) -> int:
     """A guess for a dynamic dimension: by its name, or else by its place in the shape."""
     for pattern, size in _USUAL.items():
-        if re.search(pattern, name, re.IGNORECASE):
+        if re.search(pattern, tensor.shape[axis] or "", re.IGNORECASE):
             return size
-    if rank == 4:  # a batch of images
-        return (1, 3, 224, 224)[axis]
-    if axis == 0 and rank > 1:  # the batch
+    if _is_batch(tensor, axis):
         return 1
-    return 128
+    if _CACHE.search(tensor.name):  # a decoder's first step
+        return 0
+    if len(tensor.shape) == 4:
+        return 3 if axis == _channel_axis(tensor.shape) else 224
+    return _AUDIO_FRAME if is_audio else 128
 
 
 def _dtype(tensor: Any) -> Any:
@@ -213,6 +232,10 @@ def _values(tensor: Any, shape: list[int], random: Any) -> Any:
     dtype = _dtype(tensor)
     if dtype.kind == "O":
         return np.full(shape, "a short example", dtype)
+    if _SAMPLE_RATE.search(name):
+        return np.full(shape, 16000, dtype)
+    if _STATE.search(name):
+        return np.zeros(shape, dtype)
     if "mask" in name:
         return np.ones(shape, dtype)
     if name == "scales" and shape == [3]:  # a VITS voice's noise, pace and pace noise, as Piper sets them

@@ -1,109 +1,186 @@
-"""Runs a user's model with one setting, and measures it against the CPU. The parent judges."""
+"""Runs a user's model with one setting, and measures it against the CPU. The parent judges.
+
+`check` and `tune` differ only in their workload: where the inputs come from, and what is timed after the first pass.
+"""
 
 from __future__ import annotations
 
-import itertools
-import statistics
 import time
 from collections import Counter
-from typing import Any, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
-from .imprint_runtime import loading, plugins
+from . import graph
+from .imprint_runtime import devices, loading, plugins
 from .imprint_runtime.names import CPU, CUDA
 from .parent import exit_with
 from .protocol import reply
 from .view import decide_for, import_runtime
 
-_WARM_UP, _RUNS, _CHANGING_RUNS = 3, 50, 12
-_SECONDS = 3.0  # for one series of runs, however much time there is
+if TYPE_CHECKING:
+    from .workloads import Call, Workload
+
+_SECOND_RUN_SECONDS = 0.5
+_LEAST_CALLS = 3
 
 
-def answer(parent: int, view: dict[str, Any], **request: Any) -> dict[str, Any]:
+def answer(parent: int, view: dict[str, Any], workload: dict[str, Any], **request: Any) -> dict[str, Any]:
     exit_with(parent)
     report: dict[str, Any] = {}
     try:
-        _run(report, import_runtime(view, decide_for(view))[0], **request)
+        onnxruntime = import_runtime(view, decide_for(view))[0]
+        from .workloads import KINDS  # after the runtime's libraries, since it imports numpy
+
+        _Measurement(report, onnxruntime, KINDS[workload.pop("kind")](onnxruntime, **workload), **request).run()
     except Exception as error:
         report["error"] = str(error) or type(error).__name__
     return {**report, "finished": True}
 
 
-def _run(
-    report: dict[str, Any],
-    onnxruntime: Any,
-    path: str,
-    inputs: list[str],
-    shapes: dict[str, list[int]],
-    provider: str,
-    plugin: str | None,
-    options: dict[str, str],
-    seconds: float,
-    try_without_cudnn: bool,
-) -> None:
-    from . import feeds
-    from .outputs import compare
+class _Measurement:
+    def __init__(
+        self,
+        report: dict[str, Any],
+        onnxruntime: Any,
+        workload: Workload,
+        *,
+        provider: str,
+        plugin: str | None,
+        options: dict[str, str],
+        purpose: str,
+        only_calls: list[int] | None,
+        give_up_ms: float | None,
+        try_without_cudnn: bool,
+        seconds: float,
+        memory_query: list[str] | None,
+    ) -> None:
+        """The arguments are those of a `Trial` of `diagnose/measure.py`."""
+        self._report, self._onnxruntime, self._workload = report, onnxruntime, workload
+        self._provider, self._plugin, self._options = provider, plugin, options
+        self._purpose, self._only_calls, self._give_up_ms = purpose, only_calls, give_up_ms
+        self._try_without_cudnn = try_without_cudnn
+        self._memory_query = memory_query if provider != CPU and purpose == "compare" else None
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
 
-    def begin(stage: str) -> None:
-        report["stage"] = stage
-        reply(report)
+    def run(self) -> None:
+        report = self._report
+        memory_before = self._gpu_memory()
+        self._begin("load")
+        if self._provider != CPU:
+            report["start_ms"], self._first_session = _timed(self._start_provider)
+        report["load_ms"], session = _timed(self._session, self._options)
+        self._describe(session)
+        self._begin("inputs")
+        calls = self._workload.calls(session, report, self._only_calls)
+        self._begin("run")
+        calls = self._first_pass(session, calls)
+        if self._purpose == "unoptimised" or report.get("gave_up"):
+            return
+        if self._purpose == "reference":
+            self._second_run(session, calls)
+        self._begin("timing")
+        self._workload.time(session, calls, report, self._deadline)
+        memory_after = self._gpu_memory()
+        if memory_before is not None and memory_after is not None and memory_after > memory_before:
+            report["gpu_memory"] = memory_after - memory_before
+        self._begin("again")
+        del session
+        if self._workload.makes_sessions_again:
+            load_ms, session = _timed(self._session, self._options)
+            report["again_ms"] = load_ms + _timed(session.run, calls[0].outputs, calls[0].feeds)[0]
+        if self._try_without_cudnn and time.monotonic() < self._deadline:
+            report["runs_without_cudnn"] = self._runs_without_cudnn(calls[0])
 
-    deadline = time.monotonic() + seconds
-    begin("load")
-    session = _session(onnxruntime, path, CPU, {})
-    begin("inputs")
-    signature, names = session.get_inputs(), [each.name for each in session.get_outputs()]
-    samples = [feeds.from_file(each, signature) for each in inputs] or [feeds.generated(signature, shapes)]
-    axes, varies = feeds.varying_axes(signature, shapes)
-    report["inputs"] = {name: list(array.shape) for name, array in samples[0].items()}
-    report["varies_in_use"] = varies if len(samples) == 1 else _differ_in_shape(samples)
-    report["operators"] = sorted(_operators(session, CPU) or ())
-    report["half"] = any("float16" in each.type for each in (*signature, *session.get_outputs()))
-    begin("cpu")
-    expected = [session.run(None, sample) for sample in samples]
+    def _begin(self, stage: str) -> None:
+        self._report["stage"] = stage
+        reply(self._report)
 
-    if provider != CPU:
-        begin("gpu")
-        if plugin:
-            plugins.register(onnxruntime, provider, plugin)
-        elif provider == CUDA:
-            loading.preload_dlls(onnxruntime)
-        session = _session(onnxruntime, path, provider, options)
-        report["on_cpu"], report["on_gpu"] = _operators(session, CPU), _operators(session, provider)
-    # On the CPU this is its second run, which shows whether the model draws random numbers.
-    report["outputs"] = [
-        {"name": name, **compare(right, actual)}
-        for sample, rights in zip(samples, expected)
-        for name, right, actual in zip(names, rights, session.run(None, sample))
-    ]
-    share = min(_SECONDS, (deadline - time.monotonic()) / 3)
-    _median_ms(session, [samples[0]] * _WARM_UP, share / 2)
-    report["ms"] = _median_ms(session, [samples[0]] * _RUNS, share)
-    if axes:
-        begin("changing")
-        series = itertools.islice(feeds.changing(samples, axes), _CHANGING_RUNS)
-        try:
-            report["changing_ms"] = _median_ms(session, series, min(2 * _SECONDS, deadline - time.monotonic()))
-        except Exception:  # many models take only some sizes
-            report["changing_ms"] = None
-    if try_without_cudnn and time.monotonic() < deadline:
-        begin("no_cudnn")
-        session = _session(onnxruntime, path, CUDA, {"enable_cudnn": "0"})
-        session.run(None, samples[0])
-        report["runs_without_cudnn"] = _operators(session, CPU) == report["on_cpu"]
+    def _start_provider(self) -> Any:
+        """What a process pays once, whichever model comes first. The provider stays up while the session lives."""
+        import numpy as np
+
+        if self._plugin:
+            plugins.register(self._onnxruntime, self._provider, self._plugin)
+        elif self._provider == CUDA:
+            loading.preload_dlls(self._onnxruntime)
+        x = np.ones(1, np.float32)
+        model = graph.model("Relu", {"x": x}, x, {})
+        return self._onnxruntime.InferenceSession(model, providers=[self._provider, CPU], enable_fallback=0)
+
+    def _session(self, options: dict[str, str]) -> Any:
+        session = self._workload.session(self._provider, options, is_optimised=self._purpose != "unoptimised")
+        if self._provider not in session.get_providers():
+            raise RuntimeError(f"{self._provider} did not load")
+        return session
+
+    def _describe(self, session: Any) -> None:
+        report = self._report
+        report["half"] = any("float16" in each.type for each in (*session.get_inputs(), *session.get_outputs()))
+        if self._provider == CPU:
+            report["operators"] = sorted(_operators(session, CPU) or ())
+        else:
+            report["on_cpu"], report["on_gpu"] = _operators(session, CPU), _operators(session, self._provider)
+
+    def _first_pass(self, session: Any, calls: list[Call]) -> list[Call]:
+        """Runs the calls in order. Returns those that the reference has time for: the others replay as many."""
+        times = self._report["first_pass"] = []
+        for call in calls:
+            ms, outputs = _timed(session.run, call.outputs, call.feeds)
+            times.append(ms)
+            if self._purpose == "reference":
+                is_kept = self._workload.keep_answer(call, outputs)
+                if not is_kept or self._has_enough(times):
+                    return calls[: len(times)]
+            elif self._purpose != "time":
+                self._compare(session, call, outputs)
+            if self._give_up_ms is not None and sum(times[1:]) > self._give_up_ms:
+                self._report["gave_up"] = True
+                break
+        return calls
+
+    def _has_enough(self, times: list[float]) -> bool:
+        seconds, limit = sum(times) / 1000, self._workload.reference_seconds
+        if limit is None:
+            return False
+        return seconds > self._seconds / 2 or (seconds > limit and len(times) >= _LEAST_CALLS)
+
+    def _second_run(self, session: Any, calls: list[Call]) -> None:
+        """Shows whether the model draws random numbers. The quickest calls will do."""
+        spent = 0.0
+        for _, call in sorted(zip(self._report["first_pass"], calls), key=lambda pair: pair[0]):
+            ms, outputs = _timed(session.run, call.outputs, call.feeds)
+            self._compare(session, call, outputs)
+            spent += ms / 1000
+            if spent > _SECOND_RUN_SECONDS:
+                break
+
+    def _compare(self, session: Any, call: Call, outputs: list[Any]) -> None:
+        from .outputs import compare
+
+        names = call.outputs or [each.name for each in session.get_outputs()]
+        for name, right, actual in zip(names, self._workload.answer_to(call), outputs):
+            self._report.setdefault("outputs", []).append({"name": name, "call": call.number, **compare(right, actual)})
+
+    def _runs_without_cudnn(self, call: Call) -> bool:
+        if any("Conv" in operator for operator in self._report["on_gpu"] or ()):
+            return False
+        with suppress(Exception):
+            session = self._session({**self._options, "enable_cudnn": "0"})
+            session.run(call.outputs, call.feeds)
+            return bool(_operators(session, CPU) == self._report["on_cpu"])
+        return False
+
+    def _gpu_memory(self) -> int | None:
+        """The bytes in use on the whole GPU. In a container, or on Windows, the driver does not tell a process's."""
+        words = devices.output_of(self._memory_query).split() if self._memory_query else []
+        return int(words[0]) * 2**20 if words and words[0].isdecimal() else None
 
 
-def _differ_in_shape(samples: list[dict[str, Any]]) -> bool:
-    return len({tuple(array.shape for array in sample.values()) for sample in samples}) > 1
-
-
-def _session(onnxruntime: Any, path: str, provider: str, options: dict[str, str]) -> Any:
-    settings = onnxruntime.SessionOptions()
-    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    providers = [CPU] if provider == CPU else [(provider, options), CPU]
-    session = onnxruntime.InferenceSession(path, settings, providers=providers, enable_fallback=0)
-    if provider not in session.get_providers():
-        raise RuntimeError(f"{provider} did not load")
-    return session
+def _timed(function: Any, *arguments: Any) -> tuple[float, Any]:
+    """The milliseconds that it takes, and its result."""
+    start = time.perf_counter()
+    result = function(*arguments)
+    return (time.perf_counter() - start) * 1000, result
 
 
 def _operators(session: Any, provider: str) -> dict[str, int] | None:
@@ -112,15 +189,3 @@ def _operators(session: Any, provider: str) -> dict[str, int] | None:
         return None
     parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == provider]
     return dict(Counter(node.op_type for part in parts for node in part.get_nodes()).most_common())
-
-
-def _median_ms(session: Any, series: Iterable[dict[str, Any]], seconds: float) -> float:
-    """Stops early when the time is up, but makes one run in any case."""
-    times: list[float] = []
-    for feeds in series:
-        start = time.perf_counter()
-        session.run(None, feeds)
-        times.append(time.perf_counter() - start)
-        if sum(times) + times[-1] > seconds:
-            break
-    return statistics.median(times) * 1000

@@ -23,6 +23,7 @@ __path__.append(os.path.join(SITE, "onnxruntime"))  # noqa: F821
 
 from onnxruntime.capi import _pybind_state as _real  # noqa: E402
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as _RealSession  # noqa: E402
+from onnxruntime.capi.onnxruntime_inference_collection import OrtValue  # noqa: E402, F401
 
 TENSORRT, CUDA, CPU = "TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
 cuda_version = "13.0" if GPU else None
@@ -96,20 +97,33 @@ def _delay(seconds):
     time.perf_counter = lambda: clock() + seconds
 
 
-class SessionOptions:
-    def __init__(self):
-        self.entries = {}
+GraphOptimizationLevel = _real.GraphOptimizationLevel
+_severity = [2]
+
+
+def set_default_logger_severity(level):
+    _severity[0] = level
+    _real.set_default_logger_severity(level)
+
+
+class SessionOptions(_real.SessionOptions):
+    """The real runtime must not see the entry that forbids the CPU."""
+
+    forbids_the_cpu = False
 
     def add_session_config_entry(self, name, value):
-        self.entries[name] = value
+        if name == "session.disable_cpu_ep_fallback":
+            self.forbids_the_cpu = True
+        else:
+            super().add_session_config_entry(name, value)
 
 
 class InferenceSession:
     def __init__(self, path_or_bytes, sess_options=None, providers=None, provider_options=None, enable_fallback=1):
         self._model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).read_bytes()
         self._source = path_or_bytes
-        self._entries = dict(sess_options.entries) if sess_options else {}
-        self._strict = self._entries.pop("session.disable_cpu_ep_fallback", None) and not enable_fallback
+        self._settings = sess_options or SessionOptions()
+        self._strict = self._settings.forbids_the_cpu and not enable_fallback
         try:
             self._create(providers, provider_options)
         except RuntimeError as error:
@@ -133,10 +147,7 @@ class InferenceSession:
             raise RuntimeError("[ONNXRuntimeError] : 1 : FAIL : fallback to CPU EP has been explicitly disabled")
         if self._cuda:
             self._start_cuda()
-        real = _real.SessionOptions()
-        for entry in self._entries.items():
-            real.add_session_config_entry(*entry)
-        self._real = _RealSession(self._source, real, providers=[CPU])
+        self._real = _RealSession(self._source, self._settings, providers=[CPU])
         self.get_inputs, self.get_outputs = self._real.get_inputs, self._real.get_outputs
 
     def _start_cuda(self):

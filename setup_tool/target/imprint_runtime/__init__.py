@@ -23,7 +23,7 @@ def preload() -> None:
 
 
 def providers(model_path: str | os.PathLike[str] | None = None) -> list[Any]:
-    """The `providers` argument for the proven device, or what `imprint-setup check --save` found for a model."""
+    """The `providers` argument for the proven device, or what `tune` or `check --save` found for a model."""
     from .recommend import recommended_providers
 
     return recommended_providers(model_path)

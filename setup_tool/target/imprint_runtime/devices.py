@@ -43,7 +43,7 @@ def device_id(tested_uuid: object) -> int:
 
 def installed_gpus() -> set[str]:
     """The GPUs' names, as a verdict's key has them."""
-    listing = _output_of(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])
+    listing = output_of(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])
     return {field.strip() for line in listing.splitlines() for field in line.split(",")}
 
 
@@ -52,12 +52,12 @@ def _ask_a_child(*variables_that_decide: str | None) -> list[list[str]]:
     if not os.path.basename(sys.executable or "").lower().startswith("python"):  # an application that embeds it
         return []
     try:
-        return list(json.loads(_output_of([sys.executable, "-I", "-S", __file__])))
+        return list(json.loads(output_of([sys.executable, "-I", "-S", __file__])))
     except ValueError:
         return []
 
 
-def _output_of(command: list[str]) -> str:
+def output_of(command: list[str]) -> str:
     import subprocess
 
     try:

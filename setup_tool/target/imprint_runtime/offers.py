@@ -23,6 +23,7 @@ class Plugin:
         self.name = as_text(entry.get("name"))
         self.title = as_text(entry.get("title")) or self.name
         self.module = as_text(plugin_of(entry).get("module"))
+        self.packages = as_dict(entry.get("packages"))  # that it was proven with
         self.folder = folder
         self.is_damaged = is_damaged
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import loading
+from . import loading, process, records
 from .names import CPU, CUDA, ON_CUDA, ON_GPU, TENSORRT
 from .output import warn
 from .sessions import Policy, Request
@@ -26,10 +26,20 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
         policies.append(WithholdCuda())
     elif TENSORRT in onnxruntime.get_available_providers():
         policies.append(LeaveOutTensorRT(os.path.dirname(onnxruntime.__file__)))
+    tuned_settings = records.tuned_settings(process.HOME)
+    if tuned_settings:
+        from .applying import ApplyTunedSetting
+
+        policies.append(ApplyTunedSetting(onnxruntime, decision, tuned_settings))
     if _is_on("IMPRINT_STRICT"):
         policies.append(RaiseInsteadOfFallingBack(onnxruntime, decision))
     if _is_on("IMPRINT_TRACE"):
         policies.append(Trace(onnxruntime, decision))
+    folder = records.recording_folder()
+    if folder and os.path.isdir(folder):
+        from .recording import Record
+
+        policies.append(Record(onnxruntime, decision, folder, process.HOME))
     return policies
 
 
@@ -104,11 +114,11 @@ class RaiseInsteadOfFallingBack(Policy):
         self._onnxruntime, self._decision = onnxruntime, decision
 
     def after(self, request: Request, session: Any) -> None:
-        if not _asks_for_a_gpu(request.asked, self._decision):
+        if request.tuned or not _asks_for_a_gpu(request.asked, self._decision):  # the user's choice is no fall-back
             return
         if not _asks_for_a_gpu(request.got, self._decision):
             why = _why_on_cpu(self._onnxruntime, self._decision, request)
-            raise RuntimeError(f"IMPRINT_STRICT is set, and {_model_of(request)} would run on the CPU: {why}.")
+            raise RuntimeError(f"IMPRINT_STRICT is set, and {request.name} would run on the CPU: {why}.")
         if hasattr(session, "disable_fallback"):  # or a run that fails would move the session to the CPU
             session.disable_fallback()
 
@@ -120,11 +130,18 @@ class Trace(Policy):
     def after(self, request: Request, session: Any) -> None:
         got = request.got[0]
         why = f": {_why_on_cpu(self._onnxruntime, self._decision, request)}" if got == CPU else ""
-        warn(f"{_model_of(request)} runs on {got}{why}.")
+        if request.tuned:
+            options = "".join(
+                f" {name}={value}" for name, value in records.as_dict(request.tuned.get("options")).items()
+            )
+            why = f"{options}: `imprint-setup tune` chose that"
+        elif request.why_not_tuned:
+            why += f". Its tuned setting is not used: {request.why_not_tuned}"
+        warn(f"{request.name} runs on {got}{why}.")
 
 
 def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+    return os.environ.get(variable, "").strip().lower() not in ("", *records.OFF)
 
 
 def _asks_for_a_gpu(names: list[str], decision: Decision) -> bool:
@@ -136,10 +153,6 @@ def _asks_for_a_gpu(names: list[str], decision: Decision) -> bool:
         if name in ON_GPU or name in plugins:
             return True
     return False
-
-
-def _model_of(request: Request) -> str:
-    return str(request.model or "a model in memory")
 
 
 def _why_on_cpu(onnxruntime: Any, decision: Decision, request: Request) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import importing, policies, process, records, sessions
+from . import identity, importing, policies, process, records, sessions, tuned
 from .names import CPU, CUDA
 
 TYPE_CHECKING = False
@@ -22,21 +22,28 @@ def recommended_providers(model_path: str | os.PathLike[str] | None) -> list[Any
     options: dict[str, Any] = {}
     why_not = _why_not_proven(decision, data_folder) or _why_unusable(onnxruntime, provider)
     if model_path and not why_not:
-        saved = records.saved_setting(data_folder, model_path, decision.verdict.get("key"))
+        command, saved = "tune", _tuned_setting(model_path, decision)
+        if saved is None:
+            command, saved = "check --save", records.saved_setting(data_folder, model_path, decision.verdict.get("key"))
         if saved and saved[0] == CPU:
-            why_not = "`imprint-setup check --save` found it best for this model"
+            why_not = f"`imprint-setup {command}` found it best for this model"
         elif saved and not _why_unusable(onnxruntime, saved[0]):  # its plugin may be gone since
             provider, options = saved
     policies.why_providers_gave_the_cpu = why_not
     if why_not:
         return [CPU]
-    if provider == CUDA and decision.verdict.get("uuid") and not decision.verdict.get("gpus_alike"):
-        from .devices import device_id
-
-        device = device_id(decision.verdict["uuid"])
-        if device:
-            options["device_id"] = device
+    options = tuned.with_tested_device(provider, options, decision)
     return [(provider, options) if options else provider, CPU]
+
+
+def _tuned_setting(model: str | os.PathLike[str], decision: Decision) -> tuple[str, dict[str, Any]] | None:
+    entries = records.tuned_settings(process.HOME)
+    if not entries or not isinstance(model, (str, bytes, os.PathLike)):
+        return None
+    entry = identity.matching(entries, os.fspath(model))
+    if entry is None or tuned.why_unusable(entry, decision):
+        return None
+    return entry["provider"], dict(records.as_dict(entry.get("options")))
 
 
 def _why_not_proven(decision: Decision, data_folder: str) -> str | None:

@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 SITE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+TUNED_FILE = "tuned.json"
+RECORDING_VARIABLE = "IMPRINT_RECORDING"
+OFF = ("0", "false", "no", "off")
 
 
 def find_home() -> str:
@@ -37,6 +40,19 @@ def data_folder(home: str) -> str:
 
 def gpu_state(folder: str) -> dict[str, Any]:
     return _read(folder, "gpu_state.json")
+
+
+def recording_folder() -> str | None:
+    """Set while the program runs under `tune`."""
+    return os.environ.get(RECORDING_VARIABLE) or None
+
+
+def tuned_settings(home: str) -> list[dict[str, Any]]:
+    """Under `tune`, a program gets only the settings that are on trial."""
+    if os.environ.get("IMPRINT_TUNED", "").strip().lower() in OFF:
+        return []
+    entries = _read(recording_folder() or data_folder(home), TUNED_FILE).get("models")
+    return [as_dict(entry) for entry in as_list(entries)]
 
 
 def saved_setting(folder: str, model: str | os.PathLike[str], key: object) -> tuple[str, dict[str, Any]] | None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Sequence
-from functools import wraps
+from functools import partial, wraps
 
 from .names import CPU
 from .output import print_to_stderr
@@ -14,20 +15,34 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# The methods through which a program manages the memory, or the threads, of a call.
+OWN_MEMORY = ("io_binding", "run_with_iobinding", "run_with_ortvaluevector", "run_async")
+_INTERCEPTED = ("run", "run_with_ort_values", "get_providers", *OWN_MEMORY)
+_REQUEST, _INTERCEPTORS = "_imprint_request", "_imprint_interceptors"  # attributes of a session
+
 _policies: list[Policy] = []
 
 
 class Request:
     """What a program asks of a session. A policy may change `providers`."""
 
-    def __init__(self, model: Any, providers: Any, provider_options: Any) -> None:
+    def __init__(self, model: Any, providers: Any, provider_options: Any, options: Any, named: dict[str, Any]) -> None:
         self.model = os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
+        self.source = _source_of(model)
+        self.options, self.named = options, named  # its SessionOptions, and its other arguments
         self._given = providers, provider_options
         self._as_asked = _with_options(providers, provider_options)
         self.asked = _names_in(providers)
         self.is_malformed = self.asked != [name for name, _ in self._as_asked]
         self.providers = list(self._as_asked)  # each name with its options
         self.got: list[str] = []  # once the session has them
+        self.seconds = 0.0  # that this took
+        self.tuned: dict[str, Any] | None = None  # the entry of tuned.json that it got
+        self.why_not_tuned: str | None = None  # although its model has an entry
+
+    @property
+    def name(self) -> str:
+        return str(self.model or "a model in memory")
 
     def arguments(self) -> tuple[Any, Any]:
         """`providers` and `provider_options`. They are the program's own objects, unless a policy changed them."""
@@ -37,12 +52,18 @@ class Request:
 
 
 class Policy:
+    intercepts_calls = False  # whether it uses `intercept`
+
     def offered(self, names: list[str]) -> list[str]:
         """Which of these providers `get_available_providers()` shows."""
         return names
 
     def before(self, request: Request) -> None:
         """Called before a session is made, or given other providers."""
+
+    def make(self, request: Request, session: Any, make: Any) -> bool:
+        """May give the session its providers, with `make(providers, provider_options)`. Returns whether it did."""
+        return False
 
     def after(self, request: Request, session: Any) -> None:
         """Called once it has them."""
@@ -54,6 +75,11 @@ def wrap(onnxruntime: Any, policies: list[Policy]) -> None:
     if policies:
         _wrap_listings(onnxruntime)
         _wrap_class(onnxruntime.InferenceSession)
+
+
+def intercept(session: Any, interceptor: Any) -> None:
+    """Sends the session's calls to `interceptor(name, proceed, session, ...)`, until it is given other providers."""
+    vars(session)[_INTERCEPTORS] = (*vars(session).get(_INTERCEPTORS, ()), interceptor)
 
 
 def is_offered(provider: str) -> bool:
@@ -114,34 +140,71 @@ def _wrap_class(session_class: Any) -> None:
         *more: Any,
         **named: Any,
     ) -> None:
-        request = _before(Request(path_or_bytes, providers, provider_options))
-        create(self, path_or_bytes, sess_options, *request.arguments(), *more, **named)
-        _after(request, self, list_providers)
+        def make(*arguments: Any, **changes: Any) -> None:
+            create(self, path_or_bytes, sess_options, *arguments, *more, **{**named, **changes})
+
+        _carry_out(Request(path_or_bytes, providers, provider_options, sess_options, named), self, make, list_providers)
 
     @wraps(change)
     def set_providers(self: Any, providers: Any = None, provider_options: Any = None) -> None:
-        request = _before(Request(getattr(self, "_model_path", None), providers, provider_options))
-        change(self, *request.arguments())
-        _after(request, self, list_providers)
+        earlier = vars(self).get(_REQUEST) or Request(getattr(self, "_model_path", None), None, None, None, {})
+        request = Request(earlier.source, providers, provider_options, earlier.options, earlier.named)
+        request.model = earlier.model
+        _carry_out(request, self, lambda *arguments, **_: change(self, *arguments), list_providers)
 
     vars(init)["is_wrapped_by_imprint"] = True
     set_providers.__qualname__ = f"{session_class.__qualname__}.set_providers"  # for pickle; it was a base class's
     session_class.__init__, session_class.set_providers = init, set_providers
+    if any(policy.intercepts_calls for policy in _policies):
+        for name in _INTERCEPTED:
+            if hasattr(session_class, name):
+                setattr(session_class, name, _intercepted(session_class, name))
 
 
-def _before(request: Request) -> Request:
+def _intercepted(session_class: Any, name: str) -> Any:
+    method = getattr(session_class, name)
+
+    @wraps(method)
+    def intercepted(self: Any, *arguments: Any, **named: Any) -> Any:
+        proceed = method
+        for interceptor in vars(self).get(_INTERCEPTORS, ()):
+            proceed = partial(interceptor, name, proceed)
+        return proceed(self, *arguments, **named)
+
+    intercepted.__qualname__ = f"{session_class.__qualname__}.{name}"
+    return intercepted
+
+
+def _carry_out(request: Request, session: Any, give_providers: Any, list_providers: Any) -> None:
+    def make(*arguments: Any, **changes: Any) -> None:
+        started = time.perf_counter()
+        give_providers(*arguments, **changes)
+        request.seconds = time.perf_counter() - started
+        try:
+            request.got = list_providers(session)  # not a subclass's method, whose own __init__ has not ended yet
+        except AttributeError:  # a test has replaced the session's insides
+            request.got = []
+
+    if any(policy.intercepts_calls for policy in _policies):
+        vars(session).update({_REQUEST: request, _INTERCEPTORS: ()})
     for policy in _policies:
         policy.before(request)
-    return request
+    if not any(policy.make(request, session, make) for policy in _policies):
+        make(*request.arguments())
+    if request.got:
+        for policy in _policies:
+            policy.after(request, session)
 
 
-def _after(request: Request, session: Any, list_providers: Any) -> None:
+def _source_of(model: Any) -> str | bytes:
+    """The model's bytes, or a path that holds when the program changes its folder. Empty for what is neither."""
+    if isinstance(model, bytes):
+        return model
     try:
-        request.got = list_providers(session)  # not a subclass's method, whose own __init__ has not ended yet
-    except AttributeError:  # a test has replaced the session's insides
-        return
-    for policy in _policies:
-        policy.after(request, session)
+        path = os.fsdecode(model)
+        return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+    except (TypeError, OSError):
+        return ""
 
 
 def _names_in(providers: Any) -> list[str]:

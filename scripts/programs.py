@@ -1,0 +1,154 @@
+"""Small programs that call real libraries as their manuals show, on seeded inputs whose sizes vary as in use.
+
+benchmark_programs.py runs them in an environment that has the libraries. Each prints one line of JSON.
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import sysconfig
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+
+Program = tuple[Callable[[Any], Any], Sequence[Any]]  # what it does to one item, and the items
+
+WORDS = re.findall(r"\b[a-z]{2,12}\b", " ".join(topics.values()))
+
+
+def text(fewest: int, most: int) -> str:
+    start = random.randrange(len(WORDS) - most)
+    return " ".join(WORDS[start : start + random.randint(fewest, most)]).capitalize() + "."
+
+
+def page() -> Any:
+    from PIL import Image, ImageDraw, ImageFont
+
+    image = Image.new("RGB", (random.randrange(800, 1300), random.randrange(700, 1100)), "white")
+    for top in range(30, image.height - 50, 55):
+        font = ImageFont.load_default(random.randint(20, 28))
+        ImageDraw.Draw(image).text((30, top), text(2, 7), "black", font)
+    return np.asarray(image)
+
+
+def picture() -> Any:
+    from PIL import Image
+
+    colours = np.frombuffer(random.randbytes(16 * 16 * 3), np.uint8).reshape(16, 16, 3)
+    return np.asarray(Image.fromarray(colours).resize((random.randrange(320, 800), random.randrange(320, 800))))
+
+
+def piper(models: Path) -> Program:
+    from piper import PiperVoice
+
+    voice = PiperVoice.load(next(models.rglob("en_US-ljspeech-medium.onnx")))
+    return lambda sentence: list(voice.synthesize(sentence)), [text(5, 25) for _ in range(20)]
+
+
+def kokoro(models: Path) -> Program:
+    """The model's publisher has its voices elsewhere, so this one is made up."""
+    from kokoro_onnx import Kokoro
+
+    voices = models / "made-up-voices.npz"
+    np.savez(voices, plain=np.random.default_rng(0).normal(0, 0.1, (1, 1, 256)).astype("f").repeat(510, 0))
+    speaker = Kokoro(str(models / "Kokoro-82M-v1.0-ONNX/onnx/model.onnx"), str(voices))
+    return lambda sentence: speaker.create(sentence, voice="plain"), [text(5, 25) for _ in range(8)]
+
+
+def rapidocr(models: Path) -> Program:
+    from rapidocr_onnxruntime import RapidOCR
+
+    reader = RapidOCR()
+    return lambda image: "\n".join(line[1] for line in reader(image)[0]), [page() for _ in range(10)]
+
+
+def nudenet(models: Path) -> Program:
+    from nudenet import NudeDetector
+
+    detector = NudeDetector()
+    batches = [[picture() for _ in range(16)] for _ in range(12)]
+    return lambda pictures: detector.detect_batch(pictures, batch_size=16), batches
+
+
+def magika(models: Path) -> Program:
+    from magika import Magika
+
+    identifier = Magika()
+    files = random.choices(sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")), k=300)
+    return lambda path: str(identifier.identify_path(path).output.label), files
+
+
+def embedder(models: Path, file: str) -> Callable[[list[str]], Any]:
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    name = "Xenova/all-MiniLM-L6-v2"
+    TextEmbedding.add_custom_model(name, PoolingType.MEAN, True, ModelSource(hf=name), dim=384, model_file=file)
+    model = TextEmbedding(name, specific_model_path=str(models / "all-MiniLM-L6-v2"))
+    return lambda texts: list(model.embed(texts))
+
+
+def fastembed_bulk(models: Path) -> Program:
+    return embedder(models, "onnx/model.onnx"), [[text(30, 120) for _ in range(64)] for _ in range(30)]
+
+
+def fastembed_query(models: Path) -> Program:
+    return embedder(models, "onnx/model.onnx"), [[text(3, 15)] for _ in range(400)]
+
+
+def fastembed_int8(models: Path) -> Program:
+    return embedder(models, "onnx/model_quantized.onnx"), [[text(10, 60) for _ in range(8)] for _ in range(50)]
+
+
+PROGRAMS = {
+    each.__name__: each
+    for each in (piper, kokoro, rapidocr, nudenet, magika, fastembed_bulk, fastembed_query, fastembed_int8)
+}
+
+
+def force(provider: str, options: dict[str, str]) -> None:
+    """Puts every session on one setting, as a user who patched each library would."""
+    import onnxruntime
+
+    create = onnxruntime.InferenceSession.__init__
+
+    def init(self: Any, path: Any, sess_options: Any = None, *_: Any, **__: Any) -> None:
+        create(self, path, sess_options, [(provider, options)])
+
+    onnxruntime.set_default_logger_severity(3)
+    onnxruntime.InferenceSession.__init__ = init
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", choices=PROGRAMS)
+    parser.add_argument("models", type=Path)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--force", type=json.loads, help="a provider and its options")
+    parser.add_argument("--give-up", type=float, default=float("inf"), help="seconds for the items after the first")
+    arguments = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    random.seed(arguments.seed)
+    if arguments.force:
+        force(*arguments.force)
+    work, items = PROGRAMS[arguments.program](arguments.models)
+    seconds: list[float] = []
+    texts = []
+    for item in items:
+        start = time.perf_counter()
+        result = work(item)
+        seconds.append(time.perf_counter() - start)
+        texts.append(result if isinstance(result, str) else None)
+        if sum(seconds[1:]) > arguments.give_up:
+            break
+    print(json.dumps({"seconds": seconds, "texts": texts}))
+
+
+if __name__ == "__main__":
+    main()

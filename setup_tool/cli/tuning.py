@@ -1,0 +1,183 @@
+"""The command `tune`, and its text."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from .._plumbing.words import amount, duration, sentences, setting_in_words
+from ..errors import SetupError
+from ..options import Options
+from ..providers import provider_named
+from . import flags
+from .console import Console
+from .flags import examples, option, takes
+from .render import FAULT, NO_GPU, OK, row, table
+
+if TYPE_CHECKING:
+    from ..documents.tuning import Forgotten, ModelResult, Tuned, Verification
+
+_LIBRARIES = {"cudnn": "cuDNN", "cufft": "cuFFT"}
+
+
+class _TakesACommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """What follows the command's first word is the command's. A model to forget can have options after it."""
+        ours = args[: args.index("--")] if "--" in args else args
+        ctx.allow_interspersed_args = "--forget" in ours
+        return super().parse_args(ctx, args)
+
+
+@click.command(
+    cls=_TakesACommand,
+    epilog=examples(
+        "tune -- python app.py input.png",
+        "tune --long-running -- uvicorn app:api   # use it, then Ctrl-C",
+        "tune --forget",
+    ),
+)
+@click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@takes(
+    option("--long-running", help="Count only the calls, and not the time to start, as for a server."),
+    option("--verify", help="Run the command again with the settings, and keep them only if it is no slower."),
+    option("--forget", help="Drop the setting of the model that follows, or of every model."),
+    option("--timeout", **flags.SECONDS, default=900, help="How long the measuring after the command may take."),
+    *flags.FLOW,
+)
+def tune(
+    console: Console,
+    options: Options,
+    words: tuple[str, ...],
+    long_running: bool,
+    verify: bool,
+    forget: bool,
+    timeout: float,
+) -> int:
+    """Make a program faster, with no change to its code.
+
+    It runs the command once, replays each model's real inputs on the CPU and the GPU, and saves the best setting.
+    Every program in the environment then gets that for this model.
+    """
+    if forget:
+        from ..commands.forget import forget as forget_models
+
+        _show_forgotten(console, forget_models(words, options))
+        return OK
+    if not words:
+        raise SetupError("usage", "tune needs a command to run.", "For example: `imprint-setup tune -- python app.py`.")
+    from ..commands import tune as command
+
+    request = command.Request(words, long_running, verify, timeout, stdout_to_stderr=console.as_json)
+    reply = command.tune(request, options, console.progress)
+    _show(console, reply)
+    if not reply.has_gpu:
+        return NO_GPU
+    if reply.verification and not reply.verification.ended_as_before:
+        return FAULT
+    return OK
+
+
+def _show(console: Console, reply: Tuned) -> None:
+    for warning in reply.warnings:
+        console.warn(warning)
+    advice = sentences(reply.reason.message, reply.reason.fix)
+    if not reply.has_gpu:
+        console.warn("There is no GPU to tune for, so the command was not run.", advice, f"[{reply.reason.code}]")
+    elif not reply.models or reply.reason.code == "verify_failed":
+        console.warn(advice)
+    if reply.models:
+        _show_models(console, reply)
+        if reply.reason.code != "verify_failed":
+            row(console, "Done", advice, tone="good")
+    console.document(reply.to_dict())
+
+
+def _show_models(console: Console, reply: Tuned) -> None:
+    from ..tuning.report import short_names
+
+    names = short_names([model.model for model in reply.models])
+    cells = [["Model", "Calls", "Ran on", "Runs on", "Before", "After", "Answers", "GPU memory"]]
+    cells += [_cells(names[model.model], model) for model in reply.models]
+    console.line()
+    table(console, cells)
+    console.line()
+    if reply.judged_by == "later_calls":
+        row(console, "Times", "are for one call, once the program is running.")
+    else:
+        row(console, "Times", "are for this whole run: loading the model, and all its calls.")
+    stay = [model for model in reply.models if model.reason.code != "tuned"]
+    row(console, "Stays", *(sentences(f"{names[each.model]}:", each.reason.message, each.reason.fix) for each in stay))
+    row(console, "Note", *_notes(reply, names))
+    if reply.verification:
+        row(console, "Verified", _verified(reply.verification, reply))
+
+
+def _cells(name: str, model: ModelResult) -> list[str]:
+    after = _place(model.provider)
+    if model.tuned and model.provider == model.before.provider:
+        after += ", tuned"
+    return [
+        name,
+        f"{model.calls:,}",
+        _place(model.before.provider),
+        after,
+        duration(model.before_ms),
+        duration(model.after_ms),
+        _answers(model),
+        amount(model.gpu_memory_bytes) if model.gpu_memory_bytes else "-",
+    ]
+
+
+def _place(name: str) -> str:
+    provider = provider_named(name)
+    if provider is None or provider.is_cpu:
+        return setting_in_words(name, {})
+    return f"GPU ({provider.title})"
+
+
+def _answers(model: ModelResult) -> str:
+    if model.compared is None:
+        return "-"
+    if not model.compared:
+        return "not compared"
+    own = next(setting for setting in model.settings if setting.provider == model.provider)
+    return "differ" if not model.tuned and own.agrees is False else "same"
+
+
+def _notes(reply: Tuned, names: dict[str, str]) -> list[str]:
+    notes = []
+    for model in reply.models:
+        name = names[model.model]
+        if model.compared is False:
+            notes.append(f"{name}'s answers vary on the CPU too, so only their size and scale were checked.")
+        if model.reason.code == "tuned" and (model.calls_to_pay or 0) > model.sessions:
+            notes.append(f"{name} starts slower on the GPU, which pays after about {model.calls_to_pay:,} calls.")
+    if reply.unneeded:
+        libraries = " or ".join(_LIBRARIES[name] for name in reply.unneeded)
+        saving = "nearly halves" if len(reply.unneeded) == len(_LIBRARIES) else "shortens"
+        notes.append(
+            f"This program needs no {libraries}. `--without {','.join(reply.unneeded)}` {saving} the download."
+        )
+    return notes
+
+
+def _verified(runs: Verification, reply: Tuned) -> str:
+    def change(before: float, after: float) -> str:
+        return f"{duration(before * 1000)} before and {duration(after * 1000)} after"
+
+    text = f"The command took {change(runs.before_seconds, runs.after_seconds)}."
+    if reply.judged_by == "later_calls" and runs.calls_before_seconds:
+        calls = change(runs.calls_before_seconds, runs.calls_after_seconds)
+        text += f" The tuned models' calls, which decide, took {calls}."
+    return text
+
+
+def _show_forgotten(console: Console, reply: Forgotten) -> None:
+    for warning in reply.warnings:
+        console.warn(warning)
+    row(console, "Forgotten", *(setting.model for setting in reply.forgotten))
+    row(console, "Still tuned", *(setting.model for setting in reply.models))
+    if not reply.forgotten:
+        row(console, "Done", "No model is tuned here.", tone="good")
+    console.document(reply.to_dict())

@@ -1,0 +1,248 @@
+"""`tune`: runs a command once, replays its models with each setting, and saves the best for later programs."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .._plumbing import signals
+from .._plumbing.words import count, sentences
+from ..diagnose.advice import with_this_environment
+from ..diagnose.examine import gpu_build, is_cudnn_optional
+from ..diagnose.measure import Bench
+from ..documents.runs import Result
+from ..documents.stored import TunedModels
+from ..documents.tuning import ModelResult, Tuned, Verification
+from ..engine.current import current
+from ..engine.record import require_data_folder
+from ..engine.start import prepared
+from ..engine.survey import Snapshot, survey
+from ..engine.tuned import plugins_in_use, read_tuned
+from ..environment import launch
+from ..environment.launch import Ended
+from ..environment.locate import locate_named
+from ..errors import SetupError
+from ..host.driver import Probe
+from ..messages import Event, Progress, Reason, silent
+from ..options import Options
+from ..providers import PLUGINS, Provider, allowed_fallbacks, provider_named
+from ..target.imprint_runtime.records import RECORDING_VARIABLE
+from ..target.imprint_runtime.tuned import why_lapsed
+from ..tuning import report, saving
+from ..tuning.contest import Finding, Rules, contest, why_not_replayed
+from ..tuning.folder import delete_abandoned, recording_folder
+from ..tuning.recordings import Recording, read_recordings
+from ..tuning.verify import verification
+from ..wheels.cache import Cache
+from .setup import set_up
+
+_NEARLY_FULL = 1_000_000  # bytes
+
+
+@dataclass(frozen=True)
+class Request:
+    command: Sequence[str]
+    long_running: bool
+    verify: bool
+    timeout: float  # for what follows the command, which is never cut short
+    stdout_to_stderr: bool
+
+
+def tune(request: Request, options: Options, progress: Progress) -> Tuned:
+    cache = Cache(options.cache_dir).folder
+    delete_abandoned(cache)
+    result, snapshot = _set_up(options, progress)
+    reply = Tuned(
+        command=list(request.command),
+        environment=result.environment,
+        gpu=result.gpu,
+        reason=result.reason,
+        has_gpu=not result.gpu_ruled_out,
+        judged_by="later_calls" if request.long_running else "whole_run",
+        warnings=result.warnings if result.changed or result.gpu_ruled_out else [],
+    )
+    if result.gpu_ruled_out:
+        return reply
+    require_data_folder(snapshot)
+    tuning = _Tuning(request, replace(options, retry_gpu=False, replace=False), snapshot, cache, progress)
+    try:
+        return tuning.run(reply)
+    finally:
+        tuning.remove_unused_plugins()
+
+
+def _set_up(options: Options, progress: Progress) -> tuple[Result, Snapshot]:
+    """A run, and the environment as it leaves it."""
+    with prepared(options, progress) as (environment, probe):
+        result = set_up(options, environment, probe, progress)
+        signals.interruptible_again()
+        return result, survey(options, environment if environment.exists else locate_named(options), probe)
+
+
+class _Tuning:
+    def __init__(self, request: Request, options: Options, snapshot: Snapshot, cache: Path, progress: Progress) -> None:
+        self._request, self._options, self._snapshot = request, options, snapshot
+        self._cache, self._progress = cache, progress
+        self._is_long_running = request.long_running
+        self._on_trial: set[str] = set()  # the plugins that were added for it
+        self._warnings: list[str] = []
+
+    def run(self, reply: Tuned) -> Tuned:
+        with recording_folder(self._cache) as folder:
+            first, recordings = self._record(folder, "Running the command, and recording its models")
+            if first.has_failed:
+                message = f"The command failed with exit code {first.code}, so nothing was tuned."
+                raise SetupError("command_failed", message, "Make it work by itself, then tune it.")
+            self._is_long_running |= first.was_stopped
+            started = time.monotonic()
+            findings = self._replay(recordings, deadline=started + self._request.timeout)
+            added_seconds = time.monotonic() - started
+
+        reason, verified = report.reason_of(findings), self._verify(findings, first)
+        if verified and not verified.kept:
+            reason = Reason("verify_failed", f"The settings were not kept: {verified.why_not}.")
+            findings = [_without_winner(finding, reason) for finding in findings]
+        elif findings:
+            decision = self._snapshot.decision
+            self._warnings += saving.change_tuned(
+                self._snapshot, lambda models: saving.with_findings(models, findings, decision)
+            )
+        changes = {
+            "reason": with_this_environment(reason, self._snapshot.environment),
+            "judged_by": "later_calls" if self._is_long_running else "whole_run",
+            "command_seconds": first.seconds,
+            "added_seconds": added_seconds,
+            "models": self._results(findings),
+            "verification": verified,
+            "unneeded": self._unneeded(findings),
+            "warnings": [*reply.warnings, *self._warnings, *report.warnings_of(findings)],
+        }
+        return reply.model_copy(update=changes)
+
+    def remove_unused_plugins(self) -> None:
+        """If this fails, the next run does it."""
+        with suppress(SetupError):
+            if self._on_trial - plugins_in_use(read_tuned(self._snapshot.settings.data_dir).document.models):
+                with prepared(self._options, silent) as (environment, probe):
+                    set_up(self._options, environment, probe, silent)
+
+    def _record(self, folder: Path, step: str) -> tuple[Ended, list[Recording]]:
+        environment = self._snapshot.environment
+        variables = launch.active_variables(environment, self._snapshot.settings.data_dir)
+        variables[RECORDING_VARIABLE] = str(folder)
+        variables.pop("IMPRINT_TUNED", None)
+        command = launch.resolved(self._request.command, environment, variables)
+        self._progress(Event("step", f"{step}. Stop a server with Ctrl-C once it has done some usual work."))
+        ended = launch.run(command, variables, stdout_to_stderr=self._request.stdout_to_stderr)
+        if shutil.disk_usage(folder).free < _NEARLY_FULL:
+            self._warnings.append(f"The disk of {self._cache} is full, so models may be missing. Try --cache-dir.")
+        return ended, read_recordings(folder)
+
+    def _replay(self, recordings: Sequence[Recording], deadline: float) -> list[Finding]:
+        if any(why_not_replayed(recording, self._rules()) is None for recording in recordings):
+            self._add_plugins(deadline)
+        rules, findings = self._rules(), {}
+        for place, recording in enumerate(recordings):
+            finding = why_not_replayed(recording, rules)
+            if finding:
+                findings[place] = finding
+        names = report.short_names([recording.name for recording in recordings])
+        for place, recording in enumerate(recordings):
+            if place in findings:
+                continue
+            name = names[recording.name]
+            self._progress(Event("step", f"Model {place + 1} of {len(recordings)}: {name}, {_calls_of(recording)}"))
+            bench = self._bench(deadline, models_to_come=len(recordings) - len(findings))
+            started = {finding.provider for finding in findings.values()}
+            findings[place] = contest(recording, name, bench, rules, started, self._progress)
+        return [findings[place] for place in sorted(findings)]
+
+    def _add_plugins(self, deadline: float) -> None:
+        """Only now, since a plugin shows in the providers that the command would have seen."""
+        snapshot = self._snapshot
+        if not (snapshot.settings.may_add_plugins and snapshot.is_writable):
+            return
+        missing = {each.lock for each in PLUGINS if each not in self._gpu_providers() and each.lock in snapshot.locks}
+        if not missing:
+            return
+        self._on_trial = missing.difference(snapshot.settings.beside)
+        timeout = min(self._options.smoke_timeout, max(1.0, deadline - time.monotonic()))
+        try:
+            result, self._snapshot = _set_up(
+                replace(self._options, try_plugins=True, smoke_timeout=timeout), self._progress
+            )
+        except SetupError as error:
+            self._warnings.append(f"No plugin was tried. {error}")
+            return
+        for attempt in result.beside:
+            if attempt.outcome != "chosen":
+                self._warnings.append(
+                    sentences(f"{attempt.backend} was not tried.", attempt.reason.message, attempt.reason.fix)
+                )
+
+    def _gpu_providers(self) -> list[Provider]:
+        decision = self._snapshot.decision
+        names = [decision.provider, *(plugin.name for plugin in decision.beside if not plugin.is_damaged)]
+        return [provider for provider in map(provider_named, names) if provider and not provider.is_cpu]
+
+    def _rules(self) -> Rules:
+        snapshot, providers = self._snapshot, self._gpu_providers()
+        built_in = [provider for provider in providers if provider.plugin is None]
+        return Rules(
+            home=snapshot.environment.home,
+            providers=providers,
+            may_go_uncompared=[*built_in, *allowed_fallbacks(snapshot.settings.fallback)],
+            is_long_running=self._is_long_running,
+            is_cudnn_optional=is_cudnn_optional(current(snapshot)),
+        )
+
+    def _bench(self, deadline: float, models_to_come: int) -> Bench:
+        """A model may take twice its equal share of the time: the first ones matter most, and most need far less."""
+        snapshot, now = self._snapshot, time.monotonic()
+        runtime, driver = current(snapshot), snapshot.machine.driver or Probe().driver()
+        gpu = gpu_build(snapshot, runtime).gpu_to_test(driver)
+        own_deadline = now + (deadline - now) * min(1, 2 / (1 + models_to_come))
+        return Bench(snapshot.environment.python, runtime.view, driver, gpu, own_deadline)
+
+    def _verify(self, findings: Sequence[Finding], first: Ended) -> Verification | None:
+        """The settings on trial lie in the recording's folder, so that no other program gets them yet."""
+        if not (self._request.verify and any(finding.winner for finding in findings)):
+            return None
+        earlier = read_tuned(self._snapshot.settings.data_dir).document.models
+        with recording_folder(self._cache) as folder:
+            read_tuned(folder).write(
+                TunedModels(models=saving.with_findings(earlier, findings, self._snapshot.decision))
+            )
+            second, recordings = self._record(folder, "Running the command again, with the new settings")
+        return verification(findings, first, second, recordings, is_long_running=self._is_long_running)
+
+    def _results(self, findings: Sequence[Finding]) -> list[ModelResult]:
+        saved = read_tuned(self._snapshot.settings.data_dir).document.models
+        in_force = [model for model in saved if not why_lapsed(model.model_dump(), self._snapshot.decision)]
+        results = []
+        for finding in findings:
+            results.append(
+                report.result_of(finding, next((each for each in in_force if saving.is_of(each, finding)), None))
+            )
+        return results
+
+    def _unneeded(self, findings: Sequence[Finding]) -> list[str]:
+        """Only libraries that we download can be left out."""
+        if not any(package.ours for package in current(self._snapshot).libraries):
+            return []
+        return report.unneeded_by_all(findings, self._snapshot.settings.without)
+
+
+def _calls_of(recording: Recording) -> str:
+    calls = count(recording.calls, "call")
+    if len(recording.kept) < recording.calls:
+        return f"{calls}, of which the first {len(recording.kept)} were kept"
+    return calls
+
+
+def _without_winner(finding: Finding, reason: Reason) -> Finding:
+    if finding.winner is None:
+        return finding
+    return replace(finding, winner=None, after_ms=finding.before_ms, calls_to_pay=None, reason=reason)

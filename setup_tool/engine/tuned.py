@@ -1,0 +1,42 @@
+"""`tuned.json`: the setting for each model that `tune` has made faster."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..documents import storage
+from ..documents.runs import ModelSetting
+from ..documents.storage import StoredFile
+from ..documents.stored import TunedModel, TunedModels
+from ..providers import PLUGINS
+from ..target.imprint_runtime.decision import Decision
+from ..target.imprint_runtime.records import TUNED_FILE
+from ..target.imprint_runtime.tuned import why_lapsed
+
+
+def read_tuned(folder: Path) -> StoredFile[TunedModels]:
+    return storage.read(folder / TUNED_FILE, TunedModels)
+
+
+def plugins_in_use(models: Sequence[TunedModel]) -> set[str]:
+    """As --beside names them."""
+    names = {model.provider for model in models}
+    return {provider.lock for provider in PLUGINS if provider.name in names}
+
+
+def as_settings(models: Sequence[TunedModel], decision: Decision) -> list[ModelSetting]:
+    settings = []
+    for model in models:
+        lapsed = why_lapsed(model.model_dump(), decision)
+        settings.append(ModelSetting(model.model, model.provider, model.options, lapsed is None, "tune", lapsed))
+    return settings
+
+
+def warnings_on_lapsed(models: Sequence[TunedModel], decision: Decision) -> list[str]:
+    warnings = []
+    for setting in as_settings(models, decision):
+        if setting.lapsed:
+            warnings.append(
+                f"The tuned setting of {setting.model} has lapsed: {setting.lapsed}. "
+                "Tune its program again, or run `imprint-setup tune --forget`."
+            )
+    return warnings

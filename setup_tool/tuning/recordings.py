@@ -1,0 +1,127 @@
+"""Reads what the processes of one run have recorded, and adds it up for each model."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .._plumbing.words import amount
+from ..target.imprint_runtime import copies, identity, tallies
+
+Tally = dict[str, Any]  # as `imprint_runtime/tallies.py` writes it
+
+
+@dataclass(frozen=True)
+class KeptCall:
+    file: str
+    seconds: float
+    is_first: bool  # of its session
+    is_new: bool  # its shapes, in its process
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recording:
+    """One model. If its sessions were made in several ways, all after `bound` is of the way that took longest."""
+
+    name: str  # its path, or words for one in memory
+    identity: dict[str, Any]
+    calls: int
+    left_alone: str | None  # why
+    bound: str | None  # that ended the copying
+
+    home: str  # of the environment that it ran in
+    provider: str
+    options: dict[str, str]
+    processes: int
+    counts: Counter[str]
+    seconds: dict[str, float]
+    latest_new_share: float  # of the latest calls, those with new shapes
+    kept: Sequence[KeptCall]
+    model_file: str | None  # the original or a copy, if there still is one
+    options_file: str | None
+    working_folder: str
+
+    @property
+    def total_seconds(self) -> float:
+        return _total_seconds(self.seconds)
+
+    @property
+    def seconds_for_a_later_call(self) -> float:
+        kind = "later_calls" if self.counts["later_calls"] else "first_calls"
+        return self.seconds[kind] / max(1, self.counts[kind])
+
+
+def read_recordings(folder: Path) -> list[Recording]:
+    """The model that took longest comes first."""
+    by_model: dict[str, dict[str, list[Tally]]] = {}
+    for path in sorted(folder.glob(f"*{tallies.SUFFIX}")):
+        with suppress(ValueError):  # the disk was full
+            tally = json.loads(path.read_bytes())
+            by_model.setdefault(tally["model"], {}).setdefault(tally["use"], []).append(tally)
+    ledger = copies.read_ledger(str(folder))
+    recordings = [_recording(list(uses.values()), ledger, folder) for uses in by_model.values()]
+    return sorted(recordings, key=lambda recording: -recording.total_seconds)
+
+
+def _recording(uses: list[list[Tally]], ledger: list[dict[str, Any]], folder: Path) -> Recording:
+    every_tally = [tally for use in uses for tally in use]
+    all_counts = _sum(every_tally, "counts")
+    main = max(uses, key=_weight)
+    first = main[0]
+    entries = [entry for entry in ledger if entry["use"] == first["use"]]
+    kept_use = next((entry for entry in entries if entry["kind"] == "use"), None)
+    kept = []
+    for entry in entries:
+        if entry["kind"] == "call":
+            kept.append(KeptCall(str(folder / entry["file"]), entry["seconds"], entry["is_first"], entry["is_new"]))
+    new_shapes, latest = map(sum, zip(*(tally["latest_new_shapes"] for tally in main), strict=True))
+    paths = [tally["path"] for tally in every_tally if tally["path"]]
+    return Recording(
+        name=paths[0] if paths else f"a model in memory ({amount(first['identity']['size'])})",
+        identity=first["identity"],
+        calls=all_counts["first_calls"] + all_counts["later_calls"],
+        left_alone=_first(every_tally, "left_alone"),
+        bound=_first(main, "bound"),
+        home=first["home"],
+        provider=first["provider"],
+        options=first["options"],
+        processes=len(main),
+        counts=_sum(main, "counts"),
+        seconds=dict(_sum(main, "seconds")),
+        latest_new_share=new_shapes / max(1, latest),
+        kept=kept,
+        model_file=_model_file(main, kept_use, folder),
+        options_file=str(folder / kept_use["options"]) if kept_use else None,
+        working_folder=first["folder"],
+    )
+
+
+def _model_file(use: list[Tally], kept_use: dict[str, Any] | None, folder: Path) -> str | None:
+    for tally in use:
+        if tally["path"] and identity.matching([tally["identity"]], tally["path"]):
+            return str(tally["path"])
+    if kept_use and kept_use["copy"]:
+        return str(folder / kept_use["copy"])
+    return None
+
+
+def _weight(use: list[Tally]) -> tuple[bool, float]:
+    return _sum(use, "counts")["first_calls"] > 0, _total_seconds(_sum(use, "seconds"))
+
+
+def _total_seconds(seconds: Any) -> float:
+    return float(seconds["sessions"] + seconds["first_calls"] + seconds["later_calls"])
+
+
+def _sum(some: list[Tally], field: str) -> Counter[str]:
+    total: Counter[str] = Counter()
+    for tally in some:
+        total.update(tally[field])
+    return total
+
+
+def _first(some: list[Tally], field: str) -> str | None:
+    return next((tally[field] for tally in some if tally[field]), None)

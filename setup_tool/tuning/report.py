@@ -1,0 +1,97 @@
+"""What the reply of `tune` says of its findings. Pure."""
+
+import os
+from collections.abc import Sequence
+
+from .._plumbing.words import amount, count, listed
+from ..diagnose.judge import setting_of
+from ..documents.stored import TunedModel
+from ..documents.tuning import ModelResult, Placed
+from ..messages import Reason
+from ..packages import OPTIONAL
+from ..target.imprint_runtime import copies
+from .contest import Finding
+from .saving import unneeded_libraries
+
+_BOUNDS = {
+    "bytes": f"the bound on bytes ({amount(copies.MOST_INPUT_BYTES)} for a model, {amount(copies.MOST_BYTES)} in all)",
+    "models": f"the bound of {copies.MOST_MODELS} models",
+    "disk": "the bound on disk space (a quarter of what is free in the cache folder)",
+}
+
+
+def short_names(names: Sequence[str]) -> dict[str, str]:
+    """Each path's end, with as many folders as tell it from the others."""
+
+    def end_of(name: str, parts: int) -> str:
+        return os.sep.join(name.split(os.sep)[-parts:])
+
+    short = {}
+    for name in names:
+        parts = 1
+        while any(other != name and end_of(other, parts) == end_of(name, parts) for other in names):
+            parts += 1
+        short[name] = end_of(name, parts)
+    return short
+
+
+def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
+    """`in_force` is the model's saved setting, which is an earlier one if this run could not measure it."""
+    recording, outcome = finding.recording, finding.outcome
+    before = Placed(recording.provider, recording.options)
+    now = Placed(in_force.provider, in_force.options) if in_force else before
+    reason = finding.reason
+    if in_force and finding.winner is None:
+        outcome, reason = None, Reason(reason.code, f"{reason.message} Its earlier setting stays.", reason.fix)
+    is_on_gpu = outcome is not None and not outcome.provider.is_cpu
+    return ModelResult(
+        model=recording.name,
+        calls=recording.calls,
+        sessions=recording.counts["sessions"],
+        processes=recording.processes,
+        recorded_calls=len(recording.kept),
+        replayed_calls=len(finding.runs[0].first_pass) if finding.runs else 0,
+        before=before,
+        provider=now.provider,
+        options=now.options,
+        tuned=in_force is not None,
+        before_ms=finding.before_ms,
+        after_ms=finding.after_ms if outcome else None,
+        compared=outcome.agrees is not None if outcome and is_on_gpu else None,
+        gpu_memory_bytes=outcome.gpu_memory if outcome else None,
+        calls_to_pay=finding.calls_to_pay,
+        reason=reason,
+        settings=[setting_of(run) for run in finding.runs],
+    )
+
+
+def reason_of(findings: Sequence[Finding]) -> Reason:
+    if not findings:
+        message = "The command made no ONNX Runtime session that could be recorded."
+        fix = "Give a command that runs a model with this environment's Python, or name another with --venv."
+        return Reason("no_sessions", message, fix)
+    winners = [finding for finding in findings if finding.winner]
+    if not winners:
+        return Reason("nothing_tuned", "No model has a new setting.")
+    message = f"Saved for {count(len(winners), 'model')}. Run your program as you always do."
+    return Reason("tuned", message, "`imprint-setup tune --forget` undoes it.")
+
+
+def unneeded_by_all(findings: Sequence[Finding], without: Sequence[str]) -> list[str]:
+    if not any(finding.own for finding in findings):
+        return []
+    unneeded = set(OPTIONAL).intersection(*map(unneeded_libraries, findings))
+    return sorted(unneeded.union(without)) if unneeded.difference(without) else []
+
+
+def warnings_of(findings: Sequence[Finding]) -> list[str]:
+    names, warnings = short_names([finding.recording.name for finding in findings]), []
+    for bound, words in _BOUNDS.items():
+        reached = [names[finding.recording.name] for finding in findings if finding.recording.bound == bound]
+        if reached:
+            warnings.append(f"The copying of inputs reached {words}, for {listed(reached)}.")
+    for finding in findings:
+        if finding.winner is None and finding.own and finding.own.agrees is False:
+            name, title = names[finding.recording.name], finding.own.provider.title
+            warnings.append(f"{name} gives other answers on {title}, where the program puts it, than on the CPU.")
+    return warnings

@@ -1,0 +1,73 @@
+"""Turns findings into entries of `tuned.json`, and writes that file."""
+
+from collections.abc import Callable, Sequence
+
+from .._plumbing import signals
+from ..documents.stored import TunedModel, TunedModels
+from ..engine.record import data_folder_locked
+from ..engine.survey import Snapshot
+from ..engine.tuned import read_tuned
+from ..messages import now
+from ..packages import OPTIONAL, RUNTIMES, left_out, nvidia_library
+from ..target.imprint_runtime.decision import Decision
+from ..target.imprint_runtime.names import ON_CUDA
+from ..target.imprint_runtime.tuned import gpu_in_force, packages_in_force
+from .contest import Finding
+
+_NEEDS_CUFFT = ("DFT", "STFT", "Rfft", "Irfft")
+
+
+def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[TunedModel]:
+    """A model that was found best as its program has it loses an earlier setting, which would slow that program."""
+    settled = [finding for finding in findings if finding.is_settled]
+    kept = [model for model in models if not any(is_of(model, finding) for finding in settled)]
+    return kept + [_entry(finding, decision) for finding in settled if finding.winner]
+
+
+def is_of(model: TunedModel, finding: Finding) -> bool:
+    return model.model_dump(include={"size", "checksum", "external"}) == finding.recording.identity
+
+
+def change_tuned(snapshot: Snapshot, change: Callable[[Sequence[TunedModel]], list[TunedModel]]) -> list[str]:
+    """Returns warnings."""
+    with data_folder_locked(snapshot):
+        file = read_tuned(snapshot.settings.data_dir)
+        models = change(file.document.models)
+        if models == file.document.models:
+            return []
+        signals.past_undoing()
+        return file.write(TunedModels(models=models))
+
+
+def unneeded_libraries(finding: Finding) -> set[str]:
+    """Those of --without that this model is known to do without."""
+    on_cuda = [run for run in finding.runs if run.provider.is_cuda]
+    if finding.provider not in ON_CUDA:
+        return set(OPTIONAL)
+    if not on_cuda:
+        return set()
+    unneeded = set()
+    if on_cuda[0].runs_without_cudnn:
+        unneeded.add("cudnn")
+    if on_cuda[0].on_gpu is not None and set(_NEEDS_CUFFT).isdisjoint(on_cuda[0].on_gpu):
+        unneeded.add("cufft")
+    return unneeded
+
+
+def _entry(finding: Finding, decision: Decision) -> TunedModel:
+    winner = finding.winner
+    assert winner
+    unneeded, packages = tuple(unneeded_libraries(finding)), {}
+    for name, version in packages_in_force(decision).items():
+        is_its_library = winner.provider.is_cuda and nvidia_library(name) and not left_out(name, unneeded)
+        if name in (*RUNTIMES, winner.provider.distribution) or is_its_library:
+            packages[name] = version
+    return TunedModel(
+        model=finding.recording.name,
+        **finding.recording.identity,
+        provider=winner.provider.name,
+        options=winner.options,
+        gpu=gpu_in_force(decision),
+        packages=packages,
+        time=now(),
+    )

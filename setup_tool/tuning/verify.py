@@ -1,0 +1,44 @@
+"""`--verify`: whether the command's second run, with the new settings, bears them out. Pure."""
+
+from collections.abc import Sequence
+
+from ..documents.tuning import Verification
+from ..environment.launch import Ended
+from .contest import Finding
+from .recordings import Recording
+
+_NOISE = 1.02
+
+
+def verification(
+    findings: Sequence[Finding], first: Ended, second: Ended, recordings: Sequence[Recording], *, is_long_running: bool
+) -> Verification:
+    """`recordings` are of the second run."""
+    before = first.seconds - _seconds_spent_recording([finding.recording for finding in findings])
+    after = second.seconds - _seconds_spent_recording(recordings)
+    calls_before = calls_after = 0.0
+    why_not = None
+    for finding in findings:
+        again = next((each for each in recordings if each.identity == finding.recording.identity), None)
+        if finding.winner is None:
+            continue
+        if again is None or not again.calls:
+            why_not = f"the second run did not use {finding.recording.name}"
+        elif again.provider != finding.provider:
+            why_not = f"{finding.recording.name} did not keep its setting in the second run"
+        else:
+            calls_before += finding.recording.seconds_for_a_later_call * finding.recording.calls
+            calls_after += again.seconds_for_a_later_call * finding.recording.calls
+
+    is_slower = calls_after > calls_before * _NOISE if is_long_running else after > before * _NOISE
+    ended_as_before = not second.has_failed and second.was_stopped == first.was_stopped
+    if not ended_as_before:
+        why_not = f"the second run did not end as the first did (exit code {second.code})"
+    elif is_slower and why_not is None:
+        why_not = "its calls were slower with them" if is_long_running else "it was slower with them"
+    return Verification(before, after, calls_before, calls_after, ended_as_before, why_not is None, why_not)
+
+
+def _seconds_spent_recording(recordings: Sequence[Recording]) -> float:
+    """Processes are taken to have run side by side."""
+    return sum(recording.seconds["recording"] / recording.processes for recording in recordings)
