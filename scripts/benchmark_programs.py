@@ -106,6 +106,8 @@ class Bench:
         """A setting is cut short once it has lost to the tuned program. Its time is then scaled by that program's."""
         tuned = best(row.tuned)
         for provider, options in FORCED:
+            if options and program.startswith("fastembed"):  # they are about convolutions, and it has none
+                continue
             flags = "--force", json.dumps([provider, options]), "--give-up", str(sum(tuned.items[1:]) * 1.1)
             run = self.run(program, *flags)
             ratio = sum(run.items[1:]) / sum(tuned.items[1 : len(run.items)])

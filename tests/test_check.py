@@ -1,32 +1,10 @@
 """`check MODEL.onnx`, with real models on the stand-in GPU."""
 
 import numpy as np
-import onnx
 import pytest
-from onnx import numpy_helper, parser
 
-HEAD = '<ir_version: 9, opset_import: ["" : 19]> '
-EMBEDDING = """g (int64[batch, tokens] input_ids, float[batch, tokens] attention_mask) => (float[batch, tokens] y) {
-    picked = Gather(table, input_ids)
-    y = Div(picked, attention_mask) }"""
-CONV = (
-    "g (float[n, 3, h, w] x, float[4, 3, 3, 3] k) => (float[n, 4, ?, ?] y, float[n, 4] d) { y = Conv(x, k) d = Det(y) }"
-)
-VOICE = """g (float[batch, 1, phonemes] x, int64[batch] x_lengths) => (float[batch, 1, ?] y) {
-    k = Constant <value = float[1, 1, 1] {1}> ()
-    sound = Conv(x, k)
-    noise = RandomNormalLike(sound)
-    y = Add(sound, noise) }"""
-CLASSES = "g (float[100, 8] x) => (int64[100] y) { y = ArgMax <axis = 1, keepdims = 0> (x) }"
-POOL = "g (float[1, 1, 9] x) => (float[1, 1, ?] y) { y = AveragePool <kernel_shape = [7], pads = [0, 3]> (x) }"
-
-
-def save(world, text, **options):
-    model = parser.parse_model(HEAD + text)
-    model.graph.initializer.append(numpy_helper.from_array(np.arange(512, dtype=np.float32), "table"))
-    (world.folder / "models").mkdir(exist_ok=True)
-    onnx.save(model, world.folder / "models/m.onnx", **options)
-    return "models/m.onnx"
+from .kit.models import CHAOS, CLASSES, CONV, EMBEDDING, POOL, VOICE, save
+from .kit.world import posix_only
 
 
 @pytest.fixture(autouse=True)
@@ -153,3 +131,35 @@ def test_a_wrong_shape_or_a_corrupt_model_is_a_clear_error(world):
     assert world.run("check", model).error == "model_invalid"
     assert world.run("check", "nowhere.onnx").error == "file_missing"
     assert world.run("check", model, "--venv", "nowhere").error == "no_environment"
+
+
+def test_a_chaotic_model_is_checked_for_size_and_scale_alone(world):
+    model, world.env["STAND_IN_SLOW"] = save(world, CHAOS), "CPUExecutionProvider"
+    run = world.run("check", model)
+    assert run["reason"]["code"] == "gpu_faster"
+    assert run["agrees"] is None
+    assert "graph optimisations are off" in run.warnings
+    assert world.run("check", model, STAND_IN_FAULT="loud")["reason"]["code"] == "outputs_differ"
+
+
+def test_where_the_best_setting_depends_on_an_images_open_size_it_advises_tune(world):
+    model = save(world, "g (float[n, 3, h, w] x, float[4, 3, 3, 3] k) => (float[n, 4, ?, ?] y) { y = Conv(x, k) }")
+    run = world.run("check", model, STAND_IN_FAULT="search", STAND_IN_SLOW="CPUExecutionProvider")
+    assert "depends on the inputs' sizes" in run["reason"]["message"]
+    assert "imprint-setup tune" in run["reason"]["fix"]
+    assert run["best"]["options"] == {"cudnn_conv_algo_search": "DEFAULT"}
+
+
+@posix_only
+def test_the_time_to_the_first_answer_and_the_gpu_memory(world):
+    world.show_memory()
+    on_cpu, on_cuda = world.run("check", save(world, EMBEDDING), STAND_IN_START=60)["settings"]
+    assert on_cpu["first_answer_ms"] < 60_000 < on_cuda["first_answer_ms"]
+    assert on_cpu["gpu_memory_bytes"] is None
+    assert on_cuda["gpu_memory_bytes"] == 800 * 2**20
+
+
+def test_a_custom_operator_and_a_timeout_are_named_as_the_cause(world):
+    custom = save(world, "g (string[1] x) => (string[1] y) { y = ai.onnx.contrib.StringUpper(x) }")
+    assert "uses the operator ai.onnx.contrib:StringUpper" in world.run("check", custom)["error"]["message"]
+    assert world.run("check", save(world, EMBEDDING), "--timeout", 1, STAND_IN_FAULT="hang").error == "out_of_time"

@@ -225,6 +225,48 @@ def test_check_sees_that_convolution_needs_cudnn(machine, conv_model):
     assert (run.code, run["agrees"], run["needs_cudnn"], run["cpu_operators"]) == (0, True, True, {})
 
 
+CALLS = """
+import numpy, onnxruntime, os, sys, threading
+x, w = numpy.ones([8, 64, 56, 56], "f"), numpy.ones([64, 64, 3, 3], "f")
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 1
+def load():
+    return onnxruntime.InferenceSession("conv.onnx", options, providers=["CPUExecutionProvider"])
+def work(session, calls=20):
+    means = {session.run(None, {"x": x, "w": w})[0].mean() for _ in range(calls)}
+    print(f"{session.get_providers()[0][:-17]} {max(means):.0f}\\n", end="", flush=True)
+"""
+
+
+@linux_only
+def test_a_tuned_program_gets_the_gpu_in_silence_and_survives_a_full_one_a_fork_and_threads(machine, conv_model):
+    def give(provider, **options):
+        file = machine.venv / ".imprint/tuned.json"
+        content = json.loads(file.read_text())
+        content["models"][0] |= {"provider": f"{provider}ExecutionProvider", "options": options}
+        file.write_text(json.dumps(content))
+
+    command = ["python", "-c", CALLS + "work(load())"]
+    [model] = machine.text("tune", "--json", "--long-running", "--", *command)["models"]
+    assert model["compared"] is True
+    assert model["gpu_memory_bytes"] > 100e6
+
+    give("CUDA", cudnn_conv_algo_search="DEFAULT")
+    assert vars(machine.program(CALLS + "work(load())")) == {"code": 0, "out": "CUDA 576\n", "err": ""}
+    with full_gpu(machine, 20):
+        run = machine.program(CALLS + "work(load()); work(load())")
+    assert run.out == "CPU 576\n" * 2
+    assert len(run.err.splitlines()) == 1
+    run = machine.program(CALLS + "s = load(); work(s); sys.exit(os.wait()[1]) if os.fork() else work(s)")
+    assert [run.code, run.out] == [0, "CUDA 576\nCPU 576\n"]
+
+    if machine.run("--beside", "webgpu")["beside"][0]["outcome"] == "chosen":
+        give("WebGpu")
+        threads = "for _ in range(4): threading.Thread(target=lambda: [work(load(), 5) for _ in range(3)]).start()"
+        assert vars(machine.program(CALLS + threads)) == {"code": 0, "out": "WebGpu 576\n" * 12, "err": ""}
+    machine.run("tune", "--forget")
+
+
 def test_check_saves_nothing_while_the_gpu_is_full(machine, conv_model):
     with full_gpu(machine, 20):
         run = machine.run("check", conv_model, "--save")

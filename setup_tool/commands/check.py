@@ -90,7 +90,8 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     if on_cpu.ms is None:
         raise _unusable(request.model, on_cpu)
     is_random = bool(series.unstable)
-    series.on_gpu()
+    for provider in providers:
+        series.on_gpu(provider)
 
     runs = series.runs
     timing = recommend.timing_for(runs)

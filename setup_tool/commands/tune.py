@@ -3,15 +3,12 @@
 import shutil
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._plumbing import signals
-from .._plumbing.words import count, sentences
+from .._plumbing.words import count
 from ..diagnose.advice import with_this_environment
-from ..diagnose.examine import gpu_build, is_cudnn_optional
-from ..diagnose.measure import Bench
 from ..documents.runs import Result
 from ..documents.stored import TunedModels
 from ..documents.tuning import ModelResult, Tuned, Verification
@@ -19,21 +16,23 @@ from ..engine.current import current
 from ..engine.record import require_data_folder
 from ..engine.start import prepared
 from ..engine.survey import Snapshot, survey
-from ..engine.tuned import plugins_in_use, read_tuned
+from ..engine.tuned import read_tuned
 from ..environment import launch
 from ..environment.launch import Ended
 from ..environment.locate import locate_named
 from ..errors import SetupError
-from ..host.driver import Probe
-from ..messages import Event, Progress, Reason, silent
+from ..messages import Event, Progress, Reason
 from ..options import Options
-from ..providers import PLUGINS, Provider, allowed_fallbacks, provider_named
 from ..target.imprint_runtime.records import RECORDING_VARIABLE
 from ..target.imprint_runtime.tuned import why_lapsed
 from ..tuning import report, saving
-from ..tuning.contest import Finding, Rules, contest, why_not_replayed
+from ..tuning.choice import decide
+from ..tuning.costs import Costs
+from ..tuning.finding import Finding
 from ..tuning.folder import delete_abandoned, recording_folder
+from ..tuning.gpus import Gpus
 from ..tuning.recordings import Recording, read_recordings
+from ..tuning.replay import replay, why_not_replayed
 from ..tuning.verify import verification
 from ..wheels.cache import Cache
 from .setup import set_up
@@ -66,11 +65,11 @@ def tune(request: Request, options: Options, progress: Progress) -> Tuned:
     if result.gpu_ruled_out:
         return reply
     require_data_folder(snapshot)
-    tuning = _Tuning(request, replace(options, retry_gpu=False, replace=False), snapshot, cache, progress)
+    gpus = Gpus(snapshot, _set_up, progress)
     try:
-        return tuning.run(reply)
+        return _Tuning(request, gpus, cache, progress).run(reply)
     finally:
-        tuning.remove_unused_plugins()
+        gpus.remove_unused_plugins()
 
 
 def _set_up(options: Options, progress: Progress) -> tuple[Result, Snapshot]:
@@ -82,12 +81,14 @@ def _set_up(options: Options, progress: Progress) -> tuple[Result, Snapshot]:
 
 
 class _Tuning:
-    def __init__(self, request: Request, options: Options, snapshot: Snapshot, cache: Path, progress: Progress) -> None:
-        self._request, self._options, self._snapshot = request, options, snapshot
-        self._cache, self._progress = cache, progress
+    def __init__(self, request: Request, gpus: Gpus, cache: Path, progress: Progress) -> None:
+        self._request, self._gpus, self._cache, self._progress = request, gpus, cache, progress
         self._is_long_running = request.long_running
-        self._on_trial: set[str] = set()  # the plugins that were added for it
         self._warnings: list[str] = []
+
+    @property
+    def _snapshot(self) -> Snapshot:
+        return self._gpus.snapshot
 
     def run(self, reply: Tuned) -> Tuned:
         with recording_folder(self._cache) as folder:
@@ -117,16 +118,9 @@ class _Tuning:
             "models": self._results(findings),
             "verification": verified,
             "unneeded": self._unneeded(findings),
-            "warnings": [*reply.warnings, *self._warnings, *report.warnings_of(findings)],
+            "warnings": [*reply.warnings, *self._gpus.warnings, *self._warnings, *report.warnings_of(findings)],
         }
         return reply.model_copy(update=changes)
-
-    def remove_unused_plugins(self) -> None:
-        """If this fails, the next run does it."""
-        with suppress(SetupError):
-            if self._on_trial - plugins_in_use(read_tuned(self._snapshot.settings.data_dir).document.models):
-                with prepared(self._options, silent) as (environment, probe):
-                    set_up(self._options, environment, probe, silent)
 
     def _record(self, folder: Path, step: str) -> tuple[Ended, list[Recording]]:
         environment = self._snapshot.environment
@@ -141,11 +135,9 @@ class _Tuning:
         return ended, read_recordings(folder)
 
     def _replay(self, recordings: Sequence[Recording], deadline: float) -> list[Finding]:
-        if any(why_not_replayed(recording, self._rules()) is None for recording in recordings):
-            self._add_plugins(deadline)
-        rules, findings = self._rules(), {}
+        findings = {}
         for place, recording in enumerate(recordings):
-            finding = why_not_replayed(recording, rules)
+            finding = why_not_replayed(recording, self._gpus)
             if finding:
                 findings[place] = finding
         names = report.short_names([recording.name for recording in recordings])
@@ -154,57 +146,12 @@ class _Tuning:
                 continue
             name = names[recording.name]
             self._progress(Event("step", f"Model {place + 1} of {len(recordings)}: {name}, {_calls_of(recording)}"))
-            bench = self._bench(deadline, models_to_come=len(recordings) - len(findings))
+            its_deadline = _share_of(deadline, models_to_come=len(recordings) - len(findings))
+            series = replay(recording, name, self._gpus, its_deadline, self._progress)
             started = {finding.provider for finding in findings.values()}
-            findings[place] = contest(recording, name, bench, rules, started, self._progress)
+            costs = Costs(recording, len(series.reference.first_pass), self._is_long_running, started)
+            findings[place] = decide(series, costs, self._gpus)
         return [findings[place] for place in sorted(findings)]
-
-    def _add_plugins(self, deadline: float) -> None:
-        """Only now, since a plugin shows in the providers that the command would have seen."""
-        snapshot = self._snapshot
-        if not (snapshot.settings.may_add_plugins and snapshot.is_writable):
-            return
-        missing = {each.lock for each in PLUGINS if each not in self._gpu_providers() and each.lock in snapshot.locks}
-        if not missing:
-            return
-        self._on_trial = missing.difference(snapshot.settings.beside)
-        timeout = min(self._options.smoke_timeout, max(1.0, deadline - time.monotonic()))
-        try:
-            result, self._snapshot = _set_up(
-                replace(self._options, try_plugins=True, smoke_timeout=timeout), self._progress
-            )
-        except SetupError as error:
-            self._warnings.append(f"No plugin was tried. {error}")
-            return
-        for attempt in result.beside:
-            if attempt.outcome != "chosen":
-                self._warnings.append(
-                    sentences(f"{attempt.backend} was not tried.", attempt.reason.message, attempt.reason.fix)
-                )
-
-    def _gpu_providers(self) -> list[Provider]:
-        decision = self._snapshot.decision
-        names = [decision.provider, *(plugin.name for plugin in decision.beside if not plugin.is_damaged)]
-        return [provider for provider in map(provider_named, names) if provider and not provider.is_cpu]
-
-    def _rules(self) -> Rules:
-        snapshot, providers = self._snapshot, self._gpu_providers()
-        built_in = [provider for provider in providers if provider.plugin is None]
-        return Rules(
-            home=snapshot.environment.home,
-            providers=providers,
-            may_go_uncompared=[*built_in, *allowed_fallbacks(snapshot.settings.fallback)],
-            is_long_running=self._is_long_running,
-            is_cudnn_optional=is_cudnn_optional(current(snapshot)),
-        )
-
-    def _bench(self, deadline: float, models_to_come: int) -> Bench:
-        """A model may take twice its equal share of the time: the first ones matter most, and most need far less."""
-        snapshot, now = self._snapshot, time.monotonic()
-        runtime, driver = current(snapshot), snapshot.machine.driver or Probe().driver()
-        gpu = gpu_build(snapshot, runtime).gpu_to_test(driver)
-        own_deadline = now + (deadline - now) * min(1, 2 / (1 + models_to_come))
-        return Bench(snapshot.environment.python, runtime.view, driver, gpu, own_deadline)
 
     def _verify(self, findings: Sequence[Finding], first: Ended) -> Verification | None:
         """The settings on trial lie in the recording's folder, so that no other program gets them yet."""
@@ -233,6 +180,12 @@ class _Tuning:
         if not any(package.ours for package in current(self._snapshot).libraries):
             return []
         return report.unneeded_by_all(findings, self._snapshot.settings.without)
+
+
+def _share_of(deadline: float, models_to_come: int) -> float:
+    """A model may take twice its equal share of the time: the first ones matter most, and most need far less."""
+    now = time.monotonic()
+    return now + (deadline - now) * 2 / (1 + models_to_come)
 
 
 def _calls_of(recording: Recording) -> str:

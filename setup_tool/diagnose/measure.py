@@ -30,7 +30,7 @@ class Trial:
     options: dict[str, str]
     purpose: Purpose = "compare"
     only_calls: Sequence[int] | None = None  # by number; by default all
-    give_up_ms: float | None = None  # once the calls after the first have taken this long
+    give_up_ms: Sequence[float] | None = None  # for each call: the most that those so far may take, but for the first
     try_without_cudnn: bool = False
 
 

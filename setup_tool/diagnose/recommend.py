@@ -30,8 +30,16 @@ def best_of(runs: Sequence[Measured], timing: Timing) -> Measured:
 
 
 def depends_on_open_sizes(runs: Sequence[Measured]) -> bool:
-    """Whether the best setting goes by sizes that we could only guess."""
-    return runs[0].has_open_sizes and _better_if_shapes_change(runs) is not None
+    """Whether sizes were guessed, and a setting that beats the CPU at one shape falls far behind when they change."""
+    on_cpu = runs[0]
+    if not (on_cpu.has_open_sizes and on_cpu.ms and on_cpu.changing_ms):
+        return False
+    quickest = best_of(runs, "changing_ms").changing_ms or 0
+    for run in judge.usable(runs[1:], attrgetter("changing_ms")):
+        at_one_shape, changing = run.ms or 0, run.changing_ms or 0
+        if at_one_shape < on_cpu.ms and changing > _MUCH_SLOWER * max(at_one_shape, quickest):
+            return True
+    return False
 
 
 def if_shapes_change(runs: Sequence[Measured], timing: Timing) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 from .._plumbing.words import setting_in_words
 from ..messages import Event, Progress
@@ -9,8 +10,7 @@ from ..providers import ON_CPU, Provider
 from . import answers
 from .measure import Bench, Measured, Trial
 
-_CALLS_WITHOUT_OPTIMISATIONS = 2
-_GIVE_UP_FACTOR, _GIVE_UP_MS = 1.5, 700  # of and beyond the quickest first pass so far
+_GIVE_UP_FACTOR, _GIVE_UP_MS = 1.5, 1000  # of and beyond the quickest first pass so far
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Series:
 
     bench: Bench
     name: str  # of the model
-    providers: Sequence[Provider]
+    providers: Sequence[Provider]  # those on the GPU that are expected, in order
     progress: Progress
     is_cudnn_optional: bool
     # The provider that a program has for this model, with its options. Then a setting that is far behind is cut short.
@@ -39,16 +39,13 @@ class Series:
         self.runs = [answers.judged(self.reference, self.reference.precision, self.unstable)]
         return self.reference
 
-    def on_gpu(self) -> None:
-        for place, provider in enumerate(self.providers):
-            self._on_provider(provider, later=_number_of_settings(self.providers[place + 1 :]))
-
     def once_more(self, run: Measured, to_come: int) -> Measured:
         """Times a setting a second time, in a new process."""
         return self._measure(Trial(run.provider, run.options, "time", self._calls), to_come)
 
-    def _on_provider(self, provider: Provider, later: int) -> None:
+    def on_gpu(self, provider: Provider) -> None:
         """Times its defaults, and its other settings if those ran. Once answers differ, all go on more precisely."""
+        later = _number_of_settings(self.providers[self.providers.index(provider) + 1 :])
         waiting = [{}, *_settings_for(provider, self.reference.operators)]
         precise: Mapping[str, str] = {}
         tried: list[dict[str, str]] = []
@@ -83,7 +80,7 @@ class Series:
         calls = list(dict.fromkeys(each["call"] for each in differing if each["name"] not in self.unstable))
         if calls and not self._tried_unoptimised:
             self._tried_unoptimised = True
-            trial = Trial(ON_CPU, {}, "unoptimised", calls[:_CALLS_WITHOUT_OPTIMISATIONS])
+            trial = Trial(ON_CPU, {}, "unoptimised", calls)
             self._note_unstable(self.bench.measure(trial, 1 / (1 + to_come)))
 
     def _note_unstable(self, on_cpu: Measured) -> None:
@@ -102,11 +99,12 @@ class Series:
             return {**self.own[1], **options}
         return options
 
-    def _give_up_ms(self) -> float | None:
+    def _give_up_ms(self) -> list[float] | None:
         if self.own is None:
             return None
         right = [run for run in self.runs if run.ms and run.agrees is not False]
-        return _GIVE_UP_FACTOR * min(sum(run.first_pass[1:]) for run in right) + _GIVE_UP_MS
+        quickest = min((run.first_pass[1:] for run in right), key=sum, default=self.reference.first_pass[1:])
+        return [_GIVE_UP_FACTOR * ms + _GIVE_UP_MS for ms in accumulate(quickest, initial=0)]
 
     @property
     def _calls(self) -> list[int]:

@@ -84,7 +84,7 @@ def unavailable(snapshot: Snapshot, role: Role, provider: Provider) -> Candidate
 def _warnings_on(provider: Provider, role: Role) -> list[str]:
     how_to_use = None
     if provider.plugin and role != "beside":  # no program names it by itself, as many do CUDA
-        how_to_use = "A program must ask for it, with providers=imprint_runtime.providers()."
+        how_to_use = "A program must ask for it, with providers=imprint_runtime.providers(), or be tuned."
     if provider.warning:
         return [sentences(provider.warning, how_to_use)]
     return []

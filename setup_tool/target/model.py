@@ -49,7 +49,7 @@ class _Measurement:
         options: dict[str, str],
         purpose: str,
         only_calls: list[int] | None,
-        give_up_ms: float | None,
+        give_up_ms: list[float] | None,
         try_without_cudnn: bool,
         seconds: float,
         memory_query: list[str] | None,
@@ -133,7 +133,9 @@ class _Measurement:
                     return calls[: len(times)]
             elif self._purpose != "time":
                 self._compare(session, call, outputs)
-            if self._give_up_ms is not None and sum(times[1:]) > self._give_up_ms:
+            if self._purpose == "unoptimised" and sum(times) > _SECOND_RUN_SECONDS * 1000:
+                break
+            if self._give_up_ms and sum(times[1:]) > self._give_up_ms[len(times) - 1]:
                 self._report["gave_up"] = True
                 break
         return calls

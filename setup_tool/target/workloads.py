@@ -78,7 +78,7 @@ class Given(Workload):
         report["inputs"] = {name: list(array.shape) for name, array in samples[0].items()}
         report["varies_in_use"] = kind == "free sequence" if len(samples) == 1 else _differ_in_shape(samples)
         report["has_open_sizes"] = kind in ("free sequence", "free image") and not self._inputs
-        return [Call(number, None, sample) for number, sample in enumerate(samples) if not only or number in only]
+        return [Call(number, None, samples[number]) for number in only or range(len(samples))]
 
     def keep_answer(self, call: Call, outputs: list[Any]) -> bool:
         self._answers[call.number] = outputs

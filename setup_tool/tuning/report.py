@@ -10,7 +10,7 @@ from ..documents.tuning import ModelResult, Placed
 from ..messages import Reason
 from ..packages import OPTIONAL
 from ..target.imprint_runtime import copies
-from .contest import Finding
+from .finding import Finding
 from .saving import unneeded_libraries
 
 _BOUNDS = {

@@ -12,7 +12,7 @@ from ..packages import OPTIONAL, RUNTIMES, left_out, nvidia_library
 from ..target.imprint_runtime.decision import Decision
 from ..target.imprint_runtime.names import ON_CUDA
 from ..target.imprint_runtime.tuned import gpu_in_force, packages_in_force
-from .contest import Finding
+from .finding import Finding
 
 _NEEDS_CUFFT = ("DFT", "STFT", "Rfft", "Irfft")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..documents.tuning import Verification
 from ..environment.launch import Ended
-from .contest import Finding
+from .finding import Finding
 from .recordings import Recording
 
 _NOISE = 1.02

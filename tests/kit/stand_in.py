@@ -30,6 +30,7 @@ cuda_version = "13.0" if GPU else None
 preloaded = False
 
 
+_started_cuda = []  # the process that did
 _plugins = {}  # by provider: its fault
 
 
@@ -111,6 +112,9 @@ class SessionOptions(_real.SessionOptions):
 
     forbids_the_cpu = False
 
+    def register_custom_ops_library(self, path):
+        """No test has one."""
+
     def add_session_config_entry(self, name, value):
         if name == "session.disable_cpu_ep_fallback":
             self.forbids_the_cpu = True
@@ -153,6 +157,13 @@ class InferenceSession:
     def _start_cuda(self):
         if log := os.environ.get("STAND_IN_LOG"):
             Path(log).write_text(f"{os.getpid()} {os.environ.get('CUDA_VISIBLE_DEVICES')}")
+        if _started_cuda not in ([], [os.getpid()]):
+            raise RuntimeError("CUDA failure 3: initialization error")
+        if not _started_cuda:
+            _started_cuda.append(os.getpid())
+            _delay(float(os.environ.get("STAND_IN_START", 0)))
+        if memory := os.environ.get("STAND_IN_MEMORY"):  # the MiB that `nvidia-smi` is to show, and for which process
+            Path(memory).write_text(f"{os.getpid()} 800")
         if self._fault == "once":
             marker = Path(os.environ["STAND_IN_MARKER"])
             self._fault = "" if marker.exists() else marker.touch() or "777"
@@ -186,9 +197,18 @@ class InferenceSession:
             for node in nodes
         ]
 
-    def run(self, names, feeds):
-        outputs = self._real.run(names, feeds)
-        self._take_time(feeds)
+    def io_binding(self):
+        return self._real.io_binding()
+
+    def run(self, output_names, input_feed, run_options=None):
+        outputs = self._real.run(output_names, input_feed, run_options)
+        self._take_time(input_feed)
+        if self._cuda and _started_cuda != [os.getpid()]:
+            os.abort()
+        if self._options.get("cudnn_conv_algo_search") == "DEFAULT" and _severity[0] <= 2:
+            os.write(2, b"[W:onnxruntime:Default] OP Conv() running in Fallback mode. May be extremely slow.\n")
+        if b"Chaos" in self._model:
+            return self._chaotic(outputs)
         if self._plugin and (_plugins[self._plugin] == "wrong" or os.environ.get("STAND_IN_PLUGIN_FAULT") == "wrong"):
             return [-output for output in outputs]
         if self._plugin and os.environ.get("STAND_IN_PLUGIN_FAULT") == "full":
@@ -210,11 +230,18 @@ class InferenceSession:
             return [np.where(output == output.flat[-1], 8, output) for output in outputs]
         return outputs
 
+    def _chaotic(self, outputs):
+        """Any change in rounding gives other values of the same scale. With the fault `loud`, CUDA's are larger."""
+        is_optimised = self._settings.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
+        if self.get_providers() == [CPU] and is_optimised:
+            return outputs
+        return [-output * (10 if self._cuda and self._fault == "loud" else 1) for output in outputs]
+
     def _take_time(self, feeds):
         """With the fault `search`, CUDA is slow on each new shape unless cuDNN's search is cut short."""
         if self.get_providers()[0] in os.environ.get("STAND_IN_SLOW", ""):
             _delay(0.5)
-        shapes = tuple(array.shape for array in feeds.values())
+        shapes = tuple(np.shape(array) if isinstance(array, np.ndarray) else () for array in feeds.values())
         is_new = shapes not in self._seen
         self._seen.add(shapes)
         if (

@@ -106,6 +106,13 @@ class Machine:
         else:
             self.set_smi('if [ $# = 0 ]; then cat "${0%/*}/header"; else cat "${0%/*}/query"; fi')
 
+    def show_memory(self):
+        """Has `nvidia-smi` show the memory that the stand-in takes, for as long as its process lives."""
+        memory = self.env["STAND_IN_MEMORY"] = str(self.bin / "memory")
+        used = f'read pid used < "{memory}"; if kill -0 "$pid"; then echo "$used"; else echo 0; fi'
+        others = (self.bin / "nvidia-smi").read_text().partition("\n")[2]
+        self.set_smi(f'if [ "$1" = --query-gpu=memory.used ]; then {used}; exit; fi\n{others}')
+
     def set_smi(self, script):
         draft = self.bin / "draft"
         draft.write_text(f"#!/bin/sh\n{script}\n")

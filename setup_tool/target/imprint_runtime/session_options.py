@@ -34,17 +34,13 @@ _REPEATED = (
     "add_initializer",
     "add_session_config_entry",
 )
-_NOT_REPEATED = {
-    "register_custom_ops_library": "custom operators",
-    "set_provider_selection_policy": "a policy that chooses its provider",
-    "set_provider_selection_policy_delegate": "a policy that chooses its provider",
-}
+_CUSTOM_OPERATORS = "register_custom_ops_library"
 
 _calls: WeakKeyDictionary[Any, list[tuple[str, Any, Any]]] = WeakKeyDictionary()
 
 
 def note_calls(options_class: Any) -> None:
-    for name in (*_REPEATED, *_NOT_REPEATED):
+    for name in (*_REPEATED, _CUSTOM_OPERATORS):
         if hasattr(options_class, name):
             setattr(options_class, name, _noting(name, getattr(options_class, name)))
 
@@ -54,8 +50,8 @@ def described(options: Any, named: dict[str, Any]) -> dict[str, Any]:
     attributes = {name: int(getattr(options, name)) for name in _ATTRIBUTES if hasattr(options, name)}
     calls = []
     for name, arguments, keywords in _calls.get(options, []) if options is not None else []:
-        if name in _NOT_REPEATED:
-            raise NotCopiedError(_NOT_REPEATED[name])
+        if name == _CUSTOM_OPERATORS:
+            raise NotCopiedError("custom operators")
         calls.append([name, plain(arguments), plain(keywords)])
     disabled = sorted(named.get("disabled_optimizers") or ())
     return {"attributes": attributes, "calls": calls, "disabled_optimizers": disabled}

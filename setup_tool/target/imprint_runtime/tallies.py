@@ -20,7 +20,7 @@ SUFFIX = ".tally"
 _WRITTEN_AT_ONCE = 2000  # changes. After those, the file is written at intervals and at exit
 _INTERVAL = 0.1
 _MOST_SHAPES = 10_000
-_LATEST = 32
+_LATEST = 64
 
 
 class Tally:
@@ -67,11 +67,12 @@ class Tally:
 
     def write(self) -> None:
         self._written = time.monotonic()
+        latest = list(self._latest)[len(self._latest) // 2 :]  # early on, every shape is new
         content = {
             **self.use,
             "counts": self.counts,
             "seconds": self.seconds,
-            "latest_new_shapes": [sum(self._latest), len(self._latest)],
+            "latest_new_shapes": [sum(latest), len(latest)],
             "left_alone": self.left_alone,
             "bound": self.bound,
         }

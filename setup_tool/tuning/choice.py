@@ -1,17 +1,15 @@
-"""Replays one recorded model with each setting, and says which it is to have, and why."""
+"""Which setting a replayed model is to have, or why it stays as its program has it."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ..diagnose import judge
-from ..diagnose.measure import Bench, Measured
+from ..diagnose.measure import Measured
 from ..diagnose.series import Series
-from ..messages import Progress, Reason
-from ..providers import ON_CPU, Provider
-from ..target.imprint_runtime.decision import is_same_folder
+from ..messages import Reason
 from .costs import Costs
-from .recordings import Recording
+from .finding import Finding
+from .gpus import Gpus
 
 _CLEAR_WIN = 1.15
 _LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
@@ -19,98 +17,13 @@ _BEYOND_DOUBT = 2.0  # against the program's own times, which then serve as thei
 _MORE_TIME = "Allow more time with --timeout."
 
 
-@dataclass(frozen=True)
-class Rules:
-    """What is the same for every model of a run."""
-
-    home: Path
-    providers: Sequence[Provider]  # on the GPU
-    may_go_uncompared: Collection[Provider]
-    is_long_running: bool
-    is_cudnn_optional: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class Finding:
-    recording: Recording
-    reason: Reason
-    is_settled: bool = True  # otherwise the model could not be measured this time, and an earlier setting stays
-    runs: Sequence[Measured] = ()
-    own: Measured | None = None
-    winner: Measured | None = None  # that replaces it
-    before_ms: float | None = None
-    after_ms: float | None = None
-    calls_to_pay: int | None = None
-
-    @property
-    def provider(self) -> str:
-        """Where it runs from now on."""
-        return self.winner.provider.name if self.winner else self.recording.provider
-
-    @property
-    def outcome(self) -> Measured | None:
-        return self.winner or self.own
-
-
-def why_not_replayed(recording: Recording, rules: Rules) -> Finding | None:
-    def unsettled(reason: Reason) -> Finding:
-        return Finding(recording=recording, reason=reason, is_settled=False)
-
-    if not is_same_folder(recording.home, str(rules.home)):
-        message = f"It ran in another environment, {Path(recording.home).parent}."
-        return unsettled(Reason("left_alone", message, "Name that one with --venv."))
-    if recording.left_alone:
-        return Finding(
-            recording=recording, reason=Reason("left_alone", f"It is left as it is: {recording.left_alone}.")
-        )
-    if not recording.calls:
-        return unsettled(Reason("never_run", "It was loaded, and never run.", "Tune a command that runs it."))
-    if not (recording.kept and recording.options_file):
-        return unsettled(Reason("not_recorded", "None of its inputs could be kept."))
-    if recording.model_file is None:
-        return unsettled(Reason("not_recorded", "Its file has gone or changed since the program loaded it."))
-    if _provider_of(recording, rules) is None:
-        return unsettled(Reason("left_alone", f"It is left as it is: {recording.provider} is not proven here."))
-    return None
-
-
-def contest(
-    recording: Recording, name: str, bench: Bench, rules: Rules, started: Collection[str], progress: Progress
-) -> Finding:
-    own_provider = _provider_of(recording, rules) or ON_CPU
-    workload = {
-        "kind": "recorded",
-        "model": recording.model_file,
-        "options": recording.options_file,
-        "calls": [call.file for call in recording.kept],
-        "folder": recording.working_folder,
-        "makes_sessions_again": recording.counts["sessions"] > recording.processes,
-    }
-    series = Series(
-        replace(bench, workload=workload),
-        name,
-        sorted(rules.providers, key=lambda provider: provider != own_provider),
-        progress,
-        rules.is_cudnn_optional,
-        own=(own_provider, recording.options),
-    )
-    if series.on_cpu().ms:
-        series.on_gpu()
-    own = next((run for run in series.runs if run.provider == own_provider), series.reference)
+def decide(series: Series, costs: Costs, gpus: Gpus) -> Finding:
+    own = next((run for run in series.runs if run.provider.name == costs.recording.provider), series.reference)
     if not own.ms:
-        return Finding(recording=recording, reason=_why_not_timed(own), is_settled=False, runs=series.runs)
-    costs = Costs(recording, len(series.reference.first_pass), rules.is_long_running, started)
-    return _decide(series, own, costs, rules)
-
-
-def _provider_of(recording: Recording, rules: Rules) -> Provider | None:
-    return next((each for each in (ON_CPU, *rules.providers) if each.name == recording.provider), None)
-
-
-def _decide(series: Series, own: Measured, costs: Costs, rules: Rules) -> Finding:
+        return Finding(recording=costs.recording, reason=_why_not_timed(own), is_settled=False, runs=series.runs)
     rivals = []
     for run in judge.usable(series.runs, costs.of):
-        if run is not own and (run.agrees or run.provider.is_cpu or run.provider in rules.may_go_uncompared):
+        if run is not own and (run.agrees or gpus.may_go_uncompared(run.provider)):
             rivals.append(run)
     best = judge.best_of(own, rivals, costs.of, _CLEAR_WIN)
     before, after = costs.of(own) or 0, costs.of(best) or 0
@@ -123,8 +36,13 @@ def _decide(series: Series, own: Measured, costs: Costs, rules: Rules) -> Findin
         after_ms=before,
     )
     if not _is_clear_win(before, after, costs):
-        return _with_reason_to_stay(stays, own, rivals, costs)
+        return _with_hint_on_plugins(_with_reason_to_stay(stays, own, rivals, costs), series, gpus)
+    return _confirmed(stays, own, best, series, costs)
 
+
+def _confirmed(stays: Finding, own: Measured, best: Measured, series: Series, costs: Costs) -> Finding:
+    """The best setting wins only if a second measurement says the same."""
+    before, after = costs.of(own) or 0, costs.of(best) or 0
     again = series.once_more(best, to_come=1)
     own_again, before_again = own, costs.as_recorded()
     if again.ms and before_again < (costs.of(again) or 0) * _BEYOND_DOUBT:
@@ -165,6 +83,15 @@ def _with_reason_to_stay(stays: Finding, own: Measured, rivals: Sequence[Measure
     return replace(stays, is_settled=not failed)
 
 
+def _with_hint_on_plugins(stays: Finding, series: Series, gpus: Gpus) -> Finding:
+    barred = [provider for provider in series.providers if not gpus.may_go_uncompared(provider)]
+    if not (series.unstable and barred) or stays.reason.fix:
+        return stays
+    plugin = barred[0]
+    fix = f"Its answers cannot be compared, so {plugin.title} is tried only with `--fallback {plugin.allowed_by}`."
+    return replace(stays, reason=replace(stays.reason, fix=fix))
+
+
 def _why_too_short(run: Measured, calls: int | None, costs: Costs) -> Reason:
     title = run.provider.title
     if costs.replaces_sessions:
@@ -182,8 +109,7 @@ def _why_ruled_out(run: Measured, runs: Sequence[Measured]) -> Reason:
         return Reason("outputs_differ", f"{title} is faster, but its answers differ from the CPU's.")
     if judge.is_greedy(run, runs):
         return Reason("too_much_memory", f"{title} is faster only with many times the usual GPU memory.")
-    message = f"{title} is faster, but it is a plugin, and this model's answers cannot be compared."
-    return Reason("not_compared", message, f"`--fallback {run.provider.allowed_by}` allows it anyway.")
+    return Reason("not_compared", f"{title} is faster, but nothing shows that its answers are right.")
 
 
 def _why_not_timed(run: Measured) -> Reason:

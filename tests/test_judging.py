@@ -1,0 +1,137 @@
+"""The pure parts of `check` and `tune`: made-up inputs, a model's identity, answers, costs and the choice."""
+
+from collections import Counter
+from operator import attrgetter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, strategies
+
+from setup_tool.diagnose import answers, judge, recommend
+from setup_tool.diagnose.measure import Measured
+from setup_tool.providers import MAIN, ON_CPU, PLUGINS
+from setup_tool.target import feeds
+from setup_tool.target.imprint_runtime import identity
+from setup_tool.target.outputs import compare
+from setup_tool.tuning.costs import Costs
+from setup_tool.tuning.recordings import KeptCall, Recording
+
+MS, GB = attrgetter("ms"), 10**9
+PAST = ["batch_size", 12, "past_sequence_length", 64]
+
+
+def made_up(**shapes):
+    kinds = {"sr": "int64", "sample_rate": "int64", "input_ids": "int64"}
+    signature = [SimpleNamespace(name=n, shape=s, type=f"tensor({kinds.get(n, 'float')})") for n, s in shapes.items()]
+    return feeds.generated(signature, {})
+
+
+@pytest.mark.parametrize(
+    ("declared", "expected"),
+    [
+        ({"x": [None, None, None, 3]}, [(1, 224, 224, 3)]),
+        ({"x": ["N", "unk_1", "unk_2", 1]}, [(1, 224, 224, 1)]),
+        ({"x": [None, 3, "?", "?"]}, [(1, 3, 224, 224)]),
+        ({"input": [None, None], "state": [2, None, 128], "sr": []}, [(1, 512), (2, 1, 128), ()]),
+        ({"input_ids": ["batch_size", "sequence_length"], "past.0.key": PAST}, [(1, 128), (1, 12, 0, 64)]),
+        (
+            {"mask": ["batch_size", "past_sequence_length + 1"], "past_0": [None, 8, None, 64]},
+            [(1, 128), (1, 8, 0, 64)],
+        ),
+    ],
+)
+def test_open_sizes_get_plain_defaults(declared, expected):
+    assert [array.shape for array in made_up(**declared).values()] == expected
+
+
+@pytest.mark.parametrize("name", ["sr", "sample_rate"])
+def test_a_sample_rate_is_one_that_sound_has(name):
+    assert made_up(**{name: []})[name] == 16000
+
+
+@given(size=strategies.integers(1, 250_000), place=strategies.floats(0, 1, exclude_max=True))
+def test_every_byte_of_a_small_model_counts(size, place):
+    model = bytearray(size)
+    entry = identity.identity_of(bytes(model))
+    assert identity.matching([entry], bytes(model)) is entry
+    model[int(place * size)] = 1
+    assert identity.matching([entry], bytes(model)) is None
+
+
+def agrees(right, actual, unstable=()):
+    outputs = [{"name": name, "call": 0, **compare(right[name], actual[name])} for name in right]
+    return answers.judged(Measured(MAIN, {}, outputs=outputs), "fp32", unstable).agrees
+
+
+def test_an_unstable_output_must_be_finite_and_alike_and_excuses_no_other():
+    random = np.random.default_rng(0)
+    wave, other, steps = random.normal(size=1000), random.normal(size=1100), np.arange(9)
+    assert agrees({"wave": wave}, {"wave": wave * 1.001}) is True
+    assert agrees({"wave": wave}, {"wave": other}) is False
+    assert agrees({"wave": wave}, {"wave": other}, ["wave"]) is None
+    for unlike in (other * 3, other * 0, other[:300], np.append(other, np.nan)):
+        assert agrees({"wave": wave}, {"wave": unlike}, ["wave"]) is False
+    assert agrees({"wave": wave, "steps": steps}, {"wave": other, "steps": steps + 1}, ["wave"]) is False
+
+
+def test_of_near_equals_the_one_with_less_memory_wins_and_then_the_plainer():
+    own = Measured(ON_CPU, {}, ms=100)
+    plain, option = Measured(MAIN, {}, ms=10.5, gpu_memory=GB), Measured(MAIN, {"a": "1"}, ms=10, gpu_memory=GB - 9)
+    small = Measured(PLUGINS[0], {}, ms=10.9, gpu_memory=GB // 5)
+    assert judge.best_of(own, [plain, option], MS, 1.15) is plain
+    assert judge.best_of(own, [plain, option, small], MS, 1.15) is small
+    assert judge.best_of(plain, [option], MS, 1.15) is plain
+
+
+def test_a_setting_that_needs_many_times_the_others_memory_is_out():
+    runs = [Measured(MAIN, {}, ms=ms, gpu_memory=int(gb * GB)) for ms, gb in ((9, 0.06), (8, 0.1), (5, 1.5), (1, 62))]
+    assert judge.usable(runs, MS) == runs[:3]
+
+
+def test_running_out_of_time_is_not_a_failure_on_cuda():
+    runs = [Measured(ON_CPU, {}, ms=5), Measured(MAIN, {}, timed_out=True)]
+    assert recommend.advise(runs, runs[0], "ms").code == "out_of_time"
+
+
+def costs_of(*, long_running=False, new_shapes=0, started=(), processes=1, sessions=1, replacements=0):
+    """1,000 later calls, of which 10 were replayed, each with a new shape."""
+    recording = Recording(
+        **dict.fromkeys(["name", "identity", "left_alone", "bound", "home", "options", "model_file", "options_file"]),
+        working_folder="",
+        provider=ON_CPU.name,
+        calls=1000 + sessions,
+        processes=processes,
+        counts=Counter(
+            sessions=sessions, first_calls=sessions, later_calls=1000, new_shapes=new_shapes, replacements=replacements
+        ),
+        seconds={"later_calls": 10.0},
+        latest_new_share=new_shapes / 1000,
+        kept=[KeptCall("", 0.01, is_first=number == 0, is_new=True) for number in range(11)],
+    )
+    return Costs(recording, 11, long_running, started)
+
+
+SLOW_START = Measured(MAIN, {}, start_ms=500, load_ms=300, first_pass=[200], again_ms=50, ms=1, changing_ms=21)
+
+
+@pytest.mark.parametrize(
+    ("run", "expected"),
+    [
+        ({}, 1000 + 1000),
+        ({"started": [MAIN.name]}, 500 + 1000),
+        ({"processes": 4, "sessions": 6}, 4 * 1000 + 2 * 50 + 1000),
+        ({"new_shapes": 100}, 1000 + 900 * 1 + 100 * 21),
+        ({"long_running": True}, 1),
+        ({"long_running": True, "new_shapes": 1000}, 21),
+        ({"long_running": True, "sessions": 1001, "replacements": 1000}, (50 + 1) / 2),
+    ],
+)
+def test_the_cost_of_the_recorded_run(run, expected):
+    assert costs_of(**run).of(SLOW_START) == pytest.approx(expected)
+
+
+def test_after_how_many_calls_the_gpu_pays():
+    on_cpu = Measured(ON_CPU, {}, load_ms=90, first_pass=[10], ms=10, changing_ms=10)
+    assert costs_of().calls_to_pay(on_cpu, SLOW_START) == pytest.approx(101, abs=1)
+    assert costs_of(new_shapes=1000).calls_to_pay(on_cpu, SLOW_START) is None

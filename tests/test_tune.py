@@ -1,0 +1,286 @@
+"""`tune -- COMMAND`: real programs and models, on the stand-in GPU."""
+
+import json
+import os
+import signal
+import stat
+
+import jsonschema
+import pytest
+
+from setup_tool.documents.schemas import schemas
+
+from .kit.models import CHAOS, EMBEDDING, VOICE, save
+from .kit.world import TOOL, finish, linux_only, posix_only, wait_for, with_mounts
+from .test_providers import ACME, add_acme
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+BANNER = "a banner on stdout\n"  # which the stand-in prints in every program
+START = """
+import os, sys, time, numpy as np, onnxruntime as ort
+def embed(session, length=3):
+    return session.run(None, {"input_ids": np.arange(length)[None], "attention_mask": np.ones((1, length), "f")})[0]
+def load(path="models/m.onnx", *more, **named):
+    return ort.InferenceSession(path, *more, **named)
+"""
+APP = """
+session = load(providers=["CPUExecutionProvider"])
+print(sum(embed(session, length).sum() for length in range(1, 61)), session.get_providers()[0])
+"""
+SERVER = """
+import multiprocessing, signal
+def work():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    session = load()
+    for _ in range(5):
+        embed(session)
+    open(f"ready-{os.getpid()}", "w").close()
+    time.sleep(600)
+if __name__ == "__main__":
+    stops = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stops.append(1))
+    workers = [multiprocessing.get_context("spawn").Process(target=work) for _ in range(2)]
+    [worker.start() for worker in workers]
+    while not stops:
+        time.sleep(0.01)
+    time.sleep(0.6)
+    [worker.kill() for worker in workers]
+    print(len(stops), "signal")
+    sys.exit(1)
+"""
+
+
+@pytest.fixture(autouse=True)
+def slow_cpu(world):
+    world.env["STAND_IN_SLOW"] = CPU
+    save(world, EMBEDDING)
+
+
+def write(world, source):
+    (world.folder / "app.py").write_text(START + source)
+    return "app.py"
+
+
+def tune(world, source, *flags, **env):
+    return world.text("tune", "--json", *flags, "--", "python", write(world, source), **env)
+
+
+def by_name(run):
+    return {os.path.basename(model["model"]): model for model in run["models"]}
+
+
+def recordings(world):
+    return list((world.folder / "cache/recordings-v1").iterdir())
+
+
+def test_a_program_is_set_up_tuned_shown_and_forgotten(world):
+    run = world.text("tune", write(world, APP), "--json")
+    assert run.code == 0, run.err
+    assert run.out.startswith(f"35990.0 {CPU}\n")
+    assert run.out.splitlines()[3].split()[:6] == ["m.onnx", "60", "CPU", "GPU", "(CUDA)", "30.0"]
+    assert "`--without cudnn,cufft` nearly halves" in run.out
+    assert "of which the first 48 were kept" in run.err
+    assert recordings(world) == []
+
+    def output(**env):
+        return world.text("app.py", command=[world.python], **env)
+
+    assert vars(output()) == {"code": 0, "out": f"35990.0 {CUDA}\n", "err": BANNER}
+    assert "`imprint-setup tune` chose that" in output(IMPRINT_TRACE=1).err
+    assert CPU in output(IMPRINT_TUNED=0).out
+    assert "m.onnx: CUDA (tuned)" in world.text("status").out
+    jsonschema.validate(json.loads((world.venv / ".imprint/tuned.json").read_text()), schemas()["tuned"])
+
+    assert world.run("tune", "--forget", "other.onnx").error == "not_tuned"
+    assert len(world.run("tune", "--forget", "m.onnx")["forgotten"]) == 1
+    assert CPU in output().out
+
+
+def test_a_slow_start_keeps_a_short_run_on_the_cpu_and_takes_back_an_earlier_setting(world):
+    world.env["STAND_IN_START"] = "100"
+    assert tune(world, APP, "--long-running")["models"][0]["tuned"] is True
+    run = tune(world, APP)
+    jsonschema.validate(run.json, schemas()["tune"])
+    [model] = run["models"]
+    assert f"35990.0 {CPU}" in run.err
+    assert model["reason"]["code"] == "too_few_calls"
+    assert model["calls_to_pay"] == pytest.approx(200, abs=20)
+    assert world.run("status")["models"] == []
+
+
+def test_what_could_not_be_measured_changes_nothing(world):
+    assert tune(world, APP)["reason"]["code"] == "tuned"
+    saved = (world.venv / ".imprint/tuned.json").read_text()
+    [model] = tune(world, APP, STAND_IN_FAULT="full")["models"]
+    assert model["reason"]["code"] == "replay_failed"
+    assert model["tuned"] is True
+    assert tune(world, APP, "--timeout", 2, STAND_IN_FAULT="hang")["models"][0]["reason"]["code"] == "out_of_time"
+    assert tune(world, APP + "sys.exit(4)", STAND_IN_SLOW=CUDA).error == "command_failed"
+    assert tune(world, "")["reason"]["code"] == "no_sessions"
+    assert world.text("tune", "--json", "--", "no-such-program").error == "command_missing"
+    assert (world.venv / ".imprint/tuned.json").read_text() == saved
+    assert recordings(world) == []
+
+
+def test_without_a_gpu_the_command_is_not_run(world):
+    run = tune(world, "open('ran', 'w')", "--profile", "cpu")
+    assert run.code == 3
+    assert not (world.folder / "ran").exists()
+
+
+def test_the_setting_that_is_right_and_fast_on_changing_shapes_prints_nothing_new(world):
+    save(world, VOICE, "voice.onnx")
+    source = """
+voice = load("models/voice.onnx", providers=[("CUDAExecutionProvider", {"gpu_mem_limit": "9"})])
+for length in range(5, 12):
+    voice.run(None, {"x": np.ones((1, 1, 100 * length), "f"), "x_lengths": np.array([length])})
+print(voice._options)
+"""
+    [model] = tune(world, source, STAND_IN_FAULT="search")["models"]
+    assert model["options"] == {"cudnn_conv_algo_search": "DEFAULT"}
+    assert model["compared"] is False
+    run = world.program(START + source)
+    assert run.out == "{'gpu_mem_limit': '9', 'cudnn_conv_algo_search': 'DEFAULT'}\n"
+    assert run.err == BANNER
+    assert tune(world, APP, STAND_IN_FAULT="tf32")["models"][0]["options"] == {"use_tf32": "0"}
+
+
+def test_models_and_inputs_of_every_kind_are_replayed_with_the_programs_options(world):
+    save(world, EMBEDDING, "gone/m.onnx", weight=2, save_as_external_data=True, location="weights")
+    save(world, EMBEDDING, "parts/m.onnx", weight=3, save_as_external_data=True, location="apart")
+    (world.folder / "models/parts/apart").unlink()
+    save(world, "g (string[n] s, seq(float[?]) q) => (string[n] t, float[?] y) {"
+         " t = Identity(s) y = ConcatFromSequence <axis = 0> (q) }", "text.onnx")  # fmt: skip
+    source = """
+import pathlib, shutil, threading
+work = lambda: [embed(load(pathlib.Path("models/gone/m.onnx"))) for _ in range(2)]
+threads = [threading.Thread(target=work) for _ in range(3)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+shutil.rmtree("models/gone")
+
+options, table = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.ones(512, "f"))
+options.add_external_initializers(["table"], [table])
+options.intra_op_num_threads = 1
+embed(load(open("models/parts/m.onnx", "rb").read(), options))
+
+text = load("models/text.onnx")
+text.run(["y", "t"], input_feed={"s": np.array(["é", "b"], object), "q": [np.ones(2, "f"), np.ones(3, "f")]})
+"""
+    models = tune(world, source)["models"]
+    assert [model["reason"]["code"] for model in models] == ["tuned"] * 3
+    assert [model["compared"] for model in models] == [True] * 3
+    assert models[0]["sessions"] == models[0]["calls"] == 6
+
+
+@posix_only
+def test_sessions_that_must_keep_their_providers_are_left_with_the_reason(world):
+    for weight, name in enumerate(["bound", "idle", "writes", "forked", "ops"]):
+        save(world, EMBEDDING, name, weight)
+    source = """
+forked = load("models/forked")
+if os.fork() == 0:
+    embed(forked)
+    os._exit(0)
+os.wait()
+bound = load("models/bound")
+embed(bound), bound.io_binding()
+load("models/idle")
+options = ort.SessionOptions()
+options.optimized_model_filepath = "optimised.onnx"
+embed(load("models/writes", options))
+options = ort.SessionOptions()
+options.register_custom_ops_library("libops.so")
+embed(load("models/ops", options))
+"""
+    models = by_name(tune(world, source))
+    words = {
+        "bound": "I/O binding",
+        "idle": "never run",
+        "writes": "optimised model",
+        "forked": "fork",
+        "ops": "custom operators",
+    }
+    for name, reason in words.items():
+        assert reason in models[name]["reason"]["message"]
+    assert not (world.venv / ".imprint/tuned.json").exists()
+
+
+@posix_only
+@pytest.mark.parametrize(("send", "number"), [("killpg", signal.SIGINT), ("kill", signal.SIGTERM)])
+def test_a_server_gets_one_signal_and_its_killed_workers_count(world, send, number):
+    in_its_own_group = [TOOL[0], "-c", "import os, sys; os.setsid(); os.execv(sys.argv[1], sys.argv[1:])", *TOOL]
+    process = world.start("tune", "--json", "--", write(world, SERVER), command=in_its_own_group)
+    wait_for(lambda: len(list(world.folder.glob("ready-*"))) == 2)
+    getattr(os, send)(process.pid, number)
+    run = finish(process)
+    [model] = run["models"]
+    assert "1 signal" in run.err
+    assert run["judged_by"] == "later_calls"
+    assert [model["calls"], model["processes"], model["provider"]] == [10, 2, CUDA]
+
+
+@posix_only
+def test_a_recording_is_private_and_one_that_a_kill_left_is_cleaned(world):
+    source = "embed(load()); open('ready', 'w')\nwhile not os.path.exists('go'): time.sleep(0.02)"
+    process = world.start("tune", "--", write(world, source))
+    wait_for((world.folder / "ready").exists)
+    [folder] = [path for path in recordings(world) if path.is_dir()]
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    world.run("clean")
+    assert any(folder.iterdir())
+    process.kill()
+    (world.folder / "go").touch()
+    finish(process)
+    world.run("clean")
+    assert recordings(world) == []
+
+
+@linux_only
+def test_a_small_disk_bounds_the_recording_and_a_full_one_does_not_fail_the_program(world):
+    world.run()
+    save(world, CHAOS)
+    source = """
+session = load()
+for _ in range(6):
+    session.run(None, {"x": np.ones(100_000, "f")})
+os.system(f"cat /dev/zero > '{os.environ['IMPRINT_CACHE_DIR']}/filler' 2> /dev/null")
+print("sum", load("models/other.onnx").run(None, {"x": np.ones(3, "f")})[0].sum())
+"""
+    save(world, CHAOS, "other.onnx", weight=2)
+    run = tune(world, source, command=with_mounts(["-t", "tmpfs", "-o", "size=4m", "x", world.folder / "cache"]))
+    assert run.code == 0
+    assert "sum 3.0" in run.err
+    assert by_name(run)["m.onnx"]["recorded_calls"] == 2
+    assert "bound on disk space" in run.warnings
+    assert "is full" in run.warnings
+
+
+def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
+    on_gpu = f"{APP}if session.get_providers()[0] != {CPU!r}: "
+    run = tune(world, on_gpu + "sys.exit(2)", "--verify")
+    assert [run.code, run["reason"]["code"]] == [1, "verify_failed"]
+    run = tune(world, on_gpu + "time.sleep(3)", "--verify")
+    assert [run.code, run["verification"]["why_not"]] == [0, "it was slower with them"]
+    assert not (world.venv / ".imprint/tuned.json").exists()
+    assert tune(world, APP, "--verify", "--long-running")["models"][0]["tuned"] is True
+
+
+def test_a_plugin_is_tried_stays_only_while_it_is_used_and_needs_compared_answers(world):
+    add_acme(world)
+    shows_providers = APP + "print(ort.get_available_providers())"
+    run = tune(world, shows_providers, STAND_IN_SLOW=f"{CPU} {ACME}")
+    assert ACME not in run.err
+    assert ACME in [setting["provider"] for setting in run["models"][0]["settings"]]
+    assert ACME not in world.program(START + shows_providers).out
+
+    world.env["STAND_IN_SLOW"] = f"{CPU} {CUDA}"
+    assert tune(world, APP)["models"][0]["provider"] == ACME
+    assert world.run()["changed"] is False
+    assert ACME in world.program(START + APP).out
+    assert "onnxruntime-ep-acme" not in world.installed
+
+    save(world, CHAOS, "chaos.onnx")
+    chaotic = "load('models/chaos.onnx').run(None, {'x': np.ones(9, 'f')})"
+    assert "`--fallback acme`" in tune(world, chaotic, "--long-running")["models"][0]["reason"]["fix"]
+    assert tune(world, chaotic, "--long-running", "--fallback", "acme")["models"][0]["provider"] == ACME

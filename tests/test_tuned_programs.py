@@ -1,0 +1,112 @@
+"""What a program gets of a saved setting, and what becomes of it when the setting fails or lapses."""
+
+import json
+import shutil
+
+import pytest
+
+from setup_tool.target.imprint_runtime.identity import identity_of
+
+from .kit.models import EMBEDDING, save
+from .kit.world import RTX, posix_only
+from .test_tune import BANNER, CPU, CUDA, START
+
+WHERE = "print(load().get_providers()[0][:-17])"
+
+
+@pytest.fixture(autouse=True)
+def set_up(world):
+    assert "imprint-setup tune" in world.text().out.splitlines()[-1]
+
+
+def give_setting(world, provider=CUDA, **options):
+    model = save(world, EMBEDDING, **options)
+    entry = {"model": model, **identity_of(str(world.folder / model)), "provider": provider, "options": {}}
+    entry |= {"gpu": RTX.split(", ")[1], "packages": {"onnxruntime-gpu": "1.32.0"}, "time": ""}
+    (world.venv / ".imprint/tuned.json").write_text(json.dumps({"schema": 1, "models": [entry]}))
+
+
+def program(world, source, **env):
+    run = world.program(START + source, **env)
+    assert run.code == 0, run.err
+    return run
+
+
+def test_a_model_is_known_by_its_content_and_its_external_data(world):
+    external = {"save_as_external_data": True, "location": "weights"}
+    give_setting(world, name="one/m.onnx", **external)
+    shutil.copytree(world.folder / "models/one", world.folder / "models/copy")
+    save(world, EMBEDDING, "other/m.onnx", weight=2, **external)
+    source = "print(*(load(f'models/{name}/m.onnx').get_providers()[0] for name in ('copy', 'other')))"
+    assert program(world, source).out == f"{CUDA} {CPU}\n"
+
+
+def test_every_way_of_asking_gets_the_setting(world):
+    give_setting(world, CPU)
+    source = f"""
+import imprint_runtime
+changed = load()
+changed.set_providers([{CUDA!r}])
+in_memory = load(open("models/m.onnx", "rb").read(), providers=[ort.TENSORRT])
+print(changed.get_providers(), changed._cuda, in_memory._cuda, imprint_runtime.providers("models/m.onnx"))
+"""
+    assert program(world, source, IMPRINT_STRICT=1).out == f"{[CPU, CUDA]} False False {[CPU]}\n"
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("2", "CUDA failure 2: trouble."), ("full", "Failed to allocate")])
+def test_a_setting_that_fails_costs_one_line(world, fault, cause):
+    give_setting(world)
+    source = "for each in (load(), load()): print(embed(each).sum(), each.get_providers())"
+    run = program(world, source, STAND_IN_FAULT=fault)
+    assert run.out == f"3.0 {[CPU]}\n" * 2
+    [line] = run.err.removeprefix(BANNER).splitlines()
+    assert cause in line
+
+
+def test_bad_input_raises_as_it_did_and_the_setting_stays(world):
+    give_setting(world)
+    source = """
+session = load()
+try:
+    embed(session, 600)
+except Exception as error:
+    print(type(error).__name__, embed(session).sum(), session.get_providers()[0])
+"""
+    assert program(world, source).out == f"InvalidArgument 3.0 {CUDA}\n"
+
+
+@posix_only
+def test_a_forked_worker_and_io_binding_get_what_the_program_asked_for(world):
+    give_setting(world)
+    source = """
+session = load()
+if os.fork() == 0:
+    print(embed(session).sum(), session.get_providers(), load().get_providers(), flush=True)
+    os._exit(0)
+print(os.wait()[1], session.get_providers()[0])
+session.io_binding()
+print(session.get_providers())
+"""
+    assert program(world, source).out == f"3.0 {[CPU]} {[CPU]}\n0 {CUDA}\n{[CPU]}\n"
+
+
+def test_a_setting_outlasts_a_driver_and_lapses_with_the_gpu_or_the_runtime(world):
+    give_setting(world)
+    assert vars(program(world, WHERE, CUDA_VISIBLE_DEVICES="")) == {"code": 0, "out": "CPU\n", "err": BANNER}
+    world.set_driver(version="590.1")
+    assert world.run()["warnings"] == []
+    assert program(world, WHERE).out == "CUDA\n"
+
+    world.set_driver(gpus=[RTX.replace("4080", "5090")])
+    assert "has lapsed: it was tuned on another GPU" in world.run().warnings
+    assert program(world, WHERE).out == "CPU\n"
+
+    world.set_driver()
+    world.refresh()
+    world.run()
+    [model] = world.run("status")["models"]
+    assert [model["applies"], model["lapsed"]] == [False, "it was tuned with onnxruntime-gpu 1.32.0"]
+    assert program(world, WHERE).out == "CPU\n"
+
+    world.run("uninstall")
+    assert not (world.venv / ".imprint").exists()
