@@ -13,11 +13,14 @@ from pathlib import Path
 from statistics import geometric_mean, mean
 from typing import Any
 
+import numpy as np
 from programs import PROGRAMS
 
 from setup_tool._plumbing.words import setting_in_words
 from setup_tool.environment.locate import venv_python
 from setup_tool.providers import MAIN, ON_CPU, PLUGINS
+from setup_tool.target import graph
+from setup_tool.target.imprint_runtime.identity import identity_of
 
 SCRIPT = str(Path(__file__).with_name("programs.py"))
 FILES = {
@@ -29,6 +32,18 @@ FILES = {
     ],
 }
 DOWNLOAD = "import sys, huggingface_hub as hub; hub.hf_hub_download(*sys.argv[1:3], local_dir=sys.argv[3])"
+# What a setting costs a program: the lookup of the largest model, and a call of the smallest there can be.
+OVERHEADS = """
+import sys, time, timeit, numpy, onnxruntime
+from imprint_runtime import identity, process, records
+start = time.perf_counter()
+assert identity.matching(records.tuned_settings(process.HOME), sys.argv[1])
+print(f"a lookup: {(time.perf_counter() - start) * 1e3:.2f} ms")
+session, feeds = onnxruntime.InferenceSession(sys.argv[2]), {"x": numpy.ones(1, "f")}
+runs = type(session).run, type(session).run.__wrapped__
+tuned, plain = (min(timeit.repeat(lambda: run(session, None, feeds), number=1000, repeat=9)) for run in runs)
+print(f"a call: {(tuned - plain) * 1e3:.1f} microseconds more")
+"""
 FORCED = [
     (provider.name, options)
     for provider in (ON_CPU, MAIN, *PLUGINS)
@@ -88,17 +103,24 @@ class Bench:
         said = json.loads(run.stdout.splitlines()[-1])
         return Run(said["seconds"], said["texts"], time.monotonic() - start, run.stderr)
 
+    def runs(self, program: str, most: int) -> list[Run]:
+        """A long run evens out its own noise."""
+        runs = [self.run(program)]
+        while len(runs) < most and runs[0].seconds < 5:
+            runs.append(self.run(program))
+        return runs
+
     def measure_tuned(self, program: str, runs: int, whole_run: bool) -> Row:
         row = Row()
-        row.untuned = [self.run(program) for _ in range(runs)]
+        row.untuned = self.runs(program, runs)
         row.replies.append(self.tune(program, "--long-running"))
-        row.tuned = [self.run(program) for _ in range(runs)]
+        row.tuned = self.runs(program, runs)
         self.forget()
         if whole_run:
             row.replies.append(self.tune(program))
             row.tuned_for_the_whole_run = row.untuned
             if any(model["tuned"] for model in row.replies[-1]["models"]):
-                row.tuned_for_the_whole_run = [self.run(program) for _ in range(runs)]
+                row.tuned_for_the_whole_run = self.runs(program, runs)
                 self.forget()
         return row
 
@@ -112,6 +134,18 @@ class Bench:
             run = self.run(program, *flags)
             ratio = sum(run.items[1:]) / sum(tuned.items[1 : len(run.items)])
             row.forced[setting_in_words(provider, options)] = ratio * tuned.ms
+
+    def measure_overheads(self, gpu: str) -> None:
+        """The settings are written by hand, since no call is as short as this one."""
+        x, tiny = np.ones(1, np.float32), self.models / "relu.onnx"
+        tiny.write_bytes(graph.model("Relu", {"x": x}, x, {}))
+        paths = [str(self.models / "Kokoro-82M-v1.0-ONNX/onnx/model.onnx"), str(tiny)]
+        setting = {"provider": ON_CPU.name, "options": {}, "gpu": gpu, "packages": {}, "time": ""}
+        models = [{"model": path, **identity_of(path), **setting} for path in paths]
+        file = Path(self.tool("status")["state_file"]).with_name("tuned.json")
+        file.write_text(json.dumps({"schema": 1, "models": models}))
+        subprocess.run([self.python, "-c", OVERHEADS, *paths], check=True)
+        file.unlink()
 
     def forget(self) -> None:
         if self.tool("tune", "--forget")["forgotten"]:
@@ -139,17 +173,19 @@ def show(program: str, row: Row) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("venv", type=Path, help="an environment with the libraries")
+    parser.add_argument("venv", type=Path, help="an environment with the libraries, whose settings it changes")
     parser.add_argument("models", type=Path, help="a folder for the models, which are downloaded if need be")
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
-    parser.add_argument("--runs", type=int, default=2, help="of each program; the quickest counts")
+    parser.add_argument("--runs", type=int, default=2, help="of each short program; the quickest counts")
     parser.add_argument("--skip", nargs="+", choices=["whole-run", "forced"], default=[])
     parser.add_argument("--replies", type=Path, help="a file for the replies of tune")
     arguments = parser.parse_args()
     bench = Bench(arguments.venv.absolute(), arguments.models.absolute())
     bench.download()
-    print(bench.tool("--require-gpu")["gpu"])
+    gpu = bench.tool("--require-gpu")["gpu"]
+    print(gpu, flush=True)
     bench.forget()
+    bench.measure_overheads(gpu)
     rows = {}
     for program in arguments.only:
         rows[program] = bench.measure_tuned(program, arguments.runs, "whole-run" not in arguments.skip)
