@@ -14,6 +14,7 @@ from setup_tool.providers import MAIN, ON_CPU, PLUGINS
 from setup_tool.target import feeds
 from setup_tool.target.imprint_runtime import identity
 from setup_tool.target.outputs import compare
+from setup_tool.tuning import starts
 from setup_tool.tuning.costs import Costs
 from setup_tool.tuning.recordings import KeptCall, Recording
 
@@ -94,11 +95,12 @@ def test_running_out_of_time_is_not_a_failure_on_cuda():
     assert recommend.advise(runs, runs[0], "ms").code == "out_of_time"
 
 
-def costs_of(*, long_running=False, new_shapes=0, started=(), processes=1, sessions=1, replacements=0):
+def costs_of(*, long_running=False, new_shapes=0, shares=None, processes=1, sessions=1, replacements=0):
     """1,000 later calls, of which 10 were replayed, each with a new shape."""
     recording = Recording(
         **dict.fromkeys(["name", "identity", "left_alone", "bound", "home", "options", "model_file", "options_file"]),
         working_folder="",
+        untuned_calls=0,
         provider=ON_CPU.name,
         calls=1000 + sessions,
         processes=processes,
@@ -109,7 +111,7 @@ def costs_of(*, long_running=False, new_shapes=0, started=(), processes=1, sessi
         latest_new_share=new_shapes / 1000,
         kept=[KeptCall("", 0.01, is_first=number == 0, is_new=True) for number in range(11)],
     )
-    return Costs(recording, 11, long_running, started)
+    return Costs(recording, 11, long_running, shares or {})
 
 
 SLOW_START = Measured(MAIN, {}, start_ms=500, load_ms=300, first_pass=[200], again_ms=50, ms=1, changing_ms=21)
@@ -119,11 +121,12 @@ SLOW_START = Measured(MAIN, {}, start_ms=500, load_ms=300, first_pass=[200], aga
     ("run", "expected"),
     [
         ({}, 1000 + 1000),
-        ({"started": [MAIN.name]}, 500 + 1000),
+        ({"shares": {MAIN.name: 0.5}}, 750 + 1000),
         ({"processes": 4, "sessions": 6}, 4 * 1000 + 2 * 50 + 1000),
         ({"new_shapes": 100}, 1000 + 900 * 1 + 100 * 21),
         ({"long_running": True}, 1),
         ({"long_running": True, "new_shapes": 1000}, 21),
+        ({"long_running": True, "processes": 2, "sessions": 4, "replacements": 2}, 1),
         ({"long_running": True, "sessions": 1001, "replacements": 1000}, (50 + 1) / 2),
     ],
 )
@@ -135,3 +138,19 @@ def test_after_how_many_calls_the_gpu_pays():
     on_cpu = Measured(ON_CPU, {}, load_ms=90, first_pass=[10], ms=10, changing_ms=10)
     assert costs_of().calls_to_pay(on_cpu, SLOW_START) == pytest.approx(101, abs=1)
     assert costs_of(new_shapes=1000).calls_to_pay(on_cpu, SLOW_START) is None
+
+
+@given(strategies.lists(strategies.tuples(strategies.booleans(), strategies.floats(-1, 2)), min_size=1, max_size=6))
+def test_sharing_a_start_never_makes_a_program_slower(models):
+    """Each model is on the GPU or not, and gains some time there. The start takes 1."""
+    own = ["gpu" if is_there else "cpu" for is_there, _ in models]
+    gains = [gain for _, gain in models]
+
+    def choose(shares):
+        return ["gpu" if gain > shares["gpu"] else "cpu" for gain in gains]
+
+    def time(providers):
+        return ("gpu" in providers) - sum(gain for gain, each in zip(gains, providers, strict=True) if each == "gpu")
+
+    shares = starts.settled(starts.lowest_shares(["gpu"], own), own, choose)
+    assert time(choose(shares)) <= time(own) + 1e-9

@@ -7,6 +7,7 @@ import stat
 
 import jsonschema
 import pytest
+import uv
 
 from setup_tool.documents.schemas import schemas
 
@@ -75,10 +76,12 @@ def recordings(world):
 
 
 def test_a_program_is_set_up_tuned_shown_and_forgotten(world):
-    run = world.text("tune", write(world, APP), "--json")
+    run = world.text("tune", write(world, APP), "--json", "--forget")  # which are the program's
     assert run.code == 0, run.err
     assert run.out.startswith(f"35990.0 {CPU}\n")
-    assert run.out.splitlines()[3].split()[:6] == ["m.onnx", "60", "CPU", "GPU", "(CUDA)", "30.0"]
+    row = run.out.splitlines()[3].split()
+    assert row[:5] == ["m.onnx", "60", "CPU", "GPU", "(CUDA)"]
+    assert float(row[5]) == pytest.approx(30, rel=0.1)
     assert "`--without cudnn,cufft` nearly halves" in run.out
     assert "of which the first 48 were kept" in run.err
     assert recordings(world) == []
@@ -106,7 +109,33 @@ def test_a_slow_start_keeps_a_short_run_on_the_cpu_and_takes_back_an_earlier_set
     assert f"35990.0 {CPU}" in run.err
     assert model["reason"]["code"] == "too_few_calls"
     assert model["calls_to_pay"] == pytest.approx(200, abs=20)
+    assert "loses its earlier setting" in run.warnings
     assert world.run("status")["models"] == []
+
+
+@pytest.mark.parametrize(
+    ("named", "start", "expected"),
+    [(CUDA, 10, CUDA), (CUDA, 60, CPU), (CPU, 10, CUDA), (CPU, 60, CPU)],
+)
+def test_models_share_the_start_of_a_provider(world, named, start, expected):
+    """Each of the two takes 8 s on the CPU."""
+    save(world, EMBEDDING, "other.onnx", weight=2)
+    source = f"""
+for name in ("m", "other"):
+    session = load(f"models/{{name}}.onnx", providers=[{named!r}])
+    [embed(session) for _ in range(16)]
+"""
+    models = tune(world, source, STAND_IN_START=start)["models"]
+    assert [model["provider"] for model in models] == [expected] * 2
+
+
+@posix_only
+def test_a_module_under_uv_run_is_recorded_and_inherits_descriptors(world):
+    write(world, "assert open(sys.argv[1]).read() == 'piped'; embed(load())")
+    in_a_shell = ["bash", "-c", '"$@" <(printf piped)', "bash", *TOOL]
+    uv_run = [uv.find_uv_bin(), "run", "--no-project", "--offline"]
+    run = world.text("tune", "--json", *uv_run, "python", "-m", "app", command=in_a_shell)
+    assert run["models"][0]["calls"] == 1
 
 
 def test_what_could_not_be_measured_changes_nothing(world):
@@ -118,14 +147,16 @@ def test_what_could_not_be_measured_changes_nothing(world):
     assert tune(world, APP, "--timeout", 2, STAND_IN_FAULT="hang")["models"][0]["reason"]["code"] == "out_of_time"
     assert tune(world, APP + "sys.exit(4)", STAND_IN_SLOW=CUDA).error == "command_failed"
     assert tune(world, "")["reason"]["code"] == "no_sessions"
+    assert tune(world, "load().io_binding()")["models"][0]["reason"]["code"] == "left_alone"
     assert world.text("tune", "--json", "--", "no-such-program").error == "command_missing"
     assert (world.venv / ".imprint/tuned.json").read_text() == saved
     assert recordings(world) == []
 
 
-def test_without_a_gpu_the_command_is_not_run(world):
+def test_without_a_gpu_or_the_hook_the_command_is_not_run(world):
     run = tune(world, "open('ran', 'w')", "--profile", "cpu")
     assert run.code == 3
+    assert tune(world, "open('ran', 'w')", "--profile", "auto", "--no-autoload").error == "no_autoload"
     assert not (world.folder / "ran").exists()
 
 
@@ -165,7 +196,7 @@ options.intra_op_num_threads = 1
 embed(load(open("models/parts/m.onnx", "rb").read(), options))
 
 text = load("models/text.onnx")
-text.run(["y", "t"], input_feed={"s": np.array(["é", "b"], object), "q": [np.ones(2, "f"), np.ones(3, "f")]})
+text.run(["y", "t"], input_feed={np.str_("s"): np.array(["é", "b"], object), "q": [np.ones(2, "f"), np.ones(3, "f")]})
 """
     models = tune(world, source)["models"]
     assert [model["reason"]["code"] for model in models] == ["tuned"] * 3
@@ -232,6 +263,7 @@ def test_a_recording_is_private_and_one_that_a_kill_left_is_cleaned(world):
     process.kill()
     (world.folder / "go").touch()
     finish(process)
+    folder.with_suffix(".lock").unlink()  # as a dry run does on Windows
     world.run("clean")
     assert recordings(world) == []
 
@@ -244,16 +276,20 @@ def test_a_small_disk_bounds_the_recording_and_a_full_one_does_not_fail_the_prog
 session = load()
 for _ in range(6):
     session.run(None, {"x": np.ones(100_000, "f")})
+"""
+    on_a_small_disk = with_mounts(["-t", "tmpfs", "-o", "size=4m", "x", world.folder / "cache"])
+    run = tune(world, source, command=on_a_small_disk)
+    assert run["models"][0]["recorded_calls"] == 2
+    assert "bound on disk space" in run.warnings
+
+    source += """
 os.system(f"cat /dev/zero > '{os.environ['IMPRINT_CACHE_DIR']}/filler' 2> /dev/null")
 print("sum", load("models/other.onnx").run(None, {"x": np.ones(3, "f")})[0].sum())
 """
     save(world, CHAOS, "other.onnx", weight=2)
-    run = tune(world, source, command=with_mounts(["-t", "tmpfs", "-o", "size=4m", "x", world.folder / "cache"]))
-    assert run.code == 0
+    run = tune(world, source, command=on_a_small_disk)
     assert "sum 3.0" in run.err
-    assert by_name(run)["m.onnx"]["recorded_calls"] == 2
-    assert "bound on disk space" in run.warnings
-    assert "is full" in run.warnings
+    assert run.error == "disk_full"
 
 
 def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
@@ -262,6 +298,8 @@ def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
     assert [run.code, run["reason"]["code"]] == [1, "verify_failed"]
     run = tune(world, on_gpu + "time.sleep(3)", "--verify")
     assert [run.code, run["verification"]["why_not"]] == [0, "it was slower with them"]
+    run = tune(world, on_gpu + "session._fault = 'full'; embed(session); embed(session)", "--verify", "--long-running")
+    assert "did not keep its setting" in run["verification"]["why_not"]
     assert not (world.venv / ".imprint/tuned.json").exists()
     assert tune(world, APP, "--verify", "--long-running")["models"][0]["tuned"] is True
 

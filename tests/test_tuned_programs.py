@@ -9,9 +9,26 @@ from setup_tool.target.imprint_runtime.identity import identity_of
 
 from .kit.models import EMBEDDING, save
 from .kit.world import RTX, posix_only
-from .test_tune import BANNER, CPU, CUDA, START
+from .test_tune import BANNER, CPU, CUDA, START, tune
 
 WHERE = "print(load().get_providers()[0][:-17])"
+TIME_LIMITS = """
+import signal
+def limit(*_):
+    raise TimeoutError
+signal.signal(signal.SIGALRM, limit)
+session, lost = load(), 0
+for _ in range(40):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.003)
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
+            embed(session)
+        time.sleep(0.01)
+        lost += 1
+    except TimeoutError:
+        pass
+print(lost, "lost on", session.get_providers()[0])
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -88,6 +105,100 @@ session.io_binding()
 print(session.get_providers())
 """
     assert program(world, source).out == f"3.0 {[CPU]} {[CPU]}\n0 {CUDA}\n{[CPU]}\n"
+
+
+@posix_only
+def test_a_forked_worker_may_drop_its_parents_session_or_just_end(world):
+    give_setting(world)
+    source = """
+session = load()
+for drops in (True, False):
+    if os.fork() == 0:
+        if drops:
+            del session
+        sys.exit()
+    print(os.wait()[1], flush=True)
+"""
+    assert program(world, source).out == "0\n0\n"
+
+
+def test_threads_can_bind_at_the_same_time_and_in_either_way(world):
+    give_setting(world)
+    source = """
+from concurrent.futures import ThreadPoolExecutor
+session = load()
+with ThreadPoolExecutor(8) as pool:
+    bindings = list(pool.map(lambda bind: bind(session), [ort.IOBinding, type(session).io_binding] * 4))
+for binding in bindings:
+    session.run_with_iobinding(binding)
+print(session.get_providers())
+"""
+    assert program(world, source).out == f"{[CPU]}\n"
+
+
+def test_the_runtimes_own_fall_back_to_the_cpu_still_works(world):
+    give_setting(world)
+    source = f"session = load(providers=[{CUDA!r}]); print(embed(session).sum(), session.get_providers())"
+    assert program(world, source, STAND_IN_FAULT="lost").out == f"3.0 {[CPU]}\n"
+
+
+def test_a_session_never_turns_into_the_model_that_has_replaced_its_file(world):
+    give_setting(world)
+    save(world, EMBEDDING, "other.onnx", weight=2)
+    source = """
+session = load()
+os.replace("models/other.onnx", "models/m.onnx")
+session.run_with_iobinding(session.io_binding())
+print(embed(session).sum(), session.get_providers()[0])
+"""
+    assert program(world, source).out == f"3.0 {CUDA}\n"
+
+
+def test_a_session_with_weights_of_its_own_keeps_its_providers(world):
+    give_setting(world)
+    source = """
+options, table = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.ones(512, "f"))
+options.add_initializer("table", table)
+print(load("models/m.onnx", options).get_providers())
+"""
+    assert program(world, source).out == f"{[CPU]}\n"
+
+
+@posix_only
+def test_a_programs_time_limit_reaches_it_when_tuned_and_when_recorded(world):
+    give_setting(world)
+    assert program(world, TIME_LIMITS).out == f"0 lost on {CUDA}\n"
+    run = tune(world, TIME_LIMITS)
+    assert f"0 lost on {CPU}" in run.err
+    assert "disk" not in run.warnings
+
+
+def test_what_could_be_pickled_still_can_and_the_listings_agree(world):
+    give_setting(world, CPU)
+    source = f"""
+import pickle
+session = load(providers=[{CUDA!r}])
+ours = {{name: value for name, value in vars(session).items() if "imprint" in name}}
+pickle.loads(pickle.dumps([ort.set_default_logger_severity, ours]))
+print(list(session.get_provider_options()) == session.get_providers())
+"""
+    assert program(world, source).out == "True\n"
+
+
+@pytest.mark.parametrize("damage", [5, {"model": "m", "size": "x"}])
+def test_a_bad_entry_is_named_hides_no_other_and_is_kept_aside(world, damage):
+    give_setting(world)
+    file = world.venv / ".imprint/tuned.json"
+    content = json.loads(file.read_text())
+    content["models"].append(damage)
+    file.write_text(json.dumps(content))
+    status = world.run("status")
+    assert len(status["models"]) == 1
+    assert "not valid (number 2)" in status.warnings
+
+    world.run("tune", "--forget")
+    assert program(world, WHERE).out == "CPU\n"
+    assert json.loads(file.with_name("tuned.json.unreadable-1").read_text()) == content
 
 
 def test_a_setting_outlasts_a_driver_and_lapses_with_the_gpu_or_the_runtime(world):

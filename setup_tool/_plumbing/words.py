@@ -17,7 +17,9 @@ def duration(milliseconds: float | None) -> str:
         return "-"
     if milliseconds >= 999.5:
         return f"{milliseconds / 1000:.1f} s"
-    return f"{milliseconds:.0f} ms" if milliseconds >= 10 else f"{milliseconds:.2f} ms"
+    if milliseconds >= 10:
+        return f"{milliseconds:.0f} ms"
+    return f"{milliseconds:.2f} ms" if milliseconds >= 0.1 else f"{milliseconds:.3f} ms"
 
 
 def count(number: int, noun: str) -> str:

@@ -21,7 +21,7 @@ def main() -> NoReturn:
         signals.install()
         code = _run()
     except signals.Interrupted:
-        fix = "Run again to go on: downloads resume."
+        fix = "Run again to go on. A download resumes where it stopped."
         code = _fail(SetupError("interrupted", "Interrupted. Nothing is left half done.", fix))
     except SetupError as error:
         code = _fail(error)
@@ -64,13 +64,7 @@ def _bug(error: Exception) -> SetupError:
 
 def _fail(error: SetupError) -> int:
     # Not from click: it may have given up before it came to --json.
-    as_json = "--json" in _our_arguments() or os.environ.get("IMPRINT_JSON", "").lower() in (
-        "1",
-        "true",
-        "yes",
-        "on",
-        "t",
-        "y",
-    )
+    variable = os.environ.get("IMPRINT_JSON", "").lower()
+    as_json = "--json" in _our_arguments() or variable in ("1", "true", "yes", "on", "t", "y")
     Console(as_json).fail(error)
     return {"usage": 2, "interrupted": 130}.get(error.code, 1)

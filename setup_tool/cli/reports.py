@@ -190,7 +190,7 @@ def _cells_of_setting(setting: Setting, is_best: bool) -> list[str]:
 def _milliseconds(time: float | None) -> str:
     if time is None:
         return "-"
-    return f"{time:.2f} ms"
+    return f"{time:.2f} ms" if time >= 0.1 else f"{time:.3f} ms"
 
 
 def _moves_by_locks(moves: Sequence[Move]) -> list[str]:

@@ -9,7 +9,7 @@ import click
 from .._plumbing.words import amount, duration, sentences, setting_in_words
 from ..errors import SetupError
 from ..options import Options
-from ..providers import provider_named
+from ..providers import ON_CPU, provider_named
 from . import flags
 from .console import Console
 from .flags import examples, option, takes
@@ -24,8 +24,9 @@ _LIBRARIES = {"cudnn": "cuDNN", "cufft": "cuFFT"}
 class _TakesACommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """What follows the command's first word is the command's. A model to forget can have options after it."""
-        ours = args[: args.index("--")] if "--" in args else args
-        ctx.allow_interspersed_args = "--forget" in ours
+        ctx.allow_interspersed_args = False
+        before_the_command = self.make_parser(ctx).parse_args(list(args))[0]
+        ctx.allow_interspersed_args = before_the_command.get("forget") is True
         return super().parse_args(ctx, args)
 
 
@@ -82,14 +83,15 @@ def _show(console: Console, reply: Tuned) -> None:
     for warning in reply.warnings:
         console.warn(warning)
     advice = sentences(reply.reason.message, reply.reason.fix)
+    is_done = reply.reason.code in ("tuned", "nothing_tuned")
     if not reply.has_gpu:
         console.warn("There is no GPU to tune for, so the command was not run.", advice, f"[{reply.reason.code}]")
-    elif not reply.models or reply.reason.code == "verify_failed":
+    elif not is_done:
         console.warn(advice)
     if reply.models:
         _show_models(console, reply)
-        if reply.reason.code != "verify_failed":
-            row(console, "Done", advice, tone="good")
+    if is_done:
+        row(console, "Done", advice, tone="good")
     console.document(reply.to_dict())
 
 
@@ -97,7 +99,7 @@ def _show_models(console: Console, reply: Tuned) -> None:
     from ..tuning.report import short_names
 
     names = short_names([model.model for model in reply.models])
-    cells = [["Model", "Calls", "Ran on", "Runs on", "Before", "After", "Answers", "GPU memory"]]
+    cells = [["Model", "Calls", "Was on", "Now on", "Before", "After", "Answers", "GPU memory"]]
     cells += [_cells(names[model.model], model) for model in reply.models]
     console.line()
     table(console, cells)
@@ -106,11 +108,14 @@ def _show_models(console: Console, reply: Tuned) -> None:
         row(console, "Times", "are for one call, once the program is running.")
     else:
         row(console, "Times", "are for this whole run: loading the model, and all its calls.")
-    stay = [model for model in reply.models if model.reason.code != "tuned"]
-    row(console, "Stays", *(sentences(f"{names[each.model]}:", each.reason.message, each.reason.fix) for each in stay))
+    by_reason: dict[str, list[str]] = {}
+    for model in reply.models:
+        if model.reason.code != "tuned":
+            by_reason.setdefault(sentences(model.reason.message, model.reason.fix), []).append(names[model.model])
+    row(console, "Stays", *(f"{', '.join(models)}: {reason}" for reason, models in by_reason.items()))
     row(console, "Note", *_notes(reply, names))
     if reply.verification:
-        row(console, "Verified", _verified(reply.verification, reply))
+        row(console, "Verified" if reply.verification.kept else "Two runs", _verified(reply.verification, reply))
 
 
 def _cells(name: str, model: ModelResult) -> list[str]:
@@ -138,11 +143,11 @@ def _place(name: str) -> str:
 
 def _answers(model: ModelResult) -> str:
     if model.compared is None:
-        return "-"
+        return "the CPU's" if model.provider == ON_CPU.name else "-"
     if not model.compared:
         return "not compared"
     own = next(setting for setting in model.settings if setting.provider == model.provider)
-    return "differ" if not model.tuned and own.agrees is False else "same"
+    return "differ" if not model.tuned and own.agrees is False else "as on CPU"
 
 
 def _notes(reply: Tuned, names: dict[str, str]) -> list[str]:

@@ -24,16 +24,17 @@ def forget(names: Sequence[str], options: Options) -> Forgotten:
     environment.require()
     with Probe() as probe:
         snapshot = survey(options, environment, probe)
-    saved = snapshot.settings.tuned.document.models
-    going = [] if names else saved
+    file = snapshot.settings.tuned
+    saved = file.document.models
+    forgotten = [] if names else saved
     for name in names:
-        going += _named(name, saved)
+        forgotten += _named(name, saved)
     warnings = []
-    if going:
-        warnings = change_tuned(snapshot, lambda models: [model for model in models if model not in going])
+    if forgotten or file.unreadable or file.flaw:
+        warnings = change_tuned(snapshot, lambda models: [model for model in models if model not in forgotten])
     return Forgotten(
-        forgotten=as_settings([model for model in saved if model in going], snapshot.decision),
-        models=as_settings([model for model in saved if model not in going], snapshot.decision),
+        forgotten=as_settings([model for model in saved if model in forgotten], snapshot.decision),
+        models=as_settings([model for model in saved if model not in forgotten], snapshot.decision),
         warnings=warnings,
     )
 

@@ -194,6 +194,9 @@ def _warnings(snapshot: Snapshot, now: Current) -> list[str]:
     for file in (snapshot.verdicts.file, snapshot.settings.saved, snapshot.settings.tuned):
         if file.unreadable:
             warnings.append(f"{file.path} is unreadable ({file.unreadable}). Correct it.")
+    tuned = snapshot.settings.tuned
+    if tuned.flaw:
+        warnings.append(f"{tuned.path} has {tuned.flaw}. Correct it, or run `imprint-setup tune --forget`.")
     if snapshot.has_unfinished_swap:
         warnings.append("A change to this environment is under way, or was cut short. The next run undoes it.")
 

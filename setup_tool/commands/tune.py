@@ -1,5 +1,6 @@
 """`tune`: runs a command once, replays its models with each setting, and saves the best for later programs."""
 
+import os
 import shutil
 import time
 from collections.abc import Sequence
@@ -26,8 +27,7 @@ from ..options import Options
 from ..target.imprint_runtime.records import RECORDING_VARIABLE
 from ..target.imprint_runtime.tuned import why_lapsed
 from ..tuning import report, saving
-from ..tuning.choice import decide
-from ..tuning.costs import Costs
+from ..tuning.choice import Replayed, decide
 from ..tuning.finding import Finding
 from ..tuning.folder import delete_abandoned, recording_folder
 from ..tuning.gpus import Gpus
@@ -38,6 +38,7 @@ from ..wheels.cache import Cache
 from .setup import set_up
 
 _NEARLY_FULL = 1_000_000  # bytes
+_SHARE_FOR_SECOND_MEASUREMENTS = 0.2  # of --timeout
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,9 @@ def tune(request: Request, options: Options, progress: Progress) -> Tuned:
     )
     if result.gpu_ruled_out:
         return reply
+    if not snapshot.settings.autoload:
+        message = "tune needs the start-up hook, which --no-autoload leaves out."
+        raise SetupError("no_autoload", message, "Add --autoload.")
     require_data_folder(snapshot)
     gpus = Gpus(snapshot, _set_up, progress)
     try:
@@ -84,7 +88,6 @@ class _Tuning:
     def __init__(self, request: Request, gpus: Gpus, cache: Path, progress: Progress) -> None:
         self._request, self._gpus, self._cache, self._progress = request, gpus, cache, progress
         self._is_long_running = request.long_running
-        self._warnings: list[str] = []
 
     @property
     def _snapshot(self) -> Snapshot:
@@ -94,20 +97,24 @@ class _Tuning:
         with recording_folder(self._cache) as folder:
             first, recordings = self._record(folder, "Running the command, and recording its models")
             if first.has_failed:
-                message = f"The command failed with exit code {first.code}, so nothing was tuned."
+                message = f"The command failed with {first.in_words}, so nothing was tuned."
                 raise SetupError("command_failed", message, "Make it work by itself, then tune it.")
             self._is_long_running |= first.was_stopped
             started = time.monotonic()
             findings = self._replay(recordings, deadline=started + self._request.timeout)
             added_seconds = time.monotonic() - started
 
+        warnings = []
         reason, verified = report.reason_of(findings), self._verify(findings, first)
         if verified and not verified.kept:
-            reason = Reason("verify_failed", f"The settings were not kept: {verified.why_not}.")
-            findings = [_without_winner(finding, reason) for finding in findings]
+            may_lack_input = not verified.ended_as_before and not os.isatty(0)
+            fix = "If it reads a pipe, the first run used that up: tune without --verify." if may_lack_input else None
+            reason = Reason("verify_failed", f"The settings were not kept: {verified.why_not}.", fix)
+            findings = [_without_winner(finding, Reason(reason.code, reason.message)) for finding in findings]
         elif findings:
             decision = self._snapshot.decision
-            self._warnings += saving.change_tuned(
+            warnings += report.warnings_on_dropped(self._snapshot.settings.tuned.document.models, findings)
+            warnings += saving.change_tuned(
                 self._snapshot, lambda models: saving.with_findings(models, findings, decision)
             )
         changes = {
@@ -118,7 +125,7 @@ class _Tuning:
             "models": self._results(findings),
             "verification": verified,
             "unneeded": self._unneeded(findings),
-            "warnings": [*reply.warnings, *self._gpus.warnings, *self._warnings, *report.warnings_of(findings)],
+            "warnings": [*reply.warnings, *self._gpus.warnings, *warnings, *report.warnings_of(findings)],
         }
         return reply.model_copy(update=changes)
 
@@ -131,27 +138,31 @@ class _Tuning:
         self._progress(Event("step", f"{step}. Stop a server with Ctrl-C once it has done some usual work."))
         ended = launch.run(command, variables, stdout_to_stderr=self._request.stdout_to_stderr)
         if shutil.disk_usage(folder).free < _NEARLY_FULL:
-            self._warnings.append(f"The disk of {self._cache} is full, so models may be missing. Try --cache-dir.")
+            message = f"The disk of {self._cache} is full, so the command could not be recorded. Nothing was tuned."
+            raise SetupError("disk_full", message, "Free some space, or name another folder with --cache-dir.")
         return ended, read_recordings(folder)
 
     def _replay(self, recordings: Sequence[Recording], deadline: float) -> list[Finding]:
-        findings = {}
-        for place, recording in enumerate(recordings):
-            finding = why_not_replayed(recording, self._gpus)
-            if finding:
-                findings[place] = finding
-        names = report.short_names([recording.name for recording in recordings])
-        for place, recording in enumerate(recordings):
-            if place in findings:
-                continue
+        not_replayed, waiting = [], []
+        for recording in recordings:
+            if finding := why_not_replayed(recording, self._gpus):
+                not_replayed.append(finding)
+            else:
+                waiting.append(recording)
+
+        names, replayed = report.short_names([recording.name for recording in recordings]), []
+        replays_end = deadline - self._request.timeout * _SHARE_FOR_SECOND_MEASUREMENTS
+        for done, recording in enumerate(waiting):
             name = names[recording.name]
-            self._progress(Event("step", f"Model {place + 1} of {len(recordings)}: {name}, {_calls_of(recording)}"))
-            its_deadline = _share_of(deadline, models_to_come=len(recordings) - len(findings))
-            series = replay(recording, name, self._gpus, its_deadline, self._progress)
-            started = {finding.provider for finding in findings.values()}
-            costs = Costs(recording, len(series.reference.first_pass), self._is_long_running, started)
-            findings[place] = decide(series, costs, self._gpus)
-        return [findings[place] for place in sorted(findings)]
+            self._progress(Event("step", f"Model {done + 1} of {len(waiting)}: {name}, {_calls_of(recording)}"))
+            its_deadline = _share_of(replays_end, models_to_come=len(waiting) - done)
+            replayed.append(Replayed(recording, replay(recording, name, self._gpus, its_deadline, self._progress)))
+
+        for model in replayed:
+            model.series.bench = replace(self._gpus.bench(deadline), workload=model.series.bench.workload)
+        others = [finding.recording for finding in not_replayed]
+        findings = [*decide(replayed, others, self._gpus, self._is_long_running), *not_replayed]
+        return sorted(findings, key=lambda finding: -finding.recording.total_seconds)
 
     def _verify(self, findings: Sequence[Finding], first: Ended) -> Verification | None:
         """The settings on trial lie in the recording's folder, so that no other program gets them yet."""

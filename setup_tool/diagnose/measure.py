@@ -30,13 +30,14 @@ class Trial:
     options: dict[str, str]
     purpose: Purpose = "compare"
     only_calls: Sequence[int] | None = None  # by number; by default all
-    give_up_ms: Sequence[float] | None = None  # for each call: the most that those so far may take, but for the first
+    # The run ends early if calls 1 to N together take longer than entry N. Call 0 warms up, and is not counted.
+    give_up_ms: Sequence[float] | None = None
     try_without_cudnn: bool = False
 
 
 @dataclass(frozen=True)
 class Measured:
-    """The reply of `target/model.py`, and last what `answers.py` makes of it. Times are in milliseconds."""
+    """The reply of `target/model.py`. `answers.py` fills in the last two fields. Times are in milliseconds."""
 
     provider: Provider
     options: dict[str, str]

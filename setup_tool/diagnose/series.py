@@ -28,6 +28,7 @@ class Series:
     runs: list[Measured] = field(default_factory=list)  # the CPU's first
     unstable: set[str] = field(default_factory=set)  # the outputs in which the CPU differs from itself
     _tried_unoptimised: bool = False
+    _second_runs: list[Measured] = field(default_factory=list)
 
     @property
     def reference(self) -> Measured:
@@ -40,8 +41,12 @@ class Series:
         return self.reference
 
     def once_more(self, run: Measured, to_come: int) -> Measured:
-        """Times a setting a second time, in a new process."""
-        return self._measure(Trial(run.provider, run.options, "time", self._calls), to_come)
+        """The setting's second measurement, in a new process. It is made when it is first asked for."""
+        for second in self._second_runs:
+            if second.provider == run.provider and second.options == run.options:
+                return second
+        self._second_runs.append(self._measure(Trial(run.provider, run.options, "time", self._calls), to_come))
+        return self._second_runs[-1]
 
     def on_gpu(self, provider: Provider) -> None:
         """Times its defaults, and its other settings if those ran. Once answers differ, all go on more precisely."""

@@ -28,7 +28,7 @@ class StoredFile(Generic[S]):
     unreadable: str | None = None  # why
     megabytes: int = 1
     durable: bool = True
-    has_undecoded_bytes: bool = False  # so `content` lacks some of its letters
+    flaw: str | None = None  # words for what the file has, and a write would lose
 
     def write(self, changes: S) -> list[str]:
         """Store the fields that `changes` was given, and every other key as it was. Returns warnings."""
@@ -38,10 +38,10 @@ class StoredFile(Generic[S]):
                 aside = self._unused_name()
                 move(self.path, aside)
                 warnings.append(f"{self.path} was unreadable ({self.unreadable}), and is kept as {aside.name}.")
-            elif self.has_undecoded_bytes:
+            elif self.flaw:
                 aside = self._unused_name()
                 copy_atomically(os.path.realpath(self.path), aside)
-                warnings.append(f"{self.path} had letters that are not Unicode. The original is kept as {aside.name}.")
+                warnings.append(f"{self.path} had {self.flaw}. The original is kept as {aside.name}.")
         content = {"schema": SCHEMA, **self.content, **plain(changes.model_dump(exclude_unset=True))}
         data = json.dumps(content, indent=2).encode() + b"\n"
         if len(data) > self.megabytes * MEGABYTE // 2:
@@ -85,7 +85,8 @@ def read(path: Path, kind: type[S], megabytes: int = 1) -> StoredFile[S]:
             f"{path} was written by a newer imprint-setup (schema {schema}; this one reads {SCHEMA}).",
             "Upgrade imprint-setup. The file was left as it is.",
         )
-    return StoredFile(path, _valid_part(content, kind), content, None, megabytes, has_undecoded_bytes="\ufffd" in text)
+    flaw = "letters that are not Unicode" if "\ufffd" in text else None
+    return StoredFile(path, _valid_part(content, kind), content, None, megabytes, flaw=flaw)
 
 
 def _schema_of(content: object) -> float | None:

@@ -56,7 +56,9 @@ class Tuned(Document):
     command: list[str]
     environment: str
     gpu: str | None
-    reason: Reason = about("`tuned`, `nothing_tuned`, `no_sessions`, `verify_failed`, or why there is no GPU.")
+    reason: Reason = about(
+        "`tuned`, `nothing_tuned`, `no_sessions`, `out_of_time`, `verify_failed`, or why there is no GPU."
+    )
     has_gpu: bool = about("Without one, the command is not run.")
     judged_by: Literal["whole_run", "later_calls"]
     command_seconds: float | None = None

@@ -1,7 +1,10 @@
 """`tuned.json`: the setting for each model that `tune` has made faster."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+from pydantic import ValidationError
 
 from ..documents import storage
 from ..documents.runs import ModelSetting
@@ -14,7 +17,18 @@ from ..target.imprint_runtime.tuned import why_lapsed
 
 
 def read_tuned(folder: Path) -> StoredFile[TunedModels]:
-    return storage.read(folder / TUNED_FILE, TunedModels)
+    """An entry that is not valid does not hide the others."""
+    file = storage.read(folder / TUNED_FILE, TunedModels)
+    entries = file.content.get("models", [])
+    if not isinstance(entries, list):
+        return replace(file, flaw="`models` that is not a list")
+    models = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            models.append(TunedModel.model_validate(entry))
+        except ValidationError:
+            file = replace(file, flaw=f"an entry that is not valid (number {number})")
+    return replace(file, document=TunedModels(models=models))
 
 
 def plugins_in_use(models: Sequence[TunedModel]) -> set[str]:

@@ -30,6 +30,12 @@ class Ended:
     def has_failed(self) -> bool:
         return self.code != 0 and not self.was_stopped
 
+    @property
+    def in_words(self) -> str:
+        if -self.code in list(signal.Signals):
+            return f"the signal {signal.Signals(-self.code).name}"
+        return f"exit code {self.code}"
+
 
 def active_variables(environment: Environment, data_dir: Path) -> dict[str, str]:
     """Our own variables, as activating the environment would change them."""
@@ -53,8 +59,11 @@ def resolved(command: Sequence[str], environment: Environment, variables: Mappin
     if name.endswith(".py") and os.path.isfile(name):
         return [python, *command]
     program = shutil.which(name, path=variables["PATH"])
+    if program is None and "=" in name:
+        message = f"{name!r} sets a variable, which only a shell understands."
+        raise SetupError("command_missing", message, "Put it before `imprint-setup`, and the command gets it too.")
     if program is None:
-        message = f"There is no program {name!r} in {environment.root} or on PATH."
+        message = f"{name!r} is no script here, and no program in {environment.root} or on PATH."
         raise SetupError("command_missing", message, "Give the command as you would type it, after `--`.")
     return [program, *command[1:]]
 
@@ -64,7 +73,9 @@ def run(command: Sequence[str], variables: Mapping[str, str], *, stdout_to_stder
     with signals.collected() as stops, _Witness() as witness:
         started = time.monotonic()
         try:
-            process = subprocess.Popen(command, env=variables, stdout=sys.stderr if stdout_to_stderr else None)
+            # The descriptors that we inherited are the command's too, as a shell's `<(...)` is. Our own never pass.
+            stdout = sys.stderr if stdout_to_stderr else None
+            process = subprocess.Popen(command, env=variables, stdout=stdout, close_fds=False)
         except OSError as error:
             message = f"{command[0]} could not be started: {error.strerror}."
             raise SetupError("command_missing", message, "Check that it runs by itself.") from None

@@ -1,15 +1,20 @@
-"""Which setting a replayed model is to have, or why it stays as its program has it."""
+"""Which setting each replayed model is to have, or why it stays as its program has it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
+from .._plumbing.words import duration
 from ..diagnose import judge
 from ..diagnose.measure import Measured
 from ..diagnose.series import Series
 from ..messages import Reason
+from . import starts
 from .costs import Costs
 from .finding import Finding
 from .gpus import Gpus
+from .recordings import Recording
+from .starts import Shares
 
 _CLEAR_WIN = 1.15
 _LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
@@ -17,7 +22,37 @@ _BEYOND_DOUBT = 2.0  # against the program's own times, which then serve as thei
 _MORE_TIME = "Allow more time with --timeout."
 
 
-def decide(series: Series, costs: Costs, gpus: Gpus) -> Finding:
+@dataclass(frozen=True)
+class Replayed:
+    recording: Recording
+    series: Series
+
+
+def decide(models: Sequence[Replayed], others: Sequence[Recording], gpus: Gpus, is_long_running: bool) -> list[Finding]:
+    """The models are decided together, since they share the providers' starts. `others` were not replayed."""
+    fixed = [recording.provider for recording in others]
+    own = [*fixed, *(model.recording.provider for model in models)]
+
+    def findings(shares: Shares, must_repeat: bool) -> list[Finding]:
+        found = []
+        for model in models:
+            costs = Costs(model.recording, len(model.series.reference.first_pass), is_long_running, shares)
+            found.append(_decide_one(model.series, costs, gpus, must_repeat))
+        return found
+
+    def providers(shares: Shares, must_repeat: bool) -> list[str]:
+        return [*fixed, *(finding.provider for finding in findings(shares, must_repeat))]
+
+    if not models:
+        return []
+    shares = starts.lowest_shares([provider.name for provider in gpus.proven], own)
+    # First without second measurements, which take time, and then with those of the settings that still win.
+    shares = starts.settled(shares, own, partial(providers, must_repeat=False))
+    shares = starts.settled(shares, own, partial(providers, must_repeat=True))
+    return findings(shares, must_repeat=True)
+
+
+def _decide_one(series: Series, costs: Costs, gpus: Gpus, must_repeat: bool) -> Finding:
     own = next((run for run in series.runs if run.provider.name == costs.recording.provider), series.reference)
     if not own.ms:
         return Finding(recording=costs.recording, reason=_why_not_timed(own), is_settled=False, runs=series.runs)
@@ -37,6 +72,8 @@ def decide(series: Series, costs: Costs, gpus: Gpus) -> Finding:
     )
     if not _is_clear_win(before, after, costs):
         return _with_hint_on_plugins(_with_reason_to_stay(stays, own, rivals, costs), series, gpus)
+    if not must_repeat:
+        return replace(stays, winner=best)
     return _confirmed(stays, own, best, series, costs)
 
 
@@ -78,8 +115,8 @@ def _with_reason_to_stay(stays: Finding, own: Measured, rivals: Sequence[Measure
         stays = replace(stays, reason=_why_ruled_out(faster[0], stays.runs))
     elif failed:
         stays = replace(stays, reason=_why_not_timed(failed[0]))
-    elif own.provider.is_cpu:
-        stays = replace(stays, reason=Reason("no_faster", "The GPU is no faster on these inputs."))
+    elif own.provider.is_cpu and others:
+        stays = replace(stays, reason=_why_not_the_gpu(own, others, costs))
     return replace(stays, is_settled=not failed)
 
 
@@ -90,6 +127,15 @@ def _with_hint_on_plugins(stays: Finding, series: Series, gpus: Gpus) -> Finding
     plugin = barred[0]
     fix = f"Its answers cannot be compared, so {plugin.title} is tried only with `--fallback {plugin.allowed_by}`."
     return replace(stays, reason=replace(stays.reason, fix=fix))
+
+
+def _why_not_the_gpu(own: Measured, on_gpu: Sequence[Measured], costs: Costs) -> Reason:
+    times = [costs.later_call(run) for run in on_gpu if run.ms]
+    if not times:
+        return Reason("no_faster", "The GPU is much slower on these inputs.")
+    there, on_cpu = min(times), costs.later_call(own)
+    verdict = "The GPU is no faster" if there >= on_cpu else "The GPU is hardly faster"
+    return Reason("no_faster", f"{verdict}: a call takes {duration(there)} there, and {duration(on_cpu)} on the CPU.")
 
 
 def _why_too_short(run: Measured, calls: int | None, costs: Costs) -> Reason:

@@ -1,15 +1,15 @@
 """What the recorded run would cost with a measured setting. Pure. Times are in milliseconds."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import mean
 
 from ..diagnose.measure import Measured
 from ..target.imprint_runtime.names import CPU
 from .recordings import Recording
+from .starts import Shares
 
-_HABITUAL = 2  # sessions that replace an earlier one, from which a long run is taken to go on making them
+_HABITUAL = 2  # a process that has replaced a session this often is taken to go on doing so
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,9 @@ class Costs:
     recording: Recording
     replayed: int  # how many of its kept calls
     is_long_running: bool
-    started: Collection[str] = ()  # the providers that the program starts anyway, for other models
+    start_shares: Shares = field(
+        default_factory=dict
+    )  # of a provider that is not in it, the model pays the whole start
 
     def of(self, run: Measured) -> float | None:
         """The figure that decides."""
@@ -58,14 +60,12 @@ class Costs:
 
     @property
     def replaces_sessions(self) -> bool:
-        return self.recording.counts["replacements"] >= _HABITUAL
+        return self.recording.counts["replacements"] >= _HABITUAL * self.recording.processes
 
     def _starting(self, run: Measured) -> float:
         """All but the later calls: each process starts the provider, and each session loads and makes a first call."""
         processes, sessions = self.recording.processes, self.recording.counts["sessions"]
-        in_each_process = run.load_ms + run.first_pass[0]
-        if run.provider.name not in self.started:
-            in_each_process += run.start_ms
+        in_each_process = run.start_ms * self.start_shares.get(run.provider.name, 1) + run.load_ms + run.first_pass[0]
         return processes * in_each_process + max(0, sessions - processes) * self._another_session(run)
 
     def _another_session(self, run: Measured) -> float:

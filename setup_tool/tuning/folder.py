@@ -14,7 +14,7 @@ from .._plumbing.system import uninterrupted
 from ..errors import file_errors
 
 FOLDER = "recordings-v1"  # in the cache
-_LOCKS = f"{'[0-9a-f]' * 16}.lock"  # one beside each recording, held while its `tune` lives
+_NAMES = "[0-9a-f]" * 16  # of recordings. Beside each lies a lock, which is held while its `tune` lives
 
 
 @contextmanager
@@ -34,9 +34,10 @@ def recording_folder(cache: Path) -> Iterator[Path]:
 def delete_abandoned(cache: Path, *, dry_run: bool = False) -> int:
     """Deletes the recordings that a kill has left. Returns their bytes."""
     freed = 0
-    for path in (cache / FOLDER).glob(_LOCKS):
-        folder = path.with_suffix("")
-        with suppress(OSError), FileLock(path, timeout=0) as lock:  # filelock's Timeout is an OSError
+    # Either can be left without the other: on Windows a lock's file goes when it is released.
+    found = [*(cache / FOLDER).glob(_NAMES), *(cache / FOLDER).glob(f"{_NAMES}.lock")]
+    for folder in {path.with_suffix("") for path in found}:
+        with suppress(OSError), FileLock(folder.with_suffix(".lock"), timeout=0) as lock:  # its Timeout is an OSError
             freed += size_of(files_under(folder))
             if not dry_run:
                 _delete(folder, lock)

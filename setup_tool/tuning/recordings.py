@@ -24,14 +24,16 @@ class KeptCall:
 
 @dataclass(frozen=True, kw_only=True)
 class Recording:
-    """One model. If its sessions were made in several ways, all after `bound` is of the way that took longest."""
+    """What was recorded of one model."""
 
     name: str  # its path, or words for one in memory
     identity: dict[str, Any]
     calls: int
     left_alone: str | None  # why
-    bound: str | None  # that ended the copying
+    untuned_calls: int  # in sessions that had no tuned setting
 
+    # A program can make a model's sessions with several providers or options. The rest describes the costliest way.
+    bound: str | None  # that ended the copying
     home: str  # of the environment that it ran in
     provider: str
     options: dict[str, str]
@@ -68,7 +70,6 @@ def read_recordings(folder: Path) -> list[Recording]:
 
 def _recording(uses: list[list[Tally]], ledger: list[dict[str, Any]], folder: Path) -> Recording:
     every_tally = [tally for use in uses for tally in use]
-    all_counts = _sum(every_tally, "counts")
     main = max(uses, key=_weight)
     first = main[0]
     entries = [entry for entry in ledger if entry["use"] == first["use"]]
@@ -77,12 +78,13 @@ def _recording(uses: list[list[Tally]], ledger: list[dict[str, Any]], folder: Pa
     for entry in entries:
         if entry["kind"] == "call":
             kept.append(KeptCall(str(folder / entry["file"]), entry["seconds"], entry["is_first"], entry["is_new"]))
-    new_shapes, latest = map(sum, zip(*(tally["latest_new_shapes"] for tally in main), strict=True))
+    latest = _sum(main, "latest")
     paths = [tally["path"] for tally in every_tally if tally["path"]]
     return Recording(
         name=paths[0] if paths else f"a model in memory ({amount(first['identity']['size'])})",
         identity=first["identity"],
-        calls=all_counts["first_calls"] + all_counts["later_calls"],
+        calls=_calls_in(every_tally),
+        untuned_calls=_calls_in([tally for tally in every_tally if not tally["is_tuned"]]),
         left_alone=_first(every_tally, "left_alone"),
         bound=_first(main, "bound"),
         home=first["home"],
@@ -91,7 +93,7 @@ def _recording(uses: list[list[Tally]], ledger: list[dict[str, Any]], folder: Pa
         processes=len(main),
         counts=_sum(main, "counts"),
         seconds=dict(_sum(main, "seconds")),
-        latest_new_share=new_shapes / max(1, latest),
+        latest_new_share=latest["new_shapes"] / max(1, latest["calls"]),
         kept=kept,
         model_file=_model_file(main, kept_use, folder),
         options_file=str(folder / kept_use["options"]) if kept_use else None,
@@ -109,7 +111,12 @@ def _model_file(use: list[Tally], kept_use: dict[str, Any] | None, folder: Path)
 
 
 def _weight(use: list[Tally]) -> tuple[bool, float]:
-    return _sum(use, "counts")["first_calls"] > 0, _total_seconds(_sum(use, "seconds"))
+    return _calls_in(use) > 0, _total_seconds(_sum(use, "seconds"))
+
+
+def _calls_in(some: list[Tally]) -> int:
+    counts = _sum(some, "counts")
+    return counts["first_calls"] + counts["later_calls"]
 
 
 def _total_seconds(seconds: Any) -> float:

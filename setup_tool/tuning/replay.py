@@ -20,9 +20,7 @@ def why_not_replayed(recording: Recording, gpus: Gpus) -> Finding | None:
         message = f"It ran in another environment, {Path(recording.home).parent}."
         return unsettled(Reason("left_alone", message, "Name that one with --venv."))
     if recording.left_alone:
-        return Finding(
-            recording=recording, reason=Reason("left_alone", f"It is left as it is: {recording.left_alone}.")
-        )
+        return unsettled(Reason("left_alone", f"It is left as it is: {recording.left_alone}."))
     if not recording.calls:
         return unsettled(Reason("never_run", "It was loaded, and never run.", "Tune a command that runs it."))
     if not (recording.kept and recording.options_file):

@@ -11,7 +11,7 @@ from ..messages import Reason
 from ..packages import OPTIONAL
 from ..target.imprint_runtime import copies
 from .finding import Finding
-from .saving import unneeded_libraries
+from .saving import is_of, unneeded_libraries
 
 _BOUNDS = {
     "bytes": f"the bound on bytes ({amount(copies.MOST_INPUT_BYTES)} for a model, {amount(copies.MOST_BYTES)} in all)",
@@ -68,9 +68,14 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
 def reason_of(findings: Sequence[Finding]) -> Reason:
     if not findings:
         message = "The command made no ONNX Runtime session that could be recorded."
-        fix = "Give a command that runs a model with this environment's Python, or name another with --venv."
+        fix = (
+            "Give a command that runs a model with this environment's Python, or name another with --venv. "
+            "A program in native code cannot be tuned."
+        )
         return Reason("no_sessions", message, fix)
     winners = [finding for finding in findings if finding.winner]
+    if not winners and any(finding.reason.code == "out_of_time" for finding in findings):
+        return Reason("out_of_time", "--timeout ran out, and no model has a new setting.", "Allow more time.")
     if not winners:
         return Reason("nothing_tuned", "No model has a new setting.")
     message = f"Saved for {count(len(winners), 'model')}. Run your program as you always do."
@@ -91,7 +96,16 @@ def warnings_of(findings: Sequence[Finding]) -> list[str]:
         if reached:
             warnings.append(f"The copying of inputs reached {words}, for {listed(reached)}.")
     for finding in findings:
-        if finding.winner is None and finding.own and finding.own.agrees is False:
+        if finding.own and finding.own.agrees is False:
             name, title = names[finding.recording.name], finding.own.provider.title
-            warnings.append(f"{name} gives other answers on {title}, where the program puts it, than on the CPU.")
+            warning = f"{name} gives other answers on {title}, where the program puts it, than on the CPU."
+            warnings.append(f"{warning} From now on it gives the CPU's." if finding.winner else warning)
+    return warnings
+
+
+def warnings_on_dropped(earlier: Sequence[TunedModel], findings: Sequence[Finding]) -> list[str]:
+    warnings = []
+    for finding in findings:
+        if finding.is_settled and finding.winner is None and any(is_of(model, finding) for model in earlier):
+            warnings.append(f"{finding.recording.name} loses its earlier setting: this program is best without one.")
     return warnings

@@ -33,7 +33,7 @@ def change_tuned(snapshot: Snapshot, change: Callable[[Sequence[TunedModel]], li
     with data_folder_locked(snapshot):
         file = read_tuned(snapshot.settings.data_dir)
         models = change(file.document.models)
-        if models == file.document.models:
+        if models == file.document.models and not (file.unreadable or file.flaw):
             return []
         signals.past_undoing()
         return file.write(TunedModels(models=models))

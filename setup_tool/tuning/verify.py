@@ -24,7 +24,7 @@ def verification(
             continue
         if again is None or not again.calls:
             why_not = f"the second run did not use {finding.recording.name}"
-        elif again.provider != finding.provider:
+        elif again.untuned_calls:
             why_not = f"{finding.recording.name} did not keep its setting in the second run"
         else:
             calls_before += finding.recording.seconds_for_a_later_call * finding.recording.calls
@@ -33,7 +33,7 @@ def verification(
     is_slower = calls_after > calls_before * _NOISE if is_long_running else after > before * _NOISE
     ended_as_before = not second.has_failed and second.was_stopped == first.was_stopped
     if not ended_as_before:
-        why_not = f"the second run did not end as the first did (exit code {second.code})"
+        why_not = f"the second run did not end as the first did ({second.in_words})"
     elif is_slower and why_not is None:
         why_not = "its calls were slower with them" if is_long_running else "it was slower with them"
     return Verification(before, after, calls_before, calls_after, ended_as_before, why_not is None, why_not)

@@ -122,10 +122,26 @@ class SessionOptions(_real.SessionOptions):
             super().add_session_config_entry(name, value)
 
 
+class IOBinding:
+    def __init__(self, session):
+        self.session = session._real
+
+
+class _OnTheGpu:
+    """A forked child that frees its parent's memory there hangs or crashes."""
+
+    def __init__(self):
+        self._process, self._getpid, self._abort = os.getpid(), os.getpid, os.abort
+
+    def __del__(self):
+        if self._process != self._getpid():
+            self._abort()
+
+
 class InferenceSession:
     def __init__(self, path_or_bytes, sess_options=None, providers=None, provider_options=None, enable_fallback=1):
         self._model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).read_bytes()
-        self._source = path_or_bytes
+        self._source, self._falls_back = path_or_bytes, enable_fallback
         self._settings = sess_options or SessionOptions()
         self._strict = self._settings.forbids_the_cpu and not enable_fallback
         try:
@@ -149,6 +165,7 @@ class InferenceSession:
         self._cuda = first == CUDA and GPU and bool(_library("libcublas"))
         if first == CUDA and not self._cuda and self._strict:
             raise RuntimeError("[ONNXRuntimeError] : 1 : FAIL : fallback to CPU EP has been explicitly disabled")
+        self._memory = np.array([_OnTheGpu() if self._cuda else None])  # like native code, hidden from the collector
         if self._cuda:
             self._start_cuda()
         self._real = _RealSession(self._source, self._settings, providers=[CPU])
@@ -197,12 +214,23 @@ class InferenceSession:
             for node in nodes
         ]
 
+    def get_provider_options(self):
+        return {provider: {} for provider in InferenceSession.get_providers(self)[:1]} | {CPU: {}}
+
     def io_binding(self):
-        return self._real.io_binding()
+        return IOBinding(self)
+
+    def run_with_iobinding(self, binding):
+        if binding.session is not self._real:
+            raise ValueError("IOBinding must be used with the session that created it.")
 
     def run(self, output_names, input_feed, run_options=None):
         outputs = self._real.run(output_names, input_feed, run_options)
         self._take_time(input_feed)
+        if self._cuda and self._fault == "lost" and self._falls_back:
+            self.set_providers([CPU])
+        if self._cuda and self._fault == "lost":
+            raise RuntimeError("CUDA failure 700: an illegal memory access")
         if self._cuda and _started_cuda != [os.getpid()]:
             os.abort()
         if self._options.get("cudnn_conv_algo_search") == "DEFAULT" and _severity[0] <= 2:

@@ -48,6 +48,8 @@ def plain(value: Any) -> Any:
     """The value in types that a replay can unpickle without the program's own modules."""
     import numpy as np
 
+    if isinstance(value, str):  # numpy's too
+        return str.__str__(value)
     if isinstance(value, (np.ndarray, np.generic)):
         return np.asarray(value)
     if isinstance(value, (list, tuple)):
@@ -60,8 +62,6 @@ def plain(value: Any) -> Any:
         return Value(value.numpy())
     if isinstance(value, (bytes, bytearray, memoryview)):
         return bytes(value)
-    if isinstance(value, str):
-        return str.__str__(value)
     if value is None or type(value) in (bool, int, float):
         return value
     raise NotCopiedError(f"a value of the type {type(value).__name__}")

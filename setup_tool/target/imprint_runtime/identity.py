@@ -9,6 +9,7 @@ import io
 import os
 import zlib
 
+from .interruptions import ignoring
 from .records import as_dict
 
 TYPE_CHECKING = False
@@ -33,15 +34,13 @@ def identity_of(source: str | bytes) -> dict[str, Any]:
 
 def matching(entries: list[dict[str, Any]], source: str | bytes) -> dict[str, Any] | None:
     """The first of the entries that has this model's identity."""
-    try:
+    with ignoring(OSError, ValueError):
         size = size_of(source)
         of_this_size = [entry for entry in entries if entry.get("size") == size]
         checksum = _checksum(source) if of_this_size else None
-    except (OSError, ValueError):
-        return None
-    for entry in of_this_size:
-        if entry.get("checksum") == checksum and _has_external_files(source, as_dict(entry.get("external"))):
-            return entry
+        for entry in of_this_size:
+            if entry.get("checksum") == checksum and _has_external_files(source, as_dict(entry.get("external"))):
+                return entry
     return None
 
 
@@ -68,10 +67,9 @@ def size_of(source: str | bytes) -> int:
 def _has_external_files(source: str | bytes, checksums: dict[str, Any]) -> bool:
     if isinstance(source, bytes):
         return True
-    try:
+    with ignoring(OSError, ValueError):
         return all(_checksum(os.path.join(os.path.dirname(source), name)) == checksums[name] for name in checksums)
-    except (OSError, ValueError):
-        return False
+    return False
 
 
 def _checksum(source: str | bytes) -> str:

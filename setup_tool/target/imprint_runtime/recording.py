@@ -8,12 +8,12 @@ import json
 import os
 import time
 import zlib
-from contextlib import suppress
 
-from . import identity, session_options, tuned
+from . import identity, option_calls, session_options, tuned
 from .copies import BoundReachedError, Copies, NotCopiedError, plain
+from .interruptions import ignoring, is_from_a_signal_handler
 from .records import as_dict
-from .sessions import OWN_MEMORY, Policy, intercept
+from .sessions import LISTINGS, OWN_MEMORY, Policy, intercept
 from .tallies import Tally
 
 TYPE_CHECKING = False
@@ -44,17 +44,17 @@ class Record(Policy):
         self._onnxruntime, self._decision, self._folder, self._home = onnxruntime, decision, folder, home
         self._copies = Copies(folder)
         self._process = _Process([])
-        session_options.note_calls(onnxruntime.SessionOptions)
+        option_calls.start_noting(onnxruntime.SessionOptions)
         atexit.register(self._write_all)
 
     def after(self, request: Request, session: Any) -> None:
-        with suppress(Exception):
+        with ignoring(Exception):
             self._begin(request, session)
 
     def note(self, use: dict[str, Any], change: Callable[[Tally], None]) -> None:
         """Makes a change to this process's tally, and writes it."""
         started, process = time.perf_counter(), self._this_process()
-        with suppress(Exception), process.lock:
+        with ignoring(Exception), process.lock:
             tally = self._tally(process, use)
             state = tally.left_alone, tally.bound
             try:
@@ -63,10 +63,13 @@ class Record(Policy):
                 tally.left_alone = f"it uses {error}"
             except BoundReachedError as error:
                 tally.bound = str(error)
-            except OSError:
-                tally.bound = "disk"
             except Exception as error:
-                tally.left_alone = f"it could not be recorded ({error!r:.200})"
+                if is_from_a_signal_handler(error):
+                    raise
+                if isinstance(error, OSError):
+                    tally.bound = "disk"
+                else:
+                    tally.left_alone = f"it could not be recorded ({error!r:.200})"
             tally.seconds["recording"] += time.perf_counter() - started
             if state == (tally.left_alone, tally.bound):
                 tally.write_if_due()
@@ -107,6 +110,7 @@ class Record(Policy):
             "model": _name_for(its_identity),
             "home": self._home,
             "provider": provider,
+            "is_tuned": request.tuned is not None,
             "options": {str(name): str(value) for name, value in own_options.items() if name != "device_id"},
         }
         name = _name_for([use, options and session_options.summary_of(options)])
@@ -120,7 +124,10 @@ class Record(Policy):
         return self._process
 
     def _tally(self, process: _Process, use: dict[str, Any]) -> Tally:
-        """A parent that moved to the GPU would spoil it for its child, whichever model the child runs."""
+        """A forked process also marks every model that its parents had loaded as one to leave alone.
+
+        Once a parent has started the GPU for any model, its forked children cannot use the GPU at all.
+        """
         if use["use"] in process.tallies:
             return process.tallies[use["use"]]
         if len(process.tallies) >= _MOST_TALLIES:
@@ -134,7 +141,7 @@ class Record(Policy):
 
     def _write_all(self) -> None:
         process = self._this_process()
-        with suppress(Exception):
+        with ignoring(Exception):
             for tally in list(process.tallies.values()):
                 tally.write()
 
@@ -153,15 +160,15 @@ class _RecordedSession:
         started = time.perf_counter()
         result = proceed(session, *arguments, **named)
         seconds = time.perf_counter() - started
-        if name != "get_providers":
+        if name not in LISTINGS:
             self._policy.note(self._tally.use, lambda tally: self._add(tally, name, seconds, arguments, named))
         return result
 
     def _add(self, tally: Tally, name: str, seconds: float, arguments: Any, named: dict[str, Any]) -> None:
         if name in OWN_MEMORY:
-            if name != "io_binding":
+            if name != "IOBinding":
                 self._count(tally, seconds, {})
-            raise NotCopiedError("I/O binding" if "binding" in name else name)
+            raise NotCopiedError("I/O binding" if "binding" in name.lower() else name)
         given = {**dict(zip(("output_names", "input_feed"), arguments)), **named}
         feeds = given.get("input_feed") or given.get("input_dict_ort_values") or {}
         facts = self._count(tally, seconds, feeds)

@@ -1,14 +1,9 @@
-"""Describes a program's SessionOptions, so that a replay can make the same.
-
-Most of what they hold cannot be read back. So the calls that fill them are noted, and the replay repeats those.
-"""
+"""Describes a program's SessionOptions, so that a replay can make the same."""
 
 from __future__ import annotations
 
-from functools import wraps
-from weakref import WeakKeyDictionary
-
-from .copies import NotCopiedError, Value, plain
+from . import option_calls
+from .copies import Value, plain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,32 +21,13 @@ _ATTRIBUTES = (
     "intra_op_num_threads",
     "use_deterministic_compute",
 )
-_REPEATED = (
-    "add_external_initializers",
-    "add_external_initializers_from_files_in_memory",
-    "add_free_dimension_override_by_denotation",
-    "add_free_dimension_override_by_name",
-    "add_initializer",
-    "add_session_config_entry",
-)
-_CUSTOM_OPERATORS = "register_custom_ops_library"
-
-_calls: WeakKeyDictionary[Any, list[tuple[str, Any, Any]]] = WeakKeyDictionary()
-
-
-def note_calls(options_class: Any) -> None:
-    for name in (*_REPEATED, _CUSTOM_OPERATORS):
-        if hasattr(options_class, name):
-            setattr(options_class, name, _noting(name, getattr(options_class, name)))
 
 
 def described(options: Any, named: dict[str, Any]) -> dict[str, Any]:
     """`named` has the session's other arguments. Raises NotCopiedError for options that no replay can have."""
     attributes = {name: int(getattr(options, name)) for name in _ATTRIBUTES if hasattr(options, name)}
     calls = []
-    for name, arguments, keywords in _calls.get(options, []) if options is not None else []:
-        if name == _CUSTOM_OPERATORS:
-            raise NotCopiedError("custom operators")
+    for name, arguments, keywords in option_calls.made_on(options):
         calls.append([name, plain(arguments), plain(keywords)])
     disabled = sorted(named.get("disabled_optimizers") or ())
     return {"attributes": attributes, "calls": calls, "disabled_optimizers": disabled}
@@ -85,13 +61,3 @@ def with_values(onnxruntime: Any, unpickled: Any) -> Any:
     if list(unpickled) == [Value.__name__]:
         return onnxruntime.OrtValue.ortvalue_from_numpy(unpickled[Value.__name__])
     return {key: with_values(onnxruntime, item) for key, item in unpickled.items()}
-
-
-def _noting(name: str, method: Any) -> Any:
-    @wraps(method)
-    def noting(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        result = method(self, *arguments, **keywords)
-        _calls.setdefault(self, []).append((name, arguments, keywords))
-        return result
-
-    return noting

@@ -15,15 +15,27 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# The methods through which a program manages the memory, or the threads, of a call.
-OWN_MEMORY = ("io_binding", "run_with_iobinding", "run_with_ortvaluevector", "run_async")
-_INTERCEPTED = ("run", "run_with_ort_values", "get_providers", *OWN_MEMORY)
+# The ways in which a program manages the memory, or the threads, of a call. The first is a class, and no method.
+OWN_MEMORY = ("IOBinding", "run_with_iobinding", "run_with_ortvaluevector", "run_async")
+LISTINGS = ("get_providers", "get_provider_options")
+_INTERCEPTED = ("run", "run_with_ort_values", *LISTINGS, *OWN_MEMORY[1:])
 _REQUEST, _INTERCEPTORS = "_imprint_request", "_imprint_interceptors"  # attributes of a session
 
 _policies: list[Policy] = []
 
 
-class Request:
+class NotPickled:
+    """For our attributes of a session. A subclass may pickle its `__dict__`, and then gets an empty tuple for each."""
+
+    def __reduce__(self) -> Any:
+        return tuple, ()
+
+
+class _Interceptors(NotPickled, list):  # type: ignore[type-arg]
+    pass
+
+
+class Request(NotPickled):
     """What a program asks of a session. A policy may change `providers`."""
 
     def __init__(self, model: Any, providers: Any, provider_options: Any, options: Any, named: dict[str, Any]) -> None:
@@ -74,12 +86,12 @@ def wrap(onnxruntime: Any, policies: list[Policy]) -> None:
     _policies[:] = policies
     if policies:
         _wrap_listings(onnxruntime)
-        _wrap_class(onnxruntime.InferenceSession)
+        _wrap_class(onnxruntime)
 
 
 def intercept(session: Any, interceptor: Any) -> None:
     """Sends the session's calls to `interceptor(name, proceed, session, ...)`, until it is given other providers."""
-    vars(session)[_INTERCEPTORS] = (*vars(session).get(_INTERCEPTORS, ()), interceptor)
+    vars(session)[_INTERCEPTORS] = _Interceptors([*vars(session).get(_INTERCEPTORS, ()), interceptor])
 
 
 def is_offered(provider: str) -> bool:
@@ -106,12 +118,12 @@ def _wrap_listings(onnxruntime: Any) -> None:
         offered = _offered([device.ep_name for device in devices])
         return [device for device in devices if device.ep_name in offered]
 
-    onnxruntime.get_available_providers = _named_like(list_providers, get_available_providers)
+    onnxruntime.get_available_providers = named_like(list_providers, get_available_providers)
     if list_devices:
-        onnxruntime.get_ep_devices = _named_like(list_devices, get_ep_devices)
+        onnxruntime.get_ep_devices = named_like(list_devices, get_ep_devices)
 
 
-def _named_like(original: Any, function: Any) -> Any:
+def named_like(original: Any, function: Any) -> Any:
     """Names the function so that pickle finds it where it now is."""
     function.__module__, function.__doc__ = "onnxruntime", original.__doc__
     function.__qualname__ = function.__name__
@@ -124,8 +136,9 @@ def _offered(names: list[str]) -> list[str]:
     return names
 
 
-def _wrap_class(session_class: Any) -> None:
+def _wrap_class(onnxruntime: Any) -> None:
     """Its methods are replaced, and not the class, so that subclasses and `isinstance` are not affected."""
+    session_class = onnxruntime.InferenceSession
     create, change, list_providers = session_class.__init__, session_class.set_providers, session_class.get_providers
     if getattr(create, "is_wrapped_by_imprint", False):  # onnxruntime was reloaded
         return
@@ -159,6 +172,19 @@ def _wrap_class(session_class: Any) -> None:
         for name in _INTERCEPTED:
             if hasattr(session_class, name):
                 setattr(session_class, name, _intercepted(session_class, name))
+        if hasattr(onnxruntime, "IOBinding"):
+            _intercept_binding(onnxruntime.IOBinding)
+
+
+def _intercept_binding(binding_class: Any) -> None:
+    """A binding belongs to the native session that it was made for, so the interceptors must hear of it before."""
+    create = binding_class.__init__
+
+    @wraps(create)
+    def init(self: Any, session: Any, *arguments: Any, **named: Any) -> None:
+        _through_interceptors(session, "IOBinding", partial(create, self))(session, *arguments, **named)
+
+    binding_class.__init__ = init
 
 
 def _intercepted(session_class: Any, name: str) -> Any:
@@ -166,13 +192,16 @@ def _intercepted(session_class: Any, name: str) -> Any:
 
     @wraps(method)
     def intercepted(self: Any, *arguments: Any, **named: Any) -> Any:
-        proceed = method
-        for interceptor in vars(self).get(_INTERCEPTORS, ()):
-            proceed = partial(interceptor, name, proceed)
-        return proceed(self, *arguments, **named)
+        return _through_interceptors(self, name, method)(self, *arguments, **named)
 
     intercepted.__qualname__ = f"{session_class.__qualname__}.{name}"
     return intercepted
+
+
+def _through_interceptors(session: Any, name: str, function: Any) -> Any:
+    for interceptor in getattr(session, "__dict__", {}).get(_INTERCEPTORS, ()):
+        function = partial(interceptor, name, function)
+    return function
 
 
 def _carry_out(request: Request, session: Any, give_providers: Any, list_providers: Any) -> None:

@@ -10,7 +10,8 @@ import json
 import os
 import time
 from collections import deque
-from contextlib import suppress
+
+from .interruptions import ignoring
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -72,13 +73,13 @@ class Tally:
             **self.use,
             "counts": self.counts,
             "seconds": self.seconds,
-            "latest_new_shapes": [sum(latest), len(latest)],
+            "latest": {"calls": len(latest), "new_shapes": sum(latest)},
             "left_alone": self.left_alone,
             "bound": self.bound,
         }
         data = json.dumps(content).encode().ljust(self._length)
         self._length = len(data)
-        with suppress(OSError):
+        with ignoring(OSError):
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
             try:
                 os.write(descriptor, data)

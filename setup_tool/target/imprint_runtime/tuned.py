@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import folders
+from . import folders, option_calls
 from .names import CPU, CUDA
 from .records import as_dict, as_key, as_text
 
@@ -84,6 +84,11 @@ def why_left_alone(request: Request, onnxruntime: Any, decision: Decision) -> st
 
 
 def _why_its_options_forbid(options: Any) -> str | None:
+    calls = [name for name, _, _ in option_calls.made_on(options)]
+    if option_calls.CUSTOM_OPERATORS in calls:
+        return "it uses custom operators"
+    if option_calls.OWN_WEIGHTS in calls:
+        return "it sets weights with add_initializer, and ONNX Runtime ignores those that lie on another device"
     if getattr(options, "optimized_model_filepath", None):
         return "it writes an optimised model, which would fit only the new provider"
     if hasattr(options, "has_providers") and options.has_providers():
