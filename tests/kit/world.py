@@ -95,6 +95,7 @@ class Machine:
         unwanted = ("VIRTUAL_ENV", "CUDA_VISIBLE_DEVICES", "PYTHONDONTWRITEBYTECODE")
         self.env = {name: value for name, value in env.items() if name not in unwanted}
         self.env |= {"PATH": f"{self.bin}{os.pathsep}{env['PATH']}", "IMPRINT_CACHE_DIR": str(folder / "cache")}
+        self.env["ORT_DISABLE_TELEMETRY"] = "1"  # with its thread, a forked child hangs when it exits
 
     def set_driver(self, cuda="13.0", version="580.65.06", gpus=(RTX,), says=None):
         header = says or f"| NVIDIA-SMI {version}   Driver Version: {version}   CUDA Version: {cuda} |"
@@ -220,7 +221,6 @@ class World(Machine):
             "PIP_RETRIES": "1",
             "PIP_DISABLE_PIP_VERSION_CHECK": "1",
             "IMPRINT_LOCKS": str(self.locks),
-            "ORT_DISABLE_TELEMETRY": "1",
             "OPENBLAS_NUM_THREADS": "1",  # its idle threads spin, and slow the other tests
             "PYTHONUTF8": "1",
             "UV_NO_CONFIG": "1",
