@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 
 from ..documents.stored import TunedModel
 from ..documents.tuning import Forgotten
@@ -28,15 +29,19 @@ def forget(names: Sequence[str], options: Options) -> Forgotten:
     saved = file.document.models
     forgotten = [] if names else saved
     for name in names:
-        forgotten += _named(name, saved)
+        forgotten += _without(forgotten, _named(name, saved))
     warnings = []
     if forgotten or file.unreadable or file.flaw:
-        warnings = change_tuned(snapshot, lambda models: [model for model in models if model not in forgotten])
+        warnings = change_tuned(snapshot, partial(_without, forgotten))
     return Forgotten(
-        forgotten=as_settings([model for model in saved if model in forgotten], snapshot.decision),
-        models=as_settings([model for model in saved if model not in forgotten], snapshot.decision),
+        forgotten=as_settings(forgotten, snapshot.decision),
+        models=as_settings(_without(forgotten, saved), snapshot.decision),
         warnings=warnings,
     )
+
+
+def _without(unwanted: Sequence[TunedModel], models: Sequence[TunedModel]) -> list[TunedModel]:
+    return [model for model in models if model not in unwanted]
 
 
 def _named(name: str, saved: Sequence[TunedModel]) -> list[TunedModel]:

@@ -39,11 +39,16 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
     """`in_force` is the model's saved setting, which is an earlier one if this run could not measure it."""
     recording, outcome = finding.recording, finding.outcome
     before = Placed(recording.provider, recording.options)
-    now = Placed(in_force.provider, in_force.options) if in_force else before
-    reason = finding.reason
-    if in_force and finding.winner is None:
-        outcome, reason = None, Reason(reason.code, f"{reason.message} Its earlier setting stays.", reason.fix)
-    is_on_gpu = outcome is not None and not outcome.provider.is_cpu
+    now, reason = before, finding.reason
+    if in_force:
+        now = Placed(in_force.provider, in_force.options)
+        if finding.winner is None:
+            outcome, reason = None, Reason(reason.code, f"{reason.message} Its earlier setting stays.", reason.fix)
+    after_ms = compared = gpu_memory = None
+    if outcome:
+        after_ms, gpu_memory = finding.after_ms, outcome.gpu_memory
+        if not outcome.provider.is_cpu:
+            compared = outcome.agrees is not None
     return ModelResult(
         model=recording.name,
         calls=recording.calls,
@@ -56,9 +61,9 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
         options=now.options,
         tuned=in_force is not None,
         before_ms=finding.before_ms,
-        after_ms=finding.after_ms if outcome else None,
-        compared=outcome.agrees is not None if outcome and is_on_gpu else None,
-        gpu_memory_bytes=outcome.gpu_memory if outcome else None,
+        after_ms=after_ms,
+        compared=compared,
+        gpu_memory_bytes=gpu_memory,
         calls_to_pay=finding.calls_to_pay,
         reason=reason,
         settings=[setting_of(run) for run in finding.runs],
@@ -99,7 +104,9 @@ def warnings_of(findings: Sequence[Finding]) -> list[str]:
         if finding.own and finding.own.agrees is False:
             name, title = names[finding.recording.name], finding.own.provider.title
             warning = f"{name} gives other answers on {title}, where the program puts it, than on the CPU."
-            warnings.append(f"{warning} From now on it gives the CPU's." if finding.winner else warning)
+            if finding.winner:
+                warning += " From now on it gives the CPU's."
+            warnings.append(warning)
     return warnings
 
 

@@ -30,12 +30,13 @@ def verification(
             calls_before += finding.recording.seconds_for_a_later_call * finding.recording.calls
             calls_after += again.seconds_for_a_later_call * finding.recording.calls
 
-    is_slower = calls_after > calls_before * _NOISE if is_long_running else after > before * _NOISE
+    if why_not is None and is_long_running and calls_after > calls_before * _NOISE:
+        why_not = "its calls were slower with them"
+    if why_not is None and not is_long_running and after > before * _NOISE:
+        why_not = "it was slower with them"
     ended_as_before = not second.has_failed and second.was_stopped == first.was_stopped
     if not ended_as_before:
         why_not = f"the second run did not end as the first did ({second.in_words})"
-    elif is_slower and why_not is None:
-        why_not = "its calls were slower with them" if is_long_running else "it was slower with them"
     return Verification(before, after, calls_before, calls_after, ended_as_before, why_not is None, why_not)
 
 
