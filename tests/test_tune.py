@@ -129,6 +129,22 @@ for name in ("m", "other"):
     assert [model["provider"] for model in models] == [expected] * 2
 
 
+def test_a_setting_must_win_twice(world):
+    world.run()
+    [model] = tune(world, APP, STAND_IN_FAULT="lucky", STAND_IN_MARKER=world.folder / "marker")["models"]
+    assert model["reason"]["message"] == "CUDA won once, and not a second time."
+    assert not (world.venv / ".imprint/tuned.json").exists()
+
+
+def test_forgetting_one_model_leaves_the_other(world):
+    save(world, EMBEDDING, "item.onnx", weight=2)  # whose name ends like the other's
+    source = APP + "[embed(other) for other in [load('models/item.onnx')] * 9]"
+    assert [model["tuned"] for model in tune(world, source)["models"]] == [True, True]
+    assert list(by_name(world.run("tune", "--forget", "m.onnx"))) == ["item.onnx"]
+    where = "print(load().get_providers()[0], load('models/item.onnx').get_providers()[0])"
+    assert world.program(START + where).out == f"{CPU} {CUDA}\n"
+
+
 @posix_only
 def test_a_module_under_uv_run_is_recorded_and_inherits_descriptors(world):
     write(world, "assert open(sys.argv[1]).read() == 'piped'; embed(load())")
@@ -300,6 +316,9 @@ def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
     assert [run.code, run["verification"]["why_not"]] == [0, "it was slower with them"]
     run = tune(world, on_gpu + "session._fault = 'full'; embed(session); embed(session)", "--verify", "--long-running")
     assert "did not keep its setting" in run["verification"]["why_not"]
+    slow_calls = on_gpu + "session._fault = 'search'; [embed(session, length) for length in range(61, 161)]"
+    run = tune(world, slow_calls, "--verify", "--long-running")
+    assert run["verification"]["why_not"] == "its calls were slower with them"
     assert not (world.venv / ".imprint/tuned.json").exists()
     assert tune(world, APP, "--verify", "--long-running")["models"][0]["tuned"] is True
 

@@ -184,6 +184,12 @@ class InferenceSession:
         if self._fault == "once":
             marker = Path(os.environ["STAND_IN_MARKER"])
             self._fault = "" if marker.exists() else marker.touch() or "777"
+        if self._fault == "lucky":  # CUDA is fast in the first process alone
+            marker = Path(os.environ["STAND_IN_MARKER"])
+            if not marker.exists():
+                marker.write_text(str(os.getpid()))
+            if marker.read_text() != str(os.getpid()):
+                os.environ["STAND_IN_SLOW"] = CUDA
         if self._fault.isdigit():
             raise RuntimeError(
                 f"cuda_call.cc:154 CUDA failure {self._fault}: trouble ; GPU=0 ; hostname=node7 ; line=3"
