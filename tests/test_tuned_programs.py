@@ -201,6 +201,17 @@ def test_a_bad_entry_is_named_hides_no_other_and_is_kept_aside(world, damage):
     assert json.loads(file.with_name("tuned.json.unreadable-1").read_text()) == content
 
 
+def test_a_size_in_quotes_is_not_reported_as_a_setting_that_programs_get(world):
+    give_setting(world)
+    file = world.venv / ".imprint/tuned.json"
+    content = json.loads(file.read_text())
+    content["models"][0]["size"] = str(content["models"][0]["size"])
+    file.write_text(json.dumps(content))
+    status = world.run("status")
+    assert [status["models"], program(world, WHERE).out] == [[], "CPU\n"]
+    assert "not valid (number 1)" in status.warnings
+
+
 def test_a_setting_outlasts_a_driver_and_lapses_with_the_gpu_or_the_runtime(world):
     give_setting(world)
     assert vars(program(world, WHERE, CUDA_VISIBLE_DEVICES="")) == {"code": 0, "out": "CPU\n", "err": BANNER}
