@@ -50,7 +50,7 @@ def _named(name: str, saved: Sequence[TunedModel]) -> list[TunedModel]:
     if not named:
         named = [model for model in saved if model.model in (name, os.path.abspath(name))]
     if not named:
-        named = [model for model in saved if model.model.endswith(os.sep + name)]
+        named = [model for model in saved if model.model.endswith(os.sep + os.path.normpath(name))]
     if not named:
         raise SetupError("not_tuned", f"{name} has no tuned setting.", "`imprint-setup status` lists those that have.")
     return named

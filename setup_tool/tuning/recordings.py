@@ -81,7 +81,7 @@ def _recording(uses: list[list[Tally]], ledger: list[dict[str, Any]], folder: Pa
     latest = _sum(main, "latest")
     paths = [tally["path"] for tally in every_tally if tally["path"]]
     return Recording(
-        name=paths[0] if paths else f"a model in memory ({amount(first['identity']['size'])})",
+        name=str(Path(paths[0])) if paths else f"a model in memory ({amount(first['identity']['size'])})",
         identity=first["identity"],
         calls=_calls_in(every_tally),
         untuned_calls=_calls_in([tally for tally in every_tally if not tally["is_tuned"]]),
