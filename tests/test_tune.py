@@ -59,7 +59,7 @@ def slow_cpu(world):
 
 
 def write(world, source):
-    (world.folder / "app.py").write_text(START + source)
+    (world.folder / "app.py").write_text(START + source, "utf-8")
     return "app.py"
 
 
