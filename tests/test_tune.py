@@ -140,6 +140,8 @@ def test_forgetting_one_model_leaves_the_other(world):
     save(world, EMBEDDING, "item.onnx", weight=2)  # whose name ends like the other's
     source = APP + "[embed(other) for other in [load('models/item.onnx')] * 9]"
     assert [model["tuned"] for model in tune(world, source)["models"]] == [True, True]
+    (world.folder / "m.onnx").write_bytes(b"a third model, which has no setting")
+    assert world.run("tune", "--forget", "./m.onnx").error == "not_tuned"
     assert list(by_name(world.run("tune", "--forget", "m.onnx"))) == ["item.onnx"]
     where = "print(load().get_providers()[0], load('models/item.onnx').get_providers()[0])"
     assert world.program(START + where).out == f"{CPU} {CUDA}\n"

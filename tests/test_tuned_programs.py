@@ -212,6 +212,15 @@ def test_a_size_in_quotes_is_not_reported_as_a_setting_that_programs_get(world):
     assert "not valid (number 1)" in status.warnings
 
 
+def test_a_size_with_a_decimal_point_is_reported_since_programs_get_its_setting(world):
+    give_setting(world)
+    file = world.venv / ".imprint/tuned.json"
+    content = json.loads(file.read_text())
+    content["models"][0]["size"] = float(content["models"][0]["size"])
+    file.write_text(json.dumps(content))
+    assert [len(world.run("status")["models"]), program(world, WHERE).out] == [1, "CUDA\n"]
+
+
 def test_a_setting_outlasts_a_driver_and_lapses_with_the_gpu_or_the_runtime(world):
     give_setting(world)
     assert vars(program(world, WHERE, CUDA_VISIBLE_DEVICES="")) == {"code": 0, "out": "CPU\n", "err": BANNER}

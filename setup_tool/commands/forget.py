@@ -27,9 +27,7 @@ def forget(names: Sequence[str], options: Options) -> Forgotten:
         snapshot = survey(options, environment, probe)
     file = snapshot.settings.tuned
     saved = file.document.models
-    forgotten = [] if names else saved
-    for name in names:
-        forgotten += _without(forgotten, _named(name, saved))
+    forgotten = _chosen(names, saved)
     warnings = []
     if forgotten or file.unreadable or file.flaw:
         warnings = change_tuned(snapshot, partial(_without, forgotten))
@@ -40,17 +38,35 @@ def forget(names: Sequence[str], options: Options) -> Forgotten:
     )
 
 
+def _chosen(names: Sequence[str], saved: Sequence[TunedModel]) -> list[TunedModel]:
+    if not names:
+        return list(saved)
+    chosen: list[TunedModel] = []
+    for name in names:
+        chosen += _without(chosen, _named(name, saved))
+    return chosen
+
+
 def _without(unwanted: Sequence[TunedModel], models: Sequence[TunedModel]) -> list[TunedModel]:
     return [model for model in models if model not in unwanted]
 
 
 def _named(name: str, saved: Sequence[TunedModel]) -> list[TunedModel]:
-    """A file goes by its content. Any other name is the end of one that `status` shows."""
-    named = [model for model in saved if os.path.isfile(name) and matching([model.model_dump()], name)]
-    if not named:
-        named = [model for model in saved if model.model in (name, os.path.abspath(name))]
-    if not named:
-        named = [model for model in saved if model.model.endswith(os.sep + os.path.normpath(name))]
-    if not named:
-        raise SetupError("not_tuned", f"{name} has no tuned setting.", "`imprint-setup status` lists those that have.")
-    return named
+    """The models that pass the first of these tests that any model passes."""
+    for fits in (_has_same_content, _has_whole_name, _has_name_ending):
+        named = [model for model in saved if fits(model, name)]
+        if named:
+            return named
+    raise SetupError("not_tuned", f"{name} has no tuned setting.", "`imprint-setup status` lists those that have.")
+
+
+def _has_same_content(model: TunedModel, name: str) -> bool:
+    return os.path.isfile(name) and matching([model.model_dump()], name) is not None
+
+
+def _has_whole_name(model: TunedModel, name: str) -> bool:
+    return model.model in (name, os.path.abspath(name))
+
+
+def _has_name_ending(model: TunedModel, name: str) -> bool:
+    return model.model.endswith(os.sep + name.replace("/", os.sep))

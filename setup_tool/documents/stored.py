@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from pydantic import ConfigDict, StrictInt
+from pydantic import ConfigDict
 
 from ..options import Placement
 from .base import Document, Model, about
@@ -189,7 +189,7 @@ class TunedModel(Model):
     model_config = ConfigDict(extra="allow")
 
     model: str = about("Its path when it was tuned, or words for a model in memory. The next three identify it.")
-    size: StrictInt  # programs compare it as it is stored, so text would match no model
+    size: int
     checksum: str = about("The CRC-32 of 32 blocks of 8,192 bytes, spread evenly from its first byte to its last.")
     external: dict[str, str] = about("The same for its two largest files of external data, by their names.")
     provider: str

@@ -24,11 +24,21 @@ def read_tuned(folder: Path) -> StoredFile[TunedModels]:
         return replace(file, flaw="`models` that is not a list")
     models = []
     for number, entry in enumerate(entries, 1):
-        try:
-            models.append(TunedModel.model_validate(entry))
-        except ValidationError:
+        model = _as_programs_read(entry)
+        if model is None:
             file = replace(file, flaw=f"an entry that is not valid (number {number})")
+        else:
+            models.append(model)
     return replace(file, document=TunedModels(models=models))
+
+
+def _as_programs_read(entry: object) -> TunedModel | None:
+    """Programs convert no value, so an entry that needs a conversion, such as a size in quotes, is not valid."""
+    try:
+        model = TunedModel.model_validate(entry)
+    except ValidationError:
+        return None
+    return model if model.model_dump() == entry else None
 
 
 def plugins_in_use(models: Sequence[TunedModel]) -> set[str]:
