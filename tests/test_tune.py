@@ -343,3 +343,20 @@ def test_a_plugin_is_tried_stays_only_while_it_is_used_and_needs_compared_answer
     chaotic = "load('models/chaos.onnx').run(None, {'x': np.ones(9, 'f')})"
     assert "`--fallback acme`" in tune(world, chaotic, "--long-running")["models"][0]["reason"]["fix"]
     assert tune(world, chaotic, "--long-running", "--fallback", "acme")["models"][0]["provider"] == ACME
+
+
+def test_a_model_that_draws_random_numbers_is_compared_on_a_plugin_that_gets_the_same_ones(world):
+    add_acme(world)
+    save(world, VOICE)
+    world.env["STAND_IN_SLOW"] = f"{CPU} {CUDA}"
+    source = """
+voice = load()
+for length in range(5, 9):
+    voice.run(None, {"x": np.ones((1, 1, 100 * length), "f"), "x_lengths": np.array([length])})
+"""
+    [model] = tune(world, source, "--long-running", STAND_IN_PLUGIN_FAULT="own random numbers")["models"]
+    assert model["reason"]["code"] == "not_compared"
+    assert "`--fallback acme`" in model["reason"]["fix"]
+    [model] = tune(world, source, "--long-running")["models"]
+    assert model["provider"] == ACME
+    assert model["compared"] is True

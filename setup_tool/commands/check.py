@@ -89,7 +89,6 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     on_cpu = series.on_cpu()
     if on_cpu.ms is None:
         raise _unusable(request.model, on_cpu)
-    is_random = bool(series.unstable)
     for provider in providers:
         series.on_gpu(provider)
 
@@ -101,8 +100,8 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         best = on_cpu
 
     warnings = []
-    if series.unstable:
-        warnings.append(_NOT_REPEATABLE if is_random else _CHAOTIC)
+    if series.unstable and not best.agrees:
+        warnings.append(_CHAOTIC if series.is_chaotic else _NOT_REPEATABLE)
     is_saved = False
     if request.save:
         why_not = (

@@ -27,6 +27,7 @@ class Series:
 
     runs: list[Measured] = field(default_factory=list)  # the CPU's first
     unstable: set[str] = field(default_factory=set)  # the outputs in which the CPU differs from itself
+    is_chaotic: bool = False  # some are so because any change in rounding moves them, and not through random numbers
     _tried_unoptimised: bool = False
     _second_runs: list[Measured] = field(default_factory=list)
 
@@ -36,7 +37,7 @@ class Series:
 
     def on_cpu(self) -> Measured:
         self.runs = [self._measure(Trial(ON_CPU, {}, "reference"), _number_of_settings(self.providers))]
-        self._note_unstable(self.reference)
+        self.unstable = self._differing_outputs(self.reference)
         self.runs = [answers.judged(self.reference, self.reference.precision, self.unstable)]
         return self.reference
 
@@ -86,10 +87,12 @@ class Series:
         if calls and not self._tried_unoptimised:
             self._tried_unoptimised = True
             trial = Trial(ON_CPU, {}, "unoptimised", calls)
-            self._note_unstable(self.bench.measure(trial, 1 / (1 + to_come)))
+            chaotic = self._differing_outputs(self.bench.measure(trial, 1 / (1 + to_come))) - self.unstable
+            self.is_chaotic = bool(chaotic)
+            self.unstable |= chaotic
 
-    def _note_unstable(self, on_cpu: Measured) -> None:
-        self.unstable.update(each["name"] for each in answers.differing(on_cpu, self.reference.precision))
+    def _differing_outputs(self, on_cpu: Measured) -> set[str]:
+        return {each["name"] for each in answers.differing(on_cpu, self.reference.precision)}
 
     def _measure(self, trial: Trial, to_come: int) -> Measured:
         setting = setting_in_words(trial.provider.name, trial.options)

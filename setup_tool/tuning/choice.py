@@ -122,10 +122,11 @@ def _with_reason_to_stay(stays: Finding, own: Measured, rivals: Sequence[Measure
 
 def _with_hint_on_plugins(stays: Finding, series: Series, gpus: Gpus) -> Finding:
     barred = [provider for provider in series.providers if not gpus.may_go_uncompared(provider)]
-    if not (series.unstable and barred) or stays.reason.fix:
+    is_uncompared = series.is_chaotic or stays.reason.code == "not_compared"
+    if not (is_uncompared and barred) or stays.reason.fix:
         return stays
     plugin = barred[0]
-    fix = f"Its answers cannot be compared, so {plugin.title} is tried only with `--fallback {plugin.allowed_by}`."
+    fix = f"Its answers cannot be compared, so {plugin.title} is used only with `--fallback {plugin.allowed_by}`."
     return replace(stays, reason=replace(stays.reason, fix=fix))
 
 

@@ -48,7 +48,7 @@ def replay(recording: Recording, name: str, gpus: Gpus, deadline: float, progres
     if not series.on_cpu().ms:
         return series
     for provider in providers:
-        if series.unstable and provider != own and not gpus.may_go_uncompared(provider):
+        if series.is_chaotic and provider != own and not gpus.may_go_uncompared(provider):
             continue
         if provider not in gpus.proven:
             gpus.add_plugins(deadline)

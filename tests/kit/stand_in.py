@@ -98,7 +98,7 @@ def _delay(seconds):
     time.perf_counter = lambda: clock() + seconds
 
 
-GraphOptimizationLevel = _real.GraphOptimizationLevel
+GraphOptimizationLevel, set_seed = _real.GraphOptimizationLevel, _real.set_seed
 _severity = [2]
 
 
@@ -168,6 +168,8 @@ class InferenceSession:
         self._memory = np.array([_OnTheGpu() if self._cuda else None])  # like native code, hidden from the collector
         if self._cuda:
             self._start_cuda()
+        if self._cuda or (self._plugin and os.environ.get("STAND_IN_PLUGIN_FAULT") == "own random numbers"):
+            set_seed(os.getpid())  # the same seed gives other numbers there than on the CPU
         self._real = _RealSession(self._source, self._settings, providers=[CPU])
         self.get_inputs, self.get_outputs = self._real.get_inputs, self._real.get_outputs
 
