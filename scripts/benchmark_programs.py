@@ -14,7 +14,7 @@ from statistics import geometric_mean, mean
 from typing import Any
 
 import numpy as np
-from programs import PROGRAMS
+from programs import MAIN_PROGRAMS, PROGRAMS
 
 from setup_tool._plumbing.words import setting_in_words
 from setup_tool.environment.locate import venv_python
@@ -175,7 +175,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("venv", type=Path, help="an environment with the libraries, whose settings it changes")
     parser.add_argument("models", type=Path, help="a folder for the models, which are downloaded if need be")
-    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
+    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=[each.__name__ for each in MAIN_PROGRAMS])
     parser.add_argument("--runs", type=int, default=2, help="of each short program; the quickest counts")
     parser.add_argument("--skip", nargs="+", choices=["whole-run", "forced"], default=[])
     parser.add_argument("--replies", type=Path, help="a file for the replies of tune")

@@ -106,10 +106,29 @@ def fastembed_int8(models: Path) -> Program:
     return embedder(models, "onnx/model_quantized.onnx"), [[text(10, 60) for _ in range(8)] for _ in range(50)]
 
 
-PROGRAMS = {
-    each.__name__: each
-    for each in (piper, kokoro, rapidocr, nudenet, magika, fastembed_bulk, fastembed_query, fastembed_int8)
-}
+def ddddocr(models: Path) -> Program:
+    from ddddocr import DdddOcr
+    from PIL import Image, ImageDraw, ImageFont
+
+    def word_picture() -> Any:
+        word = random.choice(WORDS)
+        image = Image.new("RGB", (20 + 22 * len(word), 48), "white")
+        ImageDraw.Draw(image).text((10, 4), word, "black", ImageFont.load_default(32))
+        return image
+
+    return DdddOcr(show_ad=False).classification, [word_picture() for _ in range(200)]
+
+
+def rapid_layout(models: Path) -> Program:
+    from rapid_layout import RapidLayout
+
+    analyser = RapidLayout()
+    return lambda image: " ".join(sorted(analyser(image).class_names)), [page() for _ in range(40)]
+
+
+MAIN_PROGRAMS = (piper, kokoro, rapidocr, nudenet, magika, fastembed_bulk, fastembed_query, fastembed_int8)
+HELD_OUT = (ddddocr, rapid_layout)  # no rule of `tune` was fitted to these
+PROGRAMS = {each.__name__: each for each in (*MAIN_PROGRAMS, *HELD_OUT)}
 
 
 def force(provider: str, options: dict[str, str]) -> None:

@@ -27,10 +27,11 @@ class Plugin:
 
 @dataclass(frozen=True)
 class TimedSetting:
-    """Provider options that `check` times besides the defaults."""
+    """Provider options that `check` and `tune` time besides the defaults."""
 
     options: Mapping[str, str]
     only_for: str = ""  # a part of an operator's name, which the model must have
+    beats_defaults_on_new_shapes: bool = False  # so `tune` need not time the defaults where shapes keep changing
 
 
 @dataclass(frozen=True, kw_only=True)

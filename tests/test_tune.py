@@ -28,6 +28,11 @@ APP = """
 session = load(providers=["CPUExecutionProvider"])
 print(sum(embed(session, length).sum() for length in range(1, 61)), session.get_providers()[0])
 """
+SPEAKER = """
+voice = load()
+for length in LENGTHS:
+    voice.run(None, {"x": np.ones((1, 1, 100 * length), "f"), "x_lengths": np.array([length])})
+"""
 SERVER = """
 import multiprocessing, signal
 def work():
@@ -134,6 +139,26 @@ def test_a_setting_must_win_twice(world):
     [model] = tune(world, APP, STAND_IN_FAULT="lucky", STAND_IN_MARKER=world.folder / "marker")["models"]
     assert model["reason"]["message"] == "CUDA won once, and not a second time."
     assert not (world.venv / ".imprint/tuned.json").exists()
+
+
+@pytest.mark.parametrize(("seconds_in_the_program", "is_timed_again"), [(0.5, False), (0.62, True)])
+def test_the_recording_is_a_second_measurement_only_if_the_replay_is_like_it(
+    world, seconds_in_the_program, is_timed_again
+):
+    """In the replay, the run takes 30 s on the CPU and 20 s on CUDA."""
+    slowed = f"ort.InferenceSession._take_time = lambda *_: ort._delay({seconds_in_the_program})"
+    run = tune(world, slowed + APP, STAND_IN_START=20)
+    assert run["models"][0]["provider"] == CUDA
+    assert ("on CPU again" in run.err) is is_timed_again
+
+
+@pytest.mark.parametrize(("lengths", "is_timed"), [("range(5, 12)", False), ("[5, 6] * 4", True)])
+def test_cudnns_slowest_search_is_not_timed_where_shapes_keep_changing(world, lengths, is_timed):
+    save(world, VOICE)
+    [model] = tune(world, SPEAKER.replace("LENGTHS", lengths))["models"]
+    on_cuda = [setting["options"] for setting in model["settings"] if setting["provider"] == CUDA]
+    assert ({} in on_cuda) is is_timed
+    assert {"cudnn_conv_algo_search": "HEURISTIC"} in on_cuda
 
 
 def test_forgetting_one_model_leaves_the_other(world):
@@ -349,14 +374,20 @@ def test_a_model_that_draws_random_numbers_is_compared_on_a_plugin_that_gets_the
     add_acme(world)
     save(world, VOICE)
     world.env["STAND_IN_SLOW"] = f"{CPU} {CUDA}"
-    source = """
-voice = load()
-for length in range(5, 9):
-    voice.run(None, {"x": np.ones((1, 1, 100 * length), "f"), "x_lengths": np.array([length])})
-"""
+    source = SPEAKER.replace("LENGTHS", "range(5, 9)")
     [model] = tune(world, source, "--long-running", STAND_IN_PLUGIN_FAULT="own random numbers")["models"]
     assert model["reason"]["code"] == "not_compared"
     assert "`--fallback acme`" in model["reason"]["fix"]
     [model] = tune(world, source, "--long-running")["models"]
     assert model["provider"] == ACME
     assert model["compared"] is True
+
+
+def test_the_warning_about_a_programs_wrong_setting_promises_only_what_was_compared(world):
+    add_acme(world)
+    save(world, CHAOS)
+    source = f"load(providers=[{CUDA!r}]).run(None, {{'x': np.ones(9, 'f')}})"
+    world.env["STAND_IN_FAULT"] = "loud"
+    assert "From now on it gives the CPU's" in tune(world, source, "--long-running", STAND_IN_SLOW=CUDA).warnings
+    run = tune(world, source, "--long-running", "--fallback", "acme", STAND_IN_SLOW=f"{CPU} {CUDA}")
+    assert "their size and scale are like the CPU's" in run.warnings

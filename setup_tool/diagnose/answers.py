@@ -27,7 +27,7 @@ _LIKE_SIZE, _LIKE_SCALE = 1.5, 2.0  # the largest ratios between outputs whose v
 def judged(run: Measured, precision: Precision, unstable: Collection[str]) -> Measured:
     """The run with its judgement.
 
-    `unstable` names the outputs in which the CPU differs from itself. One of those may differ, and is then not compared.
+    `unstable` names the outputs in which the CPU differs from itself. One that differs here too is not compared.
     """
     by_name: dict[str, list[Comparison]] = {}
     for comparison in run.outputs:

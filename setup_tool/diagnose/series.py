@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from .._plumbing.words import setting_in_words
 from ..messages import Event, Progress
-from ..providers import ON_CPU, Provider
+from ..providers import ON_CPU, Provider, TimedSetting
 from . import answers
 from .measure import Bench, Measured, Trial
 
@@ -24,6 +24,7 @@ class Series:
     is_cudnn_optional: bool
     # The provider that a program has for this model, with its options. Then a setting that is far behind is cut short.
     own: tuple[Provider, Mapping[str, str]] | None = None
+    shapes_keep_changing: bool = False
 
     runs: list[Measured] = field(default_factory=list)  # the CPU's first
     unstable: set[str] = field(default_factory=set)  # the outputs in which the CPU differs from itself
@@ -50,9 +51,10 @@ class Series:
         return self._second_runs[-1]
 
     def on_gpu(self, provider: Provider) -> None:
-        """Times its defaults, and its other settings if those ran. Once answers differ, all go on more precisely."""
+        """Times its first setting, and the others if that ran. Once answers differ, all go on more precisely."""
         later = _number_of_settings(self.providers[self.providers.index(provider) + 1 :])
-        waiting = [{}, *_settings_for(provider, self.reference.operators)]
+        candidates = self._candidates(provider)
+        waiting = [{}, *candidates] if self._is_own(provider) else [*candidates]
         precise: Mapping[str, str] = {}
         tried: list[dict[str, str]] = []
         while waiting:
@@ -67,12 +69,23 @@ class Series:
                 return
             if run.agrees is False and provider.precise_options and not precise:
                 precise = provider.precise_options
-                if not run.gave_up:
+                if not run.gave_up and waiting[0] in candidates:
                     continue
             waiting.pop(0)
 
+    def _candidates(self, provider: Provider) -> list[dict[str, str]]:
+        """The options that could win, the plainest first."""
+        settings = _settings_for(provider, self.reference.operators)
+        options = [dict(setting.options) for setting in settings]
+        if self.shapes_keep_changing and any(setting.beats_defaults_on_new_shapes for setting in settings):
+            return options
+        return [{}, *options]
+
+    def _is_own(self, provider: Provider) -> bool:
+        return self.own is not None and self.own[0] == provider
+
     def _compare(self, provider: Provider, options: dict[str, str], to_come: int, is_first: bool) -> Measured:
-        is_own = self.own is not None and self.own[0] == provider and is_first
+        is_own = is_first and self._is_own(provider)
         without_cudnn = is_first and provider.is_cuda and self.is_cudnn_optional
         trial = Trial(provider, options, "compare", self._calls, None if is_own else self._give_up_ms(), without_cudnn)
         run = self._measure(trial, to_come)
@@ -124,10 +137,10 @@ def _number_of_settings(providers: Sequence[Provider]) -> int:
     return sum(1 + len(provider.settings) for provider in providers)
 
 
-def _settings_for(provider: Provider, operators: Sequence[str]) -> list[dict[str, str]]:
+def _settings_for(provider: Provider, operators: Sequence[str]) -> list[TimedSetting]:
     """All of them where the runtime is too old to tell a model's operators."""
     settings = []
     for setting in provider.settings:
         if not operators or any(setting.only_for in operator for operator in operators):
-            settings.append(dict(setting.options))
+            settings.append(setting)
     return settings

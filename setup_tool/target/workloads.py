@@ -109,7 +109,7 @@ class Given(Workload):
 class Recorded(Workload):
     """The CPU's answers are kept beside the inputs."""
 
-    reference_seconds = 2.5
+    reference_seconds = 2.0
     _MOST_ANSWER_BYTES = 256_000_000
     _REPEAT_SECONDS, _MOST_REPEATS = 0.6, 400
 

@@ -18,7 +18,7 @@ from .starts import Shares
 
 _CLEAR_WIN = 1.15
 _LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
-_BEYOND_DOUBT = 2.0  # against the program's own times, which then serve as their second measurement
+_BEYOND_DOUBT = 2.0
 _MORE_TIME = "Allow more time with --timeout."
 
 
@@ -82,7 +82,7 @@ def _confirmed(stays: Finding, own: Measured, best: Measured, series: Series, co
     before, after = costs.of(own) or 0, costs.of(best) or 0
     again = series.once_more(best, to_come=1)
     own_again, before_again = own, costs.as_recorded()
-    if again.ms and before_again < (costs.of(again) or 0) * _BEYOND_DOUBT:
+    if again.ms and not _is_recording_enough(before, costs.of(again) or 0, costs):
         own_again = series.once_more(own, to_come=0)
         before_again = costs.of(own_again) or 0
     for run in (again, own_again):
@@ -96,6 +96,17 @@ def _confirmed(stays: Finding, own: Measured, best: Measured, series: Series, co
     reason = Reason("tuned", f"It is {before / after:.1f} times as fast on {best.provider.title}.")
     calls_to_pay = None if best.provider.is_cpu else costs.calls_to_pay(own, best)
     return replace(stays, reason=reason, winner=best, after_ms=after, calls_to_pay=calls_to_pay)
+
+
+def _is_recording_enough(replayed: float, rival: float, costs: Costs) -> bool:
+    """Whether the program's own times can serve as the second measurement of its own setting.
+
+    Its other work can have slowed its calls down. So those times must be far behind the rival's, or like the replay's.
+    """
+    recorded = costs.as_recorded()
+    if recorded >= rival * _BEYOND_DOUBT:
+        return True
+    return recorded <= replayed * _CLEAR_WIN and _is_clear_win(recorded, rival, costs)
 
 
 def _is_clear_win(before: float, after: float, costs: Costs) -> bool:

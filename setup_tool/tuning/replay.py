@@ -11,6 +11,8 @@ from .finding import Finding
 from .gpus import Gpus
 from .recordings import Recording
 
+_OFTEN = 0.25  # of the calls
+
 
 def why_not_replayed(recording: Recording, gpus: Gpus) -> Finding | None:
     def unsettled(reason: Reason) -> Finding:
@@ -44,7 +46,15 @@ def replay(recording: Recording, name: str, gpus: Gpus, deadline: float, progres
     }
     providers = sorted([*gpus.proven, *gpus.addable], key=lambda provider: provider != own)
     bench = replace(gpus.bench(deadline), workload=workload)
-    series = Series(bench, name, providers, progress, gpus.is_cudnn_optional, (own, recording.options))
+    series = Series(
+        bench,
+        name,
+        providers,
+        progress,
+        gpus.is_cudnn_optional,
+        own=(own, recording.options),
+        shapes_keep_changing=recording.latest_new_share > _OFTEN,
+    )
     if not series.on_cpu().ms:
         return series
     for provider in providers:

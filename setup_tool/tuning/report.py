@@ -104,8 +104,10 @@ def warnings_of(findings: Sequence[Finding]) -> list[str]:
         if finding.own and finding.own.agrees is False:
             name, title = names[finding.recording.name], finding.own.provider.title
             warning = f"{name} gives other answers on {title}, where the program puts it, than on the CPU."
-            if finding.winner:
+            if finding.winner and (finding.winner.agrees or finding.winner.provider.is_cpu):
                 warning += " From now on it gives the CPU's."
+            elif finding.winner:
+                warning += " With its new setting, their size and scale are like the CPU's."
             warnings.append(warning)
     return warnings
 
