@@ -10,7 +10,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import geometric_mean, mean
+from statistics import geometric_mean, mean, median
 from typing import Any
 
 import numpy as np
@@ -99,20 +99,20 @@ class Bench:
     def run(self, program: str, *flags: str) -> Run:
         start = time.monotonic()
         command = [self.python, SCRIPT, program, str(self.models), "--seed", "2", *flags]
-        run = subprocess.run(command, capture_output=True, text=True, check=True)
+        run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        if run.returncode:
+            raise RuntimeError(f"{program} failed: {run.stderr[-500:]}")
         said = json.loads(run.stdout.splitlines()[-1])
         return Run(said["seconds"], said["texts"], time.monotonic() - start, run.stderr)
 
-    def runs(self, program: str, most: int) -> list[Run]:
-        """A long run evens out its own noise."""
-        runs = [self.run(program)]
-        while len(runs) < most and runs[0].seconds < 5:
-            runs.append(self.run(program))
-        return runs
+    def runs(self, program: str, number: int) -> list[Run]:
+        return [self.run(program) for _ in range(number)]
 
     def measure_tuned(self, program: str, runs: int, whole_run: bool) -> Row:
-        row = Row()
-        row.untuned = self.runs(program, runs)
+        row = Row(untuned=[self.run(program)])
+        if row.untuned[0].seconds > 5:  # a long run evens out its own noise
+            runs = 1
+        row.untuned += self.runs(program, runs - 1)
         row.replies.append(self.tune(program, "--long-running"))
         row.tuned = self.runs(program, runs)
         self.forget()
@@ -126,12 +126,16 @@ class Bench:
 
     def measure_forced(self, program: str, row: Row) -> None:
         """A setting is cut short once it has lost to the tuned program. Its time is then scaled by that program's."""
-        tuned = best(row.tuned)
+        tuned = middle(row.tuned)
         for provider, options in FORCED:
             if options and program.startswith("fastembed"):  # they are about convolutions, and it has none
                 continue
             flags = "--force", json.dumps([provider, options]), "--give-up", str(sum(tuned.items[1:]) * 1.1)
-            run = self.run(program, *flags)
+            try:
+                run = self.run(program, *flags)
+            except (RuntimeError, subprocess.TimeoutExpired) as error:
+                print(f"forced to {setting_in_words(provider, options)}: {error}")
+                continue
             ratio = sum(run.items[1:]) / sum(tuned.items[1 : len(run.items)])
             row.forced[setting_in_words(provider, options)] = ratio * tuned.ms
 
@@ -152,12 +156,12 @@ class Bench:
             self.tool("update")
 
 
-def best(runs: list[Run]) -> Run:
-    return min(runs, key=lambda run: run.ms)
+def middle(runs: list[Run]) -> Run:
+    return sorted(runs, key=lambda run: run.ms)[len(runs) // 2]
 
 
 def show(program: str, row: Row) -> None:
-    untuned, tuned = best(row.untuned), best(row.tuned)
+    untuned, tuned = middle(row.untuned), middle(row.tuned)
     print(f"{program}: {untuned.ms:.2f} ms untuned, {tuned.ms:.2f} ms tuned, {untuned.ms / tuned.ms:.2f} times as fast")
     if any(untuned.texts):
         same = sum(before == after for before, after in zip(untuned.texts, tuned.texts, strict=True))
@@ -167,7 +171,7 @@ def show(program: str, row: Row) -> None:
         chosen = [setting_in_words(model["provider"], model["options"]) for model in reply["models"]]
         print(f"  {reply['judged_by']}: tune added {reply['all_added_seconds']:.1f} s, and chose {', '.join(chosen)}")
     if row.tuned_for_the_whole_run:
-        before, after = (min(run.seconds for run in runs) for runs in (row.untuned, row.tuned_for_the_whole_run))
+        before, after = (median(run.seconds for run in runs) for runs in (row.untuned, row.tuned_for_the_whole_run))
         print(f"  the whole run: {before:.2f} s untuned, {after:.2f} s tuned without --long-running")
 
 
@@ -176,7 +180,7 @@ def main() -> None:
     parser.add_argument("venv", type=Path, help="an environment with the libraries, whose settings it changes")
     parser.add_argument("models", type=Path, help="a folder for the models, which are downloaded if need be")
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=[each.__name__ for each in MAIN_PROGRAMS])
-    parser.add_argument("--runs", type=int, default=2, help="of each short program; the quickest counts")
+    parser.add_argument("--runs", type=int, default=3, help="of each short program; the median counts")
     parser.add_argument("--skip", nargs="+", choices=["whole-run", "forced"], default=[])
     parser.add_argument("--replies", type=Path, help="a file for the replies of tune")
     arguments = parser.parse_args()
@@ -192,14 +196,16 @@ def main() -> None:
         show(program, rows[program])
         if arguments.replies:
             arguments.replies.write_text(json.dumps({name: row.replies for name, row in rows.items()}))
-    print(f"geometric mean: {geometric_mean(best(row.untuned).ms / best(row.tuned).ms for row in rows.values()):.2f}")
+    speed_ups = [middle(row.untuned).ms / middle(row.tuned).ms for row in rows.values()]
+    print(f"geometric mean: {geometric_mean(speed_ups):.2f}")
     if "forced" in arguments.skip:
         return
     bench.tool("--beside", "all")
     for program, row in rows.items():
         bench.measure_forced(program, row)
         times = ", ".join(f"{setting} {ms:.2f}" for setting, ms in row.forced.items())
-        print(f"{program}: {best(row.tuned).ms / min(row.forced.values()):.2f} of the best forced setting ({times})")
+        ratio = middle(row.tuned).ms / min(row.forced.values())
+        print(f"{program}: {ratio:.2f} of the best forced setting ({times})")
 
 
 if __name__ == "__main__":

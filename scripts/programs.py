@@ -139,6 +139,8 @@ def force(provider: str, options: dict[str, str]) -> None:
 
     def init(self: Any, path: Any, sess_options: Any = None, *_: Any, **__: Any) -> None:
         create(self, path, sess_options, [(provider, options)])
+        if self.get_providers()[0] != provider:
+            raise RuntimeError(f"{provider} did not load")
 
     onnxruntime.set_default_logger_severity(3)
     onnxruntime.InferenceSession.__init__ = init

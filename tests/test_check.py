@@ -139,6 +139,7 @@ def test_a_chaotic_model_is_checked_for_size_and_scale_alone(world):
     assert run["reason"]["code"] == "gpu_faster"
     assert run["agrees"] is None
     assert "graph optimisations are off" in run.warnings
+    assert "graph optimisations are off" in world.run("check", model, STAND_IN_SLOW="CUDAExecutionProvider").warnings
     assert world.run("check", model, STAND_IN_FAULT="loud")["reason"]["code"] == "outputs_differ"
 
 

@@ -152,7 +152,9 @@ def test_the_recording_is_a_second_measurement_only_if_the_replay_is_like_it(
     assert ("on CPU again" in run.err) is is_timed_again
 
 
-@pytest.mark.parametrize(("lengths", "is_timed"), [("range(5, 12)", False), ("[5, 6] * 4", True)])
+@pytest.mark.parametrize(
+    ("lengths", "is_timed"), [("range(5, 12)", False), ("[5, 6] * 4", True), ("[5, 5, 5, 3]", True)]
+)
 def test_cudnns_slowest_search_is_not_timed_where_shapes_keep_changing(world, lengths, is_timed):
     save(world, VOICE)
     [model] = tune(world, SPEAKER.replace("LENGTHS", lengths))["models"]
@@ -375,12 +377,23 @@ def test_a_model_that_draws_random_numbers_is_compared_on_a_plugin_that_gets_the
     save(world, VOICE)
     world.env["STAND_IN_SLOW"] = f"{CPU} {CUDA}"
     source = SPEAKER.replace("LENGTHS", "range(5, 9)")
-    [model] = tune(world, source, "--long-running", STAND_IN_PLUGIN_FAULT="own random numbers")["models"]
+    [model] = tune(world, source, "--long-running", STAND_IN_PLUGIN_FAULT="draws itself")["models"]
     assert model["reason"]["code"] == "not_compared"
     assert "`--fallback acme`" in model["reason"]["fix"]
     [model] = tune(world, source, "--long-running")["models"]
     assert model["provider"] == ACME
     assert model["compared"] is True
+
+    def uncompared_is_allowed(**env):
+        return tune(world, source, "--long-running", "--fallback", "acme", **env)["models"][0]
+
+    assert uncompared_is_allowed(STAND_IN_PLUGIN_FAULT="wrong")["reason"]["code"] == "outputs_differ"
+    world.run("--beside", "acme")
+    assert "so CUDA's cannot be compared" in world.run("check", "models/m.onnx").warnings
+    save(world, "Chaos" + VOICE.removeprefix("g"))
+    model = uncompared_is_allowed()
+    assert model["provider"] == ACME
+    assert model["compared"] is False
 
 
 def test_the_warning_about_a_programs_wrong_setting_promises_only_what_was_compared(world):

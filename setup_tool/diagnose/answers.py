@@ -25,18 +25,14 @@ _LIKE_SIZE, _LIKE_SCALE = 1.5, 2.0  # the largest ratios between outputs whose v
 
 
 def judged(run: Measured, precision: Precision, unstable: Collection[str]) -> Measured:
-    """The run with its judgement.
-
-    `unstable` names the outputs in which the CPU differs from itself. One that differs here too is not compared.
-    """
+    """The run with its judgement. `unstable` names the outputs in which the CPU differs from itself."""
     by_name: dict[str, list[Comparison]] = {}
     for comparison in run.outputs:
         by_name.setdefault(comparison["name"], []).append(comparison)
     outputs = []
     for name, comparisons in by_name.items():
-        worst = _worst_of(comparisons, precision)
-        if worst.agrees or name not in unstable:
-            outputs.append(worst)
+        if name not in unstable:
+            outputs.append(_worst_of(comparisons, precision))
         elif not _are_alike(comparisons):
             outputs.append(Output(name, agrees=False, max_error=None, cosine=None))
 

@@ -84,6 +84,11 @@ class Measured:
         return "fp16" if self.half else "fp32"
 
     @property
+    def has_the_cpus_random_numbers(self) -> bool:
+        """Every session has the same seed, but a GPU's own random operators draw other numbers from it."""
+        return _any_is_random(self.on_cpu) and not _any_is_random(self.on_gpu)
+
+    @property
     def first_answer_ms(self) -> float | None:
         """In a new process, from the moment that it asks for the session."""
         if not self.first_pass:
@@ -126,3 +131,7 @@ class Bench:
         variables = {**self.variables, "OPENBLAS_NUM_THREADS": "1"}  # numpy's idle threads would spin on every core
         run = ask(self.python.executable, "model", request, left, env=variables, flags=["-B"]).wait()
         return Measured(trial.provider, trial.options, timed_out=run.code is None, **run.reply() or {})
+
+
+def _any_is_random(operators: Mapping[str, int] | None) -> bool:
+    return any(re.search("Random|Multinomial|Bernoulli|Dropout", name) for name in operators or ())

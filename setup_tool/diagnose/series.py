@@ -27,8 +27,9 @@ class Series:
     shapes_keep_changing: bool = False
 
     runs: list[Measured] = field(default_factory=list)  # the CPU's first
-    unstable: set[str] = field(default_factory=set)  # the outputs in which the CPU differs from itself
-    is_chaotic: bool = False  # some are so because any change in rounding moves them, and not through random numbers
+    # The outputs in which the CPU differs from itself: in a second run, and with graph optimisations off.
+    random: set[str] = field(default_factory=set)
+    chaotic: set[str] = field(default_factory=set)
     _tried_unoptimised: bool = False
     _second_runs: list[Measured] = field(default_factory=list)
 
@@ -38,8 +39,8 @@ class Series:
 
     def on_cpu(self) -> Measured:
         self.runs = [self._measure(Trial(ON_CPU, {}, "reference"), _number_of_settings(self.providers))]
-        self.unstable = self._differing_outputs(self.reference)
-        self.runs = [answers.judged(self.reference, self.reference.precision, self.unstable)]
+        self.random = self._differing_outputs(self.reference)
+        self.runs = [answers.judged(self.reference, self.reference.precision, self.random)]
         return self.reference
 
     def once_more(self, run: Measured, to_come: int) -> Measured:
@@ -54,7 +55,9 @@ class Series:
         """Times its first setting, and the others if that ran. Once answers differ, all go on more precisely."""
         later = _number_of_settings(self.providers[self.providers.index(provider) + 1 :])
         candidates = self._candidates(provider)
-        waiting = [{}, *candidates] if self._is_own(provider) else [*candidates]
+        waiting = list(candidates)
+        if self._is_own(provider) and {} not in candidates:
+            waiting.insert(0, {})  # only to learn what the program has now
         precise: Mapping[str, str] = {}
         tried: list[dict[str, str]] = []
         while waiting:
@@ -69,7 +72,8 @@ class Series:
                 return
             if run.agrees is False and provider.precise_options and not precise:
                 precise = provider.precise_options
-                if not run.gave_up and waiting[0] in candidates:
+                could_win = waiting[0] in candidates and not run.gave_up
+                if could_win:
                     continue
             waiting.pop(0)
 
@@ -90,19 +94,24 @@ class Series:
         trial = Trial(provider, options, "compare", self._calls, None if is_own else self._give_up_ms(), without_cudnn)
         run = self._measure(trial, to_come)
         self._try_unoptimised(run, to_come)
-        self.runs.append(answers.judged(run, self.reference.precision, self.unstable))
+        self.runs.append(answers.judged(run, self.reference.precision, self._unstable_in(run)))
         return self.runs[-1]
 
     def _try_unoptimised(self, run: Measured, to_come: int) -> None:
         """Before the GPU is blamed: in some models any change in rounding, on the CPU too, gives other answers."""
-        differing = answers.differing(run, self.reference.precision)
-        calls = list(dict.fromkeys(each["call"] for each in differing if each["name"] not in self.unstable))
-        if calls and not self._tried_unoptimised:
-            self._tried_unoptimised = True
-            trial = Trial(ON_CPU, {}, "unoptimised", calls)
-            chaotic = self._differing_outputs(self.bench.measure(trial, 1 / (1 + to_come))) - self.unstable
-            self.is_chaotic = bool(chaotic)
-            self.unstable |= chaotic
+        differing, unstable = answers.differing(run, self.reference.precision), self._unstable_in(run)
+        calls = list(dict.fromkeys(each["call"] for each in differing if each["name"] not in unstable))
+        if self._tried_unoptimised or not calls:
+            return
+        self._tried_unoptimised = True
+        if self.random:  # a call gets the same random numbers only after the same calls
+            calls = list(range(calls[0] + 1))
+        trial = Trial(ON_CPU, {}, "unoptimised", calls)
+        self.chaotic = self._differing_outputs(self.bench.measure(trial, 1 / (1 + to_come)))
+
+    def _unstable_in(self, run: Measured) -> set[str]:
+        """The outputs that cannot be compared with the CPU's."""
+        return self.chaotic if run.has_the_cpus_random_numbers else self.chaotic | self.random
 
     def _differing_outputs(self, on_cpu: Measured) -> set[str]:
         return {each["name"] for each in answers.differing(on_cpu, self.reference.precision)}

@@ -40,8 +40,7 @@ class Workload:
         if self._description["disabled_optimizers"]:
             named["disabled_optimizers"] = self._description["disabled_optimizers"]
         providers = [CPU] if provider == CPU else [(provider, options), CPU]
-        # A provider that leaves random operators to the CPU then gets the same numbers, and can be compared.
-        self._onnxruntime.set_seed(1)
+        self._onnxruntime.set_seed(1)  # so that random operators on the CPU draw the same numbers in every session
         return self._onnxruntime.InferenceSession(self._source, settings, providers=providers, **named)
 
     def calls(self, session: Any, report: dict[str, Any], only: list[int] | None) -> list[Call]:

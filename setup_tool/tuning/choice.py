@@ -18,7 +18,7 @@ from .starts import Shares
 
 _CLEAR_WIN = 1.15
 _LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
-_BEYOND_DOUBT = 2.0
+_BEYOND_DOUBT = 2.0  # a win that noise does not explain
 _MORE_TIME = "Allow more time with --timeout."
 
 
@@ -101,12 +101,13 @@ def _confirmed(stays: Finding, own: Measured, best: Measured, series: Series, co
 def _is_recording_enough(replayed: float, rival: float, costs: Costs) -> bool:
     """Whether the program's own times can serve as the second measurement of its own setting.
 
-    Its other work can have slowed its calls down. So those times must be far behind the rival's, or like the replay's.
+    The program's other threads may have slowed its calls down. So its times count only if they are far behind the
+    rival's, or not much longer than the replay's.
     """
     recorded = costs.as_recorded()
     if recorded >= rival * _BEYOND_DOUBT:
         return True
-    return recorded <= replayed * _CLEAR_WIN and _is_clear_win(recorded, rival, costs)
+    return recorded <= replayed * _CLEAR_WIN and _is_clear_win(min(recorded, replayed), rival, costs)
 
 
 def _is_clear_win(before: float, after: float, costs: Costs) -> bool:
@@ -133,7 +134,7 @@ def _with_reason_to_stay(stays: Finding, own: Measured, rivals: Sequence[Measure
 
 def _with_hint_on_plugins(stays: Finding, series: Series, gpus: Gpus) -> Finding:
     barred = [provider for provider in series.providers if not gpus.may_go_uncompared(provider)]
-    is_uncompared = series.is_chaotic or stays.reason.code == "not_compared"
+    is_uncompared = series.chaotic or stays.reason.code == "not_compared"
     if not (is_uncompared and barred) or stays.reason.fix:
         return stays
     plugin = barred[0]

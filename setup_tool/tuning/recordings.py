@@ -51,6 +51,11 @@ class Recording:
         return _total_seconds(self.seconds)
 
     @property
+    def shapes_keep_changing(self) -> bool:
+        """One new shape, such as that of a last, smaller batch, is not enough."""
+        return self.latest_new_share > 0.25 and self.counts["new_shapes"] > self.processes
+
+    @property
     def seconds_for_a_later_call(self) -> float:
         kind = "later_calls" if self.counts["later_calls"] else "first_calls"
         return self.seconds[kind] / max(1, self.counts[kind])

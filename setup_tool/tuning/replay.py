@@ -11,8 +11,6 @@ from .finding import Finding
 from .gpus import Gpus
 from .recordings import Recording
 
-_OFTEN = 0.25  # of the calls
-
 
 def why_not_replayed(recording: Recording, gpus: Gpus) -> Finding | None:
     def unsettled(reason: Reason) -> Finding:
@@ -53,12 +51,12 @@ def replay(recording: Recording, name: str, gpus: Gpus, deadline: float, progres
         progress,
         gpus.is_cudnn_optional,
         own=(own, recording.options),
-        shapes_keep_changing=recording.latest_new_share > _OFTEN,
+        shapes_keep_changing=recording.shapes_keep_changing,
     )
     if not series.on_cpu().ms:
         return series
     for provider in providers:
-        if series.is_chaotic and provider != own and not gpus.may_go_uncompared(provider):
+        if series.chaotic and provider != own and not gpus.may_go_uncompared(provider):
             continue
         if provider not in gpus.proven:
             gpus.add_plugins(deadline)

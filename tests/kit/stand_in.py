@@ -168,7 +168,8 @@ class InferenceSession:
         self._memory = np.array([_OnTheGpu() if self._cuda else None])  # like native code, hidden from the collector
         if self._cuda:
             self._start_cuda()
-        if self._cuda or (self._plugin and os.environ.get("STAND_IN_PLUGIN_FAULT") == "own random numbers"):
+        self._draws_itself = self._cuda or (self._plugin and os.environ.get("STAND_IN_PLUGIN_FAULT") == "draws itself")
+        if self._draws_itself:
             set_seed(os.getpid())  # the same seed gives other numbers there than on the CPU
         self._real = _RealSession(self._source, self._settings, providers=[CPU])
         self.get_inputs, self.get_outputs = self._real.get_inputs, self._real.get_outputs
@@ -217,8 +218,9 @@ class InferenceSession:
 
     def get_provider_graph_assignment_info(self):
         nodes = [node for part in self._real.get_provider_graph_assignment_info() for node in part.get_nodes()]
+        on_cpu = ["Det"] if self._draws_itself else ["Det", "RandomNormalLike"]
         return [
-            SimpleNamespace(ep_name=CPU if node.op_type == "Det" else self.get_providers()[0], get_nodes=[node].copy)
+            SimpleNamespace(ep_name=CPU if node.op_type in on_cpu else self.get_providers()[0], get_nodes=[node].copy)
             for node in nodes
         ]
 
