@@ -88,7 +88,7 @@ class Bench:
         command = [sys.executable, "-m", "setup_tool", "--venv", str(self.venv), "--json", *arguments]
         run = subprocess.run(command, capture_output=True, text=True)
         if run.returncode:
-            sys.exit(run.stderr)
+            raise RuntimeError(run.stderr)
         return dict(json.loads(run.stdout))
 
     def tune(self, program: str, *flags: str) -> dict[str, Any]:
@@ -192,12 +192,17 @@ def main() -> None:
     bench.measure_overheads(gpu)
     rows = {}
     for program in arguments.only:
-        rows[program] = bench.measure_tuned(program, arguments.runs, "whole-run" not in arguments.skip)
+        try:
+            rows[program] = bench.measure_tuned(program, arguments.runs, "whole-run" not in arguments.skip)
+        except (RuntimeError, subprocess.TimeoutExpired) as error:
+            print(f"{program} is left out: {error}")
+            bench.forget()
+            continue
         show(program, rows[program])
         if arguments.replies:
             arguments.replies.write_text(json.dumps({name: row.replies for name, row in rows.items()}))
     speed_ups = [middle(row.untuned).ms / middle(row.tuned).ms for row in rows.values()]
-    print(f"geometric mean: {geometric_mean(speed_ups):.2f}")
+    print(f"geometric mean of {len(rows)}: {geometric_mean(speed_ups):.2f}")
     if "forced" in arguments.skip:
         return
     bench.tool("--beside", "all")

@@ -71,6 +71,7 @@ def test_an_unstable_output_must_be_finite_and_alike_and_excuses_no_other():
     assert agrees({"wave": wave}, {"wave": wave * 1.001}) is True
     assert agrees({"wave": wave}, {"wave": other}) is False
     assert agrees({"wave": wave}, {"wave": other}, ["wave"]) is None
+    assert agrees({"wave": wave}, {"wave": np.append(other, 100)}, ["wave"]) is None  # chaos moves peaks the most
     for unlike in (other * 3, other * 0, other[:300], np.append(other, np.nan)):
         assert agrees({"wave": wave}, {"wave": unlike}, ["wave"]) is False
     assert agrees({"wave": wave, "steps": steps}, {"wave": other, "steps": steps + 1}, ["wave"]) is False

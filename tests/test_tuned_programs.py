@@ -185,6 +185,33 @@ print(list(session.get_provider_options()) == session.get_providers())
     assert program(world, source).out == "True\n"
 
 
+def test_a_program_finds_the_options_of_a_gpu_that_it_named(world):
+    give_setting(world, CPU)
+    source = f"""
+for options in ({{}}, {{"device_id": 1, "gpu_mem_limit": 9}}):
+    print(load(providers=[({CUDA!r}, options)]).get_provider_options()[{CUDA!r}])
+"""
+    assert program(world, source).out == "{'device_id': '0'}\n{'device_id': '1', 'gpu_mem_limit': '9'}\n"
+
+
+@pytest.mark.parametrize("arenas", ["gpu:0", "cpu:0;gpu:0"])
+@pytest.mark.parametrize("has_fallen_back", [False, True])
+def test_a_call_may_free_the_memory_of_a_gpu_that_its_session_no_longer_uses(world, arenas, has_fallen_back):
+    give_setting(world, CUDA if has_fallen_back else CPU)
+    source = f"""
+session = load(providers=[{CPU if has_fallen_back else CUDA!r}])
+if {has_fallen_back}:
+    session.io_binding()
+options = ort.RunOptions()
+options.add_run_config_entry("memory.enable_memory_arena_shrinkage", {arenas!r})
+feeds = {{"input_ids": np.arange(3)[None], "attention_mask": np.ones((1, 3), "f")}}
+print(session.run(None, feeds, run_options=options)[0].sum(), session.get_providers()[0])
+"""
+    run = program(world, source)
+    assert run.out == f"3.0 {CPU}\n"
+    assert "shrink" not in run.err
+
+
 @pytest.mark.parametrize("damage", [5, {"model": "m", "size": "x"}])
 def test_a_bad_entry_is_named_hides_no_other_and_is_kept_aside(world, damage):
     give_setting(world)

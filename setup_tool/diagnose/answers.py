@@ -76,13 +76,16 @@ def _is_within(comparison: Comparison, share: float, cosine: float) -> bool:
 
 
 def _are_alike(comparisons: Sequence[Comparison]) -> bool:
-    """Whether the values are finite, and over all calls about as many and as large as the CPU's."""
+    """Whether the values are finite, and over all calls about as many and as large as the CPU's.
+
+    The scale is their mean magnitude. A root mean square follows a few peaks, which chaos moves on the CPU too.
+    """
     if not all(each.get("is_finite", True) for each in comparisons):
         return False
     sizes, scales = [], []
     for side in (0, 1):
         size = sum(each["sizes"][side] for each in comparisons)
-        squares = sum(each.get("squares", (0, 0))[side] for each in comparisons)
+        magnitude = sum(each.get("magnitudes", (0, 0))[side] for each in comparisons)
         sizes.append(size)
-        scales.append((squares / max(size, 1)) ** 0.5)
+        scales.append(magnitude / max(size, 1))
     return max(sizes) <= _LIKE_SIZE * min(sizes) and max(scales) <= _LIKE_SCALE * min(scales)

@@ -23,11 +23,11 @@ def compare(right: Any, actual: Any) -> dict[str, Any]:
     is_comparable = a.shape == b.shape and bool(is_finite or ((finite_a & finite_b) | same).all())
     if not is_finite:
         a, b = a[finite_a], b[finite_b]
-    squares = [float(a @ a), float(b @ b)]
-    measures.update(squares=squares, is_finite=bool(finite_b.all() or not finite_a.all()))
+    magnitudes = [float(np.abs(a).sum()), float(np.abs(b).sum())]
+    measures.update(magnitudes=magnitudes, is_finite=bool(finite_b.all() or not finite_a.all()))
     if not is_comparable:  # another size, or NaN or infinity on one side only
         return measures
-    norms, error = (squares[0] * squares[1]) ** 0.5, float(np.abs(a - b).max(initial=0))
+    norms, error = (float(a @ a) * float(b @ b)) ** 0.5, float(np.abs(a - b).max(initial=0))
     cosine = float(a @ b) / norms if norms else float(error == 0)
     return {**measures, "max_error": error, "scale": float(np.abs(a).max(initial=0)), "cosine": cosine}
 

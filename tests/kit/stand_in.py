@@ -98,7 +98,7 @@ def _delay(seconds):
     time.perf_counter = lambda: clock() + seconds
 
 
-GraphOptimizationLevel, set_seed = _real.GraphOptimizationLevel, _real.set_seed
+GraphOptimizationLevel, RunOptions, set_seed = _real.GraphOptimizationLevel, _real.RunOptions, _real.set_seed
 _severity = [2]
 
 

@@ -25,7 +25,7 @@ class ApplyTunedSetting(Policy):
     def __init__(self, onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]]) -> None:
         self._onnxruntime, self._decision, self._entries = onnxruntime, decision, entries
         self._log = Log(onnxruntime)
-        self._fallback = reverting.Fallback(onnxruntime)
+        self._fallback = reverting.Fallback(onnxruntime, self._log)
         self._process_with_gpu: int | None = None
         option_calls.start_noting(onnxruntime.SessionOptions)
 

@@ -7,20 +7,24 @@ import os
 from contextlib import nullcontext
 
 from . import identity
+from .arenas import SkipGpuArenas
 from .interruptions import is_from_a_signal_handler
-from .names import CPU, CUDA
+from .names import CPU, CUDA, ON_CUDA
 from .output import warn
+from .records import as_dict
 from .sessions import LISTINGS, OWN_MEMORY, NotPickled, intercept
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from .logs import Log
     from .sessions import Request
 
 AFTER_A_FORK = "a forked process cannot use its parent's GPU"
 NEVER_TUNED = "_imprint_never_tuned"  # an attribute of a session, which says why
 _OWNER = "_imprint_owner"  # another
+_BAD_ARGUMENTS = ("Got invalid dimensions", "Invalid rank", "Invalid input", "Invalid output", "Unexpected input")
 
 # A plugin's sessions can share one command queue, and crash the process if two threads use it at once.
 _plugin_lock = _thread.RLock()
@@ -30,8 +34,9 @@ _reverting_locks: dict[int, Any] = {}  # by process, since a fork can copy a loc
 class Fallback:
     """The way back from a tuned setting, for all sessions of a process."""
 
-    def __init__(self, onnxruntime: Any) -> None:
+    def __init__(self, onnxruntime: Any, log: Log) -> None:
         self._onnxruntime, self._class = onnxruntime, onnxruntime.InferenceSession
+        self.skip_gpu_arenas = SkipGpuArenas(log)
         self.failed: list[dict[str, Any]] = []  # entries
 
     def give_up(self, entry: dict[str, Any], request: Request, cause: str) -> None:
@@ -46,6 +51,7 @@ class Fallback:
         session = self._class.__new__(self._class)
         vars(session)[NEVER_TUNED] = cause
         session.__init__(request.source, request.options, *request.arguments(), **request.named)
+        intercept(session, self.skip_gpu_arenas)  # the program may have seen the tuned session's GPU
         return session
 
     def available(self, names: list[str]) -> list[str]:
@@ -59,6 +65,7 @@ def lock_for(provider: str) -> Any:
 
 def watch(session: Any, fallback: Fallback, request: Request, entry: dict[str, Any]) -> None:
     vars(session)[_OWNER] = _Owner(session, entry["provider"])
+    intercept(session, fallback.skip_gpu_arenas)
     intercept(session, _Watcher(fallback, request, entry))
 
 
@@ -120,8 +127,14 @@ class _Watcher:
         asked = self._fallback.available([provider for provider, _ in self._request.providers])
         missing = [provider for provider in asked if provider not in listing]
         if isinstance(listing, dict):
-            return {**listing, **{provider: {} for provider in missing}}
+            return {**listing, **{provider: self._options_asked_for(provider) for provider in missing}}
         return [*listing, *missing]
+
+    def _options_asked_for(self, provider: str) -> dict[str, str]:
+        """As ONNX Runtime lists them. Of the defaults, `device_id` is the one that libraries read."""
+        defaults = {"device_id": 0} if provider in ON_CUDA else {}
+        options = {**defaults, **as_dict(dict(self._request.providers)[provider])}
+        return {name: str(value) for name, value in options.items()}
 
     def _can_load_again(self) -> bool:
         """The program may have deleted the model's file, or put another model in its place."""
@@ -156,9 +169,9 @@ def _increment_of_references() -> Any:
 
 
 def _is_from_checking_arguments(error: Exception) -> bool:
-    """Those checks come before any node runs, and are the same on every provider."""
+    """The checks of inputs and outputs come before any node runs, and are the same on every provider."""
     if type(error).__name__ == "InvalidArgument":
-        return "while running" not in str(error)
+        return any(f"INVALID_ARGUMENT : {start}" in str(error) for start in _BAD_ARGUMENTS)
     return isinstance(error, (ValueError, TypeError))
 
 
