@@ -391,7 +391,7 @@ def test_a_model_that_draws_random_numbers_is_compared_on_a_plugin_that_gets_the
     world.run("--beside", "acme")
     assert "so CUDA's cannot be compared" in world.run("check", "models/m.onnx").warnings
     save(world, "Chaos" + VOICE.removeprefix("g"))
-    model = uncompared_is_allowed()
+    model = uncompared_is_allowed(STAND_IN_CHAOS_FROM=800)  # which only the last call reaches
     assert model["provider"] == ACME
     assert model["compared"] is False
 

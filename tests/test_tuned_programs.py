@@ -101,6 +101,7 @@ if os.fork() == 0:
     print(embed(session).sum(), session.get_providers(), load().get_providers(), flush=True)
     os._exit(0)
 print(os.wait()[1], session.get_providers()[0])
+session = load()
 session.io_binding()
 print(session.get_providers())
 """
@@ -185,13 +186,24 @@ print(list(session.get_provider_options()) == session.get_providers())
     assert program(world, source).out == "True\n"
 
 
+def test_a_program_that_was_shown_cuda_keeps_it_for_its_bindings(world):
+    give_setting(world)
+    source = """
+session = load()
+if session.get_providers()[0] == "CUDAExecutionProvider":
+    session.run_with_iobinding(session.io_binding())
+print(session.get_providers()[0])
+"""
+    assert vars(program(world, source)) == {"code": 0, "out": f"{CUDA}\n", "err": BANNER}
+
+
 def test_a_program_finds_the_options_of_a_gpu_that_it_named(world):
     give_setting(world, CPU)
     source = f"""
-for options in ({{}}, {{"device_id": 1, "gpu_mem_limit": 9}}):
+for options in ({{}}, {{"device_id": 1, "use_tf32": False}}):
     print(load(providers=[({CUDA!r}, options)]).get_provider_options()[{CUDA!r}])
 """
-    assert program(world, source).out == "{'device_id': '0'}\n{'device_id': '1', 'gpu_mem_limit': '9'}\n"
+    assert program(world, source).out == "{'device_id': '0'}\n{'device_id': '1', 'use_tf32': '0'}\n"
 
 
 @pytest.mark.parametrize("arenas", ["gpu:0", "cpu:0;gpu:0"])

@@ -11,6 +11,7 @@ from . import answers
 from .measure import Bench, Measured, Trial
 
 _GIVE_UP_FACTOR, _GIVE_UP_MS = 1.5, 1000  # of and beyond the quickest first pass so far
+_UNOPTIMISED_MS = 500
 
 
 @dataclass
@@ -104,10 +105,19 @@ class Series:
         if self._tried_unoptimised or not calls:
             return
         self._tried_unoptimised = True
-        if self.random:  # a call gets the same random numbers only after the same calls
-            calls = list(range(calls[0] + 1))
-        trial = Trial(ON_CPU, {}, "unoptimised", calls)
+        trial = Trial(ON_CPU, {}, "unoptimised", self._calls_to_repeat(calls))
         self.chaotic = self._differing_outputs(self.bench.measure(trial, 1 / (1 + to_come)))
+
+    def _calls_to_repeat(self, worst_first: Sequence[int]) -> list[int]:
+        if self.random:  # a call gets the same random numbers only after the same calls
+            return list(range(min(worst_first) + 1))
+        calls, ms = [], 0.0
+        for call in worst_first:
+            calls.append(call)
+            ms += self.reference.first_pass[call]
+            if ms > _UNOPTIMISED_MS:
+                break
+        return calls
 
     def _unstable_in(self, run: Measured) -> set[str]:
         """The outputs that cannot be compared with the CPU's."""

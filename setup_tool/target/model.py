@@ -133,8 +133,6 @@ class _Measurement:
                     return calls[: len(times)]
             elif self._purpose != "time":
                 self._compare(session, call, outputs)
-            if self._purpose == "unoptimised" and sum(times) > _SECOND_RUN_SECONDS * 1000:
-                break
             if self._give_up_ms and sum(times[1:]) > self._give_up_ms[len(times) - 1]:
                 self._report["gave_up"] = True
                 break

@@ -245,7 +245,7 @@ class InferenceSession:
             os.abort()
         if self._options.get("cudnn_conv_algo_search") == "DEFAULT" and _severity[0] <= 2:
             os.write(2, b"[W:onnxruntime:Default] OP Conv() running in Fallback mode. May be extremely slow.\n")
-        if b"Chaos" in self._model:
+        if b"Chaos" in self._model and outputs[0].size >= int(os.environ.get("STAND_IN_CHAOS_FROM", 0)):
             return self._chaotic(outputs)
         if self._plugin and (_plugins[self._plugin] == "wrong" or os.environ.get("STAND_IN_PLUGIN_FAULT") == "wrong"):
             return [-output for output in outputs]

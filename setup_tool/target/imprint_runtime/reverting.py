@@ -99,12 +99,16 @@ class _Watcher:
         self._fallback, self._request, self._entry = fallback, request, entry
         self._lock, self._process = lock_for(entry["provider"]), os.getpid()
         self._as_asked: dict[int, Any] = {}  # by process: a session with the program's own providers
+        self._has_shown_cuda = False  # to a program that did not ask for it
 
     def __call__(self, name: str, proceed: Any, session: Any, *arguments: Any, **named: Any) -> Any:
         if name in LISTINGS:
+            self._has_shown_cuda = self._entry["provider"] == CUDA and CUDA not in self._request.asked
             return self._with_those_asked_for(proceed(session))
         if self._process != os.getpid() and self._entry["provider"] != CPU:
             self._revert(session, AFTER_A_FORK)
+        elif name in OWN_MEMORY and self._has_shown_cuda:  # the program may bind the GPU's memory for that reason
+            return proceed(session, *arguments, **named)
         elif name in OWN_MEMORY:
             self._revert(session, f"the program calls {name}")
         if not self._request.tuned:
@@ -134,7 +138,7 @@ class _Watcher:
         """As ONNX Runtime lists them. Of the defaults, `device_id` is the one that libraries read."""
         defaults = {"device_id": 0} if provider in ON_CUDA else {}
         options = {**defaults, **as_dict(dict(self._request.providers)[provider])}
-        return {name: str(value) for name, value in options.items()}
+        return {name: str(int(value) if isinstance(value, bool) else value) for name, value in options.items()}
 
     def _can_load_again(self) -> bool:
         """The program may have deleted the model's file, or put another model in its place."""
