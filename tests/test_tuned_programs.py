@@ -240,23 +240,23 @@ def test_a_bad_entry_is_named_hides_no_other_and_is_kept_aside(world, damage):
     assert json.loads(file.with_name("tuned.json.unreadable-1").read_text()) == content
 
 
-def test_a_size_in_quotes_is_not_reported_as_a_setting_that_programs_get(world):
+def give_setting_with_its_size_as(kind, world):
     give_setting(world)
     file = world.venv / ".imprint/tuned.json"
     content = json.loads(file.read_text())
-    content["models"][0]["size"] = str(content["models"][0]["size"])
+    content["models"][0]["size"] = kind(content["models"][0]["size"])
     file.write_text(json.dumps(content))
+
+
+def test_a_size_in_quotes_is_not_reported_as_a_setting_that_programs_get(world):
+    give_setting_with_its_size_as(str, world)
     status = world.run("status")
     assert [status["models"], program(world, WHERE).out] == [[], "CPU\n"]
     assert "not valid (number 1)" in status.warnings
 
 
 def test_a_size_with_a_decimal_point_is_reported_since_programs_get_its_setting(world):
-    give_setting(world)
-    file = world.venv / ".imprint/tuned.json"
-    content = json.loads(file.read_text())
-    content["models"][0]["size"] = float(content["models"][0]["size"])
-    file.write_text(json.dumps(content))
+    give_setting_with_its_size_as(float, world)
     assert [len(world.run("status")["models"]), program(world, WHERE).out] == [1, "CUDA\n"]
 
 

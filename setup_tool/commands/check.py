@@ -34,11 +34,11 @@ from ..target.imprint_runtime.names import CUDA
 from ..target.imprint_runtime.records import model_identity
 
 _NOT_REPEATABLE = (
-    "This model gives other answers on each run, on the CPU too, so {}'s cannot be compared. To compare them, "
+    "This model gives other answers on each run, on the CPU too, so {provider}'s cannot be compared. To compare them, "
     "turn its noise off in --inputs (for a Piper voice, scales=[0, 1, 0]), or export it without its random operators."
 )
 _CHAOTIC = (
-    "The CPU's own answers differ once graph optimisations are off, so {}'s were not compared. "
+    "The CPU's own answers differ once graph optimisations are off, so the GPU's were not compared. "
     "Only their size and scale were checked."
 )
 _UNKNOWN_OPERATOR = re.compile(r"(\S+)\(-?\d+\) is not a registered function/op")
@@ -140,13 +140,12 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
 
 
 def _warnings_on_uncompared(series: Series) -> list[str]:
-    if not (series.random or series.chaotic):
-        return []
-    warning = _NOT_REPEATABLE if series.random else _CHAOTIC
+    if not series.random:
+        return [_CHAOTIC] if series.chaotic else []
     compared = [run.provider for run in series.runs if run.has_the_cpus_random_numbers]
     if series.chaotic or not compared:
-        return [warning.format("the GPU")]
-    return [warning.format(provider.title) for provider in series.providers if provider not in compared]
+        return [_NOT_REPEATABLE.format(provider="the GPU")]
+    return [_NOT_REPEATABLE.format(provider=each.title) for each in series.providers if each not in compared]
 
 
 def _why_no_cuda(snapshot: Snapshot, runtime: Current, driver: Driver, bench: Bench) -> Reason | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from .._plumbing.words import amount, count, listed
 from ..diagnose.judge import setting_of
+from ..diagnose.measure import Measured
 from ..documents.stored import TunedModel
 from ..documents.tuning import ModelResult, Placed
 from ..messages import Reason
@@ -95,21 +96,25 @@ def unneeded_by_all(findings: Sequence[Finding], without: Sequence[str]) -> list
 
 
 def warnings_of(findings: Sequence[Finding]) -> list[str]:
-    names, warnings = short_names([finding.recording.name for finding in findings]), []
+    names = short_names([finding.recording.name for finding in findings])
+    warnings = []
     for bound, words in _BOUNDS.items():
         reached = [names[finding.recording.name] for finding in findings if finding.recording.bound == bound]
         if reached:
             warnings.append(f"The copying of inputs reached {words}, for {listed(reached)}.")
     for finding in findings:
         if finding.own and finding.own.agrees is False:
-            name, title = names[finding.recording.name], finding.own.provider.title
-            warning = f"{name} gives other answers on {title}, where the program puts it, than on the CPU."
-            if finding.winner and (finding.winner.agrees or finding.winner.provider.is_cpu):
-                warning += " From now on it gives the CPU's."
-            elif finding.winner:
-                warning += " With its new setting, their size and scale are like the CPU's."
-            warnings.append(warning)
+            warnings.append(_warning_on_other_answers(names[finding.recording.name], finding.own, finding.winner))
     return warnings
+
+
+def _warning_on_other_answers(name: str, own: Measured, winner: Measured | None) -> str:
+    warning = f"{name} gives other answers on {own.provider.title}, where the program puts it, than on the CPU."
+    if winner is None:
+        return warning
+    if winner.agrees or winner.provider.is_cpu:
+        return f"{warning} From now on it gives the CPU's."
+    return f"{warning} With its new setting, their size and scale are like the CPU's."
 
 
 def warnings_on_dropped(earlier: Sequence[TunedModel], findings: Sequence[Finding]) -> list[str]:

@@ -107,9 +107,9 @@ class _Watcher:
             return self._with_those_asked_for(proceed(session))
         if self._process != os.getpid() and self._entry["provider"] != CPU:
             self._revert(session, AFTER_A_FORK)
-        elif name in OWN_MEMORY and self._has_shown_cuda:  # the program may bind the GPU's memory for that reason
-            return proceed(session, *arguments, **named)
         elif name in OWN_MEMORY:
+            if self._has_shown_cuda:  # the program may bind the GPU's memory, which its own providers cannot reach
+                return proceed(session, *arguments, **named)
             self._revert(session, f"the program calls {name}")
         if not self._request.tuned:
             return proceed(session, *arguments, **named)
@@ -135,10 +135,13 @@ class _Watcher:
         return [*listing, *missing]
 
     def _options_asked_for(self, provider: str) -> dict[str, str]:
-        """As ONNX Runtime lists them. Of the defaults, `device_id` is the one that libraries read."""
-        defaults = {"device_id": 0} if provider in ON_CUDA else {}
-        options = {**defaults, **as_dict(dict(self._request.providers)[provider])}
-        return {name: str(int(value) if isinstance(value, bool) else value) for name, value in options.items()}
+        """The program's options for a provider, as text, and the `device_id` that libraries expect to find."""
+        options = {}
+        if provider in ON_CUDA:
+            options["device_id"] = "0"
+        for name, value in as_dict(dict(self._request.providers)[provider]).items():
+            options[name] = str(int(value) if isinstance(value, bool) else value)
+        return options
 
     def _can_load_again(self) -> bool:
         """The program may have deleted the model's file, or put another model in its place."""
