@@ -236,6 +236,16 @@ def work(session, calls=20):
     means = {session.run(None, {"x": x, "w": w})[0].mean() for _ in range(calls)}
     print(f"{session.get_providers()[0][:-17]} {max(means):.0f}\\n", end="", flush=True)
 """
+BIND_WHERE_IT_RUNS = """
+session = load()
+device = "cuda" if session.get_providers()[0] == "CUDAExecutionProvider" else "cpu"
+binding = session.io_binding()
+binding.bind_cpu_input("x", x)
+binding.bind_cpu_input("w", w)
+binding.bind_output(session.get_outputs()[0].name, device)
+session.run_with_iobinding(binding)
+print(f"{device} {binding.copy_outputs_to_cpu()[0].mean():.0f}")
+"""
 
 
 @linux_only
@@ -253,6 +263,7 @@ def test_a_tuned_program_gets_the_gpu_in_silence_and_survives_a_full_one_a_fork_
 
     give("CUDA", cudnn_conv_algo_search="DEFAULT")
     assert vars(machine.program(CALLS + "work(load())")) == {"code": 0, "out": "CUDA 576\n", "err": ""}
+    assert vars(machine.program(CALLS + BIND_WHERE_IT_RUNS)) == {"code": 0, "out": "cuda 576\n", "err": ""}
     with full_gpu(machine, 20):
         run = machine.program(CALLS + "work(load()); work(load())")
     assert run.out == "CPU 576\n" * 2
