@@ -110,7 +110,7 @@ class Bench:
 
     def measure_tuned(self, program: str, runs: int, whole_run: bool) -> Row:
         row = Row(untuned=[self.run(program)])
-        if row.untuned[0].seconds > 5:  # a long run evens out its own noise
+        if row.untuned[0].seconds > 5:  # repeating these would add minutes
             runs = 1
         row.untuned += self.runs(program, runs - 1)
         row.replies.append(self.tune(program, "--long-running"))
