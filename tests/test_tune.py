@@ -118,6 +118,39 @@ def test_a_slow_start_keeps_a_short_run_on_the_cpu_and_takes_back_an_earlier_set
     assert world.run("status")["models"] == []
 
 
+@pytest.mark.parametrize(("slow", "best"), [(CPU, CUDA), (CUDA, CPU)])
+def test_a_program_that_already_has_the_saved_setting_does_not_take_it_from_another(world, slow, best):
+    def on(provider):
+        return f"session = load(providers=[{provider!r}]); [embed(session) for _ in range(9)]"
+
+    world.env["STAND_IN_SLOW"] = slow
+    assert tune(world, on(slow))["models"][0]["provider"] == best
+    run = tune(world, on(best))
+    [model] = run["models"]
+    assert run["warnings"] == []
+    assert model["tuned"] is True
+    assert model["after_ms"] == model["before_ms"]
+    assert world.program(START + on(slow) + "; print(session.get_providers()[0])").out == f"{best}\n"
+
+    file = world.venv / ".imprint/tuned.json"
+    content = json.loads(file.read_text())
+    content["models"][0] |= {"options": {"use_tf32": "0"}} if best == CUDA else {"gpu": "another"}
+    file.write_text(json.dumps(content))
+    assert "loses its earlier setting" in tune(world, on(best)).warnings
+
+
+def test_of_a_model_that_is_run_in_two_ways_it_says_which_was_measured(world):
+    source = f"""
+for provider, calls in [({CUDA!r}, 20), ({CPU!r}, 3)]:
+    session = load(providers=[provider])
+    [embed(session) for _ in range(calls)]
+"""
+    run = tune(world, source)
+    assert "Only the costliest was measured: 3 of its 23 calls, on CPU" in run.warnings
+    assert "were kept" not in run.err
+    assert tune(world, source.replace("20", "0"))["warnings"] == []
+
+
 @pytest.mark.parametrize(
     ("named", "start", "expected"),
     [(CUDA, 10, CUDA), (CUDA, 60, CPU), (CPU, 10, CUDA), (CPU, 60, CPU)],
@@ -194,6 +227,8 @@ def test_what_could_not_be_measured_changes_nothing(world):
     assert tune(world, "")["reason"]["code"] == "no_sessions"
     assert tune(world, "load().io_binding()")["models"][0]["reason"]["code"] == "left_alone"
     assert world.text("tune", "--json", "--", "no-such-program").error == "command_missing"
+    (world.folder / "notes.ipynb").write_text("{}")
+    assert "`jupyter execute notes.ipynb`" in world.text("tune", "--", "notes.ipynb").err
     assert (world.venv / ".imprint/tuned.json").read_text() == saved
     assert recordings(world) == []
 
@@ -340,7 +375,7 @@ print("sum", load("models/other.onnx").run(None, {"x": np.ones(3, "f")})[0].sum(
 def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
     on_gpu = f"{APP}if session.get_providers()[0] != {CPU!r}: "
     run = tune(world, on_gpu + "sys.exit(2)", "--verify")
-    assert [run.code, run["reason"]["code"]] == [1, "verify_failed"]
+    assert [run.code, run["reason"]["code"], run["reason"]["fix"]] == [1, "verify_failed", None]
     run = tune(world, on_gpu + "time.sleep(3)", "--verify")
     assert [run.code, run["verification"]["why_not"]] == [0, "it was slower with them"]
     run = tune(world, on_gpu + "session._fault = 'full'; embed(session); embed(session)", "--verify", "--long-running")
@@ -350,6 +385,14 @@ def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
     assert run["verification"]["why_not"] == "its calls were slower with them"
     assert not (world.venv / ".imprint/tuned.json").exists()
     assert tune(world, APP, "--verify", "--long-running")["models"][0]["tuned"] is True
+    assert "--forget" in tune(world, on_gpu + "sys.exit(2)", "--verify")["models"][0]["reason"]["fix"]
+
+
+@posix_only
+def test_verify_says_that_the_first_run_may_have_used_up_a_pipe(world):
+    after_a_pipe = ["bash", "-c", 'echo once | "$@"', "bash", *TOOL]
+    run = tune(world, APP + "input()", "--verify", command=after_a_pipe)
+    assert "the first run used that up" in run["reason"]["fix"]
 
 
 def test_a_plugin_is_tried_stays_only_while_it_is_used_and_needs_compared_answers(world):

@@ -1,6 +1,5 @@
 """`tune`: runs a command once, replays its models with each setting, and saves the best for later programs."""
 
-import os
 import shutil
 import time
 from collections.abc import Sequence
@@ -107,13 +106,13 @@ class _Tuning:
         warnings = []
         reason, verified = report.reason_of(findings), self._verify(findings, first)
         if verified and not verified.kept:
-            may_lack_input = not verified.ended_as_before and not os.isatty(0)
+            may_lack_input = not verified.ended_as_before and launch.can_use_up_stdin()
             fix = "If it reads a pipe, the first run used that up: tune without --verify." if may_lack_input else None
             reason = Reason("verify_failed", f"The settings were not kept: {verified.why_not}.", fix)
             findings = [_without_winner(finding, Reason(reason.code, reason.message)) for finding in findings]
         elif findings:
             decision = self._snapshot.decision
-            warnings += report.warnings_on_dropped(self._snapshot.settings.tuned.document.models, findings)
+            warnings += report.warnings_on_dropped(self._snapshot.settings.tuned.document.models, findings, decision)
             warnings += saving.change_tuned(
                 self._snapshot, lambda models: saving.with_findings(models, findings, decision)
             )
@@ -201,7 +200,7 @@ def _share_of(deadline: float, models_to_come: int) -> float:
 
 def _calls_of(recording: Recording) -> str:
     calls = count(recording.calls, "call")
-    if len(recording.kept) < recording.calls:
+    if len(recording.kept) < recording.calls_in_this_way:
         return f"{calls}, of which the first {len(recording.kept)} were kept"
     return calls
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import time
@@ -62,10 +63,22 @@ def resolved(command: Sequence[str], environment: Environment, variables: Mappin
     if program is None and "=" in name:
         message = f"{name!r} sets a variable, which only a shell understands."
         raise SetupError("command_missing", message, "Put it before `imprint-setup`, and the command gets it too.")
+    if program is None and name.endswith(".ipynb"):
+        raise SetupError(
+            "command_missing", f"{name!r} is a notebook.", f"Give `jupyter execute {name}` as the command."
+        )
     if program is None:
         message = f"{name!r} is no script here, and no program in {environment.root} or on PATH."
         raise SetupError("command_missing", message, "Give the command as you would type it, after `--`.")
     return [program, *command[1:]]
+
+
+def can_use_up_stdin() -> bool:
+    """Whether a command can leave nothing to read for the next one, as it cannot of a terminal or the null device."""
+    try:
+        return not stat.S_ISCHR(os.fstat(0).st_mode)
+    except OSError:  # it is closed
+        return False
 
 
 def run(command: Sequence[str], variables: Mapping[str, str], *, stdout_to_stderr: bool = False) -> Ended:

@@ -157,7 +157,7 @@ def _why_too_short(run: Measured, calls: int | None, costs: Costs) -> Reason:
         message = f"Calls are faster on {title}, but the program keeps making new sessions, which is slower there."
         return Reason("too_few_calls", message, "Make the session once, and tune again.")
     message = f"Calls are faster on {title}, but with the time to start, this run would gain little or nothing."
-    if calls and calls > costs.recording.calls:
+    if calls and calls > costs.recording.calls_in_this_way:
         message = f"Calls are faster on {title}, but it starts slower. It would pay after about {calls:,} calls."
     return Reason("too_few_calls", message, "If real runs are longer, tune with --long-running.")
 

@@ -39,7 +39,7 @@ class Costs:
         if self.is_long_running and not self.replaces_sessions:
             return self.recording.seconds_for_a_later_call * 1000
         if self.is_long_running:
-            return self.recording.total_seconds * 1000 / max(1, self.recording.calls)
+            return self.recording.total_seconds * 1000 / max(1, self.recording.calls_in_this_way)
         return self.recording.total_seconds * 1000
 
     def later_call(self, run: Measured) -> float:

@@ -47,6 +47,10 @@ class Recording:
     working_folder: str
 
     @property
+    def calls_in_this_way(self) -> int:
+        return self.counts["first_calls"] + self.counts["later_calls"]
+
+    @property
     def total_seconds(self) -> float:
         return _total_seconds(self.seconds)
 

@@ -11,8 +11,10 @@ from ..documents.tuning import ModelResult, Placed
 from ..messages import Reason
 from ..packages import OPTIONAL
 from ..target.imprint_runtime import copies
+from ..target.imprint_runtime.decision import Decision
 from .finding import Finding
-from .saving import is_of, unneeded_libraries
+from .recordings import Recording
+from .saving import is_ended_by, is_the_programs_own, unneeded_libraries
 
 _BOUNDS = {
     "bytes": f"the bound on bytes ({amount(copies.MOST_INPUT_BYTES)} for a model, {amount(copies.MOST_BYTES)} in all)",
@@ -37,14 +39,16 @@ def short_names(names: Sequence[str]) -> dict[str, str]:
 
 
 def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
-    """`in_force` is the model's saved setting, which is an earlier one if this run could not measure it."""
+    """`in_force` is the model's saved setting, which is an earlier one if this run found no winner."""
     recording, outcome = finding.recording, finding.outcome
     before = Placed(recording.provider, recording.options)
     now, reason = before, finding.reason
     if in_force:
         now = Placed(in_force.provider, in_force.options)
         if finding.winner is None:
-            outcome, reason = None, Reason(reason.code, f"{reason.message} Its earlier setting stays.", reason.fix)
+            outcome = finding.own if is_the_programs_own(in_force, finding) else None
+            fix = "`imprint-setup tune --forget` drops it." if reason.code == "verify_failed" else reason.fix
+            reason = Reason(reason.code, f"{reason.message} Its earlier setting stays.", fix)
     after_ms = compared = gpu_memory = None
     if outcome:
         after_ms, gpu_memory = finding.after_ms, outcome.gpu_memory
@@ -103,9 +107,20 @@ def warnings_of(findings: Sequence[Finding]) -> list[str]:
         if reached:
             warnings.append(f"The copying of inputs reached {words}, for {listed(reached)}.")
     for finding in findings:
-        if finding.own and finding.own.agrees is False:
-            warnings.append(_warning_on_other_answers(names[finding.recording.name], finding.own, finding.winner))
+        recording, own = finding.recording, finding.own
+        if own and recording.calls_in_this_way < recording.calls:
+            warnings.append(_warning_on_other_ways(names[recording.name], recording, own))
+        if own and own.agrees is False:
+            warnings.append(_warning_on_other_answers(names[recording.name], own, finding.winner))
     return warnings
+
+
+def _warning_on_other_ways(name: str, recording: Recording, own: Measured) -> str:
+    return (
+        f"{name} ran with more than one provider or set of options. Only the costliest was measured: "
+        f"{recording.calls_in_this_way:,} of its {recording.calls:,} calls, on {own.provider.title}. "
+        "The times are for those, and a setting holds for all."
+    )
 
 
 def _warning_on_other_answers(name: str, own: Measured, winner: Measured | None) -> str:
@@ -117,9 +132,9 @@ def _warning_on_other_answers(name: str, own: Measured, winner: Measured | None)
     return f"{warning} With its new setting, their size and scale are like the CPU's."
 
 
-def warnings_on_dropped(earlier: Sequence[TunedModel], findings: Sequence[Finding]) -> list[str]:
+def warnings_on_dropped(earlier: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[str]:
     warnings = []
     for finding in findings:
-        if finding.is_settled and finding.winner is None and any(is_of(model, finding) for model in earlier):
+        if finding.winner is None and any(is_ended_by(model, finding, decision) for model in earlier):
             warnings.append(f"{finding.recording.name} loses its earlier setting: this program is best without one.")
     return warnings

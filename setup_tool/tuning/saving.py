@@ -11,17 +11,35 @@ from ..messages import now
 from ..packages import OPTIONAL, RUNTIMES, left_out, nvidia_library
 from ..target.imprint_runtime.decision import Decision
 from ..target.imprint_runtime.names import ON_CUDA
-from ..target.imprint_runtime.tuned import gpu_in_force, packages_in_force
+from ..target.imprint_runtime.tuned import gpu_in_force, packages_in_force, why_lapsed
 from .finding import Finding
 
 _NEEDS_CUFFT = ("DFT", "STFT", "Rfft", "Irfft")
 
 
 def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[TunedModel]:
-    """A model that was found best as its program has it loses an earlier setting, which would slow that program."""
-    settled = [finding for finding in findings if finding.is_settled]
-    kept = [model for model in models if not any(is_of(model, finding) for finding in settled)]
-    return kept + [_entry(finding, decision) for finding in settled if finding.winner]
+    kept = [model for model in models if not any(is_ended_by(model, finding, decision) for finding in findings)]
+    return kept + [_entry(finding, decision) for finding in findings if finding.is_settled and finding.winner]
+
+
+def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool:
+    """A model that was found best as its program has it loses an earlier setting, which would slow that program.
+
+    A setting that is the program's own cannot slow it, and other programs still need it.
+    """
+    if not (finding.is_settled and is_of(model, finding)):
+        return False
+    if finding.winner or why_lapsed(model.model_dump(), decision):
+        return True
+    return not is_the_programs_own(model, finding)
+
+
+def is_the_programs_own(model: TunedModel, finding: Finding) -> bool:
+    """Whether the setting would change nothing in this program, and its answers were not found wrong."""
+    recording = finding.recording
+    if finding.own is None or finding.own.agrees is False:
+        return False
+    return model.provider == recording.provider and model.options.items() <= recording.options.items()
 
 
 def is_of(model: TunedModel, finding: Finding) -> bool:
