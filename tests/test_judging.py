@@ -96,9 +96,16 @@ def test_running_out_of_time_is_not_a_failure_on_cuda():
     assert recommend.advise(runs, runs[0], "ms").code == "out_of_time"
 
 
+def test_a_setting_is_as_good_only_if_it_is_as_fast_right_and_on_the_same_provider():
+    own = Measured(MAIN, {}, ms=100, agrees=False)
+    equal, slower = (Measured(MAIN, {"x": str(ms)}, ms=ms, agrees=True) for ms in (104, 106))
+    assert judge.as_good_as(own, [equal, slower, Measured(ON_CPU, {}, ms=100)], lambda run: run.ms) == [equal]
+
+
 def costs_of(*, long_running=False, new_shapes=0, shares=None, processes=1, sessions=1, replacements=0):
     """1,000 later calls, of which 10 were replayed, each with a new shape."""
     recording = Recording(
+        seconds_for_any_call=0,
         **dict.fromkeys(["name", "identity", "left_alone", "bound", "home", "options", "model_file", "options_file"]),
         working_folder="",
         untuned_calls=0,

@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 import uv
 
+from setup_tool._plumbing.words import quoted
 from setup_tool.documents.schemas import schemas
 
 from .kit.models import CHAOS, EMBEDDING, VOICE, save
@@ -139,6 +140,17 @@ def test_a_program_that_already_has_the_saved_setting_does_not_take_it_from_anot
     assert "loses its earlier setting" in tune(world, on(best)).warnings
 
 
+def test_an_earlier_setting_stays_if_the_program_is_as_fast_with_it(world):
+    save(world, VOICE)
+    on_cuda = SPEAKER.replace("load()", f"load(providers=[{CUDA!r}])")
+    changing, fixed = (on_cuda.replace("LENGTHS", lengths) for lengths in ("range(5, 12)", "[5] * 7"))
+    world.env["STAND_IN_FAULT"] = "search"
+    saved = tune(world, changing, "--long-running")["models"][0]["options"]
+    assert saved == {"cudnn_conv_algo_search": "DEFAULT"}
+    world.env["STAND_IN_SLOW"] = f"{CPU} {CUDA}"  # so that every setting takes the same time
+    assert tune(world, fixed, "--long-running")["models"][0]["options"] == saved
+
+
 def test_of_a_model_that_is_run_in_two_ways_it_says_which_was_measured(world):
     source = f"""
 for provider, calls in [({CUDA!r}, 20), ({CPU!r}, 3)]:
@@ -227,8 +239,8 @@ def test_what_could_not_be_measured_changes_nothing(world):
     assert tune(world, "")["reason"]["code"] == "no_sessions"
     assert tune(world, "load().io_binding()")["models"][0]["reason"]["code"] == "left_alone"
     assert world.text("tune", "--json", "--", "no-such-program").error == "command_missing"
-    (world.folder / "notes.ipynb").write_text("{}")
-    assert "`jupyter execute notes.ipynb`" in world.text("tune", "--", "notes.ipynb").err
+    (world.folder / "my notes.ipynb").touch(0o755)
+    assert f"`jupyter execute {quoted('./my notes.ipynb')}`" in world.text("tune", "--", "./my notes.ipynb").err
     assert (world.venv / ".imprint/tuned.json").read_text() == saved
     assert recordings(world) == []
 
@@ -375,7 +387,9 @@ print("sum", load("models/other.onnx").run(None, {"x": np.ones(3, "f")})[0].sum(
 def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
     on_gpu = f"{APP}if session.get_providers()[0] != {CPU!r}: "
     run = tune(world, on_gpu + "sys.exit(2)", "--verify")
-    assert [run.code, run["reason"]["code"], run["reason"]["fix"]] == [1, "verify_failed", None]
+    assert run.code == 1
+    assert run["reason"]["code"] == "verify_failed"
+    assert run["reason"]["fix"] is None
     run = tune(world, on_gpu + "time.sleep(3)", "--verify")
     assert [run.code, run["verification"]["why_not"]] == [0, "it was slower with them"]
     run = tune(world, on_gpu + "session._fault = 'full'; embed(session); embed(session)", "--verify", "--long-running")
@@ -385,7 +399,22 @@ def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
     assert run["verification"]["why_not"] == "its calls were slower with them"
     assert not (world.venv / ".imprint/tuned.json").exists()
     assert tune(world, APP, "--verify", "--long-running")["models"][0]["tuned"] is True
-    assert "--forget" in tune(world, on_gpu + "sys.exit(2)", "--verify")["models"][0]["reason"]["fix"]
+
+
+def test_verify_counts_every_way_of_running_a_model(world):
+    """The calls on the CPU gain 1.5 s, and those that the program makes on CUDA lose far more."""
+    source = f"""
+slow = load(providers=[{CPU!r}])
+[embed(slow) for _ in range(3)]
+quick = load(providers=[{CUDA!r}])
+[embed(quick) for _ in range(300)]
+if slow.get_providers()[0] != {CPU!r}:
+    quick._fault = "search"
+    [embed(quick, length) for length in range(4, 24)]
+"""
+    verified = tune(world, source, "--verify", "--long-running")["verification"]
+    assert verified["calls_before_seconds"] < 5
+    assert verified["why_not"] == "its calls were slower with them"
 
 
 @posix_only

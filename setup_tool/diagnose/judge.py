@@ -8,6 +8,7 @@ from .measure import Measured
 
 Cost = Callable[[Measured], float | None]  # None for a setting that was not timed
 
+_AS_FAST = 1.05
 _NEAR_EQUAL = 1.1
 _LIKE_MEMORY = 1.25
 _MANY_TIMES = 4
@@ -32,6 +33,13 @@ def is_greedy(run: Measured, runs: Sequence[Measured]) -> bool:
     if not (run.gpu_memory and others):
         return False
     return run.gpu_memory > _MANY_TIMES * max(_SMALL_MEMORY, median_low(others))
+
+
+def as_good_as(incumbent: Measured, rivals: Sequence[Measured], cost: Cost) -> list[Measured]:
+    """The settings of the incumbent's provider, itself included, that are as fast and whose answers are not wrong."""
+    limit = (cost(incumbent) or 0) * _AS_FAST
+    on_its_provider = [run for run in (incumbent, *rivals) if run.provider == incumbent.provider]
+    return [run for run in on_its_provider if run.agrees is not False and (cost(run) or 0) <= limit]
 
 
 def best_of(incumbent: Measured, rivals: Sequence[Measured], cost: Cost, margin: float) -> Measured:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._plumbing import signals
+from .._plumbing.words import quoted
 from ..errors import SetupError
 from .locate import Environment
 
@@ -59,14 +60,13 @@ def resolved(command: Sequence[str], environment: Environment, variables: Mappin
         return [python, *command[1:]]
     if name.endswith(".py") and os.path.isfile(name):
         return [python, *command]
+    if name.endswith(".ipynb") and os.path.isfile(name):
+        fix = f"Give `jupyter execute {quoted(name)}` as the command."
+        raise SetupError("command_missing", f"{name!r} is a notebook.", fix)
     program = shutil.which(name, path=variables["PATH"])
     if program is None and "=" in name:
         message = f"{name!r} sets a variable, which only a shell understands."
         raise SetupError("command_missing", message, "Put it before `imprint-setup`, and the command gets it too.")
-    if program is None and name.endswith(".ipynb"):
-        raise SetupError(
-            "command_missing", f"{name!r} is a notebook.", f"Give `jupyter execute {name}` as the command."
-        )
     if program is None:
         message = f"{name!r} is no script here, and no program in {environment.root} or on PATH."
         raise SetupError("command_missing", message, "Give the command as you would type it, after `--`.")
@@ -74,7 +74,7 @@ def resolved(command: Sequence[str], environment: Environment, variables: Mappin
 
 
 def can_use_up_stdin() -> bool:
-    """Whether a command can leave nothing to read for the next one, as it cannot of a terminal or the null device."""
+    """Whether stdin is a pipe or a file, which only the first of two commands gets to read."""
     try:
         return not stat.S_ISCHR(os.fstat(0).st_mode)
     except OSError:  # it is closed

@@ -67,6 +67,7 @@ def _decide_one(series: Series, costs: Costs, gpus: Gpus, must_repeat: bool) -> 
         reason=Reason("no_faster", "No other setting is clearly faster."),
         runs=series.runs,
         own=own,
+        harmless=judge.as_good_as(own, rivals, costs.of),
         before_ms=before,
         after_ms=before,
     )
@@ -157,7 +158,7 @@ def _why_too_short(run: Measured, calls: int | None, costs: Costs) -> Reason:
         message = f"Calls are faster on {title}, but the program keeps making new sessions, which is slower there."
         return Reason("too_few_calls", message, "Make the session once, and tune again.")
     message = f"Calls are faster on {title}, but with the time to start, this run would gain little or nothing."
-    if calls and calls > costs.recording.calls_in_this_way:
+    if calls and calls > costs.recording.calls:
         message = f"Calls are faster on {title}, but it starts slower. It would pay after about {calls:,} calls."
     return Reason("too_few_calls", message, "If real runs are longer, tune with --long-running.")
 

@@ -15,6 +15,7 @@ class Finding:
     is_settled: bool = True  # otherwise the model could not be measured this time, and an earlier setting stays
     runs: Sequence[Measured] = ()
     own: Measured | None = None
+    harmless: Sequence[Measured] = ()  # the settings of its provider that are right, and as fast as its own
     winner: Measured | None = None  # that replaces it
     before_ms: float | None = None
     after_ms: float | None = None

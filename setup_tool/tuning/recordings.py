@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,7 @@ class Recording:
     name: str  # its path, or words for one in memory
     identity: dict[str, Any]
     calls: int
+    seconds_for_any_call: float  # the mean, with first calls counted like later ones
     left_alone: str | None  # why
     untuned_calls: int  # in sessions that had no tuned setting
 
@@ -48,7 +49,8 @@ class Recording:
 
     @property
     def calls_in_this_way(self) -> int:
-        return self.counts["first_calls"] + self.counts["later_calls"]
+        """Those of `calls` that were made in the costliest way."""
+        return _calls(self.counts)
 
     @property
     def total_seconds(self) -> float:
@@ -61,8 +63,7 @@ class Recording:
 
     @property
     def seconds_for_a_later_call(self) -> float:
-        kind = "later_calls" if self.counts["later_calls"] else "first_calls"
-        return self.seconds[kind] / max(1, self.counts[kind])
+        return _seconds_for_a_later_call(self.counts, self.seconds)
 
 
 def read_recordings(folder: Path) -> list[Recording]:
@@ -93,6 +94,7 @@ def _recording(uses: list[list[Tally]], ledger: list[dict[str, Any]], folder: Pa
         name=str(Path(paths[0])) if paths else f"a model in memory ({amount(first['identity']['size'])})",
         identity=first["identity"],
         calls=_calls_in(every_tally),
+        seconds_for_any_call=_seconds_for_any_call(uses),
         untuned_calls=_calls_in([tally for tally in every_tally if not tally["is_tuned"]]),
         left_alone=_first(every_tally, "left_alone"),
         bound=_first(main, "bound"),
@@ -124,8 +126,25 @@ def _weight(use: list[Tally]) -> tuple[bool, float]:
 
 
 def _calls_in(some: list[Tally]) -> int:
-    counts = _sum(some, "counts")
+    return _calls(_sum(some, "counts"))
+
+
+def _calls(counts: Counter[str]) -> int:
     return counts["first_calls"] + counts["later_calls"]
+
+
+def _seconds_for_a_later_call(counts: Counter[str], seconds: Mapping[str, float]) -> float:
+    kind = "later_calls" if counts["later_calls"] else "first_calls"
+    return seconds[kind] / max(1, counts[kind])
+
+
+def _seconds_for_any_call(uses: list[list[Tally]]) -> float:
+    seconds = calls = 0.0
+    for use in uses:
+        counts = _sum(use, "counts")
+        seconds += _seconds_for_a_later_call(counts, _sum(use, "seconds")) * _calls(counts)
+        calls += _calls(counts)
+    return seconds / max(1, calls)
 
 
 def _total_seconds(seconds: Any) -> float:

@@ -14,7 +14,7 @@ from ..target.imprint_runtime import copies
 from ..target.imprint_runtime.decision import Decision
 from .finding import Finding
 from .recordings import Recording
-from .saving import is_ended_by, is_the_programs_own, unneeded_libraries
+from .saving import harmless_run, is_ended_by, unneeded_libraries
 
 _BOUNDS = {
     "bytes": f"the bound on bytes ({amount(copies.MOST_INPUT_BYTES)} for a model, {amount(copies.MOST_BYTES)} in all)",
@@ -46,9 +46,9 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
     if in_force:
         now = Placed(in_force.provider, in_force.options)
         if finding.winner is None:
-            outcome = finding.own if is_the_programs_own(in_force, finding) else None
-            fix = "`imprint-setup tune --forget` drops it." if reason.code == "verify_failed" else reason.fix
-            reason = Reason(reason.code, f"{reason.message} Its earlier setting stays.", fix)
+            reason = Reason(reason.code, f"{reason.message} Its earlier setting stays.", reason.fix)
+            if harmless_run(in_force, finding) is not finding.own:
+                outcome = None
     after_ms = compared = gpu_memory = None
     if outcome:
         after_ms, gpu_memory = finding.after_ms, outcome.gpu_memory
@@ -119,7 +119,7 @@ def _warning_on_other_ways(name: str, recording: Recording, own: Measured) -> st
     return (
         f"{name} ran with more than one provider or set of options. Only the costliest was measured: "
         f"{recording.calls_in_this_way:,} of its {recording.calls:,} calls, on {own.provider.title}. "
-        "The times are for those, and a setting holds for all."
+        "The times are for those. A setting would hold for all, and --verify times them all."
     )
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from .._plumbing import signals
+from ..diagnose.measure import Measured
 from ..documents.stored import TunedModel, TunedModels
 from ..engine.record import data_folder_locked
 from ..engine.survey import Snapshot
@@ -23,23 +24,21 @@ def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], dec
 
 
 def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool:
-    """A model that was found best as its program has it loses an earlier setting, which would slow that program.
-
-    A setting that is the program's own cannot slow it, and other programs still need it.
-    """
+    """Whether this earlier setting goes: a winner replaces it, it has lapsed, or it may harm the program just tuned."""
     if not (finding.is_settled and is_of(model, finding)):
         return False
     if finding.winner or why_lapsed(model.model_dump(), decision):
         return True
-    return not is_the_programs_own(model, finding)
+    return harmless_run(model, finding) is None
 
 
-def is_the_programs_own(model: TunedModel, finding: Finding) -> bool:
-    """Whether the setting would change nothing in this program, and its answers were not found wrong."""
-    recording = finding.recording
-    if finding.own is None or finding.own.agrees is False:
-        return False
-    return model.provider == recording.provider and model.options.items() <= recording.options.items()
+def harmless_run(model: TunedModel, finding: Finding) -> Measured | None:
+    """The measurement which shows that this earlier setting does the program no harm. Its own options hold in both."""
+    own = finding.recording.options
+    for run in finding.harmless:
+        if run.provider.name == model.provider and {**own, **run.options} == {**own, **model.options}:
+            return run
+    return None
 
 
 def is_of(model: TunedModel, finding: Finding) -> bool:

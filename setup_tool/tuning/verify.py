@@ -27,8 +27,8 @@ def verification(
         elif again.untuned_calls:
             why_not = f"{finding.recording.name} did not keep its setting in the second run"
         else:
-            calls_before += finding.recording.seconds_for_a_later_call * finding.recording.calls
-            calls_after += again.seconds_for_a_later_call * finding.recording.calls
+            calls_before += finding.recording.seconds_for_any_call * finding.recording.calls
+            calls_after += again.seconds_for_any_call * finding.recording.calls
 
     if why_not is None and is_long_running and calls_after > calls_before * _NOISE:
         why_not = "its calls were slower with them"
