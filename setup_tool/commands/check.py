@@ -140,8 +140,10 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
 
 
 def _warnings_on_uncompared(series: Series) -> list[str]:
+    if not (series.random or series.chaotic):
+        return []
     if not series.random:
-        return [_CHAOTIC] if series.chaotic else []
+        return [_CHAOTIC]
     compared = [run.provider for run in series.runs if run.has_the_cpus_random_numbers]
     if series.chaotic or not compared:
         return [_NOT_REPEATABLE.format(provider="the GPU")]

@@ -24,8 +24,11 @@ def setting_of(run: Measured) -> Setting:
 
 def usable(runs: Sequence[Measured], cost: Cost) -> list[Measured]:
     """Those that were timed, whose answers are not wrong, and that do not need many times the others' memory."""
-    timed = [run for run in runs if run.agrees is not False and cost(run)]
-    return [run for run in timed if not is_greedy(run, runs)]
+    found = []
+    for run in runs:
+        if cost(run) and run.agrees is not False and not is_greedy(run, runs):
+            found.append(run)
+    return found
 
 
 def is_greedy(run: Measured, runs: Sequence[Measured]) -> bool:
@@ -37,9 +40,11 @@ def is_greedy(run: Measured, runs: Sequence[Measured]) -> bool:
 
 def as_good_as(incumbent: Measured, rivals: Sequence[Measured], cost: Cost) -> list[Measured]:
     """The settings of the incumbent's provider, itself included, that are as fast and whose answers are not wrong."""
-    limit = (cost(incumbent) or 0) * _AS_FAST
-    on_its_provider = [run for run in (incumbent, *rivals) if run.provider == incumbent.provider]
-    return [run for run in on_its_provider if run.agrees is not False and (cost(run) or 0) <= limit]
+    found = []
+    for run in _costing_at_most((cost(incumbent) or 0) * _AS_FAST, [incumbent, *rivals], cost):
+        if run.provider == incumbent.provider and run.agrees is not False:
+            found.append(run)
+    return found
 
 
 def best_of(incumbent: Measured, rivals: Sequence[Measured], cost: Cost, margin: float) -> Measured:
@@ -47,16 +52,25 @@ def best_of(incumbent: Measured, rivals: Sequence[Measured], cost: Cost, margin:
 
     Of near equals, the best is the one with less GPU memory, and then the plainer.
     """
-
-    def cost_of(run: Measured) -> float:
-        return cost(run) or 0
-
-    winners = [run for run in rivals if cost_of(run) * margin <= cost_of(incumbent)]
+    winners = _costing_at_most((cost(incumbent) or 0) / margin, rivals, cost)
     if not winners:
         return incumbent
-    fastest = min(map(cost_of, winners))
-    near_equals = [run for run in winners if cost_of(run) <= fastest * _NEAR_EQUAL]
-    if any(run.gpu_memory is None and not run.provider.is_cpu for run in near_equals):
-        return near_equals[0]
-    least = min(run.gpu_memory or 0 for run in near_equals)
-    return next(run for run in near_equals if (run.gpu_memory or 0) <= least * _LIKE_MEMORY)
+    fastest = min(cost(run) or 0 for run in winners)
+    return _first_with_little_memory(_costing_at_most(fastest * _NEAR_EQUAL, winners, cost))
+
+
+def _costing_at_most(limit: float, runs: Sequence[Measured], cost: Cost) -> list[Measured]:
+    return [run for run in runs if (cost(run) or 0) <= limit]
+
+
+def _first_with_little_memory(runs: Sequence[Measured]) -> Measured:
+    """Simply the first, if the GPU memory of one is unknown."""
+    for run in runs:
+        if run.gpu_memory is None and not run.provider.is_cpu:
+            return runs[0]
+    least = min(map(_gpu_memory, runs))
+    return _costing_at_most(least * _LIKE_MEMORY, runs, _gpu_memory)[0]
+
+
+def _gpu_memory(run: Measured) -> int:
+    return run.gpu_memory or 0
