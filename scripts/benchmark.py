@@ -24,7 +24,7 @@ from setup_tool import shipped
 from setup_tool.environment.interpreter import describe
 from setup_tool.options import Options
 from setup_tool.providers import MAIN
-from setup_tool.smoke.run import View, smoke_test
+from setup_tool.smoke.run import SmokeTest, View
 from setup_tool.wheels.sources import configured_sources
 
 TOOLS = ("imprint-setup", "uv", "pip")
@@ -107,7 +107,7 @@ def overlays(bench: Bench, runs: int) -> None:
     bench.samples["  its own disk, in MB"][us].append(sum(each.st_size for each in files if each.st_nlink == 1) / 1e6)
     for _ in range(runs):
         start = time.perf_counter()
-        if not smoke_test(describe(bench.python(us)), View(overlay=str(overlay)), MAIN, 120).failure:
+        if not SmokeTest(describe(bench.python(us)), MAIN, 120).run(View(overlay=str(overlay))).failure:
             bench.samples["CUDA smoke test"][us].append(time.perf_counter() - start)
             bench.time("Overlay: GPU to CPU", us, bench.install(us, "cpu"))
             if json.loads(bench.time("Overlay: CPU back to GPU", us, bench.install(us, "auto")))["downloaded_bytes"]:

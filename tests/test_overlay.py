@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from setup_tool.version import __version__
+
 from .kit import wheels
 from .kit.world import ENGINES, GPU_OK, ON_CPU, ON_GPU, finish, linux_only, posix_only, read_only
 
@@ -260,7 +262,7 @@ def test_a_deleted_hook_is_seen_by_all_and_put_back(world, guest):
     status = world.run("status")
     assert (status["device"], status["up_to_date"], "hook is missing" in status.warnings) == (None, False, True)
     assert world.run("doctor").findings == ["no_autoload"]
-    repair = [{"name": "imprint-runtime", "old": "0.2.0", "new": "0.2.0"}]
+    repair = [{"name": "imprint-runtime", "old": __version__, "new": __version__}]
     assert (world.run("--dry-run")["changes"], world.run()["changes"], world.gets()) == (repair, repair, ON_GPU)
     module, _, function = (world.site / "imprint_runtime.start").read_text().strip().partition(":")
     start = (

@@ -48,13 +48,16 @@ class Child:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         with_stderr: bool = False,
+        listens: bool = False,
     ) -> None:
+        """One that `listens` is to get its input from `tell`."""
+        self._timeout = timeout
         self._deadline = time.monotonic() + timeout
         self._chunks: deque[bytes] = deque(maxlen=256)  # a child that floods its output keeps only the end
         self._process = subprocess.Popen(
             command,
             bufsize=0,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE if listens else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT if with_stderr else subprocess.DEVNULL,
             env=env,
@@ -71,6 +74,13 @@ class Child:
     def __exit__(self, *_: object) -> None:
         if self._process.poll() is None:
             self._kill()
+        if self._process.stdin:
+            self._process.stdin.close()
+
+    def tell(self, line: str) -> None:
+        """Its time starts anew. A thread writes, since a child that hangs never empties the pipe."""
+        self._deadline = time.monotonic() + self._timeout
+        threading.Thread(target=self._write, args=[f"{line}\n".encode()], daemon=True).start()
 
     def wait(self) -> Finished:
         with self:
@@ -90,6 +100,12 @@ class Child:
         with self._process.stdout as pipe:
             while chunk := pipe.read(1 << 16):
                 self._chunks.append(chunk)
+
+    def _write(self, data: bytes) -> None:
+        assert self._process.stdin
+        with suppress(OSError, ValueError):  # it has ended, which `wait` reports
+            while data:
+                data = data[self._process.stdin.write(data) :]
 
     def _kill(self) -> None:
         import psutil
@@ -111,8 +127,9 @@ def ask(
     *,
     flags: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
+    listens: bool = False,
 ) -> Child:
     """Run `target/<module>.py` in `python`, isolated from the caller's folder and PYTHON* variables."""
     folder = os.path.dirname(target.__file__)
     command = [python, "-I", *flags, "-c", _BOOTSTRAP, folder, module, json.dumps(request)]
-    return Child(command, timeout, env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})})
+    return Child(command, timeout, env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})}, listens=listens)

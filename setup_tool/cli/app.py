@@ -21,6 +21,7 @@ from ..version import __version__
 from . import flags, locking, render, running, tuning
 from .console import Console, echo, one_line
 from .flags import examples, option, takes
+from .help import GroupedOptions
 from .render import FAULT, NO_GPU, OK
 
 
@@ -38,7 +39,7 @@ def run_command(memo: Memo) -> int:
         return OK
 
 
-class _Commands(click.Group):
+class _Commands(GroupedOptions, click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Options before a command's name mean what they do after it."""
         place = self._place_of_command(args)
@@ -58,7 +59,7 @@ class _Commands(click.Group):
         return None
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return sorted(self.commands, key=lambda name: name != "tune")  # then as they are defined
 
 
 def _memo(console: Console, options: Options) -> Memo:
@@ -83,11 +84,11 @@ def _set_up(console: Console, options: Options) -> int:
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog=examples(
         "                       # the GPU if it works, else the CPU",
-        "--venv app --dry-run   # see what would change",
-        "--require-gpu --json   # for scripts",
-        "run -- python app.py   # set up if need be, then run it",
+        "--dry-run              # what would change, and how large is the download?",
         "tune -- python app.py  # make my program faster",
+        "run -- python app.py   # set up if need be, then run it",
         "doctor                 # why is my GPU not used?",
+        "--require-gpu --json   # for scripts",
     ),
 )
 @takes(*flags.FLOW, *flags.ONE_RUN, click.version_option(__version__, message="%(prog)s %(version)s"))
@@ -100,21 +101,14 @@ def cli(console: Console, options: Options) -> int:
     return _set_up(console, options)
 
 
-@cli.command(hidden=True)
+@cli.command(cls=GroupedOptions, hidden=True)
 @takes(*flags.FLOW, *flags.ONE_RUN)
 def setup(console: Console, options: Options) -> int:
     """The same as giving no command."""
     return _set_up(console, options)
 
 
-@cli.command(epilog=examples("update", "update --retry-gpu"))
-@takes(*flags.FLOW, *flags.ONE_RUN)
-def update(console: Console, options: Options) -> int:
-    """Run again with the saved profile and options."""
-    return _set_up(console, options)
-
-
-class _Run(click.Command):
+class _Run(GroupedOptions):
     allow_interspersed_args = False  # what follows the command's first word is the command's
 
 
@@ -234,7 +228,14 @@ def check(
     return OK if result.reason.code in ("gpu_faster", "gpu_no_faster") else FAULT
 
 
-@cli.command(epilog=examples("watch", "watch --interval 5 --json"))
+@cli.command(cls=GroupedOptions, epilog=examples("update", "update --retry-gpu"))
+@takes(*flags.FLOW, *flags.ONE_RUN)
+def update(console: Console, options: Options) -> int:
+    """Run again with the saved profile and options."""
+    return _set_up(console, options)
+
+
+@cli.command(cls=GroupedOptions, epilog=examples("watch", "watch --interval 5 --json"))
 @takes(option("--interval", **flags.SECONDS, default=10, help="How often to look."), *flags.FLOW)
 def watch(console: Console, options: Options, interval: float) -> int:
     """Stay running, and update when something changes.

@@ -40,6 +40,11 @@ class Console:
     def __exit__(self, *_: object) -> None:
         self._end_download()
 
+    @property
+    def shows_rows_to_a_person(self) -> bool:
+        are_terminals = all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
+        return are_terminals and not (self.as_json or self.quiet)
+
     def document(self, document: dict[str, Any]) -> None:
         if self.as_json:
             echo(json.dumps(document, indent=2))

@@ -51,6 +51,7 @@ _PLUGINS = ", ".join(provider.lock for provider in PLUGINS)
 PROFILE = option(
     "--profile",
     type=click.Choice(PROFILES, case_sensitive=False),
+    metavar="auto|gpu|cpu",
     help="auto uses the GPU if it works; gpu tests it on every run.  [default: as saved, else auto]",
 )
 WITHOUT = option("--without", metavar="LIST", help="Leave out cudnn, cufft or both; `none` restores them.")
@@ -67,9 +68,9 @@ ENVIRONMENT = [
 LOCKS = option(
     "--locks",
     **FOLDER,
-    help="The folder of locks, or `shipped`.  [default: as remembered, else the project's or ./locks, else shipped]",
+    help="The lists of exact wheels to install.  [default: as remembered, else the project's, else `shipped`]",
 )
-DATA_DIR = option("--data-dir", **FOLDER, help="Where gpu_state.json and profile.json are kept.")
+DATA_DIR = option("--data-dir", **FOLDER, help="Where test results, saved options and tuned settings are kept.")
 CACHE_DIR = option("--cache-dir", **FOLDER, help="Where downloads are kept.  [default: the user's cache folder]")
 SOURCES = [
     option("--index-url", metavar="URL", help="The package index.  [default: pip's]"),
@@ -79,7 +80,7 @@ SOURCES = [
 REQUIRE_GPU = option("--require-gpu", help="Exit 3 unless the GPU is proven.")
 DRY_RUN = option("--dry-run", help="Show what would change, and write nothing.")
 SMOKE_TIMEOUT_FLAG = option(
-    "--smoke-timeout", **SECONDS, default=SMOKE_TIMEOUT, help="How long the smoke test may take."
+    "--smoke-timeout", **SECONDS, default=SMOKE_TIMEOUT, help="How long the GPU's test may take."
 )
 FLOW = [
     PROFILE,
@@ -91,7 +92,9 @@ FLOW = [
     option(
         "--placement",
         type=click.Choice(PLACEMENTS, case_sensitive=False),
-        help="overlay keeps the GPU build apart from your packages; in-place puts it in site-packages.",
+        metavar="WHERE",
+        help="overlay keeps the GPU build apart from your packages; in-place puts it in site-packages.  "
+        "[default: as saved, else auto]",
     ),
     FALLBACK,
     BESIDE,

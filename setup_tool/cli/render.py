@@ -3,15 +3,15 @@
 import os
 from typing import Any
 
-from .._plumbing.words import amount, count, sentences, setting_in_words
+from .._plumbing.words import count, sentences, setting_in_words
 from ..errors import SetupError
 from .console import Console, echo, one_line
+from .ending import what_programs_get, what_programs_would_get
 
 OK, FAULT, NO_GPU = 0, 1, 3
 WIDTH = 13
 
 _AS_EXPECTED = ("gpu_ok", "profile_cpu", "no_gpu", "platform_unsupported", "smoke_pending", "smoke_skipped")
-_BUILDS = {"cpu": "onnxruntime", "gpu": "onnxruntime-gpu"}
 _SOURCES = {
     "option": "from the command line",
     "saved": "saved by an earlier run, in {file}",
@@ -24,21 +24,16 @@ _KEY_PARTS = {"gpu": "the GPU", "driver": "the driver", "cuda": "the driver's CU
 
 
 def show(console: Console, document: dict[str, Any], require_gpu: bool) -> int:
-    is_status = "up_to_date" in document
-    if is_status:
+    lacks_gpu = require_gpu and document["device"] in (None, "cpu")
+    if "up_to_date" in document:
         _status(console, document)
     else:
+        if document["reason"]["code"] == "smoke_pending":  # a dry run, whose test may yet pass
+            lacks_gpu = False
+        _warnings(console, document, lacks_gpu)
         _result(console, document)
     console.document(document)
-    if not require_gpu or document["device"] not in (None, "cpu"):
-        return OK
-    if is_status:
-        return NO_GPU
-    if document["reason"]["code"] == "smoke_pending":  # a dry run, whose test may yet pass
-        return OK
-    unsaid = document["reason"]["message"] if console.quiet and _is_expected(document) else None
-    console.warn("--require-gpu was given, and no GPU is proven.", unsaid)
-    return NO_GPU
+    return NO_GPU if lacks_gpu else OK
 
 
 def show_packages(console: Console, status: dict[str, Any], require_gpu: bool) -> int:
@@ -68,6 +63,23 @@ def describe_change(name: str, old: str | None, new: str | None, same: str = "ag
     return f"~ {name} {old} -> {new}"
 
 
+def describe_changes(changes: list[dict[str, Any]]) -> list[str]:
+    """The packages, and then the start-up hook. It is no package, although the JSON lists it as one."""
+    from ..packages import HELPER  # which a repeated reply need not wait for
+
+    packages, hook = [], []
+    for change in changes:
+        if change["name"] != HELPER:
+            packages.append(describe_change(**change))
+        elif not change["old"]:
+            hook.append("+ the start-up hook")
+        elif not change["new"]:
+            hook.append("- the start-up hook")
+        else:
+            hook.append("~ the start-up hook")
+    return packages + hook
+
+
 def describe_driver(version: str | None, cuda: str | None) -> str | None:
     if not (version or cuda):
         return None
@@ -88,26 +100,47 @@ def table(console: Console, rows: list[list[str]]) -> None:
         console.line("  ".join(map(str.ljust, cells, widths)).rstrip())
 
 
-def _result(console: Console, run: dict[str, Any]) -> None:
+def _warnings(console: Console, run: dict[str, Any], lacks_gpu: bool) -> None:
+    """They come before the rows, so that the output ends with the result."""
     reason = run["reason"]
     for warning in run["warnings"]:
         console.warn(warning)
-    if not _is_expected(run):
+    if not _is_expected(run) and not _has_a_why_row(console, run):
         console.warn(reason["message"], reason["fix"], f"[{reason['code']}]")
+    if lacks_gpu:
+        unsaid = reason["message"] if console.quiet and _is_expected(run) else None
+        console.warn("--require-gpu was given, and no GPU is proven.", unsaid)
+
+
+def _result(console: Console, run: dict[str, Any]) -> None:
     _situation(console, run)
-    if _is_expected(run) and reason["code"] not in ("gpu_ok", "profile_cpu"):
-        row(console, "GPU", sentences(reason["message"], reason["fix"]))
     if run["dry_run"] or console.verbose:
-        row(console, "Changes", *(describe_change(**change) for change in run["changes"]))
+        row(console, "Changes", *describe_changes(run["changes"]))
+
     if run["dry_run"]:
-        row(console, "Dry run", f"{_what_would_change(run)}. Nothing was written.", tone="info")
-        return
-    summary = f"{_runtime(run)} {_where_it_runs(run)}."
-    if not run["changed"]:
-        summary += " Nothing changed."
-    row(console, "Ready", summary, tone="good")
-    if run["changed"] and run["device"] != "cpu":
-        row(console, "Next", "Most programs stay on the CPU until you tune them: `imprint-setup tune -- python app.py`")
+        label, sentence, tone = what_programs_would_get(run)
+    else:
+        label, sentence, tone = what_programs_get(run)
+    if not (run["dry_run"] or run["changed"] or run["smoke_tested"]):
+        sentence += " Nothing changed."
+    row(console, label, sentence, tone=tone)
+    if _has_a_why_row(console, run):
+        row(console, "Why", _why(run))
+    row(console, "Next", run["next_step"])
+
+
+def _has_a_why_row(console: Console, run: dict[str, Any]) -> bool:
+    """A person reads the cause next to its fix. Where the rows go elsewhere, a fault is a warning on stderr."""
+    if _is_expected(run):
+        return run["reason"]["code"] in ("no_gpu", "platform_unsupported")
+    return run["device"] in (None, "cpu") and console.shows_rows_to_a_person
+
+
+def _why(run: dict[str, Any]) -> str:
+    reason = run["reason"]
+    if _is_expected(run):
+        return str(reason["message"])
+    return f"{reason['message']} [{reason['code']}]"
 
 
 def _is_expected(run: dict[str, Any]) -> bool:
@@ -118,72 +151,49 @@ def _is_expected(run: dict[str, Any]) -> bool:
     return code in _AS_EXPECTED
 
 
-def _what_would_change(run: dict[str, Any]) -> str:
-    if not run["changes"]:
-        return f"{_runtime(run)} would stay as it is"
-    size = "size unknown"
-    if run["would_download_bytes"] is not None:
-        size = amount(run["would_download_bytes"])
-    return f"Programs would get {_runtime(run)} (download: {size})"
-
-
 def _status(console: Console, now: dict[str, Any]) -> None:
     reason = now["reason"]
     _situation(console, now)
     row(console, "Driver", describe_driver(**now["driver"]))
     row(console, "GPU test", _last_test(now))
     is_told_by_the_test = now["applies"] and now["verdict"] == "broken" and reason["code"] != "runtime_shadowed"
+    needs_a_run = not now["up_to_date"]
     if reason["code"] not in ("gpu_ok", "smoke_pending") and not is_told_by_the_test:
-        row(console, "Why", sentences(reason["message"], reason["fix"]))
-    elif reason["fix"]:
+        row(console, "Why", sentences(reason["message"], reason["fix"] if needs_a_run else None))
+    elif needs_a_run:
         row(console, "To fix it", reason["fix"])
     row(console, "Models", *map(_model, now["models"]))
     for warning in now["warnings"]:
         row(console, "Note", warning, tone="warning")
-    if not now["runtime"]:
-        row(console, "Runtime", "no usable ONNX Runtime", tone="warning")
-    elif not now["device"]:
-        row(console, "Runtime", f"{_runtime(now)}, not known to work", tone="warning")
-    else:
-        row(console, "Runtime", f"{_runtime(now)} {_where_it_runs(now)}", tone="good")
-    if not now["up_to_date"]:
+    label, sentence, tone = what_programs_get(now)
+    row(console, label, sentence, tone=tone)
+    if needs_a_run:
         row(console, "Next", now["next_step"], tone="warning")
-
-
-def _runtime(document: dict[str, Any]) -> str:
-    return f"{_BUILDS[document['runtime']]} {document['onnxruntime'] or '(version unknown)'}"
-
-
-def _where_it_runs(document: dict[str, Any]) -> str:
-    if document["device"] == "cpu":
-        # A GPU build that no test has ruled out can well run on the GPU, although `device` says `cpu`.
-        is_unproven = document["reason"]["code"] in ("runtime_shadowed", "smoke_pending")
-        if document["runtime"] == "gpu" and is_unproven:
-            return "is not proven on the GPU"
-        return "runs on the CPU"
-    where = "runs on the GPU"
-    if document.get("gpu"):
-        where += f" ({document['gpu']})"
-    if document["device"] != "cuda":
-        from ..providers import title_of_device  # which a repeated reply for CUDA need not wait for
-
-        where += f", through {title_of_device(document['device'])}"
-    return where
+    else:
+        row(console, "Next", reason["fix"])
 
 
 def _situation(console: Console, document: dict[str, Any]) -> None:
     row(console, "Environment", document["environment"])
     row(console, "Settings", *_settings(document))
-    placement = "in place: in site-packages"
-    if document["placement"] == "overlay":
-        placement = "overlay: your packages stay as they are."
-    if document["pip_shows"]:
-        placement += f" `pip list` shows {document['pip_shows']}, and programs get the one below."
-    row(console, "Placement", placement)
+    row(console, "Placement", _placement(document))
     row(console, "Passed over", *_passed_over(document))
     for plugin in document["beside"]:
         if plugin["outcome"] == "chosen":  # the warnings tell of the others
             row(console, "Beside", sentences(plugin["reason"]["message"], plugin["reason"]["fix"]))
+
+
+def _placement(document: dict[str, Any]) -> str | None:
+    """None where programs get the plain CPU build: the document then only says where a GPU runtime would go."""
+    if document["pip_shows"]:
+        return f"overlay: your packages stay as they are, so `pip list` shows {document['pip_shows']}"
+    if document["runtime"] != "gpu" and document["backend"] == "cpu":
+        return None
+    if document["runtime"] is None:
+        return None
+    if document["placement"] == "overlay":
+        return "overlay: your packages stay as they are"
+    return "in place: in site-packages"
 
 
 def _settings(document: dict[str, Any]) -> list[str]:

@@ -10,7 +10,7 @@ from ..documents.runs import Attempt, Cleaned, Uninstalled
 from ..host.hardware import architecture, tables
 from ..messages import Finding
 from .console import Console
-from .render import FAULT, OK, describe_change, describe_driver, row, table
+from .render import FAULT, OK, describe_change, describe_changes, describe_driver, row, table
 
 _VERBS = {"chosen": "take", "skipped": "skip", "failed": "fail with"}
 _ANSWERS = {True: "right", False: "DIFFER", None: "-"}
@@ -81,7 +81,7 @@ def cleaned(console: Console, done: Cleaned) -> None:
 def uninstalled(console: Console, done: Uninstalled) -> None:
     _warn(console, done.warnings)
     row(console, "Environment", done.environment)
-    row(console, "Changes", *(describe_change(each.name, each.old, each.new) for each in done.changes))
+    row(console, "Changes", *describe_changes(done.to_dict()["changes"]))
     if console.verbose:
         row(console, "Files", *done.removed)
     if not done.removed:
@@ -93,7 +93,7 @@ def uninstalled(console: Console, done: Uninstalled) -> None:
     elif done.onnxruntime is None:
         row(console, "Done", "No ONNX Runtime is left.", tone="info")
     else:
-        row(console, "Done", f"ONNX Runtime {done.onnxruntime} stays, and runs on the CPU.", tone="good")
+        row(console, "Done", f"Programs get onnxruntime {done.onnxruntime}, and run on the CPU.", tone="good")
     console.document(done.to_dict())
 
 

@@ -13,6 +13,7 @@ from ..providers import ON_CPU, provider_named
 from . import flags
 from .console import Console
 from .flags import examples, option, takes
+from .help import GroupedOptions
 from .render import FAULT, NO_GPU, OK, row, table
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 _LIBRARIES = {"cudnn": "cuDNN", "cufft": "cuFFT"}
 
 
-class _TakesACommand(click.Command):
+class _TakesACommand(GroupedOptions):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """What follows the command's first word is the command's. A model to forget can have options after it."""
         ctx.allow_interspersed_args = False
@@ -161,9 +162,8 @@ def _notes(reply: Tuned, names: dict[str, str]) -> list[str]:
     if reply.unneeded:
         libraries = " or ".join(_LIBRARIES[name] for name in reply.unneeded)
         saving = "nearly halves" if len(reply.unneeded) == len(_LIBRARIES) else "shortens"
-        notes.append(
-            f"This program needs no {libraries}. `--without {','.join(reply.unneeded)}` {saving} the download."
-        )
+        option = f"--without {','.join(reply.unneeded)}"
+        notes.append(f"This program needs no {libraries}. On another machine, `{option}` {saving} the download.")
     return notes
 
 

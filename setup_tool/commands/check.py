@@ -29,7 +29,7 @@ from ..host.smi import Gpu
 from ..messages import Event, Progress, Reason, now
 from ..options import Options
 from ..providers import MAIN, ON_CPU, PLUGINS, Provider
-from ..smoke.run import SmokeResult, smoke_test
+from ..smoke.run import SmokeResult, SmokeTest
 from ..target.imprint_runtime.names import CUDA
 from ..target.imprint_runtime.records import model_identity
 
@@ -178,7 +178,7 @@ def _working_plugins(snapshot: Snapshot, runtime: Current, bench: Bench) -> list
 
 def _smoke_test(snapshot: Snapshot, bench: Bench, provider: Provider, cudnn: bool = True) -> SmokeResult:
     timeout = min(snapshot.options.smoke_timeout, bench.seconds_left)
-    test = smoke_test(bench.python, bench.view, provider, timeout, cudnn=cudnn, env=bench.variables)
+    test = SmokeTest(bench.python, provider, timeout, cudnn=cudnn, env=bench.variables).run(bench.view)
     if test.failure and not bench.seconds_left:
         message = f"--timeout ran out while the runtime was tested on {provider.title}."
         raise SetupError("out_of_time", message, "Allow more time with --timeout.")

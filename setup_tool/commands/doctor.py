@@ -1,6 +1,6 @@
 """`doctor`: diagnoses any environment, changes nothing, and is safe to paste into a bug report."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +33,7 @@ from ..options import Options
 from ..packages import nvidia_library
 from ..providers import PLUGINS, Provider
 from ..smoke.foreign import blaming, judged_without_foreign_copies
-from ..smoke.run import SmokeResult, smoke_test
+from ..smoke.run import SmokeResult, SmokeTest
 
 _UNSUPPORTED = ("python_unsupported", "platform_unsupported")
 
@@ -176,17 +176,14 @@ def _obstacle(snapshot: Snapshot, now: Current, program: Program | None) -> Obst
 def _test_as_it_is(snapshot: Snapshot, now: Current, provider: Provider, driver: Driver) -> SmokeResult:
     on_one_gpu = driver.selecting(gpu_build(snapshot, now).gpu_to_test(driver))
 
-    def test(variables: Mapping[str, str]) -> SmokeResult:
-        return smoke_test(
-            snapshot.machine.python,
-            now.view,
-            provider,
-            snapshot.options.smoke_timeout,
-            cudnn=not (provider.is_cuda and "cudnn" in snapshot.settings.without),
-            env={**on_one_gpu, **variables},
-        )
-
-    result = judged_without_foreign_copies(test({}), test)
+    test = SmokeTest(
+        snapshot.machine.python,
+        provider,
+        snapshot.options.smoke_timeout,
+        cudnn=not (provider.is_cuda and "cudnn" in snapshot.settings.without),
+        env=on_one_gpu,
+    )
+    result = judged_without_foreign_copies(test.run(now.view), lambda variables: test.run(now.view, variables))
     if result.fails_with and not result.failure:
         return replace(result, failure=blaming(result.fails_with, "The smoke test failed."))
     return result

@@ -5,6 +5,7 @@ from ..diagnose.advice import for_an_application, with_this_environment
 from ..documents.runs import Build, DriverVersions, Result
 from ..engine import summary, surroundings
 from ..engine.memo import Memo
+from ..engine.next_step import next_step
 from ..engine.obstacles import Obstacle, data_folder_warnings, find_copy_in_front, find_obstacle
 from ..engine.outcome import Outcome, Work
 from ..engine.repeatable import remember
@@ -53,6 +54,8 @@ def set_up_for_command(
         result = _with_warnings(result, surroundings.warnings_on_new_environment(snapshot))
     if options.host:
         result = result.model_copy(update={"warnings": list(map(for_an_application, result.warnings))})
+    step = next_step(result, snapshot, is_new_environment=not environment.exists)
+    result = result.model_copy(update={"next_step": step})
     if memo and outcome.was_idle:
         remember(memo, result.to_dict(), snapshot, program)
     return result, Activation.of(snapshot.environment, snapshot.settings.data_dir)

@@ -49,7 +49,7 @@ def _status(snapshot: Snapshot) -> Status:
     working = _working(candidates, outcome)
     device = _device(snapshot, now, working, outcome)
     is_up_to_date = device is not None and not outcome.work & ~Work.UPKEEP
-    next_step = for_this_environment("Run `imprint-setup update`.", snapshot.environment)
+    next_step = _how_to_set_up(snapshot)
 
     build = _one_build(snapshot, now)
     warnings = _warnings(snapshot, now) + summary.warnings_on_plugins(outcome)
@@ -96,6 +96,14 @@ def _status(snapshot: Snapshot) -> Status:
         packages=_packages(snapshot, now),
         state_file=str(snapshot.verdicts.file.path),
     )
+
+
+def _how_to_set_up(snapshot: Snapshot) -> str:
+    environment = snapshot.environment
+    if environment.is_a_guess and environment.is_the_systems and not snapshot.contents.inventory.builds:
+        for_this_python = for_this_environment("`imprint-setup update`", environment)
+        return f"Run `imprint-setup`, which makes a .venv; or {for_this_python} for this Python itself."
+    return for_this_environment("Run `imprint-setup update`.", environment)
 
 
 def _as_programs_get_it(status: Status, snapshot: Snapshot, program: Program | None) -> Status:

@@ -15,7 +15,7 @@ from .._plumbing.words import listed, quoted
 from ..environment.locate import Environment
 from ..messages import Reason
 
-_OUR_COMMAND = re.compile(r"`imprint-setup(?=`| update| status| doctor| --(?!venv|python))")
+_OUR_COMMAND = re.compile(r"`imprint-setup(?=`| update| status| doctor| tune| --(?!venv|python))")
 _OPTION_WITH_A_VARIABLE = re.compile("--(offline|wheelhouse|index-url|data-dir|cache-dir)")
 
 

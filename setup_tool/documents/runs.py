@@ -91,7 +91,7 @@ class Result(_Situation):
     device: Device | None = about("Where inference was proven to run. Null on a dry run that has no proof.")
     gpu: str | None = about("The name of that GPU.")
     changed: bool = about("Whether packages changed. A new verdict alone is no change, and neither is a dry run.")
-    changes: list[Change] = about("What changed, or would change.")
+    changes: list[Change] = about("What changed, or would change. `imprint-runtime` stands for the start-up hook.")
     smoke_tested: bool = about("Whether this run ran the smoke test on a GPU.")
     downloaded_bytes: int
     dry_run: bool = False
@@ -100,6 +100,7 @@ class Result(_Situation):
         "Whether a running program gets this only once it is restarted. For `enable_gpu()`, the calling one.",
         default=False,
     )
+    next_step: str | None = about("What to do now, in words. Where no GPU is proven, the reason's fix.", default=None)
 
     @property
     def gpu_ruled_out(self) -> bool:

@@ -48,6 +48,8 @@ def activated(outcome: Outcome, transaction: Transaction, progress: Progress) ->
             raise read_only(snapshot, "its overlay")
         yield []
         return
+    if outcome.to_unpack:
+        progress(Event("step", f"Installing {outcome.plan.describe(outcome.to_unpack)}"))
     new_hook_files = {path: content for path, content in outcome.hook_files.items() if content is not None}
     unwanted_hook_files = {path: None for path in outcome.hook_files if path not in new_hook_files}
     try:

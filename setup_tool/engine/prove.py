@@ -1,6 +1,6 @@
 """Tries a candidate for real: stages its files and runs the smoke test on them. The environment is not touched."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from .._plumbing.files import is_another_users
@@ -13,9 +13,10 @@ from ..messages import Event, Progress, Reason, now
 from ..providers import ON_CPU
 from ..smoke.foreign import judged_without_foreign_copies
 from ..smoke.loader import unloadable
-from ..smoke.run import SmokeResult, View, smoke_test
+from ..smoke.run import SmokeResult, SmokeTest, View
 from .attempt import Attempt
 from .candidate import Candidate
+from .head_start import HeadStart
 from .limits import read_only
 from .stage import Staged, Stager
 from .survey import Snapshot
@@ -26,13 +27,17 @@ class Prover:
         self, snapshot: Snapshot, candidates: Sequence[Candidate], transaction: Transaction, progress: Progress
     ) -> None:
         self._snapshot, self._candidates, self._progress = snapshot, candidates, progress
-        self._stager = Stager(snapshot, transaction, progress)
+        self._stager = Stager(snapshot, transaction)
         # Not as root in someone else's environment: its owner could not remove the bytecode.
         self._may_write_bytecode = not is_another_users(snapshot.environment.root.stat())
 
     def attempt(self, candidate: Candidate, base: Attempt | None) -> Attempt:
+        with self._gpu_test_of(candidate) as gpu_test:
+            return self._staged_and_tested(candidate, base, gpu_test)
+
+    def _staged_and_tested(self, candidate: Candidate, base: Attempt | None, gpu_test: SmokeTest) -> Attempt:
         try:
-            attempt = Attempt(candidate, base, staged=self._stage(candidate))
+            attempt = Attempt(candidate, base, staged=self._stage(candidate, gpu_test))
         except SetupError as error:
             # A plugin that cannot be had must not keep the runtime from being installed or repaired. Nor must a GPU
             # runtime keep an application from starting.
@@ -41,19 +46,27 @@ class Prover:
                 raise
             return Attempt(candidate, base, skipped=Reason(error.code, error.message, error.fix))
         if candidate.test == "gpu":
-            return self._tested_on_the_gpu(attempt)
+            return self._tested_on_the_gpu(attempt, gpu_test)
         if candidate.test == "cpu":
             failure = self._test_cpu(attempt).failure
             return replace(attempt, failure=failure, ran_on_cpu=failure is None)
         return replace(attempt, verdict=candidate.verdict)
 
-    def _stage(self, candidate: Candidate) -> Staged:
+    def _stage(self, candidate: Candidate, gpu_test: SmokeTest) -> Staged:
         plan = candidate.plan
         if plan.changes_packages and not self._snapshot.is_writable:
             raise read_only(self._snapshot, listed(plan.to_unpack or plan.remove))
         if not plan.to_unpack:
             return Staged()
-        return self._stager.stage(plan, also_find=self._way_back_from(candidate), is_for_a_gpu=candidate.role != "cpu")
+        head_start = HeadStart(gpu_test.start_early)
+
+        def progress(event: Event) -> None:
+            self._progress(event)
+            if candidate.test == "gpu":
+                head_start.follow(event)
+
+        also_find = self._way_back_from(candidate)
+        return self._stager.stage(plan, also_find, progress, is_for_a_gpu=candidate.role != "cpu")
 
     def _way_back_from(self, candidate: Candidate) -> Sequence[Pin]:
         """A bundle without the CPU's wheels is incomplete now, and not only once the GPU has failed."""
@@ -61,9 +74,9 @@ class Prover:
             return ()
         return next(each.plan.install for each in self._candidates if each.role == "cpu")
 
-    def _tested_on_the_gpu(self, attempt: Attempt) -> Attempt:
+    def _tested_on_the_gpu(self, attempt: Attempt, gpu_test: SmokeTest) -> Attempt:
         candidate = attempt.candidate
-        result = self._test_gpu(attempt)
+        result = self._test_gpu(attempt, gpu_test)
         attempt = replace(
             attempt,
             failure=result.failure,
@@ -78,39 +91,39 @@ class Prover:
             return replace(attempt, ran_on_cpu=True)
         return replace(attempt, ran_on_cpu=self._test_cpu(attempt).failure is None)
 
-    def _test_gpu(self, attempt: Attempt) -> SmokeResult:
-        candidate, snapshot = attempt.candidate, self._snapshot
+    def _gpu_test_of(self, candidate: Candidate) -> SmokeTest:
+        snapshot = self._snapshot
+        is_left_out = "cudnn" in snapshot.settings.without and "cudnn" not in candidate.plan.libraries
+        return SmokeTest(
+            snapshot.machine.python,
+            candidate.provider,
+            snapshot.options.smoke_timeout,
+            cudnn=not (candidate.provider.is_cuda and is_left_out),
+            env=candidate.variables,
+            write_bytecode=self._may_write_bytecode,
+        )
+
+    def _test_gpu(self, attempt: Attempt, test: SmokeTest) -> SmokeResult:
+        candidate, view = attempt.candidate, _view_of(attempt)
         step = f"Testing {candidate.provider.title}"
         if candidate.key.gpu:
             step += f" on {candidate.key.gpu}"
         self._progress(Event("step", step))
-        is_left_out = "cudnn" in snapshot.settings.without and "cudnn" not in candidate.plan.libraries
 
-        def test(variables: Mapping[str, str]) -> SmokeResult:
-            return smoke_test(
-                snapshot.machine.python,
-                _view_of(attempt),
-                candidate.provider,
-                snapshot.options.smoke_timeout,
-                cudnn=not (candidate.provider.is_cuda and is_left_out),
-                env={**candidate.variables, **variables},
-                write_bytecode=self._may_write_bytecode,
-            )
-
-        result = test({})
+        result = test.run(view)
         if result.failure and result.failure.is_unexplained:
-            result = test({})
-        result = judged_without_foreign_copies(result, test)
+            result = test.run(view)
+        result = judged_without_foreign_copies(result, lambda variables: test.run(view, variables))
         for check, finding in (result.checks | result.libraries).items():
             self._progress(Event("detail", f"{check}: {finding}"))
         return result
 
     def _test_cpu(self, attempt: Attempt) -> SmokeResult:
-        self._progress(Event("step", "Running a model on the CPU"))
+        self._progress(Event("step", f"Testing {attempt.plan.build} {attempt.plan.version} on the CPU"))
         # --smoke-timeout may have been cut short for a GPU that hangs; a cold disk still needs its time.
         timeout = max(60, self._snapshot.options.smoke_timeout)
         python = self._snapshot.machine.python
-        return smoke_test(python, _view_of(attempt), ON_CPU, timeout, write_bytecode=self._may_write_bytecode)
+        return SmokeTest(python, ON_CPU, timeout, write_bytecode=self._may_write_bytecode).run(_view_of(attempt))
 
     def _foreign_copies_to_blame(self, candidate: Candidate, result: SmokeResult) -> list[str] | None:
         """None if they are the same as before. A copy stays blamed until a test passes with it."""

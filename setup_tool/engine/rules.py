@@ -7,6 +7,7 @@ from .._plumbing.words import sentences
 from ..documents.stored import Verdict
 from ..environment.plan import Plan, fingerprint
 from ..messages import Reason
+from ..smoke.causes import REPAIR_AND_RETRY
 from .candidate import Candidate
 from .survey import Snapshot
 
@@ -22,11 +23,8 @@ def with_test_or_reason(snapshot: Snapshot, candidate: Candidate) -> Candidate:
         return candidate
 
     if verdict and verdict.result == "broken" and (trusts_verdicts or candidate.is_installed):
-        message = sentences("It failed its smoke test here before.", verdict.reason)
-        next_test = "To test again now, add --retry-gpu."
-        if verdict.blamed:
-            next_test = f"A run tests again once {verdict.blamed} loads."
-        fix = sentences(verdict.fix, next_test)
+        message = sentences(f"{candidate.provider.title} failed its smoke test here before.", verdict.reason)
+        fix = sentences(verdict.fix, _how_to_test_again(verdict))
         return replace(candidate, skipped=Reason("verdict_broken", message, fix))
 
     # An image that lacks the GPU lock's runtime was built wrongly, and staging makes that an error.
@@ -60,6 +58,14 @@ def cpu_test_for(snapshot: Snapshot, plan: Plan) -> Literal["cpu"] | None:
     if has_passed and is_intact and not plan.changes_packages:
         return None
     return "cpu"
+
+
+def _how_to_test_again(verdict: Verdict) -> str | None:
+    if verdict.blamed:
+        return f"A run tests again once {verdict.blamed} loads."
+    if verdict.fix == REPAIR_AND_RETRY:
+        return None
+    return "To test again now, add --retry-gpu."
 
 
 def _standing_verdict(snapshot: Snapshot, candidate: Candidate) -> Verdict | None:

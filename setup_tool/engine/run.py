@@ -76,6 +76,9 @@ def _locked(environment: Environment, progress: Progress) -> AbstractContextMana
 
 def _find_what_works(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> Outcome:
     """Stages and tests the candidates. No program sees any of it yet."""
+    builds = snapshot.contents.inventory.builds
+    if len(builds) > 1 and not snapshot.contents.active_overlay:
+        progress(Event("step", f"Found {' and '.join(map(str, builds))}, which have overwritten each other"))
     attempts, result = _try_candidates(snapshot, transaction, progress)
     if not snapshot.all_hashed and any(map(_may_be_down_to_damage, attempts)):
         progress(Event("step", "Checking the installed files' hashes"))

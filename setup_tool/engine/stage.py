@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from .._plumbing.children import ask
 from .._plumbing.files import is_another_users, nearest_existing, writable
 from .._plumbing.threads import Stop
-from .._plumbing.words import amount, count, listed
+from .._plumbing.words import amount, listed
 from ..environment.journal import Transaction
 from ..environment.neighbours import accepts, requirements
 from ..environment.plan import Plan, conflict
@@ -36,7 +36,7 @@ from .survey import Snapshot
 if TYPE_CHECKING:
     from ..wheels.fetch import Wanted
 
-_UNPACKED_PER_BYTE = 1.7  # the GPU lock is 1.52 GB of wheels and 2.4 GB of files
+_UNPACKED_PER_BYTE = 1.6  # the GPU lock is 1.52 GB of wheels and 2.4 GB of files
 
 
 @dataclass
@@ -49,17 +49,15 @@ class Staged:
 
 
 class Stager:
-    def __init__(self, snapshot: Snapshot, transaction: Transaction, progress: Progress) -> None:
-        self._snapshot, self._transaction, self._progress = snapshot, transaction, progress
+    def __init__(self, snapshot: Snapshot, transaction: Transaction) -> None:
+        self._snapshot, self._transaction = snapshot, transaction
         self._supply, self._placing = Supply(snapshot), threading.Lock()
         python = snapshot.machine.python
         self._layout = Layout(python.scheme, python.headers, python.executable, python.platform)
 
-    def stage(self, plan: Plan, also_find: Sequence[Pin], *, is_for_a_gpu: bool) -> Staged:
+    def stage(self, plan: Plan, also_find: Sequence[Pin], progress: Progress, *, is_for_a_gpu: bool) -> Staged:
         """Unpacks a plan's pins. The wheels of `also_find` must be available too, but are not fetched."""
         pins = plan.to_unpack
-        runtime = f" with {plan.lock.runtime}" if plan.lock.runtime in pins else ""
-        self._progress(Event("step", f"Installing {count(len(pins), 'package')}{runtime}"))
         scratch, site = self._transaction.new_folder(), self._transaction.new_folder()
         staged = Staged(site, self._transaction.new_folder() if plan.new_overlay else None)
         with file_errors(scratch), claimed(self._supply.cache.folder):
@@ -72,7 +70,7 @@ class Stager:
                 else:
                     missing.append(pin)
             if missing or also_find:
-                self._fetch(missing, also_find, plan, staged, scratch, needs_consent=is_for_a_gpu)
+                self._fetch(missing, also_find, plan, staged, scratch, progress, needs_consent=is_for_a_gpu)
             if self._needs_pip(plan):
                 staged.files.update(stage_for_site(_own_pip(scratch), self._layout, site))
         return staged
@@ -90,6 +88,7 @@ class Stager:
         plan: Plan,
         staged: Staged,
         scratch: Path,
+        progress: Progress,
         *,
         needs_consent: bool,
     ) -> None:
@@ -101,12 +100,14 @@ class Stager:
             if pin.name == "numpy" and plan.libraries and not self._is_anothers:
                 self._compile_numpy(staged)
 
-        with self._supply.fetcher(self._supply.sources(plan.lock), self._progress) as fetcher, ExitStack() as stack:
+        with self._supply.fetcher(self._supply.sources(plan.lock), progress) as fetcher, ExitStack() as stack:
             wanted = [each for each in fetcher.find(list(dict.fromkeys([*pins, *also_find]))) if each.pin in pins]
-            _require_space(wanted, to_keep, cache, self._snapshot.environment.home, self._links == "any")
+            disk = _require_space(wanted, to_keep, cache, self._snapshot.environment.home, self._links == "any")
             host, sizes = self._snapshot.options.host, [each.to_download for each in wanted]
             if host and needs_consent and any(size != 0 for size in sizes):  # None is a size that the index keeps back
                 require_consent(host, 0 if None in sizes else sum(filter(None, sizes)))
+            if wanted:
+                progress(Event("step", _what_it_takes(wanted, plan, disk)))
             in_cache = stack.enter_context(unpacked_cache.scratch()) if to_keep else scratch
             try:
                 fetcher.unpack(wanted, lambda pin: (in_cache if pin in to_keep else scratch) / pin.name, use)
@@ -174,10 +175,24 @@ def _own_pip(scratch: Path) -> Unpacked:
     return unpack(wheel, sha256_of(wheel, stop).hexdigest(), scratch / "pip", EarlyInflation(None, stop), stop)
 
 
+def _what_it_takes(wanted: Sequence["Wanted"], plan: Plan, disk: float) -> str:
+    """Said before the first byte is asked for."""
+    what = plan.describe([each.pin for each in wanted])
+    sizes = [each.to_download for each in wanted]
+    if None in sizes:
+        return f"Getting {what}: the index does not tell their size"
+    if not any(sizes):
+        return f"Unpacking {what}: {amount(disk)} of disk"
+    return f"Getting {what}: {amount(sum(filter(None, sizes)))} to download, about {amount(disk)} of disk"
+
+
 def _require_space(
     wanted: Sequence["Wanted"], to_keep: Sequence[Pin], cache: Path, home: Path, always_links: bool
-) -> None:
-    """A wheel `to_keep` is unpacked in the cache, and on the same disk the environment only links to its files."""
+) -> float:
+    """The bytes needed, which must be free.
+
+    A wheel `to_keep` is unpacked in the cache, and on the same disk the environment only links to its files.
+    """
     is_one_disk = os.stat(nearest_existing(cache)).st_dev == os.stat(nearest_existing(home)).st_dev
     needs = {cache: 0.0, home: 0.0}
     for each in wanted:
@@ -193,6 +208,7 @@ def _require_space(
     else:
         for folder in folders:
             _require_free([folder], needs[folder])
+    return sum(needs.values())
 
 
 def _require_free(folders: Sequence[Path], needed: float) -> None:

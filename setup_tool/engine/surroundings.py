@@ -58,8 +58,7 @@ def warnings_on_new_environment(snapshot: Snapshot) -> list[str]:
 def programs_to_restart(snapshot: Snapshot) -> list[str]:
     """Those that are running in the environment. The hook starts with Python, so they keep what they had."""
     environment = snapshot.environment
-    is_the_systems = not (environment.python.is_venv or (environment.root / "conda-meta").is_dir())
-    if snapshot.options.host or is_the_systems:  # which runs many programs that are not the user's
+    if snapshot.options.host or environment.is_the_systems:  # which runs many programs that are not the user's
         return []
     return processes.running_in(environment.root)
 

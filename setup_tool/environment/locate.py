@@ -33,6 +33,10 @@ class Environment:
     def unfinished(self) -> bool:
         return (self.home / UNFINISHED).exists()
 
+    @property
+    def is_the_systems(self) -> bool:
+        return not (self.python.is_venv or (self.root / "conda-meta").is_dir())
+
     def require(self) -> None:
         if not self.exists:
             raise SetupError(

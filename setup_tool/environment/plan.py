@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .._plumbing.words import quoted
+from .._plumbing.words import count, quoted
 from ..lockfile.lock import Lock, Pin, digest
 from ..messages import Note, Reason
 from ..packages import CUDA_LIBRARIES, left_out, nvidia_library
@@ -54,6 +54,14 @@ class Plan:
     @property
     def changes_packages(self) -> bool:
         return bool(self.to_unpack or self.remove)
+
+    def describe(self, pins: Sequence[Pin]) -> str:
+        """Some packages, for a line of progress: the runtime by name, and the number of the others."""
+        if len(pins) == 1:
+            return str(pins[0])
+        if self.lock.runtime in pins:
+            return f"{self.lock.runtime} and {count(len(pins) - 1, 'other package')}"
+        return count(len(pins), "package")
 
 
 def with_unlisted_libraries(plan: Plan, contents: Contents) -> Plan:

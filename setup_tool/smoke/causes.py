@@ -25,7 +25,7 @@ class Cause:
         return self.code in ("smoke_error", "smoke_crashed")
 
 
-_REPAIR = "Run `imprint-setup --repair --retry-gpu`; if it fails again, `imprint-setup doctor` tells more."
+REPAIR_AND_RETRY = "Run `imprint-setup --repair --retry-gpu`; if it fails again, `imprint-setup doctor` tells more."
 _FULL = Cause("gpu_memory_full", "The GPU is out of memory.", "Free some: `nvidia-smi` shows who has it.", False)
 _LIMITED = Cause(
     "memory_limit",
@@ -137,6 +137,7 @@ _CUDA_ERRORS: list[tuple[str, str, Cause]] = [
 
 _STAGES = {
     "start": "starting Python",
+    "driver": "starting the driver",
     "import": "importing onnxruntime",
     "cpu": "the check on CPU",
     "preload": "loading the GPU's libraries",
@@ -175,10 +176,12 @@ def _cause(report: Report, exit_code: int | None, windows: bool) -> Cause | None
         if exit_code in _KILLED or (windows and exit_code in _KILLED_ON_WINDOWS):
             fix = "Check whether the machine ran out of memory."
             return Cause("smoke_killed", f"The smoke test was killed during {stage}.", fix, False)
-        return Cause("smoke_crashed", f"ONNX Runtime crashed ({_exit(exit_code or 0)}) during {stage}.", _REPAIR)
+        return Cause(
+            "smoke_crashed", f"ONNX Runtime crashed ({_exit(exit_code or 0)}) during {stage}.", REPAIR_AND_RETRY
+        )
     if report.stage in report.wrong and not report.stage.startswith("pool"):
         message = f"ONNX Runtime returned wrong numbers in {stage}: {report.wrong[report.stage]}."
-        return Cause("wrong_results", message, _REPAIR)
+        return Cause("wrong_results", message, REPAIR_AND_RETRY)
     return None
 
 
@@ -200,7 +203,7 @@ def _from_error(report: Report, stage: str) -> Cause:
     if report.free_memory is not None and report.free_memory < _NEARLY_FULL:
         return _FULL
     if report.providers is not None and "CUDAExecutionProvider" not in report.providers:
-        return Cause("not_gpu_build", "The onnxruntime that gets imported has no CUDA provider.", _REPAIR)
+        return Cause("not_gpu_build", "The onnxruntime that gets imported has no CUDA provider.", REPAIR_AND_RETRY)
     if names := _unloadable(report):
         blamed = next((name for name in names if name in SYSTEM_LIBRARIES), None)
         message = f"{', '.join(names)} could not be loaded."
@@ -213,7 +216,7 @@ def _from_error(report: Report, stage: str) -> Cause:
     if report.stage == "import":
         fix = "Run `imprint-setup --repair`. An old glibc or Visual C++ runtime can cause this too."
         return Cause("import_failed", f"onnxruntime cannot be imported: {essence(report.error)}.", fix)
-    return Cause("smoke_error", f"ONNX Runtime failed during {stage}: {essence(report.error)}.", _REPAIR)
+    return Cause("smoke_error", f"ONNX Runtime failed during {stage}: {essence(report.error)}.", REPAIR_AND_RETRY)
 
 
 def _provider_without_an_adapter(report: Report) -> str | None:

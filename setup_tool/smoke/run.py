@@ -1,13 +1,15 @@
 """Runs the smoke test in the target's interpreter."""
 
+import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._plumbing.children import ask
+from .._plumbing.children import Child, Finished, ask
 from .._plumbing.redaction import anonymous
 from ..environment.interpreter import Interpreter
 from ..host.advisories import advisory_named, how_to_avoid
@@ -52,26 +54,54 @@ class SmokeResult:
         return self.checks.get("cpu") == "passed"
 
 
-def smoke_test(
-    python: Interpreter,
-    view: View,
-    provider: Provider,
-    timeout: float,
-    *,
-    cudnn: bool = True,
-    env: Mapping[str, str] | None = None,
-    write_bytecode: bool = False,
-) -> SmokeResult:
-    request = {
-        "parent": os.getpid(),
-        "view": view.as_request(python),
-        "provider": provider.name,
-        "plugin": provider.plugin_module,
-        "skipped": provider.skipped_checks,
-        "cudnn": cudnn,
-        "system_libraries": SYSTEM_LIBRARIES_HERE,
-    }
-    run = ask(python.executable, "smoke", request, timeout, env=env, flags=[] if write_bytecode else ["-B"]).wait()
+class SmokeTest(ExitStack):
+    """Each `run` has a child of its own. Leaving the `with` block ends one that was started and never used."""
+
+    def __init__(
+        self,
+        python: Interpreter,
+        provider: Provider,
+        timeout: float,
+        *,
+        cudnn: bool = True,
+        env: Mapping[str, str] | None = None,
+        write_bytecode: bool = False,
+    ) -> None:
+        super().__init__()
+        self._python, self._provider, self._timeout, self._cudnn = python, provider, timeout, cudnn
+        self._env = env or {}
+        self._flags = [] if write_bytecode else ["-B"]
+        self._waiting: Child | None = None
+
+    def start_early(self) -> None:
+        """Lets the next run's child start Python and the driver. It learns of the files only from `run`."""
+        if self._waiting is None:
+            self._waiting = self.enter_context(self._child(None, {}))
+
+    def run(self, view: View, variables: Mapping[str, str] | None = None) -> SmokeResult:
+        request = view.as_request(self._python)
+        if self._waiting and not variables:
+            child, self._waiting = self._waiting, None
+            child.tell(json.dumps(request))
+        else:
+            child = self._child(request, variables or {})
+        return _judge(child.wait(), self._python, view, self._provider)
+
+    def _child(self, view: dict[str, Any] | None, variables: Mapping[str, str]) -> Child:
+        request = {
+            "parent": os.getpid(),
+            "view": view,
+            "provider": self._provider.name,
+            "plugin": self._provider.plugin_module,
+            "skipped": self._provider.skipped_checks,
+            "cudnn": self._cudnn,
+            "system_libraries": SYSTEM_LIBRARIES_HERE,
+        }
+        python, env = self._python.executable, {**self._env, **variables}
+        return ask(python, "smoke", request, self._timeout, env=env, flags=self._flags, listens=view is None)
+
+
+def _judge(run: Finished, python: Interpreter, view: View, provider: Provider) -> SmokeResult:
     report = Report(**run.reply() or {})
     expected, strays = _by_origin(report, [*python.sites_of_programs, *view.staged, view.overlay])
     chosen_stems = set(map(stem_of, report.chosen))

@@ -28,6 +28,16 @@ def answer() -> dict[str, object]:
     return {"loaded": True, "cuda": cuda, "status": status, "gpus": gpus}
 
 
+def start() -> None:
+    """Makes the context that CUDA's first call would make. A fault shows again at that call, and is reported there."""
+    try:
+        library = driver_library()
+        if library.cuInit(0) == 0:
+            library.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
+    except (OSError, AttributeError):
+        return
+
+
 def _integer(library: ctypes.CDLL, function: str, *arguments: int) -> int:
     value = ctypes.c_int()
     library[function](ctypes.byref(value), *arguments)

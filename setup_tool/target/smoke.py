@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import glob
 import io
+import json
 import os
 import sys
 from typing import TYPE_CHECKING, Any, Sequence
 
-from . import graph, libraries
+from . import driver, graph, libraries
 from .imprint_runtime import loading, plugins
 from .imprint_runtime.names import CPU, CUDA
 from .parent import exit_with
@@ -21,14 +22,20 @@ if TYPE_CHECKING:
 
 def answer(
     parent: int,
-    view: dict[str, Any],
+    view: dict[str, Any] | None,
     provider: str,
     plugin: str | None,
     skipped: list[str],
     cudnn: bool,
     system_libraries: list[str],
 ) -> dict[str, Any]:
+    """With no `view`, the files are still on their way, and it follows on stdin."""
     exit_with(parent)
+    if view is None:
+        if provider == CUDA:
+            reply({"provider": provider, "stage": "driver"})
+            driver.start()
+        view = json.loads(sys.stdin.readline())
     report: dict[str, Any] = {"provider": provider, "checks": {}, "stage": "import", "load_errors": {}}
     complaints = sys.stderr = io.StringIO()
     try:
