@@ -5,10 +5,16 @@ import sys
 import pytest
 from hypothesis import settings
 
+from .kit import forked
 from .kit.world import TOOL, World
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    forked.start_server()
 
 
 @pytest.fixture

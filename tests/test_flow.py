@@ -234,7 +234,7 @@ def test_a_dry_run_writes_nothing_and_needs_no_network(world):
     assert run["would_download_bytes"] == sum(p.stat().st_size for p in [*world.common, world.gpu, *world.nvidia])
     world.server.close()
     assert world.run("--dry-run")["would_download_bytes"] is None
-    assert "size unknown" in world.text("--dry-run").out
+    assert "size is not known" in world.text("--dry-run").out
     assert snapshot(world.folder) == before
 
 

@@ -23,7 +23,7 @@ import pytest
 from setup_tool.host import driver
 from setup_tool.target import graph
 
-from . import wheels
+from . import forked, wheels
 from .server import Server
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +32,7 @@ PIP = str(Path(pip.__file__).with_name("__pip-runner__.py"))  # what `pip --pyth
 RELEASES = {"0.1.0": "842ac38", "0.2.0": "f18ee6f"}
 RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
 GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
+_TIMEOUT = 900
 HAS_REAL_DRIVER = driver.detect().state != "absent"  # asked now, before a test puts a fake one on PATH
 
 ON_GPU, ON_CPU = ("1.32.0", "CUDA", True), ("1.32.0", "CPU", True)
@@ -88,6 +89,8 @@ class Run:
 
 class Machine:
     """Runs the tool in a folder, with an `nvidia-smi` of its own first on PATH."""
+
+    copy_of_the_tool = None
 
     def __init__(self, folder, env):
         self.folder, self.venv, self.bin = folder, folder / ".venv", folder / "bin"
@@ -154,7 +157,7 @@ class Machine:
         return subprocess.Popen(
             [*command, *map(str, arguments)],
             cwd=cwd or self.folder,
-            env={name: str(value) for name, value in (self.env | env).items() if value is not None},
+            env=self._variables(env),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -162,8 +165,14 @@ class Machine:
             errors="replace",
         )
 
-    def text(self, *arguments, **options):
-        return finish(self.start(*arguments, **options))
+    def text(self, *arguments, command=TOOL, cwd=None, **env):
+        situation = Path(cwd or self.folder), self._variables(env), self.copy_of_the_tool
+        if command == TOOL and forked.can_run(*situation):
+            return _checked(Run(*forked.run(list(map(str, arguments)), *situation, _TIMEOUT)))
+        return finish(self.start(*arguments, command=command, cwd=cwd, **env))
+
+    def _variables(self, changes):
+        return {name: str(value) for name, value in (self.env | changes).items() if value is not None}
 
     def run(self, *arguments, **options):
         return self.text(*arguments, "--json", **options)
@@ -234,7 +243,7 @@ class World(Machine):
 
     def ship(self):
         """Makes the stand-in locks the shipped ones, in a copy of the tool."""
-        tool = self.folder / "tool"
+        tool = self.copy_of_the_tool = self.folder / "tool"
         tool.mkdir()
         for name in ("data", "requirements"):
             shutil.copytree(ROOT / name, tool / name)
@@ -266,15 +275,19 @@ def checked_out(version, parent):
     return folder
 
 
-def finish(process, timeout=900):
+def finish(process, timeout=_TIMEOUT):
     with process:
         try:
             out, err = process.communicate(timeout=timeout)
         finally:
             process.kill()
-    assert "Traceback" not in err or "imprint-setup" not in err, err
-    assert "internal_error" not in out, out
-    return Run(process.returncode, out, err)
+    return _checked(Run(process.returncode, out, err))
+
+
+def _checked(run):
+    assert "Traceback" not in run.err or "imprint-setup" not in run.err, run.err
+    assert "internal_error" not in run.out, run.out
+    return run
 
 
 def _content(path):
