@@ -1,6 +1,6 @@
 """Times imprint-setup, uv and pip in turn, on the same locks, wheels and ready-made empty environments.
 
-Run it on Linux with the Python of `.tool`, after scripts/test.py has made that. It needs about 12 GB of disk.
+Run it on Linux with the Python of `.tool`, after scripts/test.py has made that. It needs about 16 GB of disk.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from setup_tool.smoke.run import SmokeTest, View
 from setup_tool.wheels.sources import configured_sources
 
 TOOLS = ("imprint-setup", "uv", "pip")
+UV_WITH_LINKS = "uv, hardlink"  # its default mode copies where the file system cannot clone
 US = str(Path(sys.executable).with_name("imprint-setup"))
 HOOK = (
     "import os, site, sys, time; sys.path.append(sys.argv[1]); start = time.perf_counter();"
@@ -66,9 +67,11 @@ class Bench:
     def install(self, tool: str, profile: str) -> list[str]:
         common = ["--index-url", self.index, "--cache-dir", str(self.scratch / tool / "cache")]
         lock = ["--require-hashes", "-r", str(shipped.LOCKS / f"{'cpu' if profile == 'cpu' else 'gpu'}.lock.txt")]
+        with_uv = [uv.find_uv_bin(), "pip", "install", "--no-config", "--python", self.python(tool), *lock]
         return {
             "imprint-setup": [US, "--python", self.python(tool), "--locks", "shipped", "--profile", profile, "--json"],
-            "uv": [uv.find_uv_bin(), "pip", "install", "--no-config", "--python", self.python(tool), *lock],
+            "uv": with_uv,
+            UV_WITH_LINKS: [*with_uv, "--link-mode", "hardlink"],
             "pip": [self.python(tool), "-m", "pip", "install", "--trusted-host", "127.0.0.1", *lock],
         }[tool] + common
 
@@ -159,28 +162,37 @@ def cut_and_run_again(bench: Bench, server: WheelServer, tool: str) -> None:
 
 
 def report(bench: Bench) -> None:
-    print(f"{'median, in seconds':44}{'imprint-setup':>14}{'uv':>9}{'pip':>9}{'of uv':>8}{'of pip':>8}  our range")
+    """Each other tool's time is followed by ours as a multiple of it."""
+    others = ("uv", UV_WITH_LINKS, "pip")
+    print(f"{'median, in seconds':44}{TOOLS[0]:>14}{'our range':>17}", *(f"{tool:>16}" for tool in others))
     for row, samples in bench.samples.items():
-        us, *others = (median(samples[tool]) if samples[tool] else None for tool in TOOLS)
-        cells = [f"{value:9.3f}" if value else " " * 9 for value in others]
-        cells += [f"{us / value:8.2f}" if us and value else " " * 8 for value in others]
-        print(f"{row:44}{us:14.3f}{''.join(cells)}  {min(samples[TOOLS[0]]):.3f}-{max(samples[TOOLS[0]]):.3f}")
+        ours = samples[TOOLS[0]]
+        cells = []
+        for tool in others:
+            cell = ""
+            if samples[tool]:
+                cell = f"{median(samples[tool]):.3f} ({median(ours) / median(samples[tool]):.2f})"
+            cells.append(f"{cell:>16}")
+        spread = f"{min(ours):.3f}-{max(ours):.3f}"
+        print(f"{row:44}{median(ours):14.3f}{spread:>17}", *cells)
     print(f"Our peak memory: {bench.peak / 1e6:.0f} MB.")
 
 
-def measure(bench: Bench, server: WheelServer, runs: int, cuts: int) -> None:
-    for run in range(runs):
+def cold_installs(bench: Bench, server: WheelServer, runs: int) -> None:
+    for _ in range(runs):
         for profile in ("cpu", "gpu"):
-            for tool in TOOLS if run == 0 else TOOLS[:2]:  # pip is slow, and far from the others
+            for tool in (*TOOLS[:2], UV_WITH_LINKS):
                 cold(bench, profile, tool)
     index, bench.index, server.rate = bench.index, server.url, 1e9 / 8
-    for tool in TOOLS[:2]:
+    for tool in (*TOOLS[:2], UV_WITH_LINKS):
         cold(bench, "gpu", tool, ", 1 Gbit/s")
     bench.index, server.rate = index, None
-    (bench.scratch / "pip").rename(bench.scratch / "pip with the GPU lock")
+    shutil.rmtree(bench.scratch / UV_WITH_LINKS)
+
+
+def the_rest(bench: Bench, server: WheelServer, runs: int, cuts: int) -> None:
     overlays(bench, runs)
-    shutil.rmtree(bench.scratch / "pip")
-    (bench.scratch / "pip with the GPU lock").rename(bench.scratch / "pip")
+    cold(bench, "gpu", "pip")  # once, as for the CPU lock: it is slow, and far from the others
     nothing_to_do(bench, "", runs * 3)
     for tool in TOOLS:
         crowd(bench.site(tool))
@@ -194,6 +206,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--cuts", type=int, default=3, help="runs of the download that is cut off")
+    parser.add_argument("--only-cold", action="store_true", help="only the installs with an empty cache, and no pip")
     parser.add_argument("--wheelhouse", type=Path, help="serve these wheels on loopback instead of using pip's index")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -204,8 +217,10 @@ def main() -> None:
         server = WheelServer(wheels)
         index = next(place.url for place in configured_sources(Options()).places if place.is_index)
         bench = Bench(scratch, server.url if arguments.wheelhouse else index)
-        measure(bench, server, arguments.runs, arguments.cuts)
-        for command in ([uv.find_uv_bin(), "--version"], [bench.python("pip"), "-m", "pip", "--version"]):
+        cold_installs(bench, server, arguments.runs)
+        if not arguments.only_cold:
+            the_rest(bench, server, arguments.runs, arguments.cuts)
+        for command in ([uv.find_uv_bin(), "--version"], [bench.python("uv"), "-m", "pip", "--version"]):
             print(*subprocess.check_output(command, text=True).split()[:2], end=", ")
         print(f"Python {sys.version.split()[0]}, {os.cpu_count()} cores")
         report(bench)

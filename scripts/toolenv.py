@@ -16,11 +16,10 @@ def tool_python(extra: str = "") -> str:
     folder = ROOT / ".tool"
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     wanted = f"{ROOT}[{extra}]" if extra else str(ROOT)
-    stamp = (
-        folder
-        / f"installed-{hashlib.sha256(wanted.encode() + (ROOT / 'pyproject.toml').read_bytes()).hexdigest()[:12]}"
-    )
-    if not (stamp.exists() and python.exists()):
+    project = hashlib.sha256(str(ROOT).encode() + (ROOT / "pyproject.toml").read_bytes()).hexdigest()[:12]
+    stamp = folder / f"installed-{project}-{extra}"
+    is_installed = any(folder.glob(f"{stamp.name}*"))  # with no extra, an install with any will do
+    if not (is_installed and python.exists()):
         print("Installing imprint-setup into .tool (once)", file=sys.stderr)
         for command in ([sys.executable, "-m", "venv", folder], [python, "-m", "pip", "install", "-q", "-e", wanted]):
             run = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)

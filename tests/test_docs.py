@@ -12,9 +12,8 @@ from setup_tool.cli.app import cli
 from setup_tool.documents.schemas import schemas
 from setup_tool.host import advisories
 
+from .kit.manual import PAGES
 from .kit.world import ROOT
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def page(name):

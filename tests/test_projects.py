@@ -11,8 +11,9 @@ import pytest
 
 from .kit import projects, wheels
 from .kit.advice import follow
+from .kit.manual import blocks
 from .kit.projects import tool, write_project
-from .kit.world import CONVOLVE, GPU_OK, ON_GPU, TOOL, posix_only
+from .kit.world import CONVOLVE, GPU_OK, ON_GPU, ROOT, TOOL, posix_only
 
 pytestmark = posix_only  # the stand-in locks are shipped through links
 
@@ -225,11 +226,13 @@ def test_a_notebook_is_told_its_kernels_environment_and_then_to_restart(world):
         "said = !imprint-setup --json 2>/dev/null",
         "import json; error = json.loads(said.n)['error']; print(error['code'])",
         "command = error['fix'].split('`')[1]",
+        *blocks(ROOT / "docs/projects.md", "ipython"),
         "!{command}",
     ]
     run = world.text("-c", CELLS, world.python, *cells, command=[sys.executable], cwd=subfolder, HOME=world.folder)
     assert "environment_unclear" in run.out, run.err
     assert re.search(r"Restart\s+\S*python", run.out)
+    assert re.search(r"Nothing\s+changed", run.out)  # so the manual's cell and the advice mean one environment
     assert world.gets() == ON_GPU
     assert environments_in(world.folder) == [world.venv]
 

@@ -77,6 +77,10 @@ class Child:
         if self._process.stdin:
             self._process.stdin.close()
 
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
     def tell(self, line: str) -> None:
         """Its time starts anew. A thread writes, since a child that hangs never empties the pipe."""
         self._deadline = time.monotonic() + self._timeout

@@ -28,7 +28,7 @@ class GroupedOptions(click.Command):
         ungrouped = {}
         for parameter in self.get_params(ctx):
             record = parameter.get_help_record(ctx)
-            if record:
+            if record and isinstance(parameter, click.Option):
                 long_name = max(parameter.opts, key=len)
                 ungrouped[long_name] = record
 

@@ -100,6 +100,7 @@ class Stager:
             if pin.name == "numpy" and plan.libraries and not self._is_anothers:
                 self._compile_numpy(staged)
 
+        self._supply.prepare_to_fetch()
         with self._supply.fetcher(self._supply.sources(plan.lock), progress) as fetcher, ExitStack() as stack:
             wanted = [each for each in fetcher.find(list(dict.fromkeys([*pins, *also_find]))) if each.pin in pins]
             disk = _require_space(wanted, to_keep, cache, self._snapshot.environment.home, self._links == "any")

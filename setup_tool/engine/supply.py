@@ -1,11 +1,13 @@
 """Where each pin's files can come from: a copy that is on this machine already, or else its wheel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .._plumbing.threads import run_all
 from ..environment.integrity import checked_lines
 from ..environment.inventory import Distribution
 from ..lockfile.lock import Lock, Pin
@@ -36,6 +38,11 @@ class Supply:
         snapshot = self._snapshot
         root = str(snapshot.environment.root)
         return configured_sources(snapshot.options, root, lock.options, application=lock.application)
+
+    def prepare_to_fetch(self) -> None:
+        """Imports the HTTP libraries while a child lists the interpreter's tags."""
+        jobs: list[Callable[[], object]] = [lambda: self._tags, lambda: import_module("..wheels.fetch", __package__)]
+        run_all(lambda job: job(), jobs, workers=2)
 
     def fetcher(self, sources: "Sources", progress: Progress = silent) -> "Fetcher":
         from ..wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import

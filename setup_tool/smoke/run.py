@@ -80,7 +80,7 @@ class SmokeTest(ExitStack):
 
     def run(self, view: View, variables: Mapping[str, str] | None = None) -> SmokeResult:
         request = view.as_request(self._python)
-        if self._waiting and not variables:
+        if self._waiting and self._waiting.is_running and not variables:
             child, self._waiting = self._waiting, None
             child.tell(json.dumps(request))
         else:

@@ -1,0 +1,97 @@
+"""What a newcomer reads: the steps of a run, its last lines, and `--help`."""
+
+import re
+
+import pytest
+
+from setup_tool.cli.app import cli
+
+from .kit import wheels
+from .kit.world import posix_only
+
+LABEL = 13  # columns
+
+
+def rows(run):
+    return {line[:LABEL].strip(): line[LABEL:] for line in run.out.splitlines()}
+
+
+def last_labels(run):
+    return list(rows(run))[-2:]
+
+
+def first_words(run):
+    return [line.split()[0] for line in run.err.splitlines()]
+
+
+def test_the_size_comes_before_the_download_and_installing_after_the_test(world):
+    run = world.text()
+    assert first_words(run) == ["Getting", "Downloading", "Testing", "Installing"]
+    download = sum(path.stat().st_size for path in [*world.common, world.gpu, *world.nvidia])
+    assert f"{download / 1000:.0f} kB to download, about" in run.err.splitlines()[0]
+    assert last_labels(run) == ["Ready", "Next"]
+    assert "onnxruntime-gpu 1.32.0, which works on the GPU" in rows(run)["Ready"]
+    assert "`imprint-setup tune -- python app.py`" in rows(run)["Next"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fault", "label", "gets", "step"),
+    [
+        ([], "conv", "CPU only", "onnxruntime 1.32.0, and run on the CPU", "--repair --retry-gpu"),
+        (["--require-gpu"], "conv", "CPU only", "onnxruntime 1.32.0, and run on the CPU", "--repair --retry-gpu"),
+        (["--profile", "gpu"], "conv", "CPU only", "onnxruntime-gpu 1.32.0, and run on the CPU", "--retry-gpu"),
+        ([], "2", "Not proven", "onnxruntime-gpu 1.32.0, which is not proven", "`nvidia-smi`"),
+        (["--no-smoke"], "", "Not tested", "onnxruntime-gpu 1.32.0, which has yet to be tested", "with the GPU"),
+    ],
+)
+def test_without_a_proof_it_is_not_ready_and_ends_with_the_next_step(world, arguments, fault, label, gets, step):
+    run = world.text(*arguments, STAND_IN_FAULT=fault)
+    assert last_labels(run) == [label, "Next"]
+    assert gets in rows(run)[label]
+    assert step in rows(run)["Next"]
+    assert "Ready" not in rows(world.text("status"))
+
+
+def test_a_remembered_failure_names_its_next_step_once(world):
+    world.run(STAND_IN_FAULT="conv")
+    again = world.run()
+    assert again["next_step"] == again["reason"]["fix"]
+    assert again["next_step"].count("--retry-gpu") == 1
+
+
+def test_a_copy_in_front_is_not_ready(world):
+    (world.folder / "onnxruntime.py").touch()
+    assert last_labels(world.text()) == ["Not in use", "Next"]
+
+
+@posix_only
+def test_an_overlay_names_both_builds_and_a_dry_run_lists_the_hook_as_no_package(world):
+    world.ship()
+    world.add(*world.common, wheels.runtime(world.files, "onnxruntime", "1.30.0"))
+    dry = world.text("--dry-run")
+    assert rows(dry)["Placement"].endswith("`pip list` shows onnxruntime 1.30.0")
+    assert rows(dry)["Dry run"].startswith("Programs would get onnxruntime-gpu 1.32.0, if it passes")
+    assert "+ the start-up hook" in dry.out
+    world.run()
+    assert "imprint-runtime" not in dry.out + world.text("uninstall", "--dry-run").out
+
+
+@posix_only
+def test_the_next_step_for_a_new_environment_works_as_it_is_printed(world):
+    world.ship()
+    step = world.run("--venv", "new")["next_step"]
+    install, tune = re.findall("`(.*?)`", step)
+    wheels.wheel(world.files, "app", "1")
+    assert world.text("-c", install.replace("NAME", "app"), command=["sh"]).code == 0
+    assert next(world.folder.glob("new/lib/*/site-packages/app_module.py"))
+    assert tune == f'imprint-setup --venv "{world.folder / "new"}" tune -- python app.py'
+
+
+def test_help_lists_the_commands_and_the_common_options_first_and_every_option_once(world):
+    text = world.text("--help").out
+    titles = re.findall(r"^(\w[\w ]*):$", text, re.MULTILINE)
+    assert titles[:2] == ["Commands", "Common options"]
+    assert "Options" not in titles  # which would hold those that no group has
+    shown = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE)
+    assert sorted(shown) == sorted(["--help", *(max(option.opts, key=len) for option in cli.params)])
+    assert world.text("tune", "--help").out.partition("\nOptions:\n")[2].startswith("  --long-running")
