@@ -4,8 +4,10 @@ Its arguments, folder, variables, streams and children are as in any run. A run 
 a new interpreter, and so does every run with FRESH_PYTHON=1.
 """
 
+import atexit
 import multiprocessing
 import os
+import runpy
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +16,11 @@ from setup_tool import shipped
 
 _IS_ON = sys.platform == "linux" and not os.environ.get("FRESH_PYTHON")
 _READ_AT_THE_START = ("PYTHON", "LD_", "LC_", "LANG")
+_COMMANDS = [
+    [sys.executable, "-m", "setup_tool"],
+    [sys.executable, str(Path(__file__).with_name("steps.py"))],
+    [sys.executable, str(Path(__file__).with_name("saboteur.py"))],
+]
 _WITHOUT_EFFECT = ("PYTHONUTF8", "PYTHONDONTWRITEBYTECODE")
 
 
@@ -26,9 +33,11 @@ def start_server():
         forkserver.ensure_running()
 
 
-def can_run(folder, env, copy_of_the_tool):
+def can_run(command, folder, env, copy_of_the_tool):
     """`copy_of_the_tool` is the folder of `World.ship()`, or None."""
-    if not _IS_ON or (folder / "setup_tool").exists():  # `python -m` would take that one
+    if not _IS_ON or command not in _COMMANDS:
+        return False
+    if (folder / "setup_tool").exists():  # `python -m` would take that one
         return False
     env = dict(env)
     if copy_of_the_tool and env.get("PYTHONPATH") == str(copy_of_the_tool):
@@ -42,12 +51,12 @@ def can_run(folder, env, copy_of_the_tool):
     return True
 
 
-def run(arguments, folder, env, copy_of_the_tool, timeout):
+def run(command, arguments, folder, env, copy_of_the_tool, timeout):
     """The exit code, stdout and stderr."""
     with tempfile.TemporaryDirectory() as streams:
         out, err = Path(streams, "out"), Path(streams, "err")
         process = multiprocessing.get_context("forkserver").Process(
-            target=_be_the_tool, args=(arguments, folder, env, copy_of_the_tool, out, err)
+            target=_be_the_tool, args=(command, arguments, folder, env, copy_of_the_tool, out, err)
         )
         process.start()
         try:
@@ -58,9 +67,7 @@ def run(arguments, folder, env, copy_of_the_tool, timeout):
         return process.exitcode, out.read_text("utf-8", "replace"), err.read_text("utf-8", "replace")
 
 
-def _be_the_tool(arguments, folder, env, copy_of_the_tool, out, err):
-    from setup_tool.cli.main import main
-
+def _be_the_tool(command, arguments, folder, env, copy_of_the_tool, out, err):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
@@ -76,4 +83,10 @@ def _be_the_tool(arguments, folder, env, copy_of_the_tool, out, err):
             os.dup2(file.fileno(), number)
         setattr(sys, name, open(number, mode, buffering=1, encoding="utf-8", closefd=False))  # noqa: SIM115
     sys.argv = ["imprint-setup", *arguments]
-    main()
+    try:
+        if command[1] == "-m":
+            runpy.run_module(command[2], run_name="__main__")
+        else:
+            runpy.run_path(command[1], run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()  # which multiprocessing leaves out

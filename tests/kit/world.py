@@ -33,6 +33,7 @@ RELEASES = {"0.1.0": "842ac38", "0.2.0": "f18ee6f"}
 RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
 GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
 _TIMEOUT = 900
+_NOT_COMPARED = {".imprint", "__pycache__"}
 HAS_REAL_DRIVER = driver.detect().state != "absent"  # asked now, before a test puts a fake one on PATH
 
 ON_GPU, ON_CPU = ("1.32.0", "CUDA", True), ("1.32.0", "CPU", True)
@@ -167,8 +168,8 @@ class Machine:
 
     def text(self, *arguments, command=TOOL, cwd=None, **env):
         situation = Path(cwd or self.folder), self._variables(env), self.copy_of_the_tool
-        if command == TOOL and forked.can_run(*situation):
-            return _checked(Run(*forked.run(list(map(str, arguments)), *situation, _TIMEOUT)))
+        if forked.can_run(command, *situation):
+            return _checked(Run(*forked.run(command, list(map(str, arguments)), *situation, _TIMEOUT)))
         return finish(self.start(*arguments, command=command, cwd=cwd, **env))
 
     def _variables(self, changes):
@@ -300,11 +301,16 @@ def _content(path):
 
 def snapshot(root):
     """Every file and folder, apart from bytecode and our own records."""
-    return {
-        path.relative_to(root).as_posix(): _content(path) if path.is_file() else None
-        for path in root.rglob("*")
-        if not {".imprint", "__pycache__"} & set(path.parts) and not path.is_symlink()
-    }
+    return dict(_entries(root, ""))
+
+
+def _entries(folder, prefix):
+    for entry in os.scandir(folder) if os.path.isdir(folder) else ():
+        if entry.name in _NOT_COMPARED or entry.is_symlink():
+            continue
+        yield prefix + entry.name, _content(Path(entry)) if entry.is_file() else None
+        if entry.is_dir():
+            yield from _entries(entry, f"{prefix}{entry.name}/")
 
 
 def wait_for(condition):
