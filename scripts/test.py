@@ -15,7 +15,18 @@ EVERYTHING = [
     ["pytest", "-q", "-n", str((os.cpu_count() or 1) + 1), "--dist", "worksteal"],
 ]
 
+
+def has_room_in_memory(folder: str) -> bool:
+    if sys.platform != "linux" or not os.access(folder, os.W_OK):
+        return False
+    disk = os.statvfs(folder)
+    return disk.f_bavail * disk.f_frsize > 4e9 and not disk.f_flag & os.ST_NOEXEC
+
+
 python = tool_python("test")
+# The tests make and delete many small files. Those for a real GPU need tens of gigabytes, and have arguments.
+if not sys.argv[1:] and has_room_in_memory("/dev/shm"):
+    os.environ.setdefault("TMPDIR", "/dev/shm")
 for step in [["pytest", *sys.argv[1:]]] if sys.argv[1:] else EVERYTHING:
     print("$", *step, flush=True)
     if code := subprocess.call([python, "-m", *step], cwd=ROOT):

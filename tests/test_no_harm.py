@@ -43,7 +43,9 @@ def test_other_file_systems_and_a_linked_nvidia_folder_work_as_with_pip(world):
     script += ' && find "big disk" -mindepth 1'
     mounts = [["-t", "tmpfs", "none", folder] for folder in (world.site, "big disk")]
     run = world.text(command=with_mounts(*mounts, command=["sh", "-c", script, "sh", *TOOL]))
-    assert (run.code, "runs on the GPU" in run.out, run.out.splitlines()[-1][:5]) == (0, True, "Freed"), run.out
+    assert run.code == 0, run.err
+    assert "works on the GPU" in run.out
+    assert run.out.splitlines()[-1].startswith("Freed")
 
 
 @posix_only

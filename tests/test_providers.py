@@ -201,7 +201,7 @@ def test_a_plugin_is_a_fallback_too(world):
     assert run["beside"] == []
     assert "ort_gpu" not in world.state
     assert world.gets(PROVEN) == ON_ACME
-    assert "runs on the GPU, through Acme" in world.text("status").out
+    assert "works on the GPU, through Acme" in world.text("status").out
     assert world.run("--beside", "cuda12").code == 2
 
 

@@ -64,7 +64,7 @@ def test_the_command_is_the_process_that_was_started_and_has_ordinary_signals(wo
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # tests that run in the background ignore it
     try:
         for number in (signal.SIGINT, signal.SIGPIPE):  # Python ignores the second, and a child would inherit that
-            assert world.text("run", "--", "sh", "-c", f"kill -{number} $$").code == -number
+            assert finish(world.start("run", "--", "sh", "-c", f"kill -{number} $$")).code == -number
     finally:
         signal.signal(signal.SIGINT, before)
 

@@ -3,14 +3,16 @@
 Its arguments are that file, and then pip-compile's.
 """
 
+import gc
 import json
 import sys
 from pathlib import Path
 
-from piptools.scripts.compile import cli
-
 
 def main() -> None:
+    gc.set_threshold(50_000)  # importing makes many objects, and no garbage
+    from piptools.scripts.compile import cli
+
     try:
         cli(sys.argv[2:])
     except Exception as error:

@@ -5,6 +5,7 @@ A child may reply several times. The last reply counts, so the parent knows how 
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -19,6 +20,7 @@ def reply(document: object) -> None:
 
 
 def serve(module: str, request: str) -> None:
+    gc.set_threshold(50_000)  # importing makes many objects, and no garbage
     name = f"{__package__}.{module}"
     __import__(name)
     reply(sys.modules[name].answer(**json.loads(request)))

@@ -29,6 +29,10 @@ from .server import Server
 ROOT = Path(__file__).parents[2]
 TOOL = [sys.executable, "-m", "setup_tool"]
 PIP = str(Path(pip.__file__).with_name("__pip-runner__.py"))  # what `pip --python` starts, at half the cost
+_WITHOUT_COLLECTING = (  # runs a script; pip takes a third longer with the garbage collector
+    "import atexit, gc, runpy, sys; gc.disable(); atexit.register(gc.freeze); del sys.argv[0], sys.path[0];"
+    "runpy.run_path(sys.argv[0], run_name='__main__')"
+)
 RELEASES = {"0.1.0": "842ac38", "0.2.0": "f18ee6f"}
 RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
 GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
@@ -198,7 +202,7 @@ class Machine:
 
     def pip(self, *arguments):
         """The real pip, as a user would run it on the environment."""
-        run = self.text(*arguments, command=[self.python, PIP])
+        run = self.text(*arguments, command=[self.python, "-c", _WITHOUT_COLLECTING, PIP])
         assert run.code == 0, run.out + run.err
         return run.out
 
