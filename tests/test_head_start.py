@@ -2,12 +2,14 @@
 
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
 
+import setup_tool
 from setup_tool._plumbing.children import Child
-from setup_tool.engine.head_start import is_near_its_end
+from setup_tool.engine.head_start import HeadStart, is_near_its_end
 
 from .kit.world import GPU_OK, finish, linux_only, wait_for
 
@@ -27,6 +29,22 @@ def test_it_waits_through_a_long_download(received, left, seconds, is_near):
     assert is_near_its_end(received, left, seconds) is is_near
 
 
+def test_what_an_earlier_run_left_does_not_count_as_speed(world, in_process):
+    world.server.faults["nvidia_cudnn"] = ["cut", 404]
+    assert world.run().error == "download_failed"
+    events, starts = [], []
+    setup_tool.ensure(**in_process, progress=events.append)
+    first = next(event for event in events if event.kind == "download")
+    assert first.done >= world.nvidia[-1].stat().st_size // 2
+
+    head_start = HeadStart(lambda: starts.append("started"))
+    head_start.follow(first)
+    head_start.follow(first)
+    assert starts == []
+    head_start.follow(replace(first, done=first.total))
+    assert starts == ["started"]
+
+
 def smoke_child_of(process):
     for child in psutil.Process(process.pid).children():
         try:
@@ -41,11 +59,14 @@ def smoke_child_of(process):
 @pytest.mark.parametrize("ending", ["arrives", "is tampered with", "is killed"])
 def test_the_child_waits_for_the_last_wheel(world, ending):
     world.server.ranges = False
-    world.server.faults["nvidia_cudnn"] = ["stall", *["tamper"] * (ending == "is tampered with")]
+    world.server.faults["nvidia_cudnn"] = ["stall"]
+    if ending == "is tampered with":
+        world.server.faults["nvidia_cudnn"].append("tamper")
     log = world.folder / "log"
     process = world.start("--json", STAND_IN_LOG=log)
     child = wait_for(lambda: smoke_child_of(process))
     assert world.server.stalled.wait(60)
+    wait_for(lambda: child.num_threads() > 1 and child.status() == psutil.STATUS_SLEEPING)  # in its own code, reading
     assert not any(str(world.folder) in mapped.path for mapped in child.memory_maps())
     if ending == "is killed":
         process.kill()

@@ -127,3 +127,13 @@ def test_no_reply_is_kept_if_a_file_changed_during_the_run(world):
     armed.touch()
     assert world.run("status")["profile"] == "auto"
     assert world.run("status")["profile"] == "cpu"
+
+
+@pytest.mark.parametrize("placement", ["in-place", "overlay"])
+def test_nothing_that_is_stored_depends_on_the_hash_seed(world, placement):
+    """The other tests' runs share one."""
+    world.run("--placement", placement, PYTHONHASHSEED=1)
+    records = {path: path.read_text() for path in world.venv.glob(".imprint/*.json")}
+    for seed in (2, 3):
+        assert world.run(PYTHONHASHSEED=seed)["smoke_tested"] is False
+        assert {path: path.read_text() for path in records} == records

@@ -7,7 +7,7 @@ import pytest
 from setup_tool.cli.app import cli
 
 from .kit import wheels
-from .kit.world import posix_only
+from .kit.world import CONV, DEFINE_CONVOLVE, posix_only
 
 LABEL = 13  # columns
 
@@ -59,6 +59,22 @@ def test_a_remembered_failure_names_its_next_step_once(world):
     assert again["next_step"].count("--retry-gpu") == 1
 
 
+def test_the_advice_to_tune_stays_until_a_model_is_tuned_and_returns_when_that_lapses(world):
+    (world.folder / "conv.onnx").write_bytes(CONV)
+    world.run()
+    assert world.run("check", "conv.onnx", "--save")["saved"]
+    assert "tune" in world.run()["next_step"]
+    program = f"{DEFINE_CONVOLVE}convolve(['CPUExecutionProvider'])"
+    world.text("tune", "--", "python", "-c", program, STAND_IN_SLOW="CPUExecutionProvider")
+    assert world.run()["next_step"] == "Run your program as you always do."
+    world.refresh()
+    assert "tune" in world.run()["next_step"]
+
+
+def test_without_the_hook_the_next_step_is_not_to_tune(world):
+    assert "preload()" in world.run("--venv", "new", "--no-autoload")["next_step"]
+
+
 def test_a_copy_in_front_is_not_ready(world):
     (world.folder / "onnxruntime.py").touch()
     assert last_labels(world.text()) == ["Not in use", "Next"]
@@ -71,6 +87,7 @@ def test_an_overlay_names_both_builds_and_a_dry_run_lists_the_hook_as_no_package
     dry = world.text("--dry-run")
     assert rows(dry)["Placement"].endswith("`pip list` shows onnxruntime 1.30.0")
     assert rows(dry)["Dry run"].startswith("Programs would get onnxruntime-gpu 1.32.0, if it passes")
+    assert rows(dry)["Next"] == "Run the same command without --dry-run."
     assert "+ the start-up hook" in dry.out
     world.run()
     assert "imprint-runtime" not in dry.out + world.text("uninstall", "--dry-run").out

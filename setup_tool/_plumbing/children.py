@@ -51,7 +51,7 @@ class Child:
         listens: bool = False,
     ) -> None:
         """One that `listens` is to get its input from `tell`."""
-        self._timeout = timeout
+        self._timeout, self._listens = timeout, listens
         self._deadline = time.monotonic() + timeout
         self._chunks: deque[bytes] = deque(maxlen=256)  # a child that floods its output keeps only the end
         self._process = subprocess.Popen(
@@ -78,11 +78,13 @@ class Child:
             self._process.stdin.close()
 
     @property
-    def is_running(self) -> bool:
-        return self._process.poll() is None
+    def is_listening(self) -> bool:
+        """Whether it lives, and has yet to be told its input."""
+        return self._listens and self._process.poll() is None
 
     def tell(self, line: str) -> None:
         """Its time starts anew. A thread writes, since a child that hangs never empties the pipe."""
+        self._listens = False
         self._deadline = time.monotonic() + self._timeout
         threading.Thread(target=self._write, args=[f"{line}\n".encode()], daemon=True).start()
 

@@ -97,7 +97,7 @@ def _gpu_from_before(host: Host, failure: Reason) -> dict[str, Any]:
     if status["device"] in (None, "cpu"):
         return {}
     fields = {name: status[name] for name in _SHARED_WITH_STATUS}
-    return fields | {"warnings": [f"{failure.message} {failure.fix}"]}
+    return fields | {"warnings": [f"{failure.message} {failure.fix}"], "next_step": None}
 
 
 def _left_on_the_cpu(reason: Reason) -> dict[str, Any]:
@@ -128,5 +128,6 @@ def _left_on_the_cpu(reason: Reason) -> dict[str, Any]:
         fallback=(),
         environment=sys.prefix,
         locks=SHIPPED,
+        next_step=reason.fix,
     )
     return result.to_dict()

@@ -59,7 +59,8 @@ class _Commands(GroupedOptions, click.Group):
         return None
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(self.commands, key=lambda name: name != "tune")  # then as they are defined
+        others = [name for name in self.commands if name != "tune"]
+        return ["tune", *others]
 
 
 def _memo(console: Console, options: Options) -> Memo:

@@ -34,7 +34,7 @@ def what_programs_get(document: dict[str, Any]) -> Ending:
     if document["runtime"] == "gpu" and code in _UNDECIDED:
         return Ending("Not proven", f"{gets}, which is not proven on the GPU.", "warning")
     if code == "profile_cpu":
-        return Ending("Ready", f"{gets}, and run on the CPU.", "good")
+        return Ending("Ready", f"{gets}, which works on the CPU.", "good")
     return Ending("CPU only", f"{gets}, and run on the CPU.", "warning")
 
 

@@ -32,11 +32,12 @@ class GroupedOptions(click.Command):
                 long_name = max(parameter.opts, key=len)
                 ungrouped[long_name] = record
 
-        sections = {}
+        sections: dict[str, list[tuple[str, str]]] = {_OWN_OPTIONS: []}
         for title, names in _GROUPS.items():
             sections[title] = [ungrouped.pop(name) for name in names if name in ungrouped]
+        sections[_OWN_OPTIONS] += ungrouped.values()
 
-        for title, records in {_OWN_OPTIONS: list(ungrouped.values()), **sections}.items():
+        for title, records in sections.items():
             if records:
                 with formatter.section(title):
                     formatter.write_dl(records, col_max=26)

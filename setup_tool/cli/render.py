@@ -121,8 +121,8 @@ def _result(console: Console, run: dict[str, Any]) -> None:
         label, sentence, tone = what_programs_would_get(run)
     else:
         label, sentence, tone = what_programs_get(run)
-    if not (run["dry_run"] or run["changed"] or run["smoke_tested"]):
-        sentence += " Nothing changed."
+        if not (run["changed"] or run["smoke_tested"]):
+            sentence += " Nothing changed."
     row(console, label, sentence, tone=tone)
     if _has_a_why_row(console, run):
         row(console, "Why", _why(run))

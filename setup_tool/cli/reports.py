@@ -93,7 +93,7 @@ def uninstalled(console: Console, done: Uninstalled) -> None:
     elif done.onnxruntime is None:
         row(console, "Done", "No ONNX Runtime is left.", tone="info")
     else:
-        row(console, "Done", f"Programs get onnxruntime {done.onnxruntime}, and run on the CPU.", tone="good")
+        row(console, "Done", f"Programs get ONNX Runtime {done.onnxruntime}, which stays installed.", tone="good")
     console.document(done.to_dict())
 
 

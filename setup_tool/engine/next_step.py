@@ -6,27 +6,40 @@ from pathlib import Path
 from .._plumbing.words import quoted
 from ..diagnose.advice import for_this_environment
 from ..documents.runs import Result
-from .survey import Snapshot
+from ..target.imprint_runtime.decision import decide
+from .survey import Snapshot, layout_of
+from .tuned import as_settings
 
 _TUNE = "`imprint-setup tune -- python app.py`"
 
 
 def next_step(result: Result, snapshot: Snapshot, *, is_new_environment: bool) -> str | None:
-    if result.device in (None, "cpu"):
+    is_on_gpu = result.device not in (None, "cpu")
+    if result.reason.fix and not is_on_gpu:
         return result.reason.fix
-    if snapshot.options.host:  # an application runs its own models
+    if result.dry_run and (result.changes or result.device is None):
+        return "Run the same command without --dry-run."
+    if not is_on_gpu or snapshot.options.host:  # an application runs its own models
         return None
 
-    environment = snapshot.environment
-    if is_new_environment and not snapshot.has_own_locks:
-        step = f"Install your program's packages with `{_install_command(snapshot)}`, then run {_TUNE}."
-    elif any(model.applies for model in snapshot.models):
-        step = "Run your program as you always do."
-    elif snapshot.settings.autoload:
-        step = f"Most libraries stay on the CPU until you tune your program: {_TUNE}"
-    else:
+    if not snapshot.settings.autoload:
         step = "With no start-up hook, call imprint_runtime.preload() before you import onnxruntime."
-    return for_this_environment(step, environment)
+    elif is_new_environment and not snapshot.has_own_locks:
+        step = f"Install your program's packages with `{_install_command(snapshot)}`, then run {_TUNE}."
+    elif _has_a_tuned_model(snapshot):
+        step = "Run your program as you always do."
+    else:
+        step = f"Most libraries stay on the CPU until you tune your program: {_TUNE}"
+    return for_this_environment(step, snapshot.environment)
+
+
+def _has_a_tuned_model(before: Snapshot) -> bool:
+    """Reads the environment afresh, since the run may have made a setting lapse."""
+    models = before.settings.tuned.document.models
+    if not models:
+        return False
+    decision = decide(layout_of(before.environment, before.settings.data_dir))
+    return any(setting.applies for setting in as_settings(models, decision))
 
 
 def _install_command(snapshot: Snapshot) -> str:

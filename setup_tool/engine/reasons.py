@@ -33,7 +33,7 @@ def why_it_is_used(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason:
     if candidate.test == "gpu":
         return Reason("smoke_pending", f"The smoke test decides whether {title} works here.")
     message = f"The runtime is installed, and {title} was not tested (--no-smoke)."
-    return why_not_a_lock or Reason("smoke_skipped", message, "Run `imprint-setup` on the machine with the GPU.")
+    return why_not_a_lock or Reason("smoke_skipped", message, "Run `imprint-setup update` on the machine with the GPU.")
 
 
 def main_attempt(attempts: Sequence[Attempt]) -> Attempt | None:

@@ -1,7 +1,6 @@
 """Brings a plan's files onto the environment's disk, where no program sees them yet."""
 
 import os
-import shutil
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -12,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .._plumbing.children import ask
-from .._plumbing.files import is_another_users, nearest_existing, writable
+from .._plumbing.files import is_another_users, writable
 from .._plumbing.threads import Stop
-from .._plumbing.words import amount, listed
+from .._plumbing.words import amount
 from ..environment.journal import Transaction
 from ..environment.neighbours import accepts, requirements
 from ..environment.plan import Plan, conflict
@@ -30,13 +29,12 @@ from ..wheels.pack import pack_pip
 from ..wheels.place import Layout, Links, put_in_overlay, stage_for_site
 from ..wheels.unpack import Unpacked, refusing_malformed, unpack
 from .consent import require_consent
+from .space import require_space, space_needed
 from .supply import Supply
 from .survey import Snapshot
 
 if TYPE_CHECKING:
     from ..wheels.fetch import Wanted
-
-_UNPACKED_PER_BYTE = 1.6  # the GPU lock is 1.52 GB of wheels and 2.4 GB of files
 
 
 @dataclass
@@ -103,12 +101,13 @@ class Stager:
         self._supply.prepare_to_fetch()
         with self._supply.fetcher(self._supply.sources(plan.lock), progress) as fetcher, ExitStack() as stack:
             wanted = [each for each in fetcher.find(list(dict.fromkeys([*pins, *also_find]))) if each.pin in pins]
-            disk = _require_space(wanted, to_keep, cache, self._snapshot.environment.home, self._links == "any")
+            space = space_needed(wanted, to_keep, cache, self._snapshot.environment.home, self._links == "any")
+            require_space(space)
             host, sizes = self._snapshot.options.host, [each.to_download for each in wanted]
             if host and needs_consent and any(size != 0 for size in sizes):  # None is a size that the index keeps back
                 require_consent(host, 0 if None in sizes else sum(filter(None, sizes)))
             if wanted:
-                progress(Event("step", _what_it_takes(wanted, plan, disk)))
+                progress(Event("step", _describe_cost(wanted, plan, sum(space.values()))))
             in_cache = stack.enter_context(unpacked_cache.scratch()) if to_keep else scratch
             try:
                 fetcher.unpack(wanted, lambda pin: (in_cache if pin in to_keep else scratch) / pin.name, use)
@@ -176,8 +175,8 @@ def _own_pip(scratch: Path) -> Unpacked:
     return unpack(wheel, sha256_of(wheel, stop).hexdigest(), scratch / "pip", EarlyInflation(None, stop), stop)
 
 
-def _what_it_takes(wanted: Sequence["Wanted"], plan: Plan, disk: float) -> str:
-    """Said before the first byte is asked for."""
+def _describe_cost(wanted: Sequence["Wanted"], plan: Plan, disk: float) -> str:
+    """A line of progress with the sizes of the download and of the files."""
     what = plan.describe([each.pin for each in wanted])
     sizes = [each.to_download for each in wanted]
     if None in sizes:
@@ -185,38 +184,3 @@ def _what_it_takes(wanted: Sequence["Wanted"], plan: Plan, disk: float) -> str:
     if not any(sizes):
         return f"Unpacking {what}: {amount(disk)} of disk"
     return f"Getting {what}: {amount(sum(filter(None, sizes)))} to download, about {amount(disk)} of disk"
-
-
-def _require_space(
-    wanted: Sequence["Wanted"], to_keep: Sequence[Pin], cache: Path, home: Path, always_links: bool
-) -> float:
-    """The bytes needed, which must be free.
-
-    A wheel `to_keep` is unpacked in the cache, and on the same disk the environment only links to its files.
-    """
-    is_one_disk = os.stat(nearest_existing(cache)).st_dev == os.stat(nearest_existing(home)).st_dev
-    needs = {cache: 0.0, home: 0.0}
-    for each in wanted:
-        unpacked = (each.size or 0) * _UNPACKED_PER_BYTE
-        needs[cache] += each.to_download or 0
-        if each.pin in to_keep:
-            needs[cache] += unpacked
-        if not (each.pin in to_keep and (is_one_disk or always_links)):
-            needs[home] += unpacked
-    folders = [folder for folder in needs if needs[folder]]
-    if folders and is_one_disk:
-        _require_free(folders, sum(needs.values()))
-    else:
-        for folder in folders:
-            _require_free([folder], needs[folder])
-    return sum(needs.values())
-
-
-def _require_free(folders: Sequence[Path], needed: float) -> None:
-    free = shutil.disk_usage(nearest_existing(folders[0])).free
-    if needed > free:
-        raise SetupError(
-            "disk_full",
-            f"This needs about {amount(needed)} in {listed(folders)}, and {amount(free)} is free.",
-            "Free some space, or put the cache (--cache-dir) or the environment (--venv) on another disk.",
-        )

@@ -1,6 +1,7 @@
 """Where each pin's files can come from: a copy that is on this machine already, or else its wheel."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
@@ -41,8 +42,14 @@ class Supply:
 
     def prepare_to_fetch(self) -> None:
         """Imports the HTTP libraries while a child lists the interpreter's tags."""
-        jobs: list[Callable[[], object]] = [lambda: self._tags, lambda: import_module("..wheels.fetch", __package__)]
-        run_all(lambda job: job(), jobs, workers=2)
+
+        def list_tags() -> object:
+            return self._tags
+
+        def import_libraries() -> object:
+            return import_module("..wheels.fetch", __package__)
+
+        run_all(operator.call, [list_tags, import_libraries], workers=2)
 
     def fetcher(self, sources: "Sources", progress: Progress = silent) -> "Fetcher":
         from ..wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import

@@ -4,10 +4,9 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from .._plumbing.children import Child, Finished, ask
 from .._plumbing.redaction import anonymous
@@ -54,7 +53,7 @@ class SmokeResult:
         return self.checks.get("cpu") == "passed"
 
 
-class SmokeTest(ExitStack):
+class SmokeTest:
     """Each `run` has a child of its own. Leaving the `with` block ends one that was started and never used."""
 
     def __init__(
@@ -67,21 +66,27 @@ class SmokeTest(ExitStack):
         env: Mapping[str, str] | None = None,
         write_bytecode: bool = False,
     ) -> None:
-        super().__init__()
         self._python, self._provider, self._timeout, self._cudnn = python, provider, timeout, cudnn
         self._env = env or {}
         self._flags = [] if write_bytecode else ["-B"]
         self._waiting: Child | None = None
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._waiting:
+            self._waiting.__exit__()
+
     def start_early(self) -> None:
         """Lets the next run's child start Python and the driver. It learns of the files only from `run`."""
         if self._waiting is None:
-            self._waiting = self.enter_context(self._child(None, {}))
+            self._waiting = self._child(None, {})
 
     def run(self, view: View, variables: Mapping[str, str] | None = None) -> SmokeResult:
         request = view.as_request(self._python)
-        if self._waiting and self._waiting.is_running and not variables:
-            child, self._waiting = self._waiting, None
+        if self._waiting and self._waiting.is_listening and not variables:
+            child = self._waiting
             child.tell(json.dumps(request))
         else:
             child = self._child(request, variables or {})

@@ -39,10 +39,10 @@ class Wanted:
 
     @property
     def position(self) -> int:
-        """How many bytes of the wheel its latest download has."""
-        if not self.downloads:
-            return 0
-        return self.downloads[-1].position
+        """How many bytes of the wheel its latest download has, or an earlier run has left."""
+        if self.downloads:
+            return self.downloads[-1].position
+        return (self.size or 0) - (self.to_download or 0)
 
 
 class Fetcher:

@@ -1,7 +1,8 @@
 """Runs the tool in a process that is forked from one that has imported it. Importing is half the time of a run.
 
-Its arguments, folder, variables, streams and children are as in any run. A run that depends on how Python starts gets
-a new interpreter, and so does every run with FRESH_PYTHON=1.
+It has its own arguments, folder, variables and children. Unlike a real start, it has every module loaded, its output
+goes to files, and all runs share one hash seed. So a run that sets how Python starts gets a new interpreter, and so do
+those of `Machine.start`, and every run with FRESH_PYTHON=1.
 """
 
 import atexit
@@ -69,6 +70,7 @@ def run(command, arguments, folder, env, copy_of_the_tool, timeout):
 
 def _be_the_tool(command, arguments, folder, env, copy_of_the_tool, out, err):
     os.chdir(folder)
+    sys.path.insert(0, str(folder))
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None

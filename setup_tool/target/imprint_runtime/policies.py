@@ -160,7 +160,7 @@ def _why_on_cpu(onnxruntime: Any, decision: Decision, request: Request) -> str:
     if request.is_malformed:
         return "`providers` must be a list of names, or of (name, options) tuples"
     if not asked:
-        return f"the program named no providers ({short_command('tune')} tries the GPU for it)"
+        return f"the program named no providers (to try the GPU, see {short_command('tune --help')})"
     if decision.withheld:
         return f"CUDA is off, because {decision.withheld.because}"
     if asked == [CPU] and why_providers_gave_the_cpu:
