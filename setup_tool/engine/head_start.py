@@ -12,7 +12,7 @@ class HeadStart:
     """Follows one download, and calls `start` from when its end is near."""
 
     def __init__(self, start: Callable[[], None]) -> None:
-        self._start = start
+        self.start = start
         self._first: tuple[float, int] | None = None  # the time, and the bytes that were there
 
     def follow(self, event: Event) -> None:
@@ -22,7 +22,7 @@ class HeadStart:
             self._first = time.monotonic(), event.done
         began, resumed_at = self._first
         if is_near_its_end(event.done - resumed_at, event.total - event.done, time.monotonic() - began):
-            self._start()
+            self.start()
 
 
 def is_near_its_end(received: int, left: int, seconds: float) -> bool:

@@ -27,7 +27,7 @@ class Prover:
         self, snapshot: Snapshot, candidates: Sequence[Candidate], transaction: Transaction, progress: Progress
     ) -> None:
         self._snapshot, self._candidates, self._progress = snapshot, candidates, progress
-        self._stager = Stager(snapshot, transaction)
+        self._stager = Stager(snapshot, transaction, progress)
         # Not as root in someone else's environment: its owner could not remove the bytecode.
         self._may_write_bytecode = not is_another_users(snapshot.environment.root.stat())
 
@@ -58,15 +58,9 @@ class Prover:
             raise read_only(self._snapshot, listed(plan.to_unpack or plan.remove))
         if not plan.to_unpack:
             return Staged()
-        head_start = HeadStart(gpu_test.start_early)
-
-        def progress(event: Event) -> None:
-            self._progress(event)
-            if candidate.test == "gpu":
-                head_start.follow(event)
-
+        head_start = HeadStart(gpu_test.start_early if candidate.test == "gpu" else lambda: None)
         also_find = self._way_back_from(candidate)
-        return self._stager.stage(plan, also_find, progress, is_for_a_gpu=candidate.role != "cpu")
+        return self._stager.stage(plan, also_find, head_start, is_for_a_gpu=candidate.role != "cpu")
 
     def _way_back_from(self, candidate: Candidate) -> Sequence[Pin]:
         """A bundle without the CPU's wheels is incomplete now, and not only once the GPU has failed."""

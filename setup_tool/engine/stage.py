@@ -29,6 +29,7 @@ from ..wheels.pack import pack_pip
 from ..wheels.place import Layout, Links, put_in_overlay, stage_for_site
 from ..wheels.unpack import Unpacked, refusing_malformed, unpack
 from .consent import require_consent
+from .head_start import HeadStart
 from .space import require_space, space_needed
 from .supply import Supply
 from .survey import Snapshot
@@ -47,13 +48,13 @@ class Staged:
 
 
 class Stager:
-    def __init__(self, snapshot: Snapshot, transaction: Transaction) -> None:
-        self._snapshot, self._transaction = snapshot, transaction
+    def __init__(self, snapshot: Snapshot, transaction: Transaction, progress: Progress) -> None:
+        self._snapshot, self._transaction, self._progress = snapshot, transaction, progress
         self._supply, self._placing = Supply(snapshot), threading.Lock()
         python = snapshot.machine.python
         self._layout = Layout(python.scheme, python.headers, python.executable, python.platform)
 
-    def stage(self, plan: Plan, also_find: Sequence[Pin], progress: Progress, *, is_for_a_gpu: bool) -> Staged:
+    def stage(self, plan: Plan, also_find: Sequence[Pin], head_start: HeadStart, *, is_for_a_gpu: bool) -> Staged:
         """Unpacks a plan's pins. The wheels of `also_find` must be available too, but are not fetched."""
         pins = plan.to_unpack
         scratch, site = self._transaction.new_folder(), self._transaction.new_folder()
@@ -68,7 +69,7 @@ class Stager:
                 else:
                     missing.append(pin)
             if missing or also_find:
-                self._fetch(missing, also_find, plan, staged, scratch, progress, needs_consent=is_for_a_gpu)
+                self._fetch(missing, also_find, plan, staged, scratch, head_start, needs_consent=is_for_a_gpu)
             if self._needs_pip(plan):
                 staged.files.update(stage_for_site(_own_pip(scratch), self._layout, site))
         return staged
@@ -86,7 +87,7 @@ class Stager:
         plan: Plan,
         staged: Staged,
         scratch: Path,
-        progress: Progress,
+        head_start: HeadStart,
         *,
         needs_consent: bool,
     ) -> None:
@@ -98,6 +99,10 @@ class Stager:
             if pin.name == "numpy" and plan.libraries and not self._is_anothers:
                 self._compile_numpy(staged)
 
+        def progress(event: Event) -> None:
+            self._progress(event)
+            head_start.follow(event)
+
         self._supply.prepare_to_fetch()
         with self._supply.fetcher(self._supply.sources(plan.lock), progress) as fetcher, ExitStack() as stack:
             wanted = [each for each in fetcher.find(list(dict.fromkeys([*pins, *also_find]))) if each.pin in pins]
@@ -108,6 +113,8 @@ class Stager:
                 require_consent(host, 0 if None in sizes else sum(filter(None, sizes)))
             if wanted:
                 progress(Event("step", _describe_cost(wanted, plan, sum(space.values()))))
+            if all(size == 0 for size in sizes):
+                head_start.start()
             in_cache = stack.enter_context(unpacked_cache.scratch()) if to_keep else scratch
             try:
                 fetcher.unpack(wanted, lambda pin: (in_cache if pin in to_keep else scratch) / pin.name, use)
