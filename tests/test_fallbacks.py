@@ -38,6 +38,17 @@ def test_an_old_driver_reaches_cuda_12_and_a_new_one_moves_back_up(world, placem
     assert len(world.state["verdicts"]) == 3
 
 
+def test_a_floor_that_rules_cuda_12_out_is_named_with_the_way_past_it(world):
+    world.fallbacks()
+    world.ship()
+    world.set_driver("12.8", "570.1")
+    world.add(*world.common, world.cpu, wheels.wheel(world.files, "ocr", "1", requires=["onnxruntime>=1.32.0"]))
+    assert "--fallback cuda12" in world.run()["next_step"]
+    assert "Let ocr allow onnxruntime 1.26.0" in world.run("--fallback", "cuda12")["next_step"]
+    world.add(wheels.wheel(world.files, "ocr", "2", requires=["onnxruntime>=1.26.0"]))
+    assert world.run()["backend"] == "cuda12"
+
+
 def test_a_failed_candidate_gives_way_to_the_next_and_is_not_tried_again(world):
     world.fallbacks()
     world.refresh(fault="209")

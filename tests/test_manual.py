@@ -129,7 +129,6 @@ def test_the_code_works_for_a_teammate_who_has_not_run_the_tool_and_for_one_who_
 
 def test_the_example_of_the_api_works(project):
     [source] = blocks(ROOT / "docs/deployment.md", "python")
-    (project.folder / "locks").symlink_to(project.locks)
     run = project.text("-P", "-c", source, command=[sys.executable])
     assert run.out.splitlines()[-1].startswith("cuda CUDA passed"), run.err
 

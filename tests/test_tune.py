@@ -399,6 +399,9 @@ def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
     assert run["verification"]["why_not"] == "its calls were slower with them"
     assert not (world.venv / ".imprint/tuned.json").exists()
     assert tune(world, APP, "--verify", "--long-running")["models"][0]["tuned"] is True
+    rejected = tune(world, on_gpu + "sys.exit(2)", "--verify")
+    assert rejected["models"][0]["provider"] == CUDA
+    assert rejected["unneeded"] == []  # the earlier setting may need them
 
 
 def test_verify_counts_every_way_of_running_a_model(world):

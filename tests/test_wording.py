@@ -59,6 +59,19 @@ def test_a_remembered_failure_names_its_next_step_once(world):
     assert again["next_step"].count("--retry-gpu") == 1
 
 
+def test_a_repair_that_did_not_help_is_not_advised_again(world):
+    world.env["STAND_IN_FAULT"] = "conv"
+    advice = re.search("`imprint-setup (.*?)`", world.run()["next_step"])[1]
+    assert "--repair" not in world.run(*advice.split())["next_step"]
+    assert "--repair" not in world.run()["next_step"]
+
+
+def test_install_is_not_taken_for_uninstall(world):
+    run = world.text("install")
+    assert run.code == 2
+    assert "uninstall" not in run.err
+
+
 def test_the_advice_to_tune_stays_until_a_model_is_tuned_and_returns_when_that_lapses(world):
     (world.folder / "conv.onnx").write_bytes(CONV)
     world.run()

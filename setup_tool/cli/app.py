@@ -45,6 +45,8 @@ class _Commands(GroupedOptions, click.Group):
         place = self._place_of_command(args)
         if place is not None:
             args = [args[place], *args[:place], *args[place + 1 :]]
+        if args[:1] == ["install"]:  # for which click would suggest `uninstall`
+            raise SetupError("usage", "There is no command `install`.", "To install, run `imprint-setup` by itself.")
         if args[:1] == ["run"]:
             Console.leaves_stdout_alone = True
         elif "--" in args and ctx.obj:  # the memo does not tell apart what follows it
@@ -85,7 +87,7 @@ def _set_up(console: Console, options: Options) -> int:
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog=examples(
         "                       # the GPU if it works, else the CPU",
-        "--dry-run              # what would change, and how large is the download?",
+        "--dry-run              # the changes, and the download's size",
         "tune -- python app.py  # make my program faster",
         "run -- python app.py   # set up if need be, then run it",
         "doctor                 # why is my GPU not used?",

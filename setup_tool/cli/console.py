@@ -45,6 +45,10 @@ class Console:
         are_terminals = all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
         return are_terminals and not (self.as_json or self.quiet)
 
+    def has_room_for(self, columns: int) -> bool:
+        """Whether a line of the result can be that long without being wrapped."""
+        return not (sys.stdout and sys.stdout.isatty()) or columns <= _columns()
+
     def document(self, document: dict[str, Any]) -> None:
         if self.as_json:
             echo(json.dumps(document, indent=2))
@@ -133,12 +137,16 @@ def _write(text: str, label: str, tone: str | None, width: int, *, err: bool) ->
     indent = max(width, len(label) + 1 if label else 0)
     padding = " " * (indent - len(label))
     if stream and stream.isatty():  # a log keeps one line for one message
-        room = max(20, min(shutil.get_terminal_size().columns, 120) - indent - 1)
+        room = max(20, _columns() - indent)
         if len(text) > room:
             text = ("\n" + " " * indent).join(textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False))
         if tone and label and _has_colour():
             label = f"\x1b[1;{_COLOURS[tone]}m{label}\x1b[0m"
     echo(f"{label}{padding}{text}".rstrip(), err=err)
+
+
+def _columns() -> int:
+    return min(shutil.get_terminal_size().columns, 120) - 1
 
 
 def _has_colour() -> bool:

@@ -27,6 +27,8 @@ def what_programs_get(document: dict[str, Any]) -> Ending:
     gets = f"Programs get {_runtime(document)}"
     if document["device"] not in (None, "cpu"):
         return Ending("Ready", f"{gets}, which works on {_gpu(document)}.", "good")
+    if document["device"] is None and not document["warnings"]:  # which would name any damage
+        return Ending("Not tested", f"{gets}, which has yet to be tested here.", "info")
     if document["device"] is None:
         return Ending("Not proven", f"{gets}, which is not known to work.", "warning")
     if document["runtime"] == "gpu" and code in _NOT_TESTED:

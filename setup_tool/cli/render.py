@@ -95,9 +95,16 @@ def row(console: Console, label: str, *lines: str | None, tone: str | None = Non
 
 
 def table(console: Console, rows: list[list[str]]) -> None:
+    """In a terminal that is too narrow, each row's first cell gets a line of its own."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    fits = console.has_room_for(len("  ".join(" " * width for width in widths)))
     for cells in rows:
-        console.line("  ".join(map(str.ljust, cells, widths)).rstrip())
+        first, *others = map(str.ljust, cells, widths)
+        if fits:
+            console.line("  ".join([first, *others]).rstrip())
+        else:
+            console.line(first.rstrip())
+            console.line("  ".join(["", *others]).rstrip())
 
 
 def _warnings(console: Console, run: dict[str, Any], lacks_gpu: bool) -> None:
@@ -158,15 +165,15 @@ def _status(console: Console, now: dict[str, Any]) -> None:
     row(console, "GPU test", _last_test(now))
     is_told_by_the_test = now["applies"] and now["verdict"] == "broken" and reason["code"] != "runtime_shadowed"
     needs_a_run = not now["up_to_date"]
-    if reason["code"] not in ("gpu_ok", "smoke_pending") and not is_told_by_the_test:
-        row(console, "Why", sentences(reason["message"], reason["fix"] if needs_a_run else None))
-    elif needs_a_run:
-        row(console, "To fix it", reason["fix"])
     row(console, "Models", *map(_model, now["models"]))
     for warning in now["warnings"]:
         row(console, "Note", warning, tone="warning")
     label, sentence, tone = what_programs_get(now)
     row(console, label, sentence, tone=tone)
+    if reason["code"] not in ("gpu_ok", "smoke_pending") and not is_told_by_the_test:
+        row(console, "Why", sentences(reason["message"], reason["fix"] if needs_a_run else None))
+    elif needs_a_run:
+        row(console, "To fix it", reason["fix"])
     if needs_a_run:
         row(console, "Next", now["next_step"], tone="warning")
     else:
@@ -262,7 +269,7 @@ def _what_has_changed(now: dict[str, Any]) -> str:
 def _model(saved: dict[str, Any]) -> str:
     line = f"{saved['model']}: {setting_in_words(saved['provider'], saved['options'])}"
     if saved["lapsed"]:
-        return f"{line} (tuned, and lapsed: {saved['lapsed']}. Run `imprint-setup tune` again)"
+        return f"{line} (tuned, and lapsed: {saved['lapsed']}. Tune its program again)"
     if saved["applies"]:
         return f"{line} (tuned)" if saved["source"] == "tune" else line
     return f"{line} (out of date: run `imprint-setup check --save` again)"

@@ -94,6 +94,8 @@ def uninstalled(console: Console, done: Uninstalled) -> None:
         row(console, "Done", "No ONNX Runtime is left.", tone="info")
     else:
         row(console, "Done", f"Programs get ONNX Runtime {done.onnxruntime}, which stays installed.", tone="good")
+    if done.removed and not done.dry_run:
+        row(console, "Next", "To free the disk of the downloads too, run `imprint-setup clean`.")
     console.document(done.to_dict())
 
 

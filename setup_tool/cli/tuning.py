@@ -86,7 +86,7 @@ def _show(console: Console, reply: Tuned) -> None:
     advice = sentences(reply.reason.message, reply.reason.fix)
     is_done = reply.reason.code in ("tuned", "nothing_tuned")
     if not reply.has_gpu:
-        console.warn("There is no GPU to tune for, so the command was not run.", advice, f"[{reply.reason.code}]")
+        console.warn("No GPU is known to work here, so the command was not run.", advice, f"[{reply.reason.code}]")
     elif not is_done:
         console.warn(advice)
     if reply.models:
@@ -163,7 +163,7 @@ def _notes(reply: Tuned, names: dict[str, str]) -> list[str]:
         libraries = " or ".join(_LIBRARIES[name] for name in reply.unneeded)
         saving = "nearly halves" if len(reply.unneeded) == len(_LIBRARIES) else "shortens"
         option = f"--without {','.join(reply.unneeded)}"
-        notes.append(f"This program needs no {libraries}. On another machine, `{option}` {saving} the download.")
+        notes.append(f"As it runs here, it needs no {libraries}. In a new install, `{option}` {saving} the download.")
     return notes
 
 

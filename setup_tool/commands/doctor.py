@@ -159,7 +159,7 @@ def _no_environment(snapshot: Snapshot) -> Finding:
 
 
 def _gpu_unused(why: Reason | None) -> Finding:
-    message = "This machine can run the GPU build, but the environment does not have it."
+    message = "The GPU and its driver suit the GPU build, but the environment does not have it."
     if why:
         return Finding("gpu_unused", "warning", f"{message} {why.message}", why.fix or "")
     return Finding("gpu_unused", "warning", message, "Run `imprint-setup --profile auto`.")

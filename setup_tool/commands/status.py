@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..diagnose.advice import for_this_environment, with_this_environment
+from ..diagnose.advice import NEW_ENVIRONMENT, for_this_environment, with_this_environment
 from ..documents.runs import Device, Status
 from ..documents.stored import Key, Verdict
 from ..engine import summary, surroundings
@@ -27,6 +27,13 @@ from ..packages import CPU_RUNTIME, GPU_RUNTIME, NEEDED_FOR
 from ..target.imprint_runtime.names import CPU
 from .setup import build_of, driver_versions, what_programs_get_instead
 
+_PURPOSES = {  # of an update; the first that applies is named
+    Work.PACKAGES: "install what suits this machine",
+    Work.TEST: "test the runtime",
+    Work.SWITCH: "change the runtime that programs get",
+    Work.HOOK: "renew the start-up hook",
+}
+
 
 def read_status(options: Options, progress: Progress, memo: Memo | None = None) -> Status:
     environment = locate_to_look(options)
@@ -49,7 +56,7 @@ def _status(snapshot: Snapshot) -> Status:
     working = _working(candidates, outcome)
     device = _device(snapshot, now, working, outcome)
     is_up_to_date = device is not None and not outcome.work & ~Work.UPKEEP
-    next_step = _how_to_set_up(snapshot)
+    next_step = _how_to_set_up(snapshot, outcome.work)
 
     build = _one_build(snapshot, now)
     warnings = _warnings(snapshot, now) + summary.warnings_on_plugins(outcome)
@@ -98,12 +105,12 @@ def _status(snapshot: Snapshot) -> Status:
     )
 
 
-def _how_to_set_up(snapshot: Snapshot) -> str:
+def _how_to_set_up(snapshot: Snapshot, work: Work) -> str:
     environment = snapshot.environment
-    if environment.is_a_guess and environment.is_the_systems and not snapshot.contents.inventory.builds:
-        for_this_python = for_this_environment("`imprint-setup update`", environment)
-        return f"Run `imprint-setup`, which makes a .venv; or {for_this_python} for this Python itself."
-    return for_this_environment("Run `imprint-setup update`.", environment)
+    if environment.is_the_systems_by_default and not snapshot.contents.inventory.builds:
+        return NEW_ENVIRONMENT
+    purpose = next((words for kind, words in _PURPOSES.items() if kind in work), "bring it up to date")
+    return for_this_environment(f"Run `imprint-setup update` to {purpose}.", environment)
 
 
 def _as_programs_get_it(status: Status, snapshot: Snapshot, program: Program | None) -> Status:

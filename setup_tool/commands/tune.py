@@ -117,14 +117,15 @@ class _Tuning:
             warnings += saving.change_tuned(
                 self._snapshot, lambda models: saving.with_findings(models, findings, decision)
             )
+        results = self._results(findings)
         changes = {
             "reason": with_this_environment(reason, self._snapshot.environment),
             "judged_by": "later_calls" if self._is_long_running else "whole_run",
             "command_seconds": first.seconds,
             "added_seconds": added_seconds,
-            "models": self._results(findings),
+            "models": results,
             "verification": verified,
-            "unneeded": self._unneeded(findings),
+            "unneeded": self._unneeded(findings, results),
             "warnings": [*reply.warnings, *self._gpus.warnings, *warnings, *report.warnings_of(findings)],
         }
         return reply.model_copy(update=changes)
@@ -187,10 +188,13 @@ class _Tuning:
             )
         return results
 
-    def _unneeded(self, findings: Sequence[Finding]) -> list[str]:
+    def _unneeded(self, findings: Sequence[Finding], results: Sequence[ModelResult]) -> list[str]:
         """Only libraries that we download can be left out."""
         if not any(package.ours for package in current(self._snapshot).libraries):
             return []
+        for finding, result in zip(findings, results, strict=True):
+            if result.provider != finding.provider:  # it keeps an earlier setting, which may need them
+                return []
         return report.unneeded_by_all(findings, self._snapshot.settings.without)
 
 

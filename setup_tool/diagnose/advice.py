@@ -15,6 +15,8 @@ from .._plumbing.words import listed, quoted
 from ..environment.locate import Environment
 from ..messages import Reason
 
+NEW_ENVIRONMENT = "Run `imprint-setup --venv .venv` for a virtual environment, and start programs from that."
+
 _OUR_COMMAND = re.compile(r"`imprint-setup(?=`| update| status| doctor| tune| --(?!venv|python))")
 _OPTION_WITH_A_VARIABLE = re.compile("--(offline|wheelhouse|index-url|data-dir|cache-dir)")
 

@@ -18,6 +18,7 @@ from ..smoke.report import DRIVER_LIBRARIES, SYSTEM_LIBRARIES, SYSTEM_LIBRARIES_
 from ..target.imprint_runtime.cuda import cudnn_major_for
 from ..target.imprint_runtime.loading import HOW_TO_CLEAR, foreign_copies
 from ..versions import major
+from .advice import NEW_ENVIRONMENT
 
 _SET_UP = "Run `imprint-setup`."
 _REPAIR = "Run `imprint-setup --repair`."
@@ -36,7 +37,8 @@ def installed_findings(snapshot: Snapshot, now: Current, obstacle: Obstacle | No
         findings.append(clash)
         explained += inventory.builds
     elif not (now.build or inventory.unlisted_version):
-        findings.append(Finding("runtime_missing", "error", "ONNX Runtime is not installed here.", _SET_UP))
+        fix = NEW_ENVIRONMENT if snapshot.environment.is_the_systems_by_default else _SET_UP
+        findings.append(Finding("runtime_missing", "error", "ONNX Runtime is not installed here.", fix))
     for one, other in combinations(inventory.nvidia, 2):
         if share_files(one.name, other.name) and one.site == other.site:
             findings.append(_clash_of_libraries(snapshot, now, one, other))

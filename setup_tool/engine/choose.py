@@ -125,5 +125,13 @@ def _would_fit(snapshot: Snapshot, provider: Provider, base: Plan) -> bool:
     if provider.lock not in snapshot.locks:
         return False
     if provider.gate == "nvidia-driver":
-        return machine.has_nvidia_gpu and not _of_lock(snapshot, "fallback", provider, base).skipped
+        return machine.has_nvidia_gpu and _fits_or_can_be_made_to(snapshot, provider, base)
     return machine.has_nvidia_gpu or machine.has_other_gpu  # a guess, since no graphics driver was asked
+
+
+def _fits_or_can_be_made_to(snapshot: Snapshot, provider: Provider, base: Plan) -> bool:
+    """A conflict that the GPU lock lacks is usually the floor that `uv add` writes. A run then says how to lower it."""
+    skipped = _of_lock(snapshot, "fallback", provider, base).skipped
+    if skipped is None:
+        return True
+    return skipped.code == "conflict" and _of_lock(snapshot, "main", MAIN, base).plan.conflict is None

@@ -1,5 +1,6 @@
 """What stops a run, whichever runtime it would choose."""
 
+from ..diagnose.advice import NEW_ENVIRONMENT
 from ..environment.contents import Contents
 from ..environment.install_commands import pip_command
 from ..errors import SetupError
@@ -58,7 +59,7 @@ def refusal_of_a_run(snapshot: Snapshot) -> SetupError | None:
         return SetupError(
             "externally_managed",
             f"{environment.python.executable} is managed by its distributor (PEP 668), so a run does not change it.",
-            "Run `imprint-setup --venv .venv` for a virtual environment, and start programs from that.",
+            NEW_ENVIRONMENT,
         )
     try:
         require_usable(snapshot.settings, snapshot.options)

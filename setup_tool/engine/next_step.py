@@ -19,7 +19,11 @@ def next_step(result: Result, snapshot: Snapshot, *, is_new_environment: bool) -
         return result.reason.fix
     if result.dry_run and (result.changes or result.device is None):
         return "Run the same command without --dry-run."
-    if not is_on_gpu or snapshot.options.host:  # an application runs its own models
+    if snapshot.options.host:  # an application runs its own models
+        return None
+    if result.reason.code == "profile_cpu":
+        return for_this_environment("To use a GPU, run `imprint-setup --profile auto`.", snapshot.environment)
+    if not is_on_gpu:
         return None
 
     if not snapshot.settings.autoload:

@@ -11,6 +11,7 @@ from ..errors import SetupError
 from ..lockfile.lock import Pin
 from ..messages import Event, Progress, Reason, now
 from ..providers import ON_CPU
+from ..smoke.causes import REPAIR_AND_RETRY
 from ..smoke.foreign import judged_without_foreign_copies
 from ..smoke.loader import unloadable
 from ..smoke.run import SmokeResult, SmokeTest, View
@@ -108,6 +109,9 @@ class Prover:
         if result.failure and result.failure.is_unexplained:
             result = test.run(view)
         result = judged_without_foreign_copies(result, lambda variables: test.run(view, variables))
+        if result.failure and result.failure.fix == REPAIR_AND_RETRY and self._snapshot.options.repair:
+            fix = "The files are whole, so check the GPU with `nvidia-smi`, and update its driver."
+            result = replace(result, failure=replace(result.failure, fix=fix))
         for check, finding in (result.checks | result.libraries).items():
             self._progress(Event("detail", f"{check}: {finding}"))
         return result

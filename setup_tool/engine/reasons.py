@@ -18,7 +18,8 @@ def reason_for(chosen: Attempt, attempts: Sequence[Attempt]) -> Reason:
         return why_not
     if why_not.code in _NOT_ABOUT_THE_RUNTIME:
         return why_not
-    return replace(why_not, fix=sentences(why_not.fix, chosen.candidate.hint) or None)
+    fix = sentences(why_not.fix, _how_to_unblock_a_fallback(attempts, why_not) or chosen.candidate.hint)
+    return replace(why_not, fix=fix or None)
 
 
 def why_it_is_used(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason:
@@ -39,6 +40,16 @@ def why_it_is_used(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason:
 def main_attempt(attempts: Sequence[Attempt]) -> Attempt | None:
     """The GPU lock's. None under the profile `cpu`, and where someone else's GPU build came first and works."""
     return next((attempt for attempt in attempts if attempt.candidate.role == "main"), None)
+
+
+def _how_to_unblock_a_fallback(attempts: Sequence[Attempt], why_not: Reason) -> str | None:
+    """For one that fits the machine, and that only another package rules out."""
+    if why_not.code == "conflict":
+        return None
+    for attempt in attempts:
+        if attempt.candidate.role == "fallback" and attempt.skipped and attempt.skipped.code == "conflict":
+            return f"Or, to get {attempt.candidate.backend}: {attempt.skipped.fix}"
+    return None
 
 
 def _lacks_a_system_library(attempt: Attempt) -> bool:

@@ -37,12 +37,17 @@ class Environment:
     def is_the_systems(self) -> bool:
         return not (self.python.is_venv or (self.root / "conda-meta").is_dir())
 
+    @property
+    def is_the_systems_by_default(self) -> bool:
+        """Whether it is the system's Python, taken only because the folder has no environment."""
+        return self.is_a_guess and self.is_the_systems
+
     def require(self) -> None:
         if not self.exists:
             raise SetupError(
                 "no_environment",
                 f"There is no environment at {self.root}.",
-                "Run `imprint-setup` to create it, or name another with --venv or --python.",
+                "Name one with --venv or --python. `imprint-setup` with no command would create it.",
             )
 
 

@@ -21,6 +21,10 @@ class Demand(NamedTuple):
     def accepts(self, version: str) -> bool:
         return accepts(self.requirement, version)
 
+    def asks_for_newer_than(self, version: str) -> bool:
+        floors = [each for each in self.requirement.specifier if each.operator in (">=", ">")]
+        return not all(floor.contains(version, prereleases=True) for floor in floors)
+
 
 def accepts(requirement: Requirement, version: str) -> bool:
     try:

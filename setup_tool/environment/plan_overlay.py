@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..lockfile.lock import Lock, Pin, digest
 from ..messages import Reason
 from ..packages import GPU_RUNTIME, RUNTIMES, is_part_of_runtime, nvidia_library
+from ..providers import MAIN
 from ..versions import same_version
 from .contents import Contents
 from .inventory import Distribution
@@ -171,6 +172,9 @@ def _version_conflict(contents: Contents, build: Pin | Distribution, lock: Lock)
         for demand in contents.neighbours.demands(name, RUNTIMES):
             if not demand.accepts(build.version):
                 fix = advice_on_pin(lock, contents.project_file)
+                is_a_fallback = lock.path.name != f"{MAIN.lock}.lock.txt" and isinstance(build, Pin)
+                if is_a_fallback and demand.asks_for_newer_than(build.version):  # no lock could give that
+                    fix = f"Let {demand.by.name} allow {name} {build.version}, install it again, and repeat this run."
                 return Reason("conflict", f"Programs would get {build}, but {demand}.", fix)
     return None
 

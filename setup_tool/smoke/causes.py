@@ -25,7 +25,7 @@ class Cause:
         return self.code in ("smoke_error", "smoke_crashed")
 
 
-REPAIR_AND_RETRY = "Run `imprint-setup --repair --retry-gpu`; if it fails again, `imprint-setup doctor` tells more."
+REPAIR_AND_RETRY = "Run `imprint-setup --repair --retry-gpu`."
 _FULL = Cause("gpu_memory_full", "The GPU is out of memory.", "Free some: `nvidia-smi` shows who has it.", False)
 _LIMITED = Cause(
     "memory_limit",
