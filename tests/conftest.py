@@ -1,15 +1,29 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from hypothesis import settings
 
 from .kit import forked
-from .kit.world import TOOL, World
+from .kit.world import EXHAUSTIVE, TOOL, World
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a test that is marked `sampled(n)`, only every nth case runs, unless EXHAUSTIVE is set."""
+    numbers, left_out = Counter(), []
+    for item in items:
+        mark = item.get_closest_marker("sampled")
+        if mark and not EXHAUSTIVE:
+            if numbers[item.function] % mark.args[0]:
+                left_out.append(item)
+            numbers[item.function] += 1
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session", autouse=True)

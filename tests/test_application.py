@@ -41,7 +41,7 @@ def tool_wheel(world, bundle):
     projects.prepare(world)
     del world.env["PYTHONPATH"]
     world.env["UV_CACHE_DIR"] = str(bundle.with_name("uv"))
-    world.env["PYTHONPYCACHEPREFIX"] = str(world.folder / "bytecode")
+    world.env["PYTHONPYCACHEPREFIX"] = str(bundle.with_name("bytecode"))
     for path in bundle.glob("*.whl"):
         if not path.name.startswith(OF_THE_CPU_LOCK):
             (world.files / path.name.lower()).symlink_to(path)

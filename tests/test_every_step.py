@@ -1,6 +1,7 @@
 """At every file operation of a change, a program gets one whole runtime. After a stop there, the next run is right.
 
-Real signals come at a few seeded operations, and with EVERY_STEP=1 at all of them.
+A kill is tried at a seeded third of the operations, and with EXHAUSTIVE=1 at all of them. Real signals come at a few,
+and with EVERY_STEP=1 at all of them.
 """
 
 import json
@@ -18,7 +19,7 @@ import pytest
 from setup_tool.environment import in_use, recovery
 
 from .kit import steps, wheels
-from .kit.world import DEFINE_CONVOLVE, ENGINES, ON_CPU, ON_GPU, PROVEN, linux_only, snapshot
+from .kit.world import DEFINE_CONVOLVE, ENGINES, EXHAUSTIVE, ON_CPU, ON_GPU, PROVEN, linux_only, snapshot
 
 pytestmark = linux_only
 
@@ -100,7 +101,10 @@ def test_a_kill_at_every_operation(world, change):
     copies.mkdir()
     assert world.text(world.venv, "copy", copies, *change.arguments, command=STEPS).code == 0
     after, seen = world.snapshot(), set()
-    for copy in copies.iterdir():
+    moments = sorted(copies.iterdir())
+    if not EXHAUSTIVE:
+        moments = random.Random(str(change)).sample(moments, len(moments) // 3)
+    for copy in moments:
         state = what_a_program_reads(copy)
         if state not in seen:
             assert_a_program_works(world, change, copy, copy.name)
@@ -108,10 +112,11 @@ def test_a_kill_at_every_operation(world, change):
         recovery.recover(copy / ".imprint")
         assert snapshot(copy) in (before, after), copy.name
         assert not pointer_of(copy).get("swap"), copy.name
-    assert len(seen) > 10
+    assert len(seen) > (10 if EXHAUSTIVE else 3)
 
 
 @pytest.mark.parametrize("signal", ["SIGINT", "SIGKILL"])
+@pytest.mark.sampled(3)
 def test_a_real_signal(world, change, signal):
     template = world.folder / "template"
     shutil.copytree(world.venv, template, symlinks=True)

@@ -18,6 +18,7 @@ needs_root = pytest.mark.skipif(os.name == "nt" or os.geteuid() != 0, reason="ne
 
 @pytest.mark.parametrize("placement", ["overlay", "in-place"])
 @pytest.mark.parametrize("other", ["cp399-cp399-any", f"{HERE}-{HERE}t-any", f"{HERE}-{HERE}-linux_s390x"])
+@pytest.mark.sampled(3)
 def test_a_runtime_for_another_interpreter_is_not_reused(world, placement, other):
     """It stands in for an environment that was made again around its `.imprint`: a test has only one Python."""
     theirs = wheels.runtime(world.files, fault="import", tag=other)
@@ -115,6 +116,7 @@ def test_an_environment_that_only_another_group_may_read_is_not_repaired_for_eve
 
 @pytest.mark.parametrize("umask", ["002", "077", "000"])
 @pytest.mark.parametrize("placement", ["overlay", "in-place"])
+@pytest.mark.sampled(3)
 def test_no_umask_makes_an_overlay_or_a_spare_that_needs_repair(world, umask, placement):
     (world.venv / ".imprint/overlays").mkdir(0o755, parents=True)
     tool = ["sh", "-c", f'umask {umask}; exec "$@"', "sh", *TOOL]

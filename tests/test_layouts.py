@@ -129,6 +129,7 @@ def assert_is_true_of_programs(reply, world):
 
 
 @pytest.mark.parametrize("layout", list(generated(seed=int(os.environ.get("LAYOUT_SEED", "0")))), ids=str)
+@pytest.mark.sampled(2)
 def test_reports_equal_what_a_program_gets(world, layout):
     world.lock("gpu", wheels.runtime(world.files, fault=layout.fault), *world.nvidia)
     if layout.came == "before":

@@ -148,6 +148,7 @@ def test_pytorch_for_cuda_12_lends_its_cudnn_and_can_come_and_go(world):
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("cut")], ids=["missing", "cut short"])
 @pytest.mark.parametrize("placement", ["overlay", "in-place"])
+@pytest.mark.sampled(3)
 def test_the_guard_stops_the_wrong_convolution(world, placement, damage):
     world.run("--placement", placement)
     damage((world.overlay if placement == "overlay" else world.site) / ENGINES)

@@ -42,6 +42,7 @@ def happenings(world):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sampled(3)
 def test_through_a_seeded_history(world, in_process, seed):
     random.seed(seed)
     world.fallbacks()

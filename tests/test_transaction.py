@@ -100,6 +100,7 @@ def test_recovery_survives_a_crash_at_every_step_of_the_swap_and_of_itself(tmp_p
     [("cpu", "in-place"), ("cpu", "overlay"), ("auto", "overlay")],
     ids=["in place", "overlay", "move"],
 )
+@pytest.mark.sampled(2)
 def test_kill_9_at_seeded_points_is_always_recovered(world, start, placement):
     """Most points are in the last part of the run, where the environment changes."""
     world.run("--profile", start)

@@ -28,3 +28,5 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: python scripts/run.py --profile auto
       - run: python scripts/test.py
+        env:
+          EXHAUSTIVE: "1"

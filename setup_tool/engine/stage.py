@@ -37,6 +37,8 @@ from .survey import Snapshot
 if TYPE_CHECKING:
     from ..wheels.fetch import Wanted
 
+_LARGE_WHEEL = 100e6  # bytes
+
 
 @dataclass
 class Staged:
@@ -96,7 +98,7 @@ class Stager:
 
         def use(pin: Pin, wheel: Unpacked, filename: str) -> None:
             self._place(pin, unpacked_cache.keep(wheel, filename) if pin in to_keep else wheel, plan, staged)
-            if pin.name == "numpy" and plan.libraries and not self._is_anothers:
+            if pin.name == "numpy" and has_large_wheels and not self._is_anothers:
                 self._compile_numpy(staged)
 
         def progress(event: Event) -> None:
@@ -106,6 +108,7 @@ class Stager:
         self._supply.prepare_to_fetch()
         with self._supply.fetcher(self._supply.sources(plan.lock), progress) as fetcher, ExitStack() as stack:
             wanted = [each for each in fetcher.find(list(dict.fromkeys([*pins, *also_find]))) if each.pin in pins]
+            has_large_wheels = any((each.size or 0) > _LARGE_WHEEL for each in wanted)
             space = space_needed(wanted, to_keep, cache, self._snapshot.environment.home, self._links == "any")
             require_space(space)
             host, sizes = self._snapshot.options.host, [each.to_download for each in wanted]

@@ -36,6 +36,7 @@ _WITHOUT_COLLECTING = (  # runs a script; pip takes a third longer with the garb
 RELEASES = {"0.1.0": "842ac38", "0.2.0": "f18ee6f"}
 RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
 GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
+EXHAUSTIVE = bool(os.environ.get("EXHAUSTIVE") or os.environ.get("EVERY_STEP"))
 _TIMEOUT = 900
 _NOT_COMPARED = {".imprint", "__pycache__"}
 HAS_REAL_DRIVER = driver.detect().state != "absent"  # asked now, before a test puts a fake one on PATH
