@@ -1,6 +1,6 @@
 """Times imprint-setup, uv and pip in turn, on the same locks, wheels and ready-made empty environments.
 
-Run it on Linux with the Python of `.tool`, after scripts/test.py has made that. It needs about 16 GB of disk.
+Run it on Linux with the Python of `.tool`, after scripts/test.py has made that. It needs about 22 GB of disk.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from setup_tool.smoke.run import SmokeTest, View
 from setup_tool.wheels.sources import configured_sources
 
 TOOLS = ("imprint-setup", "uv", "pip")
-UV_WITH_LINKS = "uv, hardlink"  # its default mode copies where the file system cannot clone
+UV_MODES = ("uv, hardlink", "uv, copy")  # plain "uv" chooses by the file system
 US = str(Path(sys.executable).with_name("imprint-setup"))
 HOOK = (
     "import os, site, sys, time; sys.path.append(sys.argv[1]); start = time.perf_counter();"
@@ -71,7 +71,8 @@ class Bench:
         return {
             "imprint-setup": [US, "--python", self.python(tool), "--locks", "shipped", "--profile", profile, "--json"],
             "uv": with_uv,
-            UV_WITH_LINKS: [*with_uv, "--link-mode", "hardlink"],
+            "uv, hardlink": [*with_uv, "--link-mode", "hardlink"],
+            "uv, copy": [*with_uv, "--link-mode", "copy"],
             "pip": [self.python(tool), "-m", "pip", "install", "--trusted-host", "127.0.0.1", *lock],
         }[tool] + common
 
@@ -163,7 +164,7 @@ def cut_and_run_again(bench: Bench, server: WheelServer, tool: str) -> None:
 
 def report(bench: Bench) -> None:
     """Each other tool's time is followed by ours as a multiple of it."""
-    others = ("uv", UV_WITH_LINKS, "pip")
+    others = ("uv", *UV_MODES, "pip")
     print(f"{'median, in seconds':44}{TOOLS[0]:>14}{'our range':>17}", *(f"{tool:>16}" for tool in others))
     for row, samples in bench.samples.items():
         ours = samples[TOOLS[0]]
@@ -181,13 +182,14 @@ def report(bench: Bench) -> None:
 def cold_installs(bench: Bench, server: WheelServer, runs: int) -> None:
     for _ in range(runs):
         for profile in ("cpu", "gpu"):
-            for tool in (*TOOLS[:2], UV_WITH_LINKS):
+            for tool in (*TOOLS[:2], *UV_MODES):
                 cold(bench, profile, tool)
     index, bench.index, server.rate = bench.index, server.url, 1e9 / 8
-    for tool in (*TOOLS[:2], UV_WITH_LINKS):
+    for tool in (*TOOLS[:2], *UV_MODES):
         cold(bench, "gpu", tool, ", 1 Gbit/s")
     bench.index, server.rate = index, None
-    shutil.rmtree(bench.scratch / UV_WITH_LINKS)
+    for tool in UV_MODES:
+        shutil.rmtree(bench.scratch / tool)
 
 
 def the_rest(bench: Bench, server: WheelServer, runs: int, cuts: int) -> None:
