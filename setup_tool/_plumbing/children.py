@@ -50,7 +50,7 @@ class Child:
         with_stderr: bool = False,
         listens: bool = False,
     ) -> None:
-        """One that `listens` is to get its input from `tell`."""
+        """With `listens`, the child's stdin is a pipe, to which `tell` writes."""
         self._timeout, self._listens = timeout, listens
         self._deadline = time.monotonic() + timeout
         self._chunks: deque[bytes] = deque(maxlen=256)  # a child that floods its output keeps only the end
@@ -79,11 +79,11 @@ class Child:
 
     @property
     def is_listening(self) -> bool:
-        """Whether it lives, and has yet to be told its input."""
+        """Whether the child is running, and `tell` has not been called yet."""
         return self._listens and self._process.poll() is None
 
     def tell(self, line: str) -> None:
-        """Its time starts anew. A thread writes, since a child that hangs never empties the pipe."""
+        """Writes a line to stdin, and restarts the timeout. A thread writes, so a hung child cannot block us."""
         self._listens = False
         self._deadline = time.monotonic() + self._timeout
         threading.Thread(target=self._write, args=[f"{line}\n".encode()], daemon=True).start()

@@ -97,7 +97,8 @@ def row(console: Console, label: str, *lines: str | None, tone: str | None = Non
 def table(console: Console, rows: list[list[str]]) -> None:
     """In a terminal that is too narrow, each row's first cell gets a line of its own."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    fits = console.has_room_for(len("  ".join(" " * width for width in widths)))
+    gaps = 2 * (len(widths) - 1)
+    fits = console.has_room_for(sum(widths) + gaps)
     for cells in rows:
         first, *others = map(str.ljust, cells, widths)
         if fits:
@@ -137,7 +138,7 @@ def _result(console: Console, run: dict[str, Any]) -> None:
 
 
 def _has_a_why_row(console: Console, run: dict[str, Any]) -> bool:
-    """A person reads the cause next to its fix. Where the rows go elsewhere, a fault is a warning on stderr."""
+    """In a terminal, a fault's cause is a row above Next. With redirected output, it is a warning on stderr."""
     if _is_expected(run):
         return run["reason"]["code"] in ("no_gpu", "platform_unsupported")
     return run["device"] in (None, "cpu") and console.shows_rows_to_a_person
@@ -191,7 +192,7 @@ def _situation(console: Console, document: dict[str, Any]) -> None:
 
 
 def _placement(document: dict[str, Any]) -> str | None:
-    """None where programs get the plain CPU build: the document then only says where a GPU runtime would go."""
+    """The text of the Placement row. None where programs get the plain CPU build, or no runtime."""
     if document["pip_shows"]:
         return f"overlay: your packages stay as they are, so `pip list` shows {document['pip_shows']}"
     if document["runtime"] != "gpu" and document["backend"] == "cpu":

@@ -130,7 +130,10 @@ def _would_fit(snapshot: Snapshot, provider: Provider, base: Plan) -> bool:
 
 
 def _fits_or_can_be_made_to(snapshot: Snapshot, provider: Provider, base: Plan) -> bool:
-    """A conflict that the GPU lock lacks is usually the floor that `uv add` writes. A run then says how to lower it."""
+    """Whether the fallback fits, or is blocked only by a version requirement that the main GPU lock meets.
+
+    That is usually the `onnxruntime>=...` that `uv add` writes. A run with the fallback says how to lower it.
+    """
     skipped = _of_lock(snapshot, "fallback", provider, base).skipped
     if skipped is None:
         return True

@@ -9,7 +9,7 @@ _LEAD = 3.0  # seconds. The child holds some of the GPU's memory, so it does not
 
 
 class HeadStart:
-    """Follows one download, and calls `start` from when its end is near."""
+    """Follows one download, and calls `start` on each progress event once the end is near."""
 
     def __init__(self, start: Callable[[], None]) -> None:
         self.start = start

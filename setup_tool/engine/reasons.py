@@ -43,7 +43,7 @@ def main_attempt(attempts: Sequence[Attempt]) -> Attempt | None:
 
 
 def _how_to_unblock_a_fallback(attempts: Sequence[Attempt], why_not: Reason) -> str | None:
-    """For one that fits the machine, and that only another package rules out."""
+    """Advice for a fallback that fits the machine, but conflicts with another package's requirement."""
     if why_not.code == "conflict":
         return None
     for attempt in attempts:
