@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from .kit import forked
-from .kit.world import EXHAUSTIVE, TOOL, World
+from .kit.world import EXHAUSTIVE, ROOT, TOOL, Machine, World
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
@@ -44,6 +44,19 @@ def world(tmp_path):
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture
+def lavapipe(tmp_path, shared):
+    """A machine with a software adapter for WebGPU, and no NVIDIA driver."""
+    drivers = list((ROOT / ".lavapipe").glob("share/vulkan/icd.d/*.json"))
+    if sys.platform != "linux" or not drivers:
+        pytest.skip("needs Mesa's lavapipe in .lavapipe, which .ci/run installs")
+    machine = Machine(tmp_path, {name: value for name, value in os.environ.items() if not name.startswith("IMPRINT_")})
+    machine.no_driver()
+    machine.env |= {"IMPRINT_CACHE_DIR": str(shared / "cache"), "VK_DRIVER_FILES": str(drivers[0])}
+    machine.env |= {"XDG_RUNTIME_DIR": str(tmp_path), "LD_LIBRARY_PATH": str(ROOT / ".lavapipe/loader")}
+    return machine
 
 
 @pytest.fixture(scope="session")

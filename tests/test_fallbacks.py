@@ -1,10 +1,8 @@
 """CUDA 12 with the stand-in GPU, and WebGPU for real on a software adapter."""
 
 import json
-import os
 import re
 import shutil
-import sys
 from unittest.mock import ANY
 
 import numpy as np
@@ -13,7 +11,7 @@ import pytest
 from setup_tool.target import graph
 
 from .kit import wheels
-from .kit.world import GPU_OK, GTX, ROOT, Machine, Run, checked_out
+from .kit.world import GPU_OK, GTX, ROOT, Run, checked_out
 
 
 def attempts(run):
@@ -89,18 +87,11 @@ ON_A_MODEL = (
 
 
 @pytest.fixture
-def machine(tmp_path, shared):
-    """With a software adapter and no NVIDIA driver, and a model in `m.onnx`."""
-    drivers = list((ROOT / ".lavapipe").glob("share/vulkan/icd.d/*.json"))
-    if sys.platform != "linux" or not drivers:
-        pytest.skip("needs Mesa's lavapipe in .lavapipe, which .ci/run installs")
-    machine = Machine(tmp_path, {name: value for name, value in os.environ.items() if not name.startswith("IMPRINT_")})
-    machine.no_driver()
-    machine.env |= {"IMPRINT_CACHE_DIR": str(shared / "cache"), "VK_DRIVER_FILES": str(drivers[0])}
-    machine.env |= {"XDG_RUNTIME_DIR": str(tmp_path), "LD_LIBRARY_PATH": str(ROOT / ".lavapipe/loader")}
+def machine(lavapipe, tmp_path):
+    """With a model in `m.onnx`."""
     x = np.ones((2, 2), np.float32)
     (tmp_path / "m.onnx").write_bytes(graph.model("MatMul", {"a": x, "b": x}, x, {}))
-    return machine
+    return lavapipe
 
 
 @pytest.mark.network

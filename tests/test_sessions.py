@@ -28,7 +28,10 @@ sessions = {{
     "named": InferenceSession(path_or_bytes=model, providers=[(TENSORRT, {{}}), (CUDA, {{"use_tf32": "0"}})]),
     "set_providers": changed,
 }}
-print(json.dumps({{way: [each.get_providers()[0][:-17], each._options] for way, each in sessions.items()}}))
+def first_of(session):
+    name = session.get_providers()[0]
+    return [name[:-17], session.get_provider_options()[name]]
+print(json.dumps({{way: first_of(each) for way, each in sessions.items()}}))
 """
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from .._plumbing.words import amount, duration, sentences, setting_in_words
+from .._plumbing.words import amount, count, duration, sentences, setting_in_words
 from ..errors import SetupError
 from ..options import Options
 from ..providers import ON_CPU, provider_named
@@ -125,7 +125,7 @@ def _cells(name: str, model: ModelResult) -> list[str]:
         after += ", tuned"
     return [
         name,
-        f"{model.calls:,}",
+        f"{model.calls:,}" if model.calls else "-",
         _place(model.before.provider),
         after,
         duration(model.before_ms),
@@ -148,15 +148,15 @@ def _answers(model: ModelResult) -> str:
     if not model.compared:
         return "not compared"
     own = next(setting for setting in model.settings if setting.provider == model.provider)
-    return "differ" if not model.tuned and own.agrees is False else "as on CPU"
+    if not model.tuned and own.agrees is False:
+        return "differ"
+    return f"as on CPU in {count(model.compared_calls, 'call')}"
 
 
 def _notes(reply: Tuned, names: dict[str, str]) -> list[str]:
     notes = []
     for model in reply.models:
         name = names[model.model]
-        if model.compared is False:
-            notes.append(f"{name}'s answers vary on the CPU too, so only their size and scale were checked.")
         if model.reason.code == "tuned" and (model.calls_to_pay or 0) > model.sessions:
             notes.append(f"{name} starts slower on the GPU, which pays after about {model.calls_to_pay:,} calls.")
     if reply.unneeded:
@@ -171,8 +171,10 @@ def _verified(runs: Verification, reply: Tuned) -> str:
     def change(before: float, after: float) -> str:
         return f"{duration(before * 1000)} before and {duration(after * 1000)} after"
 
+    if runs.after_seconds is None:
+        return f"The first took {duration(runs.before_seconds * 1000)}, and the second did not end as that did."
     text = f"The command took {change(runs.before_seconds, runs.after_seconds)}."
-    if reply.judged_by == "later_calls" and runs.calls_before_seconds:
+    if reply.judged_by == "later_calls" and runs.calls_after_seconds:
         calls = change(runs.calls_before_seconds, runs.calls_after_seconds)
         text += f" The tuned models' calls, which decide, took {calls}."
     return text

@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from .._plumbing import signals
 from .._plumbing.files import draft_of, move
+from ..diagnose.graphs import graph_lock, pins_to_fetch
 from ..documents import storage
 from ..documents.base import plain
 from ..documents.reports import Bundle
@@ -71,6 +72,15 @@ def bundle(
     cache = Cache(options.cache_dir)
     with claimed(cache.folder), Fetcher(sources, cache, tags, str(target), progress) as fetcher, file_errors(folder):
         wanted = fetcher.find(_each_once(pins))
+        if len(served) > 1:
+            graph = graph_lock(locks_folder)
+            try:
+                wanted += fetcher.find(_each_once([*pins, *pins_to_fetch(graph.select(markers))])[len(wanted) :])
+                locks.append(graph)
+            except SetupError as error:
+                if error.code != "wheel_missing":
+                    raise
+                warnings.append(f"`tune` will try no GPU with this bundle, which lacks its tools. {error.message}")
         folder.mkdir(parents=True, exist_ok=True)
         wheels = [_copy(path, folder / path.name) for path in fetcher.wheels(wanted)]
         if with_tool:

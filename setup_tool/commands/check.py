@@ -1,6 +1,7 @@
 """`check`: is this model right, and faster, on this GPU, and with which setting?"""
 
 import re
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from .._plumbing import signals
-from ..diagnose import answers, judge, recommend
+from .._plumbing.files import writable
+from ..diagnose import judge, recommend
 from ..diagnose.advice import for_this_environment, with_this_environment
 from ..diagnose.examine import gpu_build, is_cudnn_optional, tolerant_survey
-from ..diagnose.measure import Bench, Measured
+from ..diagnose.graphs import Graphs
+from ..diagnose.measure import Bench, Measured, Subject
 from ..diagnose.series import Series
 from ..documents import storage
 from ..documents.reports import Checked
@@ -22,7 +25,6 @@ from ..engine.record import data_folder_locked, require_data_folder
 from ..engine.survey import Snapshot
 from ..environment.locate import locate_to_look
 from ..errors import SetupError
-from ..host.advisories import advisories_for
 from ..host.driver import Driver, Probe
 from ..host.driver_faults import driver_fault
 from ..host.smi import Gpu
@@ -32,15 +34,9 @@ from ..providers import MAIN, ON_CPU, PLUGINS, Provider
 from ..smoke.run import SmokeResult, SmokeTest
 from ..target.imprint_runtime.names import CUDA
 from ..target.imprint_runtime.records import model_identity
+from ..tuning.folder import recording_folder
+from ..wheels.cache import Cache
 
-_NOT_REPEATABLE = (
-    "This model gives other answers on each run, on the CPU too, so {provider}'s cannot be compared. To compare them, "
-    "turn its noise off in --inputs (for a Piper voice, scales=[0, 1, 0]), or export it without its random operators."
-)
-_CHAOTIC = (
-    "The CPU's own answers differ once graph optimisations are off, so the GPU's were not compared. "
-    "Only their size and scale were checked."
-)
 _UNKNOWN_OPERATOR = re.compile(r"(\S+)\(-?\d+\) is not a registered function/op")
 
 
@@ -68,13 +64,7 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     model = model_identity(request.model)  # now, since it may be replaced while it is measured
     runtime = current(snapshot)
     gpu = gpu_build(snapshot, runtime).gpu_to_test(driver)
-    workload = {
-        "kind": "given",
-        "path": str(request.model.absolute()),
-        "inputs": [str(path.absolute()) for path in request.inputs],
-        "shapes": request.shapes,
-    }
-    bench = Bench(environment.python, runtime.view, driver, gpu, deadline, workload)
+    bench = Bench(environment.python, runtime.view, driver, gpu, deadline, runtime.kernel_versions)
 
     progress(Event("step", "Testing the runtime"))
     no_cuda = _why_no_cuda(snapshot, runtime, driver, bench)
@@ -85,21 +75,17 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     elif not providers:
         no_gpu = no_cuda
         progress(Event("step", f"There is no GPU to compare with, so only the CPU is timed. {no_gpu.message}"))
-    series = Series(bench, request.model.name, providers, progress, is_cudnn_optional(runtime))
-    on_cpu = series.on_cpu()
-    if on_cpu.ms is None:
-        raise _unusable(request.model, on_cpu)
-    for provider in providers:
-        series.on_gpu(provider)
+    series = _measured(request, snapshot, bench, providers, progress)
 
-    runs = series.runs
+    runs, on_cpu = series.runs, series.reference
     timing = recommend.timing_for(runs)
     best = recommend.best_of(runs, timing)
-    reason = with_this_environment(no_gpu or recommend.advise(runs, best, timing), environment)
+    reason = no_gpu or recommend.advise(runs, best, timing, series.why_not_compared())
+    reason = with_this_environment(reason, environment)
     if reason.code != "gpu_faster":
         best = on_cpu
 
-    warnings = _warnings_on_uncompared(series)
+    warnings = _warnings_on(series)
     is_saved = False
     if request.save:
         why_not = (
@@ -127,7 +113,7 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         outputs=list(on_cuda.judged_outputs),
         agrees=on_cuda.agrees,
         needs_cudnn=_needs_cudnn(on_cuda),
-        repeatable=answers.is_repeated_exactly(on_cpu),
+        repeatable=bool(on_cpu.agrees) and not (series.graph and series.graph.is_random),
         settings=[judge.setting_of(run) for run in runs],
         judged_by=timing,
         best=judge.setting_of(best),
@@ -135,19 +121,34 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         saved=is_saved,
         reason=reason,
         recommendation=f"Only the CPU was tested. {reason.message}" if no_gpu else reason.message,
-        warnings=warnings + recommend.if_shapes_change(runs, timing) + _known_defects(runtime, providers, runs),
+        warnings=warnings + recommend.if_shapes_change(runs, timing),
     )
 
 
-def _warnings_on_uncompared(series: Series) -> list[str]:
-    if not (series.random or series.chaotic):
-        return []
-    if not series.random:
-        return [_CHAOTIC]
-    compared = [run.provider for run in series.runs if run.has_the_cpus_random_numbers]
-    if series.chaotic or not compared:
-        return [_NOT_REPEATABLE.format(provider="the GPU")]
-    return [_NOT_REPEATABLE.format(provider=each.title) for each in series.providers if each not in compared]
+def _measured(
+    request: Request, snapshot: Snapshot, bench: Bench, providers: Sequence[Provider], progress: Progress
+) -> Series:
+    workload = {"kind": "given", "inputs": [str(path.absolute()) for path in request.inputs], "shapes": request.shapes}
+    cache = Cache(snapshot.options.cache_dir).folder
+    with recording_folder(cache) if writable(cache) else tempfile.TemporaryDirectory() as folder:
+        subject = Subject(str(request.model.absolute()), workload, Path(folder))
+        graphs, is_optional = Graphs(snapshot, subject.folder, progress), is_cudnn_optional(current(snapshot))
+        series = Series(bench, subject, graphs, request.model.name, providers, progress, is_optional)
+        if providers:
+            series.read_graph()
+        if series.on_cpu().ms is None:
+            raise _unusable(request.model, series.reference)
+        for provider in providers:
+            series.on_gpu(provider)
+    return series
+
+
+def _warnings_on(series: Series) -> list[str]:
+    """Inputs that we made up may not show a known defect."""
+    warnings = list(dict.fromkeys(run.defect for run in series.runs if run.defect))
+    if series.graph_error and any(run.agrees is False for run in series.runs):
+        warnings.append(f"How far rounding moves this model was measured only in part, since {series.graph_error.why}.")
+    return warnings
 
 
 def _why_no_cuda(snapshot: Snapshot, runtime: Current, driver: Driver, bench: Bench) -> Reason | None:
@@ -193,19 +194,6 @@ def _needs_cudnn(on_cuda: Measured) -> bool | None:
     return None
 
 
-def _known_defects(runtime: Current, providers: Sequence[Provider], runs: Sequence[Measured]) -> list[str]:
-    """Inputs that we made up may not show them."""
-    operators: set[str] = set()
-    for run in runs:
-        operators.update(run.operators, run.on_gpu or ())
-    warnings = []
-    for package in filter(None, map(runtime.package_of, providers)):
-        for advisory in advisories_for(package.name, package.version):
-            if operators.intersection(advisory.operators):
-                warnings.append(f"This model uses {', '.join(advisory.operators)}. In {package}, {advisory.summary}.")
-    return warnings
-
-
 def _require_somewhere_to_save(snapshot: Snapshot) -> None:
     if not snapshot.active.content:
         fix = for_this_environment("Run `imprint-setup` first, or leave out --save.", snapshot.environment)
@@ -225,9 +213,12 @@ def _why_not_measured(runs: Sequence[Measured], best: Measured, timing: recommen
     if not on_gpu:
         return "there was no GPU to compare with"
     for run in on_gpu:
-        is_measured = run.agrees is False or getattr(run, timing)
-        if best.provider.is_cpu and not is_measured:
+        if not best.provider.is_cpu or run.agrees is False or run.defect:
+            continue
+        if not getattr(run, timing):
             return "the GPU could not be timed with every setting"
+        if run.agrees is None:
+            return "the GPU's answers could not be compared"
     return None
 
 

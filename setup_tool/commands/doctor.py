@@ -21,6 +21,7 @@ from ..engine.limits import read_only, refusal_of_a_run
 from ..engine.obstacles import Obstacle, find_obstacle
 from ..engine.outcome import Outcome
 from ..engine.survey import Snapshot, packages_to_check
+from ..engine.tuned import TUNE_AGAIN, warnings_on_lapsed
 from ..engine.vendors import vendor_build
 from ..environment.integrity import checked_lines
 from ..environment.inventory import Distribution
@@ -60,6 +61,7 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
         test = _test_as_it_is(snapshot, now, now.provider, driver)
     findings += _smoke_findings(test, findings)
     findings += _plugin_findings(snapshot, now, driver, findings, progress) + notes
+    findings += [Finding("tuning_lapsed", "warning", each, TUNE_AGAIN) for each in warnings_on_lapsed(snapshot.models)]
     if outcome:
         for reason in summary.plugins_passed_over(outcome):
             findings.append(Finding(reason.code, "warning", reason.message, reason.fix or ""))

@@ -12,9 +12,9 @@ from ..environment.locate import locate_to_look
 from ..errors import SetupError
 from ..host.driver import Probe
 from ..options import Options
-from ..target.imprint_runtime.identity import matching
+from ..target.imprint_runtime.identity import Digests, Source, matching
 from ..tuning.folder import delete_abandoned
-from ..tuning.saving import change_tuned
+from ..tuning.saving import change_tuned, without
 from ..wheels.cache import Cache
 
 
@@ -25,43 +25,39 @@ def forget(names: Sequence[str], options: Options) -> Forgotten:
     environment.require()
     with Probe() as probe:
         snapshot = survey(options, environment, probe)
-    file = snapshot.settings.tuned
+    file, data_dir = snapshot.settings.tuned, snapshot.settings.data_dir
     saved = file.document.models
-    forgotten = _chosen(names, saved)
+    forgotten = _chosen(names, saved, Digests(str(data_dir), may_write=False))
     warnings = []
     if forgotten or file.unreadable or file.flaw:
-        warnings = change_tuned(snapshot, partial(_without, forgotten))
+        warnings = change_tuned(snapshot, partial(without, forgotten))
     return Forgotten(
-        forgotten=as_settings(forgotten, snapshot.decision),
-        models=as_settings(_without(forgotten, saved), snapshot.decision),
+        forgotten=as_settings(forgotten, snapshot.decision, data_dir),
+        models=as_settings(without(forgotten, saved), snapshot.decision, data_dir),
         warnings=warnings,
     )
 
 
-def _chosen(names: Sequence[str], saved: Sequence[TunedModel]) -> list[TunedModel]:
+def _chosen(names: Sequence[str], saved: Sequence[TunedModel], digests: Digests) -> list[TunedModel]:
     if not names:
         return list(saved)
     chosen: list[TunedModel] = []
     for name in names:
-        chosen += _without(chosen, _named(name, saved))
+        chosen += without(chosen, _named(name, saved, digests))
     return chosen
 
 
-def _without(unwanted: Sequence[TunedModel], models: Sequence[TunedModel]) -> list[TunedModel]:
-    return [model for model in models if model not in unwanted]
+def _named(name: str, saved: Sequence[TunedModel], digests: Digests) -> list[TunedModel]:
+    """Those with that content or that path; or else those whose path ends so."""
+    named = [model for model in saved if _has_same_content(model, name, digests) or _has_whole_name(model, name)]
+    named = named or [model for model in saved if _has_name_ending(model, name)]
+    if not named:
+        raise SetupError("not_tuned", f"{name} has no tuned setting.", "`imprint-setup status` lists those that have.")
+    return named
 
 
-def _named(name: str, saved: Sequence[TunedModel]) -> list[TunedModel]:
-    """The models that pass the first of these tests that any model passes."""
-    for fits in (_has_same_content, _has_whole_name, _has_name_ending):
-        named = [model for model in saved if fits(model, name)]
-        if named:
-            return named
-    raise SetupError("not_tuned", f"{name} has no tuned setting.", "`imprint-setup status` lists those that have.")
-
-
-def _has_same_content(model: TunedModel, name: str) -> bool:
-    return os.path.isfile(name) and matching([model.model_dump()], name) is not None
+def _has_same_content(model: TunedModel, name: str, digests: Digests) -> bool:
+    return os.path.isfile(name) and bool(matching([model.entry], Source(name), digests))
 
 
 def _has_whole_name(model: TunedModel, name: str) -> bool:

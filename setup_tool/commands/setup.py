@@ -12,7 +12,7 @@ from ..engine.repeatable import remember
 from ..engine.run import dry_run, run
 from ..engine.supply import Supply
 from ..engine.survey import Snapshot, layout_of, survey
-from ..engine.tuned import warnings_on_lapsed
+from ..engine.tuned import TUNE_AGAIN, as_settings, warnings_on_lapsed
 from ..environment import hook
 from ..environment.access import require_unchanged
 from ..environment.activation import Activation
@@ -118,7 +118,9 @@ def _on_lapsed_settings(before: Snapshot) -> list[str]:
     models = before.settings.tuned.document.models
     if not (models and before.environment.exists):
         return []
-    return warnings_on_lapsed(models, decide(layout_of(before.environment, before.settings.data_dir)))
+    data_dir = before.settings.data_dir
+    settings = as_settings(models, decide(layout_of(before.environment, data_dir)), data_dir)
+    return [f"{warning} {TUNE_AGAIN}" for warning in warnings_on_lapsed(settings)]
 
 
 def _with_obstacle(result: Result, obstacle: Obstacle | None, snapshot: Snapshot) -> Result:

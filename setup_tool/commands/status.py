@@ -1,9 +1,10 @@
 """`status`: what programs get, whether its test still holds, and what a run would do."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..diagnose.advice import NEW_ENVIRONMENT, for_this_environment, with_this_environment
-from ..documents.runs import Device, Status
+from ..documents.runs import Device, ModelSetting, Status
 from ..documents.stored import Key, Verdict
 from ..engine import summary, surroundings
 from ..engine.candidate import Candidate
@@ -25,6 +26,7 @@ from ..messages import Event, Progress
 from ..options import Options
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, NEEDED_FOR
 from ..target.imprint_runtime.names import CPU
+from ..target.imprint_runtime.tuned import why_switched_off
 from .setup import build_of, driver_versions, what_programs_get_instead
 
 _PURPOSES = {  # of an update; the first that applies is named
@@ -124,7 +126,20 @@ def _as_programs_get_it(status: Status, snapshot: Snapshot, program: Program | N
             differences["packages"] = _packages_despite(obstacle, snapshot)
         if status.device is None and snapshot.is_hook_missing:
             differences["device"] = None
+    differences["models"] = [_as_programs_get(setting, obstacle) for setting in status.models]
     return status.model_copy(update=differences)
+
+
+def _as_programs_get(setting: ModelSetting, obstacle: Obstacle | None) -> ModelSetting:
+    if not (setting.applies and setting.source == "tune"):
+        return setting
+    if obstacle and obstacle.is_another_copy:
+        why_not: str | None = "programs import another copy of onnxruntime"
+    elif obstacle and obstacle.reason.code == "no_autoload":
+        why_not = "the start-up hook does not run"
+    else:
+        why_not = why_switched_off(setting.provider)
+    return replace(setting, applies=why_not is None, lapsed=why_not)
 
 
 def _packages(snapshot: Snapshot, now: Current) -> dict[str, str]:

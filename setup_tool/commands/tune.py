@@ -4,40 +4,45 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from .._plumbing import signals
 from .._plumbing.words import count
 from ..diagnose.advice import with_this_environment
+from ..diagnose.series import Series
 from ..documents.runs import Result
-from ..documents.stored import TunedModels
+from ..documents.stored import TunedModel, TunedModels
 from ..documents.tuning import ModelResult, Tuned, Verification
 from ..engine.current import current
 from ..engine.record import require_data_folder
 from ..engine.start import prepared
-from ..engine.survey import Snapshot, survey
+from ..engine.survey import Snapshot, layout_of, survey
 from ..engine.tuned import read_tuned
-from ..environment import launch
+from ..environment import in_use, launch
 from ..environment.activation import Activation
 from ..environment.launch import Ended
 from ..environment.locate import locate_unchecked
 from ..errors import SetupError
 from ..messages import Event, Progress, Reason
 from ..options import Options
+from ..target.imprint_runtime import identity
+from ..target.imprint_runtime.decision import decide as decide_for_programs
 from ..target.imprint_runtime.records import RECORDING_VARIABLE
-from ..target.imprint_runtime.tuned import why_lapsed
+from ..target.imprint_runtime.tuned import packages_in_force, why_lapsed
 from ..tuning import report, saving
-from ..tuning.choice import Replayed, decide
+from ..tuning.choice import decide
 from ..tuning.finding import Finding
 from ..tuning.folder import delete_abandoned, recording_folder
 from ..tuning.gpus import Gpus
 from ..tuning.recordings import Recording, read_recordings
-from ..tuning.replay import replay, why_not_replayed
+from ..tuning.replay import Replayer, why_not_replayed
 from ..tuning.verify import verification
 from ..wheels.cache import Cache
 from .setup import set_up
 
 _NEARLY_FULL = 1_000_000  # bytes
+_MOST_MODELS = 32
 _SHARE_FOR_SECOND_MEASUREMENTS = 0.2  # of --timeout
 
 
@@ -71,7 +76,8 @@ def tune(request: Request, options: Options, progress: Progress) -> Tuned:
     require_data_folder(snapshot)
     gpus = Gpus(snapshot, _set_up, progress)
     try:
-        return _Tuning(request, gpus, cache, progress).run(reply)
+        with in_use.held(snapshot.decision.overlay):
+            return _Tuning(request, gpus, cache, progress).run(reply)
     finally:
         gpus.remove_unused_plugins()
 
@@ -88,6 +94,8 @@ class _Tuning:
     def __init__(self, request: Request, gpus: Gpus, cache: Path, progress: Progress) -> None:
         self._request, self._gpus, self._cache, self._progress = request, gpus, cache, progress
         self._is_long_running = request.long_running
+        self._digests = identity.Digests(str(self._snapshot.settings.data_dir))
+        self._warnings: list[str] = []
 
     @property
     def _snapshot(self) -> Snapshot:
@@ -101,11 +109,12 @@ class _Tuning:
                 raise SetupError("command_failed", message, "Make it work by itself, then tune it.")
             self._is_long_running |= first.was_stopped
             started = time.monotonic()
-            findings = self._replay(recordings, deadline=started + self._request.timeout)
+            findings = self._replay(recordings, folder, deadline=started + self._request.timeout)
             added_seconds = time.monotonic() - started
 
-        warnings = []
+        warnings = self._warnings
         reason, verified = report.reason_of(findings), self._verify(findings, first)
+        self._require_the_same_runtime()
         if verified and not verified.kept:
             may_lack_input = not verified.ended_as_before and launch.can_use_up_stdin()
             fix = "If it reads a pipe, the first run used that up: tune without --verify." if may_lack_input else None
@@ -113,7 +122,7 @@ class _Tuning:
             findings = [_without_winner(finding, Reason(reason.code, reason.message)) for finding in findings]
         elif findings:
             decision = self._snapshot.decision
-            warnings += report.warnings_on_dropped(self._snapshot.settings.tuned.document.models, findings, decision)
+            warnings += report.warnings_on_dropped(self._saved(), findings, decision)
             warnings += saving.change_tuned(
                 self._snapshot, lambda models: saving.with_findings(models, findings, decision)
             )
@@ -142,35 +151,48 @@ class _Tuning:
         if shutil.disk_usage(folder).free < _NEARLY_FULL:
             message = f"The disk of {self._cache} is full, so the command could not be recorded. Nothing was tuned."
             raise SetupError("disk_full", message, "Free some space, or name another folder with --cache-dir.")
-        return ended, read_recordings(folder)
+        return ended, read_recordings(folder, self._digests)
 
-    def _replay(self, recordings: Sequence[Recording], deadline: float) -> list[Finding]:
-        not_replayed, waiting = [], []
+    def _replay(self, recordings: Sequence[Recording], folder: Path, deadline: float) -> list[Finding]:
+        """`recordings` have the costliest first."""
+        self._require_the_same_runtime()
+        reasons: list[tuple[Recording, Reason]] = []  # of those that are not measured
+        waiting: list[Recording] = []
         for recording in recordings:
-            if finding := why_not_replayed(recording, self._gpus):
-                not_replayed.append(finding)
+            self._drop_harmful(recording, None)
+            reason = why_not_replayed(recording, self._gpus)
+            if reason is None and len(waiting) == _MOST_MODELS:
+                reason = Reason("not_recorded", f"Only the {_MOST_MODELS} costliest models of a run are measured.")
+            if reason:
+                reasons.append((recording, reason))
             else:
                 waiting.append(recording)
 
         names, replayed = report.short_names([recording.name for recording in recordings]), []
         replays_end = deadline - self._request.timeout * _SHARE_FOR_SECOND_MEASUREMENTS
+        replayer = Replayer(self._gpus, folder, self._digests, self._progress)
         for done, recording in enumerate(waiting):
             name = names[recording.name]
             self._progress(Event("step", f"Model {done + 1} of {len(waiting)}: {name}, {_calls_of(recording)}"))
             its_deadline = _share_of(replays_end, models_to_come=len(waiting) - done)
-            replayed.append(Replayed(recording, replay(recording, name, self._gpus, its_deadline, self._progress)))
+            result = replayer.replay(recording, name, self._live_entries(recording), its_deadline)
+            if isinstance(result, Reason):
+                reasons.append((recording, result))
+            else:
+                replayed.append(result)
+                self._drop_harmful(recording, result.series)
 
         for model in replayed:
-            model.series.bench = replace(self._gpus.bench(deadline), workload=model.series.bench.workload)
-        others = [finding.recording for finding in not_replayed]
-        findings = [*decide(replayed, others, self._gpus, self._is_long_running), *not_replayed]
+            model.series.bench = self._gpus.bench(deadline)
+        findings = decide(replayed, [recording for recording, _ in reasons], self._gpus, self._is_long_running)
+        findings += [Finding(recording=recording, reason=reason, is_settled=False) for recording, reason in reasons]
         return sorted(findings, key=lambda finding: -finding.recording.total_seconds)
 
     def _verify(self, findings: Sequence[Finding], first: Ended) -> Verification | None:
         """The settings on trial lie in the recording's folder, so that no other program gets them yet."""
         if not (self._request.verify and any(finding.winner for finding in findings)):
             return None
-        earlier = read_tuned(self._snapshot.settings.data_dir).document.models
+        earlier = self._saved()
         with recording_folder(self._cache) as folder:
             read_tuned(folder).write(
                 TunedModels(models=saving.with_findings(earlier, findings, self._snapshot.decision))
@@ -179,14 +201,39 @@ class _Tuning:
         return verification(findings, first, second, recordings, is_long_running=self._is_long_running)
 
     def _results(self, findings: Sequence[Finding]) -> list[ModelResult]:
-        saved = read_tuned(self._snapshot.settings.data_dir).document.models
-        in_force = [model for model in saved if not why_lapsed(model.model_dump(), self._snapshot.decision)]
         results = []
         for finding in findings:
-            results.append(
-                report.result_of(finding, next((each for each in in_force if saving.is_of(each, finding)), None))
-            )
+            in_force = self._live_entries(finding.recording) if finding.reason.code != "left_alone" else []
+            results.append(report.result_of(finding, next(iter(in_force), None)))
         return results
+
+    def _saved(self) -> list[TunedModel]:
+        return read_tuned(self._snapshot.settings.data_dir).document.models
+
+    def _live_entries(self, recording: Recording) -> list[TunedModel]:
+        decision = self._snapshot.decision
+        its_own = [model for model in self._saved() if saving.is_of(model, recording, decision)]
+        return [model for model in its_own if not why_lapsed(model.entry, decision)]
+
+    def _drop_harmful(self, recording: Recording, series: Series | None) -> None:
+        """At once, so that it is gone whatever fails later."""
+        for model in self._live_entries(recording):
+            why = saving.why_harmful(model, recording, series)
+            if why:
+                self._warnings += saving.change_tuned(self._snapshot, partial(saving.without, [model]))
+                self._warnings.append(f"{recording.name} loses its earlier setting: {why}.")
+                signals.interruptible_again()
+
+    def _require_the_same_runtime(self) -> None:
+        """Another run can change it at any time, and what was measured holds only for this one."""
+        snapshot = self._snapshot
+        before, now = (
+            snapshot.decision,
+            decide_for_programs(layout_of(snapshot.environment, snapshot.settings.data_dir)),
+        )
+        if (now.provider, packages_in_force(now)) != (before.provider, packages_in_force(before)):
+            message = "Another run changed the environment's runtime meanwhile, so nothing was tuned."
+            raise SetupError("runtime_changed", message, "Tune again.")
 
     def _unneeded(self, findings: Sequence[Finding], results: Sequence[ModelResult]) -> list[str]:
         """Only libraries that we download can be left out."""
@@ -206,8 +253,8 @@ def _share_of(deadline: float, models_to_come: int) -> float:
 
 def _calls_of(recording: Recording) -> str:
     calls = count(recording.calls, "call")
-    if len(recording.kept) < recording.calls_in_this_way:
-        return f"{calls}, of which the first {len(recording.kept)} were kept"
+    if len(recording.kept) < recording.calls:
+        return f"{calls}, of which {len(recording.kept)} were kept"
     return calls
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from statistics import median_low
 
 from ..documents.reports import Setting
+from ..messages import Reason
 from .measure import Measured
 
 Cost = Callable[[Measured], float | None]  # None for a setting that was not timed
@@ -23,12 +24,22 @@ def setting_of(run: Measured) -> Setting:
 
 
 def usable(runs: Sequence[Measured], cost: Cost) -> list[Measured]:
-    """Those that were timed, whose answers are not wrong, and that do not need many times the others' memory."""
+    """Those that were timed, are shown to be right, and do not need many times the others' memory."""
     found = []
     for run in runs:
-        if cost(run) and run.agrees is not False and not is_greedy(run, runs):
+        is_right = run.provider.is_cpu or (run.agrees and not run.defect)
+        if cost(run) and is_right and not is_greedy(run, runs):
             found.append(run)
     return found
+
+
+def why_unproven(run: Measured) -> Reason:
+    """For a run that is not known to be wrong either."""
+    message = (
+        f"Nothing shows that the answers on {run.provider.title} are right: "
+        "an output was always empty, or rounding alone changes it wholly."
+    )
+    return Reason("not_compared", message, "Try it on other inputs.")
 
 
 def is_greedy(run: Measured, runs: Sequence[Measured]) -> bool:

@@ -5,21 +5,34 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from .._plumbing.children import ask
 from ..documents.reports import Output, Precision
 from ..environment.interpreter import Interpreter
+from ..errors import SetupError
 from ..host import smi
 from ..host.driver import Driver
 from ..host.smi import Gpu
 from ..providers import Provider
 from ..smoke.causes import essence
 from ..smoke.run import View
+from ..target.imprint_runtime import session_options
 
 # reference: the CPU, which gives the answers. compare: a setting against those. unoptimised: the same for the CPU
-# with graph optimisations off, which is not timed. time: a second measurement, with no comparison.
+# with graph optimisations off. time: a second measurement, with no comparison.
 Purpose = Literal["reference", "compare", "unoptimised", "time"]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is measured."""
+
+    model: str
+    workload: Mapping[str, Any]  # see `target/workloads.py`
+    folder: Path  # a private one, for the CPU's answers and for changed copies of the model
+    program_options: Mapping[str, Any] = field(default_factory=session_options.nothing)
 
 
 @dataclass(frozen=True)
@@ -29,15 +42,24 @@ class Trial:
     provider: Provider
     options: dict[str, str]
     purpose: Purpose = "compare"
-    only_calls: Sequence[int] | None = None  # by number; by default all
+    timed: int | None = None  # how many of the first calls; by default as many as there is time for
+    compared: Sequence[int] = ()  # calls, by number
+    guards: Mapping[str, Any] = field(default_factory=dict)
     # The run ends early if calls 1 to N together take longer than entry N. Call 0 warms up, and is not counted.
     give_up_ms: Sequence[float] | None = None
     try_without_cudnn: bool = False
 
 
+class Fault(NamedTuple):
+    """How an output is wrong."""
+
+    share: float  # the error, of the right value
+    words: str
+
+
 @dataclass(frozen=True)
 class Measured:
-    """The reply of `target/model.py`. `answers.py` fills in the last two fields. Times are in milliseconds."""
+    """The reply of `target/model.py`, and what is made of it. Times are in milliseconds."""
 
     provider: Provider
     options: dict[str, str]
@@ -46,6 +68,7 @@ class Measured:
     gave_up: bool = False
     stage: str = "start"
     error: str = ""
+    is_disk_full: bool = False
     inputs: dict[str, list[int]] = field(default_factory=dict)
     varies_in_use: bool = False
     has_open_sizes: bool = False
@@ -54,6 +77,8 @@ class Measured:
     on_cpu: dict[str, int] | None = None
     on_gpu: dict[str, int] | None = None
     outputs: Sequence[Mapping[str, Any]] = ()  # for each call
+    answered: Sequence[int] = ()  # the calls whose answers the CPU has kept
+    varied: Sequence[int] = ()  # those of them whose inputs are neither empty nor constant
     start_ms: float = 0  # of the provider, once in a process
     load_ms: float = 0  # of the session
     first_pass: Sequence[float] = ()  # each call in turn
@@ -65,6 +90,9 @@ class Measured:
 
     agrees: bool | None = None  # None if the answers were not compared
     judged_outputs: Sequence[Output] = ()
+    fault: Fault | None = None  # the worst
+    compared_calls: int = 0  # that prove something
+    defect: str | None = None  # a known one of its provider, in one of the model's operators
 
     @property
     def cause(self) -> str:
@@ -84,11 +112,6 @@ class Measured:
         return "fp16" if self.half else "fp32"
 
     @property
-    def has_the_cpus_random_numbers(self) -> bool:
-        """Every session has the same seed, but a GPU's own random operators draw other numbers from it."""
-        return _any_is_random(self.on_cpu) and not _any_is_random(self.on_gpu)
-
-    @property
     def first_answer_ms(self) -> float | None:
         """In a new process, from the moment that it asks for the session."""
         if not self.first_pass:
@@ -103,7 +126,7 @@ class Bench:
     driver: Driver
     gpu: Gpu | None
     deadline: float
-    workload: Mapping[str, Any] = field(default_factory=dict)  # see `target/workloads.py`
+    versions: Mapping[str, str]  # of the runtime and its plugins
 
     @property
     def variables(self) -> dict[str, str]:
@@ -113,7 +136,7 @@ class Bench:
     def seconds_left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
 
-    def measure(self, trial: Trial, share: float) -> Measured:
+    def measure(self, subject: Subject, trial: Trial, share: float) -> Measured:
         """Aims to take no more than `share` of the time that is left."""
         left = self.seconds_left
         if not left:
@@ -122,7 +145,10 @@ class Bench:
             **vars(trial),
             "parent": os.getpid(),
             "view": self.view.as_request(self.python),
-            "workload": self.workload,
+            "model": subject.model,
+            "workload": subject.workload,
+            "answers": str(subject.folder),
+            "program_options": subject.program_options,
             "provider": trial.provider.name,
             "plugin": trial.provider.plugin_module,
             "seconds": left * share * 0.7,  # the rest is for starting, and for a last run that takes longer
@@ -130,8 +156,12 @@ class Bench:
         }
         variables = {**self.variables, "OPENBLAS_NUM_THREADS": "1"}  # numpy's idle threads would spin on every core
         run = ask(self.python.executable, "model", request, left, env=variables, flags=["-B"]).wait()
-        return Measured(trial.provider, trial.options, timed_out=run.code is None, **run.reply() or {})
+        reply = run.reply() or {}
+        require_disk_space(reply, subject.folder)
+        return Measured(trial.provider, trial.options, timed_out=run.code is None, **reply)
 
 
-def _any_is_random(operators: Mapping[str, int] | None) -> bool:
-    return any(re.search("Random|Multinomial|Bernoulli|Dropout", name) for name in operators or ())
+def require_disk_space(reply: Mapping[str, Any], folder: Path) -> None:
+    if reply.get("is_disk_full"):
+        message = f"The disk of {folder} filled up with the CPU's answers, or with a copy of the model."
+        raise SetupError("disk_full", message, "Free some space, or name another folder with --cache-dir.")

@@ -59,10 +59,10 @@ def providers_argument(run: Measured) -> str:
     return repr(providers).replace("'", '"')
 
 
-def advise(runs: Sequence[Measured], best: Measured, timing: Timing) -> Reason:
+def advise(runs: Sequence[Measured], best: Measured, timing: Timing, why_not_compared: Reason | None = None) -> Reason:
     on_cpu, default = runs[0], runs[1]
     if not judge.usable(runs[1:], attrgetter("ms")):
-        return _why_unusable(default)
+        return _why_unusable(default, why_not_compared)
     is_faster = not best.provider.is_cpu and default.on_gpu != {}
     if depends_on_open_sizes(runs):
         message = "The best setting depends on the inputs' sizes, which this model leaves open."
@@ -94,19 +94,22 @@ def _better_if_shapes_change(runs: Sequence[Measured]) -> Measured | None:
 def _use_the_gpu(runs: Sequence[Measured], best: Measured, timing: Timing) -> Reason:
     speedup = getattr(runs[0], timing) / getattr(best, timing)
     how = "" if best is runs[1] else " with the setting below"
-    answers = "the answers agree, and " if best.agrees else ""
-    message = f"Use the GPU{how}: {answers}it is {speedup:.1f} times as fast."
+    message = f"Use the GPU{how}: the answers agree, and it is {speedup:.1f} times as fast."
     if runs[1].runs_without_cudnn:
         return Reason("gpu_faster", message, "It needs no cuDNN: `imprint-setup --without cudnn` would do.")
     return Reason("gpu_faster", message)
 
 
-def _why_unusable(default: Measured) -> Reason:
+def _why_unusable(default: Measured, why_not_compared: Reason | None) -> Reason:
     title = default.provider.title
     if default.agrees is False:
         wrong = ", ".join(output.name for output in default.judged_outputs if not output.agrees)
         message = f"Do not use the GPU for this model: {title}'s {wrong} differs from the CPU's."
         return Reason("outputs_differ", message, "Run `imprint-setup doctor`, and try real data with --inputs.")
+    if default.ms and default.defect:
+        return Reason("known_defect", f"Keep this model off {title}. {default.defect}")
+    if default.ms:
+        return why_not_compared or judge.why_unproven(default)
     if default.timed_out:
         return Reason("out_of_time", f"--timeout ran out before {title} was timed.", "Allow more time with --timeout.")
     fix = "Add cuDNN with `imprint-setup --without none`." if default.lacks_cudnn else "Run `imprint-setup doctor`."

@@ -1,17 +1,19 @@
 """Which settings are measured, and in which order: the CPU, then the few that each provider's descriptor lists."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from .._plumbing.words import setting_in_words
-from ..messages import Event, Progress
+from ..host.advisories import wrong_results_in
+from ..messages import Event, Progress, Reason
 from ..providers import ON_CPU, Provider, TimedSetting
 from . import answers
-from .measure import Bench, Measured, Trial
+from .graphs import Graph, GraphError, Graphs
+from .measure import Bench, Measured, Subject, Trial
 
 _GIVE_UP_FACTOR, _GIVE_UP_MS = 1.5, 1000  # of and beyond the quickest first pass so far
-_UNOPTIMISED_MS = 500
 
 
 @dataclass
@@ -19,6 +21,8 @@ class Series:
     """Each setting gets an equal share of the time that is left."""
 
     bench: Bench
+    subject: Subject
+    graphs: Graphs
     name: str  # of the model
     providers: Sequence[Provider]  # those on the GPU that are expected, in order
     progress: Progress
@@ -28,28 +32,38 @@ class Series:
     shapes_keep_changing: bool = False
 
     runs: list[Measured] = field(default_factory=list)  # the CPU's first
-    # The outputs in which the CPU differs from itself: in a second run, and with graph optimisations off.
-    random: set[str] = field(default_factory=set)
-    chaotic: set[str] = field(default_factory=set)
-    _tried_unoptimised: bool = False
+    graph: Graph | None = None
+    graph_error: GraphError | None = None
+    _copy: str | None = None  # of the model, with fixed numbers in place of random ones
+    _rounding: list[Measured] | None = None  # the runs that show the CPU's distance from itself
     _second_runs: list[Measured] = field(default_factory=list)
 
     @property
     def reference(self) -> Measured:
         return self.runs[0]
 
+    def read_graph(self) -> None:
+        try:
+            self.graph = self.graphs.read(self.subject.model, self.subject.folder / "fixed", self.bench.seconds_left)
+        except GraphError as error:
+            self.graph_error = error
+        else:
+            self._copy = self.graph.with_fixed_numbers
+
     def on_cpu(self) -> Measured:
-        self.runs = [self._measure(Trial(ON_CPU, {}, "reference"), _number_of_settings(self.providers))]
-        self.random = self._differing_outputs(self.reference)
-        self.runs = [answers.judged(self.reference, self.reference.precision, self.random)]
+        run = self._measure(Trial(ON_CPU, {}, "reference"), _number_of_settings(self.providers))
+        if self._copy and not (run.ms or run.timed_out):  # the copy may be at fault
+            self._copy = None
+            return self.on_cpu()
+        self.runs = [replace(run, agrees=None if answers.unrepeatable_outputs(run) else True)]
         return self.reference
 
     def once_more(self, run: Measured, to_come: int) -> Measured:
-        """The setting's second measurement, in a new process. It is made when it is first asked for."""
+        """The setting's second measurement, of the model itself. It is made when it is first asked for."""
         for second in self._second_runs:
             if second.provider == run.provider and second.options == run.options:
                 return second
-        self._second_runs.append(self._measure(Trial(run.provider, run.options, "time", self._calls), to_come))
+        self._second_runs.append(self._measure(Trial(run.provider, run.options, "time", self._timed), to_come))
         return self._second_runs[-1]
 
     def on_gpu(self, provider: Provider) -> None:
@@ -68,7 +82,7 @@ class Series:
                 continue
             is_first = not tried
             tried.append(self._with_own(provider, options))
-            run = self._compare(provider, options, len(waiting) + later, is_first)
+            run = self.compare(provider, options, len(waiting) + later, is_first=is_first)
             if is_first and not (run.ms or run.gave_up):
                 return
             if run.agrees is False and provider.precise_options and not precise:
@@ -77,6 +91,37 @@ class Series:
                 if could_win:
                     continue
             waiting.pop(0)
+
+    def compare(self, provider: Provider, options: dict[str, str], to_come: int, *, is_first: bool = False) -> Measured:
+        """Times one setting, and judges its answers."""
+        trial = Trial(provider, options, "compare", self._timed, self.reference.answered)
+        if not (is_first and self._is_own(provider)):
+            trial = replace(trial, give_up_ms=self._give_up_ms())
+        if is_first and provider.is_cuda and self.is_cudnn_optional:
+            trial = replace(trial, try_without_cudnn=True)
+        run = replace(self._measure(trial, to_come), defect=self.defect_of(provider))
+        if self._rounding is None and answers.judged(run, self.reference).agrees is False:
+            self._rounding = self._measure_rounding(to_come)
+        self.runs.append(answers.judged(run, self.reference, self._rounding or ()))
+        return self.runs[-1]
+
+    def defect_of(self, provider: Provider) -> str | None:
+        version = self.bench.versions.get(provider.distribution)
+        operators = {*self.reference.operators, *(self.graph.operators if self.graph else ())}
+        return wrong_results_in(provider.distribution, version, operators) if version else None
+
+    def why_not_compared(self) -> Reason | None:
+        """Why no run on a GPU could show that it is right."""
+        if not self.reference.varied:
+            message = "Its inputs were all empty or constant, so a GPU's answers to them prove nothing."
+            return Reason("not_compared", message, "Try it on real inputs.")
+        if self.reference.agrees is None:
+            message = "Its answers vary from run to run on the CPU too, so a GPU's cannot be compared."
+            if self.graph_error:
+                message += f" Its random numbers could not be fixed, since {self.graph_error.why}."
+                return Reason("not_compared", message, self.graph_error.fix)
+            return Reason("not_compared", message)
+        return None
 
     def _candidates(self, provider: Provider) -> list[dict[str, str]]:
         """The options that could win, the plainest first."""
@@ -89,50 +134,31 @@ class Series:
     def _is_own(self, provider: Provider) -> bool:
         return self.own is not None and self.own[0] == provider
 
-    def _compare(self, provider: Provider, options: dict[str, str], to_come: int, is_first: bool) -> Measured:
-        is_own = is_first and self._is_own(provider)
-        without_cudnn = is_first and provider.is_cuda and self.is_cudnn_optional
-        trial = Trial(provider, options, "compare", self._calls, None if is_own else self._give_up_ms(), without_cudnn)
-        run = self._measure(trial, to_come)
-        self._try_unoptimised(run, to_come)
-        self.runs.append(answers.judged(run, self.reference.precision, self._unstable_in(run)))
-        return self.runs[-1]
-
-    def _try_unoptimised(self, run: Measured, to_come: int) -> None:
+    def _measure_rounding(self, to_come: int) -> list[Measured]:
         """Before the GPU is blamed: in some models any change in rounding, on the CPU too, gives other answers."""
-        differing, unstable = answers.differing(run, self.reference.precision), self._unstable_in(run)
-        calls = list(dict.fromkeys(each["call"] for each in differing if each["name"] not in unstable))
-        if self._tried_unoptimised or not calls:
-            return
-        self._tried_unoptimised = True
-        trial = Trial(ON_CPU, {}, "unoptimised", self._calls_to_repeat(calls))
-        self.chaotic = self._differing_outputs(self.bench.measure(trial, 1 / (1 + to_come)))
-
-    def _calls_to_repeat(self, worst_first: Sequence[int]) -> list[int]:
-        if self.random:  # a call gets the same random numbers only after the same calls
-            return list(range(min(worst_first) + 1))
-        calls, ms = [], 0.0
-        for call in worst_first:
-            calls.append(call)
-            ms += self.reference.first_pass[call]
-            if ms > _UNOPTIMISED_MS:
-                break
-        return calls
-
-    def _unstable_in(self, run: Measured) -> set[str]:
-        """The outputs that cannot be compared with the CPU's."""
-        return self.chaotic if run.has_the_cpus_random_numbers else self.chaotic | self.random
-
-    def _differing_outputs(self, on_cpu: Measured) -> set[str]:
-        return {each["name"] for each in answers.differing(on_cpu, self.reference.precision)}
+        self.progress(Event("step", f"Measuring how far rounding moves {self.name} on the CPU"))
+        subject, share = self._subject_to_compare, 1 / (1 + to_come)
+        trial = Trial(ON_CPU, {}, "unoptimised", timed=0, compared=self.reference.answered)
+        runs = [self.bench.measure(subject, trial, share)]
+        with suppress(GraphError):
+            nudged = self.graphs.nudged(subject.model, subject.folder / "nudged", self.bench.seconds_left)
+            runs.append(self.bench.measure(replace(subject, model=nudged), replace(trial, purpose="compare"), share))
+        return runs
 
     def _measure(self, trial: Trial, to_come: int) -> Measured:
-        setting = setting_in_words(trial.provider.name, trial.options)
+        provider, options = trial.provider, trial.options
+        setting = setting_in_words(provider.name, options)
         self.progress(Event("step", f"Timing {self.name} on {setting}{' again' if trial.purpose == 'time' else ''}"))
-        run = self.bench.measure(
-            replace(trial, options=self._with_own(trial.provider, trial.options)), 1 / (1 + to_come)
-        )
-        return replace(run, options=trial.options)
+        is_as_the_program_has_it = self.own is None or (self._is_own(provider) and not options)
+        if self.graph and not is_as_the_program_has_it:
+            trial = replace(trial, guards=self.graph.guards_on(provider))
+        subject = self.subject if trial.purpose == "time" else self._subject_to_compare
+        run = self.bench.measure(subject, replace(trial, options=self._with_own(provider, options)), 1 / (1 + to_come))
+        return replace(run, options=options)
+
+    @property
+    def _subject_to_compare(self) -> Subject:
+        return replace(self.subject, model=self._copy or self.subject.model)
 
     def _with_own(self, provider: Provider, options: dict[str, str]) -> dict[str, str]:
         if self.own and self.own[0] == provider:
@@ -147,9 +173,9 @@ class Series:
         return [_GIVE_UP_FACTOR * ms + _GIVE_UP_MS for ms in accumulate(quickest, initial=0)]
 
     @property
-    def _calls(self) -> list[int]:
-        """Those that the CPU had time for."""
-        return list(range(len(self.reference.first_pass)))
+    def _timed(self) -> int:
+        """As many calls as the CPU had time for."""
+        return len(self.reference.first_pass)
 
 
 def _number_of_settings(providers: Sequence[Provider]) -> int:

@@ -26,6 +26,7 @@ _DOCUMENTS: dict[str, type[Model]] = {
     "profile": stored.SavedProfile,
     "models": stored.SavedModels,
     "tuned": stored.TunedModels,
+    "digests": stored.KnownDigests,
     "environment": stored.Remembered,
     "runtime": stored.ActiveRuntime,
     "files": stored.CheckedFiles,

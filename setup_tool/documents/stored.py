@@ -196,23 +196,44 @@ class SavedModels(Stored):
 
 
 class TunedModel(Model):
+    """An entry without `sha256` is one of release 0.3.0, which has `checksum` and `external`. It has lapsed."""
+
     model_config = ConfigDict(extra="allow")
 
     model: str = about("Its path when it was tuned, or words for a model in memory. The next three identify it.")
     size: int
-    checksum: str = about("The CRC-32 of 32 blocks of 8,192 bytes, spread evenly from its first byte to its last.")
-    external: dict[str, str] = about("The same for its two largest files of external data, by their names.")
+    sha256: str | None = None
+    data_files: dict[str, dict[str, int | str]] = about("The `size` and `sha256` of its external data.", default={})
+    conditions: dict[str, str] = about("The options that can change an answer. A session needs the same.", default={})
     provider: str
     options: dict[str, str]
+    guards: dict[str, Any] = about(
+        "What sends a call to the CPU, which may refuse it: an input outside its `ranges`; one of the `lookups` with "
+        "an index out of range; a zero among the `divisors`; and with `finite`, NaN or infinity in an input.",
+        default={},
+    )
+    is_random: bool = about("Then a program that sets a seed does not get the setting.", default=False)
+    frameworks: list[str] = about("Other users of CUDA that the tuned programs had imported.", default=[])
     gpu: str | None = about("It applies while the verdict in force is `ok`, and has this GPU and these packages.")
     packages: dict[str, str]
     time: str
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        """As its file has it."""
+        return self.model_dump(exclude_unset=True)
 
 
 class TunedModels(Stored):
     """tuned.json, in the data folder: the settings that `tune` found, which every session of those models gets."""
 
-    models: list[TunedModel] = about("One entry for each model.", default=[])
+    models: list[TunedModel] = about("One entry for each model, its conditions and a model of GPU.", default=[])
+
+
+class KnownDigests(Stored):
+    """digests.json, in the data folder. Programs write it too."""
+
+    files: dict[str, str] = about("A file's SHA-256, by its inode, size and times.", default={})
 
 
 class BundleManifest(SavedProfile):

@@ -23,7 +23,8 @@ class ModelResult(Model):
     sessions: int
     processes: int
     recorded_calls: int = about("How many of the calls had their inputs copied.")
-    replayed_calls: int = about("How many of those each setting ran.")
+    replayed_calls: int = about("How many of those each setting was timed on.")
+    compared_calls: int = about("On how many calls of the whole run its answers were compared.", default=0)
     before: Placed = about("What the program's own code gives it.")
     provider: str = about("Where it runs from now on.")
     options: dict[str, str]
@@ -42,9 +43,9 @@ class Verification:
     """The command's two runs, less the time for recording them; and the tuned models' calls in each."""
 
     before_seconds: float
-    after_seconds: float
+    after_seconds: float | None  # null if that run did not end as the first did
     calls_before_seconds: float
-    calls_after_seconds: float
+    calls_after_seconds: float | None
     ended_as_before: bool
     kept: bool
     why_not: str | None

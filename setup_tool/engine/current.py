@@ -33,6 +33,11 @@ class Current:
     def overlay_packages(self) -> Sequence[Distribution]:
         return self.overlay.packages if self.overlay else ()
 
+    @property
+    def kernel_versions(self) -> dict[str, str]:
+        """Of the packages that have the providers' kernels."""
+        return {package.name: package.version for package in (self.build, *self.plugins.values()) if package}
+
     def can_use(self, package: Distribution) -> bool:
         """Whether the package is in site-packages, or in an overlay that programs get."""
         return not package.in_overlay or package in (*self.overlay_packages, *self.plugins_beside.values())

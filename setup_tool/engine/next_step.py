@@ -43,7 +43,7 @@ def _has_a_tuned_model(before: Snapshot) -> bool:
     if not models:
         return False
     decision = decide(layout_of(before.environment, before.settings.data_dir))
-    return any(setting.applies for setting in as_settings(models, decision))
+    return any(setting.applies for setting in as_settings(models, decision, before.settings.data_dir))
 
 
 def _install_command(snapshot: Snapshot) -> str:

@@ -10,6 +10,7 @@ from ..documents.stored import (
     ActiveRuntime,
     CheckedFiles,
     GpuState,
+    KnownDigests,
     Remembered,
     SavedModels,
     SavedProfile,
@@ -20,6 +21,7 @@ from ..environment import overlays, swap_folder
 from ..environment.access import HOLDER_FILE, LOCK_FILE, holder_of
 from ..errors import SetupError
 from ..target.imprint_runtime.decision import is_same_folder
+from ..target.imprint_runtime.identity import DIGESTS_FILE
 from ..target.imprint_runtime.records import TUNED_FILE
 from . import bundle_copy, verdicts
 from .checked_files import CHECKED_FILE
@@ -33,6 +35,7 @@ _OF_DATA_FOLDER: dict[str, type[Stored]] = {
     MODELS_FILE: SavedModels,
     PROFILE_FILE: SavedProfile,
     TUNED_FILE: TunedModels,
+    DIGESTS_FILE: KnownDigests,
 }
 _OF_ENVIRONMENT: dict[str, type[Stored]] = {
     ACTIVE_FILE: ActiveRuntime,

@@ -44,7 +44,7 @@ class Settings:
     profile: Profile
     placement: PlacementChoice
     fallback: tuple[str, ...]
-    beside: tuple[str, ...]  # with the plugins that tuned models run on
+    beside: tuple[str, ...]  # with the plugins of --fallback that tuned models run on
     may_add_plugins: bool  # the user has not said `--beside none`
     without: tuple[str, ...]
     autoload: bool
@@ -109,7 +109,8 @@ def resolve(options: Options, environment: Environment) -> Settings:
     tuned = read_tuned(data.path)
     may_add_plugins = bool(beside) or (options.beside is None and _saved(saved, "beside", parse_beside) is None)
     if may_add_plugins:
-        beside.update(parse_beside("all") if options.try_plugins else plugins_in_use(tuned.document.models))
+        chosen = {provider.lock for provider in allowed_fallbacks(fallback) if provider.plugin}
+        beside.update(chosen if options.try_plugins else chosen & plugins_in_use(tuned.document.models))
 
     origins = layers.origins
     if named_locks.origin and named_locks.name != SHIPPED:

@@ -120,7 +120,7 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             verdicts=verdicts,
             models=[
                 *read_model_settings(settings.data_dir, decision, contents.inventory),
-                *as_settings(settings.tuned.document.models, decision),
+                *as_settings(settings.tuned.document.models, decision, settings.data_dir),
             ],
             loads_now=_loads_now(verdicts, environment, settings),
             preloaded=loading.preloaded(),
@@ -213,6 +213,8 @@ def _read_locks(settings: Settings, environment: Environment) -> dict[str, Lock]
     """A lock that this run cannot use serves only for advice, so a fault in it stops nothing."""
     locks = {}
     for name in locks_in(settings.locks):
+        if name not in PROVIDERS:
+            continue
         try:
             locks[name] = read_lock(settings.locks, name).select(environment.python.markers)
         except SetupError:

@@ -1,66 +1,69 @@
 """`tuned.json`: the setting for each model that `tune` has made faster."""
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from .._plumbing import reads
 from ..documents import storage
 from ..documents.runs import ModelSetting
 from ..documents.storage import StoredFile
 from ..documents.stored import TunedModel, TunedModels
 from ..providers import PLUGINS
+from ..target.imprint_runtime import entries, identity
 from ..target.imprint_runtime.decision import Decision
 from ..target.imprint_runtime.records import TUNED_FILE
 from ..target.imprint_runtime.tuned import why_lapsed
 
+TUNE_AGAIN = "Tune its program again, or run `imprint-setup tune --forget`."
+
 
 def read_tuned(folder: Path) -> StoredFile[TunedModels]:
-    """An entry that is not valid does not hide the others."""
+    """Its document has the entries that programs read. One that is not valid does not hide the others."""
     file = storage.read(folder / TUNED_FILE, TunedModels)
-    entries = file.content.get("models", [])
-    if not isinstance(entries, list):
+    found, valid = file.content.get("models", []), entries.entries_in(str(folder))
+    if not isinstance(found, list):
         return replace(file, flaw="`models` that is not a list")
-    models = []
-    for number, entry in enumerate(entries, 1):
-        model = _as_programs_read(entry)
-        if model is None:
+    for number, entry in enumerate(found, 1):
+        if entry not in valid:
             file = replace(file, flaw=f"an entry that is not valid (number {number})")
-        else:
-            models.append(model)
-    return replace(file, document=TunedModels(models=models))
-
-
-def _as_programs_read(entry: object) -> TunedModel | None:
-    """Programs convert no value, so an entry that needs a conversion, such as a size in quotes, is not valid."""
-    try:
-        model = TunedModel.model_validate(entry)
-    except ValidationError:
-        return None
-    return model if model.model_dump() == entry else None
+    return replace(file, document=TunedModels(models=[TunedModel.model_construct(**entry) for entry in valid]))
 
 
 def plugins_in_use(models: Sequence[TunedModel]) -> set[str]:
     """As --beside names them."""
-    names = {model.provider for model in models}
+    names = {model.provider for model in models if model.sha256}
     return {provider.lock for provider in PLUGINS if provider.name in names}
 
 
-def as_settings(models: Sequence[TunedModel], decision: Decision) -> list[ModelSetting]:
-    settings = []
+def as_settings(models: Sequence[TunedModel], decision: Decision, data_dir: Path) -> list[ModelSetting]:
+    digests, settings = identity.Digests(str(data_dir), may_write=False), []
     for model in models:
-        lapsed = why_lapsed(model.model_dump(), decision)
+        lapsed = why_lapsed(model.entry, decision) or _why_replaced(model, digests)
         settings.append(ModelSetting(model.model, model.provider, model.options, lapsed is None, "tune", lapsed))
     return settings
 
 
-def warnings_on_lapsed(models: Sequence[TunedModel], decision: Decision) -> list[str]:
+def warnings_on_lapsed(settings: Sequence[ModelSetting]) -> list[str]:
+    """None for a model that has been tuned since, as on this machine's GPU."""
+    tuned = {setting.model for setting in settings if setting.applies and setting.source == "tune"}
     warnings = []
-    for setting in as_settings(models, decision):
-        if setting.lapsed:
-            warnings.append(
-                f"The tuned setting of {setting.model} has lapsed: {setting.lapsed}. "
-                "Tune its program again, or run `imprint-setup tune --forget`."
-            )
-    return warnings
+    for setting in settings:
+        if setting.lapsed and setting.model not in tuned:
+            warnings.append(f"The tuned setting of {setting.model} has lapsed: {setting.lapsed}.")
+    return list(dict.fromkeys(warnings))
+
+
+def _why_replaced(model: TunedModel, digests: identity.Digests) -> str | None:
+    """A file that is gone may have been moved, and programs know it anywhere."""
+    with suppress(ValueError):  # it is no path
+        if not os.path.isabs(model.model):
+            return None
+        source = identity.Source(model.model)
+        with reads.about("records"):
+            reads.note(model.model, *map(source.data_file, model.data_files))
+        if os.path.isfile(model.model) and not identity.matching([model.entry], source, digests):
+            return "its file now holds another model"
+    return None

@@ -16,7 +16,7 @@ _SOURCE = Path(target.__file__).parent
 PACKAGE = "imprint_runtime"
 AUTOLOAD = "imprint_autoload.py"
 PTH = "imprint_runtime.pth"
-_RETIRED = "webgpu.py"  # an earlier release wrote it, and a program that started then may still import it
+_RETIRED = ("webgpu.py", "arenas.py", "option_calls.py", "reverting.py")  # which earlier releases wrote
 _IMPORT = re.compile(r"from \.(\w*) import ([\w, ]*\w)")
 
 
@@ -34,7 +34,7 @@ def wanted_files(environment: Environment, *, helper: bool, autoload: bool) -> d
     no_start_up = dict.fromkeys(reversed(start_up))
     if helper:
         return no_start_up | package
-    return no_start_up | dict.fromkeys([*package, site / PACKAGE / _RETIRED])
+    return no_start_up | dict.fromkeys([*package, *(site / PACKAGE / name for name in _RETIRED)])
 
 
 def _modules() -> dict[str, bytes]:

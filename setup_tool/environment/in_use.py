@@ -32,6 +32,20 @@ def withdraw(overlay: Path) -> bool:
 
 
 @contextmanager
+def held(overlay: str | None) -> Iterator[None]:
+    """Keeps other runs from deleting the overlay, as a program that has imported it does."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            if overlay:
+                marker = stack.enter_context(Path(overlay, IN_USE).open("rb"))
+                if sys.platform != "win32":
+                    import fcntl
+
+                    fcntl.flock(marker, fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
 def then_waiting_for_readers(pointer: Path) -> Iterator[None]:
     """The block replaces `runtime.json`. Programs that went by the old one then get a moment to finish.
 

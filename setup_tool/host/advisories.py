@@ -1,4 +1,4 @@
-"""The known defects in `data/advisories.toml`, for `audit`, `doctor` and `check`."""
+"""The known defects in `data/advisories.toml`, for `audit`, `doctor`, `check` and `tune`."""
 
 import tomllib
 from collections.abc import Collection, Mapping, Sequence, Set
@@ -61,6 +61,14 @@ def advisories_for(name: str, version: str, capabilities: Sequence[str] | None =
     final = ".".join(map(str, release(version)))
     its_own = [each for each in _read()[0] if each.package == package and each.affects(capabilities)]
     return [each for each in its_own if SpecifierSet(each.versions).contains(final)]
+
+
+def wrong_results_in(name: str, version: str, operators: Set[str]) -> str | None:
+    """Words for a defect of this release that gives wrong results in one of these operators."""
+    for advisory in advisories_for(name, version):
+        if advisory.kind == "wrong_results" and not operators.isdisjoint(advisory.operators):
+            return f"This model uses {', '.join(advisory.operators)}. In {name} {version}, {advisory.summary}."
+    return None
 
 
 def findings_for(

@@ -15,6 +15,8 @@ from ..versions import major, same_version
 
 # Each lock's name, and the build of ONNX Runtime that it pins. A folder of locks always has the first two.
 BUILD_OF_LOCK = {provider.lock: provider.build for provider in PROVIDERS.values()}
+GRAPH_LOCK = "graph"  # no way to run: it has the packages with which `check` and `tune` read a model's graph
+BUILD_OF_LOCK[GRAPH_LOCK] = ON_CPU.build
 REQUIRED_LOCKS = (ON_CPU.lock, MAIN.lock)
 REMAKE = "Make the lock again with `imprint-setup lock`, or with `pip-compile --generate-hashes`."
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..lockfile.lock import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin, digest
+from ..lockfile.lock import BUILD_OF_LOCK, GRAPH_LOCK, REQUIRED_LOCKS, Lock, Pin, digest
 from ..packages import canonical
 from .entries import Entry, invalid
 from .requirements import Requirements
@@ -60,6 +60,8 @@ def recipes_in(folder: Path, application: Path | None, narrowing: list[str]) -> 
     for name, build in BUILD_OF_LOCK.items():
         path = folder / f"{name}.txt"
         if name not in REQUIRED_LOCKS and not path.is_file():
+            continue
+        if name == GRAPH_LOCK and application:  # its packages never meet the application's
             continue
         wanted = Requirements(build, path, application)
         # A marker on the runtime limits the whole lock, as it must for CUDA 12, which has no build for aarch64.

@@ -5,6 +5,7 @@ A child may reply several times. The last reply counts, so the parent knows how 
 
 from __future__ import annotations
 
+import errno
 import gc
 import json
 import os
@@ -17,6 +18,12 @@ def reply(document: object) -> None:
     data = f"\n{MARK}{json.dumps(document)}\n".encode()
     while data:
         data = data[os.write(1, data) :]
+
+
+def failure_of(error: Exception) -> dict[str, object]:
+    """The fields of a reply that tell of an error."""
+    is_disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return {"error": str(error) or type(error).__name__, "is_disk_full": is_disk_full}
 
 
 def serve(module: str, request: str) -> None:

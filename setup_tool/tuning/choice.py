@@ -1,12 +1,12 @@
 """Which setting each replayed model is to have, or why it stays as its program has it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
-from .._plumbing.words import duration
-from ..diagnose import judge
-from ..diagnose.measure import Measured
+from .._plumbing.words import duration, setting_in_words
+from ..diagnose import answers, judge
+from ..diagnose.measure import Fault, Measured
 from ..diagnose.series import Series
 from ..messages import Reason
 from . import starts
@@ -14,18 +14,13 @@ from .costs import Costs
 from .finding import Finding
 from .gpus import Gpus
 from .recordings import Recording
+from .replay import Replayed
 from .starts import Shares
 
 _CLEAR_WIN = 1.15
 _LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
 _BEYOND_DOUBT = 2.0  # a win that noise does not explain
 _MORE_TIME = "Allow more time with --timeout."
-
-
-@dataclass(frozen=True)
-class Replayed:
-    recording: Recording
-    series: Series
 
 
 def decide(models: Sequence[Replayed], others: Sequence[Recording], gpus: Gpus, is_long_running: bool) -> list[Finding]:
@@ -37,7 +32,7 @@ def decide(models: Sequence[Replayed], others: Sequence[Recording], gpus: Gpus, 
         found = []
         for model in models:
             costs = Costs(model.recording, len(model.series.reference.first_pass), is_long_running, shares)
-            found.append(_decide_one(model.series, costs, gpus, must_repeat))
+            found.append(_decide_one(model, costs, must_repeat))
         return found
 
     def providers(shares: Shares, must_repeat: bool) -> list[str]:
@@ -47,35 +42,55 @@ def decide(models: Sequence[Replayed], others: Sequence[Recording], gpus: Gpus, 
         return []
     shares = starts.lowest_shares([provider.name for provider in gpus.proven], own)
     # First without second measurements, which take time, and then with those of the settings that still win.
-    shares = starts.settled(shares, own, partial(providers, must_repeat=False))
-    shares = starts.settled(shares, own, partial(providers, must_repeat=True))
+    shares = starts.settled(shares, partial(providers, must_repeat=False))
+    shares = starts.settled(shares, partial(providers, must_repeat=True))
     return findings(shares, must_repeat=True)
 
 
-def _decide_one(series: Series, costs: Costs, gpus: Gpus, must_repeat: bool) -> Finding:
+def _decide_one(model: Replayed, costs: Costs, must_repeat: bool) -> Finding:
+    series = model.series
     own = next((run for run in series.runs if run.provider.name == costs.recording.provider), series.reference)
     if not own.ms:
         return Finding(recording=costs.recording, reason=_why_not_timed(own), is_settled=False, runs=series.runs)
     rivals = []
     for run in judge.usable(series.runs, costs.of):
-        if run is not own and (run.agrees or gpus.may_go_uncompared(run.provider)):
+        if run is not own and run.provider.name not in model.barred:
             rivals.append(run)
-    best = judge.best_of(own, rivals, costs.of, _CLEAR_WIN)
-    before, after = costs.of(own) or 0, costs.of(best) or 0
+    before = costs.of(own) or 0
     stays = Finding(
         recording=costs.recording,
         reason=Reason("no_faster", "No other setting is clearly faster."),
         runs=series.runs,
         own=own,
         harmless=judge.as_good_as(own, rivals, costs.of),
+        graph=series.graph,
         before_ms=before,
         after_ms=before,
     )
-    if not _is_clear_win(before, after, costs):
-        return _with_hint_on_plugins(_with_reason_to_stay(stays, own, rivals, costs), series, gpus)
+    if own.fault:
+        return _corrected(stays, own, own.fault, rivals, costs)
+    best = judge.best_of(own, rivals, costs.of, _CLEAR_WIN)
+    if not _is_clear_win(before, costs.of(best) or 0, costs):
+        return _with_reason_to_stay(stays, own, rivals, model.barred, costs)
     if not must_repeat:
         return replace(stays, winner=best)
     return _confirmed(stays, own, best, series, costs)
+
+
+def _corrected(stays: Finding, own: Measured, fault: Fault, rivals: Sequence[Measured], costs: Costs) -> Finding:
+    """Right comes before fast. Only a small error, where right answers are clearly slower, is the program's choice."""
+    best = judge.best_of(rivals[0], rivals[1:], costs.of, margin=1)  # the first is the CPU
+    before, after = costs.of(own) or 0, costs.of(best) or 0
+    wrong = f"On {own.provider.title}, where the program puts it, {fault.words}."
+    if _is_clear_win(after, before, costs) and not answers.is_gross(fault):
+        setting = setting_in_words(best.provider.name, best.options)
+        message = (
+            f"{wrong} That is its own choice: right answers, on {setting}, take {after / before:.1f} times as long."
+        )
+        return replace(stays, reason=Reason("outputs_differ", message))
+    return replace(
+        stays, reason=Reason("tuned", f"{wrong} From now on its answers are right."), winner=best, after_ms=after
+    )
 
 
 def _confirmed(stays: Finding, own: Measured, best: Measured, series: Series, costs: Costs) -> Finding:
@@ -115,9 +130,11 @@ def _is_clear_win(before: float, after: float, costs: Costs) -> bool:
     return after * _CLEAR_WIN <= before and (costs.is_long_running or before - after >= _LEAST_GAIN_MS)
 
 
-def _with_reason_to_stay(stays: Finding, own: Measured, rivals: Sequence[Measured], costs: Costs) -> Finding:
+def _with_reason_to_stay(
+    stays: Finding, own: Measured, rivals: Sequence[Measured], barred: Mapping[str, Reason], costs: Costs
+) -> Finding:
     """The reason is about the setting whose calls were quickest, which is the one that the user would ask about."""
-    others = [run for run in stays.runs if run is not own]
+    others = [run for run in stays.runs if run is not own and run.provider.name not in barred]
     failed = [run for run in others if not (run.ms or run.gave_up)]
     faster = [run for run in others if run.ms and costs.later_call(run) * _CLEAR_WIN <= costs.later_call(own)]
     faster.sort(key=lambda run: (run not in rivals, costs.later_call(run)))
@@ -128,19 +145,11 @@ def _with_reason_to_stay(stays: Finding, own: Measured, rivals: Sequence[Measure
         stays = replace(stays, reason=_why_ruled_out(faster[0], stays.runs))
     elif failed:
         stays = replace(stays, reason=_why_not_timed(failed[0]))
+    elif barred:
+        stays = replace(stays, reason=next(iter(barred.values())))
     elif own.provider.is_cpu and others:
         stays = replace(stays, reason=_why_not_the_gpu(own, others, costs))
-    return replace(stays, is_settled=not failed)
-
-
-def _with_hint_on_plugins(stays: Finding, series: Series, gpus: Gpus) -> Finding:
-    barred = [provider for provider in series.providers if not gpus.may_go_uncompared(provider)]
-    is_uncompared = series.chaotic or stays.reason.code == "not_compared"
-    if not (is_uncompared and barred) or stays.reason.fix:
-        return stays
-    plugin = barred[0]
-    fix = f"Its answers cannot be compared, so {plugin.title} is used only with `--fallback {plugin.allowed_by}`."
-    return replace(stays, reason=replace(stays.reason, fix=fix))
+    return replace(stays, is_settled=not failed and stays.reason.code != "not_compared")
 
 
 def _why_not_the_gpu(own: Measured, on_gpu: Sequence[Measured], costs: Costs) -> Reason:
@@ -154,7 +163,7 @@ def _why_not_the_gpu(own: Measured, on_gpu: Sequence[Measured], costs: Costs) ->
 
 def _why_too_short(run: Measured, calls: int | None, costs: Costs) -> Reason:
     title = run.provider.title
-    if costs.replaces_sessions:
+    if costs.recording.replaces_sessions:
         message = f"Calls are faster on {title}, but the program keeps making new sessions, which is slower there."
         return Reason("too_few_calls", message, "Make the session once, and tune again.")
     message = f"Calls are faster on {title}, but with the time to start, this run would gain little or nothing."
@@ -165,11 +174,11 @@ def _why_too_short(run: Measured, calls: int | None, costs: Costs) -> Reason:
 
 def _why_ruled_out(run: Measured, runs: Sequence[Measured]) -> Reason:
     title = run.provider.title
-    if run.agrees is False:
-        return Reason("outputs_differ", f"{title} is faster, but its answers differ from the CPU's.")
+    if run.fault:
+        return Reason("outputs_differ", f"{title} is faster, but its answers differ from the CPU's: {run.fault.words}.")
     if judge.is_greedy(run, runs):
         return Reason("too_much_memory", f"{title} is faster only with many times the usual GPU memory.")
-    return Reason("not_compared", f"{title} is faster, but nothing shows that its answers are right.")
+    return judge.why_unproven(run)
 
 
 def _why_not_timed(run: Measured) -> Reason:

@@ -9,17 +9,13 @@ from ..target.imprint_runtime.names import CPU
 from .recordings import Recording
 from .starts import Shares
 
-_HABITUAL = 2  # a process that has replaced a session this often is taken to go on doing so
-
 
 @dataclass(frozen=True)
 class Costs:
     recording: Recording
-    replayed: int  # how many of its kept calls
+    replayed: int  # how many of its timed calls
     is_long_running: bool
-    start_shares: Shares = field(
-        default_factory=dict
-    )  # of a provider that is not in it, the model pays the whole start
+    start_shares: Shares = field(default_factory=dict)  # of any other provider, the model pays the whole start
 
     def of(self, run: Measured) -> float | None:
         """The figure that decides."""
@@ -28,7 +24,7 @@ class Costs:
         later_calls = self.recording.counts["later_calls"]
         if not self.is_long_running:
             return self._starting(run) + later_calls * self.later_call(run)
-        if not self.replaces_sessions:
+        if not self.recording.replaces_sessions:
             return self.later_call(run)
         replacements = self.recording.counts["replacements"]
         total = replacements * self._another_session(run) + later_calls * self.later_call(run)
@@ -36,7 +32,7 @@ class Costs:
 
     def as_recorded(self) -> float:
         """The same figure for the program's own setting, as the program itself ran."""
-        if self.is_long_running and not self.replaces_sessions:
+        if self.is_long_running and not self.recording.replaces_sessions:
             return self.recording.seconds_for_a_later_call * 1000
         if self.is_long_running:
             return self.recording.total_seconds * 1000 / max(1, self.recording.calls_in_this_way)
@@ -45,7 +41,7 @@ class Costs:
     def later_call(self, run: Measured) -> float:
         """New shapes are slow on some providers, and a short replay has more of them than a long run."""
         known, new = run.ms or 0, run.changing_ms or 0
-        replayed = self.recording.kept[1 : self.replayed]
+        replayed = self.recording.timed[1 : self.replayed]
         new_in_replay = sum(call.is_new for call in replayed) / max(1, len(replayed))
         weight = min(1.0, self._share_of_new_shapes() / new_in_replay) if new_in_replay else 0
         return (known + weight * max(0.0, new - known)) * self._scale()
@@ -57,10 +53,6 @@ class Costs:
             return None
         extra = self._starting(rival) - self._starting(own)
         return self.recording.counts["first_calls"] + max(0, math.ceil(extra / saving))
-
-    @property
-    def replaces_sessions(self) -> bool:
-        return self.recording.counts["replacements"] >= _HABITUAL * self.recording.processes
 
     def _starting(self, run: Measured) -> float:
         """All but the later calls: each process starts the provider, and each session loads and makes a first call."""
@@ -79,7 +71,7 @@ class Costs:
 
     def _scale(self) -> float:
         """How much more work a usual call is than a replayed one. Only the CPU's times are free of warming up."""
-        replayed = [call.seconds for call in self.recording.kept[1 : self.replayed]]
+        replayed = [call.seconds for call in self.recording.timed[1 : self.replayed]]
         if self.recording.provider != CPU or not any(replayed) or not self.recording.counts["later_calls"]:
             return 1.0
         return self.recording.seconds_for_a_later_call / mean(replayed)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..diagnose.graphs import Graph
 from ..diagnose.measure import Measured
 from ..messages import Reason
 from .recordings import Recording
@@ -17,6 +18,7 @@ class Finding:
     own: Measured | None = None
     harmless: Sequence[Measured] = ()  # the settings of its provider that are right, and as fast as its own
     winner: Measured | None = None  # that replaces it
+    graph: Graph | None = None
     before_ms: float | None = None
     after_ms: float | None = None
     calls_to_pay: int | None = None
@@ -25,6 +27,11 @@ class Finding:
     def provider(self) -> str:
         """Where it runs from now on."""
         return self.winner.provider.name if self.winner else self.recording.provider
+
+    @property
+    def is_a_correction(self) -> bool:
+        """Whether its winner is there for its answers, fast or not."""
+        return self.winner is not None and self.own is not None and self.own.agrees is False
 
     @property
     def outcome(self) -> Measured | None:

@@ -1,4 +1,4 @@
-"""The ways onto the GPU that `tune` tries. A plugin is added when a model can use it, and stays only if one does."""
+"""The ways onto the GPU that `tune` tries. A plugin of --fallback is added on trial, and stays if a model uses it."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from ..errors import SetupError
 from ..host.driver import detect
 from ..messages import Progress, silent
 from ..options import Options
-from ..providers import PLUGINS, Provider, allowed_fallbacks, provider_named
+from ..providers import Provider, allowed_fallbacks, provider_named
 
 SetUp = Callable[[Options, Progress], tuple[Result, Snapshot]]  # a run, and the environment as it leaves it
 
@@ -42,21 +42,18 @@ class Gpus:
         snapshot = self.snapshot
         if self._on_trial is not None or not (snapshot.settings.may_add_plugins and snapshot.is_writable):
             return []
-        return [plugin for plugin in PLUGINS if plugin not in self.proven and plugin.lock in snapshot.locks]
+        chosen = [provider for provider in allowed_fallbacks(snapshot.settings.fallback) if provider.plugin]
+        return [plugin for plugin in chosen if plugin not in self.proven and plugin.lock in snapshot.locks]
 
     @property
     def is_cudnn_optional(self) -> bool:
         return is_cudnn_optional(current(self.snapshot))
 
-    def may_go_uncompared(self, provider: Provider) -> bool:
-        """A plugin is young, and some of its kernels are wrong."""
-        return provider.plugin is None or provider in allowed_fallbacks(self.snapshot.settings.fallback)
-
     def bench(self, deadline: float) -> Bench:
         snapshot = self.snapshot
         runtime, driver = current(snapshot), snapshot.machine.driver or detect()
         gpu = gpu_build(snapshot, runtime).gpu_to_test(driver)
-        return Bench(snapshot.environment.python, runtime.view, driver, gpu, deadline)
+        return Bench(snapshot.environment.python, runtime.view, driver, gpu, deadline, runtime.kernel_versions)
 
     def add_plugins(self, deadline: float) -> None:
         """Never before the command has run, since it would see them among its providers."""

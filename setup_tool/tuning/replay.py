@@ -1,69 +1,150 @@
 """Replays one recorded model with each setting that it could have."""
 
-from dataclasses import replace
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from .._plumbing.words import listed
+from ..diagnose.graphs import Graphs
+from ..diagnose.measure import Subject
 from ..diagnose.series import Series
+from ..documents.stored import TunedModel
+from ..errors import file_errors
 from ..messages import Progress, Reason
 from ..providers import ON_CPU, Provider
+from ..target.imprint_runtime import identity
 from ..target.imprint_runtime.decision import is_same_folder
-from .finding import Finding
+from ..target.imprint_runtime.recording import AFTER_A_FORK
+from ..target.imprint_runtime.tuned import IS_SEEDED
 from .gpus import Gpus
 from .recordings import Recording
 
+_FILE_HAS_CHANGED = Reason("not_recorded", "Its file has gone or changed since the program loaded it.")
+_LOAD_IN_EACH_WORKER = "Load it in each worker instead: start them with `spawn`, or gunicorn without --preload."
 
-def why_not_replayed(recording: Recording, gpus: Gpus) -> Finding | None:
-    def unsettled(reason: Reason) -> Finding:
-        return Finding(recording=recording, reason=reason, is_settled=False)
 
+@dataclass(frozen=True)
+class Replayed:
+    recording: Recording
+    series: Series
+    barred: dict[str, Reason] = field(default_factory=dict)  # by provider: why it may not get the model
+
+
+def why_not_replayed(recording: Recording, gpus: Gpus) -> Reason | None:
     if not is_same_folder(recording.home, str(gpus.snapshot.environment.home)):
         message = f"It ran in another environment, {Path(recording.home).parent}."
-        return unsettled(Reason("left_alone", message, "Name that one with --venv."))
+        return Reason("left_alone", message, "Name that one with --venv.")
     if recording.left_alone:
-        return unsettled(Reason("left_alone", f"It is left as it is: {recording.left_alone}."))
+        fix = _LOAD_IN_EACH_WORKER if recording.left_alone == AFTER_A_FORK else None
+        return left_alone(recording.left_alone, fix)
+    if recording.would_lose_cuda_in_children:
+        why = "its program forks once it is loaded, and the children of a process that has started CUDA cannot use it"
+        return left_alone(why, _LOAD_IN_EACH_WORKER)
+    if recording.has_begun and not recording.calls:
+        return Reason("never_run", "None of its calls ended: each failed or hung.", "Make the command work by itself.")
     if not recording.calls:
-        return unsettled(Reason("never_run", "It was loaded, and never run.", "Tune a command that runs it."))
-    if not (recording.kept and recording.options_file):
-        return unsettled(Reason("not_recorded", "None of its inputs could be kept."))
+        return Reason("never_run", "It was loaded, and never run.", "Tune a command that runs it.")
+    if not recording.timed or recording.lacks_extremes:
+        message = "There was no room to keep its largest inputs."
+        return Reason("not_recorded", message, "Free some space, or name another folder with --cache-dir.")
     if recording.model_file is None:
-        return unsettled(Reason("not_recorded", "Its file has gone or changed since the program loaded it."))
+        return _FILE_HAS_CHANGED
     if _provider_of(recording, gpus) is None:
-        return unsettled(Reason("left_alone", f"It is left as it is: {recording.provider} is not proven here."))
+        return left_alone(f"{recording.provider} is not proven here")
     return None
 
 
-def replay(recording: Recording, name: str, gpus: Gpus, deadline: float, progress: Progress) -> Series:
-    own = _provider_of(recording, gpus) or ON_CPU
+def left_alone(why: str, fix: str | None = None) -> Reason:
+    return Reason("left_alone", f"It is left as it is: {why}.", fix)
+
+
+class Replayer:
+    def __init__(self, gpus: Gpus, folder: Path, digests: identity.Digests, progress: Progress) -> None:
+        """`folder` is the recording's."""
+        self._gpus, self._folder, self._digests, self._progress = gpus, folder, digests, progress
+        self._graphs = Graphs(gpus.snapshot, folder, progress)
+
+    def replay(
+        self, recording: Recording, name: str, earlier: Sequence[TunedModel], deadline: float
+    ) -> Replayed | Reason:
+        """`earlier` are its live entries, whose settings are compared too."""
+        gpus = self._gpus
+        own = _provider_of(recording, gpus) or ON_CPU
+        with file_errors(self._folder):
+            subject = _subject(recording, Path(tempfile.mkdtemp(dir=self._folder)))
+        series = Series(
+            gpus.bench(deadline),
+            subject,
+            self._graphs,
+            name,
+            sorted([*gpus.proven, *gpus.addable], key=lambda provider: provider != own),
+            self._progress,
+            gpus.is_cudnn_optional,
+            own=(own, recording.options),
+            shapes_keep_changing=recording.shapes_keep_changing,
+        )
+        series.read_graph()
+        if series.graph and series.graph.is_random and (series.graph.is_seeded or recording.is_seeded):
+            return left_alone(IS_SEEDED)
+        replayed = Replayed(recording, series)
+        if series.on_cpu().ms:
+            for provider in series.providers:
+                _replay_on(provider, replayed, earlier, gpus)
+        shutil.rmtree(subject.folder, ignore_errors=True)  # the answers and copies of many models would fill the disk
+        if not identity.matching([recording.identity], identity.Source(subject.model), self._digests):
+            return _FILE_HAS_CHANGED
+        return replayed
+
+
+def _replay_on(provider: Provider, replayed: Replayed, earlier: Sequence[TunedModel], gpus: Gpus) -> None:
+    series = replayed.series
+    if provider not in gpus.proven and not _why_barred(provider, series):
+        gpus.add_plugins(series.bench.deadline)
+        series.bench = gpus.bench(series.bench.deadline)
+    why_barred = _why_barred(provider, series)
+    if why_barred:
+        replayed.barred[provider.name] = why_barred
+    if provider not in gpus.proven:
+        return
+    if not why_barred:
+        series.on_gpu(provider)
+    elif provider.name == replayed.recording.provider:
+        series.compare(provider, {}, to_come=1, is_first=True)
+    for model in earlier:
+        is_measured = any(run.provider == provider and run.options == model.options for run in series.runs)
+        if model.provider == provider.name and not is_measured:
+            series.compare(provider, model.options, to_come=1)
+
+
+def _why_barred(provider: Provider, series: Series) -> Reason | None:
+    if series.graph_error:
+        message = f"No GPU was tried, since {series.graph_error.why}."
+        return Reason("not_compared", message, series.graph_error.fix)
+    defect = series.defect_of(provider)
+    if defect:
+        return Reason("known_defect", f"{provider.title} was not tried. {defect}")
+    if series.graph and series.graph.unguarded:
+        operators = listed(series.graph.unguarded)
+        return left_alone(f"a GPU would answer an index that is out of range, and those of its {operators} are hidden")
+    return series.why_not_compared()
+
+
+def _subject(recording: Recording, folder: Path) -> Subject:
+    extremes, others = recording.to_compare()
+    numbers = sorted({*range(len(recording.timed)), *extremes, *others})
+    kept = recording.kept
     workload = {
         "kind": "recorded",
-        "model": recording.model_file,
-        "options": recording.options_file,
-        "calls": [call.file for call in recording.kept],
-        "folder": recording.working_folder,
+        "folder": str(folder.parent),
+        "files": [kept[number].file for number in numbers],
+        "timed": len(recording.timed),
+        "to_compare": [numbers.index(number) for number in (*extremes, *others)],
+        "needed": len(extremes),
         "makes_sessions_again": recording.counts["sessions"] > recording.processes,
     }
-    providers = sorted([*gpus.proven, *gpus.addable], key=lambda provider: provider != own)
-    bench = replace(gpus.bench(deadline), workload=workload)
-    series = Series(
-        bench,
-        name,
-        providers,
-        progress,
-        gpus.is_cudnn_optional,
-        own=(own, recording.options),
-        shapes_keep_changing=recording.shapes_keep_changing,
-    )
-    if not series.on_cpu().ms:
-        return series
-    for provider in providers:
-        if series.chaotic and provider != own and not gpus.may_go_uncompared(provider):
-            continue
-        if provider not in gpus.proven:
-            gpus.add_plugins(deadline)
-            series.bench = replace(gpus.bench(deadline), workload=workload)
-        if provider in gpus.proven:
-            series.on_gpu(provider)
-    return series
+    return Subject(recording.model_file or "", workload, folder, recording.session_options)
 
 
 def _provider_of(recording: Recording, gpus: Gpus) -> Provider | None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from .._plumbing.words import amount, count, listed
+from .._plumbing.words import amount, count, duration, listed
 from ..diagnose.judge import setting_of
 from ..diagnose.measure import Measured
 from ..documents.stored import TunedModel
@@ -18,7 +18,6 @@ from .saving import harmless_run, is_ended_by, unneeded_libraries
 
 _BOUNDS = {
     "bytes": f"the bound on bytes ({amount(copies.MOST_INPUT_BYTES)} for a model, {amount(copies.MOST_BYTES)} in all)",
-    "models": f"the bound of {copies.MOST_MODELS} models",
     "disk": "the bound on disk space (a quarter of what is free in the cache folder)",
 }
 
@@ -50,10 +49,11 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
             if harmless_run(in_force, finding) is not finding.own:
                 outcome = None
     after_ms = compared = gpu_memory = None
+    compared_calls = 0
     if outcome:
         after_ms, gpu_memory = finding.after_ms, outcome.gpu_memory
         if not outcome.provider.is_cpu:
-            compared = outcome.agrees is not None
+            compared, compared_calls = outcome.agrees is not None, outcome.compared_calls
     return ModelResult(
         model=recording.name,
         calls=recording.calls,
@@ -61,6 +61,7 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
         processes=recording.processes,
         recorded_calls=len(recording.kept),
         replayed_calls=len(finding.runs[0].first_pass) if finding.runs else 0,
+        compared_calls=compared_calls,
         before=before,
         provider=now.provider,
         options=now.options,
@@ -110,26 +111,27 @@ def warnings_of(findings: Sequence[Finding]) -> list[str]:
         recording, own = finding.recording, finding.own
         if own and recording.calls_in_this_way < recording.calls:
             warnings.append(_warning_on_other_ways(names[recording.name], recording, own))
-        if own and own.agrees is False:
-            warnings.append(_warning_on_other_answers(names[recording.name], own, finding.winner))
+        if own and own.fault:
+            warnings.append(f"{names[recording.name]} gives other answers than on the CPU. {finding.reason.message}")
+        if recording.replaces_sessions and recording.seconds["sessions"] > recording.total_seconds / 2:
+            warnings.append(_warning_on_new_sessions(names[recording.name], recording))
     return warnings
 
 
 def _warning_on_other_ways(name: str, recording: Recording, own: Measured) -> str:
     return (
-        f"{name} ran with more than one provider or set of options. Only the costliest was measured: "
+        f"{name} ran with more than one provider or set of options. Only the costliest was timed: "
         f"{recording.calls_in_this_way:,} of its {recording.calls:,} calls, on {own.provider.title}. "
         "The times are for those. A setting would hold for all, and --verify times them all."
     )
 
 
-def _warning_on_other_answers(name: str, own: Measured, winner: Measured | None) -> str:
-    warning = f"{name} gives other answers on {own.provider.title}, where the program puts it, than on the CPU."
-    if winner is None:
-        return warning
-    if winner.agrees or winner.provider.is_cpu:
-        return f"{warning} From now on it gives the CPU's."
-    return f"{warning} With its new setting, their size and scale are like the CPU's."
+def _warning_on_new_sessions(name: str, recording: Recording) -> str:
+    loading, in_all = duration(recording.seconds["sessions"] * 1000), duration(recording.total_seconds * 1000)
+    return (
+        f"The program keeps making new sessions of {name}: {recording.counts['sessions']:,} of them took {loading} "
+        f"of its {in_all}. No setting saves that. Make the session once, and keep it."
+    )
 
 
 def warnings_on_dropped(earlier: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[str]:

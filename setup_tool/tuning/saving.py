@@ -4,45 +4,72 @@ from collections.abc import Callable, Sequence
 
 from .._plumbing import signals
 from ..diagnose.measure import Measured
+from ..diagnose.series import Series
 from ..documents.stored import TunedModel, TunedModels
 from ..engine.record import data_folder_locked
 from ..engine.survey import Snapshot
 from ..engine.tuned import read_tuned
 from ..messages import now
 from ..packages import OPTIONAL, RUNTIMES, left_out, nvidia_library
+from ..target.imprint_runtime import identity
 from ..target.imprint_runtime.decision import Decision
-from ..target.imprint_runtime.names import ON_CUDA
+from ..target.imprint_runtime.names import CUDA, ON_CUDA
 from ..target.imprint_runtime.tuned import gpu_in_force, packages_in_force, why_lapsed
 from .finding import Finding
+from .recordings import Recording
 
 _NEEDS_CUFFT = ("DFT", "STFT", "Rfft", "Irfft")
 
 
 def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[TunedModel]:
     kept = [model for model in models if not any(is_ended_by(model, finding, decision) for finding in findings)]
-    return kept + [_entry(finding, decision) for finding in findings if finding.is_settled and finding.winner]
+    for finding in findings:
+        earlier = [model for model in models if is_of(model, finding.recording, decision)]
+        if finding.is_settled and finding.winner:
+            kept.append(_entry(finding, earlier, decision))
+    return kept
 
 
 def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool:
-    """Whether this earlier setting goes: a winner replaces it, it has lapsed, or it may harm the program just tuned."""
-    if not (finding.is_settled and is_of(model, finding)):
+    """Whether this earlier setting goes: a winner replaces it, it has lapsed, or it may slow the program just tuned."""
+    if not finding.is_settled:
         return False
-    if finding.winner or why_lapsed(model.model_dump(), decision):
+    if model.sha256 is None:  # release 0.3.0 did not know a model well enough to say more
+        return model.model == finding.recording.name
+    if not is_of(model, finding.recording, decision):
+        return False
+    if finding.winner or why_lapsed(model.entry, decision):
         return True
     return harmless_run(model, finding) is None
 
 
-def harmless_run(model: TunedModel, finding: Finding) -> Measured | None:
-    """The measurement which shows that this earlier setting does the program no harm. Its own options hold in both."""
-    own = finding.recording.options
-    for run in finding.harmless:
-        if run.provider.name == model.provider and {**own, **run.options} == {**own, **model.options}:
-            return run
+def why_harmful(model: TunedModel, recording: Recording, series: Series | None) -> str | None:
+    """Why this earlier setting of the recorded model has to go, whatever else happens."""
+    if model.provider == CUDA and recording.would_lose_cuda_in_children:
+        return "it would take CUDA from the children that this program forks"
+    for run in series.runs if series else ():
+        if not _is_the_setting(run, model, recording):
+            continue
+        if run.fault:
+            return f"with it, {run.fault.words}"
+        if run.defect:
+            return "its provider has a known defect in one of its operators"
     return None
 
 
-def is_of(model: TunedModel, finding: Finding) -> bool:
-    return model.model_dump(include={"size", "checksum", "external"}) == finding.recording.identity
+def harmless_run(model: TunedModel, finding: Finding) -> Measured | None:
+    """The measurement which shows that this earlier setting does the program no harm."""
+    return next((run for run in finding.harmless if _is_the_setting(run, model, finding.recording)), None)
+
+
+def is_of(model: TunedModel, recording: Recording, decision: Decision) -> bool:
+    """Whether it is about this model, with these options, on this machine's GPU."""
+    is_the_model = model.model_dump(include=set(identity.KEYS)) == recording.identity
+    return is_the_model and model.conditions == recording.conditions and model.gpu == gpu_in_force(decision)
+
+
+def without(unwanted: Sequence[TunedModel], models: Sequence[TunedModel]) -> list[TunedModel]:
+    return [model for model in models if model not in unwanted]
 
 
 def change_tuned(snapshot: Snapshot, change: Callable[[Sequence[TunedModel]], list[TunedModel]]) -> list[str]:
@@ -71,8 +98,14 @@ def unneeded_libraries(finding: Finding) -> set[str]:
     return unneeded
 
 
-def _entry(finding: Finding, decision: Decision) -> TunedModel:
-    winner = finding.winner
+def _is_the_setting(run: Measured, model: TunedModel, recording: Recording) -> bool:
+    """The program's own options for its provider hold in both."""
+    own = recording.options if recording.provider == model.provider else {}
+    return run.provider.name == model.provider and {**own, **run.options} == {**own, **model.options}
+
+
+def _entry(finding: Finding, earlier: Sequence[TunedModel], decision: Decision) -> TunedModel:
+    winner, recording, graph = finding.winner, finding.recording, finding.graph
     assert winner
     unneeded, packages = tuple(unneeded_libraries(finding)), {}
     for name, version in packages_in_force(decision).items():
@@ -80,10 +113,14 @@ def _entry(finding: Finding, decision: Decision) -> TunedModel:
         if name in (*RUNTIMES, winner.provider.distribution) or is_its_library:
             packages[name] = version
     return TunedModel(
-        model=finding.recording.name,
-        **finding.recording.identity,
+        model=recording.name,
+        **recording.identity,
+        conditions=recording.conditions,
         provider=winner.provider.name,
         options=winner.options,
+        guards=graph.guards_on(winner.provider) if graph else {},
+        is_random=graph is None or graph.is_random,
+        frameworks=sorted(set(recording.frameworks).union(*(model.frameworks for model in earlier))),
         gpu=gpu_in_force(decision),
         packages=packages,
         time=now(),

@@ -19,7 +19,7 @@ def verification(
     calls_before = calls_after = 0.0
     why_not = None
     for finding in findings:
-        again = next((each for each in recordings if each.identity == finding.recording.identity), None)
+        again = next((each for each in recordings if _is_the_same(each, finding.recording)), None)
         if finding.winner is None:
             continue
         if again is None or not again.calls:
@@ -30,14 +30,19 @@ def verification(
             calls_before += finding.recording.seconds_for_any_call * finding.recording.calls
             calls_after += again.seconds_for_any_call * finding.recording.calls
 
-    if why_not is None and is_long_running and calls_after > calls_before * _NOISE:
-        why_not = "its calls were slower with them"
-    if why_not is None and not is_long_running and after > before * _NOISE:
-        why_not = "it was slower with them"
-    ended_as_before = not second.has_failed and second.was_stopped == first.was_stopped
-    if not ended_as_before:
+    if second.has_failed or second.was_stopped != first.was_stopped:
         why_not = f"the second run did not end as the first did ({second.in_words})"
-    return Verification(before, after, calls_before, calls_after, ended_as_before, why_not is None, why_not)
+        return Verification(before, None, calls_before, None, False, False, why_not)
+    if why_not is None and not any(finding.is_a_correction for finding in findings):  # right answers may take longer
+        if is_long_running and calls_after > calls_before * _NOISE:
+            why_not = "its calls were slower with them"
+        if not is_long_running and after > before * _NOISE:
+            why_not = "it was slower with them"
+    return Verification(before, after, calls_before, calls_after, True, why_not is None, why_not)
+
+
+def _is_the_same(one: Recording, other: Recording) -> bool:
+    return (one.identity, one.conditions) == (other.identity, other.conditions)
 
 
 def _seconds_spent_recording(recordings: Sequence[Recording]) -> float:

@@ -1,6 +1,8 @@
 """The source of the stand-in `onnxruntime`: the real CPU runtime, behind a make-believe CUDA provider.
 
 It fails as the real one was seen to. FAULT is built into a wheel; the STAND_IN_FAULT variable is the machine's.
+STAND_IN_ANSWER is an expression for what CUDA makes of each right output `y`, given `feeds` and its `options`.
+Only the native session is replaced, so the Python API around it is ONNX Runtime's own.
 """
 
 import os
@@ -22,10 +24,10 @@ _HERE = Path(__file__).parent
 __path__.append(os.path.join(SITE, "onnxruntime"))  # noqa: F821
 
 from onnxruntime.capi import _pybind_state as _real  # noqa: E402
-from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession as _RealSession  # noqa: E402
-from onnxruntime.capi.onnxruntime_inference_collection import OrtValue  # noqa: E402, F401
+from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession, IOBinding, OrtValue  # noqa: E402, F401
 
 TENSORRT, CUDA, CPU = "TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
+_SHRINK = "memory.enable_memory_arena_shrinkage"
 cuda_version = "13.0" if GPU else None
 preloaded = False
 
@@ -99,12 +101,19 @@ def _delay(seconds):
 
 
 GraphOptimizationLevel, RunOptions, set_seed = _real.GraphOptimizationLevel, _real.RunOptions, _real.set_seed
-_severity = [2]
+set_global_thread_pool_sizes, ExecutionMode = _real.set_global_thread_pool_sizes, _real.ExecutionMode
+_set_seed, _RealSession, _severity = _real.set_seed, _real.InferenceSession, [2]
 
 
 def set_default_logger_severity(level):
     _severity[0] = level
     _real.set_default_logger_severity(level)
+
+
+def set_default_logger_callback(callback, severity=2):
+    if callback:
+        _severity[0] = severity
+    _real.set_default_logger_callback(callback, severity)
 
 
 class SessionOptions(_real.SessionOptions):
@@ -122,11 +131,6 @@ class SessionOptions(_real.SessionOptions):
             super().add_session_config_entry(name, value)
 
 
-class IOBinding:
-    def __init__(self, session):
-        self.session = session._real
-
-
 class _OnTheGpu:
     """A forked child that frees its parent's memory there hangs or crashes."""
 
@@ -138,41 +142,43 @@ class _OnTheGpu:
             self._abort()
 
 
-class InferenceSession:
-    def __init__(self, path_or_bytes, sess_options=None, providers=None, provider_options=None, enable_fallback=1):
-        self._model = path_or_bytes if isinstance(path_or_bytes, bytes) else Path(path_or_bytes).read_bytes()
-        self._source, self._falls_back = path_or_bytes, enable_fallback
-        self._settings = sess_options or SessionOptions()
-        self._strict = self._settings.forbids_the_cpu and not enable_fallback
-        try:
-            self._create(providers, provider_options)
-        except RuntimeError as error:
-            if not enable_fallback:
-                raise
-            print(f"EP Error {error} when using {providers}")
-            self._create([CPU], None)
+def _entry_of(run_options, key):
+    try:
+        return run_options.get_run_config_entry(key)
+    except (AttributeError, RuntimeError):
+        return ""
 
-    def _create(self, providers, provider_options):
-        providers = providers or [CPU]
-        first = providers[0] if isinstance(providers[0], tuple) else (providers[0], (provider_options or [{}])[0])
-        first, self._options = first
-        self._seen = set()
-        self._fault = os.environ.get("STAND_IN_FAULT") or FAULT
-        self._tensorrt = first == TENSORRT and GPU
-        if self._tensorrt and not _library("libnvinfer"):
+
+class _NativeSession(_RealSession):
+    def __init__(self, settings, source, is_path, *more):
+        super().__init__(settings, source, is_path, *more)
+        self._model = Path(source).read_bytes() if is_path else source
+        self._is_strict = getattr(settings, "forbids_the_cpu", False)
+
+    def initialize_session(self, providers, provider_options, disabled_optimizers):
+        for name in providers:
+            if name not in (*get_available_providers(), *_real.get_all_providers()):
+                raise RuntimeError(f"Unknown Provider Type: {name}")
+        if TENSORRT in providers and GPU and not _library("libnvinfer"):
             raise RuntimeError("Please install TensorRT libraries")
-        self._plugin = first if first in list(_plugins) else None
-        self._cuda = first == CUDA and GPU and bool(_library("libcublas"))
-        if first == CUDA and not self._cuda and self._strict:
+        self._granted = {}
+        for name, options in zip(providers, provider_options, strict=True):
+            if name in get_available_providers() and (name != CUDA or _library("libcublas")):
+                self._granted[name] = options
+        self._granted.setdefault(CPU, {})
+        if CUDA in providers and CUDA not in self._granted and self._is_strict:
             raise RuntimeError("[ONNXRuntimeError] : 1 : FAIL : fallback to CPU EP has been explicitly disabled")
+        self._provider, self.options = next(iter(self._granted.items()))
+        self._seen = set()
+        self.fault = os.environ.get("STAND_IN_FAULT") or FAULT
+        self._plugin = self._provider if self._provider in _plugins else None
+        self._cuda = self._provider == CUDA
         self._memory = np.array([_OnTheGpu() if self._cuda else None])  # like native code, hidden from the collector
         if self._cuda:
             self._start_cuda()
-        self._draws_itself = self._cuda or (self._plugin and os.environ.get("STAND_IN_PLUGIN_FAULT") == "draws itself")
-        if self._draws_itself:
-            set_seed(os.getpid())  # the same seed gives other numbers there than on the CPU
-        self._real = _RealSession(self._source, self._settings, providers=[CPU])
-        self.get_inputs, self.get_outputs = self._real.get_inputs, self._real.get_outputs
+            if b"Random" in self._model:
+                _set_seed(os.getpid())  # the same seed gives other numbers there than on the CPU
+        super().initialize_session([CPU], [{}], disabled_optimizers)
 
     def _start_cuda(self):
         if log := os.environ.get("STAND_IN_LOG"):
@@ -184,108 +190,114 @@ class InferenceSession:
             _delay(float(os.environ.get("STAND_IN_START", 0)))
         if memory := os.environ.get("STAND_IN_MEMORY"):  # the MiB that `nvidia-smi` is to show, and for which process
             Path(memory).write_text(f"{os.getpid()} 800")
-        if self._fault == "once":
+        if self.fault == "once":
             marker = Path(os.environ["STAND_IN_MARKER"])
-            self._fault = "" if marker.exists() else marker.touch() or "777"
-        if self._fault == "lucky":  # CUDA is fast in the first process alone
+            self.fault = "" if marker.exists() else marker.touch() or "777"
+        if self.fault == "lucky":  # CUDA is fast in the first process alone
             marker = Path(os.environ["STAND_IN_MARKER"])
             if not marker.exists():
                 marker.write_text(str(os.getpid()))
             if marker.read_text() != str(os.getpid()):
                 os.environ["STAND_IN_SLOW"] = CUDA
-        if self._fault.isdigit():
-            raise RuntimeError(
-                f"cuda_call.cc:154 CUDA failure {self._fault}: trouble ; GPU=0 ; hostname=node7 ; line=3"
-            )
-        if self._fault.startswith("lib"):
+        if self.fault.isdigit():
+            raise RuntimeError(f"cuda_call.cc:154 CUDA failure {self.fault}: trouble ; GPU=0 ; hostname=node7 ; line=3")
+        if self.fault.startswith("lib"):
             try:
-                __import__("ctypes").CDLL(self._fault)
+                __import__("ctypes").CDLL(self.fault)
             except OSError:
-                raise RuntimeError(f"{self._fault}: cannot open shared object file: No such file") from None
-        if self._fault == "hang":
+                raise RuntimeError(f"{self.fault}: cannot open shared object file: No such file") from None
+        if self.fault == "hang":
             time.sleep(600)
-        if self._fault == "abort":
+        if self.fault == "abort":
             os.write(2, "Invalid handle".encode("utf-16"))
             os.abort()
 
-    def set_providers(self, providers=None, provider_options=None):
-        self._create(providers, provider_options)
-
     def get_providers(self):
-        if self._tensorrt or self._plugin:
-            return [self._plugin or TENSORRT, CPU]
-        return [CUDA, CPU] if self._cuda else [CPU]
+        return list(self._granted)
+
+    def get_provider_options(self):
+        return dict(self._granted)
 
     def get_provider_graph_assignment_info(self):
-        nodes = [node for part in self._real.get_provider_graph_assignment_info() for node in part.get_nodes()]
-        on_cpu = ["Det"] if self._draws_itself else ["Det", "RandomNormalLike"]
+        nodes = [node for part in super().get_provider_graph_assignment_info() for node in part.get_nodes()]
         return [
-            SimpleNamespace(ep_name=CPU if node.op_type in on_cpu else self.get_providers()[0], get_nodes=[node].copy)
+            SimpleNamespace(ep_name=CPU if node.op_type == "Det" else self._provider, get_nodes=[node].copy)
             for node in nodes
         ]
 
-    def get_provider_options(self):
-        return {provider: {} for provider in InferenceSession.get_providers(self)[:1]} | {CPU: {}}
-
-    def io_binding(self):
-        return IOBinding(self)
-
-    def run_with_iobinding(self, binding):
-        if binding.session is not self._real:
-            raise ValueError("IOBinding must be used with the session that created it.")
-
-    def run(self, output_names, input_feed, run_options=None):
-        outputs = self._real.run(output_names, input_feed, run_options)
-        self._take_time(input_feed)
-        if self._cuda and self._fault == "lost" and self._falls_back:
-            self.set_providers([CPU])
-        if self._cuda and self._fault == "lost":
-            raise RuntimeError("CUDA failure 700: an illegal memory access")
+    def run(self, names, feeds, run_options):
         if self._cuda and _started_cuda != [os.getpid()]:
             os.abort()
-        if self._options.get("cudnn_conv_algo_search") == "DEFAULT" and _severity[0] <= 2:
+        if "gpu" in _entry_of(run_options, _SHRINK):
+            if CUDA not in self._granted:
+                raise _real.InvalidArgument("Did not find an arena based allocator for the arena shrink list: gpu:0")
+            run_options = None
+        try:
+            outputs = super().run(names, feeds, run_options)
+        except _real.InvalidArgument as error:
+            if self._provider == CPU or "out of data bounds" not in str(error):
+                raise
+            outputs = self._with_any_index_allowed().run(names, feeds, None)
+        self._take_time(feeds)
+        self._fail()
+        return [y if "guard" in name else self._answer(y, feeds) for name, y in zip(names, outputs, strict=True)]
+
+    def _with_any_index_allowed(self):
+        """A GPU answers an index that is out of range, with no error."""
+        sys.path.append(SITE)
+        import onnx
+
+        model = onnx.load_from_string(self._model)
+        for place, node in reversed(list(enumerate(model.graph.node))):
+            if node.op_type == "Gather":
+                zeros = onnx.helper.make_node("Sub", [node.input[1]] * 2, [f"zeros{place}"])
+                node.input[1] = zeros.output[0]
+                model.graph.node.insert(place, zeros)
+        session = _RealSession(self.session_options, model.SerializeToString(), False, False)
+        session.initialize_session([CPU], [{}], set())
+        return session
+
+    def _fail(self):
+        if self.options.get("cudnn_conv_algo_search") == "DEFAULT" and _severity[0] <= 2:
             os.write(2, b"[W:onnxruntime:Default] OP Conv() running in Fallback mode. May be extremely slow.\n")
-        if b"Chaos" in self._model and outputs[0].size >= int(os.environ.get("STAND_IN_CHAOS_FROM", 0)):
-            return self._chaotic(outputs)
-        if self._plugin and (_plugins[self._plugin] == "wrong" or os.environ.get("STAND_IN_PLUGIN_FAULT") == "wrong"):
-            return [-output for output in outputs]
-        if self._plugin and os.environ.get("STAND_IN_PLUGIN_FAULT") == "full":
-            raise RuntimeError("Failed to allocate memory for requested buffer of size 8388608")
-        if self._cuda and self._fault == "tf32" and b"Div" in self._model and self._options.get("use_tf32") != "0":
-            return [output * 1.1 for output in outputs]
-        if self._cuda and self._fault == "argmax" and b"ArgMax" in self._model:
-            return [np.where(np.arange(output.size) % 20, output, output + 1) for output in outputs]
-        if self._cuda and self._fault == "full" and b"Div" in self._model:
+        if self._cuda and self.fault == "lost":
+            raise _real.EPFail("CUDA failure 700: an illegal memory access")
+        is_full = self._cuda and "full" in (self.fault, os.environ.get("STAND_IN_FAULT")) and b"Div" in self._model
+        if is_full or (self._plugin and os.environ.get("STAND_IN_PLUGIN_FAULT") == "full"):
             raise RuntimeError("Failed to allocate memory for requested buffer of size 8388608")
         if self._cuda and b"Conv" in self._model:
-            if not _library("libcudnn.so") or self._options.get("enable_cudnn") == "0":
+            if not _library("libcudnn.so") or self.options.get("enable_cudnn") == "0":
                 raise RuntimeError("[ONNXRuntimeError] : 9 : NOT_IMPLEMENTED : cuDNN is unavailable or disabled")
             _load_cudnns_parts()
-            engines = _library("libcudnn.so").with_name("libcudnn_engines_precompiled.so.9")
-            if self._fault == "conv" or not engines.exists() or not engines.read_bytes().startswith(b"good"):
-                return [-output for output in outputs]
-        if self._cuda and b"AveragePool" in self._model and self._fault == "pool":
-            return [np.where(output == output.flat[-1], 8, output) for output in outputs]
-        return outputs
 
-    def _chaotic(self, outputs):
-        """Any change in rounding gives other values of the same scale. With the fault `loud`, CUDA's are larger."""
-        is_optimised = self._settings.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL
-        if self.get_providers() == [CPU] and is_optimised:
-            return outputs
-        return [-output * (10 if self._cuda and self._fault == "loud" else 1) for output in outputs]
+    def _answer(self, y, feeds):
+        if self._plugin and "wrong" in (_plugins[self._plugin], os.environ.get("STAND_IN_PLUGIN_FAULT")):
+            return -y
+        if not self._cuda:
+            return y
+        if "STAND_IN_ANSWER" in os.environ and b"producer" in self._model:  # which the smoke test's models do not name
+            answer = eval(os.environ["STAND_IN_ANSWER"], {"np": np, "y": y, "feeds": feeds, "options": self.options})
+            return np.asarray(answer, y.dtype)
+        if self.fault == "tf32" and b"Div" in self._model and self.options.get("use_tf32") != "0":
+            return y * 1.1
+        if b"Conv" in self._model:
+            engines = _library("libcudnn.so").with_name("libcudnn_engines_precompiled.so.9")
+            if self.fault == "conv" or not engines.exists() or not engines.read_bytes().startswith(b"good"):
+                return -y
+        if b"AveragePool" in self._model and self.fault == "pool":
+            return np.where(y == y.flat[-1], 8, y)
+        return y
 
     def _take_time(self, feeds):
         """With the fault `search`, CUDA is slow on each new shape unless cuDNN's search is cut short."""
-        if self.get_providers()[0] in os.environ.get("STAND_IN_SLOW", ""):
+        if self._provider in os.environ.get("STAND_IN_SLOW", ""):
             _delay(0.5)
         shapes = tuple(np.shape(array) if isinstance(array, np.ndarray) else () for array in feeds.values())
         is_new = shapes not in self._seen
         self._seen.add(shapes)
-        if (
-            self._cuda
-            and self._fault == "search"
-            and is_new
-            and self._options.get("cudnn_conv_algo_search") != "DEFAULT"
-        ):
+        if self._cuda and self.fault == "search" and is_new and self.options.get("cudnn_conv_algo_search") != "DEFAULT":
             _delay(1.5)
+
+
+_real.InferenceSession, _real.get_available_providers = _NativeSession, get_available_providers
+_real.register_tensorrt_plugins_as_custom_ops = lambda *_: None

@@ -86,6 +86,12 @@ gc.enable()
     return wheel(folder, "numpy", version, {"numpy.py": source})
 
 
+def onnx(folder):
+    """Hands over to the real onnx, likewise."""
+    source = f"import gc, sys\ngc.disable()\nsys.path.insert(0, {SITE!r})\ndel sys.modules['onnx']\nimport onnx\n"
+    return wheel(folder, "onnx", "1.24.0", {"onnx.py": source})
+
+
 def nvidia(folder, cuda=13, minor=5):
     suffix, home = ("", "cu13") if cuda == 13 else (f"-cu{cuda}", "cublas")
     parts = cudnn_files(f"cudnn {minor} for {cuda}", cuda)

@@ -33,7 +33,7 @@ _WITHOUT_COLLECTING = (  # runs a script; pip takes a third longer with the garb
     "import atexit, gc, runpy, sys; gc.disable(); atexit.register(gc.freeze); del sys.argv[0], sys.path[0];"
     "runpy.run_path(sys.argv[0], run_name='__main__')"
 )
-RELEASES = {"0.1.0": "842ac38", "0.2.0": "f18ee6f"}
+RELEASES = {"0.1.0": "842ac38", "0.2.0": "f18ee6f", "0.3.0": "9bc494d"}
 RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
 GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
 EXHAUSTIVE = bool(os.environ.get("EXHAUSTIVE") or os.environ.get("EVERY_STEP"))
@@ -246,6 +246,10 @@ class World(Machine):
     def lock(self, build, *paths):
         self.locks.mkdir(exist_ok=True)
         (self.locks / f"{build}.lock.txt").write_text(wheels.lock_text([*self.common, *paths]))
+
+    def add_graph_tools(self):
+        """What `check` and `tune` read a model's graph with."""
+        self.lock("graph", self.cpu, wheels.onnx(self.files))
 
     def ship(self):
         """Makes the stand-in locks the shipped ones, in a copy of the tool."""

@@ -14,12 +14,19 @@ TYPE_CHECKING = False  # `typing` takes longer to import than all of this
 if TYPE_CHECKING:
     from typing import Any
 
-__all__ = ["CPU", "CUDA", "WEBGPU", "preload", "providers"]
+__all__ = ["CPU", "CUDA", "WEBGPU", "preload", "provider_of", "providers"]
 
 
 def preload() -> None:
     """Load the libraries that the GPU needs, once. The start-up hook does this by itself."""
     importing.import_runtime()
+
+
+def provider_of(session: Any) -> str:
+    """The provider that a session really runs on. A tuned one's `get_providers()` gives what its program asked for."""
+    from . import handlers
+
+    return handlers.provider_of(session)
 
 
 def providers(model_path: str | os.PathLike[str] | None = None) -> list[Any]:

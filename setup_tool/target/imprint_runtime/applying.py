@@ -2,70 +2,149 @@
 
 from __future__ import annotations
 
-import os
+import sys
+from contextlib import nullcontext
+from functools import partial
 
-from . import identity, option_calls, reverting, tuned
-from .interruptions import is_from_a_signal_handler
-from .logs import Log
-from .names import CPU
-from .records import as_dict
-from .sessions import Policy
+from . import calls, gpu_use, handlers, identity, logs, noting, output, records, session_options, tuned
+from .interruptions import ignoring, is_from_a_signal_handler
+from .model_files import ModelFiles
+from .names import CPU, CUDA
+from .own_session import OwnSession, what_its_providers_tell
+from .session_options import NotCopiedError
+from .sessions import NEVER_TUNED, Policy
+from .setting import Setting
+from .tuned_session import TunedSession, cause_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
     from .decision import Decision
+    from .identity import Source
     from .sessions import Request
 
 
+class _NotTunedError(Exception):
+    """Its argument says why, although the model has an entry."""
+
+
 class ApplyTunedSetting(Policy):
-    intercepts_calls = True
-
-    def __init__(self, onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]]) -> None:
+    def __init__(self, onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]], home: str) -> None:
         self._onnxruntime, self._decision, self._entries = onnxruntime, decision, entries
-        self._log = Log(onnxruntime)
-        self._fallback = reverting.Fallback(onnxruntime, self._log)
-        self._process_with_gpu: int | None = None
-        option_calls.start_noting(onnxruntime.SessionOptions)
+        self._digests = identity.Digests(records.data_folder(home))
+        self._failed: list[dict[str, Any]] = []  # entries, which later sessions of this process do not try again
+        noting.start(onnxruntime)
+        handlers.install(onnxruntime)
+        calls.pass_on_cancellation(onnxruntime.RunOptions)
 
-    def make(self, request: Request, session: Any, make: Any) -> bool:
-        reverting.release(session)
-        entry = identity.matching(self._entries, request.source) if request.source else None
-        if entry is None or request.is_malformed:
+    def before(self, request: Request) -> None:
+        chooses_devices = hasattr(request.options, "has_providers") and request.options.has_providers()
+        if chooses_devices or any(name in request.asked for name in tuned.plugins_of(self._decision)):
+            gpu_use.leave_plugins_to_the_program()
+
+    def make(self, request: Request, session: Any) -> bool:
+        source = tuned.source_of(request)
+        if source is None or vars(session).get(NEVER_TUNED):
             return False
-        request.why_not_tuned = vars(session).get(reverting.NEVER_TUNED) or self._why_not(entry, request)
-        if request.why_not_tuned:
-            return False
-        provider = entry["provider"]
-        if provider != CPU and self._process_with_gpu not in (None, os.getpid()):
-            self._fallback.give_up(entry, request, reverting.AFTER_A_FORK)
+        alike = identity.of_this_size(self._entries, source)
+        if not alike:
             return False
         try:
-            with reverting.lock_for(provider), self._log.quiet(request.options, from_now_on=provider != CPU):
-                make(self._providers_for(entry, request), None, enable_fallback=0)
-            if provider not in request.got:
-                raise RuntimeError(f"{provider} did not load")
+            self._tune(request, session, source, alike)
+        except (_NotTunedError, NotCopiedError) as error:
+            request.why_not_tuned = str(error)
+        return request.tuned is not None
+
+    def _tune(self, request: Request, session: Any, source: Source, alike: list[dict[str, Any]]) -> None:
+        copy = tuned.copy_of(request, session, self._onnxruntime, self._decision)
+        conditions = session_options.conditions_of(copy, request.copied_providers())
+        files = None
+        with ignoring(OSError):  # the session that the program asked for will say what is wrong with its file
+            # Their stamps are taken before their digests, and checked again after they are loaded.
+            files = ModelFiles(source, {name for entry in alike for name in entry.get("data_files", ())})
+        entry, why_not = tuned.entry_for(alike, source, conditions, self._decision, self._digests)
+        if why_not:
+            raise _NotTunedError(why_not)
+        if entry and files:
+            self._give_setting(request, session, entry, copy, files)
+
+    def _give_setting(
+        self, request: Request, session: Any, entry: dict[str, Any], copy: dict[str, Any], files: ModelFiles
+    ) -> None:
+        why_not = self._why_not(entry, request)
+        if why_not:
+            raise _NotTunedError(why_not)
+        told = self._ask_its_providers(request)
+        request.providers = list(request.granted())  # ONNX Runtime has warned of any others, and must not do so twice
+        own_options = dict(request.granted()).get(entry["provider"], {})
+        options = tuned.with_tested_device(entry["provider"], {**own_options, **entry["options"]}, self._decision)
+        setting = Setting(entry["provider"], options, entry["guards"])
+        try:
+            inner = self._session_with(setting, files.source, copy, request.model)
         except Exception as error:
             if is_from_a_signal_handler(error):
                 raise
-            self._fallback.give_up(entry, request, reverting.cause_of(error))
-            return False
-        if provider != CPU:
-            self._process_with_gpu = os.getpid()
+            self._failed.append(entry)
+            raise _NotTunedError(cause_of(error)) from None
+        if not files.are_in_place():
+            raise _NotTunedError("its files changed while they were read")
+
+        own = OwnSession(self._onnxruntime, request, copy, files, entry)
+        on_end = partial(self._on_end, entry, request.name)
+        attributes = {**vars(inner), **told, **self._as_the_program_gave(request, copy)}
+        del attributes[NEVER_TUNED]
+        vars(session).update(attributes)
+        vars(session)[handlers.HANDLER] = TunedSession(setting, inner, own, CUDA in request.got, on_end)
         request.tuned = entry
-        reverting.watch(session, self._fallback, request, entry)
-        return True
 
     def _why_not(self, entry: dict[str, Any], request: Request) -> str | None:
-        if entry in self._fallback.failed:
+        if entry in self._failed:
             return "it has failed in this process"
-        unusable = tuned.why_unusable(entry, self._decision)
-        return unusable or tuned.why_left_alone(request, self._onnxruntime, self._decision)
+        if entry["is_random"] and noting.SET_SEED in noting.functions_called:
+            return tuned.IS_SEEDED
+        if entry["provider"] == CUDA and CUDA not in request.asked:
+            for framework in tuned.frameworks_in(sys.modules):
+                if framework not in entry["frameworks"]:
+                    return f"starting CUDA could take it from {framework} in a forked child. Tune this program too"
+        return gpu_use.why_out_of_reach(entry["provider"])
 
-    def _providers_for(self, entry: dict[str, Any], request: Request) -> list[Any]:
-        """The program's own options for that provider hold, such as its `device_id` or a limit on memory."""
-        provider, own = entry["provider"], dict(request.providers)
-        options = {**as_dict(own.get(provider)), **as_dict(entry.get("options"))}
-        providers = [(provider, tuned.with_tested_device(provider, options, self._decision))]
-        return providers if provider == CPU else [*providers, CPU]
+    def _ask_its_providers(self, request: Request) -> dict[str, Any]:
+        """A session is tuned only if ONNX Runtime would have granted the program's providers."""
+        try:
+            told = what_its_providers_tell(self._onnxruntime, request)
+        except Exception as error:
+            if is_from_a_signal_handler(error):
+                raise
+            raise _NotTunedError(tuned.IS_REFUSED) from None
+        request.got = list(told["_providers"])
+        if tuned.lacks_a_provider(request, self._onnxruntime):
+            raise _NotTunedError(tuned.IS_REFUSED)
+        return told
+
+    def _session_with(self, setting: Setting, source: Source, copy: dict[str, Any], path: str | None) -> Any:
+        silent = session_options.with_attributes(copy, log_severity_level=logs.FATAL)
+        arguments = self._onnxruntime, source, silent, path
+        if setting.provider == CPU:
+            return logs.silently(setting.session, *arguments)
+        is_plugin = gpu_use.is_plugin(setting.provider)
+        with gpu_use.turn_on(setting.provider), logs.without_stderr() if is_plugin else nullcontext():
+            inner = logs.silently(setting.session, *arguments)
+            gpu_use.keep(vars(inner)["_sess"], setting.provider)
+        return inner
+
+    def _as_the_program_gave(self, request: Request, copy: dict[str, Any]) -> dict[str, Any]:
+        """What ONNX Runtime keeps of a session's arguments. Its `set_providers` reads them again."""
+        return {
+            "_model_path": request.model,
+            "_model_bytes": request.content,
+            "_sess_options": session_options.rebuilt(self._onnxruntime, copy),
+            "_sess_options_initial": request.options,
+            "_enable_fallback": request.may_fall_back,
+        }
+
+    def _on_end(self, entry: dict[str, Any], name: str, why: str, has_failed: bool) -> None:
+        if has_failed:
+            self._failed.append(entry)
+        if records.is_on("IMPRINT_TRACE"):
+            output.warn(f"{name} now runs as the program asked, and not with its tuned setting: {why}.")

@@ -60,6 +60,8 @@ class Decision:
         self.plugin: offers.Plugin | None = None  # the runtime's own provider, if that is a plugin
         self.beside: list[offers.Plugin] = []  # the plugins that were proven beside it
         self.verdict: dict[str, Any] = {}
+        self.verdicts_by_gpu: dict[str, dict[str, Any]] = {}  # the latest on each kind. Machines can share a folder
+        self.installed_gpus: set[str] | None = None  # asked for only to choose among those
         self.withheld: Withheld | None = None
         self.provider = CPU  # the proven one
 
@@ -84,6 +86,7 @@ def decide(layout: Layout) -> Decision:
     if decision.is_recorded and offers.plugin_of(own_provider):
         decision.plugin = offers.Plugin(own_provider, decision.root)
     decision.verdict = _verdict(layout, decision)
+    decision.verdicts_by_gpu = verdicts.by_gpu(layout.record, layout.python, layout.state)
     decision.cuda_major = folders.cuda_major_of(os.path.join(decision.root, folders.PACKAGE))
     if decision.cuda_major:
         roots = dict.fromkeys(filter(None, [*layout.sites, decision.root, decision.overlay]))

@@ -17,7 +17,9 @@ def print_to_stderr(*values: object, **_: object) -> None:
 
 
 def warn(message: str) -> None:
-    print_to_stderr(f"imprint-setup: {message}")
+    """A model's name can hold anything, and must not steer a terminal."""
+    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message)
+    print_to_stderr(f"imprint-setup: {text}")
 
 
 def advice(command: str, home: str) -> str:

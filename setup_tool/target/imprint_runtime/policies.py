@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import loading, process, records
+from . import entries, loading, process, records
 from .names import CPU, CUDA, ON_CUDA, ON_GPU, TENSORRT
 from .output import short_command, warn
 from .sessions import Policy, Request
@@ -26,14 +26,14 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
         policies.append(WithholdCuda())
     elif TENSORRT in onnxruntime.get_available_providers():
         policies.append(LeaveOutTensorRT(os.path.dirname(onnxruntime.__file__)))
-    tuned_settings = records.tuned_settings(process.HOME)
+    tuned_settings = entries.for_programs(process.HOME)
     if tuned_settings:
         from .applying import ApplyTunedSetting
 
-        policies.append(ApplyTunedSetting(onnxruntime, decision, tuned_settings))
-    if _is_on("IMPRINT_STRICT"):
+        policies.append(ApplyTunedSetting(onnxruntime, decision, tuned_settings, process.HOME))
+    if records.is_on("IMPRINT_STRICT"):
         policies.append(RaiseInsteadOfFallingBack(onnxruntime, decision))
-    if _is_on("IMPRINT_TRACE"):
+    if records.is_on("IMPRINT_TRACE"):
         policies.append(Trace(onnxruntime, decision))
     folder = records.recording_folder()
     if folder and os.path.isdir(folder):
@@ -114,7 +114,7 @@ class RaiseInsteadOfFallingBack(Policy):
         self._onnxruntime, self._decision = onnxruntime, decision
 
     def after(self, request: Request, session: Any) -> None:
-        if request.tuned or not _asks_for_a_gpu(request.asked, self._decision):  # the user's choice is no fall-back
+        if not _asks_for_a_gpu(request.asked, self._decision):
             return
         if not _asks_for_a_gpu(request.got, self._decision):
             why = _why_on_cpu(self._onnxruntime, self._decision, request)
@@ -131,17 +131,12 @@ class Trace(Policy):
         got = request.got[0]
         why = f": {_why_on_cpu(self._onnxruntime, self._decision, request)}" if got == CPU else ""
         if request.tuned:
-            options = "".join(
-                f" {name}={value}" for name, value in records.as_dict(request.tuned.get("options")).items()
-            )
+            got = request.tuned["provider"]
+            options = "".join(f" {name}={value}" for name, value in request.tuned["options"].items())
             why = f"{options}: `imprint-setup tune` chose that"
         elif request.why_not_tuned:
             why += f". Its tuned setting is not used: {request.why_not_tuned}"
         warn(f"{request.name} runs on {got}{why}.")
-
-
-def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", *records.OFF)
 
 
 def _asks_for_a_gpu(names: list[str], decision: Decision) -> bool:

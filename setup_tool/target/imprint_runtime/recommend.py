@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from . import identity, importing, policies, process, records, sessions, tuned
+from . import entries, identity, importing, policies, process, records, sessions, tuned
 from .names import CPU, CUDA
 from .output import short_command
 
@@ -38,13 +38,15 @@ def recommended_providers(model_path: str | os.PathLike[str] | None) -> list[Any
 
 
 def _tuned_setting(model: str | os.PathLike[str], decision: Decision) -> tuple[str, dict[str, Any]] | None:
-    entries = records.tuned_settings(process.HOME)
-    if not entries or not isinstance(model, (str, bytes, os.PathLike)):
+    """None for one on a plugin too. A session gets that all the same, and safely only if it does not name it."""
+    saved = entries.for_programs(process.HOME)
+    if not saved or not isinstance(model, (str, bytes, os.PathLike)):
         return None
-    entry = identity.matching(entries, os.fspath(model))
-    if entry is None or tuned.why_unusable(entry, decision):
+    digests = identity.Digests(records.data_folder(process.HOME))
+    entry, _ = tuned.entry_for(saved, identity.Source(os.fspath(model)), {}, decision, digests)
+    if entry is None or entry["provider"] not in (CPU, CUDA):
         return None
-    return entry["provider"], dict(records.as_dict(entry.get("options")))
+    return entry["provider"], dict(entry["options"])
 
 
 def _why_not_proven(decision: Decision, data_folder: str) -> str | None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 SITE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 TUNED_FILE = "tuned.json"
 RECORDING_VARIABLE = "IMPRINT_RECORDING"
-OFF = ("0", "false", "no", "off")
+_OFF = ("0", "false", "no", "off")
 
 
 def find_home() -> str:
@@ -29,17 +29,17 @@ def find_home() -> str:
 
 
 def active(home: str) -> dict[str, Any]:
-    return _read(home, "runtime.json")
+    return read(home, "runtime.json")
 
 
 def data_folder(home: str) -> str:
     """Where a program looks for verdicts."""
-    remembered = _read(home, "environment.json").get("data_dir")
+    remembered = read(home, "environment.json").get("data_dir")
     return os.environ.get("IMPRINT_DATA_DIR") or as_text(remembered) or home
 
 
 def gpu_state(folder: str) -> dict[str, Any]:
-    return _read(folder, "gpu_state.json")
+    return read(folder, "gpu_state.json")
 
 
 def recording_folder() -> str | None:
@@ -47,12 +47,12 @@ def recording_folder() -> str | None:
     return os.environ.get(RECORDING_VARIABLE) or None
 
 
-def tuned_settings(home: str) -> list[dict[str, Any]]:
-    """Under `tune`, a program gets only the settings that are on trial."""
-    if os.environ.get("IMPRINT_TUNED", "").strip().lower() in OFF:
-        return []
-    entries = _read(recording_folder() or data_folder(home), TUNED_FILE).get("models")
-    return [as_dict(entry) for entry in as_list(entries)]
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", *_OFF)
+
+
+def is_tuning_off() -> bool:
+    return os.environ.get("IMPRINT_TUNED", "").strip().lower() in _OFF
 
 
 def saved_setting(folder: str, model: str | os.PathLike[str], key: object) -> tuple[str, dict[str, Any]] | None:
@@ -61,7 +61,7 @@ def saved_setting(folder: str, model: str | os.PathLike[str], key: object) -> tu
         identity = model_identity(model)
     except (OSError, TypeError, ValueError):
         return None
-    for entry in map(as_dict, as_list(_read(folder, "models.json").get("models"))):
+    for entry in map(as_dict, as_list(read(folder, "models.json").get("models"))):
         same_file = all(entry.get(name) == value for name, value in identity.items())
         if same_file and as_key(entry.get("key")) == as_key(key) and isinstance(entry.get("provider"), str):
             return entry["provider"], dict(as_dict(entry.get("options")))
@@ -91,13 +91,14 @@ def as_key(stored: object) -> dict[str, Any]:
     return {name: value for name, value in as_dict(stored).items() if value is not None}
 
 
-def _read(folder: str, name: str) -> dict[str, Any]:
+def read(folder: str, name: str) -> dict[str, Any]:
     path = os.path.join(folder, name)
     if not os.path.isfile(path):
         return {}
     try:
         with open(path, "rb") as file:
             data = file.read()
-        return as_dict(json.loads(data.decode(json.detect_encoding(data), errors="replace")))
+        text = data.decode(json.detect_encoding(data), errors="replace")
+        return as_dict(json.loads(text.replace("\ufeff", "").rstrip("\x1a")))  # as the tool reads it
     except (OSError, ValueError, RecursionError):
         return {}

@@ -1,63 +1,142 @@
-"""Describes a program's SessionOptions, so that a replay can make the same."""
+"""A copy of what a program asks of a session, made when it asks. It is plain data, which a replay can read too."""
 
 from __future__ import annotations
 
-from . import option_calls
-from .copies import Value, plain
+import os
+
+from . import logs, noting
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# Not those for profiling and logs, which would write files.
-_ATTRIBUTES = (
-    "enable_cpu_mem_arena",
-    "enable_mem_pattern",
-    "enable_mem_reuse",
-    "execution_mode",
-    "execution_order",
-    "graph_optimization_level",
-    "inter_op_num_threads",
-    "intra_op_num_threads",
-    "use_deterministic_compute",
+DATA_FOLDER = "session.model_external_initializers_file_folder_path"  # for a model in memory
+ADD_ENTRY = "add_session_config_entry"
+
+_REPEATABLE = (ADD_ENTRY, "add_free_dimension_override_by_name", "add_free_dimension_override_by_denotation")
+_WHY_NOT_REPEATABLE = {  # by how a method's name starts
+    "register_custom_ops": "it uses custom operators",
+    "add_initializer": "it sets weights with add_initializer",
+    "add_external_initializers": "it is given weights in memory",
+    "add_provider": "its SessionOptions choose its devices",
+    "set_provider": "its SessionOptions choose its devices",
+}
+_WHY_NOT_WITH = {  # an attribute
+    "optimized_model_filepath": "it writes an optimised model, which would fit only the new provider",
+    "enable_profiling": "it writes a profile of its own providers",
+    "use_per_session_threads": "it uses a global thread pool",
+}
+_ENTRIES_ABOUT_ITS_PROVIDER = (
+    *("ep.", "session.disable_cpu_ep_fallback", "session.record_ep_graph_assignment_info", "session.collect_node"),
+    *("session.layer_assignment", "session.name_based_layer", "session.node_partition", "session.resource_cuda"),
+)
+# By how their names start, the options that change only speed, memory or the log. Any other may change an answer.
+_HARMLESS = (
+    *("intra_op", "inter_op", "execution_", "enable_cpu_mem_arena", "enable_mem_", "log", "profile_file_prefix"),
+    *("session.intra_op", "session.inter_op", "session.force_spinning_stop", "session.dynamic_block_base"),
+    *("session.use_env_allocators", DATA_FOLDER, "enable_fallback"),
+    *("device_id", "gpu_mem_limit", "arena_extend_strategy", "do_copy_in_default_stream"),
 )
 
 
-def described(options: Any, named: dict[str, Any]) -> dict[str, Any]:
-    """`named` has the session's other arguments. Raises NotCopiedError for options that no replay can have."""
-    attributes = {name: int(getattr(options, name)) for name in _ATTRIBUTES if hasattr(options, name)}
-    calls = []
-    for name, arguments, keywords in option_calls.made_on(options):
-        calls.append([name, plain(arguments), plain(keywords)])
-    disabled = sorted(named.get("disabled_optimizers") or ())
-    return {"attributes": attributes, "calls": calls, "disabled_optimizers": disabled}
+class NotCopiedError(Exception):
+    """Its argument says why the session, or the call, cannot be made again elsewhere."""
 
 
-def summary_of(description: dict[str, Any]) -> list[Any]:
-    """What tells one set of options from another, without the weights that they may hold."""
-    calls = []
-    for name, arguments, _ in description["calls"]:
-        calls.append([name, [argument for argument in arguments if isinstance(argument, (str, int))]])
-    return [description["attributes"], calls, description["disabled_optimizers"]]
+def nothing() -> dict[str, Any]:
+    """The copy of no options."""
+    return {"attributes": {}, "calls": {}, "named": {}}
 
 
-def rebuilt(onnxruntime: Any, description: dict[str, Any]) -> tuple[Any, list[Any]]:
-    """The options, and the values that must live as long as they do."""
-    options, values = onnxruntime.SessionOptions(), []
-    for name, value in description["attributes"].items():
+def copy_of(onnxruntime: Any, options: Any, named: dict[str, Any]) -> dict[str, Any]:
+    """`options` is the program's SessionOptions, and `named` has the session's other arguments."""
+    if noting.SET_THREAD_POOL in noting.functions_called:
+        raise NotCopiedError(_WHY_NOT_WITH["use_per_session_threads"])
+    if named.get("read_config_from_model") or os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1":
+        raise NotCopiedError("it takes its options from the model")
+    copy = nothing()
+    if options is not None:
+        copy["calls"] = _calls_on(options)
+        copy["attributes"] = _changed_attributes(options, onnxruntime.SessionOptions())
+    copy["named"] = {name: _plain_argument(name, value) for name, value in named.items() if value is not None}
+    level = copy["attributes"].get("log_severity_level", logs.level)
+    if min(level, logs.level) < logs.WARNING:
+        raise NotCopiedError("it asks for a detailed log of its own providers")
+    return copy
+
+
+def rebuilt(onnxruntime: Any, copy: dict[str, Any]) -> Any:
+    options = onnxruntime.SessionOptions()
+    for name, value in copy["attributes"].items():
         setattr(options, name, type(getattr(options, name))(value))
-    for name, arguments, keywords in description["calls"]:
-        values.append(with_values(onnxruntime, arguments))
-        getattr(options, name)(*values[-1], **keywords)
-    return options, values
+    for method, values in copy["calls"].items():
+        for key, value in values.items():
+            getattr(options, method)(key, value)
+    return options
 
 
-def with_values(onnxruntime: Any, unpickled: Any) -> Any:
-    """Makes an OrtValue of each `Value` again."""
-    if isinstance(unpickled, list):
-        return [with_values(onnxruntime, item) for item in unpickled]
-    if not isinstance(unpickled, dict):
-        return unpickled
-    if list(unpickled) == [Value.__name__]:
-        return onnxruntime.OrtValue.ortvalue_from_numpy(unpickled[Value.__name__])
-    return {key: with_values(onnxruntime, item) for key, item in unpickled.items()}
+def data_folder_of(options: Any) -> str | None:
+    """`options` is the program's SessionOptions."""
+    return (noting.calls_on(options) or {}).get(ADD_ENTRY, {}).get(DATA_FOLDER)
+
+
+def with_entry(copy: dict[str, Any], key: str, value: str) -> dict[str, Any]:
+    entries = {**copy["calls"].get(ADD_ENTRY, {}), key: value}
+    return {**copy, "calls": {**copy["calls"], ADD_ENTRY: entries}}
+
+
+def without_data_folder(copy: dict[str, Any]) -> dict[str, Any]:
+    entries = {key: value for key, value in copy["calls"].get(ADD_ENTRY, {}).items() if key != DATA_FOLDER}
+    return {**copy, "calls": {**copy["calls"], ADD_ENTRY: entries}}
+
+
+def with_attributes(copy: dict[str, Any], **attributes: int) -> dict[str, Any]:
+    return {**copy, "attributes": {**copy["attributes"], **attributes}}
+
+
+def conditions_of(copy: dict[str, Any], providers: list[tuple[str, dict[str, str]]]) -> dict[str, str]:
+    """The options that can change an answer. A setting reaches only the sessions that have the same."""
+    groups = [("", copy["attributes"]), ("", copy["named"]), *copy["calls"].items(), *providers]
+    conditions = {}
+    for group, values in groups:
+        is_a_dimension = group.startswith("add_free_dimension")  # whose name is the model's own
+        for name, value in values.items():
+            if is_a_dimension or not name.startswith(_HARMLESS):
+                conditions[f"{group} {name}".strip()] = str(value)
+    return conditions
+
+
+def _calls_on(options: Any) -> dict[str, dict[str, Any]]:
+    calls = noting.calls_on(options)
+    if calls is None:
+        raise NotCopiedError("its SessionOptions come from another session, and cannot be read")
+    for method in calls:
+        if method not in _REPEATABLE:
+            known = [why for start, why in _WHY_NOT_REPEATABLE.items() if method.startswith(start)]
+            raise NotCopiedError(known[0] if known else f"its SessionOptions were given {method}")
+    for key in calls.get(ADD_ENTRY, ()):
+        if key.startswith(_ENTRIES_ABOUT_ITS_PROVIDER):
+            raise NotCopiedError(f"its SessionOptions have {key}")
+    return {method: dict(values) for method, values in calls.items()}
+
+
+def _changed_attributes(options: Any, defaults: Any) -> dict[str, Any]:
+    changed = {}
+    for name in dir(defaults):
+        if not isinstance(getattr(type(defaults), name, None), property):
+            continue
+        value = getattr(options, name)
+        if value == getattr(defaults, name):
+            continue
+        if name in _WHY_NOT_WITH:
+            raise NotCopiedError(_WHY_NOT_WITH[name])
+        changed[name] = value if isinstance(value, str) else int(value)
+    return changed
+
+
+def _plain_argument(name: str, value: Any) -> Any:
+    if type(value) in (str, int, bool):
+        return value
+    if isinstance(value, (list, tuple, set, frozenset)) and all(type(item) is str for item in value):
+        return sorted(value)
+    raise NotCopiedError(f"its argument {name} cannot be copied")

@@ -8,47 +8,37 @@ import time
 from collections.abc import Sequence
 from functools import partial, wraps
 
+from . import logs
 from .names import CPU
 from .output import print_to_stderr
+from .records import as_dict
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# The ways in which a program manages the memory, or the threads, of a call. The first is a class, and no method.
-OWN_MEMORY = ("IOBinding", "run_with_iobinding", "run_with_ortvaluevector", "run_async")
-LISTINGS = ("get_providers", "get_provider_options")
-_INTERCEPTED = ("run", "run_with_ort_values", *LISTINGS, *OWN_MEMORY[1:])
-_REQUEST, _INTERCEPTORS = "_imprint_request", "_imprint_interceptors"  # attributes of a session
+NEVER_TUNED = "_imprint_never_tuned"  # an attribute of the sessions that we make
 
 _policies: list[Policy] = []
+# ONNX Runtime's own, once it is wrapped. A program may put others in their place.
+_session_class: Any = None
+_plain_init: Any = None
 
 
-class NotPickled:
-    """For our attributes of a session. A subclass may pickle its `__dict__`, and then gets an empty tuple for each."""
-
-    def __reduce__(self) -> Any:
-        return tuple, ()
-
-
-class _Interceptors(NotPickled, list):  # type: ignore[type-arg]
-    pass
-
-
-class Request(NotPickled):
-    """What a program asks of a session. A policy may change `providers`."""
+class Request:
+    """What a program asks of a session. A policy may change `providers`. It is not kept once the session is made."""
 
     def __init__(self, model: Any, providers: Any, provider_options: Any, options: Any, named: dict[str, Any]) -> None:
         self.model = os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
-        self.source = _source_of(model)
+        self.content = model if isinstance(model, bytes) else None
         self.options, self.named = options, named  # its SessionOptions, and its other arguments
         self._given = providers, provider_options
         self._as_asked = _with_options(providers, provider_options)
         self.asked = _names_in(providers)
         self.is_malformed = self.asked != [name for name, _ in self._as_asked]
         self.providers = list(self._as_asked)  # each name with its options
-        self.got: list[str] = []  # once the session has them
-        self.seconds = 0.0  # that this took
+        self.got: list[str] = []  # what the session lists, once that is known
+        self.seconds = 0.0  # that it took to make
         self.tuned: dict[str, Any] | None = None  # the entry of tuned.json that it got
         self.why_not_tuned: str | None = None  # although its model has an entry
 
@@ -56,16 +46,30 @@ class Request(NotPickled):
     def name(self) -> str:
         return str(self.model or "a model in memory")
 
+    @property
+    def may_fall_back(self) -> bool:
+        return self.named.get("enable_fallback", 1) in (1, "1")
+
     def arguments(self) -> tuple[Any, Any]:
         """`providers` and `provider_options`. They are the program's own objects, unless a policy changed them."""
         if self.providers == self._as_asked:
             return self._given
         return [(name, options) if options else name for name, options in self.providers] or [CPU], None
 
+    def copied_providers(self) -> list[tuple[str, dict[str, str]]]:
+        """As ONNX Runtime reads them: options are text, and of a name that comes twice the first counts."""
+        copies: dict[str, dict[str, str]] = {}
+        for name, options in self.providers:
+            copies.setdefault(str(name), {str(key): str(value) for key, value in as_dict(options).items()})
+        return list(copies.items())
+
+    def granted(self) -> list[tuple[str, dict[str, str]]]:
+        """The providers that it got, with the options that it gave them."""
+        options = dict(self.copied_providers())
+        return [(name, options.get(name, {})) for name in self.got]
+
 
 class Policy:
-    intercepts_calls = False  # whether it uses `intercept`
-
     def offered(self, names: list[str]) -> list[str]:
         """Which of these providers `get_available_providers()` shows."""
         return names
@@ -73,12 +77,12 @@ class Policy:
     def before(self, request: Request) -> None:
         """Called before a session is made, or given other providers."""
 
-    def make(self, request: Request, session: Any, make: Any) -> bool:
-        """May give the session its providers, with `make(providers, provider_options)`. Returns whether it did."""
+    def make(self, request: Request, session: Any) -> bool:
+        """May make the session in ONNX Runtime's place. Returns whether it did."""
         return False
 
     def after(self, request: Request, session: Any) -> None:
-        """Called once it has them."""
+        """Called once it is made."""
 
 
 def wrap(onnxruntime: Any, policies: list[Policy]) -> None:
@@ -89,9 +93,13 @@ def wrap(onnxruntime: Any, policies: list[Policy]) -> None:
         _wrap_class(onnxruntime)
 
 
-def intercept(session: Any, interceptor: Any) -> None:
-    """Sends the session's calls to `interceptor(name, proceed, session, ...)`, until it is given other providers."""
-    vars(session)[_INTERCEPTORS] = _Interceptors([*vars(session).get(_INTERCEPTORS, ()), interceptor])
+def plain_session(onnxruntime: Any, *arguments: Any, **named: Any) -> Any:
+    """A session of our own, to which no policy applies."""
+    kind = _session_class or onnxruntime.InferenceSession
+    session = kind.__new__(kind)
+    vars(session)[NEVER_TUNED] = True
+    (_plain_init or kind.__init__)(session, *arguments, **named)
+    return session
 
 
 def is_offered(provider: str) -> bool:
@@ -138,10 +146,12 @@ def _offered(names: list[str]) -> list[str]:
 
 def _wrap_class(onnxruntime: Any) -> None:
     """Its methods are replaced, and not the class, so that subclasses and `isinstance` are not affected."""
+    global _session_class, _plain_init
     session_class = onnxruntime.InferenceSession
     create, change, list_providers = session_class.__init__, session_class.set_providers, session_class.get_providers
     if getattr(create, "is_wrapped_by_imprint", False):  # onnxruntime was reloaded
         return
+    _session_class, _plain_init = session_class, create
 
     @wraps(create)
     def init(
@@ -150,90 +160,41 @@ def _wrap_class(onnxruntime: Any) -> None:
         sess_options: Any = None,
         providers: Any = None,
         provider_options: Any = None,
-        *more: Any,
         **named: Any,
     ) -> None:
-        def make(*arguments: Any, **changes: Any) -> None:
-            create(self, path_or_bytes, sess_options, *arguments, *more, **{**named, **changes})
-
-        _carry_out(Request(path_or_bytes, providers, provider_options, sess_options, named), self, make, list_providers)
+        request = Request(path_or_bytes, providers, provider_options, sess_options, named)
+        _carry_out(request, self, partial(create, self, path_or_bytes, sess_options, **named), list_providers)
 
     @wraps(change)
     def set_providers(self: Any, providers: Any = None, provider_options: Any = None) -> None:
-        earlier = vars(self).get(_REQUEST) or Request(getattr(self, "_model_path", None), None, None, None, {})
-        request = Request(earlier.source, providers, provider_options, earlier.options, earlier.named)
-        request.model = earlier.model
-        _carry_out(request, self, lambda *arguments, **_: change(self, *arguments), list_providers)
+        kept = vars(self)  # ONNX Runtime makes the session anew from these
+        model = kept.get("_model_path") or kept.get("_model_bytes")
+        named = {"enable_fallback": int(kept.get("_enable_fallback", True))}
+        if kept.get("_read_config_from_model"):
+            named["read_config_from_model"] = 1
+        request = Request(model, providers, provider_options, kept.get("_sess_options_initial"), named)
+        _carry_out(request, self, partial(change, self), list_providers)
 
     vars(init)["is_wrapped_by_imprint"] = True
     set_providers.__qualname__ = f"{session_class.__qualname__}.set_providers"  # for pickle; it was a base class's
     session_class.__init__, session_class.set_providers = init, set_providers
-    if any(policy.intercepts_calls for policy in _policies):
-        for name in _INTERCEPTED:
-            if hasattr(session_class, name):
-                setattr(session_class, name, _intercepted(session_class, name))
-        if hasattr(onnxruntime, "IOBinding"):
-            _intercept_binding(onnxruntime.IOBinding)
 
 
-def _intercept_binding(binding_class: Any) -> None:
-    """A binding belongs to the native session that it was made for, so the interceptors must hear of it before."""
-    create = binding_class.__init__
-
-    @wraps(create)
-    def init(self: Any, session: Any, *arguments: Any, **named: Any) -> None:
-        _through_interceptors(session, "IOBinding", partial(create, self))(session, *arguments, **named)
-
-    binding_class.__init__ = init
-
-
-def _intercepted(session_class: Any, name: str) -> Any:
-    method = getattr(session_class, name)
-
-    @wraps(method)
-    def intercepted(self: Any, *arguments: Any, **named: Any) -> Any:
-        return _through_interceptors(self, name, method)(self, *arguments, **named)
-
-    intercepted.__qualname__ = f"{session_class.__qualname__}.{name}"
-    return intercepted
-
-
-def _through_interceptors(session: Any, name: str, function: Any) -> Any:
-    for interceptor in getattr(session, "__dict__", {}).get(_INTERCEPTORS, ()):
-        function = partial(interceptor, name, function)
-    return function
-
-
-def _carry_out(request: Request, session: Any, give_providers: Any, list_providers: Any) -> None:
-    def make(*arguments: Any, **changes: Any) -> None:
-        started = time.perf_counter()
-        give_providers(*arguments, **changes)
-        request.seconds = time.perf_counter() - started
-        try:
-            request.got = list_providers(session)  # not a subclass's method, whose own __init__ has not ended yet
-        except AttributeError:  # a test has replaced the session's insides
-            request.got = []
-
-    if any(policy.intercepts_calls for policy in _policies):
-        vars(session).update({_REQUEST: request, _INTERCEPTORS: ()})
+def _carry_out(request: Request, session: Any, make_as_asked: Any, list_providers: Any) -> None:
     for policy in _policies:
         policy.before(request)
-    if not any(policy.make(request, session, make) for policy in _policies):
-        make(*request.arguments())
+    started = time.perf_counter()
+    if not any(policy.make(request, session) for policy in _policies):
+        with logs.at_the_programs_level():
+            make_as_asked(*request.arguments())
+    request.seconds = time.perf_counter() - started
+    try:
+        request.got = list_providers(session)  # not a subclass's method, whose own __init__ has not ended yet
+    except AttributeError:  # a test has replaced the session's insides
+        return
     if request.got:
         for policy in _policies:
             policy.after(request, session)
-
-
-def _source_of(model: Any) -> str | bytes:
-    """The model's bytes, or a path that holds when the program changes its folder. Empty for what is neither."""
-    if isinstance(model, bytes):
-        return model
-    try:
-        path = os.fsdecode(model)
-        return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-    except (TypeError, OSError):
-        return ""
 
 
 def _names_in(providers: Any) -> list[str]:

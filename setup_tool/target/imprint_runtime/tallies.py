@@ -12,6 +12,7 @@ import time
 from collections import deque
 
 from .interruptions import ignoring
+from .sampling import Sample
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,15 +23,21 @@ _WRITTEN_AT_ONCE = 2000  # changes. After those, the file is written at interval
 _INTERVAL = 0.1
 _MOST_SHAPES = 10_000
 _LATEST = 64
+_FLAGS = ("left_alone", "bound", "lacks_extremes", "has_forked", "has_begun")
 
 
 class Tally:
     def __init__(self, folder: str, use: dict[str, Any]) -> None:
         self.use = use
         self.counts = dict.fromkeys(("sessions", "replacements", "first_calls", "later_calls", "new_shapes"), 0)
+        self.counts["untuned_calls"] = 0
         self.seconds = dict.fromkeys(("sessions", "first_calls", "later_calls", "recording"), 0.0)
         self.left_alone: str | None = None  # why the model must keep its providers
-        self.bound: str | None = None  # that ended the copying
+        self.bound: str | None = None  # that kept a call from being copied
+        self.lacks_extremes = False  # for that, its largest or its smallest call is missing
+        self.has_forked = False  # its process, since the model was loaded
+        self.has_begun = False  # a call
+        self.sample = Sample()
         self.sessions_alive = 0
         self._path = os.path.join(folder, os.urandom(8).hex() + SUFFIX)
         self._shapes: set[int] = set()
@@ -38,8 +45,9 @@ class Tally:
         self._changes, self._written, self._length = 0, 0.0, 0
 
     @property
-    def is_copying(self) -> bool:
-        return not (self.left_alone or self.bound)
+    def flags(self) -> dict[str, Any]:
+        """A change to one of these is written at once."""
+        return {name: getattr(self, name) for name in _FLAGS}
 
     def add_session(self, seconds: float) -> None:
         if self.sessions_alive < self.counts["sessions"] - self.counts["replacements"]:
@@ -74,8 +82,7 @@ class Tally:
             "counts": self.counts,
             "seconds": self.seconds,
             "latest": {"calls": len(latest), "new_shapes": sum(latest)},
-            "left_alone": self.left_alone,
-            "bound": self.bound,
+            **self.flags,
         }
         data = json.dumps(content).encode().ljust(self._length)
         self._length = len(data)

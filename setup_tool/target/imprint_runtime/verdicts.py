@@ -34,6 +34,11 @@ def verdict_on(record: dict[str, Any], python: str, state: dict[str, Any]) -> di
     return here[0] if here else {}
 
 
+def by_gpu(record: dict[str, Any], python: str, state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The latest verdict on this runtime for each model of GPU."""
+    return {_gpu_of(verdict): verdict for verdict in reversed(_history_of(record, python, state))}
+
+
 def harm_in(verdict: dict[str, Any]) -> str | None:
     """What the runtime did in its test, if it must not get the chance to do that to a program."""
     if verdict.get("result") != "broken":

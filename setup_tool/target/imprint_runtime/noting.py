@@ -1,0 +1,88 @@
+"""Notes what a program tells ONNX Runtime and cannot be read back: most of its options, the log's level, a seed.
+
+Only names, text and numbers are kept, so nothing of the program's stays alive for our sake.
+"""
+
+from __future__ import annotations
+
+import sys
+from functools import wraps
+from weakref import WeakKeyDictionary
+
+from . import logs
+from .sessions import named_like
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+SET_SEED, SET_THREAD_POOL = "set_seed", "set_global_thread_pool_sizes"
+
+functions_called: set[str] = set()  # of those two
+originals: dict[str, Any] = {}  # the functions that were replaced, by name
+
+_calls: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
+
+
+def start(onnxruntime: Any) -> None:
+    if originals:
+        return
+    _note_methods(onnxruntime.SessionOptions)
+    _note_methods(onnxruntime.RunOptions)
+    _note_function(onnxruntime, SET_SEED, lambda *_, **__: functions_called.add(SET_SEED))
+    _note_function(onnxruntime, SET_THREAD_POOL, lambda *_, **__: functions_called.add(SET_THREAD_POOL))
+    _note_function(onnxruntime, "set_default_logger_severity", logs.note_level)
+    _note_function(onnxruntime, "set_default_logger_callback", logs.note_callback)
+    logs.start(originals["set_default_logger_severity"])
+
+
+def calls_on(options: Any) -> dict[str, dict[str, Any]] | None:
+    """For each method that was called, the values that it set by key. None for options that we did not see made."""
+    try:
+        return _calls.get(options)
+    except TypeError:  # it is not even an options object
+        return None
+
+
+def _note_methods(kind: Any) -> None:
+    for name in dir(kind):
+        is_a_change = not name.startswith(("_", "get_", "has_")) and callable(getattr(kind, name))
+        if is_a_change or name == "__init__":
+            setattr(kind, name, _noting(name, getattr(kind, name)))
+
+
+def _noting(name: str, method: Any) -> Any:
+    @wraps(method)
+    def noting(self: Any, *arguments: Any, **named: Any) -> Any:
+        result = method(self, *arguments, **named)
+        if name == "__init__":
+            _calls[self] = {}
+        elif self in _calls:
+            values = _calls[self].setdefault(name, {})
+            if len(arguments) == 2 and _is_plain(*arguments):
+                values[arguments[0]] = arguments[1]
+            else:
+                _calls[self].setdefault(f"{name}(...)", {})  # which nothing can repeat
+        return result
+
+    return noting
+
+
+def _is_plain(key: object, value: object) -> bool:
+    return type(key) is str and type(value) in (str, int)
+
+
+def _note_function(onnxruntime: Any, name: str, note: Callable[..., None]) -> None:
+    original = originals[name] = getattr(onnxruntime, name, None)
+    if original is None:  # an older release
+        return
+
+    def noting(*arguments: Any, **named: Any) -> Any:
+        result = original(*arguments, **named)
+        note(*arguments, **named)
+        return result
+
+    noting.__name__ = name
+    for module in (onnxruntime, sys.modules.get("onnxruntime.capi._pybind_state")):
+        if getattr(module, name, None) is original:
+            setattr(module, name, named_like(original, noting))
