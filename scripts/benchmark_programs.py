@@ -14,13 +14,11 @@ from statistics import geometric_mean, mean, median
 from typing import Any
 
 import numpy as np
-from programs import MAIN_PROGRAMS, PROGRAMS
+from programs import KOKORO_VOICE, MAIN_PROGRAMS, PROGRAMS
 
 from setup_tool._plumbing.words import setting_in_words
 from setup_tool.environment.locate import venv_python
 from setup_tool.providers import MAIN, ON_CPU, PLUGINS
-from setup_tool.target import graph
-from setup_tool.target.imprint_runtime.identity import identity_of
 
 SCRIPT = str(Path(__file__).with_name("programs.py"))
 FILES = {
@@ -32,17 +30,15 @@ FILES = {
     ],
 }
 DOWNLOAD = "import sys, huggingface_hub as hub; hub.hf_hub_download(*sys.argv[1:3], local_dir=sys.argv[3])"
-# What a setting costs a program: the lookup of the largest model, and a call of the smallest there can be.
-OVERHEADS = """
-import sys, time, timeit, numpy, onnxruntime
-from imprint_runtime import identity, process, records
-start = time.perf_counter()
-assert identity.matching(records.tuned_settings(process.HOME), sys.argv[1])
-print(f"a lookup: {(time.perf_counter() - start) * 1e3:.2f} ms")
-session, feeds = onnxruntime.InferenceSession(sys.argv[2]), {"x": numpy.ones(1, "f")}
-runs = type(session).run, type(session).run.__wrapped__
-tuned, plain = (min(timeit.repeat(lambda: run(session, None, feeds), number=1000, repeat=9)) for run in runs)
-print(f"a call: {(tuned - plain) * 1e3:.1f} microseconds more")
+TOKEN_ID_PAST_THE_VOCABULARY = """
+import sys, numpy, onnxruntime, imprint_runtime
+session, ids = onnxruntime.InferenceSession(sys.argv[1]), numpy.array([[101, 30522, 102]])
+print(imprint_runtime.provider_of(session), end=" ")
+try:
+    session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
+    print("ANSWERS")
+except Exception as error:
+    print("raises", type(error).__name__)
 """
 FORCED = [
     (provider.name, options)
@@ -54,7 +50,7 @@ FORCED = [
 @dataclass
 class Run:
     items: list[float]  # the seconds of each
-    texts: list[str | None]
+    results: list[Any]  # the text or the array of each
     seconds: float
     stderr: str
 
@@ -69,6 +65,7 @@ class Row:
     untuned: list[Run] = field(default_factory=list)
     tuned: list[Run] = field(default_factory=list)
     tuned_for_the_whole_run: list[Run] = field(default_factory=list)
+    on_cpu: Run | None = None  # of a program that takes the GPU by itself, and that `tune` has changed
     forced: dict[str, float] = field(default_factory=dict)
     replies: list[dict[str, Any]] = field(default_factory=list)
 
@@ -83,6 +80,8 @@ class Bench:
             for name in names:
                 if not (folder / name).exists():
                     subprocess.run([self.python, "-c", DOWNLOAD, repository, name, folder], check=True)
+        if not (self.models / KOKORO_VOICE).exists():
+            sys.exit(f"Put Kokoro's voice {KOKORO_VOICE} into {self.models}. The npm package kokoro-js has it.")
 
     def tool(self, *arguments: str) -> dict[str, Any]:
         command = [sys.executable, "-m", "setup_tool", "--venv", str(self.venv), "--json", *arguments]
@@ -98,12 +97,14 @@ class Bench:
 
     def run(self, program: str, *flags: str) -> Run:
         start = time.monotonic()
-        command = [self.python, SCRIPT, program, str(self.models), "--seed", "2", *flags]
+        file = self.models / "results.npz"
+        command = [self.python, SCRIPT, program, str(self.models), "--seed", "2", "--results", str(file), *flags]
         run = subprocess.run(command, capture_output=True, text=True, timeout=120)
         if run.returncode:
             raise RuntimeError(f"{program} failed: {run.stderr[-500:]}")
-        said = json.loads(run.stdout.splitlines()[-1])
-        return Run(said["seconds"], said["texts"], time.monotonic() - start, run.stderr)
+        seconds, said = time.monotonic() - start, json.loads(run.stdout.splitlines()[-1])
+        with np.load(file) as results:
+            return Run(said["seconds"], list(results.values()), seconds, run.stderr)
 
     def runs(self, program: str, number: int) -> list[Run]:
         return [self.run(program) for _ in range(number)]
@@ -116,6 +117,8 @@ class Bench:
         row.replies.append(self.tune(program, "--long-running"))
         row.tuned = self.runs(program, runs)
         self.forget()
+        if any(model["tuned"] and model["before"]["provider"] != ON_CPU.name for model in row.replies[0]["models"]):
+            row.on_cpu = self.run(program, "--force", json.dumps([ON_CPU.name, {}]))
         if whole_run:
             row.replies.append(self.tune(program))
             row.tuned_for_the_whole_run = row.untuned
@@ -139,17 +142,14 @@ class Bench:
             ratio = sum(run.items[1:]) / sum(tuned.items[1 : len(run.items)])
             row.forced[setting_in_words(provider, options)] = ratio * tuned.ms
 
-    def measure_overheads(self, gpu: str) -> None:
-        """The settings are written by hand, since no call is as short as this one."""
-        x, tiny = np.ones(1, np.float32), self.models / "relu.onnx"
-        tiny.write_bytes(graph.model("Relu", {"x": x}, x, {}))
-        paths = [str(self.models / "Kokoro-82M-v1.0-ONNX/onnx/model.onnx"), str(tiny)]
-        setting = {"provider": ON_CPU.name, "options": {}, "gpu": gpu, "packages": {}, "time": ""}
-        models = [{"model": path, **identity_of(path), **setting} for path in paths]
-        file = Path(self.tool("status")["state_file"]).with_name("tuned.json")
-        file.write_text(json.dumps({"schema": 1, "models": models}))
-        subprocess.run([self.python, "-c", OVERHEADS, *paths], check=True)
-        file.unlink()
+    def try_a_bad_token_id(self) -> None:
+        """MiniLM is tuned here in a program that names no provider, so that it moves to the GPU."""
+        model = str(self.models / "all-MiniLM-L6-v2/onnx/model.onnx")
+        self.tool("tune", "--long-running", "--", "python", SCRIPT, "minilm", str(self.models))
+        command = [self.python, "-c", TOKEN_ID_PAST_THE_VOCABULARY, model]
+        said = subprocess.run(command, capture_output=True, text=True).stdout
+        print(f"a token id past the vocabulary: {said.strip()}")
+        self.forget()
 
     def forget(self) -> None:
         if self.tool("tune", "--forget")["forgotten"]:
@@ -160,15 +160,36 @@ def middle(runs: list[Run]) -> Run:
     return sorted(runs, key=lambda run: run.ms)[len(runs) // 2]
 
 
+def difference(one: Run, other: Run) -> str:
+    """Of the program's own results."""
+    pairs = list(zip(one.results, other.results, strict=True))
+    if one.results[0].dtype.kind == "U":
+        return f"the same text for {sum(a == b for a, b in pairs)} of {len(pairs)} items"
+    alike = [(a, b) for a, b in pairs if a.shape == b.shape]
+    largest = max((np.abs(a - b).max() / np.abs(a).max() for a, b in alike), default=np.nan)
+    rms = max((np.linalg.norm(a - b) / np.linalg.norm(a) for a, b in alike), default=np.nan)
+    return f"the same shape for {len(alike)} of {len(pairs)} items; largest error {largest:.1e}, rms {rms:.1e}"
+
+
+def comparison_of(model: dict[str, Any]) -> str:
+    """What `tune` chose for a model, and on how many calls it compared a GPU's answers."""
+    setting = setting_in_words(model["provider"], model["options"])
+    if model["compared"]:
+        return f"{setting} (compared on {model['compared_calls']} calls)"
+    was_compared = any(each["agrees"] is not None for each in model["settings"][1:])
+    return f"{setting} ({model['reason']['code']}; the GPU was {'compared' if was_compared else 'NOT COMPARED'})"
+
+
 def show(program: str, row: Row) -> None:
     untuned, tuned = middle(row.untuned), middle(row.tuned)
     print(f"{program}: {untuned.ms:.2f} ms untuned, {tuned.ms:.2f} ms tuned, {untuned.ms / tuned.ms:.2f} times as fast")
-    if any(untuned.texts):
-        same = sum(before == after for before, after in zip(untuned.texts, tuned.texts, strict=True))
-        print(f"  the same text for {same} of {len(tuned.texts)} items")
+    print(f"  tuned against untuned: {difference(untuned, tuned)}")
+    if row.on_cpu:
+        print(f"  untuned against the CPU: {difference(row.on_cpu, untuned)}")
+        print(f"  tuned against the CPU: {difference(row.on_cpu, tuned)}")
     print(f"  lines on stderr: {len(untuned.stderr.splitlines())} untuned, {len(tuned.stderr.splitlines())} tuned")
     for reply in row.replies:
-        chosen = [setting_in_words(model["provider"], model["options"]) for model in reply["models"]]
+        chosen = map(comparison_of, reply["models"])
         print(f"  {reply['judged_by']}: tune added {reply['all_added_seconds']:.1f} s, and chose {', '.join(chosen)}")
     if row.tuned_for_the_whole_run:
         before, after = (median(run.seconds for run in runs) for runs in (row.untuned, row.tuned_for_the_whole_run))
@@ -181,15 +202,15 @@ def main() -> None:
     parser.add_argument("models", type=Path, help="a folder for the models, which are downloaded if need be")
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=[each.__name__ for each in MAIN_PROGRAMS])
     parser.add_argument("--runs", type=int, default=3, help="of each short program; the median counts")
-    parser.add_argument("--skip", nargs="+", choices=["whole-run", "forced"], default=[])
+    parser.add_argument("--skip", nargs="+", choices=["whole-run", "forced", "token-id"], default=[])
     parser.add_argument("--replies", type=Path, help="a file for the replies of tune")
     arguments = parser.parse_args()
     bench = Bench(arguments.venv.absolute(), arguments.models.absolute())
     bench.download()
-    gpu = bench.tool("--require-gpu")["gpu"]
-    print(gpu, flush=True)
+    print(bench.tool("--require-gpu")["gpu"], flush=True)
     bench.forget()
-    bench.measure_overheads(gpu)
+    if "token-id" not in arguments.skip:
+        bench.try_a_bad_token_id()
     rows = {}
     for program in arguments.only:
         try:

@@ -17,8 +17,9 @@ from typing import Any
 
 import numpy as np
 
-Program = tuple[Callable[[Any], Any], Sequence[Any]]  # what it does to one item, and the items
+Program = tuple[Callable[[Any], Any], Sequence[Any]]  # what gives one item's text or array, and the items
 
+KOKORO_VOICE = "af_heart.bin"  # a made-up one makes the model chaotic
 WORDS = re.findall(r"\b[a-z]{2,12}\b", " ".join(topics.values()))
 
 
@@ -45,20 +46,25 @@ def picture() -> Any:
 
 
 def piper(models: Path) -> Program:
-    from piper import PiperVoice
+    """Its noise is set to 0, which takes as long, so that two runs can be compared."""
+    from piper import PiperVoice, SynthesisConfig
 
     voice = PiperVoice.load(next(models.rglob("en_US-ljspeech-medium.onnx")))
-    return lambda sentence: list(voice.synthesize(sentence)), [text(5, 25) for _ in range(20)]
+    config = SynthesisConfig(noise_scale=0, noise_w_scale=0)
+
+    def speak(sentence: str) -> Any:
+        return np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(sentence, config)])
+
+    return speak, [text(5, 25) for _ in range(20)]
 
 
 def kokoro(models: Path) -> Program:
-    """The model's publisher has its voices elsewhere, so this one is made up."""
     from kokoro_onnx import Kokoro
 
-    voices = models / "made-up-voices.npz"
-    np.savez(voices, plain=np.random.default_rng(0).normal(0, 0.1, (1, 1, 256)).astype("f").repeat(510, 0))
+    voices = models / "voices.npz"
+    np.savez(voices, heart=np.fromfile(models / KOKORO_VOICE, np.float32).reshape(-1, 1, 256))
     speaker = Kokoro(str(models / "Kokoro-82M-v1.0-ONNX/onnx/model.onnx"), str(voices))
-    return lambda sentence: speaker.create(sentence, voice="plain"), [text(5, 25) for _ in range(8)]
+    return lambda sentence: speaker.create(sentence, voice="heart", trim=False)[0], [text(5, 25) for _ in range(8)]
 
 
 def rapidocr(models: Path) -> Program:
@@ -73,7 +79,12 @@ def nudenet(models: Path) -> Program:
 
     detector = NudeDetector()
     batches = [[picture() for _ in range(16)] for _ in range(12)]
-    return lambda pictures: detector.detect_batch(pictures, batch_size=16), batches
+
+    def detect(pictures: list[Any]) -> str:
+        found = detector.detect_batch(pictures, batch_size=16)
+        return str([[(each["class"], round(each["score"], 2)) for each in of_one] for of_one in found])
+
+    return detect, batches
 
 
 def magika(models: Path) -> Program:
@@ -91,7 +102,7 @@ def embedder(models: Path, file: str) -> Callable[[list[str]], Any]:
     name = "Xenova/all-MiniLM-L6-v2"
     TextEmbedding.add_custom_model(name, PoolingType.MEAN, True, ModelSource(hf=name), dim=384, model_file=file)
     model = TextEmbedding(name, specific_model_path=str(models / "all-MiniLM-L6-v2"))
-    return lambda texts: list(model.embed(texts))
+    return lambda texts: np.array(list(model.embed(texts)))
 
 
 def fastembed_bulk(models: Path) -> Program:
@@ -104,6 +115,18 @@ def fastembed_query(models: Path) -> Program:
 
 def fastembed_int8(models: Path) -> Program:
     return embedder(models, "onnx/model_quantized.onnx"), [[text(10, 60) for _ in range(8)] for _ in range(50)]
+
+
+def minilm(models: Path) -> Program:
+    """With no library, on token ids."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(models / "all-MiniLM-L6-v2/onnx/model.onnx")
+
+    def embed(ids: Any) -> Any:
+        return session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})[0]
+
+    return embed, list(np.random.default_rng(random.getrandbits(32)).integers(1000, 30000, (5, 16, 64)))
 
 
 def ddddocr(models: Path) -> Program:
@@ -128,7 +151,7 @@ def rapid_layout(models: Path) -> Program:
 
 MAIN_PROGRAMS = (piper, kokoro, rapidocr, nudenet, magika, fastembed_bulk, fastembed_query, fastembed_int8)
 HELD_OUT = (ddddocr, rapid_layout)  # no rule of `tune` was fitted to these
-PROGRAMS = {each.__name__: each for each in (*MAIN_PROGRAMS, *HELD_OUT)}
+PROGRAMS = {each.__name__: each for each in (*MAIN_PROGRAMS, *HELD_OUT, minilm)}
 
 
 def force(provider: str, options: dict[str, str]) -> None:
@@ -151,6 +174,7 @@ def main() -> None:
     parser.add_argument("program", choices=PROGRAMS)
     parser.add_argument("models", type=Path)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--results", type=Path, help="an .npz file for each item's result")
     parser.add_argument("--force", type=json.loads, help="a provider and its options")
     parser.add_argument("--give-up", type=float, default=float("inf"), help="seconds for the items after the first")
     arguments = parser.parse_args()
@@ -160,15 +184,17 @@ def main() -> None:
         force(*arguments.force)
     work, items = PROGRAMS[arguments.program](arguments.models)
     seconds: list[float] = []
-    texts = []
+    results = []
     for item in items:
         start = time.perf_counter()
         result = work(item)
         seconds.append(time.perf_counter() - start)
-        texts.append(result if isinstance(result, str) else None)
+        results.append(result)
         if sum(seconds[1:]) > arguments.give_up:
             break
-    print(json.dumps({"seconds": seconds, "texts": texts}))
+    if arguments.results:
+        np.savez(arguments.results, *results)
+    print(json.dumps({"seconds": seconds}))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from .kit.world import posix_only
 
 @pytest.fixture(autouse=True)
 def set_up(world):
+    world.add_graph_tools()
     world.run()
 
 
@@ -42,7 +43,7 @@ def test_a_model_whose_length_varies_gets_the_setting_that_is_fast_then_until_it
     run = world.text("check", model, "--save")
     setting = '[("CUDAExecutionProvider", {"cudnn_conv_algo_search": "DEFAULT"}), "CPUExecutionProvider"]'
     assert (run.code, f"providers={setting}" in run.out) == (0, True)
-    assert all(words in run.err for words in ("other answers on each run", "Timing m.onnx on CUDA"))
+    assert "y: agrees" in run.out
     ask = f"import imprint_runtime as r; print(r.providers({model!r})[0], r.providers('other.onnx')[0], sep='|')"
     saved = "('CUDAExecutionProvider', {'cudnn_conv_algo_search': 'DEFAULT'})|CUDAExecutionProvider\n"
     assert (world.program(ask).out, world.run("status")["models"][0]["applies"]) == (saved, True)
@@ -74,7 +75,7 @@ def test_wrong_numbers_are_a_fault(world):
 
 
 def test_whole_numbers_that_differ_are_a_fault_and_the_cpu_is_saved(world):
-    run = world.run("check", save(world, CLASSES), "--save", STAND_IN_FAULT="argmax")
+    run = world.run("check", save(world, CLASSES), "--save", STAND_IN_ANSWER="y + (np.arange(200) == 7)")
     assert run["reason"]["code"] == "outputs_differ"
     assert run["saved"] is True
     assert world.run("status")["models"][0]["provider"] == "CPUExecutionProvider"
@@ -133,14 +134,19 @@ def test_a_wrong_shape_or_a_corrupt_model_is_a_clear_error(world):
     assert world.run("check", model, "--venv", "nowhere").error == "no_environment"
 
 
-def test_a_chaotic_model_is_checked_for_size_and_scale_alone(world):
-    model, world.env["STAND_IN_SLOW"] = save(world, CHAOS), "CPUExecutionProvider"
-    run = world.run("check", model)
-    assert run["reason"]["code"] == "gpu_faster"
-    assert run["agrees"] is None
-    assert "graph optimisations are off" in run.warnings
-    assert "graph optimisations are off" in world.run("check", model, STAND_IN_SLOW="CUDAExecutionProvider").warnings
-    assert world.run("check", model, STAND_IN_FAULT="loud")["reason"]["code"] == "outputs_differ"
+def test_a_chaotic_model_may_differ_as_much_as_rounding_makes_it_and_no_more(world):
+    model, world.env["STAND_IN_SLOW"] = save(world, CHAOS, weight=500.001), "CPUExecutionProvider"
+    run = world.run("check", model, STAND_IN_ANSWER="y * 1.005")
+    assert [run["reason"]["code"], run["agrees"]] == ["gpu_faster", True]
+    assert world.run("check", model, STAND_IN_ANSWER="y * 1.05")["reason"]["code"] == "outputs_differ"
+
+
+def test_constant_inputs_prove_nothing_and_save_nothing(world):
+    np.savez(world.folder / "in.npz", input_ids=np.zeros((1, 9), int), attention_mask=np.ones((1, 9)))
+    run = world.run(
+        "check", save(world, EMBEDDING), "--inputs", "in.npz", "--save", STAND_IN_SLOW="CPUExecutionProvider"
+    )
+    assert [run["reason"]["code"], run["agrees"], run["saved"]] == ["not_compared", None, False]
 
 
 def test_where_the_best_setting_depends_on_an_images_open_size_it_advises_tune(world):

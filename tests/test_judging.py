@@ -1,22 +1,22 @@
-"""The pure parts of `check` and `tune`: made-up inputs, a model's identity, answers, costs and the choice."""
+"""The pure parts of `check` and `tune`: made-up inputs, costs and the choice."""
 
+import math
 from collections import Counter
+from dataclasses import replace
 from operator import attrgetter
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from setup_tool.diagnose import answers, judge, recommend
-from setup_tool.diagnose.measure import Measured
+from setup_tool.diagnose import judge, recommend
+from setup_tool.diagnose.measure import Fault, Measured
 from setup_tool.providers import MAIN, ON_CPU, PLUGINS
 from setup_tool.target import feeds
-from setup_tool.target.imprint_runtime import identity
-from setup_tool.target.outputs import compare
-from setup_tool.tuning import starts
+from setup_tool.tuning import choice, starts
 from setup_tool.tuning.costs import Costs
 from setup_tool.tuning.recordings import KeptCall, Recording
+from setup_tool.tuning.replay import Replayed
 
 MS, GB = attrgetter("ms"), 10**9
 PAST = ["batch_size", 12, "past_sequence_length", 64]
@@ -51,32 +51,6 @@ def test_a_sample_rate_is_one_that_sound_has(name):
     assert made_up(**{name: []})[name] == 16000
 
 
-@given(size=strategies.integers(1, 250_000), place=strategies.floats(0, 1, exclude_max=True))
-def test_every_byte_of_a_small_model_counts(size, place):
-    model = bytearray(size)
-    entry = identity.identity_of(bytes(model))
-    assert identity.matching([entry], bytes(model)) is entry
-    model[int(place * size)] = 1
-    assert identity.matching([entry], bytes(model)) is None
-
-
-def agrees(right, actual, unstable=()):
-    outputs = [{"name": name, "call": 0, **compare(right[name], actual[name])} for name in right]
-    return answers.judged(Measured(MAIN, {}, outputs=outputs), "fp32", unstable).agrees
-
-
-def test_an_unstable_output_must_be_finite_and_alike_and_excuses_no_other():
-    random = np.random.default_rng(0)
-    wave, other, steps = random.normal(size=1000), random.normal(size=1100), np.arange(9)
-    assert agrees({"wave": wave}, {"wave": wave * 1.001}) is True
-    assert agrees({"wave": wave}, {"wave": other}) is False
-    assert agrees({"wave": wave}, {"wave": other}, ["wave"]) is None
-    assert agrees({"wave": wave}, {"wave": np.append(other, 100)}, ["wave"]) is None  # chaos moves peaks the most
-    for unlike in (other * 3, other * 0, other[:300], np.append(other, np.nan)):
-        assert agrees({"wave": wave}, {"wave": unlike}, ["wave"]) is False
-    assert agrees({"wave": wave, "steps": steps}, {"wave": other, "steps": steps + 1}, ["wave"]) is False
-
-
 def test_of_near_equals_the_one_with_less_memory_wins_and_then_the_plainer():
     own = Measured(ON_CPU, {}, ms=100)
     plain, option = Measured(MAIN, {}, ms=10.5, gpu_memory=GB), Measured(MAIN, {"a": "1"}, ms=10, gpu_memory=GB - 9)
@@ -87,7 +61,10 @@ def test_of_near_equals_the_one_with_less_memory_wins_and_then_the_plainer():
 
 
 def test_a_setting_that_needs_many_times_the_others_memory_is_out():
-    runs = [Measured(MAIN, {}, ms=ms, gpu_memory=int(gb * GB)) for ms, gb in ((9, 0.06), (8, 0.1), (5, 1.5), (1, 62))]
+    runs = [
+        Measured(MAIN, {}, ms=ms, gpu_memory=int(gb * GB), agrees=True)
+        for ms, gb in ((9, 0.06), (8, 0.1), (5, 1.5), (1, 62))
+    ]
     assert judge.usable(runs, MS) == runs[:3]
 
 
@@ -105,10 +82,7 @@ def test_a_setting_is_as_good_only_if_it_is_as_fast_right_and_on_the_same_provid
 def costs_of(*, long_running=False, new_shapes=0, shares=None, processes=1, sessions=1, replacements=0):
     """1,000 later calls, of which 10 were replayed, each with a new shape."""
     recording = Recording(
-        seconds_for_any_call=0,
-        **dict.fromkeys(["name", "identity", "left_alone", "bound", "home", "options", "model_file", "options_file"]),
-        working_folder="",
-        untuned_calls=0,
+        name="m",
         provider=ON_CPU.name,
         calls=1000 + sessions,
         processes=processes,
@@ -117,7 +91,7 @@ def costs_of(*, long_running=False, new_shapes=0, shares=None, processes=1, sess
         ),
         seconds={"later_calls": 10.0},
         latest_new_share=new_shapes / 1000,
-        kept=[KeptCall("", 0.01, is_first=number == 0, is_new=True) for number in range(11)],
+        timed=[KeptCall("", 0.01, is_new=True)] * 11,
     )
     return Costs(recording, 11, long_running, shares or {})
 
@@ -142,6 +116,37 @@ def test_the_cost_of_the_recorded_run(run, expected):
     assert costs_of(**run).of(SLOW_START) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("ms", "wins"), [(86, True), (88, False)])
+def test_a_setting_must_be_faster_by_a_clear_margin(ms, wins):
+    assert decided(ms_on_cpu=100, ms=ms, agrees=True).provider == (MAIN if wins else ON_CPU).name
+
+
+@pytest.mark.parametrize(
+    ("share", "ms_on_cpu", "is_moved"), [(0.01, 110, True), (0.01, 120, False), (0.1, 900, True), (math.inf, 900, True)]
+)
+def test_a_programs_wrong_setting_is_its_own_choice_only_for_a_small_error_and_a_clear_gain(share, ms_on_cpu, is_moved):
+    finding = decided(ms_on_cpu, own=MAIN, ms=100, agrees=False, fault=Fault(share, "its figures"))
+    assert finding.provider == (ON_CPU if is_moved else MAIN).name
+    assert "its figures" in finding.reason.message
+
+
+@pytest.mark.parametrize("doubt", [{"agrees": None}, {"agrees": True, "defect": "Pad is wrong"}])
+def test_a_setting_that_is_not_shown_to_be_right_never_wins(doubt):
+    assert decided(ms_on_cpu=100, ms=1, **doubt).winner is None
+
+
+def decided(ms_on_cpu, own=ON_CPU, **on_cuda):
+    first_pass = [0] * 11
+    runs = [
+        Measured(ON_CPU, {}, ms=ms_on_cpu, first_pass=first_pass),
+        Measured(MAIN, {}, first_pass=first_pass, **on_cuda),
+    ]
+    series = SimpleNamespace(runs=runs, reference=runs[0], graph=None, once_more=lambda run, to_come: run)
+    model = Replayed(replace(costs_of().recording, provider=own.name), series)
+    [finding] = choice.decide([model], [], SimpleNamespace(proven=[MAIN]), is_long_running=True)
+    return finding
+
+
 def test_after_how_many_calls_the_gpu_pays():
     on_cpu = Measured(ON_CPU, {}, load_ms=90, first_pass=[10], ms=10, changing_ms=10)
     assert costs_of().calls_to_pay(on_cpu, SLOW_START) == pytest.approx(101, abs=1)
@@ -158,7 +163,9 @@ def test_sharing_a_start_never_makes_a_program_slower(models):
         return ["gpu" if gain > shares["gpu"] else "cpu" for gain in gains]
 
     def time(providers):
-        return ("gpu" in providers) - sum(gain for gain, each in zip(gains, providers, strict=True) if each == "gpu")
+        return ("gpu" in (*own, *providers)) - sum(
+            gain for gain, each in zip(gains, providers, strict=True) if each == "gpu"
+        )
 
-    shares = starts.settled(starts.lowest_shares(["gpu"], own), own, choose)
+    shares = starts.settled(starts.lowest_shares(["gpu"], own), choose)
     assert time(choose(shares)) <= time(own) + 1e-9

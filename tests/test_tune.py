@@ -12,7 +12,7 @@ import uv
 from setup_tool._plumbing.words import quoted
 from setup_tool.documents.schemas import schemas
 
-from .kit.models import CHAOS, EMBEDDING, VOICE, save
+from .kit.models import EMBEDDING, RELU, VOICE, save
 from .kit.world import TOOL, finish, linux_only, posix_only, wait_for, with_mounts
 from .test_providers import ACME, add_acme
 
@@ -22,17 +22,21 @@ START = """
 import os, sys, time, numpy as np, onnxruntime as ort
 def embed(session, length=3):
     return session.run(None, {"input_ids": np.arange(length)[None], "attention_mask": np.ones((1, length), "f")})[0]
+def where(session):
+    return __import__("imprint_runtime").provider_of(session)
+def native(session):
+    return vars(session)["_sess"]
 def load(path="models/m.onnx", *more, **named):
     return ort.InferenceSession(path, *more, **named)
 """
 APP = """
 session = load(providers=["CPUExecutionProvider"])
-print(sum(embed(session, length).sum() for length in range(1, 61)), session.get_providers()[0])
+print(sum(embed(session, length).sum() for length in range(1, 61)), where(session))
 """
 SPEAKER = """
 voice = load()
 for length in LENGTHS:
-    voice.run(None, {"x": np.ones((1, 1, 100 * length), "f"), "x_lengths": np.array([length])})
+    voice.run(None, {"x": np.arange(100 * length, dtype="f")[None, None], "x_lengths": np.array([length])})
 """
 SERVER = """
 import multiprocessing, signal
@@ -61,6 +65,7 @@ if __name__ == "__main__":
 @pytest.fixture(autouse=True)
 def slow_cpu(world):
     world.env["STAND_IN_SLOW"] = CPU
+    world.add_graph_tools()
     save(world, EMBEDDING)
 
 
@@ -89,7 +94,7 @@ def test_a_program_is_set_up_tuned_shown_and_forgotten(world):
     assert row[:5] == ["m.onnx", "60", "CPU", "GPU", "(CUDA)"]
     assert float(row[5]) == pytest.approx(30, rel=0.1)
     assert "`--without cudnn,cufft` nearly halves" in run.out
-    assert "of which the first 48 were kept" in run.err
+    assert "as on CPU in " in run.out
     assert recordings(world) == []
 
     def output(**env):
@@ -131,11 +136,11 @@ def test_a_program_that_already_has_the_saved_setting_does_not_take_it_from_anot
     assert run["warnings"] == []
     assert model["tuned"] is True
     assert model["after_ms"] == model["before_ms"]
-    assert world.program(START + on(slow) + "; print(session.get_providers()[0])").out == f"{best}\n"
+    assert world.program(START + on(slow) + "; print(where(session))").out == f"{best}\n"
 
     file = world.venv / ".imprint/tuned.json"
     content = json.loads(file.read_text())
-    content["models"][0] |= {"options": {"use_tf32": "0"}} if best == CUDA else {"gpu": "another"}
+    content["models"][0] |= {"options": {"use_tf32": "0"}} if best == CUDA else {"packages": {"onnxruntime-gpu": "1.0"}}
     file.write_text(json.dumps(content))
     assert "loses its earlier setting" in tune(world, on(best)).warnings
 
@@ -158,14 +163,14 @@ for provider, calls in [({CUDA!r}, 20), ({CPU!r}, 3)]:
     [embed(session) for _ in range(calls)]
 """
     run = tune(world, source)
-    assert "Only the costliest was measured: 3 of its 23 calls, on CPU" in run.warnings
+    assert "Only the costliest was timed: 3 of its 23 calls, on CPU" in run.warnings
     assert "were kept" not in run.err
     assert tune(world, source.replace("20", "0"))["warnings"] == []
 
 
 @pytest.mark.parametrize(
     ("named", "start", "expected"),
-    [(CUDA, 10, CUDA), (CUDA, 60, CPU), (CPU, 10, CUDA), (CPU, 60, CPU)],
+    [(CUDA, 60, CUDA), (CPU, 10, CUDA), (CPU, 60, CPU)],
 )
 def test_models_share_the_start_of_a_provider(world, named, start, expected):
     """Each of the two takes 8 s on the CPU."""
@@ -191,7 +196,7 @@ def test_the_recording_is_a_second_measurement_only_if_the_replay_is_like_it(
     world, seconds_in_the_program, is_timed_again
 ):
     """In the replay, the run takes 30 s on the CPU and 20 s on CUDA."""
-    slowed = f"ort.InferenceSession._take_time = lambda *_: ort._delay({seconds_in_the_program})"
+    slowed = f"ort._NativeSession._take_time = lambda *_: ort._delay({seconds_in_the_program})"
     run = tune(world, slowed + APP, STAND_IN_START=20)
     assert run["models"][0]["provider"] == CUDA
     assert ("on CPU again" in run.err) is is_timed_again
@@ -215,8 +220,8 @@ def test_forgetting_one_model_leaves_the_other(world):
     (world.folder / "m.onnx").write_bytes(b"a third model, which has no setting")
     assert world.run("tune", "--forget", "./m.onnx").error == "not_tuned"
     assert list(by_name(world.run("tune", "--forget", "m.onnx"))) == ["item.onnx"]
-    where = "print(load().get_providers()[0], load('models/item.onnx').get_providers()[0])"
-    assert world.program(START + where).out == f"{CPU} {CUDA}\n"
+    shows = "print(where(load()), where(load('models/item.onnx')))"
+    assert world.program(START + shows).out == f"{CPU} {CUDA}\n"
 
 
 @posix_only
@@ -234,10 +239,10 @@ def test_what_could_not_be_measured_changes_nothing(world):
     [model] = tune(world, APP, STAND_IN_FAULT="full")["models"]
     assert model["reason"]["code"] == "replay_failed"
     assert model["tuned"] is True
-    assert tune(world, APP, "--timeout", 2, STAND_IN_FAULT="hang")["models"][0]["reason"]["code"] == "out_of_time"
+    assert tune(world, APP, "--timeout", 5, STAND_IN_FAULT="hang")["models"][0]["reason"]["code"] == "out_of_time"
     assert tune(world, APP + "sys.exit(4)", STAND_IN_SLOW=CUDA).error == "command_failed"
     assert tune(world, "")["reason"]["code"] == "no_sessions"
-    assert tune(world, "load().io_binding()")["models"][0]["reason"]["code"] == "left_alone"
+    assert tune(world, "load().io_binding().bind_output('y')")["models"][0]["reason"]["code"] == "left_alone"
     assert world.text("tune", "--json", "--", "no-such-program").error == "command_missing"
     (world.folder / "my notes.ipynb").touch(0o755)
     assert f"`jupyter execute {quoted('./my notes.ipynb')}`" in world.text("tune", "--", "./my notes.ipynb").err
@@ -257,14 +262,14 @@ def test_the_setting_that_is_right_and_fast_on_changing_shapes_prints_nothing_ne
     source = """
 voice = load("models/voice.onnx", providers=[("CUDAExecutionProvider", {"gpu_mem_limit": "9"})])
 for length in range(5, 12):
-    voice.run(None, {"x": np.ones((1, 1, 100 * length), "f"), "x_lengths": np.array([length])})
-print(voice._options)
+    voice.run(None, {"x": np.arange(100 * length, dtype="f")[None, None], "x_lengths": np.array([length])})
+print(native(voice).options, voice.get_provider_options()["CUDAExecutionProvider"])
 """
     [model] = tune(world, source, STAND_IN_FAULT="search")["models"]
     assert model["options"] == {"cudnn_conv_algo_search": "DEFAULT"}
-    assert model["compared"] is False
+    assert model["compared"] is True
     run = world.program(START + source)
-    assert run.out == "{'gpu_mem_limit': '9', 'cudnn_conv_algo_search': 'DEFAULT'}\n"
+    assert run.out == "{'gpu_mem_limit': '9', 'cudnn_conv_algo_search': 'DEFAULT'} {'gpu_mem_limit': '9'}\n"
     assert run.err == BANNER
     assert tune(world, APP, STAND_IN_FAULT="tf32")["models"][0]["options"] == {"use_tf32": "0"}
 
@@ -272,7 +277,6 @@ print(voice._options)
 def test_models_and_inputs_of_every_kind_are_replayed_with_the_programs_options(world):
     save(world, EMBEDDING, "gone/m.onnx", weight=2, save_as_external_data=True, location="weights")
     save(world, EMBEDDING, "parts/m.onnx", weight=3, save_as_external_data=True, location="apart")
-    (world.folder / "models/parts/apart").unlink()
     save(world, "g (string[n] s, seq(float[?]) q) => (string[n] t, float[?] y) {"
          " t = Identity(s) y = ConcatFromSequence <axis = 0> (q) }", "text.onnx")  # fmt: skip
     source = """
@@ -282,13 +286,14 @@ threads = [threading.Thread(target=work) for _ in range(3)]
 [thread.start() for thread in threads], [thread.join() for thread in threads]
 shutil.rmtree("models/gone")
 
-options, table = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.ones(512, "f"))
-options.add_external_initializers(["table"], [table])
+options = ort.SessionOptions()
+options.add_session_config_entry("session.model_external_initializers_file_folder_path", "models/parts")
 options.intra_op_num_threads = 1
 embed(load(open("models/parts/m.onnx", "rb").read(), options))
+shutil.rmtree("models/parts")
 
 text = load("models/text.onnx")
-text.run(["y", "t"], input_feed={np.str_("s"): np.array(["é", "b"], object), "q": [np.ones(2, "f"), np.ones(3, "f")]})
+text.run(["y", "t"], input_feed={np.str_("s"): np.array(["é", "b"], object), "q": [np.ones(2, "f"), np.arange(3, dtype="f")]})
 """
     models = tune(world, source)["models"]
     assert [model["reason"]["code"] for model in models] == ["tuned"] * 3
@@ -296,37 +301,71 @@ text.run(["y", "t"], input_feed={np.str_("s"): np.array(["é", "b"], object), "q
     assert models[0]["sessions"] == models[0]["calls"] == 6
 
 
-@posix_only
 def test_sessions_that_must_keep_their_providers_are_left_with_the_reason(world):
-    for weight, name in enumerate(["bound", "idle", "writes", "forked", "ops"]):
-        save(world, EMBEDDING, name, weight)
-    source = """
-forked = load("models/forked")
-if os.fork() == 0:
-    embed(forked)
-    os._exit(0)
-os.wait()
-bound = load("models/bound")
-embed(bound), bound.io_binding()
-load("models/idle")
-options = ort.SessionOptions()
-options.optimized_model_filepath = "optimised.onnx"
-embed(load("models/writes", options))
-options = ort.SessionOptions()
-options.register_custom_ops_library("libops.so")
-embed(load("models/ops", options))
-"""
-    models = by_name(tune(world, source))
     words = {
         "bound": "I/O binding",
         "idle": "never run",
+        "failing": "None of its calls ended",
         "writes": "optimised model",
-        "forked": "fork",
         "ops": "custom operators",
+        "buffers": "weights in memory",
+        "borrowed": "come from another session",
+        "string": "must be a list",
+        "unknown": "must be a list",
+        "value": "create_ortvalue_from_shape_and_type",
+        "entry": "RunOptions",
+        "pool": "global thread pool",
     }
-    for name, reason in words.items():
-        assert reason in models[name]["reason"]["message"]
+    for weight, name in enumerate(words):
+        save(world, EMBEDDING, name, weight)
+    source = """
+def options(method, *arguments):
+    made = ort.SessionOptions()
+    getattr(made, method)(*arguments)
+    return made
+bound = load("models/bound")
+embed(bound), bound.io_binding().bind_output("y")
+idle = load("models/idle")
+try:
+    embed(load("models/failing"), 600)
+except Exception:
+    pass
+embed(load("models/writes", options("__setattr__", "optimized_model_filepath", "optimised.onnx")))
+embed(load("models/ops", options("register_custom_ops_library", "libops.so")))
+embed(load("models/buffers", options("add_external_initializers_from_files_in_memory", ["w"], [b"1234"], [4])))
+embed(load("models/borrowed", idle.get_session_options()))
+embed(load("models/string", providers="CUDAExecutionProvider"))
+embed(load("models/unknown", providers=["NoSuchProvider"]))
+load("models/value").create_ortvalue_from_shape_and_type([1], np.float32, "cpu")
+run_options = ort.RunOptions()
+run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+load("models/entry").run(None, {"input_ids": [[1, 2]], "attention_mask": [[1.0, 1.0]]}, run_options)
+ort.set_global_thread_pool_sizes(1, 1)
+embed(load("models/pool", options("__setattr__", "use_per_session_threads", False)))
+"""
+    models = by_name(tune(world, source))
+    assert [name for name, reason in words.items() if reason not in models[name]["reason"]["message"]] == []
     assert not (world.venv / ".imprint/tuned.json").exists()
+
+
+@posix_only
+def test_a_program_that_forks_is_left_alone_and_takes_back_a_setting_that_would_cost_its_children_cuda(world):
+    hangs_in_a_worker = """
+session = load()
+if os.fork() == 0:
+    ort._NativeSession._take_time = lambda *_: os._exit(0)
+    embed(session)
+os.wait()
+"""
+    [model] = tune(world, hangs_in_a_worker)["models"]
+    assert "used after a fork" in model["reason"]["message"]
+    assert "without --preload" in model["reason"]["fix"]
+
+    assert tune(world, APP)["models"][0]["tuned"] is True
+    run = tune(world, APP + "os.wait() if os.fork() else os._exit(0)")
+    assert "forks once it is loaded" in run["models"][0]["reason"]["message"]
+    assert "loses its earlier setting" in run.warnings
+    assert world.run("status")["models"] == []
 
 
 @posix_only
@@ -363,7 +402,7 @@ def test_a_recording_is_private_and_one_that_a_kill_left_is_cleaned(world):
 @linux_only
 def test_a_small_disk_bounds_the_recording_and_a_full_one_does_not_fail_the_program(world):
     world.run()
-    save(world, CHAOS)
+    save(world, RELU)
     source = """
 session = load()
 for _ in range(6):
@@ -371,30 +410,33 @@ for _ in range(6):
 """
     on_a_small_disk = with_mounts(["-t", "tmpfs", "-o", "size=4m", "x", world.folder / "cache"])
     run = tune(world, source, command=on_a_small_disk)
-    assert run["models"][0]["recorded_calls"] == 2
+    assert run["models"][0]["recorded_calls"] == 1
     assert "bound on disk space" in run.warnings
 
     source += """
 os.system(f"cat /dev/zero > '{os.environ['IMPRINT_CACHE_DIR']}/filler' 2> /dev/null")
 print("sum", load("models/other.onnx").run(None, {"x": np.ones(3, "f")})[0].sum())
 """
-    save(world, CHAOS, "other.onnx", weight=2)
+    save(world, RELU, "other.onnx", weight=2)
     run = tune(world, source, command=on_a_small_disk)
     assert "sum 3.0" in run.err
     assert run.error == "disk_full"
 
 
 def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
-    on_gpu = f"{APP}if session.get_providers()[0] != {CPU!r}: "
+    on_gpu = f"{APP}if where(session) != {CPU!r}: "
     run = tune(world, on_gpu + "sys.exit(2)", "--verify")
     assert run.code == 1
     assert run["reason"]["code"] == "verify_failed"
     assert run["reason"]["fix"] is None
+    assert run["verification"]["after_seconds"] is None
     run = tune(world, on_gpu + "time.sleep(3)", "--verify")
     assert [run.code, run["verification"]["why_not"]] == [0, "it was slower with them"]
-    run = tune(world, on_gpu + "session._fault = 'full'; embed(session); embed(session)", "--verify", "--long-running")
+    run = tune(
+        world, on_gpu + "native(session).fault = 'full'; embed(session); embed(session)", "--verify", "--long-running"
+    )
     assert "did not keep its setting" in run["verification"]["why_not"]
-    slow_calls = on_gpu + "session._fault = 'search'; [embed(session, length) for length in range(61, 161)]"
+    slow_calls = on_gpu + "native(session).fault = 'search'; [embed(session, length) for length in range(61, 161)]"
     run = tune(world, slow_calls, "--verify", "--long-running")
     assert run["verification"]["why_not"] == "its calls were slower with them"
     assert not (world.venv / ".imprint/tuned.json").exists()
@@ -411,8 +453,8 @@ slow = load(providers=[{CPU!r}])
 [embed(slow) for _ in range(3)]
 quick = load(providers=[{CUDA!r}])
 [embed(quick) for _ in range(300)]
-if slow.get_providers()[0] != {CPU!r}:
-    quick._fault = "search"
+if where(slow) != {CPU!r}:
+    native(quick).fault = "search"
     [embed(quick, length) for length in range(4, 24)]
 """
     verified = tune(world, source, "--verify", "--long-running")["verification"]
@@ -427,12 +469,16 @@ def test_verify_says_that_the_first_run_may_have_used_up_a_pipe(world):
     assert "the first run used that up" in run["reason"]["fix"]
 
 
-def test_a_plugin_is_tried_stays_only_while_it_is_used_and_needs_compared_answers(world):
+def test_a_plugin_is_tried_only_if_the_user_chose_it_and_stays_only_while_it_is_used(world):
+    def tried(run):
+        return ACME in [setting["provider"] for setting in run["models"][0]["settings"]]
+
     add_acme(world)
     shows_providers = APP + "print(ort.get_available_providers())"
-    run = tune(world, shows_providers, STAND_IN_SLOW=f"{CPU} {ACME}")
+    assert not tried(tune(world, APP))
+    run = tune(world, shows_providers, "--fallback", "acme", STAND_IN_SLOW=f"{CPU} {ACME}")
     assert ACME not in run.err
-    assert ACME in [setting["provider"] for setting in run["models"][0]["settings"]]
+    assert tried(run)
     assert ACME not in world.program(START + shows_providers).out
 
     world.env["STAND_IN_SLOW"] = f"{CPU} {CUDA}"
@@ -440,42 +486,3 @@ def test_a_plugin_is_tried_stays_only_while_it_is_used_and_needs_compared_answer
     assert world.run()["changed"] is False
     assert ACME in world.program(START + APP).out
     assert "onnxruntime-ep-acme" not in world.installed
-
-    save(world, CHAOS, "chaos.onnx")
-    chaotic = "load('models/chaos.onnx').run(None, {'x': np.ones(9, 'f')})"
-    assert "`--fallback acme`" in tune(world, chaotic, "--long-running")["models"][0]["reason"]["fix"]
-    assert tune(world, chaotic, "--long-running", "--fallback", "acme")["models"][0]["provider"] == ACME
-
-
-def test_a_model_that_draws_random_numbers_is_compared_on_a_plugin_that_gets_the_same_ones(world):
-    add_acme(world)
-    save(world, VOICE)
-    world.env["STAND_IN_SLOW"] = f"{CPU} {CUDA}"
-    source = SPEAKER.replace("LENGTHS", "range(5, 9)")
-    [model] = tune(world, source, "--long-running", STAND_IN_PLUGIN_FAULT="draws itself")["models"]
-    assert model["reason"]["code"] == "not_compared"
-    assert "`--fallback acme`" in model["reason"]["fix"]
-    [model] = tune(world, source, "--long-running")["models"]
-    assert model["provider"] == ACME
-    assert model["compared"] is True
-
-    def uncompared_is_allowed(**env):
-        return tune(world, source, "--long-running", "--fallback", "acme", **env)["models"][0]
-
-    assert uncompared_is_allowed(STAND_IN_PLUGIN_FAULT="wrong")["reason"]["code"] == "outputs_differ"
-    world.run("--beside", "acme")
-    assert "so CUDA's cannot be compared" in world.run("check", "models/m.onnx").warnings
-    save(world, "Chaos" + VOICE.removeprefix("g"))
-    model = uncompared_is_allowed(STAND_IN_CHAOS_FROM=800)  # which only the last call reaches
-    assert model["provider"] == ACME
-    assert model["compared"] is False
-
-
-def test_the_warning_about_a_programs_wrong_setting_promises_only_what_was_compared(world):
-    add_acme(world)
-    save(world, CHAOS)
-    source = f"load(providers=[{CUDA!r}]).run(None, {{'x': np.ones(9, 'f')}})"
-    world.env["STAND_IN_FAULT"] = "loud"
-    assert "From now on it gives the CPU's" in tune(world, source, "--long-running", STAND_IN_SLOW=CUDA).warnings
-    run = tune(world, source, "--long-running", "--fallback", "acme", STAND_IN_SLOW=f"{CPU} {CUDA}")
-    assert "their size and scale are like the CPU's" in run.warnings

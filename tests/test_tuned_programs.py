@@ -1,17 +1,23 @@
-"""What a program gets of a saved setting, and what becomes of it when the setting fails or lapses."""
+"""What a program gets of a saved setting, and what becomes of it when the setting fails or lapses.
+
+test_same_as_untuned.py has all that must be the same with and without one.
+"""
 
 import json
+import os
 import shutil
+import time
 
 import pytest
 
-from setup_tool.target.imprint_runtime.identity import identity_of
-
+from .kit import models
 from .kit.models import EMBEDDING, save
 from .kit.world import RTX, posix_only
+from .test_providers import ACME, add_acme
 from .test_tune import BANNER, CPU, CUDA, START, tune
 
-WHERE = "print(load().get_providers()[0][:-17])"
+WHERE = "print(where(load())[:-17])"
+EXTERNAL = {"save_as_external_data": True, "location": "weights"}
 TIME_LIMITS = """
 import signal
 def limit(*_):
@@ -27,7 +33,7 @@ for _ in range(40):
         lost += 1
     except TimeoutError:
         pass
-print(lost, "lost on", session.get_providers()[0])
+print(lost, "lost on", where(session))
 """
 
 
@@ -36,11 +42,8 @@ def set_up(world):
     assert "imprint-setup tune" in world.text().out.splitlines()[-1]
 
 
-def give_setting(world, provider=CUDA, **options):
-    model = save(world, EMBEDDING, **options)
-    entry = {"model": model, **identity_of(str(world.folder / model)), "provider": provider, "options": {}}
-    entry |= {"gpu": RTX.split(", ")[1], "packages": {"onnxruntime-gpu": "1.32.0"}, "time": ""}
-    (world.venv / ".imprint/tuned.json").write_text(json.dumps({"schema": 1, "models": [entry]}))
+def give_setting(world, provider=CUDA, name="m.onnx", fields=None, **options):
+    models.give_setting(world, save(world, EMBEDDING, name, **options), provider, **fields or {})
 
 
 def program(world, source, **env):
@@ -49,78 +52,163 @@ def program(world, source, **env):
     return run
 
 
-def test_a_model_is_known_by_its_content_and_its_external_data(world):
-    external = {"save_as_external_data": True, "location": "weights"}
-    give_setting(world, name="one/m.onnx", **external)
+def test_a_model_is_known_by_all_its_bytes_and_its_external_data(world):
+    give_setting(world, name="one/m.onnx", **EXTERNAL)
     shutil.copytree(world.folder / "models/one", world.folder / "models/copy")
-    save(world, EMBEDDING, "other/m.onnx", weight=2, **external)
-    source = "print(*(load(f'models/{name}/m.onnx').get_providers()[0] for name in ('copy', 'other')))"
-    assert program(world, source).out == f"{CUDA} {CPU}\n"
+    save(world, EMBEDDING, "other/m.onnx", weight=2, **EXTERNAL)
+    source = """
+for name in ("copy", "other"):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", f"models/{name}")
+    print(where(load(f"models/{name}/m.onnx")), where(load(open(f"models/{name}/m.onnx", "rb").read(), options)))
+"""
+    assert program(world, source).out == f"{CUDA} {CUDA}\n{CPU} {CPU}\n"
 
 
-def test_every_way_of_asking_gets_the_setting(world):
+def test_a_file_is_hashed_once_and_only_if_an_entry_has_its_size(world):
+    def hashed(name):
+        source = f"""
+from imprint_runtime import identity
+chunks_of, identity.chunks_of = identity.chunks_of, lambda path: print("hashed") or chunks_of(path)
+print(where(load("models/{name}")))
+"""
+        return program(world, source).out.split()
+
+    give_setting(world)
+    save(world, models.RELU, "other.onnx")
+    time.sleep(0.1)  # a file that is newer than this is in doubt
+    assert [hashed("other.onnx"), hashed("m.onnx"), hashed("m.onnx")] == [[CPU], ["hashed", CUDA], [CUDA]]
+    file = world.folder / "models/m.onnx"
+    before = file.stat()
+    save(world, EMBEDDING, weight=2)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert hashed("m.onnx") == ["hashed", CPU]
+
+
+def test_every_way_of_asking_gets_the_setting_and_is_told_of_its_own_providers(world):
     give_setting(world, CPU)
     source = f"""
 import imprint_runtime
 changed = load()
 changed.set_providers([{CUDA!r}])
 in_memory = load(open("models/m.onnx", "rb").read(), providers=[ort.TENSORRT])
-print(changed.get_providers(), changed._cuda, in_memory._cuda, imprint_runtime.providers("models/m.onnx"))
+print(changed.get_providers(), where(changed), where(in_memory), imprint_runtime.providers("models/m.onnx"))
 """
-    assert program(world, source, IMPRINT_STRICT=1).out == f"{[CPU, CUDA]} False False {[CPU]}\n"
+    assert program(world, source, IMPRINT_STRICT=1).out == f"{[CUDA, CPU]} {CPU} {CPU} {[CPU]}\n"
+
+
+def test_only_the_options_that_can_change_an_answer_must_be_the_same(world):
+    give_setting(world, fields={"options": {"use_tf32": "0"}})
+    source = """
+def with_options(change, **named):
+    options = ort.SessionOptions()
+    change(options)
+    return native(load("models/m.onnx", options, **named)).options.get("use_tf32")
+print(
+    with_options(lambda options: setattr(options, "intra_op_num_threads", 1)),
+    with_options(lambda options: options.add_session_config_entry("session.intra_op.allow_spinning", "0")),
+    with_options(id, providers=[(ort.CUDA, {"gpu_mem_limit": 9})]),
+    with_options(lambda options: setattr(options, "graph_optimization_level", ort.GraphOptimizationLevel(1))),
+    with_options(lambda options: options.add_session_config_entry("optimization.enable_gelu_approximation", "1")),
+    with_options(lambda options: options.add_free_dimension_override_by_name("logits", 1)),
+    with_options(id, disabled_optimizers=["GeluFusion"]),
+    with_options(id, providers=[(ort.CUDA, {"prefer_nhwc": 1})]),
+)
+"""
+    assert program(world, source).out.split() == ["0"] * 3 + ["None"] * 5
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("2", "CUDA failure 2: trouble."), ("full", "Failed to allocate")])
-def test_a_setting_that_fails_costs_one_line(world, fault, cause):
-    give_setting(world)
-    source = "for each in (load(), load()): print(embed(each).sum(), each.get_providers())"
-    run = program(world, source, STAND_IN_FAULT=fault)
-    assert run.out == f"3.0 {[CPU]}\n" * 2
-    [line] = run.err.removeprefix(BANNER).splitlines()
-    assert cause in line
+def test_a_setting_that_fails_gives_way_and_only_the_trace_tells(world, fault, cause):
+    give_setting(world, name="m\x1b[2J.onnx" if os.name != "nt" else "m.onnx")
+    source = (
+        "for _ in range(2): each = load('models/' + os.listdir('models')[0]); print(embed(each).sum(), where(each))"
+    )
+    assert vars(program(world, source, STAND_IN_FAULT=fault)) == {"code": 0, "out": f"3.0 {CPU}\n" * 2, "err": BANNER}
+    trace = program(world, source, STAND_IN_FAULT=fault, IMPRINT_TRACE=1).err
+    assert cause in trace
+    assert "it has failed in this process" in trace
+    assert "\x1b" not in trace
 
 
-def test_bad_input_raises_as_it_did_and_the_setting_stays(world):
-    give_setting(world)
-    source = """
-session = load()
+@pytest.mark.parametrize(("setting", "own"), [(CUDA, CPU), (CUDA, CUDA), (CPU, CUDA)])
+def test_an_index_that_the_cpu_refuses_is_refused_and_the_setting_stays(world, setting, own):
+    give_setting(world, setting)
+    source = f"""
+session = load(providers=[{own!r}])
 try:
-    embed(session, 600)
+    embed(session, 513)
 except Exception as error:
-    print(type(error).__name__, embed(session).sum(), session.get_providers()[0])
+    print(type(error).__name__, embed(session, 512).max(), where(session))
 """
-    assert program(world, source).out == f"InvalidArgument 3.0 {CUDA}\n"
+    assert program(world, source).out == f"InvalidArgument 511.0 {setting}\n"
+
+
+def test_a_cancelled_call_and_an_unused_binding_load_nothing_and_leave_the_setting(world):
+    give_setting(world)
+    source = """
+session, options = load(), ort.RunOptions()
+binding, options.terminate = ort.IOBinding(session), True
+ort._NativeSession.__init__ = None
+try:
+    session.run(None, {"input_ids": [[1]], "attention_mask": [[1.0]]}, options)
+except Exception as error:
+    print("terminate flag" in str(error), embed(session).sum(), where(session))
+"""
+    assert program(world, source).out == f"True 3.0 {CUDA}\n"
+
+
+def test_a_call_that_frees_the_memory_of_the_programs_gpu_works_on_the_cpu_and_can_be_cancelled(world):
+    give_setting(world, CPU)
+    source = f"""
+session, options, key = load(providers=[{CUDA!r}]), ort.RunOptions(), "memory.enable_memory_arena_shrinkage"
+options.add_run_config_entry(key, "cpu:0;gpu:0")
+feeds = {{"input_ids": np.arange(3)[None], "attention_mask": np.ones((1, 3), "f")}}
+print(session.run(None, feeds, run_options=options)[0].sum(), where(session), options.get_run_config_entry(key))
+run = ort._NativeSession.run
+ort._NativeSession.run = lambda *arguments: setattr(options, "terminate", True) or run(*arguments)
+session.run(None, feeds, options)
+"""
+    run = world.program(START + source)
+    assert run.out == f"3.0 {CPU} cpu:0;gpu:0\n"
+    assert "terminate flag" in run.err
+
+
+def test_falling_back_raises_a_clear_error_once_the_model_is_overwritten(world):
+    give_setting(world)
+    save(world, EMBEDDING, "other.onnx", weight=2)
+    source = """
+session = load()
+open("models/m.onnx", "wb").write(open("models/other.onnx", "rb").read())
+try:
+    session.io_binding().bind_output("y")
+except RuntimeError as error:
+    print(error, embed(session).sum())
+"""
+    assert program(world, source).out.endswith(
+        "overwritten. Make the session again, or run the program with IMPRINT_TUNED=0. 3.0\n"
+    )
 
 
 @posix_only
-def test_a_forked_worker_and_io_binding_get_what_the_program_asked_for(world):
+def test_a_forked_worker_may_drop_its_parents_session_close_every_file_or_just_end(world):
     give_setting(world)
     source = """
 session = load()
-if os.fork() == 0:
-    print(embed(session).sum(), session.get_providers(), load().get_providers(), flush=True)
-    os._exit(0)
-print(os.wait()[1], session.get_providers()[0])
-session = load()
-session.io_binding()
-print(session.get_providers())
-"""
-    assert program(world, source).out == f"3.0 {[CPU]} {[CPU]}\n0 {CUDA}\n{[CPU]}\n"
-
-
-@posix_only
-def test_a_forked_worker_may_drop_its_parents_session_or_just_end(world):
-    give_setting(world)
-    source = """
-session = load()
-for drops in (True, False):
+described = load().get_inputs()
+for child in ("del session, described", "pass", "os.closerange(3, 99); print(embed(session).sum(), where(load()))"):
     if os.fork() == 0:
-        if drops:
-            del session
+        exec(child)
         sys.exit()
     print(os.wait()[1], flush=True)
 """
-    assert program(world, source).out == "0\n0\n"
+    assert program(world, source).out == f"0\n0\n3.0 {CPU}\n0\n"
+
+
+def test_cuda_is_not_started_beside_a_framework_that_no_tuned_program_had(world):
+    give_setting(world, fields={"frameworks": ["jax"]})
+    source = "sys.modules['jax'] = os; print(where(load())); sys.modules['cupy'] = os; print(where(load()))"
+    assert program(world, source).out == f"{CUDA}\n{CPU}\n"
 
 
 def test_threads_can_bind_at_the_same_time_and_in_either_way(world):
@@ -128,13 +216,37 @@ def test_threads_can_bind_at_the_same_time_and_in_either_way(world):
     source = """
 from concurrent.futures import ThreadPoolExecutor
 session = load()
-with ThreadPoolExecutor(8) as pool:
-    bindings = list(pool.map(lambda bind: bind(session), [ort.IOBinding, type(session).io_binding] * 4))
-for binding in bindings:
+def bind(make):
+    binding = make(session)
+    binding.bind_cpu_input("input_ids", np.arange(3)[None])
+    binding.bind_cpu_input("attention_mask", np.ones((1, 3), "f"))
+    binding.bind_output("y")
     session.run_with_iobinding(binding)
-print(session.get_providers())
+    return binding.copy_outputs_to_cpu()[0].sum() + embed(session).sum()
+with ThreadPoolExecutor(8) as pool:
+    print(sum(pool.map(bind, [ort.IOBinding, type(session).io_binding] * 4)), where(session))
 """
-    assert program(world, source).out == f"{[CPU]}\n"
+    assert program(world, source).out == f"48.0 {CPU}\n"
+
+
+def test_calls_on_a_plugin_take_turns_and_leave_it_once_the_program_uses_it_itself(world):
+    add_acme(world)
+    world.run("--beside", "acme")
+    give_setting(world, ACME)
+    source = f"""
+from concurrent.futures import ThreadPoolExecutor
+running, most = [], []
+def take_time(*_):
+    running.append(1), time.sleep(0.01), most.append(len(running)), running.pop()
+ort._NativeSession._take_time = take_time
+sessions = [load() for _ in range(4)]
+with ThreadPoolExecutor(4) as pool:
+    list(pool.map(embed, sessions * 2))
+print(max(most), where(sessions[0]))
+own = load(providers=[{ACME!r}])
+print(embed(sessions[0]).sum(), native(sessions[0]).get_providers(), where(load()))
+"""
+    assert program(world, source).out == f"1 {ACME}\n3.0 {[CPU]} {CPU}\n"
 
 
 def test_the_runtimes_own_fall_back_to_the_cpu_still_works(world):
@@ -143,26 +255,37 @@ def test_the_runtimes_own_fall_back_to_the_cpu_still_works(world):
     assert program(world, source, STAND_IN_FAULT="lost").out == f"3.0 {[CPU]}\n"
 
 
-def test_a_session_never_turns_into_the_model_that_has_replaced_its_file(world):
-    give_setting(world)
-    save(world, EMBEDDING, "other.onnx", weight=2)
-    source = """
-session = load()
-os.replace("models/other.onnx", "models/m.onnx")
-session.run_with_iobinding(session.io_binding())
-print(embed(session).sum(), session.get_providers()[0])
-"""
-    assert program(world, source).out == f"3.0 {CUDA}\n"
-
-
-def test_a_session_with_weights_of_its_own_keeps_its_providers(world):
+def test_nothing_of_the_programs_is_kept_alive_and_a_dropped_session_is_freed_at_once(world):
     give_setting(world)
     source = """
-options, table = ort.SessionOptions(), ort.OrtValue.ortvalue_from_numpy(np.ones(512, "f"))
-options.add_initializer("table", table)
-print(load("models/m.onnx", options).get_providers())
+import gc, weakref
+gc.disable()
+options, weights = ort.SessionOptions(), np.ones(4, np.uint8)
+options.add_external_initializers_from_files_in_memory(["w"], [weights], [4])
+own, tuned = load("models/m.onnx", options), load()
+references = weakref.ref(weights), weakref.ref(native(tuned))
+print(where(own), where(tuned))
+del weights, tuned
+print([reference() for reference in references])
 """
-    assert program(world, source).out == f"{[CPU]}\n"
+    assert program(world, source).out == f"{CPU} {CUDA}\n[None, None]\n"
+
+
+@pytest.mark.parametrize(
+    "set_level", ["ort.set_default_logger_severity({})", "ort.set_default_logger_callback(lambda *_: None, {})"]
+)
+def test_the_programs_log_keeps_its_level_and_a_detailed_one_is_about_its_own_providers(world, set_level):
+    give_setting(world, fields={"options": {"cudnn_conv_algo_search": "DEFAULT"}})
+    source = f"""
+for level in (2, 3, 1):
+    {set_level.format("level")}
+    session = load()
+    embed(session)
+    print(ort._severity[0], where(session))
+"""
+    run = program(world, source)
+    assert run.out == f"2 {CUDA}\n3 {CUDA}\n1 {CPU}\n"
+    assert "Fallback mode" not in run.err
 
 
 @posix_only
@@ -174,54 +297,55 @@ def test_a_programs_time_limit_reaches_it_when_tuned_and_when_recorded(world):
     assert "disk" not in run.warnings
 
 
-def test_what_could_be_pickled_still_can_and_the_listings_agree(world):
-    give_setting(world, CPU)
-    source = f"""
-import pickle
-session = load(providers=[{CUDA!r}])
-ours = {{name: value for name, value in vars(session).items() if "imprint" in name}}
-pickle.loads(pickle.dumps([ort.set_default_logger_severity, ours]))
-print(list(session.get_provider_options()) == session.get_providers())
-"""
-    assert program(world, source).out == "True\n"
-
-
-def test_a_program_that_was_shown_cuda_keeps_it_for_its_bindings(world):
+def test_what_could_be_pickled_still_can(world):
     give_setting(world)
     source = """
-session = load()
-if session.get_providers()[0] == "CUDAExecutionProvider":
-    session.run_with_iobinding(session.io_binding())
-print(session.get_providers()[0])
+import pickle
+ours = {name: value for name, value in vars(load()).items() if "imprint" in name}
+print(list(pickle.loads(pickle.dumps([ort.set_default_logger_severity, ort.InferenceSession.run, ours]))[2].values()))
 """
-    assert vars(program(world, source)) == {"code": 0, "out": f"{CUDA}\n", "err": BANNER}
+    assert program(world, source).out == "[()]\n"
 
 
-def test_a_program_finds_the_options_of_a_gpu_that_it_named(world):
-    give_setting(world, CPU)
-    source = f"""
-for options in ({{}}, {{"device_id": 1, "use_tf32": False}}):
-    print(load(providers=[({CUDA!r}, options)]).get_provider_options()[{CUDA!r}])
-"""
-    assert program(world, source).out == "{'device_id': '0'}\n{'device_id': '1', 'use_tf32': '0'}\n"
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"schema": 2},
+        {"padding": "x" * 2**20},
+        {"options": {"device_id": 0}},
+        {"size": "5"},
+        {"guards": {"ranges": {"input_ids": [0]}}},
+        {"data_files": {"../weights": {"size": 1, "sha256": ""}}},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_program_gets_no_setting_that_status_refuses(world, change):
+    give_setting(world)
+    file = world.venv / ".imprint/tuned.json"
+    content = json.loads(file.read_text())
+    is_about_the_file = "schema" in change or "padding" in change
+    (content if is_about_the_file else content["models"][0]).update(change)
+    file.write_text(json.dumps(content))
+    status = world.run("status")
+    assert status.error if is_about_the_file else (status["models"] == [] and "not valid (number 1)" in status.warnings)
+    assert vars(program(world, WHERE)) == {"code": 0, "out": "CPU\n", "err": BANNER}
 
 
-@pytest.mark.parametrize("arenas", ["gpu:0", "cpu:0;gpu:0"])
-@pytest.mark.parametrize("has_fallen_back", [False, True])
-def test_a_call_may_free_the_memory_of_a_gpu_that_its_session_no_longer_uses(world, arenas, has_fallen_back):
-    give_setting(world, CUDA if has_fallen_back else CPU)
-    source = f"""
-session = load(providers=[{CPU if has_fallen_back else CUDA!r}])
-if {has_fallen_back}:
-    session.io_binding()
-options = ort.RunOptions()
-options.add_run_config_entry("memory.enable_memory_arena_shrinkage", {arenas!r})
-feeds = {{"input_ids": np.arange(3)[None], "attention_mask": np.ones((1, 3), "f")}}
-print(session.run(None, feeds, run_options=options)[0].sum(), session.get_providers()[0])
-"""
-    run = program(world, source)
-    assert run.out == f"3.0 {CPU}\n"
-    assert "shrink" not in run.err
+def test_status_and_doctor_say_what_programs_get(world):
+    def why_not(**env):
+        [model] = world.run("status", **env)["models"]
+        assert program(world, WHERE, **env).out == ("CUDA\n" if model["applies"] else "CPU\n")
+        return model["lapsed"]
+
+    give_setting(world)
+    assert why_not() is None
+    assert why_not(IMPRINT_TUNED=0) == "IMPRINT_TUNED is off"
+    world.pip("install", "--no-index", "--no-deps", "--target", "pinned", world.cpu)
+    assert why_not(PYTHONPATH=world.folder / "pinned") == "programs import another copy of onnxruntime"
+    assert why_not() is None
+    save(world, EMBEDDING, weight=2)
+    assert why_not() == "its file now holds another model"
+    assert world.run("doctor").findings == ["tuning_lapsed"]
 
 
 @pytest.mark.parametrize("damage", [5, {"model": "m", "size": "x"}])
@@ -238,26 +362,6 @@ def test_a_bad_entry_is_named_hides_no_other_and_is_kept_aside(world, damage):
     world.run("tune", "--forget")
     assert program(world, WHERE).out == "CPU\n"
     assert json.loads(file.with_name("tuned.json.unreadable-1").read_text()) == content
-
-
-def give_setting_with_its_size_as(kind, world):
-    give_setting(world)
-    file = world.venv / ".imprint/tuned.json"
-    content = json.loads(file.read_text())
-    content["models"][0]["size"] = kind(content["models"][0]["size"])
-    file.write_text(json.dumps(content))
-
-
-def test_a_size_in_quotes_is_not_reported_as_a_setting_that_programs_get(world):
-    give_setting_with_its_size_as(str, world)
-    status = world.run("status")
-    assert [status["models"], program(world, WHERE).out] == [[], "CPU\n"]
-    assert "not valid (number 1)" in status.warnings
-
-
-def test_a_size_with_a_decimal_point_is_reported_since_programs_get_its_setting(world):
-    give_setting_with_its_size_as(float, world)
-    assert [len(world.run("status")["models"]), program(world, WHERE).out] == [1, "CUDA\n"]
 
 
 def test_a_setting_outlasts_a_driver_and_lapses_with_the_gpu_or_the_runtime(world):

@@ -9,7 +9,7 @@ import onnx
 from onnx import numpy_helper, parser
 
 from setup_tool.diagnose.graphs import Graph
-from setup_tool.providers import provider_named
+from setup_tool.providers import MAIN, provider_named
 from setup_tool.target.graphs import child
 from setup_tool.target.imprint_runtime.identity import Digests, Source, identity_of
 
@@ -62,7 +62,7 @@ def give_setting(machine, model, provider, **fields):
         graph = Graph(**child.facts_of(path, str(Path(scratch, "copy"))))
         entry = {"model": path, **identity_of(Source(path), Digests(scratch)), "conditions": {}}
     verdict = machine.state["verdicts"][0]
-    entry |= {"provider": provider, "options": {}, "guards": graph.guards_on(provider_named(provider))}
+    entry |= {"provider": provider, "options": {}, "guards": graph.guards_on(provider_named(provider) or MAIN)}
     entry |= {"is_random": graph.is_random, "frameworks": [], "gpu": verdict["key"].get("gpu"), "time": ""}
     entry["packages"] = {name: version for name, version in verdict["packages"].items() if "onnxruntime" in name}
     earlier = json.loads(file.read_text())["models"] if file.exists() else []

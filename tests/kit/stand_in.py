@@ -94,10 +94,13 @@ if FAULT == "old":
     del preload_dlls
 
 
+_clock, _delayed = time.perf_counter, [0.0]
+
+
 def _delay(seconds):
     """Puts the clock forward. A real pause would have to be long to stand out on a busy machine."""
-    clock = time.perf_counter
-    time.perf_counter = lambda: clock() + seconds
+    _delayed[0] += seconds
+    time.perf_counter = lambda: _clock() + _delayed[0]
 
 
 GraphOptimizationLevel, RunOptions, set_seed = _real.GraphOptimizationLevel, _real.RunOptions, _real.set_seed
