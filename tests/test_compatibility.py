@@ -10,7 +10,7 @@ import pytest
 
 from setup_tool.target import graph
 
-from .kit.world import CONVOLVE, GPU_OK, ON_CPU, ON_GPU, PROVEN, RELEASES, checked_out, read_only
+from .kit.world import CONVOLVE, GPU_OK, ON_CPU, ON_GPU, PROVEN, checked_out, read_only
 
 KILLED_AT_THE_RUNTIME = """
 import os, sys
@@ -22,8 +22,8 @@ main()
 PROVIDERS = "import imprint_runtime; imprint_runtime.preload(); print(imprint_runtime.providers()[0])"
 
 
-every_release = pytest.mark.parametrize("old", RELEASES, indirect=True)
-from_0_1_0, from_0_2_0 = (pytest.mark.parametrize("old", [version], indirect=True) for version in RELEASES)
+every_release = pytest.mark.parametrize("old", ["0.1.0", "0.2.0"], indirect=True)
+from_0_1_0, from_0_2_0 = (pytest.mark.parametrize("old", [version], indirect=True) for version in ("0.1.0", "0.2.0"))
 
 
 @pytest.fixture

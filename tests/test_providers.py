@@ -84,7 +84,7 @@ def test_a_plugin_is_installed_proven_offered_shown_timed_and_uninstalled(world,
 
     assert name in changes(world.run("uninstall"))
     assert not (world.venv / ".imprint").exists()
-    assert world.gets([ACME, CPU]) == NOT_ON_ACME
+    assert ACME not in world.program("import onnxruntime; print(onnxruntime.get_available_providers())").out
 
 
 def test_a_plugin_comes_is_repaired_and_goes_while_the_runtime_stays(world):

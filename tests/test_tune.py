@@ -140,7 +140,7 @@ def test_a_program_that_already_has_the_saved_setting_does_not_take_it_from_anot
 
     file = world.venv / ".imprint/tuned.json"
     content = json.loads(file.read_text())
-    content["models"][0] |= {"options": {"use_tf32": "0"}} if best == CUDA else {"packages": {"onnxruntime-gpu": "1.0"}}
+    content["models"][0] |= {"packages": {"onnxruntime-gpu": "1.0"}}
     file.write_text(json.dumps(content))
     assert "loses its earlier setting" in tune(world, on(best)).warnings
 
@@ -293,7 +293,8 @@ embed(load(open("models/parts/m.onnx", "rb").read(), options))
 shutil.rmtree("models/parts")
 
 text = load("models/text.onnx")
-text.run(["y", "t"], input_feed={np.str_("s"): np.array(["é", "b"], object), "q": [np.ones(2, "f"), np.arange(3, dtype="f")]})
+parts = [np.ones(2, "f"), np.arange(3, dtype="f")]
+text.run(["y", "t"], input_feed={np.str_("s"): np.array(["é", "b"], object), "q": parts})
 """
     models = tune(world, source)["models"]
     assert [model["reason"]["code"] for model in models] == ["tuned"] * 3

@@ -77,7 +77,9 @@ def test_the_advice_to_tune_stays_until_a_model_is_tuned_and_returns_when_that_l
     world.run()
     assert world.run("check", "conv.onnx", "--save")["saved"]
     assert "tune" in world.run()["next_step"]
-    program = f"{DEFINE_CONVOLVE}convolve(['CPUExecutionProvider'])"
+    world.add_graph_tools()
+    feeds = "dict.fromkeys('xw', numpy.arange(9, dtype='f').reshape(1, 1, 3, 3))"
+    program = f"{DEFINE_CONVOLVE}onnxruntime.InferenceSession(model).run(None, {feeds})"
     world.text("tune", "--", "python", "-c", program, STAND_IN_SLOW="CPUExecutionProvider")
     assert world.run()["next_step"] == "Run your program as you always do."
     world.refresh()

@@ -73,12 +73,12 @@ def bundle(
     with claimed(cache.folder), Fetcher(sources, cache, tags, str(target), progress) as fetcher, file_errors(folder):
         wanted = fetcher.find(_each_once(pins))
         if len(served) > 1:
-            graph = graph_lock(locks_folder)
             try:
+                graph = graph_lock(locks_folder)
                 wanted += fetcher.find(_each_once([*pins, *pins_to_fetch(graph.select(markers))])[len(wanted) :])
                 locks.append(graph)
             except SetupError as error:
-                if error.code != "wheel_missing":
+                if error.code not in ("wheel_missing", "lock_missing"):
                     raise
                 warnings.append(f"`tune` will try no GPU with this bundle, which lacks its tools. {error.message}")
         folder.mkdir(parents=True, exist_ok=True)
