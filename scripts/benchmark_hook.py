@@ -76,8 +76,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         paths = write_models(Path(folder))
-        entry = {"conditions": {}, "options": {}, "guards": {}, "is_random": False, "frameworks": [], "packages": {}}
-        entry |= {"gpu": status["recorded_key"]["gpu"], "time": ""}
+        entry = {"conditions": {}, "options": {}, "guards": {}, "is_random": False, "fork_signs": [], "packages": {}}
+        entry |= {"gpu": status["recorded_key"]["gpu"], "time": "", "moves": True, "corrects": False}
         identities = [{"model": path, **identity_of(Source(path), Digests(str(file.parent)))} for path in paths]
         try:
             for provider in ("CPUExecutionProvider", "CUDAExecutionProvider"):

@@ -62,6 +62,29 @@ def test_in_a_branch_only_an_inputs_range_can_be_checked(tmp_path):
     assert (graph.ranges, graph.unguarded) == ({"i": [-512, 511]}, ["Gather"])
 
 
+def test_a_function_is_seen_through(tmp_path):
+    text = """g (int64[n] i) => (float y) { y = ai.onnx.contrib.Pick(table, i) }
+        <domain: "ai.onnx.contrib", opset_import: ["" : 19]>
+        Pick (t, j) => (r) { r = Gather(t, j) k = Div(j, j) m = Neg(k) c = Mod(j, m) }"""
+    graph = graph_of(parsed(text), tmp_path)
+    assert (graph.ranges, graph.divisors, graph.unguarded) == ({"i": [-512, 511]}, ["i"], ["Mod"])
+
+
+@pytest.mark.parametrize(
+    ("body", "found"),
+    [
+        ("p = Pow(x, two) m = ReduceMean(p) v = Add(m, two) s = Sqrt(v) y = Div(x, s)", []),
+        ("p = Mul(x, x) s = Sqrt(p) y = Div(x, s)", ["Div"]),
+        ("n = ReduceL2(x) c = Clip(n, two) y = Div(x, c)", []),
+        ("v = Add(x, two) l = Log(v) y = Sqrt(l)", ["Log", "Sqrt"]),
+        ("y = Pow(x, x)", ["Pow"]),
+    ],
+)
+def test_an_operator_is_partial_unless_its_operand_is_known_to_be_in_its_domain(tmp_path, body, found):
+    model = parsed(f"{SIGNATURE}{{ two = Constant <value = float {{2}}> () {body} }}")
+    assert graph_of(model, tmp_path).partial_operators == found
+
+
 # Each node's operands; the node is left out of the model that stands for a GPU, which never refuses.
 NODES = {
     "Gather": "y = Gather <axis = 1> (x, j)",

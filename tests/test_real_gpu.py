@@ -22,6 +22,7 @@ from setup_tool.target import graph
 
 from .kit import steps, wheels
 from .kit.world import DEFINE_CONVOLVE, GPU_OK, PROVEN, TOOL, Machine, finish, linux_only
+from .test_same_as_untuned import CUDA, WEBGPU, assert_same_as_untuned
 
 pytestmark = pytest.mark.gpu
 
@@ -226,25 +227,16 @@ def test_check_sees_that_convolution_needs_cudnn(machine, conv_model):
 
 
 CALLS = """
-import numpy, onnxruntime, os, sys, threading
+import imprint_runtime, numpy, onnxruntime, os, sys, threading
 x, w = numpy.ones([8, 64, 56, 56], "f"), numpy.ones([64, 64, 3, 3], "f")
+w[0] = 0
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
-def load():
-    return onnxruntime.InferenceSession("conv.onnx", options, providers=["CPUExecutionProvider"])
+def load(provider="CPUExecutionProvider"):
+    return onnxruntime.InferenceSession("conv.onnx", options, providers=[provider])
 def work(session, calls=20):
-    means = {session.run(None, {"x": x, "w": w})[0].mean() for _ in range(calls)}
-    print(f"{session.get_providers()[0][:-17]} {max(means):.0f}\\n", end="", flush=True)
-"""
-BIND_WHERE_IT_RUNS = """
-session = load()
-device = "cuda" if session.get_providers()[0] == "CUDAExecutionProvider" else "cpu"
-binding = session.io_binding()
-binding.bind_cpu_input("x", x)
-binding.bind_cpu_input("w", w)
-binding.bind_output(session.get_outputs()[0].name, device)
-session.run_with_iobinding(binding)
-print(f"{device} {binding.copy_outputs_to_cpu()[0].mean():.0f}")
+    largest = {session.run(None, {"x": x, "w": w})[0].max() for _ in range(calls)}
+    print(f"{imprint_runtime.provider_of(session)[:-17]} {max(largest):.0f}\\n", end="", flush=True)
 """
 
 
@@ -253,8 +245,13 @@ def test_a_tuned_program_gets_the_gpu_in_silence_and_survives_a_full_one_a_fork_
     def give(provider, **options):
         file = machine.venv / ".imprint/tuned.json"
         content = json.loads(file.read_text())
-        content["models"][0] |= {"provider": f"{provider}ExecutionProvider", "options": options}
+        content["models"][0] |= {"provider": f"{provider}ExecutionProvider", "options": options, "fork_signs": ["fork"]}
         file.write_text(json.dumps(content))
+
+    def printed(source):
+        run = machine.program(CALLS + source)
+        assert (run.code, run.err) == (0, "")
+        return run.out
 
     command = ["python", "-c", CALLS + "work(load())"]
     [model] = machine.text("tune", "--json", "--long-running", "--", *command)["models"]
@@ -262,20 +259,25 @@ def test_a_tuned_program_gets_the_gpu_in_silence_and_survives_a_full_one_a_fork_
     assert model["gpu_memory_bytes"] > 100e6
 
     give("CUDA", cudnn_conv_algo_search="DEFAULT")
-    assert vars(machine.program(CALLS + "work(load())")) == {"code": 0, "out": "CUDA 576\n", "err": ""}
-    assert vars(machine.program(CALLS + BIND_WHERE_IT_RUNS)) == {"code": 0, "out": "cuda 576\n", "err": ""}
+    assert printed("work(load())") == "CUDA 576\n"
     with full_gpu(machine, 20):
-        run = machine.program(CALLS + "work(load()); work(load())")
-    assert run.out == "CPU 576\n" * 2
-    assert len(run.err.splitlines()) == 1
-    run = machine.program(CALLS + "s = load(); work(s); sys.exit(os.wait()[1]) if os.fork() else work(s)")
-    assert [run.code, run.out] == [0, "CUDA 576\nCPU 576\n"]
+        assert printed("work(load()); work(load())") == "CPU 576\n" * 2
+    assert printed("s = load(); work(s); sys.exit(os.wait()[1]) if os.fork() else work(s)") == "CUDA 576\nCPU 576\n"
 
     if machine.run("--beside", "webgpu")["beside"][0]["outcome"] == "chosen":
         give("WebGpu")
-        threads = "for _ in range(4): threading.Thread(target=lambda: [work(load(), 5) for _ in range(3)]).start()"
-        assert vars(machine.program(CALLS + threads)) == {"code": 0, "out": "WebGpu 576\n" * 12, "err": ""}
+        threads = "for _ in range(4): threading.Thread(target=lambda: [work(load(), 5) for _ in range(3)]).start()\n"
+        assert printed(threads) == "WebGpu 576\n" * 12
+        assert printed(threads + "work(load('WebGpuExecutionProvider'), 50)").count(" 576\n") == 13
     machine.run("tune", "--forget")
+
+
+@linux_only
+@pytest.mark.parametrize("gpu", [CUDA, WEBGPU])
+def test_drawn_programs_are_the_same_tuned_and_untuned(machine, gpu):
+    if gpu == WEBGPU and machine.run("--beside", "webgpu")["beside"][0]["outcome"] != "chosen":
+        pytest.skip("WebGPU does not work here")
+    assert_same_as_untuned(machine, gpu, [gpu] * 3, count=24)
 
 
 def test_check_saves_nothing_while_the_gpu_is_full(machine, conv_model):

@@ -51,7 +51,7 @@ def test_the_sample_is_bounded_has_every_extreme_and_comes_from_the_whole_run():
             held.add(number)
             held.difference_update(sample.give(places, number))
     assert {700, 1500, 4000} < held
-    assert len(held) <= sampling.DRAWN_CALLS + 6
+    assert len(held) <= sampling.DRAWN_CALLS + 8
     assert {number // 1000 for number in held - {700, 1500, 4000}} == set(range(5))
 
 

@@ -72,6 +72,29 @@ def test_so_has_one_score_in_each_row_of_a_list_whose_length_varies():
     assert judged(rows[:1], [(rows[0] * [1, 1, 1, 1, 0.5]).astype("f")]).agrees is False
 
 
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo("f").min])
+def test_a_mask_does_not_hide_the_values_beside_it(fill):
+    masked = [np.where(np.arange(length) % 3, WAVE[:length], WAVE[:length] + fill).astype("f") for length in (10, 900)]
+    assert judged(masked, [each * np.float32(0.9999) for each in masked]).agrees is True
+    assert judged(masked, [np.where(each > -99, each * 0.99, each) for each in masked]).agrees is False
+    assert judged(masked, [np.where(each > -99, each, each * 0.99) for each in masked]).agrees is False
+
+
+def test_a_leap_of_the_cpus_in_one_call_excuses_no_other():
+    calls, with_a_tie = [WAVE] * 9, [WAVE[::-1] / 9 + WAVE, *[WAVE] * 8]
+    assert judged(calls, with_a_tie, on_cpu=[with_a_tie]).agrees is True
+    assert judged(calls, [WAVE * 1.05] * 9, on_cpu=[with_a_tie]).agrees is False
+    assert judged(calls[:2], [WAVE, WAVE * 1.05], on_cpu=[[WAVE * 1.1, WAVE]], varied=[1]).agrees is False
+    assert judged(calls[:2], [WAVE, WAVE * 1.05], on_cpu=[[WAVE * 1.03, WAVE * 1.01]]).agrees is True
+
+
+def test_labels_that_rounding_changes_in_many_places_are_still_not_just_anything():
+    labels = np.arange(4000)
+    on_cpu = [[labels + (labels < 300), labels]]
+    assert judged([labels, labels], [labels * 0, labels], on_cpu).agrees is False
+    assert judged([labels, labels], [labels + (labels > 3700), labels], on_cpu).compared_calls == 1
+
+
 def test_a_call_with_small_answers_has_its_own_scale():
     assert judged([WAVE, WAVE / 100], [WAVE, WAVE / 101]).agrees is False
 
@@ -114,7 +137,8 @@ def test_shapes_are_equal_wherever_the_cpus_own_are():
 
 def test_what_proves_nothing_is_not_called_right():
     assert judged([WAVE], [WAVE], varied=[]).agrees is None
-    assert judged([WAVE[:0]], [WAVE[:0]]).agrees is None
+    for blank in (WAVE[:0], WAVE * 0, WAVE * np.nan):
+        assert judged([blank], [blank]).agrees is None
     assert judged([WAVE, WAVE], [WAVE]).agrees is None  # it ended early
     assert judged([WAVE], [WAVE], second_run=[WAVE * 1.001]).agrees is None
     assert judged([WAVE], [WAVE * 0], on_cpu=[[WAVE[::-1]]]).agrees is None

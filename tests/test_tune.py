@@ -310,7 +310,6 @@ def test_sessions_that_must_keep_their_providers_are_left_with_the_reason(world)
         "writes": "optimised model",
         "ops": "custom operators",
         "buffers": "weights in memory",
-        "borrowed": "come from another session",
         "string": "must be a list",
         "unknown": "must be a list",
         "value": "create_ortvalue_from_shape_and_type",
@@ -326,7 +325,7 @@ def options(method, *arguments):
     return made
 bound = load("models/bound")
 embed(bound), bound.io_binding().bind_output("y")
-idle = load("models/idle")
+load("models/idle")
 try:
     embed(load("models/failing"), 600)
 except Exception:
@@ -334,7 +333,6 @@ except Exception:
 embed(load("models/writes", options("__setattr__", "optimized_model_filepath", "optimised.onnx")))
 embed(load("models/ops", options("register_custom_ops_library", "libops.so")))
 embed(load("models/buffers", options("add_external_initializers_from_files_in_memory", ["w"], [b"1234"], [4])))
-embed(load("models/borrowed", idle.get_session_options()))
 embed(load("models/string", providers="CUDAExecutionProvider"))
 embed(load("models/unknown", providers=["NoSuchProvider"]))
 load("models/value").create_ortvalue_from_shape_and_type([1], np.float32, "cpu")
@@ -365,8 +363,8 @@ os.wait()
     assert tune(world, APP)["models"][0]["tuned"] is True
     run = tune(world, APP + "os.wait() if os.fork() else os._exit(0)")
     assert "forks once it is loaded" in run["models"][0]["reason"]["message"]
-    assert "loses its earlier setting" in run.warnings
-    assert world.run("status")["models"] == []
+    assert "now reaches only programs that name CUDA" in run.warnings
+    assert world.program(START + "print(where(load()))").out == f"{CPU}\n"
 
 
 @posix_only

@@ -32,6 +32,16 @@ def test_the_longest_call_is_compared_however_late_and_rare_it_is(world):
     assert "NaN" in model["reason"]["message"]
 
 
+def test_so_is_the_call_with_the_largest_values_and_a_setting_that_crashes_on_it_is_dropped(world):
+    save(world, RELU)
+    world.run()
+    give_setting(world, "models/m.onnx", CUDA)
+    source = "s = load(); [s.run(None, {'x': np.arange(9, dtype='f') * (99 if n == 2500 else 1)}) for n in range(3000)]"
+    run = tune(world, source, STAND_IN_ANSWER="__import__('os').abort() if y.max() > 50 else y")
+    assert "loses its earlier setting: it crashes" in run.warnings
+    assert world.run("status")["models"] == []
+
+
 def test_warming_up_on_zeros_proves_nothing_and_hides_nothing(world):
     save(world, RELU)
     warm_up = "session = load(); [session.run(None, {'x': np.zeros(9, 'f')}) for _ in range(500)]\n"
@@ -66,6 +76,37 @@ def test_a_program_whose_own_gpu_gives_nan_gets_the_cpu_although_that_is_slower(
     assert world.program(START + ON_CUDA + "; print(embed(session).sum())").out == "3.0\n"
 
 
+def test_a_correction_covers_every_way_of_running_the_model_and_outlasts_other_programs(world):
+    world.env["STAND_IN_ANSWER"] = "y * np.nan if y.size == 9 else y"
+    mostly_on_the_cpu = f"{ON_CUDA}\nembed(load())"
+    assert only_model(tune(world, mostly_on_the_cpu))["tuned"] is True
+    assert "Another program" in only_model(tune(world, ON_CUDA.replace("9)", "4)")))["reason"]["message"]
+    assert world.program(START + ON_CUDA + "; print(embed(session, 9).sum())").out == "36.0\n"
+
+
+def test_a_model_whose_indices_cannot_be_checked_is_corrected_on_its_own_gpu_and_moved_to_none(world):
+    save(world, """g (int64[1, n] input_ids, float[1, n] attention_mask) => (float[1, n] y) {
+        always = Constant <value = bool {1}> ()
+        y = If (always) <then_branch = t () => (float[1, n] p) { j = Abs(input_ids) p = Gather(table, j) },
+                         else_branch = e () => (float[1, n] q) { q = Neg(attention_mask) }> }""")  # fmt: skip
+    assert "its Gather cannot be checked" in only_model(tune(world, APP))["reason"]["message"]
+    model = only_model(tune(world, ON_CUDA, STAND_IN_ANSWER="y if 'use_tf32' in options else y * 1.01"))
+    assert [model["provider"], model["options"]] == [CUDA, {"use_tf32": "0"}]
+    assert world.program(WHERE).out == f"{CPU}\n"
+
+
+@posix_only
+def test_a_guarded_model_may_be_links_into_another_folder(world):
+    save(world, POSITIONS, "blobs/m.onnx", save_as_external_data=True, location="weights")
+    (world.folder / "models/snapshot").mkdir()
+    for name in ("m.onnx", "weights"):
+        blob = (world.folder / "models/blobs" / name).rename(world.folder / f"models/blobs/hash-of-{name}")
+        (world.folder / "models/snapshot" / name).symlink_to(blob)
+    source = APP.replace("load(", "load('models/snapshot/m.onnx', ")
+    tune(world, source)
+    assert world.program(START + source).out == f"71980.0 {CUDA}\n"
+
+
 def test_a_setting_that_is_shown_wrong_is_dropped_whatever_else_fails(world):
     world.run()
     give_setting(world, "models/m.onnx", CUDA, options={"prefer_nhwc": "1"})
@@ -89,6 +130,8 @@ def test_without_its_tools_tune_says_what_it_could_not_try(world):
     run = tune(world, APP)
     assert [run.code, only_model(run)["tuned"]] == [0, False]
     assert "No GPU was tried, since the package onnx could not be fetched" in only_model(run)["reason"]["message"]
+    model = only_model(tune(world, ON_CUDA, STAND_IN_ANSWER="y * 1.2"))
+    assert [model["tuned"], "its rounding could not be measured" in model["reason"]["message"]] == [False, True]
 
 
 def test_the_tools_enter_no_environment_and_a_bundle_carries_them(world):

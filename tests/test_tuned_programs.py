@@ -99,6 +99,7 @@ print(changed.get_providers(), where(changed), where(in_memory), imprint_runtime
 
 def test_only_the_options_that_can_change_an_answer_must_be_the_same(world):
     give_setting(world, fields={"options": {"use_tf32": "0"}})
+    save(world, models.RELU, "other.onnx")
     source = """
 def with_options(change, **named):
     options = ort.SessionOptions()
@@ -108,6 +109,7 @@ print(
     with_options(lambda options: setattr(options, "intra_op_num_threads", 1)),
     with_options(lambda options: options.add_session_config_entry("session.intra_op.allow_spinning", "0")),
     with_options(id, providers=[(ort.CUDA, {"gpu_mem_limit": 9})]),
+    native(load("models/m.onnx", load("models/other.onnx").get_session_options())).options.get("use_tf32"),
     with_options(lambda options: setattr(options, "graph_optimization_level", ort.GraphOptimizationLevel(1))),
     with_options(lambda options: options.add_session_config_entry("optimization.enable_gelu_approximation", "1")),
     with_options(lambda options: options.add_free_dimension_override_by_name("logits", 1)),
@@ -115,7 +117,7 @@ print(
     with_options(id, providers=[(ort.CUDA, {"prefer_nhwc": 1})]),
 )
 """
-    assert program(world, source).out.split() == ["0"] * 3 + ["None"] * 5
+    assert program(world, source).out.split() == ["0"] * 4 + ["None"] * 5
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("2", "CUDA failure 2: trouble."), ("full", "Failed to allocate")])
@@ -205,10 +207,11 @@ for child in ("del session, described", "pass", "os.closerange(3, 99); print(emb
     assert program(world, source).out == f"0\n0\n3.0 {CPU}\n0\n"
 
 
-def test_cuda_is_not_started_beside_a_framework_that_no_tuned_program_had(world):
-    give_setting(world, fields={"frameworks": ["jax"]})
+def test_cuda_is_not_started_in_a_program_that_shows_a_new_sign_of_forking(world):
+    give_setting(world, fields={"fork_signs": ["jax"]})
     source = "sys.modules['jax'] = os; print(where(load())); sys.modules['cupy'] = os; print(where(load()))"
     assert program(world, source).out == f"{CUDA}\n{CPU}\n"
+    assert program(world, WHERE + "\ndef later(): os.fork()").out == "CPU\n"
 
 
 def test_threads_can_bind_at_the_same_time_and_in_either_way(world):

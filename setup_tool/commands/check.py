@@ -85,7 +85,7 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     if reason.code != "gpu_faster":
         best = on_cpu
 
-    warnings = _warnings_on(series)
+    warnings = list(dict.fromkeys(run.defect for run in runs if run.defect))  # made-up inputs may not show it
     is_saved = False
     if request.save:
         why_not = (
@@ -141,14 +141,6 @@ def _measured(
         for provider in providers:
             series.on_gpu(provider)
     return series
-
-
-def _warnings_on(series: Series) -> list[str]:
-    """Inputs that we made up may not show a known defect."""
-    warnings = list(dict.fromkeys(run.defect for run in series.runs if run.defect))
-    if series.graph_error and any(run.agrees is False for run in series.runs):
-        warnings.append(f"How far rounding moves this model was measured only in part, since {series.graph_error.why}.")
-    return warnings
 
 
 def _why_no_cuda(snapshot: Snapshot, runtime: Current, driver: Driver, bench: Bench) -> Reason | None:

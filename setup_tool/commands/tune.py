@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from ..messages import Event, Progress, Reason
 from ..options import Options
 from ..target.imprint_runtime import identity
 from ..target.imprint_runtime.decision import decide as decide_for_programs
+from ..target.imprint_runtime.names import CUDA
 from ..target.imprint_runtime.records import RECORDING_VARIABLE
 from ..target.imprint_runtime.tuned import packages_in_force, why_lapsed
 from ..tuning import report, saving
@@ -201,11 +202,7 @@ class _Tuning:
         return verification(findings, first, second, recordings, is_long_running=self._is_long_running)
 
     def _results(self, findings: Sequence[Finding]) -> list[ModelResult]:
-        results = []
-        for finding in findings:
-            in_force = self._live_entries(finding.recording) if finding.reason.code != "left_alone" else []
-            results.append(report.result_of(finding, next(iter(in_force), None)))
-        return results
+        return [report.result_of(each, next(iter(self._live_entries(each.recording)), None)) for each in findings]
 
     def _saved(self) -> list[TunedModel]:
         return read_tuned(self._snapshot.settings.data_dir).document.models
@@ -220,9 +217,16 @@ class _Tuning:
         for model in self._live_entries(recording):
             why = saving.why_harmful(model, recording, series)
             if why:
-                self._warnings += saving.change_tuned(self._snapshot, partial(saving.without, [model]))
-                self._warnings.append(f"{recording.name} loses its earlier setting: {why}.")
-                signals.interruptible_again()
+                self._change_now(
+                    partial(saving.without, [model]), f"{recording.name} loses its earlier setting: {why}."
+                )
+            elif model.provider == CUDA and model.moves and recording.would_lose_cuda_in_children:
+                warning = f"The earlier setting of {recording.name} now reaches only programs that name CUDA."
+                self._change_now(partial(saving.no_longer_moving, model), f"{warning} This one forks.")
+
+    def _change_now(self, change: Callable[[Sequence[TunedModel]], list[TunedModel]], warning: str) -> None:
+        self._warnings += [*saving.change_tuned(self._snapshot, change), warning]
+        signals.interruptible_again()
 
     def _require_the_same_runtime(self) -> None:
         """Another run can change it at any time, and what was measured holds only for this one."""
@@ -261,4 +265,6 @@ def _calls_of(recording: Recording) -> str:
 def _without_winner(finding: Finding, reason: Reason) -> Finding:
     if finding.winner is None:
         return finding
-    return replace(finding, winner=None, after_ms=finding.before_ms, calls_to_pay=None, reason=reason)
+    return replace(
+        finding, winner=None, is_a_correction=False, after_ms=finding.before_ms, calls_to_pay=None, reason=reason
+    )

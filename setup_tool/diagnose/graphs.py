@@ -30,6 +30,7 @@ class Graph:
     """The reply of `target/graphs/child.py`."""
 
     operators: Sequence[str]
+    partial_operators: Sequence[str]  # that could make NaN or infinity of finite values
     is_random: bool
     is_seeded: bool  # by an attribute
     unguarded: Sequence[str]  # the operators whose indices cannot be watched
@@ -41,9 +42,9 @@ class Graph:
     def guards_on(self, provider: Provider) -> dict[str, Any]:
         """As an entry of `tuned.json` has them."""
         guards = {"ranges": self.ranges, "lookups": self.lookups, "divisors": self.divisors}
-        if provider.is_cpu or not (provider.loses_nan or any(guards.values())):
+        if provider.is_cpu or not (provider.needs_ordinary_inputs or any(guards.values())):
             return {}
-        return {**guards, "finite": provider.loses_nan}
+        return {**guards, "ordinary": provider.needs_ordinary_inputs}
 
 
 class GraphError(Exception):

@@ -35,11 +35,8 @@ def usable(runs: Sequence[Measured], cost: Cost) -> list[Measured]:
 
 def why_unproven(run: Measured) -> Reason:
     """For a run that is not known to be wrong either."""
-    message = (
-        f"Nothing shows that the answers on {run.provider.title} are right: "
-        "an output was always empty, or rounding alone changes it wholly."
-    )
-    return Reason("not_compared", message, "Try it on other inputs.")
+    message = f"Nothing shows that the answers on {run.provider.title} are right: {run.doubt or run.cause}."
+    return Reason("not_compared", message)
 
 
 def is_greedy(run: Measured, runs: Sequence[Measured]) -> bool:

@@ -91,6 +91,7 @@ class Measured:
     agrees: bool | None = None  # None if the answers were not compared
     judged_outputs: Sequence[Output] = ()
     fault: Fault | None = None  # the worst
+    doubt: str | None = None  # why its answers can be called neither right nor wrong
     compared_calls: int = 0  # that prove something
     defect: str | None = None  # a known one of its provider, in one of the model's operators
 
@@ -99,6 +100,10 @@ class Measured:
         if self.gave_up:
             return "it was much slower than another setting"
         return essence(self.error) or ("it ran out of time (--timeout)" if self.timed_out else "ONNX Runtime crashed")
+
+    @property
+    def has_crashed(self) -> bool:
+        return not (self.finished or self.timed_out)
 
     @property
     def lacks_cudnn(self) -> bool:

@@ -1,11 +1,11 @@
 """Which settings are measured, and in which order: the CPU, then the few that each provider's descriptor lists."""
 
+import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from .._plumbing.words import setting_in_words
+from .._plumbing.words import listed, setting_in_words
 from ..host.advisories import wrong_results_in
 from ..messages import Event, Progress, Reason
 from ..providers import ON_CPU, Provider, TimedSetting
@@ -36,6 +36,7 @@ class Series:
     graph_error: GraphError | None = None
     _copy: str | None = None  # of the model, with fixed numbers in place of random ones
     _rounding: list[Measured] | None = None  # the runs that show the CPU's distance from itself
+    _why_rounding_is_unknown: str | None = None
     _second_runs: list[Measured] = field(default_factory=list)
 
     @property
@@ -85,7 +86,7 @@ class Series:
             run = self.compare(provider, options, len(waiting) + later, is_first=is_first)
             if is_first and not (run.ms or run.gave_up):
                 return
-            if run.agrees is False and provider.precise_options and not precise:
+            if (run.fault or run.doubt) and provider.precise_options and not precise:
                 precise = provider.precise_options
                 could_win = waiting[0] in candidates and not run.gave_up
                 if could_win:
@@ -102,10 +103,17 @@ class Series:
         run = replace(self._measure(trial, to_come), defect=self.defect_of(provider))
         if self._rounding is None and answers.judged(run, self.reference).agrees is False:
             self._rounding = self._measure_rounding(to_come)
-        self.runs.append(answers.judged(run, self.reference, self._rounding or ()))
-        return self.runs[-1]
+        run = answers.judged(run, self.reference, self._rounding or ())
+        if run.fault and math.isfinite(run.fault.share) and self._why_rounding_is_unknown:
+            doubt = f"{run.fault.words}, but its rounding could not be measured: {self._why_rounding_is_unknown}"
+            run = replace(run, agrees=None, fault=None, doubt=doubt)
+        self.runs.append(run)
+        return run
 
     def defect_of(self, provider: Provider) -> str | None:
+        if provider.needs_ordinary_inputs and self.graph and self.graph.partial_operators:
+            partial = listed(self.graph.partial_operators)
+            return f"This model's {partial} could give NaN or infinity, of which {provider.title} makes a number."
         version = self.bench.versions.get(provider.distribution)
         operators = {*self.reference.operators, *(self.graph.operators if self.graph else ())}
         return wrong_results_in(provider.distribution, version, operators) if version else None
@@ -140,9 +148,14 @@ class Series:
         subject, share = self._subject_to_compare, 1 / (1 + to_come)
         trial = Trial(ON_CPU, {}, "unoptimised", timed=0, compared=self.reference.answered)
         runs = [self.bench.measure(subject, trial, share)]
-        with suppress(GraphError):
+        try:
             nudged = self.graphs.nudged(subject.model, subject.folder / "nudged", self.bench.seconds_left)
-            runs.append(self.bench.measure(replace(subject, model=nudged), replace(trial, purpose="compare"), share))
+        except GraphError as error:
+            self._why_rounding_is_unknown = error.why
+            return runs
+        runs.append(self.bench.measure(replace(subject, model=nudged), replace(trial, purpose="compare"), share))
+        if not answers.is_whole(runs[-1], self.reference):
+            self._why_rounding_is_unknown = runs[-1].cause
         return runs
 
     def _measure(self, trial: Trial, to_come: int) -> Measured:

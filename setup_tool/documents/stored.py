@@ -209,14 +209,21 @@ class TunedModel(Model):
     options: dict[str, str]
     guards: dict[str, Any] = about(
         "What sends a call to the CPU, which may refuse it: an input outside its `ranges`; one of the `lookups` with "
-        "an index out of range; a zero among the `divisors`; and with `finite`, NaN or infinity in an input.",
+        "an index out of range; a zero among the `divisors`; and with `ordinary`, an input that is empty or not finite.",
         default={},
     )
+    moves: bool = about("Otherwise it reaches only the sessions that name its provider.", default=True)
+    corrects: bool = about(
+        "A program's own setting gave wrong answers, so speed is no reason to end it.", default=False
+    )
     is_random: bool = about("Then a program that sets a seed does not get the setting.", default=False)
-    frameworks: list[str] = about("Other users of CUDA that the tuned programs had imported.", default=[])
+    fork_signs: list[str] = about("The signs of forking that the tuned programs showed.", default=[])
     gpu: str | None = about("It applies while the verdict in force is `ok`, and has this GPU and these packages.")
     packages: dict[str, str]
     time: str
+
+    def reaches(self, own_provider: str) -> bool:
+        return self.moves or own_provider == self.provider
 
     @property
     def entry(self) -> dict[str, Any]:

@@ -185,8 +185,12 @@ class _Measurement:
             if sampling.is_varied(call.feeds):
                 self._report.setdefault("varied", []).append(call.number)
         elif call.number in self._compared:
-            self._report.setdefault("outputs", []).extend(self._reference.compare(call.number, outputs))
+            self._compare(call, outputs)
         self._done.append(call.number)
+
+    def _compare(self, call: Call, outputs: list[Any]) -> None:
+        comparisons = self._reference.compare(call.number, outputs, sampling.is_varied(call.feeds))
+        self._report.setdefault("outputs", []).extend(comparisons)
 
     def _run_for_every_output(self, number: int) -> None:
         call = self._workload.call(number)._replace(outputs=None)
@@ -213,7 +217,7 @@ class _Measurement:
         for number in numbers:
             call = calls[number] if number < len(calls) else self._workload.call(number)
             ms, outputs = _timed(self._run, call._replace(outputs=None))
-            self._report.setdefault("outputs", []).extend(self._reference.compare(number, outputs))
+            self._compare(call, outputs)
             spent += ms / 1000
             if spent > _SECOND_RUN_SECONDS:
                 break

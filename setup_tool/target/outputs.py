@@ -1,7 +1,8 @@
 """Measures how far one output of a model is from the CPU's. `diagnose/answers.py` judges the figures.
 
 An output can mix quantities, as a detector's boxes and scores do, and an error in the small ones would vanish beside
-the large. So the places along an axis are grouped by the size of their values, and each group has its own scale.
+the large. So the places along an axis are grouped by the size of their values, and each group has its own scale. So
+have outliers, wherever they stand.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ MOST_PLACES = 200  # that a comparison lists
 _GAP = 4  # the least ratio between the sizes of two quantities
 _ENOUGH_VALUES = 16  # to have a scale: fewer can all be small by chance
 _LARGE_SHARE_OF_AN_AXIS = 1 / 8  # then it is a quantity, however few values there are
+_LEAST_OUTLIER, _LEAST_ORDINARY = 64, 0.001  # below the second, a value may be what rounding left of a zero
+_BLOCK = 1 << 18
 _LEAST_SCALE = 1000 * float(np.finfo(np.float32).eps)  # of the output's: 0.1% of it is the largest value's last bit
 
 
@@ -40,6 +43,9 @@ class Extent:
         if array.dtype.kind != "f" or not array.size:
             return
         array = _finite(array)
+        outliers = _outliers_in(array)
+        if outliers is not None:
+            array = np.where(outliers, 0, array)
         if not self._axes:
             self._axes = {axis: _Sums.of(array, axis) for axis in (None, *range(array.ndim))}
             return
@@ -61,14 +67,18 @@ class Extent:
         return found
 
 
-def compare(right: Any, actual: Any, quantities: list[Quantity]) -> dict[str, Any]:
-    """`unequal` lists the places where whole numbers or strings differ, or where only one has NaN or infinity."""
+def compare(right: Any, actual: Any, quantities: list[Quantity], has_own_scale: bool = True) -> dict[str, Any]:
+    """`unequal` lists the places where whole numbers or strings differ, or where only one has NaN or infinity.
+
+    Without `has_own_scale`, errors are shares of all calls' values. The answer to zeros can be mere rounding.
+    """
     a, b = _as_array(right), _as_array(actual)
     is_float = a.dtype.kind == b.dtype.kind == "f"
     measures: dict[str, Any] = {"size": a.size, "is_float": is_float, "unequal": [], "unequal_count": 0, "shares": {}}
     measures["has_its_shape"] = _form_of(right) == _form_of(actual) and a.dtype == b.dtype
     is_finite = [not is_float or bool(np.isfinite(each).all()) for each in (a, b)]
     measures["has_new_nan"] = is_finite[0] and not is_finite[1]
+    measures["is_blank"] = not (_finite(a).any() if is_float else a.size)
     if not measures["has_its_shape"] or not a.size:
         return measures
     if not (is_float and all(is_finite)):
@@ -80,9 +90,9 @@ def compare(right: Any, actual: Any, quantities: list[Quantity]) -> dict[str, An
     if a.dtype.kind in "fiub":
         with np.errstate(over="ignore"):
             errors = np.subtract(a, b, dtype=np.result_type(a.dtype, np.float32))
-        measures.update(max_error=float(_Sums.of(errors, None).largest[0]), cosine=_cosine(a, b))
+        measures.update(max_error=abs(float(_Sums.of(errors, None).largest[0])), cosine=_cosine(a, b))
         if is_float:
-            measures["shares"] = _shares(a, errors, quantities)
+            measures["shares"] = _shares(a, errors, quantities, has_own_scale)
     return measures
 
 
@@ -125,20 +135,40 @@ def _groups(sums: _Sums) -> list[Any]:
     return groups
 
 
-def _shares(right: Any, errors: Any, quantities: list[Quantity]) -> dict[str, list[float]]:
+def _shares(right: Any, errors: Any, quantities: list[Quantity], has_own_scale: bool) -> dict[str, list[float]]:
     """For each quantity, its largest error and its errors' root mean square, as shares of the same of its values."""
+    shares, outliers = {}, _outliers_in(right)
+    if outliers is not None:
+        pairs = zip(*(_Sums.of(each[outliers], None).scales([0]) for each in (errors, right)))
+        shares["outliers"] = [error / scale for error, scale in pairs]
+        right, errors = np.where(outliers, 0, right), np.where(outliers, 0, errors)
     axes = {quantity.axis for quantity in quantities}
     of_values = {axis: _Sums.of(right, axis) for axis in axes}
     of_errors = {axis: _Sums.of(errors, axis) for axis in axes}
-    shares = {}
     for name, axis, places, *over_all_calls in quantities:
         values = of_values[axis]
         scales: Iterable[float] = over_all_calls
-        if len(places) * values.values >= _ENOUGH_VALUES:
+        if has_own_scale and len(places) * values.values >= _ENOUGH_VALUES:
             scales = values.scales(places)
         least = max(quantities[0].largest * _LEAST_SCALE, float(np.finfo(np.float32).tiny))
         shares[name] = [error / max(scale, least) for error, scale in zip(of_errors[axis].scales(places), scales)]
     return shares
+
+
+def _outliers_in(array: Any) -> Any:
+    """Where it has values far beyond all its others, as a mask of -1e9 leaves among logits. None if nowhere."""
+    if max(array.max(), -array.min()) < _LEAST_OUTLIER:
+        return None
+    flat, exponents = array.reshape(-1), set()
+    for start in range(0, flat.size, _BLOCK):
+        block = np.abs(flat[start : start + _BLOCK])
+        exponents.update(np.unique(np.frexp(block[block >= _LEAST_ORDINARY])[1]).tolist())
+    in_order = sorted(exponents)
+    for lower, upper in zip(in_order, in_order[1:]):
+        least = 2.0 ** (upper - 1)
+        if least >= max(_LEAST_OUTLIER, 2.0**lower * _GAP**2):
+            return (array >= least) | (array <= -least)
+    return None
 
 
 def _unequal_places(right: Any, actual: Any, is_float: bool) -> Any:

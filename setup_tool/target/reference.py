@@ -38,10 +38,12 @@ class Reference:
         """Called once all answers are kept."""
         self._write(_QUANTITIES, {name: self._extents[name].quantities() for name in self._names})
 
-    def compare(self, number: int, outputs: list[Any]) -> list[dict[str, Any]]:
+    def compare(self, number: int, outputs: list[Any], is_varied: bool) -> list[dict[str, Any]]:
         comparisons = []
         for name, right, actual in zip(self._names, unpickled(os.path.join(self._folder, str(number))), outputs):
-            comparisons.append({"name": name, "call": number, **compare(right, actual, self._quantities[name])})
+            comparisons.append(
+                {"name": name, "call": number, **compare(right, actual, self._quantities[name], is_varied)}
+            )
         return comparisons
 
     @cached_property

@@ -52,10 +52,8 @@ def _decide_one(model: Replayed, costs: Costs, must_repeat: bool) -> Finding:
     own = next((run for run in series.runs if run.provider.name == costs.recording.provider), series.reference)
     if not own.ms:
         return Finding(recording=costs.recording, reason=_why_not_timed(own), is_settled=False, runs=series.runs)
-    rivals = []
-    for run in judge.usable(series.runs, costs.of):
-        if run is not own and run.provider.name not in model.barred:
-            rivals.append(run)
+    right = [run for run in judge.usable(series.runs, costs.of) if run.provider.name not in model.barred]
+    rivals = [run for run in right if run is not own]
     before = costs.of(own) or 0
     stays = Finding(
         recording=costs.recording,
@@ -67,8 +65,12 @@ def _decide_one(model: Replayed, costs: Costs, must_repeat: bool) -> Finding:
         before_ms=before,
         after_ms=before,
     )
-    if own.fault:
-        return _corrected(stays, own, own.fault, rivals, costs)
+    for provider in (own.provider.name, *costs.recording.providers):
+        as_it_is = next((run for run in series.runs if run.provider.name == provider), own)
+        if as_it_is.fault and (as_it_is is own or answers.is_gross(as_it_is.fault)):
+            return _corrected(stays, as_it_is, as_it_is.fault, right, costs)
+    if model.is_corrected:  # what is right on this program's inputs has been wrong on another's
+        return replace(stays, reason=Reason("no_faster", "Another program has had wrong answers from this model."))
     best = judge.best_of(own, rivals, costs.of, _CLEAR_WIN)
     if not _is_clear_win(before, costs.of(best) or 0, costs):
         return _with_reason_to_stay(stays, own, rivals, model.barred, costs)
@@ -77,9 +79,9 @@ def _decide_one(model: Replayed, costs: Costs, must_repeat: bool) -> Finding:
     return _confirmed(stays, own, best, series, costs)
 
 
-def _corrected(stays: Finding, own: Measured, fault: Fault, rivals: Sequence[Measured], costs: Costs) -> Finding:
+def _corrected(stays: Finding, own: Measured, fault: Fault, right: Sequence[Measured], costs: Costs) -> Finding:
     """Right comes before fast. Only a small error, where right answers are clearly slower, is the program's choice."""
-    best = judge.best_of(rivals[0], rivals[1:], costs.of, margin=1)  # the first is the CPU
+    best = judge.best_of(right[0], right[1:], costs.of, margin=1)  # the first is the CPU
     before, after = costs.of(own) or 0, costs.of(best) or 0
     wrong = f"On {own.provider.title}, where the program puts it, {fault.words}."
     if _is_clear_win(after, before, costs) and not answers.is_gross(fault):
@@ -88,9 +90,8 @@ def _corrected(stays: Finding, own: Measured, fault: Fault, rivals: Sequence[Mea
             f"{wrong} That is its own choice: right answers, on {setting}, take {after / before:.1f} times as long."
         )
         return replace(stays, reason=Reason("outputs_differ", message))
-    return replace(
-        stays, reason=Reason("tuned", f"{wrong} From now on its answers are right."), winner=best, after_ms=after
-    )
+    reason = Reason("tuned", f"{wrong} From now on its answers are right.")
+    return replace(stays, reason=reason, winner=best, is_a_correction=True, after_ms=after)
 
 
 def _confirmed(stays: Finding, own: Measured, best: Measured, series: Series, costs: Costs) -> Finding:
@@ -145,6 +146,8 @@ def _with_reason_to_stay(
         stays = replace(stays, reason=_why_ruled_out(faster[0], stays.runs))
     elif failed:
         stays = replace(stays, reason=_why_not_timed(failed[0]))
+    elif own.doubt and not barred:
+        stays = replace(stays, reason=judge.why_unproven(own))
     elif barred:
         stays = replace(stays, reason=next(iter(barred.values())))
     elif own.provider.is_cpu and others:

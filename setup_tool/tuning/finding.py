@@ -18,6 +18,7 @@ class Finding:
     own: Measured | None = None
     harmless: Sequence[Measured] = ()  # the settings of its provider that are right, and as fast as its own
     winner: Measured | None = None  # that replaces it
+    is_a_correction: bool = False  # its winner is there for its answers, fast or not
     graph: Graph | None = None
     before_ms: float | None = None
     after_ms: float | None = None
@@ -27,11 +28,6 @@ class Finding:
     def provider(self) -> str:
         """Where it runs from now on."""
         return self.winner.provider.name if self.winner else self.recording.provider
-
-    @property
-    def is_a_correction(self) -> bool:
-        """Whether its winner is there for its answers, fast or not."""
-        return self.winner is not None and self.own is not None and self.own.agrees is False
 
     @property
     def outcome(self) -> Measured | None:

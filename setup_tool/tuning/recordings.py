@@ -3,7 +3,7 @@
 import json
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,7 +43,8 @@ class Recording:
     has_begun: bool = True  # a call, which may not have ended
     has_forked: bool = False  # a process that had loaded it
     is_seeded: bool = False
-    frameworks: Sequence[str] = ()
+    providers: Collection[str] = ()  # of every way in which it was run
+    fork_signs: Sequence[str] = ()
     bound: str | None = None  # that kept a call from being copied
     lacks_extremes: bool = False
     others: Sequence[KeptCall] = ()  # all that were kept, but for those that are timed
@@ -133,7 +134,8 @@ def _recording(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: i
         has_begun=_any(every_tally, "has_begun"),
         has_forked=_any(every_tally, "has_forked"),
         is_seeded=_any(every_tally, "is_seeded"),
-        frameworks=sorted({name for tally in every_tally for name in tally["frameworks"]}),
+        fork_signs=sorted({name for tally in every_tally for name in tally["fork_signs"]}),
+        providers={use[0]["provider"] for use in uses if _calls_in(use)},
         bound=_first(every_tally, "bound"),
         lacks_extremes=_any(every_tally, "lacks_extremes"),
         others=others,

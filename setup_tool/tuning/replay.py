@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._plumbing.words import listed
@@ -20,6 +20,7 @@ from ..target.imprint_runtime.recording import AFTER_A_FORK
 from ..target.imprint_runtime.tuned import IS_SEEDED
 from .gpus import Gpus
 from .recordings import Recording
+from .saving import why_harmful
 
 _FILE_HAS_CHANGED = Reason("not_recorded", "Its file has gone or changed since the program loaded it.")
 _LOAD_IN_EACH_WORKER = "Load it in each worker instead: start them with `spawn`, or gunicorn without --preload."
@@ -29,6 +30,7 @@ _LOAD_IN_EACH_WORKER = "Load it in each worker instead: start them with `spawn`,
 class Replayed:
     recording: Recording
     series: Series
+    is_corrected: bool = False  # by an earlier setting, which is right on these calls too
     barred: dict[str, Reason] = field(default_factory=dict)  # by provider: why it may not get the model
 
 
@@ -95,7 +97,8 @@ class Replayer:
         shutil.rmtree(subject.folder, ignore_errors=True)  # the answers and copies of many models would fill the disk
         if not identity.matching([recording.identity], identity.Source(subject.model), self._digests):
             return _FILE_HAS_CHANGED
-        return replayed
+        is_corrected = any(model.corrects and not why_harmful(model, recording, series) for model in earlier)
+        return replace(replayed, is_corrected=is_corrected)
 
 
 def _replay_on(provider: Provider, replayed: Replayed, earlier: Sequence[TunedModel], gpus: Gpus) -> None:
@@ -119,15 +122,19 @@ def _replay_on(provider: Provider, replayed: Replayed, earlier: Sequence[TunedMo
 
 
 def _why_barred(provider: Provider, series: Series) -> Reason | None:
-    if series.graph_error:
+    """The program's own provider needs no guards to be as safe as it is, so its other settings are tried."""
+    is_a_move = series.own is None or series.own[0] != provider
+    if series.graph_error and is_a_move:
         message = f"No GPU was tried, since {series.graph_error.why}."
         return Reason("not_compared", message, series.graph_error.fix)
     defect = series.defect_of(provider)
     if defect:
         return Reason("known_defect", f"{provider.title} was not tried. {defect}")
-    if series.graph and series.graph.unguarded:
+    if series.graph and series.graph.unguarded and is_a_move:
         operators = listed(series.graph.unguarded)
-        return left_alone(f"a GPU would answer an index that is out of range, and those of its {operators} are hidden")
+        return left_alone(
+            f"the indices of its {operators} cannot be checked, and a GPU answers one that is out of range"
+        )
     return series.why_not_compared()
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from .._plumbing.words import amount, count, duration, listed
 from ..diagnose.judge import setting_of
@@ -42,6 +43,10 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
     recording, outcome = finding.recording, finding.outcome
     before = Placed(recording.provider, recording.options)
     now, reason = before, finding.reason
+    if in_force and reason.code == "left_alone":
+        reason = replace(reason, message=f"{reason.message} An earlier setting stays, for sessions that can take it.")
+    if in_force and (reason.code == "left_alone" or not in_force.reaches(recording.provider)):
+        in_force = None
     if in_force:
         now = Placed(in_force.provider, in_force.options)
         if finding.winner is None:
@@ -94,7 +99,8 @@ def reason_of(findings: Sequence[Finding]) -> Reason:
 
 
 def unneeded_by_all(findings: Sequence[Finding], without: Sequence[str]) -> list[str]:
-    if not any(finding.own for finding in findings):
+    is_undecided = any(finding.reason.code in ("not_compared", "outputs_differ") for finding in findings)
+    if is_undecided or not any(finding.own for finding in findings):
         return []
     unneeded = set(OPTIONAL).intersection(*map(unneeded_libraries, findings))
     return sorted(unneeded.union(without)) if unneeded.difference(without) else []
@@ -111,7 +117,7 @@ def warnings_of(findings: Sequence[Finding]) -> list[str]:
         recording, own = finding.recording, finding.own
         if own and recording.calls_in_this_way < recording.calls:
             warnings.append(_warning_on_other_ways(names[recording.name], recording, own))
-        if own and own.fault:
+        if finding.is_a_correction or (own and own.fault):
             warnings.append(f"{names[recording.name]} gives other answers than on the CPU. {finding.reason.message}")
         if recording.replaces_sessions and recording.seconds["sessions"] > recording.total_seconds / 2:
             warnings.append(_warning_on_new_sessions(names[recording.name], recording))

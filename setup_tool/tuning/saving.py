@@ -13,7 +13,7 @@ from ..messages import now
 from ..packages import OPTIONAL, RUNTIMES, left_out, nvidia_library
 from ..target.imprint_runtime import identity
 from ..target.imprint_runtime.decision import Decision
-from ..target.imprint_runtime.names import CUDA, ON_CUDA
+from ..target.imprint_runtime.names import ON_CUDA
 from ..target.imprint_runtime.tuned import gpu_in_force, packages_in_force, why_lapsed
 from .finding import Finding
 from .recordings import Recording
@@ -40,18 +40,19 @@ def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool
         return False
     if finding.winner or why_lapsed(model.entry, decision):
         return True
-    return harmless_run(model, finding) is None
+    is_reached = model.reaches(finding.recording.provider)
+    return is_reached and not model.corrects and harmless_run(model, finding) is None
 
 
 def why_harmful(model: TunedModel, recording: Recording, series: Series | None) -> str | None:
     """Why this earlier setting of the recorded model has to go, whatever else happens."""
-    if model.provider == CUDA and recording.would_lose_cuda_in_children:
-        return "it would take CUDA from the children that this program forks"
     for run in series.runs if series else ():
         if not _is_the_setting(run, model, recording):
             continue
         if run.fault:
             return f"with it, {run.fault.words}"
+        if run.has_crashed:  # from which no program can fall back
+            return "it crashes on this program's inputs"
         if run.defect:
             return "its provider has a known defect in one of its operators"
     return None
@@ -70,6 +71,10 @@ def is_of(model: TunedModel, recording: Recording, decision: Decision) -> bool:
 
 def without(unwanted: Sequence[TunedModel], models: Sequence[TunedModel]) -> list[TunedModel]:
     return [model for model in models if model not in unwanted]
+
+
+def no_longer_moving(changed: TunedModel, models: Sequence[TunedModel]) -> list[TunedModel]:
+    return [*without([changed], models), changed.model_copy(update={"moves": False})]
 
 
 def change_tuned(snapshot: Snapshot, change: Callable[[Sequence[TunedModel]], list[TunedModel]]) -> list[str]:
@@ -119,8 +124,10 @@ def _entry(finding: Finding, earlier: Sequence[TunedModel], decision: Decision) 
         provider=winner.provider.name,
         options=winner.options,
         guards=graph.guards_on(winner.provider) if graph else {},
+        moves=winner.provider.is_cpu or not (graph is None or graph.unguarded),
+        corrects=finding.is_a_correction,
         is_random=graph is None or graph.is_random,
-        frameworks=sorted(set(recording.frameworks).union(*(model.frameworks for model in earlier))),
+        fork_signs=sorted(set(recording.fork_signs).union(*(model.fork_signs for model in earlier))),
         gpu=gpu_in_force(decision),
         packages=packages,
         time=now(),

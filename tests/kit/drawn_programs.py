@@ -125,7 +125,7 @@ class Program:
     def call_badly(self):
         feeds, names = self._feeds(), None
         fault = self._one_of(
-            "index", "index", "computed", "missing", "type", "rank", "shape", "input", "output", "name"
+            "index", "index", "computed", "missing", "type", "kind", "rank", "shape", "input", "output", "name"
         )
         if fault in ("index", "computed") and not self._names_the_gpu:
             feeds["input_ids"][0, 0] = self._one_of(512, -513, 2**40) if fault == "index" else 300
@@ -133,6 +133,8 @@ class Program:
             del feeds["attention_mask"]
         elif fault == "type":
             feeds["input_ids"] = feeds["input_ids"].astype(self._one_of("f", "i"))
+        elif fault == "kind":
+            feeds["attention_mask"] = self._one_of(None, iter([1.0]))
         elif fault == "rank":
             feeds["input_ids"] = feeds["input_ids"][0]
         elif fault == "shape" and not self._names_the_gpu:

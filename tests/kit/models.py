@@ -61,9 +61,17 @@ def give_setting(machine, model, provider, **fields):
     with tempfile.TemporaryDirectory() as scratch:
         graph = Graph(**child.facts_of(path, str(Path(scratch, "copy"))))
         entry = {"model": path, **identity_of(Source(path), Digests(scratch)), "conditions": {}}
-    verdict = machine.state["verdicts"][0]
+    backend = json.loads((machine.venv / ".imprint/runtime.json").read_text())["backend"]
+    verdict = [each for each in machine.state["verdicts"] if each["backend"] == backend][-1]
     entry |= {"provider": provider, "options": {}, "guards": graph.guards_on(provider_named(provider) or MAIN)}
-    entry |= {"is_random": graph.is_random, "frameworks": [], "gpu": verdict["key"].get("gpu"), "time": ""}
+    entry |= {
+        "is_random": graph.is_random,
+        "fork_signs": ["fork", "multiprocessing"],
+        "moves": True,
+        "corrects": False,
+        "gpu": verdict["key"].get("gpu"),
+        "time": "",
+    }
     entry["packages"] = {name: version for name, version in verdict["packages"].items() if "onnxruntime" in name}
     earlier = json.loads(file.read_text())["models"] if file.exists() else []
     file.write_text(json.dumps({"schema": 1, "models": [*earlier, entry | fields]}))

@@ -22,12 +22,13 @@ def answer(parent: int, packages: list[str], job: str, model: str, folder: str) 
 
 
 def facts_of(path: str, folder: str) -> dict[str, Any]:
-    from . import indices, random_numbers, walk
+    from . import domains, indices, random_numbers, walk
 
     model = walk.load(path)
     random_nodes = random_numbers.random_nodes_of(model)
     facts: dict[str, Any] = {
         "operators": sorted({node.op_type for node in walk.nodes_of(model)}),
+        "partial_operators": domains.partial_operators_of(model),
         "is_random": bool(random_nodes),
         "is_seeded": any(
             walk.attribute_of(node, "seed") is not None for node in random_nodes if node.op_type != "Dropout"

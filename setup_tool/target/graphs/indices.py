@@ -9,6 +9,7 @@ import math
 from typing import Any, NamedTuple
 
 import onnx
+from onnx import inliner
 
 from .random_numbers import RANDOM_OPERATORS
 from .walk import attribute_of, external_place, subgraphs_of, tensors_of, with_subgraphs
@@ -48,7 +49,8 @@ _LARGEST_SHAPE = 64  # values. A larger tensor of floats is a weight, whose cont
 
 
 class Findings:
-    def __init__(self) -> None:
+    def __init__(self, in_reach: set[str]) -> None:
+        self.in_reach = in_reach  # the values that can be made outputs: none of a branch, a loop or a function
         self.ranges: dict[str, list[int]] = {}  # by input: its least and its greatest value
         self.lookups: list[dict[str, Any]] = []  # by indices that the model computes
         self.divisors: list[str] = []
@@ -61,13 +63,10 @@ class Findings:
 
 def findings_in(model: Any) -> Findings:
     """It takes the weights out of the model."""
-    findings = Findings()
+    graph = model.graph
+    in_reach = {value.name for value in (*graph.input, *graph.initializer)}.union(*(node.output for node in graph.node))
+    findings = Findings(in_reach)
     _Scope(_with_true_shapes(model).graph, findings, outer=None).visit()
-    for function in model.functions:
-        for body in with_subgraphs(function):
-            for node in body.node:
-                if _lookup_of(node) or node.op_type in _TOO_INVOLVED:
-                    findings.unguarded.add(node.op_type)
     return findings
 
 
@@ -76,7 +75,6 @@ class _Scope:
 
     def __init__(self, graph: Any, findings: Findings, outer: _Scope | None) -> None:
         self._graph, self._findings = graph, findings
-        self._is_nested = outer is not None  # then its values cannot be made outputs
         self._types: dict[str, Any] = dict(outer._types) if outer else {}
         self._constants: set[str] = set(outer._constants) if outer else set()
         self._shapes: set[str] = set(outer._shapes) if outer else set()  # the results of Shape
@@ -118,7 +116,7 @@ class _Scope:
         if lookup:
             self._guard_lookup(node, lookup)
         elif node.op_type in _DIVISIONS and self._may_divide_by_zero(node):
-            self._watch(node, self._findings.divisors, node.input[1])
+            self._watch(node, [node.input[1]], self._findings.divisors, node.input[1])
         elif node.op_type in _TOO_INVOLVED:
             self._findings.unguarded.add(node.op_type)
 
@@ -136,10 +134,10 @@ class _Scope:
             if indices in self._taken_from and _is_within(self._taken_from[indices], least, greatest):
                 return
         watched = {"indices": indices, "table": table, "axis": axis, "kind": lookup.kind}
-        self._watch(node, self._findings.lookups, watched)
+        self._watch(node, [indices, table], self._findings.lookups, watched)
 
-    def _watch(self, node: Any, watched: list[Any], one_more: object) -> None:
-        if self._is_nested:
+    def _watch(self, node: Any, values: list[str], watched: list[Any], one_more: object) -> None:
+        if not self._findings.in_reach.issuperset(values):
             self._findings.unguarded.add(node.op_type)
         elif one_more not in watched:
             watched.append(one_more)
@@ -148,7 +146,7 @@ class _Scope:
         if node.input[1] in self._constants:
             return False
         types = [self._types[name].elem_type for name in (*node.input, *node.output) if name in self._types]
-        return any(kind and kind not in _FLOAT_TYPES for kind in types)
+        return not any(kind in _FLOAT_TYPES for kind in types)
 
     def _fixed_size(self, name: str, axis: int) -> int | None:
         """None unless it is the same in every call."""
@@ -179,6 +177,11 @@ def _keeps_all_values(node: Any) -> bool:
 
 def _with_true_shapes(model: Any) -> Any:
     """ONNX Runtime holds a call to the shapes of the inputs alone. Others can be those of the exporter's example."""
+    for tensor in tensors_of(model):
+        if math.prod(tensor.dims) > _LARGEST_SHAPE and tensor.data_type not in _INDEX_TYPES:
+            tensor.ClearField("raw_data")
+    if model.functions:
+        model = inliner.inline_local_functions(model)
     for graph in with_subgraphs(model.graph):
         del graph.value_info[:]
         declared = [*graph.output] if graph is model.graph else [*graph.input, *graph.output]
@@ -189,7 +192,4 @@ def _with_true_shapes(model: Any) -> Any:
         for dimension in value.type.tensor_type.shape.dim:
             if dimension.dim_value < 0:  # as Paddle writes an open one
                 dimension.Clear()
-    for tensor in tensors_of(model):
-        if math.prod(tensor.dims) > _LARGEST_SHAPE and tensor.data_type not in _INDEX_TYPES:
-            tensor.ClearField("raw_data")
     return onnx.shape_inference.infer_shapes(model, data_prop=True)

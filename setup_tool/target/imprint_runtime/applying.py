@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import nullcontext
 from functools import partial
 
-from . import calls, gpu_use, handlers, identity, logs, noting, output, records, session_options, tuned
+from . import calls, forking, gpu_use, handlers, identity, logs, noting, output, records, session_options, tuned
 from .interruptions import ignoring, is_from_a_signal_handler
 from .model_files import ModelFiles
 from .names import CPU, CUDA
@@ -56,6 +55,9 @@ class ApplyTunedSetting(Policy):
             request.why_not_tuned = str(error)
         return request.tuned is not None
 
+    def after(self, request: Request, session: Any) -> None:
+        noting.inherit(session, request.options)
+
     def _tune(self, request: Request, session: Any, source: Source, alike: list[dict[str, Any]]) -> None:
         copy = tuned.copy_of(request, session, self._onnxruntime, self._decision)
         conditions = session_options.conditions_of(copy, request.copied_providers())
@@ -103,10 +105,13 @@ class ApplyTunedSetting(Policy):
             return "it has failed in this process"
         if entry["is_random"] and noting.SET_SEED in noting.functions_called:
             return tuned.IS_SEEDED
-        if entry["provider"] == CUDA and CUDA not in request.asked:
-            for framework in tuned.frameworks_in(sys.modules):
-                if framework not in entry["frameworks"]:
-                    return f"starting CUDA could take it from {framework} in a forked child. Tune this program too"
+        is_a_move = entry["provider"] not in [name for name, _ in request.providers]
+        if is_a_move and not entry["moves"]:
+            return f"it is only for sessions that name {entry['provider']}"
+        if is_a_move and entry["provider"] == CUDA:
+            for sign in forking.signs():
+                if sign not in entry["fork_signs"]:
+                    return f"this program uses {sign}, and a child that it forks would lose CUDA. Tune it too"
         return gpu_use.why_out_of_reach(entry["provider"])
 
     def _ask_its_providers(self, request: Request) -> dict[str, Any]:

@@ -21,6 +21,8 @@ def why_not_plain(feeds: Any, run_options: Any, initializers: Collection[str], h
     for name, value in feeds.items() if hasattr(feeds, "items") else ():
         if name in initializers:
             return "a call overrides the model's weights"
+        if not (hasattr(value, "shape") or isinstance(value, (list, dict))):  # None, for one, crashes a GPU's provider
+            return f"a call has {type(value).__name__} as an input"
         if hasattr(value, "device_name") and value.device_name() != "cpu":
             return "a call has values in a GPU's memory"
     if run_options is None:

@@ -134,7 +134,7 @@ class Copies:
 
     def wants_first_calls(self, use: str) -> bool:
         self._catch_up()
-        return self._first_calls[use] < FIRST_CALLS
+        return self._first_calls[use] < FIRST_CALLS and self._bytes_by_use[use, True] < MOST_INPUT_BYTES
 
     def keep_call(self, use: str, call: Any, facts: dict[str, Any], is_timed: bool, is_needed: bool) -> dict[str, Any]:
         """`is_timed` says that it is one of the first calls. Returns its line in the ledger."""

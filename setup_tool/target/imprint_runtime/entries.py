@@ -13,14 +13,16 @@ if TYPE_CHECKING:
 _SCHEMA = 1
 _LARGEST_FILE = 1 << 20
 _LOOKUP = {"indices": str, "table": str, "axis": int, "kind": str}
-_GUARDS = {"ranges": {str: (int, int)}, "lookups": [_LOOKUP], "divisors": [str], "finite": bool}
+_GUARDS = {"ranges": {str: (int, int)}, "lookups": [_LOOKUP], "divisors": [str], "ordinary": bool}
 _ANY_ENTRY = {"model": str, "size": int, "provider": str, "options": {str: str}, "packages": {str: str}, "time": str}
 _CURRENT_ENTRY = {
     "sha256": str,
     "data_files": {str: {"size": int, "sha256": str}},
     "conditions": {str: str},
+    "moves": bool,
+    "corrects": bool,
     "is_random": bool,
-    "frameworks": [str],
+    "fork_signs": [str],
 }
 
 

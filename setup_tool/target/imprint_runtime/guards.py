@@ -19,7 +19,7 @@ class Guards:
     def __init__(self, stored: dict[str, Any]) -> None:
         """`stored` is the field `guards` of an entry."""
         self._ranges = list(stored.get("ranges", {}).items())
-        self._finite = bool(stored.get("finite"))
+        self._needs_ordinary_inputs = bool(stored.get("ordinary"))
         self._nodes: dict[tuple[str, str], int] = {}  # each added operator and its operand, with its output's place
         self._lookups = []
         for lookup in stored.get("lookups", ()):
@@ -36,21 +36,21 @@ class Guards:
 
     def admit_inputs(self, feeds: Any) -> bool:
         for name, (least, greatest) in self._ranges:
-            if name in feeds and not _is_within(_array(feeds[name]), least, greatest):
+            if name in feeds and not _is_within(as_array(feeds[name]), least, greatest):
                 return False
-        if self._finite:
-            for array in map(_array, feeds.values()):
-                if array.dtype.kind == "f" and not np.isfinite(array).all():
+        if self._needs_ordinary_inputs:
+            for array in map(as_array, feeds.values()):
+                if not array.size or (array.dtype.kind == "f" and not np.isfinite(array).all()):
                     return False
         return True
 
     def admit_outputs(self, outputs: list[Any]) -> bool:
         """`outputs` are the added ones."""
-        arrays = list(map(_array, outputs))
+        arrays = list(map(as_array, outputs))
         for indices, shape, axis, kind in self._lookups:
             if not _are_in_range(arrays[indices], arrays[shape], axis, kind):
                 return False
-        return all(arrays[place].all() for place in self._divisors)
+        return all(arrays[place].dtype.kind == "f" or arrays[place].all() for place in self._divisors)
 
     def _add(self, operator: str, operand: str) -> int:
         return self._nodes.setdefault((operator, operand), len(self._nodes))
@@ -65,10 +65,12 @@ def _are_in_range(indices: Any, shape: Any, axis: int, kind: str) -> bool:
 
 
 def _is_within(array: Any, least: int, greatest: int) -> bool:
+    if not array.dtype.isnative:  # ONNX Runtime reads its bytes as if it were
+        return False
     return not array.size or bool(least <= array.min() and array.max() <= greatest)
 
 
-def _array(value: Any) -> Any:
+def as_array(value: Any) -> Any:
     if type(value) is np.ndarray:
         return value
     return value.numpy() if hasattr(value, "device_name") else np.asarray(value)

@@ -85,7 +85,7 @@ class Digests:
 
 def identity_of(source: Source, digests: Digests) -> dict[str, Any]:
     data_files = {}
-    for name in _data_file_names(source):
+    for name in data_file_names(source):
         path = source.data_file(name)
         data_files[name] = {"size": os.path.getsize(path), "sha256": digests.of(path)}
     return {"size": source.size, "sha256": _digest_of_model(source, digests), "data_files": data_files}
@@ -154,7 +154,7 @@ def _has_data_files(source: Source, entry: dict[str, Any], digests: Digests | No
     return False
 
 
-def _data_file_names(source: Source) -> list[str]:
+def data_file_names(source: Source) -> list[str]:
     """A program has no `onnx` to ask, so the model's bytes are searched."""
     names, earlier = set(), b""
     for chunk in chunks_of(source.path) if source.path else [source.content or b""]:

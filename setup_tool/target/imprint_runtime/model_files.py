@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from contextlib import contextmanager
+from weakref import WeakValueDictionary
 
 from . import identity
 from .identity import Source
@@ -18,6 +19,7 @@ _MOST_OPEN = 64  # in a process. The rest of its descriptors are the program's
 _CHUNK = 1 << 20
 
 _open: set[int] = set()
+_files: WeakValueDictionary[tuple[str, str], _File] = WeakValueDictionary()
 
 
 class ModelChangedError(RuntimeError):
@@ -27,8 +29,8 @@ class ModelChangedError(RuntimeError):
 class ModelFiles:
     def __init__(self, source: Source, data_files: Iterable[str]) -> None:
         self.source = source
-        self._model = _File(source.path) if source.path else None
-        self._data_files = {name: _File(source.data_file(name)) for name in data_files}
+        self._model = _file_at(source.path) if source.path else None
+        self._data_files = {name: _file_at(source.data_file(name)) for name in data_files}
 
     def are_in_place(self) -> bool:
         return all(file.is_in_place() for file in (self._model, *self._data_files.values()) if file)
@@ -63,10 +65,16 @@ def is_unicode(path: str) -> bool:
     return not any("\ud800" <= letter <= "\udfff" for letter in path)
 
 
+def _file_at(path: str) -> _File:
+    """Sessions of one file share its descriptor."""
+    key = path, identity.stamp_of(path)
+    return _files.get(key) or _files.setdefault(key, _File(*key))
+
+
 class _File:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, stamp: str) -> None:
         self._descriptor: int | None = None
-        self._path, self._stamp = path, identity.stamp_of(path)
+        self._path, self._stamp = path, stamp
         # Windows would not let the program delete a file that is open.
         if sys.platform != "win32" and len(_open) < _MOST_OPEN:
             self._fstat, self._close, self._open = os.fstat, os.close, _open  # `__del__` can outlive the modules

@@ -44,6 +44,13 @@ def calls_on(options: Any) -> dict[str, dict[str, Any]] | None:
         return None
 
 
+def inherit(session: Any, options: Any) -> None:
+    """A session's own copy of its options has all that the program's had. insightface makes more sessions with it."""
+    its_own, calls = vars(session).get("_sess_options"), {} if options is None else calls_on(options)
+    if its_own is not None and calls is not None and calls_on(its_own) is None:
+        _calls[its_own] = {method: dict(values) for method, values in calls.items()}
+
+
 def _note_methods(kind: Any) -> None:
     for name in dir(kind):
         is_a_change = not name.startswith(("_", "get_", "has_")) and callable(getattr(kind, name))

@@ -6,11 +6,10 @@ import _thread
 import atexit
 import json
 import os
-import sys
 import time
 from functools import partial, wraps
 
-from . import calls, entries, handlers, identity, noting, records, sampling, session_options, tuned
+from . import calls, entries, forking, handlers, identity, noting, records, sampling, session_options, tuned
 from .copies import BoundReachedError, Copies, plain
 from .interruptions import ignoring, is_from_a_signal_handler
 from .names import CUDA
@@ -56,6 +55,7 @@ class Record(Policy):
     def after(self, request: Request, session: Any) -> None:
         started = time.perf_counter()
         with ignoring(Exception):
+            noting.inherit(session, request.options)
             source = tuned.source_of(request)
             if source and not vars(session).get(NEVER_TUNED) and (source.content or os.path.isfile(source.path or "")):
                 self._begin(request, session, source, started)
@@ -149,7 +149,7 @@ class Record(Policy):
             "options": {name: value for name, value in options.items() if name != "device_id"},
             "session_options": session_options.without_data_folder(copy),
             "is_seeded": noting.SET_SEED in noting.functions_called,
-            "frameworks": tuned.frameworks_in(sys.modules),
+            "fork_signs": forking.signs(),
         }
         return {**use, "use": _name_for(use), "identity": its_identity, "path": source.path}
 
@@ -165,7 +165,7 @@ class Record(Policy):
             "path": "a model package",
             "identity": its_identity,
         }
-        use.update(conditions={}, home=self._home, options={}, session_options={}, is_seeded=False, frameworks=[])
+        use.update(conditions={}, home=self._home, options={}, session_options={}, is_seeded=False, fork_signs=[])
 
         @wraps(wrap)
         def wrap_and_note(native: Any) -> Any:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import random
 
+from .guards import as_array
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterable, Iterator
 
 DRAWN_CALLS = 32
+_BEYOND_ANY_POWER = 9999
 _SIDE_INPUT = 8  # values. A smaller input is a parameter, such as a scale or a length
 
 
@@ -51,11 +54,13 @@ class Sample:
 
 
 def sizes_of(feeds: Any) -> dict[str, int]:
-    """The length of each axis of each input, and their values in all."""
+    """The length of each axis of each input, how large its values are, and how many they are in all."""
     sizes = {"all": 0}
     for name, value in feeds.items():
         for array in _arrays_in(value):
             sizes["all"] += array.size
+            if array.size and array.dtype.kind in "fiub":
+                sizes[f"{name} values"] = _size_of_values(array)
             for axis, length in enumerate(array.shape):
                 sizes[f"{name} {axis}"] = max(length, sizes.get(f"{name} {axis}", 0))
     return sizes
@@ -74,13 +79,19 @@ def is_varied(feeds: Any) -> bool:
     return False
 
 
-def _arrays_in(value: Any) -> Iterator[Any]:
-    import numpy as np
+def _size_of_values(array: Any) -> int:
+    """A switch's own value, and else a power of two, so that few calls differ in it."""
+    if array.size == 1 and array.dtype.kind != "f":
+        return int(array.item())
+    largest = max(float(array.max()), -float(array.min()))
+    return math.frexp(largest)[1] if math.isfinite(largest) else _BEYOND_ANY_POWER
 
+
+def _arrays_in(value: Any) -> Iterator[Any]:
     if hasattr(value, "values") and callable(value.values):
         value = list(value.values())
     if isinstance(value, (list, tuple)) and not all(isinstance(item, (int, float, str)) for item in value):
         for item in value:
             yield from _arrays_in(item)
     else:
-        yield value.numpy() if hasattr(value, "device_name") else np.asarray(value)
+        yield as_array(value)

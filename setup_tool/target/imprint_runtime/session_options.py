@@ -109,7 +109,7 @@ def conditions_of(copy: dict[str, Any], providers: list[tuple[str, dict[str, str
 def _calls_on(options: Any) -> dict[str, dict[str, Any]]:
     calls = noting.calls_on(options)
     if calls is None:
-        raise NotCopiedError("its SessionOptions come from another session, and cannot be read")
+        raise NotCopiedError("its SessionOptions were not made in Python, and cannot be read")
     for method in calls:
         if method not in _REPEATABLE:
             known = [why for start, why in _WHY_NOT_REPEATABLE.items() if method.startswith(start)]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 
-from . import session_options
+from . import identity, session_options
 from .guards import Guards
 from .names import CPU
 from .sessions import plain_session
@@ -12,8 +13,6 @@ from .sessions import plain_session
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-    from .identity import Source
 
 # On a GPU, its fused kernel reads past the table of positions when a text is too long.
 _UNCHECKED_FUSION = "EmbedLayerNormFusion"
@@ -29,19 +28,21 @@ class Setting:
         self._guards = Guards(guards)
         self._is_guarded = bool(guards)
 
-    def session(self, onnxruntime: Any, source: Source, copy: dict[str, Any], path: str | None) -> Any:
+    def session(self, onnxruntime: Any, source: identity.Source, copy: dict[str, Any], path: str | None) -> Any:
         """`copy` has the program's options, and `path` is the model's as ONNX Runtime is to get it."""
         model = path or source.content
         named = {**copy["named"], "enable_fallback": 0}
         if self._is_guarded:
             named["disabled_optimizers"] = [*named.get("disabled_optimizers", ()), _UNCHECKED_FUSION]
-        if self._guards.outputs:
-            model = _content_with(self._guards.added_to_the_model(), source)
-            if path:
-                folder = os.path.dirname(path) or os.curdir
-                copy = session_options.with_entry(copy, session_options.DATA_FOLDER, folder)
         providers = [CPU] if self.provider == CPU else [(self.provider, self.options), CPU]
-        session = plain_session(onnxruntime, model, session_options.rebuilt(onnxruntime, copy), providers, **named)
+        options = session_options.rebuilt(onnxruntime, copy)
+        with ExitStack() as mapped_files:
+            if self._guards.outputs:
+                content = mapped_files.enter_context(_mapped(path)) if path else source.content or b""
+                model = b"".join([content, self._guards.added_to_the_model()])
+                if path:
+                    _lead_to_its_data(options, path, model, mapped_files)
+            session = plain_session(onnxruntime, model, options, providers, **named)
         if self.provider not in session.get_providers():
             raise RuntimeError(f"{self.provider} did not load")
         if self._guards.outputs:
@@ -53,7 +54,7 @@ class Setting:
         """Raises RefusedError rather than answer a call that the CPU would not."""
         guards = self._guards
         if not guards.admit_inputs(feeds):
-            raise RefusedError("an input is out of range")
+            raise RefusedError("only the CPU can be trusted with one of its inputs")
         if not guards.outputs:
             return method(session, output_names, feeds, run_options)
         if isinstance(output_names, (str, bytes)):  # which would be taken for a list of letters
@@ -65,10 +66,20 @@ class Setting:
         return outputs[: len(names)]
 
 
-def _content_with(addition: bytes, source: Source) -> bytes:
+def _lead_to_its_data(options: Any, path: str, model: bytes, mapped_files: ExitStack) -> None:
+    """For a model's file that is loaded from memory. ONNX Runtime then follows no link out of its folder."""
+    folder = os.path.dirname(path) or os.curdir
+    options.add_session_config_entry(session_options.DATA_FOLDER, folder)
+    if os.path.islink(path):  # as in the cache of Hugging Face
+        names = identity.data_file_names(identity.Source(model, folder))
+        files = [mapped_files.enter_context(_mapped(os.path.join(folder, name))) for name in names]
+        if files:
+            options.add_external_initializers_from_files_in_memory(names, files, list(map(len, files)))
+
+
+def _mapped(path: str) -> Any:
+    """Reading the file would make one more copy of it."""
     import mmap
 
-    if source.path is None:
-        return (source.content or b"") + addition
-    with open(source.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return b"".join([content, addition])  # one copy, where reading the file would make two
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

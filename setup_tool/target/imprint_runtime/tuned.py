@@ -12,7 +12,7 @@ from .session_options import NotCopiedError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Mapping
+    from typing import Any
 
     from .decision import Decision
     from .sessions import Request
@@ -21,7 +21,6 @@ TAKES_NO_NODES = "AzureExecutionProvider"  # every CPU build lists it
 IS_SEEDED = "it draws random numbers from a fixed seed, and another provider would draw others"
 IS_REFUSED = "ONNX Runtime does not grant its `providers`, which must be a list of names or of (name, options) tuples"
 _TIED_TO_THE_DEVICE = ("user_compute_stream", "enable_cuda_graph", "gpu_external_alloc", "enableGraphCapture")
-_FRAMEWORKS = ("torch", "cupy", "jax", "tensorflow", "paddle")  # that raise if a parent process has started CUDA
 _SESSIONS_OWN_STEPS = ("_create_inference_session", "_reset_session", "_bind_session", "_validate_input")
 
 
@@ -115,14 +114,6 @@ def with_tested_device(provider: str, options: dict[str, Any], decision: Decisio
         return options
     device = _tested_device(decision)
     return {**options, "device_id": device} if device else options
-
-
-def frameworks_in(modules: Mapping[str, Any]) -> list[str]:
-    """Those that the program has imported, and that could want CUDA in a child that it forks."""
-    names = [name for name in _FRAMEWORKS if name in modules]
-    if "torch" in names and not getattr(modules.get("torch.version"), "cuda", None):  # its CPU build
-        names.remove("torch")
-    return names
 
 
 def source_of(request: Request) -> identity.Source | None:
