@@ -9,8 +9,9 @@ from hypothesis import given, strategies
 from setup_tool.diagnose.graphs import Graph
 from setup_tool.providers import MAIN
 from setup_tool.target.graphs import child
-from setup_tool.target.imprint_runtime import identity
+from setup_tool.target.imprint_runtime import identity, session_options
 from setup_tool.target.imprint_runtime.guards import Guards
+from setup_tool.target.imprint_runtime.setting import Setting
 
 from .kit.models import CHAOS, EMBEDDING, POSITIONS, parsed
 
@@ -60,6 +61,26 @@ def test_in_a_branch_only_an_inputs_range_can_be_checked(tmp_path):
         else_branch = e () => (float q) { j = Abs(i) q = Gather(table, j) }> }"""
     graph = graph_of(parsed(text), tmp_path)
     assert (graph.ranges, graph.unguarded) == ({"i": [-512, 511]}, ["Gather"])
+
+
+@pytest.mark.parametrize("external", [{}, {"save_as_external_data": True, "location": "w", "size_threshold": 200_000}])
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_a_guarded_session_has_all_the_models_weights_and_outlives_its_files(
+    tmp_path, monkeypatch, external, in_memory
+):
+    model = parsed("g (int64[n] i) => (float[n] y) { j = Neg(i) p = Gather(a, j) q = Gather(b, j) y = Add(p, q) }")
+    for name, size in (("a", 30_001), ("b", 70_001)):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.arange(size, dtype="f"), name))
+    guards = graph_of(model, tmp_path).guards_on(MAIN)
+    onnx.save(model, tmp_path / "m.onnx", **external)
+    monkeypatch.chdir(tmp_path)
+    source = identity.Source((tmp_path / "m.onnx").read_bytes() if in_memory else "m.onnx")
+    setting = Setting("CPUExecutionProvider", {}, guards)
+    session = setting.session(onnxruntime, source, session_options.nothing(), source.path)
+    for file in tmp_path.iterdir():
+        file.write_bytes(bytes(file.stat().st_size))
+    [y] = setting.run(type(session).run, session, None, {"i": np.array([1, -5])})
+    assert y.tolist() == [100_000, 10]
 
 
 def test_a_function_is_seen_through(tmp_path):

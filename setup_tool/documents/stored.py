@@ -209,13 +209,11 @@ class TunedModel(Model):
     options: dict[str, str]
     guards: dict[str, Any] = about(
         "What sends a call to the CPU, which may refuse it: an input outside its `ranges`; one of the `lookups` with "
-        "an index out of range; a zero among the `divisors`; and with `ordinary`, an input that is empty or not finite.",
+        "an index out of range; a zero among the `divisors`; and with `ordinary`, an empty or non-finite input.",
         default={},
     )
     moves: bool = about("Otherwise it reaches only the sessions that name its provider.", default=True)
-    corrects: bool = about(
-        "A program's own setting gave wrong answers, so speed is no reason to end it.", default=False
-    )
+    corrects: bool = about("The program's own setting was wrong, so speed is no reason to end it.", default=False)
     is_random: bool = about("Then a program that sets a seed does not get the setting.", default=False)
     fork_signs: list[str] = about("The signs of forking that the tuned programs showed.", default=[])
     gpu: str | None = about("It applies while the verdict in force is `ok`, and has this GPU and these packages.")

@@ -1,12 +1,15 @@
-"""Encodes parts of an ONNX model, since a program need not have the `onnx` package. The numbers are onnx.proto's."""
+"""Encodes and edits parts of an ONNX model, since a program need not have `onnx`. The numbers are onnx.proto's."""
 
 from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Iterable, Sequence
+    from typing import Any, Iterable, Iterator, Sequence
 
 FLOAT = 1  # a tensor's element type
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
+_FIXED_LENGTHS = {1: 8, 5: 4}  # by wire type
+_LARGE = 1 << 16  # bytes
 _IR_VERSION = 9  # old enough for every runtime that has opset 19
 _OPSET = 19  # below it, some CPU builds have an AveragePool defect of their own
 
@@ -23,7 +26,7 @@ def graph(nodes: Iterable[bytes], inputs: Iterable[bytes], outputs: Iterable[byt
         parts.append(field(2, name))
     parts += [field(11, each) for each in inputs]
     parts += [field(12, each) for each in outputs]
-    return field(7, b"".join(parts))
+    return field(_GRAPH, b"".join(parts))
 
 
 def node(operator: str, inputs: Iterable[str], output: str, attributes: Iterable[bytes] = ()) -> bytes:
@@ -46,6 +49,58 @@ def tensor(name: str, element_type: int, shape: Sequence[int]) -> bytes:
     dimensions = b"".join(field(1, field(1, size)) for size in shape)
     tensor_type = field(1, element_type) + field(2, dimensions)
     return value(name) + field(2, field(1, tensor_type))
+
+
+def without_weights(content: Any, location: str) -> bytes:
+    """The model, with each large initializer pointing at its data in `content`, as external data of that name."""
+    parts = []
+    for number, start, value_start, end in _fields_in(content, 0, len(content)):
+        if number != _GRAPH:
+            parts.append(content[start:end])
+            continue
+        in_graph, copied_to = [], value_start
+        for inner_number, inner_start, tensor_start, inner_end in _fields_in(content, value_start, end):
+            if inner_number == _INITIALIZER and inner_end - tensor_start > _LARGE:
+                tensor = _pointing_at_its_data(content, tensor_start, inner_end, location)
+                in_graph += [content[copied_to:inner_start], field(_INITIALIZER, tensor)]
+                copied_to = inner_end
+        parts.append(field(_GRAPH, b"".join([*in_graph, content[copied_to:end]])))
+    return b"".join(parts)
+
+
+def _pointing_at_its_data(content: Any, tensor_start: int, tensor_end: int, location: str) -> bytes:
+    kept, place = [], b""
+    for number, start, value_start, end in _fields_in(content, tensor_start, tensor_end):
+        if number == _RAW_DATA:
+            entries = {"location": location, "offset": str(value_start), "length": str(end - value_start)}
+            place = b"".join(field(13, field(1, key) + field(2, text)) for key, text in entries.items()) + field(14, 1)
+        else:
+            kept.append(content[start:end])
+    return b"".join(kept) + place
+
+
+def _fields_in(content: Any, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each one's number, and where it starts, where its value does, and where it ends."""
+    while position < end:
+        start = position
+        key, position = _varint_at(content, position)
+        if key & 7 == 0:
+            length = _varint_at(content, position)[1] - position
+        elif key & 7 == 2:
+            length, position = _varint_at(content, position)
+        else:
+            length = _FIXED_LENGTHS[key & 7]
+        yield key >> 3, start, position, position + length
+        position += length
+
+
+def _varint_at(content: Any, position: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
+    number = shift = 0
+    while content[position] > 127:
+        number |= (content[position] & 127) << shift
+        position, shift = position + 1, shift + 7
+    return number | content[position] << shift, position + 1
 
 
 def field(number: int, content: int | str | bytes) -> bytes:

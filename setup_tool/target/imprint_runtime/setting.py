@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import ExitStack
 
-from . import identity, session_options
+from . import identity, protobuf, session_options
 from .guards import Guards
 from .names import CPU
 from .sessions import plain_session
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # On a GPU, its fused kernel reads past the table of positions when a text is too long.
 _UNCHECKED_FUSION = "EmbedLayerNormFusion"
+_ITSELF = "imprint-weights"  # the name of a model's own bytes, as a file of external data
 
 
 class RefusedError(Exception):
@@ -35,13 +36,12 @@ class Setting:
         if self._is_guarded:
             named["disabled_optimizers"] = [*named.get("disabled_optimizers", ()), _UNCHECKED_FUSION]
         providers = [CPU] if self.provider == CPU else [(self.provider, self.options), CPU]
+        if path and self._guards.outputs:  # for the external data of a branch, which is not taken from memory
+            copy = session_options.with_entry(copy, session_options.DATA_FOLDER, os.path.dirname(path) or os.curdir)
         options = session_options.rebuilt(onnxruntime, copy)
         with ExitStack() as mapped_files:
             if self._guards.outputs:
-                content = mapped_files.enter_context(_mapped(path)) if path else source.content or b""
-                model = b"".join([content, self._guards.added_to_the_model()])
-                if path:
-                    _lead_to_its_data(options, path, model, mapped_files)
+                model = _in_memory(source, options, mapped_files) + self._guards.added_to_the_model()
             session = plain_session(onnxruntime, model, options, providers, **named)
         if self.provider not in session.get_providers():
             raise RuntimeError(f"{self.provider} did not load")
@@ -66,15 +66,19 @@ class Setting:
         return outputs[: len(names)]
 
 
-def _lead_to_its_data(options: Any, path: str, model: bytes, mapped_files: ExitStack) -> None:
-    """For a model's file that is loaded from memory. ONNX Runtime then follows no link out of its folder."""
-    folder = os.path.dirname(path) or os.curdir
-    options.add_session_config_entry(session_options.DATA_FOLDER, folder)
-    if os.path.islink(path):  # as in the cache of Hugging Face
-        names = identity.data_file_names(identity.Source(model, folder))
-        files = [mapped_files.enter_context(_mapped(os.path.join(folder, name))) for name in names]
-        if files:
-            options.add_external_initializers_from_files_in_memory(names, files, list(map(len, files)))
+def _in_memory(source: identity.Source, options: Any, mapped_files: ExitStack) -> bytes:
+    """The model without its weights, which `options` are given instead. To pass them in its bytes takes twice as long.
+
+    ONNX Runtime copies them as it loads, so the session does not depend on the files.
+    """
+    content = mapped_files.enter_context(_mapped(source.path)) if source.path else source.content
+    model = protobuf.without_weights(content, _ITSELF)
+    files = {_ITSELF: content}
+    for name in identity.data_file_names(identity.Source(model, source.folder)):
+        files[name] = mapped_files.enter_context(_mapped(source.data_file(name)))
+    buffers = list(files.values())
+    options.add_external_initializers_from_files_in_memory(list(files), buffers, [len(each or b"") for each in buffers])
+    return model
 
 
 def _mapped(path: str) -> Any:
