@@ -75,9 +75,10 @@ class _File:
     def __init__(self, path: str, stamp: str) -> None:
         self._descriptor: int | None = None
         self._path, self._stamp = path, stamp
+        self._inode: tuple[int, ...] = ()
+        self._fstat, self._close, self._open = os.fstat, os.close, _open  # `__del__` can outlive the modules
         # Windows would not let the program delete a file that is open.
         if sys.platform != "win32" and len(_open) < _MOST_OPEN:
-            self._fstat, self._close, self._open = os.fstat, os.close, _open  # `__del__` can outlive the modules
             descriptor = os.open(path, os.O_RDONLY)
             self._inode = os.fstat(descriptor)[1:3]
             self._descriptor = descriptor
