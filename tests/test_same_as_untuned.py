@@ -14,10 +14,8 @@ pytestmark = posix_only
 
 CPU, CUDA, WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
 SCRIPT = Path(__file__).parent / "kit/drawn_programs.py"
-
-
-def is_a_notice_of_the_driver(line):
-    return "artificially reduced" in line
+# Printed as Mesa or CUDA starts. A tuned session starts them in silence, and the program's own starts later or never.
+NOTICES = ("artificially reduced", "No registered plugin EP device found")
 
 
 def assert_same_as_untuned(machine, gpu, providers, count):
@@ -40,9 +38,10 @@ def assert_same_as_untuned(machine, gpu, providers, count):
     untuned, tuned = run(IMPRINT_TUNED=0), run()
     for seed, program in untuned.items():
         assert program["lines"][-1] == "status 0"
-        if any(map(is_a_notice_of_the_driver, program["lines"])):  # which a tuned session may have started in silence
-            for each in (program, tuned[seed]):
-                each["lines"] = [line for line in each["lines"] if not is_a_notice_of_the_driver(line)]
+        for notice in NOTICES:
+            if any(notice in line for line in program["lines"]):
+                for each in (program, tuned[seed]):
+                    each["lines"] = [line for line in each["lines"] if notice not in line]
         difference = list(difflib.unified_diff(program["lines"], tuned[seed]["lines"], n=30))
         assert not difference, "\n".join([f"seed {seed}", *(line[:400] for line in difference)])
     assert not any(program["moved"] for program in untuned.values())

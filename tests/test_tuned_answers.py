@@ -90,7 +90,8 @@ def test_a_model_whose_indices_cannot_be_checked_is_corrected_on_its_own_gpu_and
         y = If (always) <then_branch = t () => (float[1, n] p) { j = Abs(input_ids) p = Gather(table, j) },
                          else_branch = e () => (float[1, n] q) { q = Neg(attention_mask) }> }""")  # fmt: skip
     assert "its Gather cannot be checked" in only_model(tune(world, APP))["reason"]["message"]
-    model = only_model(tune(world, ON_CUDA, STAND_IN_ANSWER="y if 'use_tf32' in options else y * 1.01"))
+    wrong_and_slow_with_tf32 = "y if 'use_tf32' in options else delay(0.1) or y * 1.01"
+    model = only_model(tune(world, ON_CUDA, STAND_IN_ANSWER=wrong_and_slow_with_tf32))
     assert [model["provider"], model["options"]] == [CUDA, {"use_tf32": "0"}]
     assert world.program(WHERE).out == f"{CPU}\n"
 

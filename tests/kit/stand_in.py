@@ -2,6 +2,7 @@
 
 It fails as the real one was seen to. FAULT is built into a wheel; the STAND_IN_FAULT variable is the machine's.
 STAND_IN_ANSWER is an expression for what CUDA makes of each right output `y`, given `feeds` and its `options`.
+It may call `delay(seconds)`.
 Only the native session is replaced, so the Python API around it is ONNX Runtime's own.
 """
 
@@ -279,8 +280,8 @@ class _NativeSession(_RealSession):
         if not self._cuda:
             return y
         if "STAND_IN_ANSWER" in os.environ and b"producer" in self._model:  # which the smoke test's models do not name
-            answer = eval(os.environ["STAND_IN_ANSWER"], {"np": np, "y": y, "feeds": feeds, "options": self.options})
-            return np.asarray(answer, y.dtype)
+            names = {"np": np, "y": y, "feeds": feeds, "options": self.options, "delay": _delay}
+            return np.asarray(eval(os.environ["STAND_IN_ANSWER"], names), y.dtype)
         if self.fault == "tf32" and b"Div" in self._model and self.options.get("use_tf32") != "0":
             return y * 1.1
         if b"Conv" in self._model:
