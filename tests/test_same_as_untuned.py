@@ -44,7 +44,8 @@ def assert_same_as_untuned(machine, gpu, providers, count):
         difference = list(difflib.unified_diff(program["lines"], tuned[seed]["lines"], n=30))
         assert not difference, "\n".join([f"seed {seed}", *(line[:400] for line in difference)])
     cut_short = [seed for seed, program in untuned.items() if program["lines"][-1] != "status 0"]
-    assert len(cut_short) <= len(untuned) / 25, cut_short  # WebGPU's plugin crashes a few that name it themselves
+    may_crash = len(untuned) // 25 if gpu == WEBGPU else 0  # its plugin crashes a few that name it themselves
+    assert len(cut_short) <= may_crash, cut_short
     assert not any(program["moved"] for program in untuned.values())
     assert sum(bool(program["moved"]) for program in tuned.values()) > len(tuned) / 3
     shutil.rmtree(machine.folder / "models")

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import stat
+import venv
 
 import jsonschema
 import pytest
@@ -13,7 +14,7 @@ from setup_tool._plumbing.words import quoted
 from setup_tool.documents.schemas import schemas
 
 from .kit.models import EMBEDDING, RELU, VOICE, save
-from .kit.world import TOOL, finish, linux_only, posix_only, wait_for, with_mounts
+from .kit.world import ROOT, TOOL, Machine, finish, linux_only, posix_only, wait_for, with_mounts
 from .test_providers import ACME, add_acme
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -109,6 +110,22 @@ def test_a_program_is_set_up_tuned_shown_and_forgotten(world):
     assert world.run("tune", "--forget", "other.onnx").error == "not_tuned"
     assert len(world.run("tune", "--forget", "m.onnx")["forgotten"]) == 1
     assert CPU in output().out
+
+
+@pytest.mark.network
+def test_the_tool_needs_only_its_own_dependencies(world, bundle):
+    """The environment of the tests also has numpy, onnx and onnxruntime."""
+    home = Machine(world.folder / "tool", world.env)
+    venv.create(home.venv, symlinks=os.name != "nt")
+    home.pip("install", "--no-compile", "--no-index", "--find-links", bundle, "imprint-setup")
+    assert "numpy" not in home.installed
+    imports = home.text(ROOT / "tests/kit/preloaded.py", command=[home.python, "-P"])
+    assert imports.code == 0, imports.err
+
+    tool = [home.python, "-m", "setup_tool"]
+    assert tune(world, APP, command=tool)["models"][0]["tuned"] is True
+    checked = world.run("check", "models/m.onnx", command=tool)
+    assert checked.code == 0, checked.err
 
 
 def test_a_slow_start_keeps_a_short_run_on_the_cpu_and_takes_back_an_earlier_setting(world):

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 import random
 
-from .guards import as_array
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Iterable, Iterator
@@ -88,6 +86,8 @@ def _size_of_values(array: Any) -> int:
 
 
 def _arrays_in(value: Any) -> Iterator[Any]:
+    from .guards import as_array  # with numpy, which the tool lacks when it imports this module to read a recording
+
     if hasattr(value, "values") and callable(value.values):
         value = list(value.values())
     if isinstance(value, (list, tuple)) and not all(isinstance(item, (int, float, str)) for item in value):
