@@ -53,6 +53,7 @@ class Options:
     smoke_timeout: float = SMOKE_TIMEOUT
     dry_run: bool = False
     try_plugins: bool = False  # as `tune` does: the plugins of --fallback beside the runtime, for this run alone
+    command: tuple[str, ...] = ()  # that `run` or `tune` is to start, and that can have an environment of its own
     from_variables: tuple[str, ...] = ()  # the names of the fields above that IMPRINT_ variables gave
     looks_upwards: bool = False  # for the project, as the commands do and the Python API does not
     host: Host | None = None

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import threading
 import time
 from collections import deque
@@ -137,5 +138,6 @@ def ask(
 ) -> Child:
     """Run `target/<module>.py` in `python`, isolated from the caller's folder and PYTHON* variables."""
     folder = os.path.dirname(target.__file__)
-    command = [python, "-I", *flags, "-c", _BOOTSTRAP, folder, module, json.dumps(request)]
+    utf8 = f"-Xutf8={sys.flags.utf8_mode}"  # or it could spell a path in another way than we do
+    command = [python, "-I", utf8, *flags, "-c", _BOOTSTRAP, folder, module, json.dumps(request)]
     return Child(command, timeout, env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})}, listens=listens)

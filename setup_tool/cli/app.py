@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -124,7 +125,7 @@ def run(console: Console, options: Options, words: tuple[str, ...]) -> int:
     Its streams, signals and exit code are its own. With --require-gpu it does not start unless the GPU is proven, and
     a session that asks for the GPU and gets the CPU is an error.
     """
-    running.require_command(words)
+    options = replace(options, command=tuple(running.require_command(words)))
     signals.stay_interruptible()  # a request to stop must not be lost, and the command started after it
     memo = _memo(console, options)
     memo.context["command_starts_at"] = len(sys.argv) - len(words)

@@ -14,6 +14,10 @@ from .console import Console, discard_unwritten
 
 
 def main() -> NoReturn:
+    if sys.getfilesystemencoding() == "ascii":  # in which no path with another letter, from any file, can be opened
+        os.execv(
+            sys.executable, [sys.executable, "-Xutf8", *(word for word in sys.orig_argv[1:] if word != "-Xutf8=0")]
+        )
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a legacy code page cannot spell every path
             stream.reconfigure(errors="backslashreplace")

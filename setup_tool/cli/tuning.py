@@ -75,6 +75,8 @@ def tune(
     _show(console, reply)
     if not reply.has_gpu:
         return NO_GPU
+    if reply.reason.code in ("no_sessions", "no_calls"):
+        return FAULT
     if reply.verification and not reply.verification.ended_as_before:
         return FAULT
     return OK

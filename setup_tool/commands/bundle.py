@@ -163,7 +163,7 @@ def _copy_locks(locks: list[Lock], folder: Path, source: Path) -> None:
 def _tool_pins(target: Target, sources: Sources) -> list[Pin]:
     try:
         with Index(sources) as index:
-            return _dependencies_for(target, Catalogue(index, target.markers))
+            return _dependencies_for(target, Catalogue(index))
     except SetupError as error:
         if error.code != "wheel_missing":
             raise

@@ -9,20 +9,23 @@ from itertools import zip_longest
 from pathlib import Path
 
 from .. import shipped
+from .._plumbing.words import listed, quoted
 from ..documents.reports import Locked, Move
+from ..environment.locate import locate_unchecked
 from ..errors import SetupError, file_errors
 from ..lockfile.lock import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin
 from ..lockfile.read import lock_path, parse_lock, read_lock
 from ..lockfile.write import write_all
 from ..messages import Event, Finding, Progress, worst_first
 from ..options import Options
-from ..packages import canonical
+from ..project.pythons import pinned_python
 from ..resolve.closure import MetadataCache
 from ..resolve.defects import as_lock_reports_them
+from ..resolve.entries import invalid
+from ..resolve.export import Export, exported
 from ..resolve.recipe import Recipe, recipes_in, without_application
 from ..resolve.solve import Solution, solve
 from ..resolve.targets import describe, platforms_and_pythons
-from ..resolve.unheeded import unheeded
 from ..wheels.cache import Cache
 from ..wheels.index import Index
 from ..wheels.sources import Sources, configured_sources
@@ -58,7 +61,17 @@ def make_locks(request: Request, options: Options, progress: Progress) -> Locked
     Writing is the last step, so a run that fails or is interrupted leaves every lock as it was.
     """
     request = _with_previous_choices(request)
-    recipes = _recipes(request)
+    with exported(request.application, offline=options.offline, may_lock=True) as export:
+        locked = _make_locks(_recipes(request, export), request, options, progress)
+    if export and export.folders:
+        message = f"The locks lack the packages in {listed(export.folders)}, and have what those need."
+        locked.findings.append(Finding("source_left_out", "warning", message, "Install them beside the locks."))
+    if export and request.upgrade:
+        locked.stepped_back.append(f"{export.tool.name}'s versions are kept. To move those, upgrade with it first.")
+    return locked
+
+
+def _make_locks(recipes: list[Recipe], request: Request, options: Options, progress: Progress) -> Locked:
     cache = Cache(options.cache_dir).folder
     with file_errors(cache):
         cache.mkdir(parents=True, exist_ok=True)  # the resolver copies wheels, and /tmp may be small
@@ -88,7 +101,9 @@ def check_locks(request: Request, options: Options, progress: Progress) -> Locke
     """Reports the locks that no longer match their requirements. Needs no network, and writes nothing."""
     request = _with_previous_choices(request)
     findings = []
-    for recipe in _recipes(request):
+    with exported(request.application, offline=True, may_lock=False) as export:
+        recipes = _recipes(request, export)
+    for recipe in recipes:
         lock = _existing(request.locks, recipe.name)
         path = lock_path(request.locks, recipe.name)
         if _is_optional(recipe, request) and not path.exists():
@@ -132,6 +147,7 @@ def _resolve_all(
         new = [pin for pin, _ in solution.pins]
         if recipe.name == "cpu":
             _require_named_targets(recipe, solution)
+            _require_the_projects_python(request, options, solution)
             cpu_pins = new
             lost = {target.machine for target in recipe.targets if target not in solution.targets}
         if recipe.name == "gpu":
@@ -141,7 +157,7 @@ def _resolve_all(
         if not _is_optional(recipe, request):  # nobody has asked for a fallback yet
             resolved.stepped_back += solution.stepped_back
             resolved.warnings += _targets_left_out(solved, solution)
-        resolved.warnings += unheeded(sources, request.application, [pin.name for pin in new])
+        resolved.warnings += sources.passed_over
     return resolved
 
 
@@ -153,6 +169,17 @@ def _require_named_targets(recipe: Recipe, solution: Solution) -> None:
         for error, targets in reversed(solution.left_out.items()):
             if any(word in target.machine for target in targets):
                 raise error
+
+
+def _require_the_projects_python(request: Request, options: Options, solution: Solution) -> None:
+    """It is also an error to leave out the Python that the project has here, since the next run would fail."""
+    if not (request.application and solution.left_out):
+        return
+    here, pinned = locate_unchecked(options), pinned_python(request.application.parent)
+    python = ".".join(pinned.split(".")[:2]) if pinned else here.python.version
+    for error, targets in solution.left_out.items():
+        if (pinned or here.exists) and any(target.machine == (here.python.platform, python) for target in targets):
+            raise SetupError(error.code, f"This project has Python {python}. {error.message}", error.fix)
 
 
 def _targets_left_out(recipe: Recipe, solution: Solution) -> Iterator[Finding]:
@@ -181,25 +208,25 @@ def _with_previous_choices(request: Request) -> Request:
     )
 
 
-def _recipes(request: Request) -> list[Recipe]:
+def _recipes(request: Request, export: Export | None) -> list[Recipe]:
     folder = shipped.REQUIREMENTS if request.application else request.requirements
     narrowing: list[str] = []
     for named in (request.platforms, request.pythons):
         if "all" not in named:
             narrowing += named
-    return recipes_in(folder, request.application, narrowing)
+    return recipes_in(folder, request.application, narrowing, export)
 
 
 def _sources(recipe: Recipe, request: Request, options: Options) -> Sources:
-    sources = configured_sources(
-        options,
-        file_options=recipe.wanted.options,
-        application=request.application,
-        required={canonical(requirement.name) for _, requirement in recipe.wanted.roots},
-        for_locking=True,
-    )
+    wanted, application = recipe.wanted, request.application
+    sources = configured_sources(options, file_options=wanted.options, application=application, for_locking=True)
     if sources.problems:  # the part that cannot be read may be what keeps a stranger's package out
         raise sources.problems[0]
+    is_resolved = wanted.export or all(entry.hashes for entry in wanted.entries if not entry.is_ours)
+    if application and sources.mixes_indexes and not is_resolved:
+        export = f"uv pip compile --universal --generate-hashes {quoted(application)} -o requirements.lock.txt"
+        message = "uv has an `index-strategy`, so only uv knows which index each package comes from."
+        raise invalid(message, f"Run `{export}`, then `imprint-setup lock --from requirements.lock.txt`.")
     return sources
 
 

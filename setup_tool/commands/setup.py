@@ -1,5 +1,7 @@
 """`imprint-setup` and `update`, for real or as a dry run."""
 
+from dataclasses import replace
+
 from .._plumbing.files import is_another_users
 from ..diagnose.advice import for_an_application, with_this_environment
 from ..documents.runs import Build, DriverVersions, Result
@@ -37,6 +39,8 @@ def set_up_for_command(
     options: Options, environment: Environment, probe: Probe, progress: Progress, memo: Memo | None
 ) -> tuple[Result, Activation]:
     """The reply, and what a command needs to run in the environment as it is afterwards."""
+    if options.command and options.require_gpu and _has_no_gpu_to_try(options, environment, probe):
+        options = replace(options, dry_run=True)  # the command is refused, so nothing is changed for it
     with _question(options, environment) as question:  # beside the survey, for a run that changes nothing
         if options.dry_run:
             outcome = dry_run(survey(options, environment, probe))
@@ -59,6 +63,11 @@ def set_up_for_command(
     if memo and outcome.was_idle:
         remember(memo, result.to_dict(), snapshot, program)
     return result, Activation.of(snapshot.environment, snapshot.settings.data_dir)
+
+
+def _has_no_gpu_to_try(options: Options, environment: Environment, probe: Probe) -> bool:
+    outcome = dry_run(survey(options, environment, probe))
+    return not outcome.is_on_gpu and outcome.reason.code != "smoke_pending"
 
 
 def driver_versions(snapshot: Snapshot) -> DriverVersions:

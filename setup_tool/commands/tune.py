@@ -16,13 +16,14 @@ from ..documents.stored import TunedModel, TunedModels
 from ..documents.tuning import ModelResult, Tuned, Verification
 from ..engine.current import current
 from ..engine.record import require_data_folder
+from ..engine.settings import resolve
 from ..engine.start import prepared
 from ..engine.survey import Snapshot, layout_of, survey
 from ..engine.tuned import read_tuned
 from ..environment import in_use, launch
+from ..environment.access import recovered
 from ..environment.activation import Activation
 from ..environment.launch import Ended
-from ..environment.locate import locate_unchecked
 from ..errors import SetupError
 from ..messages import Event, Progress, Reason
 from ..options import Options
@@ -59,7 +60,8 @@ class Request:
 def tune(request: Request, options: Options, progress: Progress) -> Tuned:
     cache = Cache(options.cache_dir).folder
     delete_abandoned(cache)
-    result, snapshot = _set_up(options, progress)
+    options = replace(options, command=tuple(request.command))
+    result, snapshot = _set_up(replace(options, require_gpu=True), progress)
     reply = Tuned(
         command=list(request.command),
         environment=result.environment,
@@ -71,9 +73,6 @@ def tune(request: Request, options: Options, progress: Progress) -> Tuned:
     )
     if result.gpu_ruled_out:
         return reply
-    if not snapshot.settings.autoload:
-        message = "tune needs the start-up hook, which --no-autoload leaves out."
-        raise SetupError("no_autoload", message, "Add --autoload.")
     require_data_folder(snapshot)
     gpus = Gpus(snapshot, _set_up, progress)
     try:
@@ -86,9 +85,12 @@ def tune(request: Request, options: Options, progress: Progress) -> Tuned:
 def _set_up(options: Options, progress: Progress) -> tuple[Result, Snapshot]:
     """A run, and the environment as it leaves it."""
     with prepared(options, progress) as (environment, probe):
+        if not resolve(options, environment).autoload:
+            message = "tune needs the start-up hook, which --no-autoload leaves out."
+            raise SetupError("no_autoload", message, "Add --autoload.")
         result = set_up(options, environment, probe, progress)
         signals.interruptible_again()
-        return result, survey(options, environment if environment.exists else locate_unchecked(options), probe)
+        return result, survey(options, environment if environment.exists else recovered(options, progress), probe)
 
 
 class _Tuning:
@@ -114,7 +116,7 @@ class _Tuning:
             added_seconds = time.monotonic() - started
 
         warnings = self._warnings
-        reason, verified = report.reason_of(findings), self._verify(findings, first)
+        reason, verified = report.reason_of(findings, reply.environment), self._verify(findings, first)
         self._require_the_same_runtime()
         if verified and not verified.kept:
             may_lack_input = not verified.ended_as_before and launch.can_use_up_stdin()

@@ -21,6 +21,7 @@ class Defaults:
     to_remember: RememberedDefaults | None = None
     project: Project | None = None  # that the environment belongs to, with or without a table
     warnings: tuple[str, ...] = ()
+    heeds_current_folder: bool = True
 
     def origin(self, setting: str, value: str) -> Origin:
         if self.file:
@@ -30,8 +31,11 @@ class Defaults:
 
 def find_defaults(options: Options, environment: Environment, earlier: RememberedDefaults | None) -> Defaults:
     """An environment remembers them, so that they are the same from any folder, and in an image without the file."""
-    if options.host:
-        return _of_application(options.host, earlier)
+    defaults = _of_application(options.host, earlier) if options.host else _of_project(options, environment, earlier)
+    return replace(defaults, heeds_current_folder=not environment.stands_apart)
+
+
+def _of_project(options: Options, environment: Environment, earlier: RememberedDefaults | None) -> Defaults:
     project = _project_of(options, environment, earlier)
     defaults = defaults_of(project)
     if defaults.file:
@@ -77,7 +81,7 @@ def _project_of(options: Options, environment: Environment, earlier: RememberedD
 
     current = None
     is_an_applications = earlier is not None and earlier.file is None
-    if options.looks_upwards and not is_an_applications:
+    if options.looks_upwards and not is_an_applications and not environment.stands_apart:
         with suppress(FileNotFoundError):  # the current folder has been deleted
             current = project_around(start_folder())
     if current and read_table(current).path:  # several projects can share an environment, such as conda's

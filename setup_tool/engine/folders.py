@@ -118,9 +118,8 @@ def usual_locks(options: Options, defaults: Defaults) -> Folder:
 
 
 def _usual_places(options: Options, defaults: Defaults) -> Iterator[Path]:
-    if options.host:
-        return
     with suppress(FileNotFoundError):  # the current folder has been deleted
-        yield Path("locks").absolute()
+        if defaults.heeds_current_folder:
+            yield Path("locks").absolute()
     if defaults.project and options.looks_upwards:
         yield defaults.project.folder / "locks"

@@ -1,6 +1,9 @@
 """What stops a run, whichever runtime it would choose."""
 
+import os
+
 from ..diagnose.advice import NEW_ENVIRONMENT
+from ..environment.activation import Activation, means_python
 from ..environment.contents import Contents
 from ..environment.install_commands import pip_command
 from ..errors import SetupError
@@ -8,6 +11,7 @@ from ..host.hardware import missing_build, tables
 from ..lockfile.lock import Lock
 from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME
 from ..versions import release
+from .outcome import Outcome
 from .settings import require_usable
 from .survey import Snapshot
 from .vendors import vendor_build, vendor_fault
@@ -52,6 +56,29 @@ def refuse_other_vendors(snapshot: Snapshot) -> None:
     raise SetupError("other_vendor", message, fix)
 
 
+def require_command(outcome: Outcome) -> None:
+    """Stops `run` and `tune` before they change anything, if their command could not start afterwards."""
+    snapshot = outcome.snapshot
+    command, environment = snapshot.options.command, snapshot.environment
+    if not command or (snapshot.has_own_locks and outcome.install):  # the locks may bring it
+        return
+    search, activation = environment.search, Activation.of(environment, snapshot.settings.data_dir)
+    try:
+        activation.resolved(
+            command, activation.variables() if environment.exists else {"PATH": os.defpath, **os.environ}
+        )
+    except SetupError as error:
+        if search and search.tool and not environment.exists:
+            raise SetupError(error.code, error.message, f"Run `{search.tool.install_command()}` first.") from None
+        raise
+    if search and not (environment.exists or search.project or search.tool or means_python(command[0])):
+        raise SetupError(
+            "no_environment",
+            f"{command[0]} is no program of an environment with ONNX Runtime, and this folder has no environment.",
+            "Name the one that it runs models in, with --venv or --python. For a new one, add `--venv .venv`.",
+        )
+
+
 def refusal_of_a_run(snapshot: Snapshot) -> SetupError | None:
     """The error that a run would stop with before it chooses a runtime. For the commands that only look."""
     environment = snapshot.environment
@@ -70,11 +97,10 @@ def refusal_of_a_run(snapshot: Snapshot) -> SetupError | None:
 
 
 def read_only(snapshot: Snapshot, what: str) -> SetupError:
-    return SetupError(
-        "not_writable",
-        f"{snapshot.environment.root} is read-only, and needs {what} changed.",
-        "Run as a user who may write there, or rebuild the image with these locks and options.",
-    )
+    fix = "Run as a user who may write there. If it is part of an image, rebuild that with these locks and options."
+    if snapshot.options.host or snapshot.environment.stands_apart:
+        fix = "Run it once as a user who may write there, or install it for yourself with `uv tool install` or pipx."
+    return SetupError("not_writable", f"{snapshot.environment.root} is read-only, and needs {what} changed.", fix)
 
 
 def _require_python(snapshot: Snapshot) -> None:

@@ -24,7 +24,7 @@ _VARIABLES = (
     "CUDA_",
     "CONDA_",
     "VIRTUAL_ENV",
-    "UV_PROJECT",
+    "UV_",
     "PYTHON",
     "PATH",
     "LD_",
@@ -33,6 +33,8 @@ _VARIABLES = (
     "ORT_",
     "POETRY_",
     "PDM_",
+    "PIPENV_",
+    "WORKON_HOME",
     "PIXI_",
     "HATCH_",
     "XDG_CONFIG",
@@ -40,6 +42,7 @@ _VARIABLES = (
     "JPY_",
     "MPLBACKEND",
 )
+_RUN_OTHERS = ("uv", "pipx", "poetry", "pdm", "pipenv", "pixi", "hatch")
 _CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time can lag the clock
 _MOST_KEPT = 64
 
@@ -72,12 +75,15 @@ class Memo:
 
     @classmethod
     def of_command_line(cls) -> "Memo":
-        """What follows `--` is a command's, so every command of `run` shares one reply."""
+        """The commands of `run` share a reply if they have the same words that can decide the environment."""
         words, cache = our_arguments(), os.environ.get("IMPRINT_CACHE_DIR")
         for before, word in zip(["", *words], words, strict=False):
             if before == "--cache-dir" or word.startswith("--cache-dir="):
                 cache = word.removeprefix("--cache-dir=")
-        return cls([*words, "--"] if "--" in sys.argv else words, cache)
+        command = sys.argv[len(words) + 1 :]  # from `--` on
+        if command[1:] and os.path.basename(command[1]).lower().removesuffix(".exe") not in _RUN_OTHERS:
+            command = command[:2]
+        return cls([*words, *command], cache)
 
     def switch_off(self) -> None:
         self._path = None

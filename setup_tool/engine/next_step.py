@@ -17,7 +17,7 @@ def next_step(result: Result, snapshot: Snapshot, *, is_new_environment: bool) -
     is_on_gpu = result.device not in (None, "cpu")
     if result.reason.fix and not is_on_gpu:
         return result.reason.fix
-    if result.dry_run and (result.changes or result.device is None):
+    if result.dry_run and not snapshot.options.command and (result.changes or result.device is None):
         return "Run the same command without --dry-run."
     if snapshot.options.host:  # an application runs its own models
         return None

@@ -20,6 +20,9 @@ def placement_for(snapshot: Snapshot) -> Placement:
         return "in-place"
     if snapshot.active.document.placement == "overlay" or _holds_others_packages(snapshot):
         return "overlay"
+    if settings.defaults.project and settings.defaults.project.folder == snapshot.environment.root.parent:
+        # Whichever tool its user takes up may remove what the project does not name.
+        return "overlay"
     return "in-place"
 
 

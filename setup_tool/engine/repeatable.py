@@ -42,4 +42,6 @@ def _depends_on_the_active_python(snapshot: Snapshot) -> bool:
         return True
     if snapshot.options.looks_upwards and not (named or snapshot.options.venv) and is_in_a_cell():
         return True  # another kernel has the same variables
+    if snapshot.environment.is_a_scripts and snapshot.options.command[0] in ("python", "python3"):
+        return True  # the memo does not know which script follows
     return snapshot.environment.is_a_guess

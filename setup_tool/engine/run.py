@@ -10,7 +10,7 @@ from dataclasses import replace
 from .._plumbing import signals
 from .._plumbing.files import writable
 from ..environment import overlays
-from ..environment.access import locked_and_created, require_unchanged
+from ..environment.access import locked_and_created, made_by_its_tool, require_unchanged
 from ..environment.journal import Transaction
 from ..environment.locate import Environment
 from ..errors import SetupError
@@ -25,7 +25,7 @@ from .checked_files import has_news_for, write_checked_files
 from .choose import choose
 from .consent import without_declined
 from .execute import execute, predict
-from .limits import refuse_other_vendors
+from .limits import refuse_other_vendors, require_command
 from .outcome import Outcome
 from .prove import Prover
 from .settings import require_usable
@@ -36,6 +36,7 @@ def run(options: Options, environment: Environment, probe: Probe, progress: Prog
     idle = _if_there_is_nothing_to_do(options, environment, probe)
     if idle:
         return idle
+    environment = made_by_its_tool(environment, options, progress)
     with _locked(environment, progress) as environment, Transaction(environment.home) as transaction:
         snapshot = survey(options, environment, probe)  # again, since another run may have come first
         record.require_data_folder(snapshot)
@@ -58,6 +59,7 @@ def _if_there_is_nothing_to_do(options: Options, environment: Environment, probe
         return None
     snapshot = survey(options, environment, probe)
     outcome = dry_run(snapshot)
+    require_command(outcome)
     needs_recovery = snapshot.has_unfinished_swap and snapshot.is_writable
     if not environment.exists or needs_recovery:
         return None

@@ -14,8 +14,7 @@ from ..environment.plan import advice_on_pin
 from ..environment.program import Question
 from ..errors import SetupError
 from ..options import SHIPPED
-from ..packages import RUNTIMES, canonical
-from ..project.pyproject import Pyproject, strings_in
+from ..project.pyproject import Pyproject
 from .folders import usual_locks
 from .survey import Snapshot
 
@@ -38,7 +37,7 @@ def warnings_on_project(snapshot: Snapshot, build: str, version: str | None) -> 
 def warnings_on_new_environment(snapshot: Snapshot) -> list[str]:
     """For one that was made although the user named none: their program does not run in it yet."""
     search, root = snapshot.environment.search, snapshot.environment.root
-    if search is None:
+    if search is None or (search.tool and search.tool.making_installs):
         return []
     if search.tool:
         return [f"{root} is new, and lacks the project's packages. Run `{search.tool.install_command()}`."]
@@ -83,27 +82,12 @@ def _warnings_on_unused_locks(snapshot: Snapshot) -> list[str]:
 
 def _on_the_runtime(file: Pyproject, snapshot: Snapshot) -> list[Requirement]:
     """What a project asks of ONNX Runtime on this machine."""
-    lines = file.strings("project.dependencies") + file.strings("tool.uv.constraint-dependencies")
-    groups = file.get("dependency-groups")
-    if isinstance(groups, dict):
-        lines += strings_in(groups.get("dev"))  # the one group that is installed unasked
-    if any(file.has(f"tool.poetry.dependencies.{name}") for name in RUNTIMES):
-        lines += _in_poetrys_table(file)
-    requirements = []
-    for line in lines:
-        with suppress(ValueError, KeyError):  # which its own tool reports
-            requirement = Requirement(line)
-            applies = requirement.marker is None or requirement.marker.evaluate(snapshot.machine.python.markers)
-            if applies and canonical(requirement.name) in RUNTIMES:
-                requirements.append(requirement)
-    return requirements
-
-
-def _in_poetrys_table(file: Pyproject) -> list[str]:
-    from ..resolve.poetry import read_poetry  # Poetry's library is slow to import
+    if "onnxruntime" not in file.text.lower():
+        return []
+    from ..resolve.pyproject import ranges_for_the_runtime  # most runs do without the resolver's modules
     from ..resolve.toml_file import TomlFile
 
-    with suppress(SetupError):  # which Poetry reports
-        declared = read_poetry(TomlFile(file.path, file.text), only_runtime=True)
-        return [str(entry.requirement) for entry in declared.entries]
+    with suppress(SetupError):  # which its own tool reports
+        asked = [entry.requirement for entry in ranges_for_the_runtime(TomlFile(file.path, file.text))]
+        return [each for each in asked if not each.marker or each.marker.evaluate(snapshot.machine.python.markers)]
     return []

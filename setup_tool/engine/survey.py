@@ -92,9 +92,8 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
         reads.note(environment.home, *shipped.DATA.glob("*.toml"))
         tables()  # now, so that `choose` finds them read
         settings = resolve(options, environment)
-        if environment.search:
-            with reads.about("environment"):
-                reads.note(*environment.search.reads)
+        with reads.about("environment"):
+            reads.note(*environment.reads)
         if settings.profile != "cpu":  # which must not wake a GPU
             probe.start()
         with reads.about("locks"):

@@ -11,12 +11,15 @@ from .._plumbing.children import Child
 from .._plumbing.deletion import prune
 from .._plumbing.files import make_folder, nearest_existing, share_like, writable
 from .._plumbing.system import uninterrupted
+from .._plumbing.words import quoted
 from ..errors import SetupError, file_errors
 from ..messages import Event, Progress
 from ..options import Options
+from ..project.tools import POETRY, ToolError
 from . import recovery, swap_folder
 from .interpreter import describe
-from .locate import UNFINISHED, Environment, config_stamp, locate, venv_python
+from .locate import UNFINISHED, Environment, config_stamp, locate, of_interpreter, venv_python
+from .of_command import locate_for_command
 
 LOCK_FILE = "lock"
 HOLDER_FILE = "holder"
@@ -27,7 +30,7 @@ def recovered(options: Options, progress: Progress) -> Environment:
 
     Call this before importing the engine: if we live in the target, its libraries may be half moved out of it.
     """
-    environment = locate(options)
+    environment = _locate(options)
     if environment.exists and environment.python.externally_managed:
         raise SetupError(
             "externally_managed",
@@ -36,8 +39,43 @@ def recovered(options: Options, progress: Progress) -> Environment:
         )
     if swap_folder.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
         with locked(environment, progress):
-            return locate(options)
+            return _locate(options)
     return environment
+
+
+def _locate(options: Options) -> Environment:
+    return locate_for_command(options) if options.command else locate(options)
+
+
+def made_by_its_tool(environment: Environment, options: Options, progress: Progress) -> Environment:
+    """Has the project's tool make the environment, if there is one and that is still to be done."""
+    search = environment.search
+    if environment.exists or environment.unfinished or search is None or search.tool is None:
+        return environment
+    tool = search.tool
+    progress(Event("step", f"Asking {tool.name} to make the environment"))
+    try:
+        python = tool.make_environment(search.folder, offline=options.offline)
+    except ToolError as error:
+        message = f"{tool.name} could not make the environment: {error}."
+        raise SetupError("no_environment", message, f"Run `{tool.install_command()}`, and then this again.") from None
+    made = of_interpreter(str(python or venv_python(search.place)))
+    if made.is_the_systems and not made.home.is_dir():
+        fix = f"To give it one, run {tool.to_get_a_venv or f'`{tool.install_command()}`'}."
+        if tool is POETRY and not made.python.externally_managed:  # as in many images
+            fix = f"To set that one up, run `imprint-setup --python {quoted(made.python.executable)}`. {fix}"
+        message = f"{tool.name} has no environment for this project, and runs it with {made.python.executable}."
+        raise SetupError("environment_unclear", message, fix)
+    search = replace(search, place=made.root, warnings=())
+    return replace(
+        environment,
+        root=made.root,
+        home=made.home,
+        python=made.python,
+        config_stamp=made.config_stamp,
+        exists=True,
+        search=search,
+    )
 
 
 @contextmanager

@@ -17,6 +17,11 @@ if TYPE_CHECKING:
     from .locate import Environment
 
 
+def means_python(name: str) -> bool:
+    """Whether a command's first word stands for the environment's Python."""
+    return name in ("python", "python3") or (name.endswith(".py") and os.path.isfile(name))
+
+
 class Activation(NamedTuple):
     root: str
     python: str
@@ -24,6 +29,7 @@ class Activation(NamedTuple):
     is_venv: bool
     data_dir: str
     has_usual_data_dir: bool
+    is_a_scripts: bool
 
     @classmethod
     def of(cls, environment: "Environment", data_dir: "Path") -> "Activation":
@@ -35,6 +41,7 @@ class Activation(NamedTuple):
             is_venv=python.is_venv,
             data_dir=str(data_dir),
             has_usual_data_dir=data_dir == environment.home,
+            is_a_scripts=environment.is_a_scripts,
         )
 
     def variables(self) -> dict[str, str]:
@@ -57,10 +64,10 @@ class Activation(NamedTuple):
     def resolved(self, command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
         """The command with its program's full path. `python`, and a script's name, mean the environment's Python."""
         name = command[0]
-        if name in ("python", "python3"):
-            return [self.python, *command[1:]]
-        if name.endswith(".py") and os.path.isfile(name):
-            return [self.python, *command]
+        if means_python(name):
+            arguments = command if name.endswith(".py") else command[1:]
+            uv = shutil.which("uv") if self.is_a_scripts else None  # which installs what the script has come to need
+            return [uv, "run", "--quiet", "--script", *arguments] if uv else [self.python, *arguments]
         if name.endswith(".ipynb") and os.path.isfile(name):
             fix = f"Give `jupyter execute {quoted(name)}` as the command."
             raise SetupError("command_missing", f"{name!r} is a notebook.", fix)

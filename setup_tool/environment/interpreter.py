@@ -1,11 +1,18 @@
 """What the target's interpreter says about itself."""
 
 import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .._plumbing.children import ask
 from ..errors import SetupError
+from ..project import tools
+from ..project.pythons import why_not_allowed
 
 
 @dataclass(frozen=True)
@@ -62,6 +69,24 @@ class Interpreter:
 
 def describe(python: str) -> Interpreter:
     return Interpreter(**_ask(python, "describe"))
+
+
+def python_for(folder: Path) -> Interpreter:
+    """The Python for a new environment: the first that the folder's project allows, or else our own."""
+    for python in _pythons_to_try(folder):
+        with suppress(SetupError):
+            found = describe(python)
+            if not why_not_allowed(found.markers["python_full_version"], folder):
+                return found
+    return describe(sys.executable)
+
+
+def _pythons_to_try(folder: Path) -> Iterator[str]:
+    yield sys.executable
+    with suppress(tools.ToolError):
+        yield tools.ask(["uv", "python", "find", "--system"], folder, offline=True).strip()
+    names = [f"python3.{minor}" for minor in range(11, 20)]
+    yield from filter(None, map(shutil.which, [*names, "python3", "python"]))
 
 
 def _ask(python: str, module: str, **request: Any) -> Any:

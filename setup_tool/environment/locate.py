@@ -2,18 +2,22 @@
 
 import os
 import shutil
-import sys
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from .._plumbing import reads
+from .._plumbing.reads import Reads
 from .._plumbing.words import quoted
 from ..errors import SetupError, file_errors
 from ..options import Options
+from ..project.pythons import why_not_allowed
+from ..project.tools import followed
 from ..target.describe import HOME
-from .interpreter import Interpreter, describe
+from .interpreter import Interpreter, describe, python_for
 from .notebook import kernel_python
-from .search import Search, python_in, search_here, search_of_pixi_run, search_upwards
+from .search import Search, about_to_be_remade, python_in, search_here, search_of_pixi_run, search_upwards
 
 UNFINISHED = "creating"  # in the home folder, until a new environment has its first runtime
 
@@ -27,7 +31,10 @@ class Environment:
     config_stamp: tuple[int, int] | None = None  # of a virtual environment's pyvenv.cfg, when it was located
     search: Search | None = None  # that found it, if none was named or active
     is_a_guess: bool = False  # it is only that of the Python which the user would run
-    is_an_applications: bool = False  # so the current folder says nothing about it
+    is_an_applications: bool = False
+    is_a_scripts: bool = False  # that names its own dependencies
+    stands_apart: bool = False  # it is an application's or a command's, so the current folder says nothing about it
+    reads: Reads = field(default_factory=dict)  # the files by which it was found
 
     @property
     def unfinished(self) -> bool:
@@ -53,11 +60,14 @@ class Environment:
 
 def locate(options: Options) -> Environment:
     """The environment of a command that changes it. Where the user may mean another, this stops and names that."""
-    environment = locate_unchecked(options)
+    return checked(locate_unchecked(options), options)
+
+
+def checked(environment: Environment, options: Options) -> Environment:
     if options.venv or options.python:
         return environment
     kernel = _kernels_environment(options)
-    if kernel and not _is_the_same(kernel, environment):
+    if kernel and not is_the_same(kernel, environment):
         raise _unclear("This is a notebook, whose kernel has an environment of its own.", kernel.python.executable)
     if kernel or environment.search is None:
         return environment
@@ -66,6 +76,7 @@ def locate(options: Options) -> Environment:
         raise _unclear("There is no ./.venv, and this shell has a conda environment of its own.", conda)
     if environment.search.doubt:
         raise environment.search.doubt
+    _require_an_allowed_python(environment, environment.search)
     return environment
 
 
@@ -75,7 +86,7 @@ def locate_to_look(options: Options) -> Environment:
     if options.venv or options.python:
         return environment
     kernel = _kernels_environment(options)
-    if kernel and not _is_the_same(kernel, environment):
+    if kernel and not is_the_same(kernel, environment):
         return replace(kernel, is_a_guess=True)
     if environment.search is None or environment.root.exists():
         return environment
@@ -84,33 +95,47 @@ def locate_to_look(options: Options) -> Environment:
         raise environment.search.doubt
     for python in filter(None, [conda, _conda_python(even_base=True), python_on_path()]):
         with suppress(SetupError):
-            guess = _of_interpreter(python)
+            guess = of_interpreter(python)
             # A project's tool would not use it, but an image may have been set up without that tool.
             if environment.search.tool is None or python == conda or guess.home.is_dir():
                 return replace(guess, is_a_guess=True)
     return environment
 
 
-def locate_unchecked(options: Options) -> Environment:
+def locate_unchecked(options: Options, *, heeds_active: bool = True) -> Environment:
     """The one that is named, active or found, even if the user may mean another."""
     if options.python and not options.venv:
-        return replace(_of_interpreter(str(options.python)), is_an_applications=options.host is not None)
-    of_pixi = _pixis_python() if options.looks_upwards and not options.venv else None
-    if of_pixi:
-        environment = _of_interpreter(of_pixi)
-        return replace(environment, search=search_of_pixi_run(environment.root))
-    named = options.venv or os.environ.get("VIRTUAL_ENV")
-    if named:
-        return _of_folder(Path(os.path.abspath(named)), options.python)
-    with file_errors():
-        search = search_upwards() if options.looks_upwards else search_here()
+        is_an_applications = options.host is not None
+        environment = of_interpreter(str(options.python))
+        return replace(environment, is_an_applications=is_an_applications, stands_apart=is_an_applications)
+    with noting() as read, file_errors():
+        of_pixi = _pixis_python() if options.looks_upwards and not options.venv else None
+        named = options.venv or (heeds_active and os.environ.get("VIRTUAL_ENV"))
+        if of_pixi:
+            environment = of_interpreter(of_pixi)
+            environment = replace(environment, search=search_of_pixi_run(environment.root))
+        elif named:
+            environment = _of_folder(followed(Path(os.path.abspath(named))), options.python)
+        else:
+            environment = of_search(search_upwards() if options.looks_upwards else search_here())
+    return replace(environment, reads=read)
+
+
+def of_search(search: Search) -> Environment:
     python = python_in(search.place)
     if python and not (search.place / "pyvenv.cfg").exists() and not (search.place / HOME / UNFINISHED).exists():
-        environment = _of_interpreter(python)
+        environment = of_interpreter(python)
         # The link in a virtual environment that has lost its pyvenv.cfg leads to the base Python.
         if os.path.realpath(environment.root) == os.path.realpath(search.place):
             return replace(environment, search=search)
-    return replace(_of_folder(search.place, None), search=search)
+    return replace(_of_folder(search.place, None, search.folder), search=search)
+
+
+@contextmanager
+def noting() -> Iterator[Reads]:
+    read: Reads = {}
+    with reads.recording(read), reads.about("environment"):
+        yield read
 
 
 def config_stamp(root: Path) -> tuple[int, int] | None:
@@ -130,7 +155,7 @@ def python_on_path() -> str | None:
     return shutil.which("python") or shutil.which("python3")
 
 
-def _of_folder(root: Path, base_python: Path | None) -> Environment:
+def _of_folder(root: Path, base_python: Path | None, folder: Path | None = None) -> Environment:
     """A virtual environment, or the place for a new one that is to be made from `base_python`."""
     with file_errors(root):
         entries = os.listdir(root) if root.exists() else []
@@ -142,9 +167,9 @@ def _of_folder(root: Path, base_python: Path | None) -> Environment:
             f"{root} holds other files and is not a virtual environment.",
             "Give --venv a new or empty folder. For conda or a system Python, use --python.",
         )
-    wanted = _of_interpreter(str(base_python)).python if base_python else None
+    wanted = of_interpreter(str(base_python)).python if base_python else None
     if not exists:
-        return Environment(root, root / HOME, wanted or describe(sys.executable), exists=False)
+        return Environment(root, root / HOME, wanted or python_for(folder or root.parent), exists=False)
     python = describe(venv_python(root))
     if wanted and wanted.version != python.version:
         message = f"{root} exists, and has Python {python.version}, not {wanted.version}."
@@ -152,18 +177,29 @@ def _of_folder(root: Path, base_python: Path | None) -> Environment:
     return Environment(root, root / HOME, python, True, config_stamp(root))
 
 
-def _of_interpreter(name: str) -> Environment:
+def of_interpreter(name: str) -> Environment:
     python = describe(os.path.abspath(name if os.path.isfile(name) else shutil.which(name) or name))
     return Environment(Path(python.prefix), Path(python.home), python, True, config_stamp(Path(python.prefix)))
+
+
+def _require_an_allowed_python(environment: Environment, search: Search) -> None:
+    """A tool replaces an environment whose Python the project rules out. For a new one, it finds a Python itself."""
+    version = environment.python.markers["python_full_version"]
+    why_not = why_not_allowed(version, search.folder, heeds_pin=not environment.exists)
+    if why_not and environment.exists and search.tool:
+        raise about_to_be_remade(search, search.tool, f"it has Python {version}, and {why_not}")
+    if why_not and not environment.exists and not search.tool:
+        fix = "Install one, or name it: `imprint-setup --venv .venv --python PATH`. `uv venv` would download one."
+        raise SetupError("python_unsupported", f"{why_not}, and no such Python was found.", fix)
 
 
 def _kernels_environment(options: Options) -> Environment | None:
     """A kernel need not be of the project's environment, nor of the one that was active when its server started."""
     python = kernel_python() if options.looks_upwards else None
-    return _of_interpreter(python) if python else None
+    return of_interpreter(python) if python else None
 
 
-def _is_the_same(one: Environment, other: Environment) -> bool:
+def is_the_same(one: Environment, other: Environment) -> bool:
     return os.path.realpath(one.root) == os.path.realpath(other.root)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from contextlib import suppress
 
 
@@ -21,6 +22,8 @@ def kernel_python() -> str | None:
         with suppress(psutil.Error):
             words = process.cmdline()
             if any("kernel" in word for word in words[1:]) and "python" in os.path.basename(words[0]).lower():
+                if sys.platform == "darwin":  # a framework's launcher becomes the base Python, and names itself so
+                    words[0] = process.environ().get("__PYVENV_LAUNCHER__", words[0])
                 # On Windows, an environment's python.exe starts the base Python with the same arguments.
                 found = shutil.which(os.path.join(process.cwd(), words[0])) or shutil.which(words[0])
                 if os.name != "nt":

@@ -14,10 +14,6 @@ from .install_commands import how_to_reinstall
 from .inventory import Distribution
 from .overlays import Overlay
 
-_EXPORTS = {
-    "pdm.lock": "pdm export -p {folder} -f pylock -o {file}",
-    "uv.lock": "uv export -q --project {folder} --frozen --all-packages --no-emit-workspace -o {file}",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,16 +101,7 @@ def advice_on_pin(lock: Lock, project_file: Path | None) -> str:
         unknown = "`imprint-setup lock --from FILE`, then `imprint-setup --locks locks`"
         return f"For that version's GPU build, run {unknown}. FILE has your requirements, with that package."
     locks = quoted(lock.path.parent if lock.application else file.with_name("locks"))
-
-    commands = []
-    exported = file.with_name("pylock.toml")
-    for lock_file, export in _EXPORTS.items():
-        # Locks with other versions than the project's own would have the two tools undo each other.
-        if (lock.application is None or file == exported) and file.with_name(lock_file).is_file():
-            commands = [export.format(folder=quoted(file.parent), file=quoted(exported))]
-            file = exported
-    commands += [f"imprint-setup lock --from {quoted(file)} --locks {locks}", f"imprint-setup --locks {locks}"]
-    steps = ", then ".join(f"`{command}`" for command in commands)
+    steps = f"`imprint-setup lock --from {quoted(file)} --locks {locks}`, then `imprint-setup --locks {locks}`"
     return f"For that version's GPU build, run {steps}."
 
 

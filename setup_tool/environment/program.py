@@ -54,8 +54,13 @@ class Question(ExitStack):
             return None
         said = ast.literal_eval(rest.partition("\n")[0])
         return Program(
-            file=said["file"] and os.path.abspath(said["file"]),
+            file=said["file"] and os.path.abspath(_respelt(said["file"])),
             hook_ran=said["hook_ran"],
-            path=[entry or os.curdir for entry in said["path"]],
-            start_up_files=said["start_up_files"],
+            path=[_respelt(entry) or os.curdir for entry in said["path"]],
+            start_up_files=list(map(_respelt, said["start_up_files"])),
         )
+
+
+def _respelt(path: str) -> str:
+    """A program in an ASCII locale has escapes for the letters that we decode."""
+    return os.fsdecode(os.fsencode(path))

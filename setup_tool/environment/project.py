@@ -9,16 +9,17 @@ from .._plumbing import reads
 from .._plumbing.files import read_text
 from ..errors import SetupError
 from ..project.find import project_around, start_folder
-from ..project.pyproject import nearest_pyproject
-from ..project.tools import UV
+from ..project.pyproject import NAME, nearest_pyproject, read_pyproject
+from ..project.tools import UV, tools_of
 from .inventory import Inventory
 from .locate import Environment
 
-_LOCK_FILES = {"uv.lock": "uv", "poetry.lock": "poetry", "pdm.lock": "pdm"}
+_LOCK_FILES = ("uv.lock", "poetry.lock", "pdm.lock")
+_RECEIPTS = {"uv-receipt.toml": "uv tool", "pipx_metadata.json": "pipx"}
 
 
 def manager_of(environment: Environment, inventory: Inventory) -> str | None:
-    """uv, poetry, pdm, pixi, hatch or conda; None for an environment that no project owns."""
+    """The name of a project's tool, conda, pipx or `uv tool`; None for an environment that none of them owns."""
     root = environment.root
     if environment.search and environment.search.tool:
         return environment.search.tool.name
@@ -26,12 +27,12 @@ def manager_of(environment: Environment, inventory: Inventory) -> str | None:
         return "pixi" if ".pixi" in root.parts else "conda"
     if "pypoetry" in root.parts:
         return "poetry"
+    for receipt, manager in _RECEIPTS.items():
+        if reads.is_file(root / receipt):
+            return manager
     for folder in _project_folders(environment):
-        for name, manager in _LOCK_FILES.items():
-            if reads.is_file(folder / name):
-                return manager
-        if table := re.search(r"^\[+tool\.(uv|poetry|pdm)\b", _text(folder / "pyproject.toml"), re.MULTILINE):
-            return table[1]
+        for tool in tools_of(read_pyproject(folder / NAME)):
+            return tool.name
     for package in inventory.all:
         installer = package.installer.partition(" ")[0]
         if package.inside and installer in ("poetry", "pdm"):
@@ -53,9 +54,9 @@ def _project_folders(environment: Environment) -> list[Path]:
     folders = [environment.root.parent] if environment.root.name == ".venv" else []
     if environment.search and environment.search.project:
         folders.append(environment.search.project.folder)
-    elif os.environ.get("UV_PROJECT_ENVIRONMENT") and not environment.is_an_applications:
+    elif os.environ.get("UV_PROJECT_ENVIRONMENT") and not environment.stands_apart:
         project = project_around(start_folder())
-        if project and environment.root in UV.environments(project.folder):
+        if project and environment.root == Path(os.path.normpath(project.folder / UV.usual())):
             folders.append(project.folder)
     return folders
 

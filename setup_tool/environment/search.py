@@ -1,18 +1,14 @@
 """Looks for the environment that the user means, when none is named or active."""
 
 import os
-import shutil
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._plumbing import reads
-from .._plumbing.reads import Reads
 from .._plumbing.words import listed, quoted
 from ..errors import SetupError
 from ..project.find import Project, project_in, start_folder, upwards_from
-from ..project.tools import HATCH, PIXI, POETRY, NoAnswerError, Tool, tools_of
-
-VENV = ".venv"
+from ..project.tools import PIXI, POETRY, VENV, RemakeError, Tool, ToolError, followed, likely_tools, tools_of
 
 _OTHER_USUAL_NAMES = ("venv", "env")
 
@@ -21,37 +17,31 @@ _OTHER_USUAL_NAMES = ("venv", "env")
 class Search:
     """Where a search has ended."""
 
-    place: Path  # of an environment, or where a new one belongs
+    place: Path  # of an environment, or where a new one belongs; a tool may put it elsewhere
+    folder: Path  # the project's, or else the one that has the `.venv`
     project: Project | None = None
     tool: Tool | None = None  # that runs the project there
     doubt: SetupError | None = None  # why `place` must not be taken unasked
     warnings: tuple[str, ...] = ()
-    reads: Reads = field(default_factory=dict)  # the files that all this rests on
 
 
 def search_upwards() -> Search:
     """The environment of the nearest project, or else the nearest `.venv`."""
-    read: Reads = {}
-    with reads.recording(read), reads.about("environment"):
-        return replace(_nearest(start_folder()), reads=read)
+    return _nearest(start_folder())
 
 
 def search_of_pixi_run(place: Path) -> Search:
     """pixi names its project, which need not be the current folder's."""
-    read: Reads = {}
-    with reads.recording(read), reads.about("environment"):
-        return Search(place, project_in(Path(os.environ["PIXI_PROJECT_ROOT"])), PIXI, reads=read)
+    folder = Path(os.environ["PIXI_PROJECT_ROOT"])
+    return Search(place, folder, project_in(folder), PIXI)
 
 
 def search_here() -> Search:
     """`./.venv`, as the Python API has it."""
-    here = Search(Path(VENV).absolute())
+    here = _usual(Path.cwd())
     if here.place.exists() or not os.path.isfile("poetry.lock"):
         return here
-    try:
-        others = POETRY.environments(here.place.parent)
-    except NoAnswerError:
-        return here
+    others = [place for place in POETRY.environments(here.folder) if is_environment(place)]
     if not others:
         return here
     return replace(here, doubt=_unclear("There is no ./.venv, and Poetry has an environment for this project.", others))
@@ -67,17 +57,27 @@ def python_in(prefix: Path) -> str | None:
     return str(python) if reads.is_file(python) else None
 
 
+def about_to_be_remade(search: Search, tool: Tool, why: str) -> SetupError:
+    message = f"{tool.name} is going to replace {search.place}: {why}."
+    return SetupError("environment_unclear", message, f"Run `{tool.install_command()}` first.")
+
+
+def _usual(folder: Path, project: Project | None = None) -> Search:
+    return Search(followed(folder / VENV), folder, project)
+
+
 def _nearest(start: Path) -> Search:
     for folder in upwards_from(start):
         project = project_in(folder)
         if project:
             return _of_project(project)
-        if folder == start and is_environment(folder / VENV):
-            return Search(folder / VENV, warnings=_warnings_on_project_above(folder))
+        usual = _usual(folder)
+        if folder == start and is_environment(usual.place):
+            return replace(usual, warnings=_warnings_on_project_above(folder))
         # A `.venv` in the home folder is above everything, and says nothing about this folder.
-        if str(folder) != os.path.realpath(os.path.expanduser("~")) and is_environment(folder / VENV):
-            return Search(folder / VENV)
-    return Search(start / VENV, doubt=_doubt_about_other_names(start))
+        if str(folder) != os.path.realpath(os.path.expanduser("~")) and is_environment(usual.place):
+            return usual
+    return replace(_usual(start), doubt=_doubt_about_other_names(start))
 
 
 def _warnings_on_project_above(folder: Path) -> tuple[str, ...]:
@@ -92,72 +92,61 @@ def _warnings_on_project_above(folder: Path) -> tuple[str, ...]:
 
 
 def _of_project(project: Project) -> Search:
-    usual = Search(project.folder / VENV, project)
+    usual = _usual(project.folder, project)
     tools = tools_of(project.root)
-    if not tools and not is_environment(usual.place):
-        return _of_project_without_signs(usual, project)
+    if not tools and (os.environ.get("UV_PROJECT_ENVIRONMENT") or not is_environment(usual.place)):
+        tools = likely_tools(project.root)
+    return among_tools(usual, tools)
 
+
+def among_tools(usual: Search, tools: list[Tool]) -> Search:
+    """Asks each tool for its environment."""
     existing: dict[Path, Tool] = {}
     to_be_made: list[Path] = []
-    unanswered: dict[Tool, NoAnswerError] = {}
     for tool in tools:
         try:
-            for place in tool.environments(project.folder):
+            for place in map(followed, tool.environments(usual.folder)):
                 if is_environment(place):
                     existing.setdefault(place, tool)
                 else:
                     to_be_made.append(place)
-        except NoAnswerError as error:
-            unanswered[tool] = error
+        except RemakeError as error:
+            found = replace(usual, place=error.place, tool=tool)
+            return replace(found, doubt=about_to_be_remade(found, tool, "it wants another Python there"))
+        except ToolError as error:
+            message = f"The environment of {usual.folder} is not known: {error}."
+            fix = f"Make `{tool.install_command()}` work, or name the environment with --venv or --python."
+            return replace(usual, tool=tool, doubt=SetupError("environment_unclear", message, fix))
 
-    if len(existing) > 1:
-        return replace(
-            usual, doubt=_unclear(f"This project has several environments: {listed(existing)}.", [*existing])
-        )
-    if existing:
-        [(place, tool)] = existing.items()
-        return Search(place, project, tool, warnings=_warnings_on_unused(usual.place, place, tool))
-    return _without_an_environment(project, tools, to_be_made, unanswered)
-
-
-def _of_project_without_signs(usual: Search, project: Project) -> Search:
-    """hatch needs no table in `pyproject.toml`, and writes no lock file."""
-    has_hatch_file = reads.is_file(project.folder / "hatch.toml")
-    may_be_of_hatch = project.root.get("build-system.build-backend") == "hatchling.build"
-    if (has_hatch_file or may_be_of_hatch) and shutil.which("hatch"):
-        try:
-            for place in filter(is_environment, HATCH.environments(project.folder)):
-                return Search(place, project, HATCH)
-        except NoAnswerError:
-            pass
-    return replace(usual, doubt=_doubt_about_other_names(project.folder))
+    if len({os.path.realpath(place) for place in existing}) > 1:
+        message = f"This project has several environments: {listed(existing)}."
+        return replace(usual, doubt=_unclear(message, [*existing]))
+    for place, tool in existing.items():
+        return replace(usual, place=place, tool=tool, warnings=_warnings_on_unused(usual.place, place, tool))
+    return _without_an_environment(usual, tools, to_be_made)
 
 
-def _without_an_environment(
-    project: Project, tools: list[Tool], to_be_made: list[Path], unanswered: dict[Tool, NoAnswerError]
-) -> Search:
-    """None of the project's tools has an environment that we know of."""
-    usual = Search(project.folder / VENV, project)
+def _without_an_environment(usual: Search, tools: list[Tool], to_be_made: list[Path]) -> Search:
+    """A tool makes it, if it is clear which."""
+    doubt = _doubt_about_other_names(usual.folder)
     if not tools:
-        return usual
-    tool = tools[0]
-    adopts_venv = tool not in unanswered and tool.adopts_venv(project.folder)
-    if adopts_venv and to_be_made:
-        return replace(usual, place=to_be_made[0], tool=tool)
-    if is_environment(usual.place):
-        return usual
-
-    new = f"For a new one, add `--venv {quoted(usual.place)}`."
-    for other, error in unanswered.items():
-        if other.has_its_files(project.root):  # a table alone may be for other contributors
-            message = f"{project.folder} is a project of {other.name}, and {error}, so its environment is not known."
-            return replace(usual, doubt=SetupError("environment_unclear", message, f"{error.fix} {new}"))
-    if tool in unanswered:
-        return replace(usual, doubt=_doubt_about_other_names(project.folder))
-    if adopts_venv:
-        return replace(usual, tool=tool, doubt=_doubt_about_other_names(project.folder))
-    message = f"{project.folder} is a project of {tool.name}, which has not made its environment yet."
-    return replace(usual, doubt=SetupError("no_environment", message, f"Run `{tool.install_command()}` first. {new}"))
+        return usual if is_environment(usual.place) else replace(usual, doubt=doubt)
+    installed = [tool for tool in tools if tool.is_installed]
+    commands = " or ".join(f"`{tool.install_command()}`" for tool in installed or tools)
+    if not installed:
+        why = f"`{tools[0].name}` is not on PATH, so its environment can be neither found nor made"
+    elif len(installed) > 1 or len(to_be_made) > len(tools):
+        why = "none of its environments has been made yet"
+    elif not to_be_made and is_environment(usual.place):
+        why = f"{installed[0].name} does not use {usual.place}, and has not made its own environment yet"
+    elif to_be_made and len(tools) == 1:
+        return replace(usual, place=to_be_made[0], tool=installed[0], doubt=doubt)
+    else:
+        warning = f"{installed[0].name} has not made this project's environment yet, and decides where it will lie."
+        return replace(usual, tool=installed[0], doubt=doubt, warnings=(warning,))
+    message = f"{usual.folder} is a project of {' and '.join(tool.name for tool in tools)}, and {why}."
+    fix = f"Run {commands} first. Or name an environment, as with `--venv {quoted(usual.place)}`."
+    return replace(usual, doubt=SetupError("environment_unclear", message, fix))
 
 
 def _warnings_on_unused(usual: Path, place: Path, tool: Tool) -> tuple[str, ...]:

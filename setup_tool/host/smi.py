@@ -25,6 +25,7 @@ Trouble = Literal[
 NO_MIG_DEVICES = "No MIG devices found"
 # The last cell of a GPU's rows. A star marks a mode that is only pending, so the GPU is still in the other one.
 _IN_MIG_MODE = r"\|\s+(?:Enabled|Disabled\*)\s+\|"
+_BARE_UUID = r"[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4,12}){4}"  # a Jetson's
 
 _COMPLAINTS: dict[str, Trouble] = {
     "version mismatch": "mismatch",
@@ -91,6 +92,7 @@ def read_gpus(run: Finished) -> tuple[Gpu, ...]:
     gpus = []
     for line in run.text.splitlines():
         fields = [field.strip() for field in line.split(",")]
+        fields = [re.sub(rf"^(?={_BARE_UUID}$)", "GPU-", field) for field in fields]
         uuid = _first(fields, r"GPU-[0-9A-Fa-f-]+")
         capability = _first(fields, r"\d{1,2}\.\d")
         name = _first(fields, r"(?!GPU-|N/A$)[^\W\d].*")

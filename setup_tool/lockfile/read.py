@@ -31,26 +31,13 @@ _OTHER_FORMATS = {
         "pylock.toml, as `uv export` or `pip lock` writes it",
         f"Name it pylock.toml, and run {_FROM_PYLOCK}.",
     ),
-    r"^version = \d+$": (
-        "uv.lock",
-        f"Run `uv export --frozen --no-dev -o pylock.toml`, then {_FROM_PYLOCK}.",
-    ),
-    r'^content_hash = "': (
-        "pdm.lock",
-        f"Run `pdm export --prod -o requirements.lock.txt`, then {_FROM_EXPORT}.",
-    ),
-    r"^\[\[package\]\]$": (
-        "poetry.lock",
-        "Run `imprint-setup lock --from pyproject.toml`. Or, to keep its versions, add poetry-plugin-export to Poetry "
-        f"and run `poetry export -o requirements.lock.txt`, then {_FROM_EXPORT}.",
+    r'^version = \d+$|^content_hash = "|^\[\[package\]\]$|^\[packages\]|^\s*"pipfile-spec":': (
+        "uv.lock, pdm.lock, poetry.lock or Pipfile.lock",
+        "In its project, run `imprint-setup lock --from pyproject.toml`; for Pipenv, with Pipfile.",
     ),
     r"^environments:$": (
         "pixi.lock",
         "Give --from a pyproject.toml or a requirements file that has your dependencies from PyPI.",
-    ),
-    r'^\[packages\]|^\s*"pipfile-spec":': (
-        "Pipfile or Pipfile.lock",
-        f"After `pipenv lock`, run `pipenv requirements > requirements.lock.txt`, then {_FROM_EXPORT}.",
     ),
     r"^(from|import) setuptools\b": (
         "setup.py",
@@ -121,7 +108,7 @@ def refuse_other_formats(path: Path, text: str) -> None:
     for pattern, (name, fix) in _OTHER_FORMATS.items():
         if re.search(pattern, text, re.MULTILINE):
             message = f"{path} is in the format of {name}, and not in pip's requirements format."
-            if path.name in name.split():
+            if path.name in name.replace(",", "").split():
                 message = f"{path} is in another tool's own format, which imprint-setup does not read."
             raise SetupError("lock_invalid", message, fix)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from .._plumbing import reads
 from ..errors import SetupError
 from .pyproject import NAME, Pyproject, member_files, nearest_pyproject, read_pyproject
-from .tools import TOOLS
+from .tools import tools_of
 
 # A `pyproject.toml` that only configures a linter makes no project.
 _TABLES_OF_A_PROJECT = ("project", "build-system", "dependency-groups", "tool.imprint-setup")
@@ -64,16 +64,20 @@ def upwards_from(start: Path) -> Iterator[Path]:
 
 
 def start_folder() -> Path:
-    named = os.environ.get("UV_PROJECT")
+    """The current folder, unless uv's variables name another."""
+    named = os.path.join(os.environ.get("UV_WORKING_DIR", ""), os.environ.get("UV_PROJECT", ""))
+    if os.path.isfile(named):
+        named = os.path.dirname(named)
     if named and not os.path.isdir(named):
-        raise SetupError("usage", f"UV_PROJECT names {named}, which is not a folder.", "Correct it, or unset it.")
+        message = f"UV_PROJECT or UV_WORKING_DIR names {named}, which is not a folder."
+        raise SetupError("usage", message, "Correct it, or unset it.")
     return Path(os.path.abspath(named or os.curdir))
 
 
 def _makes_a_project(file: Pyproject) -> bool:
     if file.fault or any(map(file.has, _TABLES_OF_A_PROJECT)):
         return True
-    return any(tool.has_its_files(file) or tool.has_its_tables(file) for tool in TOOLS)
+    return bool(tools_of(file))
 
 
 def _with_members(root: Pyproject) -> Project:

@@ -1,187 +1,275 @@
-"""The tools that manage a project's environment, and where each keeps it."""
+"""The tools that manage a project's environment. Each is asked where that is, and makes it if there is none."""
 
 import json
 import os
 import shutil
-from collections.abc import Callable
+import subprocess
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._plumbing import reads
-from .._plumbing.children import Child
 from .._plumbing.files import read_text
+from .._plumbing.redaction import hide_addresses, printable
+from .._plumbing.words import quoted
 from ..errors import SetupError
 from .pyproject import Pyproject
 
-_TIMEOUT = 60
+VENV = ".venv"
+QUICK, SLOW = 60, 3600  # seconds for a question, and for work that may download
+
+_WHICH_PYTHON = ("python", "-c", "import sys; print(sys.executable)")
 
 
-class NoAnswerError(Exception):
-    """The tool's environment cannot be found out."""
+class ToolError(Exception):
+    """Why a tool gave no answer, as the end of a sentence."""
 
-    def __init__(self, why: str, fix: str = "Put it on PATH, or name the environment with --python.") -> None:
-        super().__init__(why)
-        self.fix = fix
+
+class RemakeError(Exception):
+    """The tool is going to delete this environment, and make it again."""
+
+    def __init__(self, place: Path) -> None:
+        self.place = place
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tool:
     name: str  # of its program
-    files: tuple[str, ...]  # beside `pyproject.toml`, that show it to be in use
-    tables: tuple[str, ...]  # in `pyproject.toml`, that do so unless another tool's files are there
-    environments: Callable[[Path], list[Path]]  # given the project's folder; they need not exist yet
+    files: tuple[str, ...] = ()  # beside `pyproject.toml`, that show it to be in use
+    tables: tuple[str, ...] = ()  # in `pyproject.toml`, that do so unless another tool's files are there
+    hints: tuple[str, ...] = ()  # a build backend and files that suggest it, where it is installed
+    settings: tuple[str, ...] = ()  # other files that its answer rests on
+    find: Callable[[Path], list[Path]]  # its environments for a folder, made or not; it changes nothing
+    usual: Callable[[], str] = lambda: VENV  # where an environment that was shipped without the tool lies
+    make: tuple[str, ...] = ("run", *_WHICH_PYTHON)  # the arguments with which it makes one, and names its Python
+    making_installs: bool = False  # the project's packages
     install_command: Callable[[], str]
-    adopts_venv: Callable[[Path], bool]  # whether it would go on with a `.venv` that we make in that folder
+    to_get_a_venv: str = ""  # for a tool that can be set to do without one
 
-    def has_its_files(self, file: Pyproject) -> bool:
-        return any(reads.is_file(file.path.with_name(name)) for name in self.files)
+    @property
+    def is_installed(self) -> bool:
+        program = shutil.which(self.name)
+        reads.note(*filter(None, [program]))
+        return program is not None
 
-    def has_its_tables(self, file: Pyproject) -> bool:
-        return any(map(file.has, self.tables))
+    def environments(self, folder: Path) -> list[Path]:
+        """Notes the files that the answer rests on, so that the tool is asked again only when one has changed."""
+        homes = [os.environ.get(variable) for variable in ("XDG_CONFIG_HOME", "APPDATA", "LOCALAPPDATA")]
+        for name in (*self.settings, VENV, ".python-version"):
+            if name.startswith("~"):
+                for home in filter(None, [*homes, "~/.config", "~/Library/Application Support"]):
+                    reads.note(os.path.expanduser(home + name[1:]))
+            else:
+                reads.note(folder / name)
+        if not self.is_installed:
+            return [Path(os.path.normpath(folder / self.usual()))]
+        return self.find(folder)
+
+    def make_environment(self, folder: Path, *, offline: bool) -> Path | None:
+        """Returns the Python that the tool runs programs with, if it names one."""
+        if offline and self.making_installs:
+            raise ToolError("that needs the network")
+        pythons = _paths_among(ask([self.name, *self.make], folder, SLOW, offline=offline))
+        return pythons[-1] if pythons else None
 
 
 def tools_of(file: Pyproject) -> list[Tool]:
     """The tools that a project shows signs of."""
-    tools = [tool for tool in TOOLS if tool.has_its_files(file)]
-    if not tools:
-        tools = [tool for tool in TOOLS if tool.has_its_tables(file)]
-    if not tools and os.environ.get("UV_PROJECT_ENVIRONMENT"):
-        tools = [UV]
-    return tools
+    tools = [tool for tool in TOOLS if any(reads.is_file(file.path.with_name(name)) for name in tool.files)]
+    return tools or [tool for tool in TOOLS if any(map(file.has, tool.tables))]
+
+
+def likely_tools(file: Pyproject) -> list[Tool]:
+    """For a project with no such signs, as `uv init`, `poetry init` and `hatch new` can leave it."""
+    if os.environ.get("UV_PROJECT_ENVIRONMENT"):
+        return [UV]
+    backend = file.get("build-system.build-backend")
+    tools = []
+    for tool in TOOLS:
+        if any(hint == backend or reads.is_file(file.path.with_name(hint)) for hint in tool.hints):
+            tools.append(tool)
+    return [tool for tool in tools if tool.is_installed]
+
+
+def script_tool(script: Path, *, offline: bool) -> Tool:
+    """uv, for a script that names its own dependencies (PEP 723)."""
+    arguments = ("sync", "--script", str(script))
+    return Tool(
+        name="uv",
+        find=lambda folder: _of_uv_sync(arguments, folder, offline=offline),
+        make=arguments,
+        making_installs=True,
+        install_command=lambda: f"uv sync --script {quoted(script)}",
+    )
+
+
+def ask(command: Sequence[str], folder: Path, timeout: float = QUICK, *, offline: bool = False) -> str:
+    """What a tool prints on stdout in the project's folder."""
+    program = shutil.which(command[0])
+    if program is None:
+        raise ToolError(f"`{command[0]}` is not on PATH")
+    variables = {**os.environ, "PYTHONIOENCODING": "utf-8", "NO_COLOR": "1", "COLUMNS": "10000"}
+    variables["PDM_CHECK_UPDATE"] = "0"
+    for name in ("UV_PROJECT", "UV_WORKING_DIR"):  # they have led to this folder
+        variables.pop(name, None)
+    if offline:
+        variables["UV_OFFLINE"] = "1"
+    try:
+        run = subprocess.run(
+            [os.path.abspath(program), *command[1:]],
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=timeout,
+            encoding="utf-8",
+            errors="surrogateescape",
+        )
+    except OSError as error:
+        raise ToolError(f"`{command[0]}` does not start ({error.strerror})") from None
+    except subprocess.TimeoutExpired:
+        raise ToolError(f"`{command[0]}` gives no answer") from None
+    if run.returncode:
+        said = hide_addresses(" ".join((run.stderr.strip() or run.stdout).split()))
+        raise ToolError(f"`{' '.join(command[:2])}` failed ({printable(said)[-400:].rstrip('.')})")
+    return run.stdout
+
+
+def followed(place: Path) -> Path:
+    """A `.venv` can be a file that names the environment (PEP 832)."""
+    with suppress(OSError, SetupError):
+        named = read_text(place, megabytes=1).strip().partition("\n")[0]
+        if named and "\0" not in named:
+            return Path(os.path.normpath(place.parent / named))
+    return place
 
 
 def _of_uv(folder: Path) -> list[Path]:
-    place = folder / (os.environ.get("UV_PROJECT_ENVIRONMENT") or ".venv")
-    return [Path(os.path.normpath(place))]
+    """Without a lock file, uv would have to resolve in order to answer. Releases before 0.8 cannot answer at all."""
+    with suppress(ToolError):
+        return _of_uv_sync(["sync", "--frozen"], folder, offline=True)
+    place = followed(Path(os.path.normpath(folder / UV.usual())))
+    version = ["uv", "python", "find", "--show-version"]  # which does not know of UV_PROJECT_ENVIRONMENT
+    with suppress(ToolError):
+        if UV.usual() == VENV and place.is_dir() and ask(version, folder) != ask([*version, str(place)], folder):
+            raise RemakeError(place)
+    return [place]
+
+
+def _of_uv_sync(arguments: Sequence[str], folder: Path, *, offline: bool) -> list[Path]:
+    reply = ask(["uv", *arguments, "--dry-run", "--output-format", "json"], folder, SLOW, offline=offline)
+    try:
+        sync = json.loads(reply)["sync"]
+        place = Path(sync["environment"]["path"])
+    except (ValueError, KeyError, TypeError):
+        raise ToolError("`uv sync` does not name its environment") from None
+    if sync.get("action") == "replace":
+        raise RemakeError(place)
+    return [place]
 
 
 def _of_poetry(folder: Path) -> list[Path]:
-    _note_configuration("pypoetry", folder / "poetry.toml", folder / ".python-version")
-    paths = _paths_among(_ask(["poetry", "env", "info", "--path"], folder))
-    for path in paths:
-        reads.note(path.with_name("envs.toml"))  # which `poetry env use` writes
-    return paths
-
-
-def _poetry_adopts_venv(folder: Path) -> bool:
-    with suppress(NoAnswerError):
-        return "false" not in _ask(["poetry", "config", "virtualenvs.in-project"], folder).split()
-    return True
+    places = _asked_for_paths(["poetry", "env", "info", "--path"], folder)
+    for place in places:
+        reads.note(place.with_name("envs.toml"))  # which `poetry env use` writes
+    return places
 
 
 def _of_pdm(folder: Path) -> list[Path]:
-    """PDM itself is not asked, since it would make an environment in order to answer."""
-    python = os.environ.get("PDM_PYTHON", "")
-    if not python:
-        with suppress(OSError, SetupError):
-            python = read_text(folder / ".pdm-python", megabytes=1).strip()
-    interpreter = folder / python
-    if not python:
-        return []
-    for prefix in (interpreter.parent.parent, interpreter.parent):  # the second is conda's on Windows
+    """PDM makes an environment in order to answer, so its last answer is read from where it keeps that."""
+    python = Path(os.environ.get("PDM_PYTHON") or followed(folder / ".pdm-python"))
+    if python.name == ".pdm-python":
+        return [folder / VENV]
+    for prefix in (python.parent.parent, python.parent):  # the second is conda's on Windows
         is_of_conda = (prefix / "conda-meta").is_dir() and not (prefix / "condabin").is_dir()  # which only `base` has
         if reads.is_file(prefix / "pyvenv.cfg") or is_of_conda:
-            return [prefix]
-    if reads.is_file(interpreter):
-        steps = "`pdm config --local python.use_venv true`, then `pdm use -f python`, then `pdm install`"
-        raise NoAnswerError("it keeps its packages in __pypackages__", f"For a virtual environment, run {steps}.")
+            return [folder / prefix]
     return []
 
 
 def _of_pixi(folder: Path) -> list[Path]:
-    name = os.environ.get("PIXI_ENVIRONMENT_NAME") or "default"
-    usual = folder / ".pixi" / "envs" / name
-    reads.note(usual.parent)
-    if usual.is_dir() or not shutil.which("pixi"):
-        return [usual]
-    _note_configuration("pixi", folder / ".pixi" / "config.toml")  # `detached-environments` puts it elsewhere
     with suppress(ValueError, KeyError, TypeError):
-        for environment in json.loads(_ask(["pixi", "info", "--json"], folder))["environments_info"]:
-            if environment["name"] == name:
+        for environment in json.loads(ask(["pixi", "info", "--json"], folder))["environments_info"]:
+            if environment["name"] == _pixis_name():
                 return [Path(environment["prefix"])]
-    return [usual]
+    return []
 
 
-def _of_hatch(folder: Path) -> list[Path]:
-    """An environment with a matrix is several."""
-    _note_configuration("hatch", folder / "hatch.toml")
-    return _paths_among(_ask(["hatch", "env", "find", os.environ.get("HATCH_ENV") or "default"], folder))
+def _pixis_name() -> str:
+    return os.environ.get("PIXI_ENVIRONMENT_NAME") or "default"
 
 
-def _with_name(command: str, argument: str, variable: str) -> str:
-    """The command for the environment that the variable names, if it is set."""
-    name = os.environ.get(variable)
-    if not name:
-        return command
-    return f"{command} {argument.format(name)}"
+def _hatchs_name() -> str:
+    return os.environ.get("HATCH_ENV") or "default"
 
 
-def _ask(command: list[str], folder: Path) -> str:
-    """What the tool prints in the project's folder."""
-    program = shutil.which(command[0])
-    if program is None:
-        raise NoAnswerError(f"`{command[0]}` is not on PATH")
-    variables = {**os.environ, "PYTHONIOENCODING": "utf-8", "NO_COLOR": "1", "COLUMNS": "10000"}
-    try:
-        answer = Child([program, *command[1:]], _TIMEOUT, env=variables, cwd=folder).wait()
-    except OSError as error:
-        raise NoAnswerError(f"`{command[0]}` does not start ({error.strerror})") from None
-    if answer.code is None:
-        raise NoAnswerError(f"`{' '.join(command)}` gives no answer")
-    return answer.text
+def _asked_for_paths(command: Sequence[str], folder: Path) -> list[Path]:
+    """These tools fail if they have no environment. If there is another cause, they name it when told to make one."""
+    with suppress(ToolError):
+        return _paths_among(ask(command, folder))
+    return []
 
 
 def _paths_among(output: str) -> list[Path]:
     return [Path(line) for line in output.splitlines() if os.path.isabs(line)]
 
 
-def _note_configuration(name: str, *of_the_project: Path) -> None:
-    """Notes the files that a tool's answer rests on, so that it is asked again only when one has changed."""
-    reads.note(*of_the_project)
-    homes = [os.environ.get(variable) for variable in ("XDG_CONFIG_HOME", "APPDATA", "LOCALAPPDATA")]
-    for home in filter(None, [*homes, "~/.config", "~/Library/Application Support"]):
-        reads.note(os.path.join(os.path.expanduser(home), name, "config.toml"))
-
-
 UV = Tool(
     name="uv",
     files=("uv.lock",),
     tables=("tool.uv",),
-    environments=_of_uv,
+    hints=("uv_build", ".python-version"),
+    settings=("uv.toml", "~/uv/uv.toml", "~/uv/.python-version"),
+    find=_of_uv,
+    usual=lambda: os.environ.get("UV_PROJECT_ENVIRONMENT") or VENV,
+    make=("run", "--no-sync", *_WHICH_PYTHON),
     install_command=lambda: "uv sync",
-    adopts_venv=lambda folder: True,
 )
 POETRY = Tool(
     name="poetry",
     files=("poetry.lock", "poetry.toml"),
     tables=("tool.poetry",),
-    environments=_of_poetry,
+    hints=("poetry.core.masonry.api",),
+    settings=("poetry.toml", "~/pypoetry/config.toml"),
+    find=_of_poetry,
     install_command=lambda: "poetry install",
-    adopts_venv=_poetry_adopts_venv,
+    to_get_a_venv="`poetry config --local virtualenvs.create true`, then `poetry install`",
 )
 PDM = Tool(
     name="pdm",
     files=("pdm.lock", ".pdm-python"),
     tables=("tool.pdm",),
-    environments=_of_pdm,
+    hints=("pdm.backend",),
+    find=_of_pdm,
     install_command=lambda: "pdm install",
-    adopts_venv=lambda folder: True,
+    to_get_a_venv="`pdm config --local python.use_venv true`, then `pdm venv create`, then `pdm use --venv in-project`",
+)
+PIPENV = Tool(
+    name="pipenv",
+    files=("Pipfile", "Pipfile.lock"),
+    settings=(".env",),
+    find=lambda folder: _asked_for_paths(["pipenv", "--venv"], folder),
+    install_command=lambda: "pipenv install",
 )
 PIXI = Tool(
     name="pixi",
     files=("pixi.lock", "pixi.toml"),
     tables=("tool.pixi",),
-    environments=_of_pixi,
-    install_command=lambda: _with_name("pixi install", "-e {}", "PIXI_ENVIRONMENT_NAME"),
-    adopts_venv=lambda folder: False,
+    settings=(".pixi/config.toml", "~/pixi/config.toml"),
+    find=_of_pixi,
+    usual=lambda: f".pixi/envs/{_pixis_name()}",
+    making_installs=True,
+    install_command=lambda: f"pixi install -e {_pixis_name()}".removesuffix(" -e default"),
+    to_get_a_venv="`pixi add python`",
 )
 HATCH = Tool(
     name="hatch",
-    files=(),
     tables=("tool.hatch.envs",),
-    environments=_of_hatch,
-    install_command=lambda: _with_name("hatch env create", "{}", "HATCH_ENV"),
-    adopts_venv=lambda folder: False,
+    hints=("hatchling.build", "hatch.toml"),
+    settings=("hatch.toml", "~/hatch/config.toml"),
+    find=lambda folder: _paths_among(ask(["hatch", "env", "find", _hatchs_name()], folder)),  # a matrix has several
+    making_installs=True,
+    install_command=lambda: f"hatch env create {_hatchs_name()}".removesuffix(" default"),
 )
-TOOLS = (UV, POETRY, PDM, PIXI, HATCH)
+TOOLS = (UV, POETRY, PDM, PIPENV, PIXI, HATCH)

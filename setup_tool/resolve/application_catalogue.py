@@ -1,10 +1,16 @@
 """The catalogue for an application, which may pin any release of either build of ONNX Runtime."""
 
+import re
+
 from packaging.version import Version
 
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES
-from ..wheels.index import Offer
-from .closure import Catalogue
+from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, canonical
+from ..wheels.index import Index, Offer
+from ..wheels.ranks import has_only_source_code, with_these_hashes
+from .closure import Catalogue, MetadataCache
+from .entries import Entry
+from .explain import failure
+from .requirements import Requirements
 from .runtime import with_cuda_libraries
 
 
@@ -15,22 +21,51 @@ class ApplicationCatalogue(Catalogue):
     for the nearest release of the series, 1.22.0, and every requirement that 1.22.1 meets is met.
     """
 
+    def __init__(self, index: Index, metadata: MetadataCache | None, wanted: Requirements) -> None:
+        super().__init__(index, metadata)
+        self._wanted = wanted
+
     def _listed(self, name: str) -> dict[Version, list[Offer]]:
-        own = super()._listed(name)
+        own = self._allowed(name)
         if name not in RUNTIMES:
             return own
         other = CPU_RUNTIME if name == GPU_RUNTIME else GPU_RUNTIME
         usable = [version for version, offers in own.items() if offers and not version.is_prerelease]
-        for version in super()._listed(other):
+        for version in self._allowed(other):
             nearest = _nearest_in_series(version, usable)
             if nearest and version not in own and not version.is_prerelease:
                 own[version] = own[nearest]
         return own
 
+    def _allowed(self, name: str) -> dict[Version, list[Offer]]:
+        """Where the application's file has a package's hashes, they say which index it comes from."""
+        pins = [entry for entry in self._wanted.entries if entry.name == name and (entry.hashes or entry.is_kept)]
+        found: dict[Version, list[Offer]] = {}
+        for entry in pins:
+            if entry.version and entry.version not in found:
+                found[entry.version] = self._wheels_of(entry, entry.version)
+        return found or super()._listed(name)
+
+    def _wheels_of(self, entry: Entry, version: Version) -> list[Offer]:
+        offers = with_these_hashes(self.index, entry.name, str(version), entry.hashes)
+        if not offers and not has_only_source_code(self.index, entry.name, entry.requirement.specifier):
+            raise failure(
+                f"No index has the wheels that were locked for {entry}.",
+                "Name the index that they came from: with --index-url, or in pip's or uv's configuration.",
+            )
+        return offers
+
     def _declared(self, name: str, offer: Offer) -> list[str]:
         declared = super()._declared(name, offer)
         if name == GPU_RUNTIME:
             return with_cuda_libraries(declared, str(offer.version))
+        export = self._wanted.export
+        is_exported = any(
+            entry.name == name and entry.is_kept and not entry.is_constraint for entry in self._wanted.entries
+        )
+        if export and export.is_complete and is_exported and name != CPU_RUNTIME:
+            # The tool has seen to the rest, with overrides and private packages that only it knows of.
+            return [line for line in declared if canonical(re.split(r"[^\w.-]", line.strip())[0]) in RUNTIMES]
         return declared
 
 

@@ -34,10 +34,10 @@ class Node:
 
 
 class Catalogue:
-    """The releases on offer, and what each requires. A package's index can depend on the `markers`."""
+    """The releases on offer, and what each requires."""
 
-    def __init__(self, index: Index, markers: Mapping[str, str], metadata: MetadataCache | None = None) -> None:
-        self.index, self.markers = index, markers
+    def __init__(self, index: Index, metadata: MetadataCache | None = None) -> None:
+        self.index = index
         self._metadata = {} if metadata is None else metadata
         self._releases: dict[str, dict[Version, list[Offer]]] = {}
         self._wheels: dict[tuple[str, Version, Target], Offer | None] = {}
@@ -121,7 +121,7 @@ class Catalogue:
 
     def _listed(self, name: str) -> dict[Version, list[Offer]]:
         found: dict[Version, list[Offer]] = {}
-        for offer in served(self.index, name, self.markers):
+        for offer in served(self.index, name):
             offers = found.setdefault(offer.version, [])
             if not offer.link.is_yanked:
                 offers.append(offer)

@@ -1,9 +1,12 @@
 """A requirement together with the line that states it, so that a message can name that line."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.version import InvalidVersion, Version
 
 from .._plumbing.redaction import safe_line
 from ..errors import SetupError
@@ -45,7 +48,8 @@ class Entry:
     is_constraint: bool = False  # it limits a package, and does not bring it in
     is_ours: bool = False  # from the files that imprint-setup adds to an application's
     is_outside_dependencies: bool = False  # a project's range for the runtime in an extra, or in another list
-    hashes: frozenset[str] = frozenset()  # of the wheels that a pylock.toml lists
+    hashes: frozenset[str] = frozenset()  # of the release's files, where the line lists them
+    is_kept: bool = False  # the project's own tool has locked this release
 
     def __str__(self) -> str:
         if self.is_ours:
@@ -55,6 +59,15 @@ class Entry:
     @property
     def name(self) -> str:
         return canonical(self.requirement.name)
+
+    @property
+    def version(self) -> Version | None:
+        """The one release that it pins, if it does."""
+        for clause in self.requirement.specifier:
+            with suppress(InvalidVersion):  # such as 1.*
+                if clause.operator in ("==", "==="):
+                    return Version(clause.version)
+        return None
 
     def holds_on(self, target: Target) -> bool:
         marker = self.requirement.marker
@@ -97,6 +110,12 @@ def parse(text: str, line: Line) -> Requirement:
     if requirement.url:
         raise line.cannot_be_locked()
     return requirement
+
+
+def pinned(text: str, line: Line, *, is_kept: bool = False) -> Entry:
+    """A line of a requirements file, with its hashes."""
+    hashes = frozenset(re.findall(r"\s--hash[=\s]+sha256:([0-9a-f]{64})", text.lower()))
+    return Entry(parse(re.split(r"\s--hash", text)[0], line), line, hashes=hashes, is_kept=is_kept)
 
 
 def invalid(message: str, fix: str) -> SetupError:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from .._plumbing.words import listed
 from ..errors import SetupError
 from ..packages import canonical
-from ..wheels.ranks import has_only_source_code, only_index_for
+from ..wheels.ranks import has_only_source_code, only_indexes_for
 from .closure import FROM_AN_ADDRESS, Catalogue
 from .entries import Entry
 from .targets import Target, describe
@@ -115,7 +116,7 @@ def _no_wheel(
     lines = named(name, demands)
     if allowed == FROM_AN_ADDRESS:
         return failure(f"A lock holds only wheels from an index: {lines}.", "Install that one beside the lock.")
-    if has_only_source_code(catalogue.index, name, allowed, catalogue.markers):
+    if has_only_source_code(catalogue.index, name, allowed):
         return failure(
             f"{wanted} is published only as source code, and a lock holds only wheels: {lines}.",
             f'Build one with `pip wheel --no-deps "{wanted}" -w wheels`, and add `--wheelhouse wheels` here '
@@ -132,7 +133,7 @@ def _no_wheel(
     fix = "Check its name, and the index."
     if releases:
         fix = f"Check its version, and the index. The newest there is {max(releases)}."
-    only = only_index_for(catalogue.index, name, catalogue.markers)
-    if only:
-        fix += f" By uv's configuration, {name} comes only from {only}; [tool.uv.sources] can name another index."
+    only = only_indexes_for(catalogue.index, name)
+    if only is not None:
+        fix += f" By uv's configuration, {name} comes only from {listed(only) or 'a source that is no index'}."
     return failure(f"No index has {wanted}: {lines}.", fix)

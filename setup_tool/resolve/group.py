@@ -12,7 +12,7 @@ from ..packages import GPU_RUNTIME, nvidia_library
 from .closure import Catalogue
 from .entries import Entry
 from .explain import Demand, demands_on, failure, named, unmet
-from .needs import Need, without_gaps, without_outranked
+from .needs import Need, without_gaps
 from .requirements import Requirements
 from .resolver import Conflict, resolve
 from .runtime import cuda_of_package
@@ -162,10 +162,6 @@ class Group:
                     self._if_limits_fail = Split(lacking)
             elif self._stands_for_an_excluded_release(need, version):
                 self._limit(name, SpecifierSet(f"!={version}"))
-            elif not lacking and self._catalogue.index.sources.strategy == "unsafe-first-match":
-                limit = without_outranked(self._catalogue, need, version, self._limits.get(name, SpecifierSet()))
-                if limit:
-                    self._limit(name, limit)
         return self._limits != before
 
     def _stands_for_an_excluded_release(self, need: Need, version: Version) -> bool:

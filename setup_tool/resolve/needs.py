@@ -41,23 +41,6 @@ def without_gaps(catalogue: Catalogue, need: Need) -> SpecifierSet:
     return _without(later_gaps, releases) & f">={oldest_usable.public}"
 
 
-def without_outranked(catalogue: Catalogue, need: Need, chosen: Version, limit: SpecifierSet) -> SpecifierSet | None:
-    """Rules out the releases of the indexes after the first with a release that fits, if `chosen` is among them."""
-    releases = catalogue.releases(need.name)
-    ranks = {}
-    for version, offers in releases.items():
-        if not catalogue.lacking(need.name, version, need.targets):
-            ranks[version] = min(offer.rank for offer in offers)
-    fitting = list((need.specifier & limit).filter(ranks))
-    if not fitting:
-        return None
-    first = min(ranks[version] for version in fitting)
-    outranked = [version for version, rank in ranks.items() if rank > first]
-    if chosen not in outranked:
-        return None
-    return _without(outranked, releases)
-
-
 def _without(unwanted: list[Version], releases: Collection[Version]) -> SpecifierSet:
     """A specifier that rules out the `unwanted` releases.
 

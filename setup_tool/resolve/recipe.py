@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..host.hardware import cuda_of_runtime
 from ..lockfile.lock import BUILD_OF_LOCK, GRAPH_LOCK, REQUIRED_LOCKS, Lock, Pin, digest
-from ..packages import canonical
+from ..packages import CPU_RUNTIME, GPU_RUNTIME, canonical, nvidia_library
 from .entries import Entry, invalid
+from .export import Export
 from .requirements import Requirements
-from .runtime import as_build
+from .runtime import as_build, cuda_of_package
 from .targets import Target, describe, narrowed, targets_of
 
 
@@ -54,7 +56,9 @@ class Recipe:
         return True
 
 
-def recipes_in(folder: Path, application: Path | None, narrowing: list[str]) -> list[Recipe]:
+def recipes_in(
+    folder: Path, application: Path | None, narrowing: list[str], export: Export | None = None
+) -> list[Recipe]:
     """One for each requirements file in the folder, the CPU's first."""
     recipes = []
     for name, build in BUILD_OF_LOCK.items():
@@ -63,7 +67,9 @@ def recipes_in(folder: Path, application: Path | None, narrowing: list[str]) -> 
             continue
         if name == GRAPH_LOCK and application:  # its packages never meet the application's
             continue
-        wanted = Requirements(build, path, application)
+        wanted = Requirements(build, path, application, export)
+        if export and build == GPU_RUNTIME and (name not in REQUIRED_LOCKS or _has_another_cuda(export)):
+            wanted.free_the_runtime()
         # A marker on the runtime limits the whole lock, as it must for CUDA 12, which has no build for aarch64.
         candidates = [target for target in narrowed(build, narrowing) if not wanted.excludes(target)]
         targets = _in_scope(wanted, candidates, must_have_any=name == "cpu")
@@ -73,6 +79,15 @@ def recipes_in(folder: Path, application: Path | None, narrowing: list[str]) -> 
         elif name in REQUIRED_LOCKS:
             recipes.append(without_application(name, folder))
     return recipes
+
+
+def _has_another_cuda(export: Export) -> bool:
+    """Whether a package such as PyTorch brings in another CUDA than the GPU build of the locked CPU build has."""
+    versions = {entry.name: str(entry.version) for entry in export.entries if not entry.is_constraint}
+    theirs = {cuda_of_package(name, version) for name, version in versions.items() if nvidia_library(name) == "cudnn"}
+    if GPU_RUNTIME in versions or CPU_RUNTIME not in versions:
+        return False
+    return bool(theirs - {cuda_of_runtime(versions[CPU_RUNTIME])})
 
 
 def without_application(name: str, folder: Path) -> Recipe:

@@ -17,9 +17,12 @@ from ..host import advisories
 from ..lockfile.lines import logical_lines, notes_in
 from ..lockfile.read import PROJECT_ITSELF, LineError, read_options, refuse_other_formats
 from ..packages import RUNTIMES, canonical
-from .entries import Entry, Line, Scope, invalid, parse
+from ..wheels.credentials import without_credentials
+from ..wheels.source import as_url
+from .entries import Entry, Line, Scope, invalid, pinned
+from .export import Export
 from .pylock import read_pylock
-from .pyproject import read_pyproject
+from .pyproject import ranges_for_the_runtime, read_pyproject, scopes_of
 from .runtime import as_build, loosened
 from .targets import Target
 from .toml_file import TomlFile
@@ -32,9 +35,9 @@ _LOGIN_FROM_VARIABLES = re.compile(r"://(\$\{\w+\}|[\w.-]+:\$\{\w+\}|\$\{\w+\}:\
 class Requirements:
     """The file at `path` names the runtime. With an `application`, that file is ours, and gives way to the other."""
 
-    def __init__(self, build: str, path: Path, application: Path | None = None) -> None:
+    def __init__(self, build: str, path: Path, application: Path | None = None, export: Export | None = None) -> None:
         self.name = str(application or path)
-        self.application = application
+        self.application, self.export = application, export
         self.entries: list[Entry] = []  # as they are written
         self.scopes: list[Scope] = []
         self.options: list[tuple[str, str]] = []
@@ -54,6 +57,12 @@ class Requirements:
             if not entry.is_constraint:
                 roots.append((entry.line.path.name, as_build(entry.requirement, self._build)))
         return roots
+
+    def free_the_runtime(self) -> None:
+        """Puts the project's range for the runtime in the place of the release that its tool has locked."""
+        if self.export:
+            self.entries = [entry for entry in self.entries if not (entry.is_kept and entry.name in RUNTIMES)]
+            self.entries += ranges_for_the_runtime(TomlFile(self.export.project.path, self.export.project.text))
 
     def on(self, target: Target) -> list[Entry]:
         """The entries that hold on a target, without their markers.
@@ -92,6 +101,7 @@ class Requirements:
                 lines.add(f"{name} {sorted(requirement.extras)} {requirement.specifier} {requirement.marker}")
         for name, limit in limits.items():
             lines.add(f"limit {name} {limit}")
+        lines.update(f"{entry.name} {sorted(entry.hashes)}" for entry in self.entries if entry.is_kept)
         return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
 
     def later_entries(self) -> list[Entry]:
@@ -104,12 +114,28 @@ class Requirements:
 
     def _read_application(self, application: Path) -> None:
         roots_before = len(self.roots)
-        if application.suffix.lower() == ".toml":
+        if self.export:
+            self._read_export(self.export)
+        elif application.suffix.lower() == ".toml":
             self._read_toml(application)
         else:
             self._read(application, constraints=False, parents=())
-        if len(self.roots) == roots_before:  # as an export that failed leaves it
+        if len(self.roots) == roots_before and not self.export:  # as an export that failed leaves it
             raise invalid(f"{application} names no package.", "List your dependencies in it.")
+
+    def _read_export(self, export: Export) -> None:
+        self.entries += export.entries
+        if export.project.text:
+            self.scopes += scopes_of(TomlFile(export.project.path, self._text(export.project.path)))
+        for line in export.options:
+            self._read_options(line)
+
+    def _read_options(self, line: Line) -> None:
+        try:
+            self.options += read_options(line.text, line.path.parent)
+        except LineError:
+            raise line.cannot_be_locked() from None
+        self.index_lines += _without_secrets(line.text)
 
     def _read_toml(self, path: Path) -> None:
         file = TomlFile(path, self._text(path))
@@ -139,11 +165,9 @@ class Requirements:
                 elif PROJECT_ITSELF.fullmatch(text) and path == self.application:  # as `uv export` writes it
                     continue
                 elif text.startswith("-"):
-                    self.options += read_options(text, path.parent)
-                    self.index_lines += _without_secrets(text)
+                    self._read_options(line)
                 else:
-                    requirement = parse(re.split(r"\s--hash", text)[0], line)
-                    self.entries.append(Entry(requirement, line, is_constraint=constraints))
+                    self.entries.append(replace(pinned(text, line), is_constraint=constraints))
             except LineError:
                 raise line.cannot_be_locked() from None
 
@@ -196,6 +220,6 @@ def _without_secrets(line: str) -> list[str]:
     option, address = match.groups()
     if option == "-i":
         option = "--index-url"
-    if not _LOGIN_FROM_VARIABLES.search(address):
-        address = re.sub(r"(?<=://).*@", "", address)
+    if not _LOGIN_FROM_VARIABLES.search(address):  # one that is malformed may have a slash in its password
+        address = without_credentials(address) if as_url(address, True) else re.sub(r"(?<=://).*@", "", address)
     return [f"{option} {address.partition('?')[0]}"]

@@ -47,36 +47,34 @@ def solve(
 
     An application's lock leaves out the targets on which its requirements cannot be met, unless that is all of them.
     """
-    catalogue_type = ApplicationCatalogue if wanted.application else Catalogue
+    catalogue = ApplicationCatalogue(index, metadata, wanted) if wanted.application else Catalogue(index, metadata)
     direct = {canonical(requirement.name) for _, requirement in wanted.roots}
     notes: list[str] = []
     uses: dict[Pin, _Use] = {}
     left_out: dict[SetupError, list[Target]] = {}
     runtime_lines = ""
-    for with_these_indexes in _with_the_same_indexes(targets, index):
-        catalogue = catalogue_type(index, with_these_indexes[0].markers, metadata)
-        waiting = [with_these_indexes]
-        while waiting:
-            members = waiting.pop()
-            if not members:
-                continue
-            shared = [pin for pin in uses if pin.name not in direct]  # so that the groups agree where they can
-            group = Group(wanted, members, targets, catalogue)
-            try:
-                group.solve(_versions_for(members, [*shared, *preferred]), scratch)
-            except Split as split:
-                rest = _without(members, split.targets)
-                waiting.append(rest)
-                waiting.append(_without(members, rest))
-            except Unmet as unmet:
-                if not wanted.application:
-                    raise unmet.error from None
-                left_out[unmet.error] = list(unmet.targets)
-                waiting.append(_without(members, unmet.targets))
-            else:
-                notes += group.notes
-                notes += _add_pins(group, wanted, catalogue, uses)
-                runtime_lines = runtime_lines or group.lines_that_cap(targets[0].build)
+    waiting = [list(targets)]
+    while waiting:
+        members = waiting.pop()
+        if not members:
+            continue
+        shared = [pin for pin in uses if pin.name not in direct]  # so that the groups agree where they can
+        group = Group(wanted, members, targets, catalogue)
+        try:
+            group.solve(_versions_for(members, [*shared, *preferred]), scratch)
+        except Split as split:
+            rest = _without(members, split.targets)
+            waiting.append(rest)
+            waiting.append(_without(members, rest))
+        except Unmet as unmet:
+            if not wanted.application:
+                raise unmet.error from None
+            left_out[unmet.error] = list(unmet.targets)
+            waiting.append(_without(members, unmet.targets))
+        else:
+            notes += group.notes
+            notes += _add_pins(group, catalogue, uses)
+            runtime_lines = runtime_lines or group.lines_that_cap(targets[0].build)
 
     if left_out and not uses:
         raise list(left_out)[-1]  # the earlier ones would have cost only some targets
@@ -92,30 +90,17 @@ def _without(targets: Sequence[Target], others: Collection[Target]) -> list[Targ
     return [target for target in targets if target not in others]
 
 
-def _add_pins(group: Group, wanted: Requirements, catalogue: Catalogue, uses: dict[Pin, _Use]) -> list[str]:
+def _add_pins(group: Group, catalogue: Catalogue, uses: dict[Pin, _Use]) -> list[str]:
     """Adds a group's pins to `uses`. Returns a note for each build that stands in for a release that it lacks."""
     notes = []
     for name, need in group.needs.items():
         pin = catalogue.pin(name, group.chosen[name])
-        _require_same_wheels(pin, wanted, need.targets[0])
         if not need.specifier.contains(pin.version, prereleases=True):
             notes.append(f"There is no {name} {group.chosen[name]}, so the nearest release, {pin.version}, is locked.")
         use = uses.setdefault(pin, _Use())
         use.targets.update(need.targets)
         use.via |= need.via
     return notes
-
-
-def _require_same_wheels(pin: Pin, wanted: Requirements, target: Target) -> None:
-    """A pylock.toml may have taken a private package from an index that we were not told of."""
-    for entry in wanted.entries:
-        if entry.name != pin.name or not entry.hashes or not entry.requirement.specifier.contains(pin.version, True):
-            continue
-        if entry.hashes.isdisjoint(pin.hashes) and entry.holds_on(target):
-            raise failure(
-                f"The index has other wheels for {entry} than that file lists: no hash is the same.",
-                "Name the index that they came from, with --index-url or in uv's configuration.",
-            )
 
 
 def _with_markers(uses: dict[Pin, _Use], served: Sequence[Target]) -> list[tuple[Pin, set[str]]]:
@@ -140,16 +125,3 @@ def _versions_for(targets: Sequence[Target], pins: Sequence[Pin]) -> dict[str, V
         if any(pin.applies(target.markers) for target in targets):
             versions[pin.name] = Version(pin.version)
     return versions
-
-
-def _with_the_same_indexes(targets: Sequence[Target], index: Index) -> list[list[Target]]:
-    """Groups the targets by the routes that apply to them.
-
-    A source with a marker gives a package another index on some targets, and so maybe another version.
-    """
-    routes = [route for route in index.sources.routes if route.is_binding]
-    groups: dict[tuple[bool, ...], list[Target]] = {}
-    for target in targets:
-        which_apply = tuple(route.applies(target.markers) for route in routes)
-        groups.setdefault(which_apply, []).append(target)
-    return list(groups.values())

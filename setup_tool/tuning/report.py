@@ -81,14 +81,16 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
     )
 
 
-def reason_of(findings: Sequence[Finding]) -> Reason:
+def reason_of(findings: Sequence[Finding], environment: str) -> Reason:
     if not findings:
-        message = "The command made no ONNX Runtime session that could be recorded."
+        message = f"Nothing was recorded: the command made no ONNX Runtime session in {environment}."
         fix = (
-            "Give a command that runs a model with this environment's Python, or name another with --venv. "
-            "A program in native code cannot be tuned."
+            "Give it arguments with which it runs a model. If it does that in another environment, name that one "
+            "with --venv. A program in native code cannot be tuned."
         )
         return Reason("no_sessions", message, fix)
+    if not any(finding.recording.calls for finding in findings):
+        return Reason("no_calls", "No call of a model was recorded.", "Each model's row says why.")
     winners = [finding for finding in findings if finding.winner]
     if not winners and any(finding.reason.code == "out_of_time" for finding in findings):
         return Reason("out_of_time", "--timeout ran out, and no model has a new setting.", "Allow more time.")

@@ -37,7 +37,6 @@ class Offer:
     url: str
     version: Version
     tags: frozenset[Tag]
-    rank: int = 0  # of its index, among those that serve the name
 
     @property
     def path(self) -> Path | None:

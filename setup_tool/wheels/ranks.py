@@ -1,9 +1,8 @@
-"""Decides which sources serve a name, where no hash says yet which wheel is the right one."""
+"""Decides which sources serve a name to a lock, so that a stranger's package never takes a private one's place."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_sdist_filename
@@ -11,73 +10,63 @@ from packaging.version import Version
 
 from ..packages import canonical
 from .index import Index, Offer, offers_in, unreachable
+from .metadata import read_hash
 from .network import NetworkError
 from .pages import Link
 from .source import Role, Source, local_path
 
 
-def served(index: Index, name: str, markers: Mapping[str, str]) -> list[Offer]:
-    """The wheels that a lock may choose from. A release comes whole from the first index that has it."""
-    folder_links, ranks = _links(index, name, markers)
-    offers = offers_in(folder_links, name)
-    in_earlier_ranks: set[Version] = set()
-    for rank, links in enumerate(ranks):
-        in_this_rank = set()
-        for offer in offers_in(links, name):
-            if offer.version not in in_earlier_ranks:
-                in_this_rank.add(offer.version)
-                offers.append(replace(offer, rank=rank))
-        in_earlier_ranks |= in_this_rank
-    return index.reachable(offers)
+def served(index: Index, name: str) -> list[Offer]:
+    """The wheels that a lock may choose from."""
+    return index.reachable(offers_in(_links(index, name), name))
 
 
-def has_only_source_code(index: Index, name: str, versions: SpecifierSet, markers: Mapping[str, str]) -> bool:
+def with_these_hashes(index: Index, name: str, version: str, hashes: Collection[str]) -> list[Offer]:
+    """A release's wheels in the wheelhouse, and at the first source that has one of these hashes.
+
+    A tool gives no hash for a wheel in a folder, so without any, only a folder can be the source.
+    """
+    found: list[Offer] = []
+    sources = index.sources.in_order_for(name)
+    for source, offers in zip(sources, index.by_source(name, version), strict=True):
+        if source.role is Role.WHEELHOUSE:
+            found += offers
+        elif any(read_hash(index, offer) in hashes if hashes else source.is_local for offer in offers):
+            return found + offers
+    if not found:
+        index.raise_unless_answered(sources, name, found=False)
+    return found
+
+
+def has_only_source_code(index: Index, name: str, versions: SpecifierSet) -> bool:
     """Whether these releases are published, but none as a wheel."""
-    for offer in served(index, name, markers):
-        if versions.contains(offer.version, prereleases=True):
-            return False
-    folder_links, ranks = _links(index, name, markers)
-    for links in (folder_links, *ranks):
-        for version in _source_releases(links, name):
-            if versions.contains(version, prereleases=True):
-                return True
-    return False
+    if any(versions.contains(offer.version, prereleases=True) for offer in served(index, name)):
+        return False
+    return any(versions.contains(version, prereleases=True) for version in _source_releases(_links(index, name), name))
 
 
-def only_index_for(index: Index, name: str, markers: Mapping[str, str]) -> Source | None:
-    """The index that keeps the others from serving this name, if one does."""
-    route = index.sources.route(name, markers)
-    if route:
-        return route.source
-    if index.sources.strategy == "first-index":
-        for source in index.sources.having(Role.RANKED):
-            if _listing(index, source, name) is not None:
-                return source
+def only_indexes_for(index: Index, name: str) -> list[Source] | None:
+    """Those that keep the others from serving this name: the ones that it names, or the first of uv's that has it."""
+    if name in index.sources.named:
+        return index.sources.named_by(name)
+    for source in index.sources.having(Role.RANKED):
+        if _listing(index, source, name) is not None:
+            return [source]
     return None
 
 
-def _links(index: Index, name: str, markers: Mapping[str, str]) -> tuple[list[Link], list[list[Link]]]:
-    """The links of the folders, and those of each rank that serves the name."""
-    sources = index.sources
-    route = sources.route(name, markers)
-    if route and route.refusal:
-        raise route.refusal
-    folders = sources.having(Role.WHEELHOUSE) if route else sources.having(Role.WHEELHOUSE, Role.LINKS)
-
-    merged: list[Source] = []
-    ranks: list[list[Link]] = []
-    only = only_index_for(index, name, markers)
+def _links(index: Index, name: str) -> list[Link]:
+    sources, only = index.sources, only_indexes_for(index, name)
+    asked = sources.having(Role.WHEELHOUSE)
+    if name not in sources.named:
+        asked += sources.having(Role.LINKS)
     if only is None:
-        merged = sources.having(Role.MERGED)
-        ranks = _listings(index, sources.having(Role.RANKED), name)
-        ranks.append(_together(index, merged, name))
-    elif only in sources.places:  # --offline or --no-index may have left it out
-        ranks = _listings(index, [only], name)
-
-    folder_links = _together(index, folders, name)
-    found = any(offers_in(links, name) for links in (folder_links, *ranks))
-    index.raise_unless_answered(folders + merged, name, found=found)
-    return folder_links, ranks
+        asked += sources.having(Role.MERGED)
+    links = _together(index, asked, name)
+    for source in only or ():
+        links += _listing(index, source, name) or []
+    index.raise_unless_answered(asked, name, found=bool(offers_in(links, name)))
+    return links
 
 
 def _together(index: Index, sources: list[Source], name: str) -> list[Link]:
@@ -86,16 +75,6 @@ def _together(index: Index, sources: list[Source], name: str) -> list[Link]:
     for source in sources:
         links += index.page(source, name).links
     return links
-
-
-def _listings(index: Index, sources: list[Source], name: str) -> list[list[Link]]:
-    """One list of links for each of these sources that has the name."""
-    listings = []
-    for source in sources:
-        links = _listing(index, source, name)
-        if links is not None:
-            listings.append(links)
-    return listings
 
 
 def _listing(index: Index, source: Source, name: str) -> list[Link] | None:

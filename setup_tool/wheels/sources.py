@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -14,8 +14,6 @@ from .credentials import without_credentials
 from .pip_config import pip_settings
 from .source import Role, Source, as_url
 from .uv_config import UvConfig
-from .uv_files import Strategy
-from .uv_routes import Route, read_routes
 
 _MOST_RETRIES = 1000
 _LONGEST_TIMEOUT = 86400
@@ -24,8 +22,8 @@ _LONGEST_TIMEOUT = 86400
 @dataclass(frozen=True)
 class Sources:
     places: tuple[Source, ...]  # in the order to ask them
-    routes: tuple[Route, ...] = ()
-    strategy: Strategy = "first-index"
+    named: Mapping[str, Sequence[Source]] = field(default_factory=dict)  # by the packages in `[tool.uv.sources]`
+    mixes_indexes: bool = False  # uv is told to look past the first index that has a name
     offline: bool = False
     trusted_hosts: tuple[str, ...] = ()
     proxy: str | None = None
@@ -42,15 +40,9 @@ class Sources:
     def having(self, *roles: Role) -> list[Source]:
         return [source for source in self.places if source.role in roles]
 
-    def route(self, name: str, markers: Mapping[str, str]) -> Route | None:
-        for route in self.routes:
-            if route.package == name and route.is_binding and route.applies(markers):
-                return route
-        return None
-
     def named_by(self, name: str) -> list[Source]:
         """The indexes that this package names, under any marker."""
-        return [route.source for route in self.routes if route.package == name and route.source in self.places]
+        return [source for source in self.named.get(name, ()) if source in self.places]
 
     def in_order_for(self, name: str) -> list[Source]:
         """Every source. The indexes that the package names come before the other indexes."""
@@ -64,7 +56,6 @@ def configured_sources(
     file_options: Sequence[tuple[str, str]] = (),
     *,
     application: Path | None = None,
-    required: Collection[str] = (),
     for_locking: bool = False,
 ) -> Sources:
     """`file_options` are those of a lock or a requirements file. `application` is what `--from` named.
@@ -74,7 +65,6 @@ def configured_sources(
     """
     pip = pip_settings(prefix)
     uv = UvConfig(application, reads_current_folder=options.host is None)
-    routes = read_routes(uv, required)
     file = _file_sources(file_options, for_locking)
 
     found: list[Source | None] = []  # None stands for a malformed address
@@ -86,18 +76,18 @@ def configured_sources(
     default = _default(options.index_url, file.default_index, pip, uv, for_locking)
     indexes_are_off = file.no_index or _is_on(pip, "no-index")
     if options.index_url or not indexes_are_off:
-        found += _indexes(uv, routes, default, file.extra_indexes, for_locking)
+        found += _indexes(uv, default, file.extra_indexes, for_locking)
     elif not file.no_index:
         found += _parsed(file.extra_indexes, Role.MERGED)
     found += _parsed(file.find_links, Role.LINKS)
-    found += uv.find_links(of_project_only=for_locking)
+    found += uv.projects_links if for_locking else [*uv.projects_links, *uv.machines_links]
 
     return Sources(
         places=_usable_places(found, offline=options.offline),
-        routes=tuple(routes),
-        strategy=uv.strategy,
+        named=uv.named,
+        mixes_indexes=bool(uv.ranked) and uv.strategy not in (None, "first-index"),
         offline=options.offline,
-        trusted_hosts=(*pip.get("trusted-host", "").split(), *file.trusted_hosts, *uv.insecure_hosts()),
+        trusted_hosts=(*pip.get("trusted-host", "").split(), *file.trusted_hosts, *uv.insecure_hosts),
         proxy=pip.get("proxy"),
         proxy_variables=not (pip.get("proxy") or _is_on(pip, "no-proxy-env")),
         cert=pip.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"),
@@ -107,7 +97,7 @@ def configured_sources(
         is_impatient=options.host is not None,
         malformed=None in found,
         problems=tuple(uv.problems),
-        passed_over=(*default.warnings, *uv.passed_over()),
+        passed_over=tuple(default.warnings),
     )
 
 
@@ -166,9 +156,7 @@ class _Default:
         return any(source and source.is_uvs for source in self.sources)
 
 
-def _indexes(
-    uv: UvConfig, routes: list[Route], default: _Default, files_extras: list[str], for_locking: bool
-) -> list[Source | None]:
+def _indexes(uv: UvConfig, default: _Default, files_extras: list[str], for_locking: bool) -> list[Source | None]:
     """Every index, in the order of its rank."""
     extras = _parsed(files_extras, Role.MERGED)
     indexes: list[Source | None] = list(uv.ranked)
@@ -176,9 +164,7 @@ def _indexes(
         indexes += [*_in_role(extras, Role.RANKED), *default.sources]
     else:
         indexes += [*default.sources, *extras]
-    if not uv.no_index:
-        indexes += [route.source for route in routes if route.source]
-    return [*indexes, *uv.explicit, *default.spare]
+    return [*indexes, *uv.spare, *default.spare]
 
 
 def _default(
@@ -195,8 +181,7 @@ def _default(
 
     if flag:
         return _Default(_parsed([flag, *pips_extras], Role.MERGED))
-    overrules_the_file = uv.project_sets_default or (files_index and uv.variable_sets_default)
-    if overrules_the_file and uv.default is not None:
+    if uv.is_default_chosen and uv.default is not None:
         return _overruled_by_uv(uv.default, files_index, pips_index + pips_extras)
     if files_index:
         return _Default(_parsed(files_index, Role.MERGED))
@@ -223,20 +208,19 @@ def _overruled_by_uv(uvs: list[Source], files_index: list[str], pips_indexes: li
     """uv's default index wins, and the file's and pip's become spare ones."""
     others = [source for source in _parsed(files_index + pips_indexes, Role.MERGED) if source]
     warnings = []
-    if files_index and _differ(uvs, others):
-        message = "The requirements' --index-url was not used: uv's default index is set too, and wins."
+    if others and _differ(uvs, others):
+        whose = "The requirements' --index-url" if files_index else "pip's index"
+        message = f"{whose} was not used: uv's default index is set too, and wins."
         warnings.append(Finding("index_ignored", "warning", message, "Remove one of the two."))
     return _Default(uvs, _in_role(others, Role.SPARE), warnings)
 
 
 def _between_pip_and_uv(pips: list[Source | None], uv: UvConfig, for_locking: bool) -> _Default:
     """pip has an index, and the project sets no default for uv. To install, either will do: the hashes decide."""
-    if not (uv.default and _differ(uv.default, pips)):
+    if not (for_locking and uv.default and _differ(uv.default, pips)):
         return _Default(pips)
-    if not for_locking:
-        return _Default(pips, _in_role(uv.default, Role.SPARE))
     fix = "To lock from that one, give it to --index-url."
-    if uv.is_default_meant:
+    if uv.is_of_a_project:
         message = f"pip's index was not used: uv's default index, {uv.default[0]}, wins."
         return _Default(uv.default, warnings=[Finding("index_ignored", "warning", message, fix)])
     message = f"uv's default index, {uv.default[0]}, was not used: pip has an index too, and this is no uv project."

@@ -1,230 +1,214 @@
-"""The indexes that uv is configured with, in uv's order.
+"""The indexes that uv is configured with, as places to look in. The machine that installs need not have uv.
 
-uv has two orders. A project is read as `uv lock` reads it, and anything else as `uv pip compile` does.
+Which of them uv would take a package from is not worked out here. uv says that itself, by the hashes in its export.
 """
 
 import os
 import re
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import cast, get_args
+from typing import Literal
 from urllib.parse import quote, urlsplit
 
-from ..messages import Finding
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from .._plumbing.redaction import printable
+from ..errors import SetupError
+from ..packages import canonical
+from ..project.find import Project, project_around, start_folder
+from ..project.pyproject import NAME, Pyproject, read_pyproject
 from .credentials import without_credentials
 from .source import Role, Source, as_url, is_path
-from .uv_files import IndexTable, PipTable, Settings, Strategy, UvFiles, invalid, is_project
 
 
-@dataclass(frozen=True)
-class _Entry:
-    index: IndexTable
-    settings: Settings | None  # None for a variable
+class _Table(BaseModel):
+    """Only the keys that say where packages come from. The others are uv's business."""
+
+    model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), strict=True, defer_build=True)
+
+
+class _Index(_Table):
+    url: str
+    name: str | None = None
+    default: bool = False
+    explicit: bool = False
+    format: Literal["simple", "flat"] = "simple"
+    authenticate: Literal["auto", "always", "never"] = "auto"
+    ignore_error_codes: list[int] = []
+
+
+class _PackageSource(_Table):
+    index: str | None = None  # None for a path, a repository, a URL or a workspace's member
+
+
+class _Settings(_Table):
+    """A uv.toml, a pyproject.toml's `[tool.uv]`, or the `pip` table of either."""
+
+    index: list[_Index] = []
+    index_url: str | None = None
+    extra_index_url: list[str] = []
+    find_links: list[str] = []
+    no_index: bool = False
+    index_strategy: str | None = None
+    allow_insecure_host: list[str] = []
+    sources: dict[str, _PackageSource | list[_PackageSource]] = {}
+    pip: "_Settings | None" = None
 
 
 class UvConfig:
+    """What uv finds from the folder of `application`; or from the current folder, if there is nothing of uv's there.
+
+    A file that cannot be read counts as empty, and leaves an error in `problems`.
+    """
+
     def __init__(self, application: Path | None, *, reads_current_folder: bool = True) -> None:
-        self.files = UvFiles(application, reads_current_folder=reads_current_folder)
-        self.problems = self.files.problems
-        self.for_project = is_project(application)
+        self.problems: list[SetupError] = []
         self.ranked: list[Source] = []
-        self.explicit: list[Source] = []
+        self.spare: list[Source] = []
         self.default: list[Source] | None = None  # empty where uv is told to use no default index
-        self.project_sets_default = False
-        self.variable_sets_default = False
-        self.named_by_variables: dict[str, Source] = {}
-        self.no_index = False
-        self._rank(self._entries())
-        self._apply_no_index()
-        self.strategy = self._strategy()
+        self.is_default_chosen = False  # by the project or a variable, and not only in a file of the machine's
+        self.projects_links: list[Source] = []
+        self.machines_links: list[Source] = []
+        self.named: dict[str, list[Source]] = {}  # by the packages in `[tool.uv.sources]`
+        self.insecure_hosts = os.environ.get("UV_INSECURE_HOST", "").split()
+        self.strategy = os.environ.get("UV_INDEX_STRATEGY")
 
-    @property
-    def is_default_meant(self) -> bool:
-        """Whether uv's default index is meant for this work, and not only left in a file of the machine's."""
-        workspace = self.files.workspace
-        is_uv_project = any(settings.of_project for settings in self.files.settings)
-        if workspace and (workspace.root.path.parent / "uv.lock").is_file():
-            is_uv_project = True
-        return is_uv_project or self.variable_sets_default or bool(os.environ.get("UV_CONFIG_FILE"))
+        nearest, project = _nearest(application, reads_current_folder)
+        self.is_of_a_project = nearest is not None or bool(project and (project.folder / "uv.lock").is_file())
+        self._read_variables()
+        if named := os.environ.get("UV_CONFIG_FILE"):
+            self._read(Path(os.path.abspath(os.path.expanduser(named))), of_project=True)
+        elif not _is_set("UV_NO_CONFIG"):
+            for path in filter(None, [nearest, *_files_of_the_machine()]):
+                self._read(path, of_project=path == nearest)
+        for file in project.files if project else ():
+            self._read_sources(file.path)
 
-    def find_links(self, *, of_project_only: bool) -> list[Source]:
-        """The folders and pages of links that UV_FIND_LINKS and the `find-links` keys name."""
-        locations: list[tuple[str, Settings | None]] = []
-        if not of_project_only:
-            for word in os.environ.get("UV_FIND_LINKS", "").split(","):
-                locations.append((word.strip(), None))
-        for settings, table in self._tables():
-            if settings.of_project or not of_project_only:
-                for url in table.find_links:
-                    locations.append((url, settings))
-        sources = []
-        for url, named_in in locations:
-            if not url:
-                continue
-            source = self.source(IndexTable(url=url, format="flat"), named_in, Role.LINKS)
-            if source:
-                sources.append(source)
-        return sources
+    def _read_variables(self) -> None:
+        for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):
+            value, is_default = os.environ.get(variable, "").strip(), variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+            for word in filter(None, [value] if is_default else value.split()):
+                named = re.fullmatch(r"(?:([\w.-]+)=)?(.+)", word, re.DOTALL)
+                if named and not re.fullmatch(r"\w[\w-]*", word):  # a bare name is that of an index in the files
+                    self._add(_Index(name=named[1], url=named[2], default=is_default), None, is_chosen=True)
+        for word in filter(None, os.environ.get("UV_FIND_LINKS", "").split(",")):
+            self.machines_links += self._sources(_Index(url=word.strip(), format="flat"), None, Role.LINKS)
 
-    def insecure_hosts(self) -> list[str]:
-        hosts = os.environ.get("UV_INSECURE_HOST", "").split()
-        for settings in self.files.settings:
-            hosts += settings.table.allow_insecure_host
-        return [host.rpartition("://")[2].partition("/")[0] for host in hosts]
+    def _read(self, path: Path, *, of_project: bool) -> None:
+        top = self._settings_in(path)
+        for settings in filter(None, [top.pip, top]):
+            indexes = [*settings.index, *(_Index(url=url) for url in settings.extra_index_url)]
+            if settings.index_url:
+                indexes.append(_Index(url=settings.index_url, default=True))
+            for index in [] if settings.no_index else indexes:
+                self._add(index, path, is_chosen=of_project)
+            if settings.no_index and self.default is None:
+                self.default, self.is_default_chosen = [], of_project
+            links = self.projects_links if of_project else self.machines_links
+            for url in settings.find_links:
+                links += self._sources(_Index(url=url, format="flat"), path, Role.LINKS)
+            self.insecure_hosts += [
+                host.rpartition("://")[2].partition("/")[0] for host in settings.allow_insecure_host
+            ]
+            self.strategy = self.strategy or settings.index_strategy
 
-    def passed_over(self) -> list[Finding]:
-        """A warning if the project lists indexes to search, and uv takes its settings from another file."""
-        if self.files.workspace is None:
-            return []
-        project = self.files.workspace.project
-        used = [settings.path for settings in self.files.settings if settings.of_project]
-        if not used or project.path in used:
-            return []
-        if project.table is None or all(index.explicit for index in project.table.index):
-            return []
-        message = f"The indexes in {project.path} were not searched: uv takes its settings from {used[0]}."
-        return [Finding("index_ignored", "warning", message, "Move them there, or name them in [tool.uv.sources].")]
+    def _add(self, index: _Index, path: Path | None, *, is_chosen: bool) -> None:
+        if index.default and self.default is None:
+            self.default = [] if index.explicit else self._sources(index, path, Role.MERGED)
+            self.is_default_chosen = is_chosen
+        if index.default or index.explicit:
+            self.spare += self._sources(index, path, Role.SPARE)
+        else:
+            self.ranked += self._sources(index, path, Role.RANKED)
 
-    def source(self, index: IndexTable, settings: Settings | None, role: Role) -> Source | None:
-        """The source for an index. If it has no usable address, this adds to `problems` and returns None."""
-        is_index = index.format == "simple"
-        location = index.url
-        if settings and is_path(location):
-            location = str(settings.path.parent / os.path.expanduser(location))
-        url = None
-        if index.url.strip():
-            url = as_url(location, is_index)
+    def _read_sources(self, path: Path) -> None:
+        """uv reads these from every file of the project, whatever its settings are."""
+        settings = self._settings_in(path)
+        for index in settings.index:
+            self.spare += self._sources(index, path, Role.SPARE)
+        for package, tables in settings.sources.items():
+            names = [table.index for table in (tables if isinstance(tables, list) else [tables]) if table.index]
+            named = [source for source in (*self.ranked, *self.spare) if source.name in names]
+            self.named.setdefault(canonical(package), []).extend(named)
+
+    def _settings_in(self, path: Path) -> _Settings:
+        file = read_pyproject(path)
+        cause = file.fault
+        if not (os.path.exists(path) or path.name == NAME):
+            cause = "there is no such file"
+        try:
+            settings = _Settings.model_validate((file.get("tool.uv") or {}) if path.name == NAME else file.content)
+        except ValidationError as error:  # its text would quote the value, password and all
+            keys = [str(key) for key in error.errors()[0]["loc"] if "_" not in str(key)[:6]]
+            cause = f"`{printable('.'.join(keys))[:80]}` is missing or has a value that uv does not take"
+            settings = _Settings()
+        if cause and (path.name != NAME or _is_for_uv(file)):
+            self._complain(f"Cannot read uv's configuration in {path}: {cause}.")
+        return settings
+
+    def _sources(self, index: _Index, path: Path | None, role: Role) -> list[Source]:
+        """The source for an index; or none, if it has no usable address."""
+        is_index, location = index.format == "simple", index.url
+        if path and is_path(location):
+            location = str(path.parent / os.path.expanduser(location))
+        url = as_url(location, is_index) if index.url.strip() else None
         if url is None:  # not quoted: a malformed address can hide a password anywhere
-            place = settings.path if settings else "uv's variables"
-            message = f"An index in {place} is neither a valid http, https or file URL, nor a folder."
-            self.problems.append(invalid(message, "Correct it. Special characters in a password need %-encoding."))
-            return None
-        return Source(
-            _with_credentials(url, index.name),
-            is_index,
-            role,
-            is_uvs=True,
-            needs_login=index.authenticate == "always",
-            refuses_login=index.authenticate == "never",
-            ignored_statuses=tuple(index.ignore_error_codes),
-            name=index.name,
+            place = path or "uv's variables"
+            self._complain(f"An index in {place} is neither a valid http, https or file URL, nor a folder.")
+            return []
+        source = Source(_with_credentials(url, index.name), is_index, role, is_uvs=True, name=index.name)
+        source = replace(
+            source, needs_login=index.authenticate == "always", refuses_login=index.authenticate == "never"
         )
+        return [replace(source, ignored_statuses=tuple(index.ignore_error_codes))]
 
-    def _entries(self) -> list[_Entry]:
-        """Every index that a variable or a file names, strongest first."""
-        tables = self._index_tables()
-        variables = _from_variable("UV_DEFAULT_INDEX", tables, default=True) + _from_variable("UV_INDEX", tables)
-        old_variables = _from_variable("UV_EXTRA_INDEX_URL", []) + _from_variable("UV_INDEX_URL", [], default=True)
-        old_keys = self._old_keys()
-        if self.for_project:
-            return variables + tables + old_variables + old_keys
-        return variables + old_variables + tables + old_keys
-
-    def _index_tables(self) -> list[_Entry]:
-        """The indexes in the files' `[[index]]` tables."""
-        entries = []
-        for settings in self.files.settings:
-            for index in settings.table.index:
-                entries.append(_Entry(index, settings))
-        return entries
-
-    def _old_keys(self) -> list[_Entry]:
-        """The indexes in the files' `extra-index-url` and `index-url` keys."""
-        entries = []
-        for settings, table in self._tables():
-            for url in table.extra_index_url:
-                entries.append(_Entry(IndexTable(url=url), settings))
-            if table.index_url:
-                entries.append(_Entry(IndexTable(url=table.index_url, default=True), settings))
-        return entries
-
-    def _rank(self, entries: list[_Entry]) -> None:
-        """Sorts the indexes into the default one, the explicit ones and the ranked ones."""
-        names = set()
-        for entry in entries:
-            index = entry.index
-            if index.default and entry.settings and entry.settings.of_project:
-                self.project_sets_default = True
-            if index.name and index.name in names:  # the stronger one of that name replaces it
-                continue
-            names.add(index.name)
-            source = self.source(index, entry.settings, Role.SPARE)
-            if source is None:
-                continue
-            if index.name and entry.settings is None:
-                self.named_by_variables[index.name] = source
-            if index.default and self.default is None:
-                self.default = []
-                if not index.explicit:
-                    self.default.append(replace(source, role=Role.MERGED))
-                self.variable_sets_default = entry.settings is None
-            if index.explicit:
-                self.explicit.append(source)
-            elif not index.default:
-                self.ranked.append(replace(source, role=Role.RANKED))
-
-    def _apply_no_index(self) -> None:
-        """The strongest table that sets `no-index` decides."""
-        for settings, table in self._tables():
-            if table.no_index is None:
-                continue
-            if table.no_index:
-                self.no_index = True
-                self.ranked = []
-                self.explicit = []
-                self.default = []
-                self.project_sets_default |= settings.of_project
-            return
-
-    def _strategy(self) -> Strategy:
-        named = os.environ.get("UV_INDEX_STRATEGY")
-        if named in get_args(Strategy):
-            return cast(Strategy, named)
-        if named:
-            fix = f"Set it to one of {', '.join(get_args(Strategy))}."
-            self.problems.append(invalid("UV_INDEX_STRATEGY names no strategy of uv's.", fix))
-        for settings, table in self._tables():
-            is_for_pip_only = self.for_project and table is settings.table.pip
-            if table.index_strategy and not is_for_pip_only:
-                return table.index_strategy
-        return "first-index"
-
-    def _tables(self) -> list[tuple[Settings, PipTable]]:
-        """Each file's top table and `pip` table, strongest first.
-
-        `uv lock` ignores the `pip` tables, but it is safer not to ignore a private index in one.
-        """
-        top: list[tuple[Settings, PipTable]] = []
-        pip: list[tuple[Settings, PipTable]] = []
-        for settings in self.files.settings:
-            top.append((settings, settings.table))
-            if settings.table.pip:
-                pip.append((settings, settings.table.pip))
-        if self.for_project:
-            return top + pip
-        return pip + top
+    def _complain(self, message: str) -> None:
+        fix = "Correct it: it decides where packages come from. Special characters in a password need %-encoding."
+        self.problems.append(SetupError("uv_config_invalid", message, fix))
 
 
-def _from_variable(variable: str, configured: list[_Entry], *, default: bool = False) -> list[_Entry]:
-    """The indexes that a variable names. One for the `default` index names only one, so it is not split at spaces."""
-    value = os.environ.get(variable, "").strip()
-    if not value:
-        return []
-    if default:
-        return [_from_word(value, configured, default=True)]
-    return [_from_word(word, configured, default=False) for word in value.split()]
+def _nearest(application: Path | None, reads_current_folder: bool) -> tuple[Path | None, Project | None]:
+    """The nearest file with settings, and the project. A workspace's member has no settings of its own."""
+    starts = [Path(os.path.abspath(application)).parent] if application and os.path.isfile(application) else []
+    if reads_current_folder:
+        with suppress(FileNotFoundError):  # the current folder has been deleted
+            starts.append(start_folder())
+    for start in starts:
+        project = project_around(start)
+        first = project.folder if project and project.members else start
+        for folder in (first, *first.parents):
+            if os.path.isfile(folder / "uv.toml"):
+                return folder / "uv.toml", project
+            if _is_for_uv(read_pyproject(folder / NAME)):
+                return folder / NAME, project
+    return None, project_around(starts[0]) if starts else None
 
 
-def _from_word(word: str, configured: list[_Entry], *, default: bool) -> _Entry:
-    """The word is the name of an index in the files, `name=address`, or an address."""
-    for entry in configured:
-        if entry.index.name == word:
-            index = entry.index.model_copy(update={"default": default, "explicit": False})
-            return _Entry(index, entry.settings)
-    named = re.fullmatch(r"([\w.-]+)=(.+)", word)
-    if named:
-        return _Entry(IndexTable(name=named[1], url=named[2], default=default), None)
-    return _Entry(IndexTable(url=word, default=default), None)
+def _is_for_uv(file: Pyproject) -> bool:
+    return file.has("tool.uv") or bool(file.fault and re.search(r"\buv\b", file.text))
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on", "y", "t")
+
+
+def _files_of_the_machine() -> list[Path]:
+    """The user's uv.toml and the system's, where they exist."""
+    if os.name == "nt":
+        user = os.environ.get("APPDATA", "")
+        system = [os.environ.get("PROGRAMDATA", "")]
+    else:
+        user = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
+    if _is_set("UV_NO_SYSTEM_CONFIG"):
+        system = []
+    return _first_uv_toml([user]) + _first_uv_toml(system)
+
+
+def _first_uv_toml(folders: list[str]) -> list[Path]:
+    paths = [Path(folder, "uv", "uv.toml") for folder in folders if folder]
+    return [path for path in paths if os.path.isfile(path)][:1]
 
 
 def _with_credentials(url: str, name: str | None) -> str:
