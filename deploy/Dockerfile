@@ -4,6 +4,11 @@
 #   docker run --gpus all my-app python -m my_app
 FROM python:3.12-slim
 
+# For `--fallback webgpu`, give `--build-arg FALLBACK=webgpu`. It needs the Vulkan loader, and the driver's graphics part.
+ARG FALLBACK=none
+RUN case "$FALLBACK" in *webgpu*|all) apt-get update && apt-get install -y --no-install-recommends libvulkan1 libegl1 libxext6 \
+    && rm -rf /var/lib/apt/lists/*;; esac
+
 COPY imprint_setup-*.whl /opt/wheel/
 RUN python -m venv /opt/tool && /opt/tool/bin/pip install --no-cache-dir /opt/wheel/*.whl
 RUN --mount=type=cache,target=/var/cache/imprint \

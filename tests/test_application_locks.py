@@ -163,29 +163,14 @@ def test_a_pylock_keeps_its_versions_and_must_have_the_indexs_wheels(app):
     private = wheels.wheel(app.bin, "protobuf", "6.0", {"private.py": ""})
     run = lock_from(app, "pylock.toml", pylock_of(runtime, private))
     assert run.error == "resolution_failed"
-    assert "other wheels for `protobuf==6.0` (pylock.toml, line 8)" in run["error"]["message"]
-
-
-def test_poetrys_ranges_and_pythons_are_read(tmp_path):
-    project = """[tool.poetry.dependencies]
-python = "^3.8,<3.13"
-click = "^8.1"
-onnxruntime = { version = "~1.22", optional = true }
-gradio = { version = "*", optional = true }
-"""
-    recipe = cpu_recipe(tmp_path, "pyproject.toml", project)
-    by_line = {entry.line.number: str(entry.requirement) for entry in recipe.wanted.entries if not entry.is_ours}
-    assert by_line == {3: "click<9.0,>=8.1", 4: "onnxruntime<1.23,>=1.22"}
-    assert {target.python for target in recipe.targets} == {"3.11", "3.12"}
+    assert "wheels that were locked for `protobuf==6.0` (pylock.toml, line 8)" in run["error"]["message"]
 
 
 @pytest.mark.parametrize(
     "elsewhere",
     [
         '[project.optional-dependencies]\ncuda = ["onnxruntime_gpu==1.22.0", "x @ file:///x"]',
-        '[tool.uv]\nconstraint-dependencies = ["onnxruntime==1.22.0"]',
-        '[dependency-groups]\ndev = [{ include-group = "lint" }, "onnxruntime==1.22.0"]',
-        '[tool.poetry.dependencies]\nonnxruntime = "1.22.0"',
+        '[dependency-groups]\ndev = [{ include-group = "Run_Time" }]\nrun-time = ["onnxruntime==1.22.0"]',
     ],
 )
 def test_the_runtimes_pin_counts_outside_the_dependencies(tmp_path, elsewhere):
@@ -200,12 +185,43 @@ def test_the_gpu_builds_pin_in_an_extra_counts_beside_the_cpu_build_in_the_depen
     assert "onnxruntime==1.22.0" in [str(entry.requirement) for entry in recipe.wanted.on(recipe.targets[0])]
 
 
-def test_a_stamp_of_release_0_2_holds_while_the_pins_meet_what_it_did_not_read(tmp_path):
+def test_a_pin_in_the_dev_group_limits_a_package_and_does_not_bring_it_in(app):
+    wheels.wheel(app.files, "protobuf", "6.0")
+    groups = '[dependency-groups]\ndev = [{ include-group = "old" }, "pytest"]\nold = ["protobuf==6.0"]\n'
+    assert lock_from(app, "pyproject.toml", f'[project]\ndependencies = ["numpy"]\n{groups}').code == 0
+    assert versions(app, "gpu")["protobuf"] == "6.0"
+    assert "pytest" not in versions(app, "gpu")
+
+
+def test_a_pin_with_no_wheel_for_the_projects_python_is_an_error(app):
+    wheels.runtime(app.files, "onnxruntime", "1.20.0", tag=_only("3.12"))
+    (app.folder / ".python-version").write_text("3.14.1\n")
+    run = lock_from(app, "requirements.txt", "onnxruntime==1.20.0\n")
+    assert run.error == "resolution_failed"
+    assert "Python 3.14" in run["error"]["message"]
+    assert "`onnxruntime==1.20.0` (requirements.txt, line 1)" in run["error"]["message"]
+    assert not app.locks.exists()
+
+
+@pytest.mark.parametrize(
+    ("address", "kept"),
+    [
+        ("https://corp.example/npm/@team/simple", "https://corp.example/npm/@team/simple"),
+        ("https://me:SECRET@corp.example/a@b/simple?key=SECRET", "https://corp.example/a@b/simple"),
+        ("https://me:SEC/RET@corp.example/simple", "https://corp.example/simple"),
+    ],
+)
+def test_a_lock_repeats_an_index_without_its_login_and_with_its_path(tmp_path, address, kept):
+    recipe = cpu_recipe(tmp_path, "requirements.txt", f"-i {address}\nnumpy\n")
+    assert recipe.wanted.index_lines == [f"--index-url {kept}"]
+
+
+def test_a_stamp_of_release_0_3_holds(tmp_path):
     pins = (Pin("onnxruntime", "1.32.0", frozenset()),)
     inputs = hashlib.sha256(b"numpy []  None\nonnxruntime [] >=1.29 None").hexdigest()
-    stamp = hashlib.sha256(f"{inputs} {digest(pins, {})}".encode()).hexdigest()[:32]
+    stamp = hashlib.sha256(f"{inputs} {digest(pins, {})} onnxruntime>=1.23".encode()).hexdigest()[:32]
     lock = Lock(tmp_path / "cpu.lock.txt", "cpu", pins, notes=(("inputs", stamp),))
-    project = '[project]\nrequires-python = ">=3.12"\ndependencies = ["numpy"]\n[project.optional-dependencies]\n'
+    project = '[project]\ndependencies = ["numpy"]\n[project.optional-dependencies]\n'
     assert cpu_recipe(tmp_path, "pyproject.toml", project + 'cpu = ["onnxruntime>=1.23"]').matches(lock)
     assert not cpu_recipe(tmp_path, "pyproject.toml", project + 'cpu = ["onnxruntime<1.23"]').matches(lock)
 
@@ -213,14 +229,8 @@ def test_a_stamp_of_release_0_2_holds_while_the_pins_meet_what_it_did_not_read(t
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
-        ("uv.lock", "version = 1\n[[package]]\n", "uv export --frozen --no-dev -o pylock.toml"),
-        ("poetry.lock", '[[package]]\n[metadata]\nlock-version = "2.1"\n', "lock --from pyproject.toml"),
-        ("poetry.lock", '[[package]]\n[metadata]\nlock-version = "1.1"\npython-versions = "*"\n', "poetry export"),
-        ("pdm.lock", '[metadata]\nlock_version = "4.5.0"\ncontent_hash = "x"\n[[package]]\n', "pdm export"),
-        ("pixi.lock", "version: 7\nenvironments:\n  default:\n", "your dependencies from PyPI"),
+        ("copy.lock", "version = 1\n[[package]]\n", "lock --from pyproject.toml"),
         ("exported.txt", 'lock-version = "1.0"\n[[packages]]\n', "Name it pylock.toml"),
-        ("Pipfile", '[[source]]\nname = "a"\n[packages]\nnumpy = "*"\n', "pipenv requirements"),
-        ("Pipfile.lock", '{\n  "_meta": {\n    "pipfile-spec": 6\n  }\n}\n', "pipenv requirements"),
         ("setup.py", "from setuptools import setup\n", "uv pip compile"),
         ("requirements.txt", "numpy\ngit+https://me:SECRET@example.test/x\n", "line 2: an address cannot be locked"),
         ("requirements.txt", "-r gone.txt\n", "line 1: there is no"),
@@ -228,9 +238,7 @@ def test_a_stamp_of_release_0_2_holds_while_the_pins_meet_what_it_did_not_read(t
         ("pyproject.toml", '[project]\ndynamic = ["dependencies"]\n', "has no `dependencies`"),
         ("pyproject.toml", '[project]\ndependencies = [\n  "numpy=2",\n]\n', "line 3: `numpy=2` cannot be locked"),
         ("pyproject.toml", '[project]\ndependencies = ["a"]\nrequires-python = "3.12"\n', "line 3) is not a range"),
-        ("pyproject.toml", '[tool.poetry.dependencies]\nlib = { path = "../lib" }\n', "line 2"),
-        ("pyproject.toml", '[tool.poetry.dependencies]\nnumpy = "^1 || ^3"\n', "line 2) has several ranges"),
-        ("pyproject.toml", '[tool.poetry.dependencies]\nnumpy = { version = "*", markers = "x" }\n', "line 2"),
+        ("pyproject.toml", '[dependency-groups]\ndev = [{ include-group = "dev" }]\n', "groups cannot be read"),
         ("pyproject.toml", '[tool.setuptools.dynamic]\ndependencies = { file = "\\u0000" }\n', "There is no"),
         ("pylock.toml", 'lock-version = "1.0"\n', "is not a valid pylock.toml"),
     ],

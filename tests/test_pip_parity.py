@@ -226,7 +226,7 @@ def test_offline_opens_no_connection(lab, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "uv.toml", "pyproject.toml"])
-def test_to_install_pips_index_comes_after_the_projects_default_for_uv_and_before_the_machines(lab, monkeypatch, how):
+def test_to_install_pips_index_comes_after_the_default_that_uv_is_given(lab, monkeypatch, how):
     url = lab.world.server.url
     monkeypatch.delenv("UV_NO_CONFIG")
     monkeypatch.delenv("PIP_INDEX_URL")
@@ -236,8 +236,7 @@ def test_to_install_pips_index_comes_after_the_projects_default_for_uv_and_befor
         monkeypatch.setenv(how, url)
     assert configured_sources(Options()).places[0].url == url
     monkeypatch.setenv("PIP_INDEX_URL", DEAD)
-    in_order = [url, DEAD] if "." in how else [DEAD, url]
-    assert [place.url for place in configured_sources(Options()).places] == in_order
+    assert [place.url for place in configured_sources(Options()).places] == [url, DEAD]
 
 
 @pytest.mark.parametrize(("fault", "words"), [("endless", "more than was announced"), ("drip", "too slowly")])

@@ -63,39 +63,81 @@ def test_uvs_variable_names_the_environment_from_the_projects_root(world):
     assert environments_in(world.folder) == [world.folder / "envs/app"]
 
 
-def test_a_clone_that_is_not_synced_gets_its_environment_at_the_root_and_is_told_to_sync(world):
-    subfolder = write_project(world.folder, "[tool.uv]\n", needs='"onnxruntime", "other"')
-    wheels.wheel(world.files, "other", "1")
-    run = world.run(cwd=subfolder)
-    assert run["environment"] == str(world.venv)
-    follow(world, run.warnings, cwd=subfolder)
-    assert "other" in world.installed
-    assert world.gets() == ON_GPU
+@pytest.mark.parametrize("variables", [{"UV_PROJECT": "app/pyproject.toml"}, {"UV_WORKING_DIR": "app/notebooks"}])
+def test_uvs_variables_name_the_project(world, variables):
+    write_project(world.folder / "app", "[tool.uv]\n")
+    world.env |= variables
+    assert world.run()["environment"] == str(world.folder / "app/.venv")
+    assert gets_under(world, "uv", world.folder) == ON_GPU
 
 
-def test_poetrys_environment_is_taken_although_it_lies_elsewhere(world):
-    source = f'[tool.poetry]\npackage-mode = false\n[[tool.poetry.source]]\nname = "x"\nurl = "{world.server.url}"\n'
-    subfolder = write_project(world.folder / "app", source)
-    tool(world, "poetry", "install", cwd=subfolder)
-    assert world.run(cwd=subfolder)["placement"] == "overlay"
-    assert gets_under(world, "poetry", subfolder) == ON_GPU
-    assert environments_in(world.folder / "app") == []
-
-    folders = world.env["PATH"].split(os.pathsep)
-    world.env["PATH"] = os.pathsep.join(folder for folder in folders if not shutil.which("poetry", path=folder))
-    unclear = world.run(cwd=subfolder)
-    assert unclear.error == "environment_unclear"
-    assert "`poetry` is not on PATH" in unclear["error"]["message"]
+def test_uvs_central_environment_is_made_by_uv(world):
+    write_project(world.folder)
+    world.env["UV_PREVIEW_FEATURES"] = "centralized-project-envs"
+    tool(world, "uv", "lock")
+    assert "environments-v2" in world.run()["environment"]
+    assert gets_under(world, "uv", world.folder) == ON_GPU
 
 
-def test_no_venv_is_made_that_poetry_or_pdm_would_not_use(world):
-    of_poetry, of_pdm = write_project(world.folder / "a", "[tool.poetry]\n"), write_project(world.folder / "b")
-    refused = world.run(cwd=of_poetry, POETRY_VIRTUALENVS_IN_PROJECT="false")
-    assert "`poetry install`" in refused["error"]["fix"]
-    (world.folder / "b/.pdm-python").write_text(os.path.realpath(sys.executable))
-    assert "__pypackages__" in world.run(cwd=of_pdm)["error"]["message"]
+@pytest.mark.parametrize("table", ["", "[tool.uv]\n"])
+def test_a_venv_that_is_a_file_names_the_environment(world, table):
+    subfolder = write_project(world.folder / "app", table)
+    venv.create(world.folder / "elsewhere", symlinks=True)
+    (world.folder / "app/.venv").write_bytes(b"../elsewhere\r\n")
+    assert world.run(cwd=subfolder)["environment"] == str(world.folder / "elsewhere")
+    assert gets_under(world, "uv", subfolder) == ON_GPU
+
+
+@pytest.mark.parametrize("has_uv", [True, False])
+@pytest.mark.parametrize("file", [".python-version", "pyproject.toml"])
+def test_a_new_environment_has_the_projects_python(world, file, has_uv):
+    series = projects.another_python(world)
+    write_project(world.folder)
+    if not has_uv:
+        projects.hide(world, "uv")
+    path = world.folder / file
+    path.write_text(path.read_text().replace(">=3.11", f"=={series}.*") if path.exists() else f"{series}\n")
+    for name in ("cpu", "gpu"):  # with a runtime that needs no numpy of this Python
+        runtime = "onnxruntime" if name == "cpu" else "onnxruntime-gpu"
+        (world.locks / f"{name}.lock.txt").write_text(wheels.lock_text([wheels.wheel(world.files, runtime, "1.32.0")]))
+    refused = world.run("--profile", "cpu", "-v")  # since that runtime is hollow
+    assert refused.error == "runtime_broken"
+    assert world.run("bundle", "usb", "--no-tool", "--profile", "cpu")["python"] == series
+    assert {path.name for path in world.venv.glob("lib/*")} <= {f"python{series}"}
+
+
+def test_no_environment_is_made_with_a_python_that_the_project_rules_out(world):
+    write_project(world.folder)
+    projects.hide(world, "uv")
+    (world.folder / ".python-version").write_text("# ours\n3.99\n")
+    run = world.run()
+    assert run.error == "python_unsupported"
+    assert ".python-version names Python 3.99" in run["error"]["message"]
     assert environments_in(world.folder) == []
-    assert "`poetry install`" in world.run(cwd=of_poetry).warnings
+
+
+@pytest.mark.parametrize("is_locked", [True, False])
+def test_an_environment_that_uv_is_going_to_replace_is_not_set_up(world, is_locked):
+    write_project(world.folder, "[tool.uv]\n")
+    tool(world, "uv", "sync" if is_locked else "venv")
+    (world.folder / ".python-version").write_text(projects.another_python(world))
+    run = world.run()
+    assert (run.error, run["error"]["fix"]) == ("environment_unclear", "Run `uv sync` first.")
+    assert not (world.venv / ".imprint").exists()
+
+
+def test_a_deleted_environment_that_is_still_active_is_made_by_the_projects_tool(world):
+    write_project(world.folder, "[tool.uv]\n")
+    run = world.run(VIRTUAL_ENV=world.venv)
+    assert "uv = " in (world.venv / "pyvenv.cfg").read_text()
+    assert "`uv sync`" in run["next_step"]
+
+
+def test_a_project_with_no_tool_yet_keeps_the_gpu_when_it_takes_one_up(world):
+    write_project(world.folder)
+    assert world.run().outcome == GPU_OK
+    tool(world, "uv", "sync")
+    assert gets_under(world, "uv", world.folder) == ON_GPU
 
 
 def test_a_project_that_is_not_synced_is_not_mistaken_for_the_python_on_path(world):
@@ -125,29 +167,6 @@ def test_the_home_folders_venv_is_not_taken_through_a_link_either(world):
 def test_a_pin_in_poetrys_notation_is_named(world, pin):
     write_project(world.folder, f"[tool.poetry.dependencies]\nonnxruntime = {pin}\n")
     assert "lock --from" in world.run("--venv", ".venv").warnings
-
-
-def test_hatch_is_asked_to_make_its_environment_first(world):
-    table = '[tool.hatch.envs.default]\nskip-install = true\ninstaller = "uv"\ndependencies = ["onnxruntime"]\n'
-    subfolder = write_project(world.folder / "app", f"{table}[tool.hatch.envs.types]\n")
-    assert "`hatch env create types`" in world.run(cwd=subfolder, HATCH_ENV="types")["error"]["fix"]
-    too_early = world.run(cwd=subfolder)
-    assert too_early.error == "no_environment"
-    follow(world, too_early["error"]["fix"], cwd=subfolder)
-    assert world.run(cwd=subfolder)["placement"] == "overlay"
-    (subfolder / "program.py").write_text(CONVOLVE)
-    assert tuple(json.loads(tool(world, "hatch", "run", "python", "program.py", cwd=subfolder))) == ON_GPU
-    assert environments_in(world.folder / "app") == []
-
-
-def test_pdms_chosen_interpreter_and_pixis_folder_are_read_without_those_tools(world):
-    of_pdm, of_pixi = write_project(world.folder / "a"), write_project(world.folder / "b", "[tool.pixi.workspace]\n")
-    assert "`pixi install`" in world.run(cwd=of_pixi)["error"]["fix"]
-    places = {of_pdm: world.folder / "central/app-3.11", of_pixi: world.folder / "b/.pixi/envs/default"}
-    (world.folder / "a/.pdm-python").write_text(f"{places[of_pdm]}/bin/python\n", encoding="utf-8")
-    for folder, place in places.items():
-        venv.create(place, symlinks=True)
-        assert world.run("--dry-run", cwd=folder)["environment"] == str(place)
 
 
 def test_under_pixi_run_its_environment_comes_before_one_that_was_active(world):

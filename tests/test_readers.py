@@ -105,8 +105,8 @@ def test_uvs_export_is_read_as_it_is(tmp_path):
 
 
 @pytest.mark.parametrize(("text", "name"), [("version = 1\n", "uv.lock"), ('lock-version = "1.0"\n', "pylock.toml")])
-def test_another_tools_format_is_named_with_its_export_command(tmp_path, text, name):
-    with pytest.raises(SetupError, match=f"{name}.*uv export"):
+def test_another_tools_format_is_named_with_the_command_that_locks_from_it(tmp_path, text, name):
+    with pytest.raises(SetupError, match=f"{name}.*lock --from"):
         read(tmp_path, text + "[[package]]\n")
     with pytest.raises(SetupError, match=name):
         read_lock(tmp_path / "gpu.lock.txt", "cpu")

@@ -1,24 +1,25 @@
-"""uv is the specification of its configuration: each case runs through real uv and through us, on the same servers."""
+"""A private package comes from where uv takes it: each case runs through real uv and through us."""
 
 import os
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from setup_tool.errors import SetupError
 from setup_tool.lockfile.read import parse_lock, read_lock
 from setup_tool.options import Options
-from setup_tool.resolve.closure import Catalogue
+from setup_tool.resolve.application_catalogue import ApplicationCatalogue
+from setup_tool.resolve.export import exported
 from setup_tool.resolve.requirements import Requirements
 from setup_tool.resolve.solve import solve
 from setup_tool.resolve.targets import Target
-from setup_tool.resolve.unheeded import unheeded
 from setup_tool.wheels.index import Index
 from setup_tool.wheels.sources import configured_sources
 
 from .kit import wheels
+from .kit.advice import follow
 from .kit.server import Server
 from .kit.world import posix_only
 
@@ -66,6 +67,7 @@ class Lab:
         self.one = wheels.wheel(self.folder / "one", "corp-lib", "1.0")
         wheels.wheel(self.folder / "two", "corp-lib", "2.0")
         (self.folder / "empty").mkdir()
+        (world.bin / "uv").symlink_to(Path(sys.executable).with_name("uv"))
         self.write("system/uv/uv.toml", 'index-url = "<public>"')
         self.set(UV_NO_CONFIG=None, PIP_INDEX_URL=None, PIP_RETRIES="0", UV_HTTP_RETRIES="0", UV_NO_CACHE="1")
         self.set(XDG_CONFIG_HOME=str(self.folder / "user"), XDG_CONFIG_DIRS=str(self.folder / "system"))
@@ -119,13 +121,10 @@ class Lab:
 
     def sources(self, **options):
         self.write("runtime.txt", "onnxruntime")
-        self.wanted = Requirements("onnxruntime", self.folder / "runtime.txt", self.application)
+        with exported(self.application, offline=False, may_lock=True) as export:
+            self.wanted = Requirements("onnxruntime", self.folder / "runtime.txt", self.application, export)
         return configured_sources(
-            Options(**options),
-            file_options=self.wanted.options,
-            application=self.application,
-            required=[requirement.name for _, requirement in self.wanted.roots],
-            for_locking=True,
+            Options(**options), file_options=self.wanted.options, application=self.application, for_locking=True
         )
 
     def newest(self, **options):
@@ -134,8 +133,8 @@ class Lab:
         if sources.problems:
             raise sources.problems[0]
         with Index(sources) as asked:
-            catalogue = Catalogue(asked, LINUX.markers)
-            roots = [(by, each) for by, each in self.wanted.roots if each != Requirement("onnxruntime")]
+            catalogue = ApplicationCatalogue(asked, None, self.wanted)
+            roots = [(by, each) for by, each in self.wanted.roots if each.name != "onnxruntime"]
             return catalogue.pin("corp-lib", catalogue.closure(roots, [LINUX], {}, {}, {})["corp-lib"].version)
 
     def solved(self, *targets):
@@ -305,7 +304,6 @@ BEYOND_UV = {
         "1.0", index("<one>", "default = true"), {"PIP_INDEX_URL": "<two>", "PIP_EXTRA_INDEX_URL": "<public>"}
     ),
     "pip's extra index is merged": Case("99.0", env={"PIP_INDEX_URL": "<one>", "PIP_EXTRA_INDEX_URL": "<public>"}),
-    "the pip table for a project": Case("1.0", '[tool.uv.pip]\nextra-index-url = ["<one>"]'),
     "a source for the text beside it": Case("1.0", NAMES_CORP + EXPLICIT, given=TEXT),
     "a broken file of another tool's": Case("99.0", files={"pyproject.toml": "{{ template }}"}),
     "a path for what is not needed": Case("99.0", '[tool.uv.sources]\nother = { path = "other" }'),
@@ -319,22 +317,27 @@ def test_what_uv_does_not_decide(lab, case):
 
 
 def test_the_flag_replaces_only_the_default_index(lab):
-    lab.arrange(Case("1.0", index("<one>") + index("<two>", "default = true")))
+    lab.arrange(Case("1.0", index("<one>") + index("<two>", "default = true"), given=TEXT))
     assert lab.newest(index_url=lab.world.server.url).version == "1.0"
-    lab.arrange(Case("99.0", index("<two>", "default = true")))
+    lab.arrange(Case("99.0", index("<two>", "default = true"), given=TEXT))
     assert lab.newest(index_url=lab.world.server.url).version == "99.0"
 
 
+def test_a_text_under_another_strategy_is_for_uv_to_resolve(lab):
+    lab.arrange(Case("99.0", "[tool.uv]\n" + BEST_MATCH + index("<one>"), given=TEXT))
+    refused = lab.world.run("lock", "--from", "requirements.txt", cwd=lab.application.parent)
+    follow(lab.world, refused["error"]["fix"], cwd=lab.application.parent)
+    assert corp_lib(read_lock(lab.world.locks, "cpu").pins, LINUX).version == "99.0"
+
+
 REFUSED = {
-    "is a path, a repository": Case(None, source('{ git = "https://me:SECRET@corp.example/lib" }')),
-    "names an index that is not defined": Case(None, NAMES_CORP),
-    "marker that is not valid": Case(None, source('{ index = "corp", marker = "os" }') + EXPLICIT),
-    "`tool.uv.index` is missing or has a value": Case(None, '[tool.uv]\nindex = "https://me:SECRET@corp.example"'),
+    "`uv lock` failed": Case(None, source('{ git = "https://me:SECRET@127.0.0.1:9/lib" }')),
+    "No release of corp-lib": Case(None, source('{ path = "../lib" }'), given=TEXT),
+    "`index` is missing or has a value": Case(None, '[tool.uv]\nindex = "https://me:SECRET@corp.example"', given=TEXT),
     "not valid TOML": Case(None, files={USER: 'index-url = "https://me:SECRET@corp.example'}),
     "neither a valid": Case(None, env={"UV_INDEX": "me:SECRET@corp.example/simple"}),
-    "No such file": Case(None, env={"UV_CONFIG_FILE": "nowhere.toml"}),
-    "names no strategy": Case(None, env={"UV_INDEX_STRATEGY": "best"}),
-    "HTTP 403": Case(None, "[tool.uv]\n" + BEST_MATCH + index("<403>")),
+    "no such file": Case(None, env={"UV_CONFIG_FILE": "nowhere.toml"}),
+    "HTTP 403": Case(None, index("<403>"), given=TEXT),
 }
 
 
@@ -348,20 +351,17 @@ def test_what_cannot_be_followed_is_named_without_its_password(lab, words, case)
 
 
 WARNED = {
-    "Poetry's sources": Case(None, '[[tool.poetry.source]]\nname = "corp"\nurl = "<one>"'),
-    "PDM's sources": Case(None, '[[tool.pdm.source]]\nname = "corp"\nurl = "<one>"'),
-    "only for a direct dependency": Case(None, NAMES_CORP + EXPLICIT, needs="top"),
-    "pip has an index too": Case(None, env={"PIP_INDEX_URL": "<two>"}),
-    "pip's index was not used": CASES["a variable's default beside pip's index"],
-    "were not searched": Case(None, index("<one>"), files={"app/uv.toml": ""}),
-    "--index-url was not used": CASES["the project's default and the text's"],
+    "not at uv's default index": Case(None, env={"PIP_INDEX_URL": "<two>"}),
+    "not at pip's index": CASES["a variable's default beside pip's index"],
+    "not at pip's extra index": CASES["a variable's default and pip's extra index"],
+    "not at the requirements' --index-url": CASES["the project's default and the text's"],
 }
 
 
 @pytest.mark.parametrize(("words", "case"), WARNED.items(), ids=WARNED)
 def test_an_index_that_is_not_used_gets_a_warning(lab, words, case):
     lab.arrange(case)
-    [warning] = unheeded(lab.sources(), lab.application, ["corp-lib"])
+    [warning] = lab.sources().passed_over
     assert words in warning.message
 
 
@@ -383,11 +383,8 @@ def test_a_private_package_is_locked_audited_and_installed(lab):
         assert "SECRET" not in text
 
     lab.write(USER, "[[")
-    assert world.run("lock").error == "uv_config_invalid"
+    assert world.run("lock").error == "requirements_invalid"
     lab.write(USER, uv_toml("<500>", 'name = "second"'))
-    run = world.run("lock")
-    assert run.error == "index_unreachable"
-    assert "(second)" in run["error"]["message"]
     lab.write("system/uv/uv.toml", "[[")
     assert world.run("audit").code == 0
     assert world.run("--profile", "cpu").code == 0

@@ -80,10 +80,10 @@ def describe_changes(changes: list[dict[str, Any]]) -> list[str]:
     return packages + hook
 
 
-def describe_driver(version: str | None, cuda: str | None) -> str | None:
+def describe_driver(version: str | None, cuda: str | None, mig: bool) -> str | None:
     if not (version or cuda):
         return None
-    return f"{version or 'unknown'}, CUDA {cuda or 'unknown'}"
+    return f"{version or 'unknown'}, CUDA {cuda or 'unknown'}" + (", on a MIG slice" if mig else "")
 
 
 def row(console: Console, label: str, *lines: str | None, tone: str | None = None) -> None:

@@ -24,7 +24,7 @@ def exit_code(findings: list[Finding]) -> int:
 
 
 def diagnosis(console: Console, found: Diagnosis) -> None:
-    row(console, "Driver", describe_driver(found.driver.version, found.driver.cuda) or "no answer")
+    row(console, "Driver", describe_driver(found.driver.version, found.driver.cuda, found.driver.mig) or "no answer")
     row(console, "GPUs", *_gpus(found.gpus))
     row(console, "Environment", found.environment, found.python)
     build = _with_versions(found.builds) or "none"

@@ -7,7 +7,7 @@ from typing import Any
 from .._plumbing.redaction import anonymous
 from .._plumbing.words import listed
 from ..diagnose.advice import for_this_environment
-from ..diagnose.defects import with_known_defects
+from ..diagnose.defects import telemetry_findings, with_known_defects
 from ..diagnose.examine import gpu_build, tolerant_survey
 from ..diagnose.installed import installed_findings
 from ..diagnose.machine import machine_findings
@@ -62,6 +62,7 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
     findings += _smoke_findings(test, findings)
     findings += _plugin_findings(snapshot, now, driver, findings, progress) + notes
     findings += [Finding("tuning_lapsed", "warning", each, TUNE_AGAIN) for each in warnings_on_lapsed(snapshot.models)]
+    findings += telemetry_findings(now, snapshot.machine.python)
     if outcome:
         for reason in summary.plugins_passed_over(outcome):
             findings.append(Finding(reason.code, "warning", reason.message, reason.fix or ""))
@@ -70,7 +71,7 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
 
     diagnosis = Diagnosis(
         findings=[replace(each, fix=for_this_environment(each.fix, environment)) for each in worst_first(findings)],
-        driver=DriverVersions(driver.version, driver.cuda),
+        driver=DriverVersions(driver.version, driver.cuda, driver.is_mig),
         gpus=[GpuSeen(gpu.name, gpu.capability) for gpu in driver.gpus],
         environment=str(environment.root),
         python=str(environment.python),
@@ -142,7 +143,7 @@ def _findings_without_a_test(
         build = gpu_build(snapshot, now)
         findings = machine_findings(driver, build, snapshot.machine.python, has_gpu_build=now.is_gpu_build)
     could_use_cuda = not findings and not now.provider.plugin
-    if findings and why_on_cpu and why_on_cpu.code == findings[0].code:
+    if findings and why_on_cpu and findings[0].code == why_on_cpu.code.replace("no_gpu", "no_driver"):
         findings[0] = replace(findings[0], fix=why_on_cpu.fix or "")  # it names the fallback that would fit
     if not snapshot.environment.exists:
         return [*findings, _no_environment(snapshot)]

@@ -74,7 +74,7 @@ def driver_versions(snapshot: Snapshot) -> DriverVersions:
     driver = snapshot.machine.driver
     if driver is None:
         return DriverVersions()
-    return DriverVersions(driver.version, driver.cuda)
+    return DriverVersions(driver.version, driver.cuda, driver.is_mig)
 
 
 def build_of(distribution: str) -> Build:

@@ -15,7 +15,7 @@ from ..engine.survey import survey
 from ..environment import processes
 from ..environment.in_place_findings import why_the_cpu_build_returns
 from ..environment.inventory import Inventory
-from ..environment.locate import Environment, locate
+from ..environment.locate import Environment, locate, locate_unchecked
 from ..environment.project import manager_of
 from ..errors import SetupError, file_errors
 from ..host.driver import Probe
@@ -87,10 +87,10 @@ class Watcher:
         """None if there is no environment, and it is not for us to make one."""
         before = self._detector.read()
         try:
+            if self._is_anothers_to_make(locate_unchecked(self._options)):
+                self._after_update = before  # it may appear at this very moment
+                return None
             with prepared(self._options, self._step) as (environment, probe):
-                if self._is_anothers_to_make(environment):
-                    self._after_update = before  # it may appear at this very moment
-                    return None
                 self._has_seen_environment |= environment.exists
                 result = set_up(self._options, environment, probe, self._step)
                 self._has_seen_environment = True

@@ -1,9 +1,10 @@
-"""The known defects of the packages that programs run on a GPU, for `doctor`."""
+"""The known defects of the packages that programs run on, for `doctor`."""
 
 from dataclasses import replace
 
 from ..engine.current import Current
 from ..engine.survey import Snapshot
+from ..environment.interpreter import Interpreter
 from ..environment.inventory import Distribution
 from ..host import advisories
 from ..host.driver import Driver
@@ -11,6 +12,8 @@ from ..messages import Finding
 from ..providers import MAIN
 from ..smoke.report import defective_operators
 from ..smoke.run import SmokeResult
+from ..target.imprint_runtime.records import is_on
+from ..versions import release
 
 
 def with_known_defects(
@@ -33,6 +36,14 @@ def with_known_defects(
         for finding in advisories.findings_for({package.name: package.version}, capabilities, accepted, told):
             findings.append(_if_pinned_by_another(finding, package, snapshot))
     return findings
+
+
+def telemetry_findings(now: Current, python: Interpreter) -> list[Finding]:
+    is_affected = now.build and (1, 29) <= release(now.build.version)[:2] <= (1, 32)
+    if not is_affected or not python.platform.startswith("linux") or is_on("ORT_DISABLE_TELEMETRY"):
+        return []
+    message = f"{now.build} has telemetry on. With that, a child of os.fork() hangs when it exits."
+    return [Finding("telemetry_hang", "info", message, "If your program forks, set ORT_DISABLE_TELEMETRY=1 for it.")]
 
 
 def _accepted_defects(snapshot: Snapshot) -> list[str]:

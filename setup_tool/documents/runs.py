@@ -18,10 +18,11 @@ Build = Literal["cpu", "gpu"]
 
 @dataclass(frozen=True)
 class DriverVersions:
-    """The NVIDIA driver's version, and the newest CUDA that it supports."""
+    """The NVIDIA driver's version, and the newest CUDA that it supports. With `mig`, programs get a GPU's slice."""
 
     version: str | None = None
     cuda: str | None = None
+    mig: bool = False
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ def _would_fit(snapshot: Snapshot, provider: Provider, base: Plan) -> bool:
         return False
     if provider.gate == "nvidia-driver":
         return machine.has_nvidia_gpu and _fits_or_can_be_made_to(snapshot, provider, base)
-    return machine.has_nvidia_gpu or machine.has_other_gpu  # a guess, since no graphics driver was asked
+    return True  # no graphics driver was asked, and nearly every desktop has one
 
 
 def _fits_or_can_be_made_to(snapshot: Snapshot, provider: Provider, base: Plan) -> bool:

@@ -19,7 +19,6 @@ class Machine:
     python: Interpreter
     driver: Driver | None = None  # None where it was not asked, as under the profile `cpu`
     graphics: Graphics | None = None  # likewise
-    has_other_gpu: bool = False  # a guess, for advice only
     insists: bool = False  # the profile `gpu` tests CUDA even where the driver does not answer
 
     @property

@@ -29,7 +29,8 @@ def next_step(result: Result, snapshot: Snapshot, *, is_new_environment: bool) -
     if not snapshot.settings.autoload:
         step = "With no start-up hook, call imprint_runtime.preload() before you import onnxruntime."
     elif is_new_environment and not snapshot.has_own_locks:
-        step = f"Install your program's packages with `{_install_command(snapshot)}`, then run {_TUNE}."
+        then = "your program" if _has_a_tuned_model(snapshot) else _TUNE
+        step = f"Install your program's packages with `{_install_command(snapshot)}`, then run {then}."
     elif _has_a_tuned_model(snapshot):
         step = "Run your program as you always do."
     else:
@@ -53,4 +54,5 @@ def _install_command(snapshot: Snapshot) -> str:
     python = Path(environment.python.executable)
     if environment.search and environment.root.parent == Path(os.getcwd()):
         python = python.relative_to(environment.root.parent)
-    return f"{quoted(python)} -m pip install NAME"
+    project = environment.search and environment.search.project
+    return f"{quoted(python)} -m pip install {f'-e {quoted(project.folder)}' if project else 'NAME'}"

@@ -41,7 +41,7 @@ def find_obstacle(snapshot: Snapshot, program: Program | None, *, expects_gpu: b
         return None if is_damaged else _instead(program, _shadowed(snapshot, program))
     if program.file is None and decision.overlay:
         return _instead(program, _nothing_to_import())
-    if expects_gpu and decision.withheld:
+    if expects_gpu and decision.withheld and decision.withheld.code != "profile_cpu":  # which a dry run would change
         return replace(_instead(program, _withheld(decision)), is_another_copy=False)
     return None
 

@@ -22,7 +22,6 @@ from ..environment.integrity import verify
 from ..environment.inventory import Distribution
 from ..environment.locate import Environment
 from ..errors import SetupError
-from ..host import machine
 from ..host.adapters import detect_graphics
 from ..host.driver import Probe
 from ..host.hardware import tables
@@ -119,7 +118,7 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             verdicts=verdicts,
             models=[
                 *read_model_settings(settings.data_dir, decision, contents.inventory),
-                *as_settings(settings.tuned.document.models, decision, settings.data_dir),
+                *as_settings(settings.tuned.document.models if environment.exists else [], decision, settings.data_dir),
             ],
             loads_now=_loads_now(verdicts, environment, settings),
             preloaded=loading.preloaded(),
@@ -168,6 +167,7 @@ def layout_of(environment: Environment, data_dir: Path) -> Layout:
         python=environment.python.version,
         sites=sites,
         found=first_with_runtime(sites),
+        data_folder=str(data_dir),
     )
 
 
@@ -205,7 +205,7 @@ def _ask_machine(settings: Settings, environment: Environment, probe: Probe) -> 
     if settings.profile == "cpu":
         return Machine(environment.python)
     graphics = detect_graphics() if settings.needs_graphics else None
-    return Machine(environment.python, probe.driver(), graphics, machine.has_other_gpu(), settings.profile == "gpu")
+    return Machine(environment.python, probe.driver(), graphics, settings.profile == "gpu")
 
 
 def _read_locks(settings: Settings, environment: Environment) -> dict[str, Lock]:

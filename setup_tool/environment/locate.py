@@ -110,7 +110,10 @@ def locate_unchecked(options: Options, *, heeds_active: bool = True) -> Environm
         return replace(environment, is_an_applications=is_an_applications, stands_apart=is_an_applications)
     with noting() as read, file_errors():
         of_pixi = _pixis_python() if options.looks_upwards and not options.venv else None
-        named = options.venv or (heeds_active and os.environ.get("VIRTUAL_ENV"))
+        active = os.environ.get("VIRTUAL_ENV") if heeds_active else None
+        named = options.venv or active
+        if active and not options.venv and not reads.is_file(Path(active, "pyvenv.cfg")) and options.looks_upwards:
+            named = None if search_upwards().tool else active  # it was deleted, and a project's tool makes the next
         if of_pixi:
             environment = of_interpreter(of_pixi)
             environment = replace(environment, search=search_of_pixi_run(environment.root))

@@ -20,7 +20,7 @@ from .search import Search, among_tools
 
 _LARGEST_SCRIPT = 1 << 20
 _METADATA = re.compile(rb"^(\xef\xbb\xbf)?# /// script\s*$", re.MULTILINE)  # PEP 723
-_PYTHON = r"python[\d.]*[tw]?(?:\.exe)?"
+_PYTHON = r"python(?:\d(?:\.\d+)?)?[tw]?(?:\.exe)?"
 # Where installers name a console script's Python: a line for the shell, the first line, and a Windows launcher.
 _INTERPRETERS = (
     rf"""\A#!/bin/sh\n'''exec' (?:"\$\(dirname .*\)"/)?["']?([^\n]*?{_PYTHON})["']? "\$0" """,
@@ -148,6 +148,6 @@ def _refuse_the_systems(environment: Environment, name: str) -> None:
     else:
         fix = f"Install the package of {name} with `uv tool install` or `pipx install`, and run this again."
     if not environment.python.externally_managed:
-        fix = f"To set that Python up all the same, run `imprint-setup --python {python}` first. Or: {fix}"
+        fix += f" To set that Python up all the same, run `imprint-setup --python {python}` first."
     message = f"{name} runs in the system's Python, {environment.python.executable}, which other programs share."
     raise SetupError("environment_unclear", message, fix)

@@ -15,7 +15,6 @@ from .inventory import Distribution
 from .overlays import Overlay
 
 
-
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """What has to change for programs to get one runtime, and what they then have."""

@@ -137,7 +137,7 @@ def _without_an_environment(usual: Search, tools: list[Tool], to_be_made: list[P
         why = f"`{tools[0].name}` is not on PATH, so its environment can be neither found nor made"
     elif len(installed) > 1 or len(to_be_made) > len(tools):
         why = "none of its environments has been made yet"
-    elif not to_be_made and is_environment(usual.place):
+    elif installed[0].name != "uv" and is_environment(usual.place):  # uv does without it only if it is told to
         why = f"{installed[0].name} does not use {usual.place}, and has not made its own environment yet"
     elif to_be_made and len(tools) == 1:
         return replace(usual, place=to_be_made[0], tool=installed[0], doubt=doubt)

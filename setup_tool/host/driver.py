@@ -26,6 +26,7 @@ class Driver(NamedTuple):
     trouble: Trouble | None = None
     said: str = ""  # what nvidia-smi complained of
     unfound_library: str | None = None  # the file that nvidia-smi missed, if that is only off the library path
+    is_mig: bool = False  # programs get a slice of the GPU
 
     @property
     def are_gpus_alike(self) -> bool:
@@ -135,7 +136,8 @@ def _complete(header: smi.Header, gpus: tuple[Gpu, ...], ask_library: Callable[[
         if library.status == _NO_DEVICE:
             return Driver("failing", header.driver, header.cuda, trouble="no_mig_instance")
         gpus = library.gpus or gpus
-    return Driver("answering", header.driver, header.cuda, gpus)
+    is_mig = (visible or "").startswith("MIG-") or (header.has_mig_instances and len(gpus) == 1)
+    return Driver("answering", header.driver, header.cuda, gpus, is_mig=is_mig)
 
 
 def _select(gpus: tuple[Gpu, ...], visible: str, ask_library: Callable[[], _Library]) -> tuple[Gpu, ...] | None:

@@ -1,11 +1,10 @@
 """Hints that tell a machine without a GPU from one whose GPU is out of reach."""
 
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
-_NVIDIA, _AMD, _INTEL = "0x10de", "0x1002", "0x8086"
+_NVIDIA = "0x10de"
 _DISPLAY_CLASS = "0x03"
 
 
@@ -17,11 +16,6 @@ def in_container() -> bool:
 def has_nvidia_hardware() -> bool:
     """On Linux, a container sees these of its host even when it was given no GPU."""
     return _NVIDIA in _display_vendors() or os.path.exists("/proc/driver/nvidia/version")
-
-
-def has_other_gpu() -> bool:
-    """A guess that wakes no graphics driver. Nearly every Mac and Windows PC has one."""
-    return sys.platform != "linux" or bool(_display_vendors() & {_AMD, _INTEL})
 
 
 def _display_vendors() -> set[str]:

@@ -51,6 +51,7 @@ class Header(NamedTuple):
     trouble: Trouble | None = None
     said: str = ""  # the first line of its complaint
     empty_mig_gpus: int = 0  # how many GPUs are in MIG mode, if none of them has an instance
+    has_mig_instances: bool = False
 
 
 def locate() -> str | None:
@@ -77,7 +78,8 @@ def read_header(run: Finished) -> Header:
     text = run.text
     driver, cuda = _version(text, "KMD|Driver"), _version(text, "CUDA UMD|CUDA")
     if driver or cuda:
-        return Header(driver, cuda, empty_mig_gpus=_empty_mig_gpus(text))
+        has_instances = "MIG devices:" in text and NO_MIG_DEVICES not in text
+        return Header(driver, cuda, empty_mig_gpus=_empty_mig_gpus(text), has_mig_instances=has_instances)
     if run.code is None:
         return Header(trouble="timeout")
     if run.code < 0 or run.code > 255:

@@ -31,13 +31,9 @@ _OTHER_FORMATS = {
         "pylock.toml, as `uv export` or `pip lock` writes it",
         f"Name it pylock.toml, and run {_FROM_PYLOCK}.",
     ),
-    r'^version = \d+$|^content_hash = "|^\[\[package\]\]$|^\[packages\]|^\s*"pipfile-spec":': (
-        "uv.lock, pdm.lock, poetry.lock or Pipfile.lock",
+    r'^version = \d+$|^content_hash = "|^\[\[package\]\]$|^\[packages\]|^\s*"pipfile-spec":|^environments:$': (
+        "uv.lock, pdm.lock, poetry.lock, pixi.lock, Pipfile or Pipfile.lock",
         "In its project, run `imprint-setup lock --from pyproject.toml`; for Pipenv, with Pipfile.",
-    ),
-    r"^environments:$": (
-        "pixi.lock",
-        "Give --from a pyproject.toml or a requirements file that has your dependencies from PyPI.",
     ),
     r"^(from|import) setuptools\b": (
         "setup.py",

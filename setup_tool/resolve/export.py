@@ -1,5 +1,6 @@
 """Asks a project's own tool which versions it keeps. With other versions, it and a run would undo each other."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -70,14 +71,13 @@ def _tool_of(application: Path, project: Project) -> Tool | None:
     tools = [tool for tool in TOOLS if application.name in tool.files]
     if application.name == NAME:
         tools = tools_of(project.root)
-    lock_from = "then `imprint-setup lock --from {}`."
     if PIXI in tools:
-        fix = "Run `imprint-setup`, then `imprint-setup status --freeze > versions.txt`, " + lock_from
-        raise invalid(
-            f"pixi decides the versions of {application}, and cannot export them.", fix.format("versions.txt")
-        )
+        pip = f"{quoted(sys.executable)} -m pip --python {quoted(project.folder / PIXI.usual())}"
+        steps = f"`pixi install`, then `{pip} list --format freeze --exclude-editable > versions.txt`"
+        fix = f"Run {steps}, then `imprint-setup lock --from versions.txt`. Give that the project's indexes too."
+        raise invalid(f"pixi decides the versions of {application}, and cannot export them.", fix)
     if tools == [HATCH] and project.root.has("tool.hatch.envs.default"):
-        fix = "Run `hatch env lock default --export pylock.toml`, " + lock_from.format("pylock.toml")
+        fix = "Run `hatch env lock default --export pylock.toml`, then `imprint-setup lock --from pylock.toml`."
         raise invalid(f"hatch decides the versions of {application}.", fix)
     tools = [tool for tool in tools if tool is not HATCH]
     if len(tools) > 1:
@@ -118,7 +118,7 @@ def _tell_local_builds_apart(entries: list[Entry]) -> None:
 
 def _of_uv(run: Ask, file: Pyproject, lock: Path) -> list[str]:
     """Extras and groups can conflict, so each is exported by itself."""
-    export = partial(run, "export", "--frozen", "--format=requirements-txt", "--no-emit-project")
+    export = partial(run, "export", "--format=requirements-txt", "--no-emit-project")
     texts = [export("--no-default-groups"), export()]
     others = ["--all-packages"]
     others += [f"--extra={name}" for name in file.get("project.optional-dependencies") or ()]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from ..host.hardware import cuda_of_runtime
 from ..lockfile.lock import BUILD_OF_LOCK, GRAPH_LOCK, REQUIRED_LOCKS, Lock, Pin, digest
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, canonical, nvidia_library
+from ..packages import CPU_RUNTIME, GPU_RUNTIME, nvidia_library
 from .entries import Entry, invalid
 from .export import Export
 from .requirements import Requirements
-from .runtime import as_build, cuda_of_package
+from .runtime import cuda_of_package
 from .targets import Target, describe, narrowed, targets_of
 
 
@@ -25,35 +25,17 @@ class Recipe:
 
     def stamp(self, pins: Sequence[Pin]) -> str:
         """A digest that ties a lock's pins to what they were made from."""
-        later_inputs = sorted(str(entry.requirement) for entry in self.wanted.later_entries())
-        later_inputs += map(str, self.out_of_scope)
-        return self._stamp(pins, later_inputs)
-
-    def matches(self, lock: Lock) -> bool:
-        """Whether the lock is up to date.
-
-        Release 0.2.0 read less of an application's files. Its stamp holds for as long as the pins meet the rest too.
-        """
-        noted = lock.noted("inputs")
-        if noted == [self.stamp(lock.pins)]:
-            return True
-        if noted != [self._stamp(lock.pins, later_inputs=[])]:
-            return False
-        return all(self._is_met(entry, lock) for entry in self.wanted.later_entries())
-
-    def _stamp(self, pins: Sequence[Pin], later_inputs: Sequence[str]) -> str:
-        parts = [self.wanted.digest(), *sorted(self.narrowing), digest(pins, {}), *later_inputs]
+        parts = [self.wanted.digest(), *sorted(self.narrowing), digest(pins, {})]
+        parts += sorted(str(entry.requirement) for entry in self.wanted.entries if _is_not_in_the_digest(entry))
+        parts += map(str, self.out_of_scope)
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:32]
 
-    def _is_met(self, entry: Entry, lock: Lock) -> bool:
-        requirement = as_build(entry.requirement, lock.build)
-        targets = [target for target in self.targets if entry.holds_on(target)]
-        for pin in lock.pins:
-            if pin.name != canonical(requirement.name) or requirement.specifier.contains(pin.version, prereleases=True):
-                continue
-            if any(pin.applies(target.markers) for target in targets):
-                return False
-        return True
+    def matches(self, lock: Lock) -> bool:
+        return lock.noted("inputs") == [self.stamp(lock.pins)]
+
+
+def _is_not_in_the_digest(entry: Entry) -> bool:
+    return entry.is_outside_dependencies or (entry.is_constraint and entry.requirement.marker is not None)
 
 
 def recipes_in(

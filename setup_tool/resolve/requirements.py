@@ -89,7 +89,7 @@ class Requirements:
         return not any(entry.holds_on(target) for entry in entries if entry.line.path == first_file)
 
     def digest(self) -> str:
-        """A hash of what is required, as release 0.2.0 made it. Comments, order and spelling don't change it."""
+        """A hash of what is required. Comments, order and spelling don't change it."""
         lines = {*self.index_lines, *self.accepted}
         limits: dict[str, SpecifierSet] = {}
         for entry in self.entries:
@@ -103,14 +103,6 @@ class Requirements:
             lines.add(f"limit {name} {limit}")
         lines.update(f"{entry.name} {sorted(entry.hashes)}" for entry in self.entries if entry.is_kept)
         return hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
-
-    def later_entries(self) -> list[Entry]:
-        """The entries that release 0.2.0 did not read, or read without their marker. Its stamps lack them."""
-        later = []
-        for entry in self.entries:
-            if entry.is_outside_dependencies or (entry.is_constraint and entry.requirement.marker):
-                later.append(entry)
-        return later
 
     def _read_application(self, application: Path) -> None:
         roots_before = len(self.roots)

@@ -266,7 +266,7 @@ def unreachable(source: Source, error: NetworkError) -> SetupError:
         fix = "Check UV_INDEX_<NAME>_USERNAME and UV_INDEX_<NAME>_PASSWORD, or .netrc. "
         fix += f"If the index answers so for what it lacks, give it `ignore-error-codes = [{error.status}]`."
     elif source.is_uvs:
-        fix = "Check the network, and that index in uv's configuration or variables."
+        fix = "Check the network, and that index in uv's configuration; or use --offline --wheelhouse DIR."
     elif error.status in (401, 403):
         fix = "Check the credentials in pip's configuration or in .netrc."
     else:

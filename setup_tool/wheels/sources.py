@@ -42,7 +42,8 @@ class Sources:
 
     def named_by(self, name: str) -> list[Source]:
         """The indexes that this package names, under any marker."""
-        return [source for source in self.named.get(name, ()) if source in self.places]
+        named = [source.url for source in self.named.get(name, ())]
+        return [source for source in self.places if source.url in named]
 
     def in_order_for(self, name: str) -> list[Source]:
         """Every source. The indexes that the package names come before the other indexes."""
@@ -65,21 +66,27 @@ def configured_sources(
     """
     pip = pip_settings(prefix)
     uv = UvConfig(application, reads_current_folder=options.host is None)
-    file = _file_sources(file_options, for_locking)
+    file = {name: [value for option, value in file_options if option == name] for name, _ in file_options}
 
     found: list[Source | None] = []  # None stands for a malformed address
+    warnings: list[Finding] = []
     if options.wheelhouse:
         found += _parsed([str(_existing(options.wheelhouse))], Role.WHEELHOUSE)
     if not for_locking:
         found += _parsed(pip.get("find-links", "").split(), Role.LINKS)
-
-    default = _default(options.index_url, file.default_index, pip, uv, for_locking)
-    indexes_are_off = file.no_index or _is_on(pip, "no-index")
-    if options.index_url or not indexes_are_off:
-        found += _indexes(uv, default, file.extra_indexes, for_locking)
-    elif not file.no_index:
-        found += _parsed(file.extra_indexes, Role.MERGED)
-    found += _parsed(file.find_links, Role.LINKS)
+    extras = (
+        file.get("extra-index-url", []) if for_locking else file.get("index-url", []) + file.get("extra-index-url", [])
+    )
+    if options.index_url or not ("no-index" in file or _is_on(pip, "no-index")):
+        files_index = file.get("index-url", [])[-1:] if for_locking else []
+        default, warnings = _default(options.index_url, files_index, pip, uv, for_locking)
+        found += uv.ranked
+        if for_locking and (uv.ranked or any(each and each.is_uvs and each.role is not Role.SPARE for each in default)):
+            found += _parsed(extras, Role.RANKED)  # to uv, any extra index precedes the default
+        found += [*default, *_parsed(extras, Role.MERGED), *uv.spare]
+    elif "no-index" not in file:
+        found += _parsed(extras, Role.MERGED)
+    found += _parsed(file.get("find-links", []), Role.LINKS)
     found += uv.projects_links if for_locking else [*uv.projects_links, *uv.machines_links]
 
     return Sources(
@@ -87,7 +94,7 @@ def configured_sources(
         named=uv.named,
         mixes_indexes=bool(uv.ranked) and uv.strategy not in (None, "first-index"),
         offline=options.offline,
-        trusted_hosts=(*pip.get("trusted-host", "").split(), *file.trusted_hosts, *uv.insecure_hosts),
+        trusted_hosts=(*pip.get("trusted-host", "").split(), *file.get("trusted-host", []), *uv.insecure_hosts),
         proxy=pip.get("proxy"),
         proxy_variables=not (pip.get("proxy") or _is_on(pip, "no-proxy-env")),
         cert=pip.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"),
@@ -97,152 +104,60 @@ def configured_sources(
         is_impatient=options.host is not None,
         malformed=None in found,
         problems=tuple(uv.problems),
-        passed_over=tuple(default.warnings),
-    )
-
-
-@dataclass(frozen=True)
-class _FileSources:
-    """What the options in a lock or a requirements file say."""
-
-    default_index: list[str]  # one address, or none
-    extra_indexes: list[str]
-    find_links: list[str]
-    trusted_hosts: list[str]
-    no_index: bool
-
-
-def _file_sources(file_options: Sequence[tuple[str, str]], for_locking: bool) -> _FileSources:
-    """The file's last --index-url is a default index only `for_locking`. To install, each is an extra index."""
-
-    def values(name: str) -> list[str]:
-        return [value for option, value in file_options if option == name]
-
-    if for_locking:
-        default_index = values("index-url")[-1:]
-        extra_indexes = values("extra-index-url")
-    else:
-        default_index = []
-        extra_indexes = values("index-url") + values("extra-index-url")
-    return _FileSources(
-        default_index=default_index,
-        extra_indexes=extra_indexes,
-        find_links=values("find-links"),
-        trusted_hosts=values("trusted-host"),
-        no_index=bool(values("no-index")),
+        passed_over=tuple(warnings),
     )
 
 
 def _usable_places(found: Sequence[Source | None], *, offline: bool) -> tuple[Source, ...]:
-    """The sources that may be asked, each once, with the spare ones last."""
-    places = []
-    for source in found:
-        if source and (source.is_local or not offline):
-            places.append(source)
-    places.sort(key=lambda source: source.role is Role.SPARE)
-    return tuple(dict.fromkeys(places))
-
-
-@dataclass(frozen=True)
-class _Default:
-    """The indexes that rank last: the default one and pip's extra ones. None stands for a malformed address."""
-
-    sources: Sequence[Source | None]
-    spare: Sequence[Source | None] = ()
-    warnings: Sequence[Finding] = ()
-
-    @property
-    def is_uvs(self) -> bool:
-        return any(source and source.is_uvs for source in self.sources)
-
-
-def _indexes(uv: UvConfig, default: _Default, files_extras: list[str], for_locking: bool) -> list[Source | None]:
-    """Every index, in the order of its rank."""
-    extras = _parsed(files_extras, Role.MERGED)
-    indexes: list[Source | None] = list(uv.ranked)
-    if for_locking and (uv.ranked or default.is_uvs):  # to uv, any extra index precedes the default
-        indexes += [*_in_role(extras, Role.RANKED), *default.sources]
-    else:
-        indexes += [*default.sources, *extras]
-    return [*indexes, *uv.spare, *default.spare]
+    """The sources that may be asked, with the spare ones last. Each counts once, in its first role."""
+    places: dict[tuple[str, bool], Source] = {}
+    for source in sorted(filter(None, found), key=lambda source: source.role is Role.SPARE):
+        if source.is_local or not offline:
+            places.setdefault((source.url, source.is_index), source)
+    return tuple(places.values())
 
 
 def _default(
     flag: str | None, files_index: list[str], pip: dict[str, str], uv: UvConfig, for_locking: bool
-) -> _Default:
-    """Chooses the default index.
-
-    It is the first that is set: --index-url, uv's from the project or a variable, the file's, then pip's or uv's other.
-    """
-    pips_index: list[str] = []
-    pips_extras: list[str] = []
-    if not files_index:  # the file's index replaces pip's
-        pips_index, pips_extras = _pips_indexes(pip, for_locking)
-
-    if flag:
-        return _Default(_parsed([flag, *pips_extras], Role.MERGED))
-    if uv.is_default_chosen and uv.default is not None:
-        return _overruled_by_uv(uv.default, files_index, pips_index + pips_extras)
-    if files_index:
-        return _Default(_parsed(files_index, Role.MERGED))
-    if pips_index:
-        return _between_pip_and_uv(_parsed(pips_index + pips_extras, Role.MERGED), uv, for_locking)
-    if uv.default is not None:  # it is no index of pip's, so pip's extra ones serve only the names that it lacks
-        role = Role.RANKED if for_locking and pips_extras else Role.MERGED
-        return _Default([*_in_role(uv.default, role), *_parsed(pips_extras, Role.MERGED)])
-    return _Default(_parsed([_default_index(), *pips_extras], Role.MERGED))
-
-
-def _pips_indexes(pip: dict[str, str], for_locking: bool) -> tuple[list[str], list[str]]:
-    """pip's index, if it has one, and its extra indexes. `for_locking`, the local extra ones are left out."""
-    index = []
-    if "index-url" in pip:
-        index.append(pip["index-url"])
-    extras = pip.get("extra-index-url", "").split()
+) -> tuple[list[Source | None], list[Finding]]:
+    """The default index with pip's extra ones, and a warning for each other default, which becomes a spare source."""
+    extras = [] if files_index else pip.get("extra-index-url", "").split()
     if for_locking:
         extras = [url for url in extras if url.startswith(("http:", "https:"))]
-    return index, extras
+    if flag:
+        return _parsed([flag, *extras], Role.MERGED), []
+
+    defaults: dict[str, Sequence[Source | None]] = {}  # the strongest first
+    if uv.default is not None and uv.is_default_chosen:
+        defaults["uv's default index"] = uv.default
+    if files_index:
+        defaults["the requirements' --index-url"] = _parsed(files_index, Role.MERGED)
+    elif "index-url" in pip:
+        defaults["pip's index"] = _parsed([pip["index-url"], *extras], Role.MERGED)
+    if uv.default is not None:
+        defaults.setdefault("uv's default index", uv.default)
+    if not defaults:
+        return _parsed([_default_index(), *extras], Role.MERGED), []
+    if extras and "pip's index" not in defaults:
+        defaults["pip's extra index"] = _parsed(extras, Role.MERGED)
+
+    winner, *others = defaults
+    sources, warnings = list(defaults[winner]), []
+    for other in others:
+        sources += [source and replace(source, role=Role.SPARE) for source in defaults[other]]
+        if _addresses(defaults[other]).isdisjoint(_addresses(defaults[winner])):
+            message = f"Packages were looked for at {winner}, and not at {other}."
+            warnings.append(Finding("index_ignored", "warning", message, "To use that one, give it to --index-url."))
+    return sources, warnings
 
 
-def _overruled_by_uv(uvs: list[Source], files_index: list[str], pips_indexes: list[str]) -> _Default:
-    """uv's default index wins, and the file's and pip's become spare ones."""
-    others = [source for source in _parsed(files_index + pips_indexes, Role.MERGED) if source]
-    warnings = []
-    if others and _differ(uvs, others):
-        whose = "The requirements' --index-url" if files_index else "pip's index"
-        message = f"{whose} was not used: uv's default index is set too, and wins."
-        warnings.append(Finding("index_ignored", "warning", message, "Remove one of the two."))
-    return _Default(uvs, _in_role(others, Role.SPARE), warnings)
-
-
-def _between_pip_and_uv(pips: list[Source | None], uv: UvConfig, for_locking: bool) -> _Default:
-    """pip has an index, and the project sets no default for uv. To install, either will do: the hashes decide."""
-    if not (for_locking and uv.default and _differ(uv.default, pips)):
-        return _Default(pips)
-    fix = "To lock from that one, give it to --index-url."
-    if uv.is_of_a_project:
-        message = f"pip's index was not used: uv's default index, {uv.default[0]}, wins."
-        return _Default(uv.default, warnings=[Finding("index_ignored", "warning", message, fix)])
-    message = f"uv's default index, {uv.default[0]}, was not used: pip has an index too, and this is no uv project."
-    return _Default(pips, warnings=[Finding("index_ignored", "warning", message, fix)])
-
-
-def _differ(these: Sequence[Source | None], those: Sequence[Source | None]) -> bool:
-    """Whether no index is among both."""
-
-    def addresses(sources: Sequence[Source | None]) -> set[str]:
-        return {without_credentials(source.url).rstrip("/") for source in sources if source}
-
-    return addresses(these).isdisjoint(addresses(those))
-
-
-def _in_role(sources: Sequence[Source | None], role: Role) -> list[Source | None]:
-    return [source and replace(source, role=role) for source in sources]
+def _addresses(sources: Sequence[Source | None]) -> set[str]:
+    return {without_credentials(source.url).rstrip("/") for source in sources if source}
 
 
 def _parsed(locations: list[str], role: Role) -> list[Source | None]:
     """A source for each location, or None for one that is neither an address nor a path."""
-    is_index = role is Role.MERGED
+    is_index = role not in (Role.WHEELHOUSE, Role.LINKS)
     sources: list[Source | None] = []
     for location in locations:
         url = as_url(location, is_index)

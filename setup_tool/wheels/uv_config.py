@@ -18,6 +18,7 @@ from ..errors import SetupError
 from ..packages import canonical
 from ..project.find import Project, project_around, start_folder
 from ..project.pyproject import NAME, Pyproject, read_pyproject
+from ..project.tools import UV, tools_of
 from .credentials import without_credentials
 from .source import Role, Source, as_url, is_path
 
@@ -67,7 +68,7 @@ class UvConfig:
         self.ranked: list[Source] = []
         self.spare: list[Source] = []
         self.default: list[Source] | None = None  # empty where uv is told to use no default index
-        self.is_default_chosen = False  # by the project or a variable, and not only in a file of the machine's
+        self.is_default_chosen = False  # by a variable or for a project of uv's, and not only left in a file
         self.projects_links: list[Source] = []
         self.machines_links: list[Source] = []
         self.named: dict[str, list[Source]] = {}  # by the packages in `[tool.uv.sources]`
@@ -75,7 +76,6 @@ class UvConfig:
         self.strategy = os.environ.get("UV_INDEX_STRATEGY")
 
         nearest, project = _nearest(application, reads_current_folder)
-        self.is_of_a_project = nearest is not None or bool(project and (project.folder / "uv.lock").is_file())
         self._read_variables()
         if named := os.environ.get("UV_CONFIG_FILE"):
             self._read(Path(os.path.abspath(os.path.expanduser(named))), of_project=True)
@@ -84,6 +84,7 @@ class UvConfig:
                 self._read(path, of_project=path == nearest)
         for file in project.files if project else ():
             self._read_sources(file.path)
+            self.is_default_chosen |= UV in tools_of(file)
 
     def _read_variables(self) -> None:
         for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):

@@ -17,6 +17,10 @@ def follow(world, fix, cwd=None):
             name = arguments[0].partition("=")[0]
             world.env[name] = world.text("-c", f'{line}; printf %s "${name}"', command=["sh"]).out
             continue
+        output = arguments[arguments.index(">") + 1] if ">" in arguments else None
+        arguments = arguments[:-2] if output else arguments
         command = TOOL if program == "imprint-setup" else [program]
         run = world.text(*arguments, command=command, cwd=cwd, UV_DEFAULT_INDEX=world.server.url, UV_NO_CACHE=1)
         assert run.code == 0, run.err
+        if output:
+            (Path(cwd or world.folder) / output).write_text(run.out)

@@ -69,7 +69,7 @@ class Desk:
         environment = Environment(self.root, self.root / ".imprint", self.python, exists=True)
         fallback = options.pop("fallback", ())  # WebGPU's probe is a process
         found = survey(Options(**{"locks": Path("shipped"), **options}), environment, self)
-        machine = replace(found.machine, graphics=self.graphics, has_other_gpu=False)
+        machine = replace(found.machine, graphics=self.graphics)
         return replace(found, machine=machine, settings=replace(found.settings, fallback=fallback))
 
     def choose(self, **options):

@@ -1,8 +1,11 @@
-"""Projects under the real uv, Poetry and hatch, which install from the world's index."""
+"""Projects under the real uv, Poetry, PDM, Pipenv, hatch, pixi and pipx, which install from the world's index."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
+
+import pytest
 
 from . import wheels
 
@@ -14,16 +17,23 @@ def prepare(world):
     world.ship()
     shutil.rmtree(world.venv)
     wheels.runtime(world.files, "onnxruntime", "1.30.0")
-    for name in ("uv", "poetry", "hatch"):
+    for name in ("uv", "poetry", "hatch", "pdm", "pipenv", "pipx"):
         (world.bin / name).symlink_to(Path(sys.executable).with_name(name))
     elsewhere = world.folder / "home"
     world.env |= {
         "UV_CACHE_DIR": str(elsewhere / "uv"),
         "UV_DEFAULT_INDEX": world.server.url,
-        "UV_PYTHON": sys.executable,
+        "UV_PYTHON": "{}.{}".format(*sys.version_info),  # with a path, `uv pip` would install into that Python
         "UV_NO_CONFIG": "0",
         "UV_TOOL_DIR": str(elsewhere / "tools"),
         "UV_TOOL_BIN_DIR": str(world.bin),
+        "UV_PYTHON_DOWNLOADS": "never",
+        "PIPX_HOME": str(elsewhere / "pipx"),
+        "PIPX_BIN_DIR": str(world.bin),
+        "PIPX_MAN_DIR": str(elsewhere / "man"),
+        "PDM_PYPI_URL": world.server.url,
+        "PDM_CHECK_UPDATE": "0",
+        "WORKON_HOME": str(elsewhere / "virtualenvs"),
         "POETRY_KEYRING_ENABLED": "false",
         "XDG_CACHE_HOME": str(elsewhere / "cache"),
         "XDG_CONFIG_HOME": str(elsewhere / "config"),
@@ -31,6 +41,25 @@ def prepare(world):
         "XDG_DATA_HOME": str(elsewhere / "data"),
         "XDG_STATE_HOME": str(elsewhere / "state"),
     }
+
+
+def hide(world, *names):
+    """Takes these programs off PATH."""
+    for name in names:
+        (world.bin / name).unlink(missing_ok=True)
+        folders = world.env["PATH"].split(os.pathsep)
+        world.env["PATH"] = os.pathsep.join(folder for folder in folders if not shutil.which(name, path=folder))
+
+
+def another_python(world):
+    """Puts a Python of another series on PATH, and returns that series. The stand-in runtime cannot run in it."""
+    for minor in {11, 12, 13, 14} - {sys.version_info.minor}:
+        installed = Path(sys.base_prefix).parent.glob(f"3.{minor}*/bin/python3.{minor}")  # as pyenv has them
+        for python in [*installed, *filter(Path.exists, [Path(f"/usr/bin/python3.{minor}")])]:
+            (world.bin / python.name).symlink_to(python)
+            world.env.pop("UV_PYTHON")
+            return f"3.{minor}"
+    pytest.skip("needs a second Python")
 
 
 def write_project(folder, more="", needs='"onnxruntime"', name="app"):

@@ -220,7 +220,7 @@ class Machine:
 
 class World(Machine):
     def __init__(self, folder):
-        mine = ("PIP_", "IMPRINT_", "UV_", "NVIDIA_", "LD_PRELOAD", "CONDA_", "POETRY_")
+        mine = ("PIP_", "IMPRINT_", "UV_", "NVIDIA_", "LD_PRELOAD", "CONDA_", "POETRY_", "PDM_", "PIPENV_", "PIPX_")
         env = {k: v for k, v in os.environ.items() if not k.startswith(mine) and not k.lower().endswith("_proxy")}
         super().__init__(folder, env)
         self.files, self.locks = folder / "files", folder / "my locks"

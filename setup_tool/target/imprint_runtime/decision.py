@@ -33,6 +33,7 @@ class Layout:
         is_users_choice: bool = False,
         is_overlay_off: bool = False,
         leaving: Collection[str] = (),
+        data_folder: str | None = None,
     ) -> None:
         self.home = home  # the `.imprint` folder
         self.record = record  # runtime.json
@@ -43,6 +44,7 @@ class Layout:
         self.is_users_choice = is_users_choice  # the user put `found` on the path
         self.is_overlay_off = is_overlay_off  # IMPRINT_OVERLAY=0
         self.leaving = leaving  # dist-info folders that are about to be removed
+        self.data_folder = data_folder  # which has the saved profile; None for a test, which goes by no profile
 
 
 class Decision:
@@ -212,6 +214,8 @@ def _verdict(layout: Layout, decision: Decision) -> dict[str, Any]:
 
 def _why_withheld(layout: Layout, decision: Decision) -> Withheld | None:
     """A missing driver is no cause: a login node shares its environment with GPU nodes."""
+    if layout.data_folder and records.is_profile_cpu(layout.home, layout.data_folder):
+        return Withheld("profile_cpu", "the profile is cpu")
     fault = cuda.fault(decision.libraries, decision.cuda_major or 0, decision.required)
     if fault:
         return Withheld("files_damaged", fault)

@@ -156,7 +156,7 @@ def _load_libraries(decision: Decision) -> None:
     if decision.older_build:
         gets = " ".join(folders.name_and_version(decision.build or ""))
         warn(f"onnxruntime was taken back to {decision.older_build}, but this program gets {gets}. {update}")
-    if decision.withheld:
+    if decision.withheld and decision.withheld.code != "profile_cpu":
         warn(f"CUDA is off, because {decision.withheld.because}. {decision.withheld.remedy or update}")
     elif decision.libraries:
         loading.load(decision.libraries)

@@ -78,10 +78,12 @@ def is_filled_by_an_installer(folder: str) -> bool:
 
 def _layout(found: str | None) -> Layout:
     sites = [os.path.abspath(path) for path in sys.path if is_site(path)]
+    data_folder = records.data_folder(HOME)
     return Layout(
+        data_folder=data_folder,
         home=HOME,
         record=records.active(HOME),
-        state=records.gpu_state(records.data_folder(HOME)),
+        state=records.gpu_state(data_folder),
         python="{}.{}".format(*sys.version_info),
         sites=list(dict.fromkeys([*sites, records.SITE])),
         found=found or first_with_runtime(sites),  # a run may have put one there since Python looked

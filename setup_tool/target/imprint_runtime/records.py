@@ -38,6 +38,14 @@ def data_folder(home: str) -> str:
     return os.environ.get("IMPRINT_DATA_DIR") or as_text(remembered) or home
 
 
+def is_profile_cpu(home: str, folder: str) -> bool:
+    """By the variable, else the user's choice in the data folder, else the project's table."""
+    profile = os.environ.get("IMPRINT_PROFILE") or read(folder, "profile.json").get("profile")
+    if not profile:
+        profile = as_dict(as_dict(read(home, "environment.json").get("defaults")).get("values")).get("profile")
+    return str(profile).strip().lower() == "cpu"
+
+
 def gpu_state(folder: str) -> dict[str, Any]:
     return read(folder, "gpu_state.json")
 
