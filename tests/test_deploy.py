@@ -67,7 +67,7 @@ def test_the_playbook_reports_each_host_and_changes_nothing_the_second_time(worl
 
 def test_the_images_entry_point_starts_its_command_only_on_a_gpu_that_works(world):
     """The Dockerfile's own lines, with the world's folders for its, and all but the data folder read-only."""
-    text = (ROOT / "deploy/Dockerfile").read_text()
+    text = re.sub(r"\$\{WEBGPU:\+.*\}", "", (ROOT / "deploy/Dockerfile").read_text())
     build = re.search(r"imprint-setup --venv /opt/app (.+) --cache-dir", text)[1].split()
     variables = dict(re.findall(r"(IMPRINT_\w+)=(\S+)", text)) | {"IMPRINT_DATA_DIR": world.folder / "state"}
     entry_point, default = map(json.loads, re.findall(r"^(?:ENTRYPOINT|CMD) (.+)", text, re.MULTILINE))
