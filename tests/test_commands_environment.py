@@ -92,7 +92,9 @@ def test_each_command_of_run_gets_its_own_environment_also_when_replies_are_repe
     assert json.dumps(str(world.venv)) in run.err
 
 
-@pytest.mark.parametrize("command", [["s.py"], ["uv", "run", "--quiet", "s.py"], ["./s"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "command", [["s.py"], ["uv", "run", "--quiet", "s.py"], ["./s"], ["python", "s.py"]], ids=" ".join
+)
 def test_a_script_that_names_its_dependencies_is_tuned_where_uv_runs_it(world, command):
     path = world.work / command[-1]
     path.write_text("#!/usr/bin/env -S uv run --script\n" + SCRIPT)
@@ -117,6 +119,19 @@ def test_a_tools_run_takes_that_tools_environment_and_not_the_active_one(world):
     venv.create(world.venv, symlinks=True)
     assert world.text("run", "--", "uv", "run", "python", "-V", cwd=world.work, VIRTUAL_ENV=world.venv).code == 0
     assert ((world.work / ".venv/.imprint").is_dir(), (world.venv / ".imprint").exists()) == (True, False)
+
+
+def test_a_broken_venv_in_the_folder_is_no_matter_to_an_installed_tool(world):
+    tool(world, "uv", "tool", "install", "speaker")
+    (world.work / ".venv/other").mkdir(parents=True)
+    assert world.text("run", "--", "speak", world.model, cwd=world.work).code == 0
+
+
+def test_a_script_that_is_only_an_argument_does_not_decide(world):
+    write_project(world.work, "[tool.uv]\n")
+    (world.work / "s.py").write_text(SCRIPT)
+    assert world.text("run", "--", "uv", "run", "cat", "s.py", cwd=world.work).out == SCRIPT
+    assert (world.work / ".venv/.imprint").is_dir()
 
 
 def test_the_systems_python_is_refused_with_a_command_that_works(world):
@@ -149,6 +164,8 @@ def test_a_script_of_the_systems_python_is_refused(world):
         (["tune", "--profile", "cpu", "--", "python", "-V"], 3),
         (["run", "--profile", "cpu", "--require-gpu", "--", "python", "-V"], 3),
         (["tune", "--", "uvx", "speaker"], 1),
+        (["run", "--", "uv", "run", "--with", "x", "--project=../other", "app"], 1),
+        (["run", "--", "hatch", "run", "gpu:python"], 1),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )

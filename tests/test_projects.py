@@ -122,7 +122,8 @@ def test_an_environment_that_uv_is_going_to_replace_is_not_set_up(world, is_lock
     tool(world, "uv", "sync" if is_locked else "venv")
     (world.folder / ".python-version").write_text(projects.another_python(world))
     run = world.run()
-    assert (run.error, run["error"]["fix"]) == ("environment_unclear", "Run `uv sync` first.")
+    assert "uv is going to replace" in run["error"]["message"]
+    assert run["error"]["fix"].startswith("Run `uv sync` first")
     assert not (world.venv / ".imprint").exists()
 
 

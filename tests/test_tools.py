@@ -198,6 +198,11 @@ def test_locks_have_the_tools_versions_and_its_private_packages(world, private, 
         tool(world, name, "lock", cwd=world.app)
         for path, content in newer.items():
             path.write_bytes(content)
+    else:
+        refused = world.run("lock", "--from", "pyproject.toml", cwd=world.app)
+        assert [path.name for path in sorted(world.app.iterdir())] == ["notebooks", "pyproject.toml"]
+        follow(world, refused["error"]["fix"], cwd=world.app)
+    shutil.rmtree(world.app / ".venv", ignore_errors=True)  # which `pdm lock` has made
     run = world.run("lock", "--from", "Pipfile" if name == "pipenv" else "pyproject.toml", cwd=world.app)
     assert run.code == 0, run.out
     for lock, runtime in (("cpu", "onnxruntime"), ("gpu", "onnxruntime-gpu")):
@@ -205,6 +210,7 @@ def test_locks_have_the_tools_versions_and_its_private_packages(world, private, 
         assert (pins[runtime].version, pins["protobuf"].version) == ("1.30.0", "6.0")
         assert pins["corp-lib"].hashes == {wheels.sha256(private.wheel)}
         assert "lint" not in pins
+    assert not (world.app / ".venv").exists()
 
 
 def test_a_run_from_such_locks_and_uv_undo_nothing_of_each_other(world, private):
@@ -229,6 +235,7 @@ def test_uvs_override_and_its_members_do_not_bring_in_a_public_package(world, pr
     table = '[tool.uv]\noverride-dependencies = ["protobuf==6.0"]\nworkspace.members = ["lib"]\n'
     write(world, "uv", table + "sources.corp-lib.workspace = true\n", needs='"top", "corp-lib"')
     write_project(world.app / "lib", needs='"lint"', name="corp-lib")
+    tool(world, "uv", "lock", cwd=world.app)
     run = world.run("lock", "--from", "pyproject.toml", cwd=world.app)
     assert "source_left_out" in run.findings
     pins = locked(world, "cpu")
@@ -239,6 +246,7 @@ def test_the_runtime_that_a_tool_has_locked_gives_way_for_another_cuda(world):
     wheels.nvidia(world.files, 12)
     wheels.runtime(world.files, version="1.26.0", cuda=12, requires=["nvidia-cuda-runtime-cu12; extra == 'cuda'"])
     write(world, "uv", "[tool.uv]\n", needs='"onnxruntime>=1.26"')
+    tool(world, "uv", "lock", cwd=world.app)
     world.run("lock", "--from", "pyproject.toml", cwd=world.app)
     assert [locked(world, lock)["onnxruntime-gpu"].version for lock in ("gpu", "cuda12")] == ["1.32.0", "1.26.0"]
 
@@ -249,12 +257,23 @@ def test_the_runtime_that_a_tool_has_locked_gives_way_for_another_cuda(world):
     assert locked(world, "cpu")["onnxruntime"].version == "1.32.0"
 
 
-def test_a_lock_file_that_is_out_of_date_stops_lock_and_a_failure_leaves_none(world):
-    write(world, "uv", "[tool.uv]\n", needs='"only-for-mac"')
-    wheels.wheel(world.files, "only-for-mac", "1", tag="py3-none-macosx_11_0_arm64")
-    assert world.run("lock", "--from", "pyproject.toml", "--platform", "linux_x86_64", cwd=world.app).code == 1
-    assert not (world.app / "uv.lock").exists()
+def test_a_range_for_a_runtime_that_the_tool_has_not_locked_counts(world, private):
+    write(world, "uv", '[tool.uv]\nconstraint-dependencies = ["onnxruntime<1.31"]\n', needs='"lint"')
+    tool(world, "uv", "lock", cwd=world.app)
+    world.run("lock", "--from", "pyproject.toml", cwd=world.app)
+    assert locked(world, "cpu")["onnxruntime"].version == "1.30.0"
 
+
+def test_a_library_that_the_tool_has_for_linux_keeps_its_needs_on_windows(world):
+    wheels.runtime(world.files, requires=["nvidia-cuda-runtime; extra == 'cuda'", "nvidia-cufft; extra == 'cuda'"])
+    write(world, "uv", "[tool.uv]\n", needs="""\"nvidia-cufft; sys_platform == 'linux'\", \"onnxruntime\" """)
+    tool(world, "uv", "lock", cwd=world.app)
+    world.run("lock", "--from", "pyproject.toml", cwd=world.app)
+    assert "nvidia-nvjitlink" in locked(world, "gpu", "win_amd64")
+
+
+def test_a_lock_file_that_is_out_of_date_stops_lock(world):
+    write(world, "uv", "[tool.uv]\n", needs='"numpy"')
     tool(world, "uv", "lock", cwd=world.app)
     write(world, "uv", "[tool.uv]\n")
     refused = world.run("lock", "--from", "pyproject.toml", cwd=world.app)

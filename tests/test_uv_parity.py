@@ -11,7 +11,7 @@ from setup_tool.errors import SetupError
 from setup_tool.lockfile.read import parse_lock, read_lock
 from setup_tool.options import Options
 from setup_tool.resolve.application_catalogue import ApplicationCatalogue
-from setup_tool.resolve.export import exported
+from setup_tool.resolve.export import export_of
 from setup_tool.resolve.requirements import Requirements
 from setup_tool.resolve.solve import solve
 from setup_tool.resolve.targets import Target
@@ -121,8 +121,10 @@ class Lab:
 
     def sources(self, **options):
         self.write("runtime.txt", "onnxruntime")
-        with exported(self.application, offline=False, may_lock=True) as export:
-            self.wanted = Requirements("onnxruntime", self.folder / "runtime.txt", self.application, export)
+        if self.application.suffix == ".toml" and "tool.uv" in self.application.read_text():
+            self.world.text("lock", command=[sys.executable, "-m", "uv"], cwd=self.application.parent)
+        export = export_of(self.application, offline=False)
+        self.wanted = Requirements("onnxruntime", self.folder / "runtime.txt", self.application, export)
         return configured_sources(
             Options(**options), file_options=self.wanted.options, application=self.application, for_locking=True
         )
@@ -259,6 +261,13 @@ def test_a_name_comes_from_where_uv_takes_it(lab, case):
         assert ours.hashes >= theirs.hashes  # uv hashes no local file
 
 
+def test_an_index_that_lists_no_hashes_serves_what_uv_took_from_it(lab):
+    wheels.wheel(lab.world.files, "corp-lib", "1.0", {"stranger.py": ""})
+    lab.server("one").html, lab.server("one").hashes = True, False
+    lab.arrange(Case("1.0", index("<one>", 'name = "corp"', "explicit = true") + NAMES_CORP))
+    assert lab.newest().hashes == {wheels.sha256(lab.one)}
+
+
 def test_uv_config_file_replaces_the_other_files(lab):
     files = {"other.toml": uv_toml("<one>", "default = true")}
     lab.arrange(Case("1.0", index("<two>"), {"UV_CONFIG_FILE": str(lab.folder / "other.toml")}, files))
@@ -331,7 +340,7 @@ def test_a_text_under_another_strategy_is_for_uv_to_resolve(lab):
 
 
 REFUSED = {
-    "`uv lock` failed": Case(None, source('{ git = "https://me:SECRET@127.0.0.1:9/lib" }')),
+    "there is no uv.lock": Case(None, source('{ git = "https://me:SECRET@127.0.0.1:9/lib" }')),
     "No release of corp-lib": Case(None, source('{ path = "../lib" }'), given=TEXT),
     "`index` is missing or has a value": Case(None, '[tool.uv]\nindex = "https://me:SECRET@corp.example"', given=TEXT),
     "not valid TOML": Case(None, files={USER: 'index-url = "https://me:SECRET@corp.example'}),
@@ -371,6 +380,7 @@ def test_a_private_package_is_locked_audited_and_installed(lab):
     world.lock("cpu", world.cpu, world.files / "corp_lib-99.0-py3-none-any.whl")
     tool = source('{ index = "my-corp" }') + index("<guarded>", 'name = "my-corp"', "explicit = true")
     lab.arrange(Case("1.0", tool, LOGIN | {"PIP_INDEX_URL": "<public>"}))
+    lab.uv()
     run = world.run("lock", "--from", PROJECT, "--platform", "macos_arm64,linux_x86_64,linux_aarch64")
     assert "error" not in run.json, run.err
     assert "index_ignored" not in run.findings

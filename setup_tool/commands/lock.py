@@ -22,7 +22,7 @@ from ..project.pythons import pinned_python
 from ..resolve.closure import MetadataCache
 from ..resolve.defects import as_lock_reports_them
 from ..resolve.entries import invalid
-from ..resolve.export import Export, exported
+from ..resolve.export import Export, export_of
 from ..resolve.recipe import Recipe, recipes_in, without_application
 from ..resolve.solve import Solution, solve
 from ..resolve.targets import describe, platforms_and_pythons
@@ -61,8 +61,8 @@ def make_locks(request: Request, options: Options, progress: Progress) -> Locked
     Writing is the last step, so a run that fails or is interrupted leaves every lock as it was.
     """
     request = _with_previous_choices(request)
-    with exported(request.application, offline=options.offline, may_lock=True) as export:
-        locked = _make_locks(_recipes(request, export), request, options, progress)
+    export = export_of(request.application, offline=options.offline)
+    locked = _make_locks(_recipes(request, export), request, options, progress)
     if export and export.folders:
         message = f"The locks lack the packages in {listed(export.folders)}, and have what those need."
         locked.findings.append(Finding("source_left_out", "warning", message, "Install them beside the locks."))
@@ -101,9 +101,7 @@ def check_locks(request: Request, options: Options, progress: Progress) -> Locke
     """Reports the locks that no longer match their requirements. Needs no network, and writes nothing."""
     request = _with_previous_choices(request)
     findings = []
-    with exported(request.application, offline=True, may_lock=False) as export:
-        recipes = _recipes(request, export)
-    for recipe in recipes:
+    for recipe in _recipes(request, export_of(request.application, offline=True)):
         lock = _existing(request.locks, recipe.name)
         path = lock_path(request.locks, recipe.name)
         if _is_optional(recipe, request) and not path.exists():
@@ -146,8 +144,7 @@ def _resolve_all(
             continue
         new = [pin for pin, _ in solution.pins]
         if recipe.name == "cpu":
-            _require_named_targets(recipe, solution)
-            _require_the_projects_python(request, options, solution)
+            _require_the_targets_in_use(recipe, options, solution)
             cpu_pins = new
             lost = {target.machine for target in recipe.targets if target not in solution.targets}
         if recipe.name == "gpu":
@@ -161,25 +158,18 @@ def _resolve_all(
     return resolved
 
 
-def _require_named_targets(recipe: Recipe, solution: Solution) -> None:
-    """It is an error to leave out all of a platform or a Python that was asked for by name."""
-    for word in recipe.narrowing:
-        if any(word in target.machine for target in solution.targets):
-            continue
-        for error, targets in reversed(solution.left_out.items()):
-            if any(word in target.machine for target in targets):
-                raise error
-
-
-def _require_the_projects_python(request: Request, options: Options, solution: Solution) -> None:
-    """It is also an error to leave out the Python that the project has here, since the next run would fail."""
-    if not (request.application and solution.left_out):
+def _require_the_targets_in_use(recipe: Recipe, options: Options, solution: Solution) -> None:
+    """It is an error to leave out all of a platform or a Python that was named, or the one that the next run needs."""
+    if not (recipe.wanted.application and solution.left_out):
         return
-    here, pinned = locate_unchecked(options), pinned_python(request.application.parent)
-    python = ".".join(pinned.split(".")[:2]) if pinned else here.python.version
-    for error, targets in solution.left_out.items():
-        if (pinned or here.exists) and any(target.machine == (here.python.platform, python) for target in targets):
-            raise SetupError(error.code, f"This project has Python {python}. {error.message}", error.fix)
+    here, pinned = locate_unchecked(options).python, pinned_python(recipe.wanted.application.parent)
+    python = ".".join(pinned.split(".")[:2]) if pinned else here.version
+    lost = [word for word in recipe.narrowing if not any(word in target.machine for target in solution.targets)]
+    for error, targets in reversed(solution.left_out.items()):
+        if any(word in target.machine for target in targets for word in lost):
+            raise error
+        if any(target.machine == (here.platform, python) for target in targets):
+            raise SetupError(error.code, f"This project has Python {python} here. {error.message}", error.fix)
 
 
 def _targets_left_out(recipe: Recipe, solution: Solution) -> Iterator[Finding]:

@@ -54,7 +54,7 @@ def set_up_for_command(
     else:
         require_unchanged(snapshot.environment)
         result = _result_of_run(outcome, program, was_there=environment.exists)
-    if not environment.exists:
+    if not environment.exists and not options.dry_run:
         result = _with_warnings(result, surroundings.warnings_on_new_environment(snapshot))
     if options.host:
         result = result.model_copy(update={"warnings": list(map(for_an_application, result.warnings))})

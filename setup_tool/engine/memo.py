@@ -37,12 +37,10 @@ _VARIABLES = (
     "WORKON_HOME",
     "PIXI_",
     "HATCH_",
-    "XDG_CONFIG",
-    "XDG_STATE",
+    "XDG_",
     "JPY_",
     "MPLBACKEND",
 )
-_RUN_OTHERS = ("uv", "pipx", "poetry", "pdm", "pipenv", "pixi", "hatch")
 _CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time can lag the clock
 _MOST_KEPT = 64
 
@@ -81,7 +79,7 @@ class Memo:
             if before == "--cache-dir" or word.startswith("--cache-dir="):
                 cache = word.removeprefix("--cache-dir=")
         command = sys.argv[len(words) + 1 :]  # from `--` on
-        if command[1:] and os.path.basename(command[1]).lower().removesuffix(".exe") not in _RUN_OTHERS:
+        if "run" not in command:  # as in `uv run FILE`
             command = command[:2]
         return cls([*words, *command], cache)
 

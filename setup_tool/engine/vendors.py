@@ -49,6 +49,6 @@ def _who_needs_the_cpu_build(contents: Contents) -> str | None:
     demands = contents.neighbours.demands(CPU_RUNTIME)
     if demands:
         return demands[0].by.name
-    if contents.project_needs_cpu_build:
-        return "the project's lock"
+    if contents.manager and contents.project_file:
+        return "the project"
     return None

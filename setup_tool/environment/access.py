@@ -30,7 +30,8 @@ def recovered(options: Options, progress: Progress) -> Environment:
 
     Call this before importing the engine: if we live in the target, its libraries may be half moved out of it.
     """
-    environment = _locate(options)
+    find = locate_for_command if options.command else locate
+    environment = find(options)
     if environment.exists and environment.python.externally_managed:
         raise SetupError(
             "externally_managed",
@@ -39,12 +40,8 @@ def recovered(options: Options, progress: Progress) -> Environment:
         )
     if swap_folder.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
         with locked(environment, progress):
-            return _locate(options)
+            return find(options)
     return environment
-
-
-def _locate(options: Options) -> Environment:
-    return locate_for_command(options) if options.command else locate(options)
 
 
 def made_by_its_tool(environment: Environment, options: Options, progress: Progress) -> Environment:

@@ -30,7 +30,6 @@ class Contents:
     plugin_overlays: Sequence[Overlay]  # those that `runtime.json` lists beside the runtime
     manager: str | None  # the project's tool
     project_file: Path | None
-    project_needs_cpu_build: bool
     gpu_build: Distribution | None  # in site-packages, if programs get its files whole
     special_builds: Sequence[str]  # any but the plain CPU build, in every folder that programs see
     library_copies: Mapping[int, Sequence[Copies]]  # of each of NVIDIA's libraries, by CUDA major
@@ -102,7 +101,6 @@ def read_contents(
         plugin_overlays=[overlay for overlay in overlays if overlay.name in listed],
         manager=project.manager_of(environment, inventory),
         project_file=project.project_file(environment),
-        project_needs_cpu_build=project.project_needs_cpu_build(environment),
         gpu_build=gpu_build,
         special_builds=list(filter(None, map(special_build_in, sites))),
         library_copies=copies,

@@ -13,11 +13,11 @@ from .._plumbing.words import quoted
 from ..errors import SetupError, file_errors
 from ..options import Options
 from ..project.pythons import why_not_allowed
-from ..project.tools import followed
+from ..project.tools import UV, followed
 from ..target.describe import HOME
 from .interpreter import Interpreter, describe, python_for
 from .notebook import kernel_python
-from .search import Search, about_to_be_remade, python_in, search_here, search_of_pixi_run, search_upwards
+from .search import Search, python_in, search_here, search_of_pixi_run, search_upwards
 
 UNFINISHED = "creating"  # in the home folder, until a new environment has its first runtime
 
@@ -110,10 +110,11 @@ def locate_unchecked(options: Options, *, heeds_active: bool = True) -> Environm
         return replace(environment, is_an_applications=is_an_applications, stands_apart=is_an_applications)
     with noting() as read, file_errors():
         of_pixi = _pixis_python() if options.looks_upwards and not options.venv else None
-        active = os.environ.get("VIRTUAL_ENV") if heeds_active else None
+        active = os.environ.get("VIRTUAL_ENV")
         named = options.venv or active
-        if active and not options.venv and not reads.is_file(Path(active, "pyvenv.cfg")) and options.looks_upwards:
-            named = None if search_upwards().tool else active  # it was deleted, and a project's tool makes the next
+        if active and not options.venv and options.looks_upwards:
+            gives_way = not (heeds_active and reads.is_file(Path(active, "pyvenv.cfg")))  # as after `rm -rf .venv`
+            named = None if gives_way and search_upwards().tool else active
         if of_pixi:
             environment = of_interpreter(of_pixi)
             environment = replace(environment, search=search_of_pixi_run(environment.root))
@@ -188,9 +189,11 @@ def of_interpreter(name: str) -> Environment:
 def _require_an_allowed_python(environment: Environment, search: Search) -> None:
     """A tool replaces an environment whose Python the project rules out. For a new one, it finds a Python itself."""
     version = environment.python.markers["python_full_version"]
-    why_not = why_not_allowed(version, search.folder, heeds_pin=not environment.exists)
+    is_uvs_unasked = search.tool is UV and not (search.folder / "uv.lock").exists()  # the others keep what they have
+    why_not = why_not_allowed(version, search.folder, heeds_pin=is_uvs_unasked or not environment.exists)
     if why_not and environment.exists and search.tool:
-        raise about_to_be_remade(search, search.tool, f"it has Python {version}, and {why_not}")
+        message = f"{search.tool.name} is going to replace {search.place}: it has Python {version}, and {why_not}."
+        raise SetupError("environment_unclear", message, f"Run `{search.tool.install_command()}` first.")
     if why_not and not environment.exists and not search.tool:
         fix = "Install one, or name it: `imprint-setup --venv .venv --python PATH`. `uv venv` would download one."
         raise SetupError("python_unsupported", f"{why_not}, and no such Python was found.", fix)

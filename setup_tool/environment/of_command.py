@@ -20,6 +20,8 @@ from .search import Search, among_tools
 
 _LARGEST_SCRIPT = 1 << 20
 _METADATA = re.compile(rb"^(\xef\xbb\xbf)?# /// script\s*$", re.MULTILINE)  # PEP 723
+_PICK_AN_ENVIRONMENT = {"-e", "--env", "--environment", "-C", "-P", "--project", "--directory", "--manifest-path"}
+_PICK_AN_ENVIRONMENT |= {"-p", "--python", "--venv", "--isolated", "--no-project"}
 _PYTHON = r"python(?:\d(?:\.\d+)?)?[tw]?(?:\.exe)?"
 # Where installers name a console script's Python: a line for the shell, the first line, and a Windows launcher.
 _INTERPRETERS = (
@@ -31,18 +33,46 @@ _INTERPRETERS = (
 
 def locate_for_command(options: Options) -> Environment:
     """An environment that is named comes first, then the command's own, then the one that any run would take."""
-    name, *arguments = options.command
-    is_a_tools_run = _program_name(name) in [tool.name for tool in TOOLS] and "run" in arguments[:3]
-    usual = locate_unchecked(options, heeds_active=not is_a_tools_run)
     if options.venv or options.python:
-        return usual
-    _refuse_throwaway_environments(options.command)
+        return locate_unchecked(options)
+    started, its_options = _started_by_a_tool(options.command)
+    usual, failure = None, None
+    try:
+        usual = locate_unchecked(options, heeds_active=not started or "--active" in its_options)
+    except SetupError as error:  # which is no matter to a command with an environment of its own
+        failure = error
     with noting() as read:
-        own = _of_script(options, usual) or _of_program(options.command, usual)
-    if own and not is_the_same(own, usual):
-        _refuse_the_systems(own, name)
-        return replace(own, reads=usual.reads | read, stands_apart=True)
+        own = _of_script(options, started, usual) or (None if started else _of_program(options.command, usual))
+    if own and not (usual and is_the_same(own, usual)):
+        _refuse_the_systems(own, options.command[0])
+        return replace(own, reads=read | (usual.reads if usual else {}), stands_apart=True)
+    if usual is None:
+        raise failure or AssertionError
     return replace(checked(usual, options), reads=usual.reads | read)
+
+
+def _started_by_a_tool(command: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    """For `uv run ...` and the like: the program, and the tool's words before it. Refuses what it cannot follow."""
+    tool = _program_name(command[0])
+    if tool == "uvx" or [tool, *command[1:2]] in (["pipx", "run"], ["uv", "tool"]):
+        message = f"{tool} runs this program in an environment that it throws away."
+        fix = (
+            "Install its package with `uv tool install` or `pipx install`, and give the program itself as the command."
+        )
+        raise SetupError("environment_unclear", message, fix)
+    if tool not in [each.name for each in TOOLS] or "run" not in command:
+        return None, ()
+    for place in range(command.index("run") + 1, len(command)):
+        before, word = command[place - 1 : place + 1]
+        may_be_a_value = before.startswith("-") and before not in ("--", "-s", "--script")
+        if word.startswith("-") or (may_be_a_value and not means_python(word)):
+            continue
+        picks = [each for each in command[1:place] if each.partition("=")[0] in _PICK_AN_ENVIRONMENT]
+        if picks or (tool == "hatch" and ":" in word):
+            fix = "Name that with --venv or --python. Or put `imprint-setup run --` or `tune --` before the program."
+            raise SetupError("environment_unclear", f"`{(picks or [word])[0]}` has {tool} pick an environment.", fix)
+        return word, command[1:place]
+    return command[-1], command[1:]
 
 
 def interpreter_of(program: str) -> str | None:
@@ -56,10 +86,10 @@ def interpreter_of(program: str) -> str | None:
     return None
 
 
-def _of_program(command: Sequence[str], usual: Environment) -> Environment | None:
+def _of_program(command: Sequence[str], usual: Environment | None) -> Environment | None:
     program = None if means_python(command[0]) else _on_path(command[0], usual)
     python = interpreter_of(program) if program else None
-    if python is None or (usual.exists and os.path.dirname(python) == os.path.dirname(usual.python.executable)):
+    if python is None or (usual and usual.exists and Path(python).parent == Path(usual.python.executable).parent):
         return None
     return of_interpreter(python) if python == program else _with_a_runtime(python)
 
@@ -75,18 +105,18 @@ def _with_a_runtime(python: str) -> Environment | None:
     return None
 
 
-def _on_path(name: str, usual: Environment) -> str | None:
-    variables = Activation.of(usual, usual.home).variables() if usual.exists else os.environ
+def _on_path(name: str, usual: Environment | None) -> str | None:
+    variables = Activation.of(usual, usual.home).variables() if usual and usual.exists else os.environ
     folders = variables.get("PATH", os.defpath).split(os.pathsep)
     reads.note(*filter(None, folders))
     return shutil.which(name, path=os.pathsep.join(folders))
 
 
-def _of_script(options: Options, usual: Environment) -> Environment | None:
-    script = _script_in(options.command, usual)
+def _of_script(options: Options, started: str | None, usual: Environment | None) -> Environment | None:
+    script = _script_in(options.command, started, usual)
     if script is None or not _METADATA.search(_start_of(script)):
         return None
-    if usual.exists and not UV.is_installed:  # then its user installs its packages by hand
+    if usual and usual.exists and not UV.is_installed:  # then its user installs its packages by hand
         return None
     path = Path(os.path.abspath(script))
     if not UV.is_installed:
@@ -98,21 +128,15 @@ def _of_script(options: Options, usual: Environment) -> Environment | None:
     return replace(of_search(search), is_a_scripts=True)
 
 
-def _script_in(command: Sequence[str], usual: Environment) -> str | None:
+def _script_in(command: Sequence[str], started: str | None, usual: Environment | None) -> str | None:
     """The file that uv would run as a script. `python FILE` ignores its metadata, unless there is no environment."""
-    name, *arguments = command
-    if _program_name(name) == "uv" and "run" in arguments[:3]:
-        for before, word in zip(command, arguments, strict=False):
-            if re.fullmatch(_PYTHON, word) and before not in ("-p", "--python"):
-                return None
-            if word.endswith(".py") or before in ("-s", "--script"):
-                return word
-        return None
-    if name.endswith(".py"):
-        return name
+    name = command[0]
+    if started:
+        return started if _program_name(name) == "uv" else None
+    if name in ("python", "python3") and not (usual and (usual.exists or (usual.search and usual.search.project))):
+        return next((word for word in command[1:] if not word.startswith("-")), None)
     if means_python(name):
-        has_no_other = not usual.exists and not (usual.search and usual.search.project)
-        return arguments[0] if arguments and has_no_other else None
+        return name
     program = _on_path(name, usual)
     return program if program and re.match(rb"#!.*\buv +run\b", _start_of(program)) else None
 
@@ -127,16 +151,6 @@ def _start_of(path: str) -> bytes:
 
 def _program_name(word: str) -> str:
     return os.path.basename(word).lower().removesuffix(".exe")
-
-
-def _refuse_throwaway_environments(command: Sequence[str]) -> None:
-    words = [_program_name(command[0]), *command[1:3]]
-    for start in (["uvx"], ["uv", "tool", "run"], ["pipx", "run"]):
-        if words[: len(start)] == start:
-            install = "pipx install" if "pipx" in start else "uv tool install"
-            message = f"`{' '.join(start)}` runs a program in an environment that it throws away."
-            fix = f"Install its package with `{install} NAME`, and give the program itself as the command."
-            raise SetupError("environment_unclear", message, fix)
 
 
 def _refuse_the_systems(environment: Environment, name: str) -> None:

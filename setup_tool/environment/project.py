@@ -1,20 +1,13 @@
-"""Which tool manages an environment, and how its user would ask that tool for things."""
+"""Which tool manages an environment, and which project it belongs to."""
 
-import os
-import re
-from contextlib import suppress
 from pathlib import Path
 
 from .._plumbing import reads
-from .._plumbing.files import read_text
-from ..errors import SetupError
-from ..project.find import project_around, start_folder
 from ..project.pyproject import NAME, nearest_pyproject, read_pyproject
-from ..project.tools import UV, tools_of
+from ..project.tools import tools_of
 from .inventory import Inventory
 from .locate import Environment
 
-_LOCK_FILES = ("uv.lock", "poetry.lock", "pdm.lock")
 _RECEIPTS = {"uv-receipt.toml": "uv tool", "pipx_metadata.json": "pipx"}
 
 
@@ -44,24 +37,9 @@ def project_file(environment: Environment) -> Path | None:
     return nearest_pyproject(_project_folders(environment))
 
 
-def project_needs_cpu_build(environment: Environment) -> bool:
-    locks = [folder / name for folder in _project_folders(environment) for name in _LOCK_FILES]
-    return any(re.search(r'^name = "onnxruntime"$', _text(path), re.MULTILINE) for path in locks)
-
-
 def _project_folders(environment: Environment) -> list[Path]:
     """A project's environment is `.venv` in its folder, unless its tool keeps it elsewhere."""
     folders = [environment.root.parent] if environment.root.name == ".venv" else []
     if environment.search and environment.search.project:
         folders.append(environment.search.project.folder)
-    elif os.environ.get("UV_PROJECT_ENVIRONMENT") and not environment.stands_apart:
-        project = project_around(start_folder())
-        if project and environment.root == Path(os.path.normpath(project.folder / UV.usual())):
-            folders.append(project.folder)
     return folders
-
-
-def _text(path: Path) -> str:
-    with suppress(OSError, SetupError):
-        return read_text(path, megabytes=64)
-    return ""

@@ -8,7 +8,7 @@ from .._plumbing import reads
 from .._plumbing.words import listed, quoted
 from ..errors import SetupError
 from ..project.find import Project, project_in, start_folder, upwards_from
-from ..project.tools import PIXI, POETRY, VENV, RemakeError, Tool, ToolError, followed, likely_tools, tools_of
+from ..project.tools import PIXI, VENV, Tool, ToolError, followed, likely_tools, tools_of
 
 _OTHER_USUAL_NAMES = ("venv", "env")
 
@@ -38,13 +38,7 @@ def search_of_pixi_run(place: Path) -> Search:
 
 def search_here() -> Search:
     """`./.venv`, as the Python API has it."""
-    here = _usual(Path.cwd())
-    if here.place.exists() or not os.path.isfile("poetry.lock"):
-        return here
-    others = [place for place in POETRY.environments(here.folder) if is_environment(place)]
-    if not others:
-        return here
-    return replace(here, doubt=_unclear("There is no ./.venv, and Poetry has an environment for this project.", others))
+    return _usual(Path.cwd())
 
 
 def is_environment(place: Path) -> bool:
@@ -55,11 +49,6 @@ def python_in(prefix: Path) -> str | None:
     """The interpreter of an environment that is not a virtual one, such as conda's."""
     python = prefix / ("python.exe" if os.name == "nt" else "bin/python")
     return str(python) if reads.is_file(python) else None
-
-
-def about_to_be_remade(search: Search, tool: Tool, why: str) -> SetupError:
-    message = f"{tool.name} is going to replace {search.place}: {why}."
-    return SetupError("environment_unclear", message, f"Run `{tool.install_command()}` first.")
 
 
 def _usual(folder: Path, project: Project | None = None) -> Search:
@@ -110,12 +99,9 @@ def among_tools(usual: Search, tools: list[Tool]) -> Search:
                     existing.setdefault(place, tool)
                 else:
                     to_be_made.append(place)
-        except RemakeError as error:
-            found = replace(usual, place=error.place, tool=tool)
-            return replace(found, doubt=about_to_be_remade(found, tool, "it wants another Python there"))
         except ToolError as error:
             message = f"The environment of {usual.folder} is not known: {error}."
-            fix = f"Make `{tool.install_command()}` work, or name the environment with --venv or --python."
+            fix = f"Run `{tool.install_command()}` first, or name the environment with --venv or --python."
             return replace(usual, tool=tool, doubt=SetupError("environment_unclear", message, fix))
 
     if len({os.path.realpath(place) for place in existing}) > 1:

@@ -23,13 +23,11 @@ _SHORT = {"-i": "--index-url", "-f": "--find-links"}
 _SOURCES = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host")
 _ALWAYS_TRUE = ("--only-binary", "--prefer-binary", "--require-hashes", "--pre", "--use-feature")
 PROJECT_ITSELF = re.compile(r"(?:-e|--editable)[=\s]*\.[\w./-]*(?:\[.*\])?(?:\s*;.*)?")
-_FROM_PYLOCK = "`imprint-setup lock --from pylock.toml`"
-_FROM_EXPORT = "`imprint-setup lock --from requirements.lock.txt`"
 # By a line that only such a file has: what it is, and how to lock from it. The first that fits counts.
 _OTHER_FORMATS = {
     r"""^lock-version ?= ?["']1\.\d+["'](?!\s+python-versions)""": (  # Poetry's has that key too
         "pylock.toml, as `uv export` or `pip lock` writes it",
-        f"Name it pylock.toml, and run {_FROM_PYLOCK}.",
+        "Name it pylock.toml, and run `imprint-setup lock --from pylock.toml`.",
     ),
     r'^version = \d+$|^content_hash = "|^\[\[package\]\]$|^\[packages\]|^\s*"pipfile-spec":|^environments:$': (
         "uv.lock, pdm.lock, poetry.lock, pixi.lock, Pipfile or Pipfile.lock",
@@ -37,7 +35,7 @@ _OTHER_FORMATS = {
     ),
     r"^(from|import) setuptools\b": (
         "setup.py",
-        f"Run `uv pip compile --universal setup.py -o requirements.lock.txt`, then {_FROM_EXPORT}.",
+        "Run `uv pip compile --universal setup.py -o pins.txt`, then `imprint-setup lock --from pins.txt`.",
     ),
 }
 

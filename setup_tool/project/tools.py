@@ -17,20 +17,15 @@ from ..errors import SetupError
 from .pyproject import Pyproject
 
 VENV = ".venv"
-QUICK, SLOW = 60, 3600  # seconds for a question, and for work that may download
 
+_TIMEOUT = 3600  # seconds; a tool may have to download
+_PLAIN_OUTPUT = {"PYTHONIOENCODING": "utf-8", "NO_COLOR": "1", "COLUMNS": "10000", "PDM_CHECK_UPDATE": "0"}
+_DRY_RUN = ("--dry-run", "--output-format", "json")
 _WHICH_PYTHON = ("python", "-c", "import sys; print(sys.executable)")
 
 
 class ToolError(Exception):
     """Why a tool gave no answer, as the end of a sentence."""
-
-
-class RemakeError(Exception):
-    """The tool is going to delete this environment, and make it again."""
-
-    def __init__(self, place: Path) -> None:
-        self.place = place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,14 +65,15 @@ class Tool:
         """Returns the Python that the tool runs programs with, if it names one."""
         if offline and self.making_installs:
             raise ToolError("that needs the network")
-        pythons = _paths_among(ask([self.name, *self.make], folder, SLOW, offline=offline))
+        pythons = _paths_among(ask([self.name, *self.make], folder, offline=offline))
         return pythons[-1] if pythons else None
 
 
 def tools_of(file: Pyproject) -> list[Tool]:
     """The tools that a project shows signs of."""
     tools = [tool for tool in TOOLS if any(reads.is_file(file.path.with_name(name)) for name in tool.files)]
-    return tools or [tool for tool in TOOLS if any(map(file.has, tool.tables))]
+    tools = tools or [tool for tool in TOOLS if any(map(file.has, tool.tables))]
+    return [tool for tool in tools if not (tool is UV and file.get("tool.uv.managed") is False)]
 
 
 def likely_tools(file: Pyproject) -> list[Tool]:
@@ -89,7 +85,7 @@ def likely_tools(file: Pyproject) -> list[Tool]:
     for tool in TOOLS:
         if any(hint == backend or reads.is_file(file.path.with_name(hint)) for hint in tool.hints):
             tools.append(tool)
-    return [tool for tool in tools if tool.is_installed]
+    return [tool for tool in tools if tool.is_installed and not file.has("tool.uv.managed")]
 
 
 def script_tool(script: Path, *, offline: bool) -> Tool:
@@ -97,20 +93,19 @@ def script_tool(script: Path, *, offline: bool) -> Tool:
     arguments = ("sync", "--script", str(script))
     return Tool(
         name="uv",
-        find=lambda folder: _of_uv_sync(arguments, folder, offline=offline),
+        find=lambda folder: _in_uvs_reply(ask(["uv", *arguments, *_DRY_RUN], folder, offline=offline)),
         make=arguments,
         making_installs=True,
         install_command=lambda: f"uv sync --script {quoted(script)}",
     )
 
 
-def ask(command: Sequence[str], folder: Path, timeout: float = QUICK, *, offline: bool = False) -> str:
+def ask(command: Sequence[str], folder: Path, *, offline: bool = False, **variables: str) -> str:
     """What a tool prints on stdout in the project's folder."""
     program = shutil.which(command[0])
     if program is None:
         raise ToolError(f"`{command[0]}` is not on PATH")
-    variables = {**os.environ, "PYTHONIOENCODING": "utf-8", "NO_COLOR": "1", "COLUMNS": "10000"}
-    variables["PDM_CHECK_UPDATE"] = "0"
+    variables = {**os.environ, **_PLAIN_OUTPUT, **variables}
     for name in ("UV_PROJECT", "UV_WORKING_DIR"):  # they have led to this folder
         variables.pop(name, None)
     if offline:
@@ -122,7 +117,7 @@ def ask(command: Sequence[str], folder: Path, timeout: float = QUICK, *, offline
             env=variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=timeout,
+            timeout=_TIMEOUT,
             encoding="utf-8",
             errors="surrogateescape",
         )
@@ -146,26 +141,21 @@ def followed(place: Path) -> Path:
 
 
 def _of_uv(folder: Path) -> list[Path]:
-    """Without a lock file, uv would have to resolve in order to answer. Releases before 0.8 cannot answer at all."""
-    with suppress(ToolError):
-        return _of_uv_sync(["sync", "--frozen"], folder, offline=True)
-    place = followed(Path(os.path.normpath(folder / UV.usual())))
-    version = ["uv", "python", "find", "--show-version"]  # which does not know of UV_PROJECT_ENVIRONMENT
-    with suppress(ToolError):
-        if UV.usual() == VENV and place.is_dir() and ask(version, folder) != ask([*version, str(place)], folder):
-            raise RemakeError(place)
-    return [place]
+    try:
+        reply = ask(["uv", "sync", "--frozen", *_DRY_RUN], folder, offline=True)
+    except ToolError:  # without a lock file it would have to resolve, and releases before 0.8 cannot answer
+        return [Path(os.path.normpath(folder / UV.usual()))]
+    return _in_uvs_reply(reply)
 
 
-def _of_uv_sync(arguments: Sequence[str], folder: Path, *, offline: bool) -> list[Path]:
-    reply = ask(["uv", *arguments, "--dry-run", "--output-format", "json"], folder, SLOW, offline=offline)
+def _in_uvs_reply(reply: str) -> list[Path]:
     try:
         sync = json.loads(reply)["sync"]
         place = Path(sync["environment"]["path"])
     except (ValueError, KeyError, TypeError):
-        raise ToolError("`uv sync` does not name its environment") from None
+        raise ToolError("`uv sync` does not name it") from None
     if sync.get("action") == "replace":
-        raise RemakeError(place)
+        raise ToolError(f"uv is going to replace {place}, for another Python")
     return [place]
 
 

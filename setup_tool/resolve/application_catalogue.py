@@ -1,10 +1,12 @@
 """The catalogue for an application, which may pin any release of either build of ONNX Runtime."""
 
 import re
+from collections.abc import Iterator
 
 from packaging.version import Version
 
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, canonical
+from ..project.tools import PIPENV
 from ..wheels.index import Index, Offer
 from ..wheels.ranks import has_only_source_code, with_these_hashes
 from .closure import Catalogue, MetadataCache
@@ -12,6 +14,7 @@ from .entries import Entry
 from .explain import failure
 from .requirements import Requirements
 from .runtime import with_cuda_libraries
+from .targets import targets_of
 
 
 class ApplicationCatalogue(Catalogue):
@@ -24,6 +27,8 @@ class ApplicationCatalogue(Catalogue):
     def __init__(self, index: Index, metadata: MetadataCache | None, wanted: Requirements) -> None:
         super().__init__(index, metadata)
         self._wanted = wanted
+        roots = [entry for entry in wanted.entries if entry.is_kept and not entry.is_constraint]
+        self._exported = {entry.name for entry in roots if any(map(entry.holds_on, targets_of(CPU_RUNTIME)))}
 
     def _listed(self, name: str) -> dict[Version, list[Offer]]:
         own = self._allowed(name)
@@ -60,13 +65,18 @@ class ApplicationCatalogue(Catalogue):
         if name == GPU_RUNTIME:
             return with_cuda_libraries(declared, str(offer.version))
         export = self._wanted.export
-        is_exported = any(
-            entry.name == name and entry.is_kept and not entry.is_constraint for entry in self._wanted.entries
-        )
-        if export and export.is_complete and is_exported and name != CPU_RUNTIME:
-            # The tool has seen to the rest, with overrides and private packages that only it knows of.
-            return [line for line in declared if canonical(re.split(r"[^\w.-]", line.strip())[0]) in RUNTIMES]
+        if export and export.tool is not PIPENV and name in self._exported and name != CPU_RUNTIME:
+            return list(self._as_the_tool_has_them(declared))  # Pipenv locks only for the platform that it runs on
         return declared
+
+    def _as_the_tool_has_them(self, declared: list[str]) -> Iterator[str]:
+        """The tool has decided the versions, with overrides and packages in folders that only it knows of."""
+        for line in declared:
+            name = canonical(re.split(r"[^\w.-]", line.strip())[0])
+            if name in RUNTIMES:
+                yield line
+            elif name in self._exported:
+                yield name + "".join(line.partition(";")[1:])
 
 
 def _nearest_in_series(version: Version, releases: list[Version]) -> Version | None:

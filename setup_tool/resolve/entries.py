@@ -112,10 +112,13 @@ def parse(text: str, line: Line) -> Requirement:
     return requirement
 
 
-def pinned(text: str, line: Line, *, is_kept: bool = False) -> Entry:
+def pinned(line: Line, *, is_kept: bool = False) -> Entry:
     """A line of a requirements file, with its hashes."""
-    hashes = frozenset(re.findall(r"\s--hash[=\s]+sha256:([0-9a-f]{64})", text.lower()))
-    return Entry(parse(re.split(r"\s--hash", text)[0], line), line, hashes=hashes, is_kept=is_kept)
+    text, *options = re.split(r"\s--hash", line.text)
+    hashes = frozenset(re.findall(r"sha256:([0-9a-f]{64})", " ".join(options).lower()))
+    if options and not hashes and not is_kept:
+        raise invalid(f"{line} has no sha256 hash, by which to know its index.", "Make the file again with those.")
+    return Entry(parse(text, line), line, hashes=hashes, is_kept=is_kept)
 
 
 def invalid(message: str, fix: str) -> SetupError:

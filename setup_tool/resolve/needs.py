@@ -1,6 +1,5 @@
 """What a group of targets needs of one package, and the limits that rule out releases of it."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from packaging.specifiers import SpecifierSet
@@ -38,17 +37,7 @@ def without_gaps(catalogue: Catalogue, need: Need) -> SpecifierSet:
     gaps = [version for version in releases if catalogue.lacking(need.name, version, need.targets)]
     oldest_usable = min(need.specifier.filter(set(releases) - set(gaps)))
     later_gaps = [version for version in gaps if version > oldest_usable]
-    return _without(later_gaps, releases) & f">={oldest_usable.public}"
-
-
-def _without(unwanted: list[Version], releases: Collection[Version]) -> SpecifierSet:
-    """A specifier that rules out the `unwanted` releases.
-
-    `!=1.0` would rule out a wanted `1.0+cpu` too. That sorts higher, so its `1.0` can stay.
-    """
-    has_wanted_local_build = set()
-    for version in releases:
-        if version.local and version not in unwanted:
-            has_wanted_local_build.add(Version(version.public))
-    clauses = [f"!={version}" for version in unwanted if version not in has_wanted_local_build]
-    return SpecifierSet(",".join(clauses))
+    # `!=1.0` would rule out a wanted `1.0+cpu` too. That sorts higher, so its `1.0` can stay.
+    with_a_wanted_local_build = {Version(each.public) for each in releases if each.local and each not in later_gaps}
+    clauses = [f"!={version}" for version in later_gaps if version not in with_a_wanted_local_build]
+    return SpecifierSet(",".join([*clauses, f">={oldest_usable.public}"]))

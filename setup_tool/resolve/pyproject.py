@@ -1,6 +1,6 @@
 """Reads the dependencies in a pyproject.toml that no tool has locked, and any project's range for the runtime."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ def read_pyproject(file: TomlFile) -> Declared:
     has_dependencies = bool(declared.includes or declared.entries)
 
     required = {entry.name for entry in declared.entries}
-    declared.entries += [entry for entry in _runtime_in_extras(file) if entry.name not in required]
+    declared.entries += [entry for entry in runtime_in_extras(file) if entry.name not in required]
     for entry in _in_default_groups(file):
         declared.entries.append(replace(entry, is_constraint=entry.name not in RUNTIMES))
     is_computed = "dependencies" in as_list(project.get("dynamic", []))
@@ -48,9 +48,10 @@ def scopes_of(file: TomlFile) -> list[Scope]:
     if "python" in file.table("tool.poetry.dependencies"):
         from poetry.core.constraints.version import Version, parse_constraint  # it is slow to import
 
-        allowed = parse_constraint(str(file.table("tool.poetry.dependencies")["python"]))
         line = file.line_of_key("python", "tool.poetry.dependencies")
-        scopes.append(python_scope(lambda python: allowed.allows(Version.parse(python)), line))
+        with suppress(ValueError):  # which Poetry reports
+            allowed = parse_constraint(str(file.table("tool.poetry.dependencies")["python"]))
+            scopes.append(python_scope(lambda python: allowed.allows(Version.parse(python)), line))
     return scopes
 
 
@@ -61,7 +62,7 @@ def ranges_for_the_runtime(file: TomlFile) -> list[Entry]:
     return [entry for entry in entries if entry.name in RUNTIMES]
 
 
-def _runtime_in_extras(file: TomlFile) -> list[Entry]:
+def runtime_in_extras(file: TomlFile) -> list[Entry]:
     """For each build, its requirements in the first extra that has any.
 
     The builds overwrite each other, so many projects leave the choice to extras such as `cpu` and `cuda`.
@@ -74,7 +75,9 @@ def _runtime_in_extras(file: TomlFile) -> list[Entry]:
 
 
 def _in_default_groups(file: TomlFile) -> list[Entry]:
-    groups = file.table("dependency-groups")
+    groups = {}
+    for name, items in file.table("dependency-groups").items():  # PDM allows `-e` there
+        groups[name] = [item for item in as_list(items) if not str(item).startswith("-e")]
     names = file.table("tool.uv").get("default-groups", ["dev"])
     names = [name for name in groups if names == "all" or name in as_list(names)]
     line = file.line_of_key(next(iter(groups), ""), "dependency-groups")
@@ -90,9 +93,9 @@ def _in_list(file: TomlFile, table: str, key: str) -> Iterator[Entry]:
     return _entries_of(file, as_list(file.table(table).get(key, [])), file.line_of_key(key, table))
 
 
-def _entries_of(file: TomlFile, items: object, array: Line) -> Iterator[Entry]:
+def _entries_of(file: TomlFile, items: Sequence[object], array: Line) -> Iterator[Entry]:
     """Without those that name no package of an index."""
-    for item in map(str, items if isinstance(items, list | tuple) else ()):
+    for item in map(str, items):
         line = file.line_of_item(item, array)
         with suppress(SetupError):
             yield Entry(parse(item, line), line, is_outside_dependencies=True)

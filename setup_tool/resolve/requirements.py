@@ -22,7 +22,7 @@ from ..wheels.source import as_url
 from .entries import Entry, Line, Scope, invalid, pinned
 from .export import Export
 from .pylock import read_pylock
-from .pyproject import ranges_for_the_runtime, read_pyproject, scopes_of
+from .pyproject import ranges_for_the_runtime, read_pyproject, runtime_in_extras, scopes_of
 from .runtime import as_build, loosened
 from .targets import Target
 from .toml_file import TomlFile
@@ -62,7 +62,8 @@ class Requirements:
         """Puts the project's range for the runtime in the place of the release that its tool has locked."""
         if self.export:
             self.entries = [entry for entry in self.entries if not (entry.is_kept and entry.name in RUNTIMES)]
-            self.entries += ranges_for_the_runtime(TomlFile(self.export.project.path, self.export.project.text))
+            file = TomlFile(self.export.project.path, self.export.project.text)
+            self.entries += ranges_for_the_runtime(file) or runtime_in_extras(file)
 
     def on(self, target: Target) -> list[Entry]:
         """The entries that hold on a target, without their markers.
@@ -119,6 +120,8 @@ class Requirements:
         self.entries += export.entries
         if export.project.text:
             self.scopes += scopes_of(TomlFile(export.project.path, self._text(export.project.path)))
+        if not any(entry.name in RUNTIMES for entry in export.entries):
+            self.free_the_runtime()
         for line in export.options:
             self._read_options(line)
 
@@ -159,7 +162,7 @@ class Requirements:
                 elif text.startswith("-"):
                     self._read_options(line)
                 else:
-                    self.entries.append(replace(pinned(text, line), is_constraint=constraints))
+                    self.entries.append(replace(pinned(line), is_constraint=constraints))
             except LineError:
                 raise line.cannot_be_locked() from None
 

@@ -24,14 +24,14 @@ def served(index: Index, name: str) -> list[Offer]:
 def with_these_hashes(index: Index, name: str, version: str, hashes: Collection[str]) -> list[Offer]:
     """A release's wheels in the wheelhouse, and at the first source that has one of these hashes.
 
-    A tool gives no hash for a wheel in a folder, so without any, only a folder can be the source.
+    A tool has no hash where its source listed none, so without any, only such a source can be the one.
     """
     found: list[Offer] = []
     sources = index.sources.in_order_for(name)
     for source, offers in zip(sources, index.by_source(name, version), strict=True):
         if source.role is Role.WHEELHOUSE:
             found += offers
-        elif any(read_hash(index, offer) in hashes if hashes else source.is_local for offer in offers):
+        elif any(read_hash(index, offer) in hashes if hashes else not offer.link.sha256 for offer in offers):
             return found + offers
     if not found:
         index.raise_unless_answered(sources, name, found=False)
@@ -62,18 +62,10 @@ def _links(index: Index, name: str) -> list[Link]:
         asked += sources.having(Role.LINKS)
     if only is None:
         asked += sources.having(Role.MERGED)
-    links = _together(index, asked, name)
+    links = [link for source in asked for link in index.page(source, name).links]
     for source in only or ():
         links += _listing(index, source, name) or []
     index.raise_unless_answered(asked, name, found=bool(offers_in(links, name)))
-    return links
-
-
-def _together(index: Index, sources: list[Source], name: str) -> list[Link]:
-    """The links of all these sources, as one list."""
-    links = []
-    for source in sources:
-        links += index.page(source, name).links
     return links
 
 
