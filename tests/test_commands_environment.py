@@ -99,7 +99,8 @@ def test_a_script_that_names_its_dependencies_is_tuned_where_uv_runs_it(world, c
     path = world.work / command[-1]
     path.write_text("#!/usr/bin/env -S uv run --script\n" + SCRIPT)
     path.chmod(0o755)
-    assert tune(world, *command)["reason"]["code"] == "tuned"
+    reason = tune(world, *command)["reason"]
+    assert (reason["code"], "--venv" in reason["fix"]) == ("tuned", True)
     assert last_line(tool(world, "uv", "run", "--script", path, world.model)) == CUDA
     assert list(world.work.iterdir()) == [path]
 
@@ -119,6 +120,15 @@ def test_a_tools_run_takes_that_tools_environment_and_not_the_active_one(world):
     venv.create(world.venv, symlinks=True)
     assert world.text("run", "--", "uv", "run", "python", "-V", cwd=world.work, VIRTUAL_ENV=world.venv).code == 0
     assert ((world.work / ".venv/.imprint").is_dir(), (world.venv / ".imprint").exists()) == (True, False)
+
+
+def test_tune_fails_if_every_model_ran_in_another_environment(world):
+    tool(world, "uv", "tool", "install", "speaker")
+    world.text("run", "--", "speak", world.model)
+    write_project(world.work, "[tool.uv]\n")
+    run = tune(world, "env", "speak")
+    assert (run.code, run["reason"]["code"]) == (1, "no_sessions")
+    assert "tools/speaker" in run["models"][0]["reason"]["message"]
 
 
 def test_a_broken_venv_in_the_folder_is_no_matter_to_an_installed_tool(world):
@@ -163,6 +173,7 @@ def test_a_script_of_the_systems_python_is_refused(world):
         (["tune", "--no-autoload", "--", "python", "-V"], 1),
         (["tune", "--profile", "cpu", "--", "python", "-V"], 3),
         (["run", "--profile", "cpu", "--require-gpu", "--", "python", "-V"], 3),
+        (["run", "--", "python", "missing.py"], 1),
         (["tune", "--", "uvx", "speaker"], 1),
         (["run", "--", "uv", "run", "--with", "x", "--project=../other", "app"], 1),
         (["run", "--", "hatch", "run", "gpu:python"], 1),

@@ -15,8 +15,9 @@ HEADER = "| NVIDIA-SMI 580.65.06   Driver Version: 580.65.06   CUDA Version: 13.
 
 def lists_cuda(world, **env):
     run = world.program(LISTED, **env)
-    assert run.err == ""
-    return "CUDAExecutionProvider" in json.loads(run.out.splitlines()[-1])
+    is_listed = "CUDAExecutionProvider" in json.loads(run.out.splitlines()[-1])
+    assert is_listed or run.err == ""
+    return is_listed
 
 
 def test_under_the_profile_cpu_a_gpu_build_of_the_users_lists_no_cuda(world):

@@ -165,8 +165,9 @@ distribution = false
 source = [{{ name = "corp", url = "<private>", include_packages = ["corp-lib"] }}]
 """,
     "pipenv": """corp-lib = { version = "*", index = "corp" }
-[dev-packages]
+[ml]
 lint = "*"
+onnxruntime = "*"
 [[source]]
 name = "corp"
 url = "<private>"
@@ -192,7 +193,9 @@ def private(world):
 @pytest.mark.parametrize("name", KEPT)
 def test_locks_have_the_tools_versions_and_its_private_packages(world, private, name):
     write(world, name, KEPT[name].replace("<private>", private.url), needs='"corp-lib", "onnxruntime"')
-    if name == "pipenv":  # which has locked before the newer releases came out
+    if name == "pipenv":  # which has the runtime in a category, and locked before the newer releases came out
+        pipfile = world.app / "Pipfile"
+        pipfile.write_text(pipfile.read_text().replace('onnxruntime = "*"\n', "", 1))
         newer = {path: path.read_bytes() for path in (world.cpu, world.common[1])}
         list(map(os.unlink, newer))
         tool(world, name, "lock", cwd=world.app)
@@ -270,6 +273,40 @@ def test_a_library_that_the_tool_has_for_linux_keeps_its_needs_on_windows(world)
     tool(world, "uv", "lock", cwd=world.app)
     world.run("lock", "--from", "pyproject.toml", cwd=world.app)
     assert "nvidia-nvjitlink" in locked(world, "gpu", "win_amd64")
+
+
+def test_a_package_from_an_address_is_never_taken_from_an_index_for_the_runtime(world, private):
+    own = wheels.wheel(private.folder, "protobuf", "7.0", {"private.py": ""})
+    write(
+        world,
+        "uv",
+        f'[tool.uv]\n[dependency-groups]\ndev = ["protobuf @ {private.address}/files/{own.name}"]\n',
+        '"lint"',
+    )
+    tool(world, "uv", "lock", cwd=world.app)
+    refused = world.run("lock", "--from", "pyproject.toml", cwd=world.app)
+    assert "--wheelhouse" in refused["error"]["fix"]
+    world.run("lock", "--from", "pyproject.toml", "--wheelhouse", private.folder, cwd=world.app)
+    assert locked(world, "cpu")["protobuf"].hashes == {wheels.sha256(own)}
+
+
+def test_extras_with_different_runtimes_stop_lock(world):
+    extras = '[project.optional-dependencies]\na = ["onnxruntime==1.30.0"]\nb = ["onnxruntime==1.32.0"]\n'
+    write(world, "uv", extras + '[tool.uv]\nconflicts = [[{ extra = "a" }, { extra = "b" }]]\n', '"numpy"')
+    tool(world, "uv", "lock", cwd=world.app)
+    assert "uv export --extra" in world.run("lock", "--from", "pyproject.toml", cwd=world.app)["error"]["fix"]
+
+
+def test_a_package_that_conda_has_written_over_ours_is_condas(world):
+    world.run("--profile", "cpu")
+    theirs = world.site / "protobuf-8.0.dist-info"
+    theirs.mkdir()
+    (theirs / "INSTALLER").write_text("conda")
+    (theirs / "METADATA").write_text("Name: protobuf\nVersion: 8.0\n")
+    (world.site / "protobuf_module.py").write_text("VERSION = 'of conda'")
+    assert world.run()["changes"] == []
+    assert "conda" in (world.site / "protobuf_module.py").read_text()
+    assert "files_damaged" not in world.run("doctor").findings
 
 
 def test_a_lock_file_that_is_out_of_date_stops_lock(world):

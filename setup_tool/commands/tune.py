@@ -116,7 +116,10 @@ class _Tuning:
             added_seconds = time.monotonic() - started
 
         warnings = self._warnings
-        reason, verified = report.reason_of(findings, reply.environment), self._verify(findings, first)
+        reason, verified = (
+            report.reason_of(findings, str(self._snapshot.environment.home)),
+            self._verify(findings, first),
+        )
         self._require_the_same_runtime()
         if verified and not verified.kept:
             may_lack_input = not verified.ended_as_before and launch.can_use_up_stdin()

@@ -46,7 +46,7 @@ def for_an_application(advice: str) -> str:
 
 
 def _needs_no_option(environment: Environment) -> bool:
-    if environment.search:
+    if environment.search and not environment.stands_apart:
         return True
     active = os.environ.get("VIRTUAL_ENV")
     with suppress(FileNotFoundError):  # the current folder has been deleted

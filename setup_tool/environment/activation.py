@@ -66,6 +66,8 @@ class Activation(NamedTuple):
         name = command[0]
         if means_python(name):
             arguments = command if name.endswith(".py") else command[1:]
+            if arguments and arguments[0].endswith(".py") and not os.path.isfile(arguments[0]):
+                raise SetupError("command_missing", f"There is no script {arguments[0]}.", "Check its path.")
             uv = shutil.which("uv") if self.is_a_scripts else None  # which installs what the script has come to need
             return [uv, "run", "--quiet", "--script", *arguments] if uv else [self.python, *arguments]
         if name.endswith(".ipynb") and os.path.isfile(name):

@@ -162,7 +162,8 @@ def _read_packages(environment: Environment) -> list[Distribution]:
         for entry in _names_in(site):
             if entry.endswith((".dist-info", ".egg-info")) and entry[0] not in "~.":
                 packages.append(Distribution(environment, site, entry, site in own_sites, conda_packages))
-    return packages
+    owned = {package.name for package in packages if package.owner}  # conda writes over ours, and leaves its dist-info
+    return [package for package in packages if not (package.ours and package.name in owned)]
 
 
 def _names_in(folder: str | Path) -> list[str]:

@@ -17,7 +17,7 @@ from ..project.tools import UV, followed
 from ..target.describe import HOME
 from .interpreter import Interpreter, describe, python_for
 from .notebook import kernel_python
-from .search import Search, python_in, search_here, search_of_pixi_run, search_upwards
+from .search import Search, python_in, search_from_here, search_of_pixi_run
 
 UNFINISHED = "creating"  # in the home folder, until a new environment has its first runtime
 
@@ -114,14 +114,14 @@ def locate_unchecked(options: Options, *, heeds_active: bool = True) -> Environm
         named = options.venv or active
         if active and not options.venv and options.looks_upwards:
             gives_way = not (heeds_active and reads.is_file(Path(active, "pyvenv.cfg")))  # as after `rm -rf .venv`
-            named = None if gives_way and search_upwards().tool else active
+            named = None if gives_way and search_from_here(upwards=True).tool else active
         if of_pixi:
             environment = of_interpreter(of_pixi)
             environment = replace(environment, search=search_of_pixi_run(environment.root))
         elif named:
             environment = _of_folder(followed(Path(os.path.abspath(named))), options.python)
         else:
-            environment = of_search(search_upwards() if options.looks_upwards else search_here())
+            environment = of_search(search_from_here(upwards=options.looks_upwards))
     return replace(environment, reads=read)
 
 

@@ -15,7 +15,7 @@ from ..options import Options
 from ..project.tools import TOOLS, UV, script_tool
 from ..target.imprint_runtime.decision import first_with_runtime
 from .activation import Activation, means_python
-from .locate import Environment, checked, is_the_same, locate_unchecked, noting, of_interpreter, of_search
+from .locate import Environment, checked, is_the_same, locate_unchecked, noting, of_interpreter, of_search, venv_python
 from .search import Search, among_tools
 
 _LARGEST_SCRIPT = 1 << 20
@@ -42,7 +42,7 @@ def locate_for_command(options: Options) -> Environment:
     except SetupError as error:  # which is no matter to a command with an environment of its own
         failure = error
     with noting() as read:
-        own = _of_script(options, started, usual) or (None if started else _of_program(options.command, usual))
+        own = _of_script(options, started, usual) or _of_program(started or options.command[0], usual)
     if own and not (usual and is_the_same(own, usual)):
         _refuse_the_systems(own, options.command[0])
         return replace(own, reads=read | (usual.reads if usual else {}), stands_apart=True)
@@ -62,17 +62,20 @@ def _started_by_a_tool(command: Sequence[str]) -> tuple[str | None, Sequence[str
         raise SetupError("environment_unclear", message, fix)
     if tool not in [each.name for each in TOOLS] or "run" not in command:
         return None, ()
-    for place in range(command.index("run") + 1, len(command)):
-        before, word = command[place - 1 : place + 1]
-        may_be_a_value = before.startswith("-") and before not in ("--", "-s", "--script")
-        if word.startswith("-") or (may_be_a_value and not means_python(word)):
-            continue
-        picks = [each for each in command[1:place] if each.partition("=")[0] in _PICK_AN_ENVIRONMENT]
-        if picks or (tool == "hatch" and ":" in word):
-            fix = "Name that with --venv or --python. Or put `imprint-setup run --` or `tune --` before the program."
-            raise SetupError("environment_unclear", f"`{(picks or [word])[0]}` has {tool} pick an environment.", fix)
-        return word, command[1:place]
-    return command[-1], command[1:]
+    place = command.index("run") + 1
+    while place < len(command) - 1 and _is_an_option_or_its_value(command[place], command[place - 1]):
+        place += 1
+    its_words, program = command[1:place], "".join(command[place : place + 1])
+    picks = [word for word in its_words if word.partition("=")[0] in _PICK_AN_ENVIRONMENT]
+    if picks or (tool == "hatch" and ":" in program):
+        fix = "Name that with --venv or --python. Or put `imprint-setup run --` or `tune --` before the program."
+        raise SetupError("environment_unclear", f"`{[*picks, program][0]}` has {tool} pick an environment.", fix)
+    return program, its_words
+
+
+def _is_an_option_or_its_value(word: str, before: str) -> bool:
+    may_take_a_value = before.startswith("-") and "=" not in before and before not in ("--", "-s", "--script")
+    return word.startswith("-") or (may_take_a_value and not means_python(word))
 
 
 def interpreter_of(program: str) -> str | None:
@@ -86,8 +89,8 @@ def interpreter_of(program: str) -> str | None:
     return None
 
 
-def _of_program(command: Sequence[str], usual: Environment | None) -> Environment | None:
-    program = None if means_python(command[0]) else _on_path(command[0], usual)
+def _of_program(name: str, usual: Environment | None) -> Environment | None:
+    program = None if means_python(name) else _on_path(name, usual)
     python = interpreter_of(program) if program else None
     if python is None or (usual and usual.exists and Path(python).parent == Path(usual.python.executable).parent):
         return None
@@ -158,7 +161,8 @@ def _refuse_the_systems(environment: Environment, name: str) -> None:
         return
     python = quoted(environment.python.executable)
     if re.fullmatch(_PYTHON, _program_name(name)):
-        fix = f"Run `imprint-setup --venv .venv --python {python}`, and give `python` as the command."
+        new = ".venv-new" if os.path.lexists(".venv") else ".venv"
+        fix = f"Run `imprint-setup --venv {new} --python {python}`, and give {venv_python(Path(new))} as the command."
     else:
         fix = f"Install the package of {name} with `uv tool install` or `pipx install`, and run this again."
     if not environment.python.externally_managed:

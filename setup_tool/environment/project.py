@@ -18,8 +18,6 @@ def manager_of(environment: Environment, inventory: Inventory) -> str | None:
         return environment.search.tool.name
     if (root / "conda-meta").is_dir():
         return "pixi" if ".pixi" in root.parts else "conda"
-    if "pypoetry" in root.parts:
-        return "poetry"
     for receipt, manager in _RECEIPTS.items():
         if reads.is_file(root / receipt):
             return manager

@@ -25,20 +25,15 @@ class Search:
     warnings: tuple[str, ...] = ()
 
 
-def search_upwards() -> Search:
-    """The environment of the nearest project, or else the nearest `.venv`."""
-    return _nearest(start_folder())
+def search_from_here(*, upwards: bool) -> Search:
+    """The environment of the nearest project, or else the nearest `.venv`. The Python API takes `./.venv`."""
+    return _nearest(start_folder()) if upwards else _usual(Path.cwd())
 
 
 def search_of_pixi_run(place: Path) -> Search:
     """pixi names its project, which need not be the current folder's."""
     folder = Path(os.environ["PIXI_PROJECT_ROOT"])
     return Search(place, folder, project_in(folder), PIXI)
-
-
-def search_here() -> Search:
-    """`./.venv`, as the Python API has it."""
-    return _usual(Path.cwd())
 
 
 def is_environment(place: Path) -> bool:

@@ -102,8 +102,6 @@ def refuse_other_formats(path: Path, text: str) -> None:
     for pattern, (name, fix) in _OTHER_FORMATS.items():
         if re.search(pattern, text, re.MULTILINE):
             message = f"{path} is in the format of {name}, and not in pip's requirements format."
-            if path.name in name.replace(",", "").split():
-                message = f"{path} is in another tool's own format, which imprint-setup does not read."
             raise SetupError("lock_invalid", message, fix)
 
 

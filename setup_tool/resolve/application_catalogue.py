@@ -7,8 +7,9 @@ from packaging.version import Version
 
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, canonical
 from ..project.tools import PIPENV
-from ..wheels.index import Index, Offer
+from ..wheels.index import Index, Offer, offers_in
 from ..wheels.ranks import has_only_source_code, with_these_hashes
+from ..wheels.source import Role
 from .closure import Catalogue, MetadataCache
 from .entries import Entry
 from .explain import failure
@@ -47,9 +48,21 @@ class ApplicationCatalogue(Catalogue):
         pins = [entry for entry in self._wanted.entries if entry.name == name and (entry.hashes or entry.is_kept)]
         found: dict[Version, list[Offer]] = {}
         for entry in pins:
+            if entry.is_kept and not entry.version:
+                return self._in_the_wheelhouse(entry)
             if entry.version and entry.version not in found:
                 found[entry.version] = self._wheels_of(entry, entry.version)
         return found or super()._listed(name)
+
+    def _in_the_wheelhouse(self, entry: Entry) -> dict[Version, list[Offer]]:
+        found: dict[Version, list[Offer]] = {}
+        for source in self.index.sources.having(Role.WHEELHOUSE):
+            for offer in offers_in(self.index.page(source, entry.name).links, entry.name):
+                found.setdefault(offer.version, []).append(offer)
+        if not found:
+            message = f"The runtime needs {entry.name}, which {entry.line.path.name} has from a folder or an address."
+            raise failure(message, "Put its wheel into a folder, as `pip wheel` does, and add --wheelhouse.")
+        return found
 
     def _wheels_of(self, entry: Entry, version: Version) -> list[Offer]:
         offers = with_these_hashes(self.index, entry.name, str(version), entry.hashes)

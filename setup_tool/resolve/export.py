@@ -1,5 +1,6 @@
 """Asks a project's own tool which versions it keeps. With other versions, it and a run would undo each other."""
 
+import json
 import sys
 from collections import Counter
 from contextlib import suppress
@@ -9,10 +10,12 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
+from .._plumbing.files import read_text
 from .._plumbing.redaction import hide_addresses
-from .._plumbing.words import quoted
+from .._plumbing.words import listed, quoted
 from ..errors import SetupError
 from ..lockfile.lines import logical_lines
+from ..packages import RUNTIMES, canonical
 from ..project.find import Project, project_in
 from ..project.pyproject import NAME, Pyproject, read_pyproject
 from ..project.tools import HATCH, PDM, PIPENV, PIXI, POETRY, TOOLS, UV, Tool, ToolError, ask, tools_of
@@ -68,7 +71,7 @@ def _tool_of(application: Path, project: Project) -> Tool | None:
 
 
 def _parsed(export: Export, lock: Path, needed: str, others: list[str]) -> Export:
-    entries = export.entries
+    entries, runtimes = export.entries, set()
     for _, text in logical_lines(needed):
         if text.startswith("-e "):
             export.folders.append(hide_addresses(text[3:].partition(";")[0].strip()))
@@ -83,6 +86,15 @@ def _parsed(export: Export, lock: Path, needed: str, others: list[str]) -> Expor
                 entry = pinned(Line(lock, None, text), is_kept=True)
                 if entry.name not in earlier:
                     entries.append(replace(entry, is_constraint=True))
+                if entry.name in RUNTIMES and not entry.requirement.marker:
+                    runtimes.add(f"{entry.name} {entry.version}")
+    if len(runtimes) > len({pin.split()[0] for pin in runtimes}):
+        fix = "Run `uv export --extra NAME -o pins.txt` for yours, then `imprint-setup lock --from pins.txt`."
+        raise invalid(f"The project's extras or groups have different runtimes: {listed(sorted(runtimes))}.", fix)
+
+    # A package from a folder or an address has no version here. It must not be taken from an index by its name.
+    for name in sorted(_names_in(lock) - {entry.name for entry in entries}):
+        entries.append(replace(pinned(Line(lock, None, name), is_kept=True), is_constraint=True))
 
     # `==2.8.0` admits 2.8.0+cpu, which the tool may have chosen for other platforms only.
     for name, local in [(entry.name, entry.version) for entry in entries if entry.version and entry.version.local]:
@@ -90,6 +102,16 @@ def _parsed(export: Export, lock: Path, needed: str, others: list[str]) -> Expor
             if entry.name == name and str(entry.version) == local.public:
                 entry.requirement.specifier &= SpecifierSet(f"!={local}")
     return export
+
+
+def _names_in(lock: Path) -> set[str]:
+    if lock.name == "Pipfile.lock":
+        return {canonical(name) for category in _categories_in(lock).values() for name in category}
+    return {canonical(package["name"]) for package in read_pyproject(lock).get("package") or ()}
+
+
+def _categories_in(lock: Path) -> dict[str, dict[str, object]]:
+    return {name: packages for name, packages in json.loads(read_text(lock, megabytes=64)).items() if name != "_meta"}
 
 
 def _of_uv(file: Pyproject, lock: Path) -> list[str]:
@@ -136,7 +158,8 @@ def _pin_of(package: dict[str, Any]) -> str:
 
 
 def _of_pipenv(file: Pyproject, lock: Path) -> list[str]:
-    return [ask(["pipenv", "requirements", "--hash", *more], lock.parent) for more in ([], ["--dev-only"])]
+    categories = ("default", ",".join(_categories_in(lock)))
+    return [ask(["pipenv", "requirements", "--hash", "--categories", each], lock.parent) for each in categories]
 
 
 # For each tool: its lock file, the arguments that fail if that is out of date, and its export. The first text of an

@@ -65,10 +65,9 @@ def as_list(value: Any) -> list[Any]:
 
 def requires_python(specifier: object, line: Line) -> Scope:
     try:
-        allowed = SpecifierSet(str(specifier))
+        return python_scope(SpecifierSet(str(specifier)).contains, line)
     except InvalidSpecifier:
         raise invalid(f"{line} is not a range of versions.", 'Write it as in ">=3.11".') from None
-    return python_scope(allowed.contains, line)
 
 
 def python_scope(allows: Callable[[str], bool], line: Line) -> Scope:

@@ -12,7 +12,7 @@ from ..documents.tuning import ModelResult, Placed
 from ..messages import Reason
 from ..packages import OPTIONAL
 from ..target.imprint_runtime import copies
-from ..target.imprint_runtime.decision import Decision
+from ..target.imprint_runtime.decision import Decision, is_same_folder
 from .finding import Finding
 from .recordings import Recording
 from .saving import harmless_run, is_ended_by, unneeded_libraries
@@ -81,9 +81,9 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
     )
 
 
-def reason_of(findings: Sequence[Finding], environment: str) -> Reason:
-    if not findings:
-        message = f"Nothing was recorded: the command made no ONNX Runtime session in {environment}."
+def reason_of(findings: Sequence[Finding], home: str) -> Reason:
+    if not any(is_same_folder(finding.recording.home, home) for finding in findings):
+        message = f"Nothing was recorded: the command made no ONNX Runtime session in {os.path.dirname(home)}."
         fix = (
             "Give it arguments with which it runs a model. If it does that in another environment, name that one "
             "with --venv. A program in native code cannot be tuned."

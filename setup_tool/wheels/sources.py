@@ -13,7 +13,7 @@ from ..options import Options
 from .credentials import without_credentials
 from .pip_config import pip_settings
 from .source import Role, Source, as_url
-from .uv_config import UvConfig
+from .uv_config import UvConfig, is_on
 
 _MOST_RETRIES = 1000
 _LONGEST_TIMEOUT = 86400
@@ -77,7 +77,7 @@ def configured_sources(
     extras = (
         file.get("extra-index-url", []) if for_locking else file.get("index-url", []) + file.get("extra-index-url", [])
     )
-    if options.index_url or not ("no-index" in file or _is_on(pip, "no-index")):
+    if options.index_url or not ("no-index" in file or is_on(pip, "no-index")):
         files_index = file.get("index-url", [])[-1:] if for_locking else []
         default, warnings = _default(options.index_url, files_index, pip, uv, for_locking)
         found += uv.ranked
@@ -96,7 +96,7 @@ def configured_sources(
         offline=options.offline,
         trusted_hosts=(*pip.get("trusted-host", "").split(), *file.get("trusted-host", []), *uv.insecure_hosts),
         proxy=pip.get("proxy"),
-        proxy_variables=not (pip.get("proxy") or _is_on(pip, "no-proxy-env")),
+        proxy_variables=not (pip.get("proxy") or is_on(pip, "no-proxy-env")),
         cert=pip.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"),
         client_cert=pip.get("client-cert"),
         timeout=_number(pip, "timeout", 15, _LONGEST_TIMEOUT) or 15,
@@ -182,10 +182,6 @@ def _existing(wheelhouse: Path) -> Path:
             "Point --wheelhouse at a folder of wheels, such as one that `imprint-setup bundle` made.",
         )
     return wheelhouse
-
-
-def _is_on(pip: dict[str, str], name: str) -> bool:
-    return pip.get(name, "").lower() in ("1", "true", "yes", "on", "y", "t")
 
 
 def _number(pip: dict[str, str], name: str, default: float, most: float) -> float:

@@ -5,6 +5,7 @@ Which of them uv would take a package from is not worked out here. uv says that 
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -79,7 +80,7 @@ class UvConfig:
         self._read_variables()
         if named := os.environ.get("UV_CONFIG_FILE"):
             self._read(Path(os.path.abspath(os.path.expanduser(named))), of_project=True)
-        elif not _is_set("UV_NO_CONFIG"):
+        elif not is_on(os.environ, "UV_NO_CONFIG"):
             for path in filter(None, [nearest, *_files_of_the_machine()]):
                 self._read(path, of_project=path == nearest)
         for file in project.files if project else ():
@@ -190,8 +191,8 @@ def _is_for_uv(file: Pyproject) -> bool:
     return file.has("tool.uv") or bool(file.fault and re.search(r"\buv\b", file.text))
 
 
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on", "y", "t")
+def is_on(settings: Mapping[str, str], name: str) -> bool:
+    return settings.get(name, "").lower() in ("1", "true", "yes", "on", "y", "t")
 
 
 def _files_of_the_machine() -> list[Path]:
@@ -202,7 +203,7 @@ def _files_of_the_machine() -> list[Path]:
     else:
         user = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
-    if _is_set("UV_NO_SYSTEM_CONFIG"):
+    if is_on(os.environ, "UV_NO_SYSTEM_CONFIG"):
         system = []
     return _first_uv_toml([user]) + _first_uv_toml(system)
 
