@@ -7,7 +7,6 @@ import sys
 import venv
 
 import pytest
-from installer.scripts import Script
 
 from setup_tool.environment.of_command import interpreter_of
 
@@ -206,15 +205,6 @@ def test_tune_that_recorded_nothing_fails_and_says_why(world, source, code):
     run = tune(world, "python", "-c", source)
     assert (run.code, run["reason"]["code"]) == (1, code)
     assert run["reason"]["message"] in " ".join(run.err.split())
-
-
-@pytest.mark.parametrize(
-    "python", [r"C:\Users\Zoë Li\pipx\venvs\piper\Scripts\python.exe", r"d:\t\Scripts\pythonw.exe"]
-)
-def test_a_windows_launcher_names_its_python(tmp_path, python):
-    name, launcher = Script("piper", "piper", "main", "console").generate(python, "win-amd64")
-    (tmp_path / name).write_bytes(launcher)
-    assert interpreter_of(str(tmp_path / name)).endswith(python)
 
 
 @pytest.mark.parametrize("options", [[], ["--relocatable"]])

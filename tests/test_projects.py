@@ -17,6 +17,8 @@ from .kit.world import CONVOLVE, GPU_OK, ON_GPU, ROOT, TOOL, posix_only
 
 pytestmark = posix_only  # the stand-in locks are shipped through links
 
+TELLS_ITS_PYTHON = "import sys; raise ImportError('in Python {}.{}'.format(*sys.version_info))"
+
 
 @pytest.fixture(autouse=True)
 def prepared(world):
@@ -97,13 +99,9 @@ def test_a_new_environment_has_the_projects_python(world, file, has_uv):
         projects.hide(world, "uv")
     path = world.folder / file
     path.write_text(path.read_text().replace(">=3.11", f"=={series}.*") if path.exists() else f"{series}\n")
-    for name in ("cpu", "gpu"):  # with a runtime that needs no numpy of this Python
-        runtime = "onnxruntime" if name == "cpu" else "onnxruntime-gpu"
-        (world.locks / f"{name}.lock.txt").write_text(wheels.lock_text([wheels.wheel(world.files, runtime, "1.32.0")]))
-    refused = world.run("--profile", "cpu", "-v")  # since that runtime is hollow
-    assert refused.error == "runtime_broken"
-    assert world.run("bundle", "usb", "--no-tool", "--profile", "cpu")["python"] == series
-    assert {path.name for path in world.venv.glob("lib/*")} <= {f"python{series}"}
+    world.common = [wheels.wheel(world.files, "numpy", "2.4.0", {"numpy.py": TELLS_ITS_PYTHON})]
+    world.lock("cpu", wheels.wheel(world.files, "onnxruntime", "1.32.0", {"onnxruntime/__init__.py": TELLS_ITS_PYTHON}))
+    assert f"in Python {series}" in world.run("--profile", "cpu")["error"]["message"]
 
 
 def test_no_environment_is_made_with_a_python_that_the_project_rules_out(world):

@@ -332,6 +332,11 @@ def test_the_flag_replaces_only_the_default_index(lab):
     assert lab.newest(index_url=lab.world.server.url).version == "99.0"
 
 
+def test_a_text_is_not_locked_past_an_index_that_a_variable_names(lab):
+    lab.arrange(Case("1.0", EXPLICIT, {"UV_INDEX": "corp"}, given=TEXT))
+    assert "uv pip compile" in lab.world.run("lock", "--from", TEXT)["error"]["fix"]
+
+
 def test_a_text_under_another_strategy_is_for_uv_to_resolve(lab):
     lab.arrange(Case("99.0", "[tool.uv]\n" + BEST_MATCH + index("<one>"), given=TEXT))
     refused = lab.world.run("lock", "--from", "requirements.txt", cwd=lab.application.parent)

@@ -62,21 +62,18 @@ def make_locks(request: Request, options: Options, progress: Progress) -> Locked
     """
     request = _with_previous_choices(request)
     export = export_of(request.application, offline=options.offline)
-    locked = _make_locks(_recipes(request, export), request, options, progress)
-    if export and export.folders:
-        message = f"The locks lack the packages in {listed(export.folders)}, and have what those need."
-        locked.findings.append(Finding("source_left_out", "warning", message, "Install them beside the locks."))
-    if export and request.upgrade:
-        locked.stepped_back.append(f"{export.tool.name}'s versions are kept. To move those, upgrade with it first.")
-    return locked
-
-
-def _make_locks(recipes: list[Recipe], request: Request, options: Options, progress: Progress) -> Locked:
+    recipes = _recipes(request, export)
     cache = Cache(options.cache_dir).folder
     with file_errors(cache):
         cache.mkdir(parents=True, exist_ok=True)  # the resolver copies wheels, and /tmp may be small
     with tempfile.TemporaryDirectory(dir=cache, prefix="lock-") as scratch:
         resolved = _resolve_all(recipes, request, options, progress, Path(scratch))
+
+    if export and export.folders:
+        message = f"The locks lack the packages in {listed(export.folders)}, and have what those need."
+        resolved.warnings.append(Finding("source_left_out", "warning", message, "Install them beside the locks."))
+    if export and request.upgrade:
+        resolved.stepped_back.append(f"{export.tool.name}'s versions are kept. To move those, upgrade with it first.")
 
     locks, contents = _outcome(request, resolved.texts)
     file_options = []
@@ -213,9 +210,9 @@ def _sources(recipe: Recipe, request: Request, options: Options) -> Sources:
     if sources.problems:  # the part that cannot be read may be what keeps a stranger's package out
         raise sources.problems[0]
     is_resolved = wanted.export or all(entry.hashes for entry in wanted.entries if not entry.is_ours)
-    if application and sources.mixes_indexes and not is_resolved:
+    if application and sources.only_uv_can_rank and not is_resolved:
         export = f"uv pip compile --universal --generate-hashes {quoted(application)} -o requirements.lock.txt"
-        message = "uv has an `index-strategy`, so only uv knows which index each package comes from."
+        message = "uv is given an order for its indexes, so only uv knows which index each package comes from."
         raise invalid(message, f"Run `{export}`, then `imprint-setup lock --from requirements.lock.txt`.")
     return sources
 

@@ -12,12 +12,13 @@ from .._plumbing.reads import Reads
 from .._plumbing.words import quoted
 from ..errors import SetupError, file_errors
 from ..options import Options
+from ..project.find import project_in
 from ..project.pythons import why_not_allowed
-from ..project.tools import UV, followed
+from ..project.tools import PIXI, UV, followed
 from ..target.describe import HOME
 from .interpreter import Interpreter, describe, python_for
 from .notebook import kernel_python
-from .search import Search, python_in, search_from_here, search_of_pixi_run
+from .search import Search, python_in, search_from_here
 
 UNFINISHED = "creating"  # in the home folder, until a new environment has its first runtime
 
@@ -90,15 +91,15 @@ def locate_to_look(options: Options) -> Environment:
         return replace(kernel, is_a_guess=True)
     if environment.search is None or environment.root.exists():
         return environment
-    conda = _conda_python(even_base=False)
-    if environment.search.doubt and not conda:
-        raise environment.search.doubt
+    conda, doubt = _conda_python(even_base=False), environment.search.doubt
     for python in filter(None, [conda, _conda_python(even_base=True), python_on_path()]):
         with suppress(SetupError):
             guess = of_interpreter(python)
             # A project's tool would not use it, but an image may have been set up without that tool.
-            if environment.search.tool is None or python == conda or guess.home.is_dir():
+            if not (environment.search.tool or doubt) or python == conda or guess.home.is_dir():
                 return replace(guess, is_a_guess=True)
+    if doubt:
+        raise doubt
     return environment
 
 
@@ -116,8 +117,8 @@ def locate_unchecked(options: Options, *, heeds_active: bool = True) -> Environm
             gives_way = not (heeds_active and reads.is_file(Path(active, "pyvenv.cfg")))  # as after `rm -rf .venv`
             named = None if gives_way and search_from_here(upwards=True).tool else active
         if of_pixi:
-            environment = of_interpreter(of_pixi)
-            environment = replace(environment, search=search_of_pixi_run(environment.root))
+            environment, folder = of_interpreter(of_pixi), Path(os.environ["PIXI_PROJECT_ROOT"])
+            environment = replace(environment, search=Search(environment.root, folder, project_in(folder), PIXI))
         elif named:
             environment = _of_folder(followed(Path(os.path.abspath(named))), options.python)
         else:

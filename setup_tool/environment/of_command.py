@@ -41,10 +41,13 @@ def locate_for_command(options: Options) -> Environment:
         usual = locate_unchecked(options, heeds_active=not started or "--active" in its_options)
     except SetupError as error:  # which is no matter to a command with an environment of its own
         failure = error
+    name = started or options.command[0]
     with noting() as read:
-        own = _of_script(options, started, usual) or _of_program(started or options.command[0], usual)
+        own = _of_script(options, started, usual)
+        if own is None and (not started or (usual and usual.exists)):  # otherwise the tool may yet install the program
+            own = _of_program(name, usual)
     if own and not (usual and is_the_same(own, usual)):
-        _refuse_the_systems(own, options.command[0])
+        _refuse_the_systems(own, name)
         return replace(own, reads=read | (usual.reads if usual else {}), stands_apart=True)
     if usual is None:
         raise failure or AssertionError
@@ -56,9 +59,7 @@ def _started_by_a_tool(command: Sequence[str]) -> tuple[str | None, Sequence[str
     tool = _program_name(command[0])
     if tool == "uvx" or [tool, *command[1:2]] in (["pipx", "run"], ["uv", "tool"]):
         message = f"{tool} runs this program in an environment that it throws away."
-        fix = (
-            "Install its package with `uv tool install` or `pipx install`, and give the program itself as the command."
-        )
+        fix = "Install its package with `uv tool install` or `pipx install`, and give the program as the command."
         raise SetupError("environment_unclear", message, fix)
     if tool not in [each.name for each in TOOLS] or "run" not in command:
         return None, ()

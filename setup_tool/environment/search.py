@@ -8,7 +8,7 @@ from .._plumbing import reads
 from .._plumbing.words import listed, quoted
 from ..errors import SetupError
 from ..project.find import Project, project_in, start_folder, upwards_from
-from ..project.tools import PIXI, VENV, Tool, ToolError, followed, likely_tools, tools_of
+from ..project.tools import VENV, Tool, ToolError, followed, likely_tools, tools_of
 
 _OTHER_USUAL_NAMES = ("venv", "env")
 
@@ -28,12 +28,6 @@ class Search:
 def search_from_here(*, upwards: bool) -> Search:
     """The environment of the nearest project, or else the nearest `.venv`. The Python API takes `./.venv`."""
     return _nearest(start_folder()) if upwards else _usual(Path.cwd())
-
-
-def search_of_pixi_run(place: Path) -> Search:
-    """pixi names its project, which need not be the current folder's."""
-    folder = Path(os.environ["PIXI_PROJECT_ROOT"])
-    return Search(place, folder, project_in(folder), PIXI)
 
 
 def is_environment(place: Path) -> bool:

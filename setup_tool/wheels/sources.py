@@ -23,7 +23,7 @@ _LONGEST_TIMEOUT = 86400
 class Sources:
     places: tuple[Source, ...]  # in the order to ask them
     named: Mapping[str, Sequence[Source]] = field(default_factory=dict)  # by the packages in `[tool.uv.sources]`
-    mixes_indexes: bool = False  # uv is told to look past the first index that has a name
+    only_uv_can_rank: bool = False  # as under an `index-strategy`
     offline: bool = False
     trusted_hosts: tuple[str, ...] = ()
     proxy: str | None = None
@@ -74,9 +74,7 @@ def configured_sources(
         found += _parsed([str(_existing(options.wheelhouse))], Role.WHEELHOUSE)
     if not for_locking:
         found += _parsed(pip.get("find-links", "").split(), Role.LINKS)
-    extras = (
-        file.get("extra-index-url", []) if for_locking else file.get("index-url", []) + file.get("extra-index-url", [])
-    )
+    extras = ([] if for_locking else file.get("index-url", [])) + file.get("extra-index-url", [])
     if options.index_url or not ("no-index" in file or is_on(pip, "no-index")):
         files_index = file.get("index-url", [])[-1:] if for_locking else []
         default, warnings = _default(options.index_url, files_index, pip, uv, for_locking)
@@ -89,12 +87,13 @@ def configured_sources(
     found += _parsed(file.get("find-links", []), Role.LINKS)
     found += uv.projects_links if for_locking else [*uv.projects_links, *uv.machines_links]
 
+    insecure_hosts = [host.rpartition("://")[2].partition("/")[0] for host in uv.insecure_hosts]
     return Sources(
         places=_usable_places(found, offline=options.offline),
         named=uv.named,
-        mixes_indexes=bool(uv.ranked) and uv.strategy not in (None, "first-index"),
+        only_uv_can_rank=uv.has_an_order_of_its_own,
         offline=options.offline,
-        trusted_hosts=(*pip.get("trusted-host", "").split(), *file.get("trusted-host", []), *uv.insecure_hosts),
+        trusted_hosts=(*pip.get("trusted-host", "").split(), *file.get("trusted-host", []), *insecure_hosts),
         proxy=pip.get("proxy"),
         proxy_variables=not (pip.get("proxy") or is_on(pip, "no-proxy-env")),
         cert=pip.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"),
@@ -158,14 +157,8 @@ def _addresses(sources: Sequence[Source | None]) -> set[str]:
 def _parsed(locations: list[str], role: Role) -> list[Source | None]:
     """A source for each location, or None for one that is neither an address nor a path."""
     is_index = role not in (Role.WHEELHOUSE, Role.LINKS)
-    sources: list[Source | None] = []
-    for location in locations:
-        url = as_url(location, is_index)
-        if url:
-            sources.append(Source(url, is_index, role))
-        else:
-            sources.append(None)
-    return sources
+    urls = [as_url(location, is_index) for location in locations]
+    return [Source(url, is_index, role) if url else None for url in urls]
 
 
 def _default_index() -> str:

@@ -40,10 +40,6 @@ class _Index(_Table):
     ignore_error_codes: list[int] = []
 
 
-class _PackageSource(_Table):
-    index: str | None = None  # None for a path, a repository, a URL or a workspace's member
-
-
 class _Settings(_Table):
     """A uv.toml, a pyproject.toml's `[tool.uv]`, or the `pip` table of either."""
 
@@ -54,7 +50,7 @@ class _Settings(_Table):
     no_index: bool = False
     index_strategy: str | None = None
     allow_insecure_host: list[str] = []
-    sources: dict[str, _PackageSource | list[_PackageSource]] = {}
+    sources: dict[str, dict[str, object] | list[dict[str, object]]] = {}
     pip: "_Settings | None" = None
 
 
@@ -74,7 +70,8 @@ class UvConfig:
         self.machines_links: list[Source] = []
         self.named: dict[str, list[Source]] = {}  # by the packages in `[tool.uv.sources]`
         self.insecure_hosts = os.environ.get("UV_INSECURE_HOST", "").split()
-        self.strategy = os.environ.get("UV_INDEX_STRATEGY")
+        self.has_an_order_of_its_own = False
+        self._strategy = os.environ.get("UV_INDEX_STRATEGY")
 
         nearest, project = _nearest(application, reads_current_folder)
         self._read_variables()
@@ -86,13 +83,16 @@ class UvConfig:
         for file in project.files if project else ():
             self._read_sources(file.path)
             self.is_default_chosen |= UV in tools_of(file)
+        self.has_an_order_of_its_own |= bool(self.ranked) and self._strategy not in (None, "first-index")
 
     def _read_variables(self) -> None:
         for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):
             value, is_default = os.environ.get(variable, "").strip(), variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
             for word in filter(None, [value] if is_default else value.split()):
                 named = re.fullmatch(r"(?:([\w.-]+)=)?(.+)", word, re.DOTALL)
-                if named and not re.fullmatch(r"\w[\w-]*", word):  # a bare name is that of an index in the files
+                if re.fullmatch(r"\w[\w-]*", word):  # the name of an index in the files, which it moves up
+                    self.has_an_order_of_its_own = True
+                elif named:
                     self._add(_Index(name=named[1], url=named[2], default=is_default), None, is_chosen=True)
         for word in filter(None, os.environ.get("UV_FIND_LINKS", "").split(",")):
             self.machines_links += self._sources(_Index(url=word.strip(), format="flat"), None, Role.LINKS)
@@ -110,10 +110,8 @@ class UvConfig:
             links = self.projects_links if of_project else self.machines_links
             for url in settings.find_links:
                 links += self._sources(_Index(url=url, format="flat"), path, Role.LINKS)
-            self.insecure_hosts += [
-                host.rpartition("://")[2].partition("/")[0] for host in settings.allow_insecure_host
-            ]
-            self.strategy = self.strategy or settings.index_strategy
+            self.insecure_hosts += settings.allow_insecure_host
+            self._strategy = self._strategy or settings.index_strategy
 
     def _add(self, index: _Index, path: Path | None, *, is_chosen: bool) -> None:
         if index.default and self.default is None:
@@ -130,8 +128,8 @@ class UvConfig:
         for index in settings.index:
             self.spare += self._sources(index, path, Role.SPARE)
         for package, tables in settings.sources.items():
-            names = [table.index for table in (tables if isinstance(tables, list) else [tables]) if table.index]
-            named = [source for source in (*self.ranked, *self.spare) if source.name in names]
+            names = [table.get("index") for table in (tables if isinstance(tables, list) else [tables])]
+            named = [source for source in (*self.ranked, *self.spare) if source.name and source.name in names]
             self.named.setdefault(canonical(package), []).extend(named)
 
     def _settings_in(self, path: Path) -> _Settings:
@@ -142,7 +140,7 @@ class UvConfig:
         try:
             settings = _Settings.model_validate((file.get("tool.uv") or {}) if path.name == NAME else file.content)
         except ValidationError as error:  # its text would quote the value, password and all
-            keys = [str(key) for key in error.errors()[0]["loc"] if "_" not in str(key)[:6]]
+            keys = [str(key) for key in error.errors()[0]["loc"] if "[" not in str(key)]
             cause = f"`{printable('.'.join(keys))[:80]}` is missing or has a value that uv does not take"
             settings = _Settings()
         if cause and (path.name != NAME or _is_for_uv(file)):
@@ -205,12 +203,8 @@ def _files_of_the_machine() -> list[Path]:
         system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
     if is_on(os.environ, "UV_NO_SYSTEM_CONFIG"):
         system = []
-    return _first_uv_toml([user]) + _first_uv_toml(system)
-
-
-def _first_uv_toml(folders: list[str]) -> list[Path]:
-    paths = [Path(folder, "uv", "uv.toml") for folder in folders if folder]
-    return [path for path in paths if os.path.isfile(path)][:1]
+    paths = [Path(folder, "uv", "uv.toml") for folder in (user, *system) if folder]
+    return [path for path in paths if os.path.isfile(path)]
 
 
 def _with_credentials(url: str, name: str | None) -> str:
