@@ -249,7 +249,8 @@ def test_a_tuned_program_gets_the_gpu_in_silence_and_survives_a_full_one_a_fork_
         file.write_text(json.dumps(content))
 
     def printed(source):
-        run = machine.program(CALLS + source)
+        # From 3.12, Python warns of a fork in any program that has a session, tuned or not.
+        run = machine.program(CALLS + source, PYTHONWARNINGS="ignore:This process")
         assert (run.code, run.err) == (0, "")
         return run.out
 
