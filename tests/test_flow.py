@@ -37,7 +37,7 @@ def test_without_a_gpu_the_cpu_build_runs_and_a_second_run_changes_nothing(world
 def test_a_working_gpu_is_proven_once_and_remembered(world):
     first = world.run("--require-gpu")
     assert (first.code, first.outcome, first["smoke_tested"]) == (0, GPU_OK, True)
-    assert first["driver"] == {"version": "580.65.06", "cuda": "13.0"}
+    assert first["driver"] == {"version": "580.65.06", "cuda": "13.0", "mig": False}
     key = world.state["ort_gpu_env"]
     assert world.state["ort_gpu"] == "ok"
     assert key.pop("runtime").startswith("sha256:")

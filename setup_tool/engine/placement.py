@@ -31,9 +31,7 @@ def _is_ours_and_undisturbed(snapshot: Snapshot) -> bool:
     inventory, neighbours = snapshot.contents.inventory, snapshot.contents.neighbours
     if snapshot.active.document.placement == "overlay" or not inventory.is_importable:
         return False
-    if [build.ours for build in inventory.builds] != [True] or (
-        snapshot.contents.manager and snapshot.contents.project_file
-    ):
+    if [build.ours for build in inventory.builds] != [True] or snapshot.contents.has_a_projects_tool:
         return False
     return all(demand.by.ours for demand in neighbours.demands(CPU_RUNTIME))
 

@@ -49,6 +49,6 @@ def _who_needs_the_cpu_build(contents: Contents) -> str | None:
     demands = contents.neighbours.demands(CPU_RUNTIME)
     if demands:
         return demands[0].by.name
-    if contents.manager and contents.project_file:
+    if contents.has_a_projects_tool:
         return "the project"
     return None

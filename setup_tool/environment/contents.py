@@ -8,6 +8,7 @@ from pathlib import Path
 from .._plumbing import reads
 from ..documents.stored import ActiveRuntime
 from ..packages import CUDA_LIBRARIES, GPU_RUNTIME
+from ..project.tools import TOOLS
 from ..target.imprint_runtime.cuda import Copies, Library, Sources
 from ..target.imprint_runtime.decision import Decision
 from ..target.imprint_runtime.folders import special_build_in
@@ -34,6 +35,10 @@ class Contents:
     special_builds: Sequence[str]  # any but the plain CPU build, in every folder that programs see
     library_copies: Mapping[int, Sequence[Copies]]  # of each of NVIDIA's libraries, by CUDA major
     library_sizes: Mapping[str, int]  # of the files of those that lie in a plain folder
+
+    @property
+    def has_a_projects_tool(self) -> bool:
+        return any(tool.name == self.manager for tool in TOOLS)
 
     @property
     def in_overlays(self) -> list[Distribution]:

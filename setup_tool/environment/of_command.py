@@ -20,8 +20,7 @@ from .search import Search, among_tools
 
 _LARGEST_SCRIPT = 1 << 20
 _METADATA = re.compile(rb"^(\xef\xbb\xbf)?# /// script\s*$", re.MULTILINE)  # PEP 723
-_PICK_AN_ENVIRONMENT = {"-e", "--env", "--environment", "-C", "-P", "--project", "--directory", "--manifest-path"}
-_PICK_AN_ENVIRONMENT |= {"-p", "--python", "--venv", "--isolated", "--no-project"}
+_PICKS_AN_ENVIRONMENT = r"(-[eCPp]|--(env|environment|project|directory|manifest-path|python|venv|isolated))(=.*)?"
 _PYTHON = r"python(?:\d(?:\.\d+)?)?[tw]?(?:\.exe)?"
 # Where installers name a console script's Python: a line for the shell, the first line, and a Windows launcher.
 _INTERPRETERS = (
@@ -38,7 +37,9 @@ def locate_for_command(options: Options) -> Environment:
     started, its_options = _started_by_a_tool(options.command)
     usual, failure = None, None
     try:
-        usual = locate_unchecked(options, heeds_active=not started or "--active" in its_options)
+        usual = locate_unchecked(
+            options, heeds_active=not started or bool({"--active", "--no-project"} & {*its_options})
+        )
     except SetupError as error:  # which is no matter to a command with an environment of its own
         failure = error
     name = started or options.command[0]
@@ -67,7 +68,7 @@ def _started_by_a_tool(command: Sequence[str]) -> tuple[str | None, Sequence[str
     while place < len(command) - 1 and _is_an_option_or_its_value(command[place], command[place - 1]):
         place += 1
     its_words, program = command[1:place], "".join(command[place : place + 1])
-    picks = [word for word in its_words if word.partition("=")[0] in _PICK_AN_ENVIRONMENT]
+    picks = [word for word in its_words if re.fullmatch(_PICKS_AN_ENVIRONMENT, word)]
     if picks or (tool == "hatch" and ":" in program):
         fix = "Name that with --venv or --python. Or put `imprint-setup run --` or `tune --` before the program."
         raise SetupError("environment_unclear", f"`{[*picks, program][0]}` has {tool} pick an environment.", fix)

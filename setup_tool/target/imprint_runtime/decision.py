@@ -95,7 +95,7 @@ def decide(layout: Layout) -> Decision:
         decision.libraries = cuda.find(roots, decision.cuda_major, [*layout.leaving, *_changing(layout)])
         if decision.is_recorded:
             decision.required = [str(name) for name in records.as_list(layout.record.get("libraries"))]
-        decision.withheld = _why_withheld(layout, decision)
+        decision.withheld = _why_withheld(layout, decision, own_provider)
     if decision.is_recorded and not layout.is_overlay_off:
         decision.beside = _proven_plugins(layout, other_providers)
     decision.provider = _proven_provider(own_provider, decision)
@@ -212,9 +212,11 @@ def _verdict(layout: Layout, decision: Decision) -> dict[str, Any]:
     return verdict
 
 
-def _why_withheld(layout: Layout, decision: Decision) -> Withheld | None:
+def _why_withheld(layout: Layout, decision: Decision, own_provider: dict[str, Any]) -> Withheld | None:
     """A missing driver is no cause: a login node shares its environment with GPU nodes."""
-    if layout.data_folder and records.is_profile_cpu(layout.home, layout.data_folder):
+    # One that is proven stays until a run here carries the profile out: other environments can share the data folder.
+    is_proven = own_provider.get("name") == CUDA and decision.verdict.get("result") == "ok"
+    if not is_proven and layout.data_folder and records.is_profile_cpu(layout.home, layout.data_folder):
         return Withheld("profile_cpu", "the profile is cpu")
     fault = cuda.fault(decision.libraries, decision.cuda_major or 0, decision.required)
     if fault:
