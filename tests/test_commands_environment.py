@@ -193,6 +193,20 @@ def test_a_command_that_is_refused_saves_nothing_and_creates_nothing(world, argu
     assert "onnxruntime_gpu" not in world.server.fetched
 
 
+@pytest.mark.parametrize("table", ["", "[tool.uv]\n"])
+def test_with_own_locks_a_command_is_refused_only_if_they_do_not_bring_it(world, table):
+    write_project(world.work, table)
+    own = world.folder / "own"
+    own.mkdir()
+    for name, runtime in (("cpu", world.cpu), ("gpu", world.gpu)):
+        (own / f"{name}.lock.txt").write_text(wheels.lock_text([*world.common, runtime, publish(world, "1")]))
+    before = snapshot(world.work)
+    run = ["run", "--locks", own, "--data-dir", world.work / "state", "--profile", "cpu", "--"]
+    assert "no-such-program" in world.text(*run, "no-such-program", cwd=world.work).err
+    assert snapshot(world.work) == before
+    assert world.text(*run, "speak", world.model, cwd=world.work).code == 0
+
+
 def test_no_environment_is_made_for_a_program_that_would_not_use_it(world):
     assert tune(world, shutil.which("true")).error == "no_environment"
     assert list(world.work.iterdir()) == []

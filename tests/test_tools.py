@@ -309,6 +309,17 @@ def test_a_package_that_conda_has_written_over_ours_is_condas(world):
     assert "files_damaged" not in world.run("doctor").findings
 
 
+def test_a_local_build_for_one_platform_does_not_replace_the_plain_one_on_another(world, private):
+    wheels.wheel(private.folder, "corp-lib", "99.0+cpu")
+    source = """sources.corp-lib = { index = "corp", marker = "sys_platform == 'linux'" }"""
+    index = f'index = [{{ name = "corp", url = "{private.url}", explicit = true }}]'
+    write(world, "uv", f"[tool.uv]\n{source}\n{index}\n", needs='"corp-lib>=99"')
+    tool(world, "uv", "lock", cwd=world.app)
+    world.run("lock", "--from", "pyproject.toml", cwd=world.app)
+    versions = [locked(world, "cpu", platform)["corp-lib"].version for platform in ("linux_x86_64", "win_amd64")]
+    assert versions == ["99.0+cpu", "99.0"]
+
+
 def test_a_lock_file_that_is_out_of_date_stops_lock(world):
     write(world, "uv", "[tool.uv]\n", needs='"numpy"')
     tool(world, "uv", "lock", cwd=world.app)

@@ -14,10 +14,9 @@ from .console import Console, discard_unwritten
 
 
 def main() -> NoReturn:
-    if sys.getfilesystemencoding() == "ascii":  # in which no path with another letter, from any file, can be opened
-        os.execv(
-            sys.executable, [sys.executable, "-Xutf8", *(word for word in sys.orig_argv[1:] if word != "-Xutf8=0")]
-        )
+    if sys.getfilesystemencoding() == "ascii":  # a stored path such as "données" could not be opened
+        arguments = [word for word in sys.orig_argv[1:] if word != "-Xutf8=0"]
+        os.execv(sys.executable, [sys.executable, "-Xutf8", *arguments])
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a legacy code page cannot spell every path
             stream.reconfigure(errors="backslashreplace")

@@ -11,7 +11,6 @@ from ..host.hardware import missing_build, tables
 from ..lockfile.lock import Lock
 from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME
 from ..versions import release
-from .outcome import Outcome
 from .settings import require_usable
 from .survey import Snapshot
 from .vendors import vendor_build, vendor_fault
@@ -56,17 +55,15 @@ def refuse_other_vendors(snapshot: Snapshot) -> None:
     raise SetupError("other_vendor", message, fix)
 
 
-def require_command(outcome: Outcome) -> None:
-    """Stops `run` and `tune` before they change anything, if their command could not start afterwards."""
-    snapshot = outcome.snapshot
-    command, environment = snapshot.options.command, snapshot.environment
-    if not command or (snapshot.has_own_locks and outcome.install):  # the locks may bring it
+def require_command(snapshot: Snapshot) -> None:
+    """Stops `run` and `tune` if their command cannot start, while nothing has been saved yet."""
+    command, environment, search = snapshot.options.command, snapshot.environment, snapshot.environment.search
+    if not command:
         return
-    search, activation = environment.search, Activation.of(environment, snapshot.settings.data_dir)
+    activation = Activation.of(environment, snapshot.settings.data_dir)
+    variables = activation.variables() if environment.exists else {"PATH": os.defpath, **os.environ}
     try:
-        activation.resolved(
-            command, activation.variables() if environment.exists else {"PATH": os.defpath, **os.environ}
-        )
+        activation.resolved(command, variables)
     except SetupError as error:
         if search and search.tool and not environment.exists:
             raise SetupError(error.code, error.message, f"Run `{search.tool.install_command()}` first.") from None

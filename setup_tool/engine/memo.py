@@ -79,7 +79,7 @@ class Memo:
             if before == "--cache-dir" or word.startswith("--cache-dir="):
                 cache = word.removeprefix("--cache-dir=")
         command = sys.argv[len(words) + 1 :]  # from `--` on
-        if "run" not in command:  # as in `uv run FILE`
+        if "run" not in command:  # only after `uv run` and the like does more than the first word decide
             command = command[:2]
         return cls([*words, *command], cache)
 

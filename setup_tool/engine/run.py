@@ -36,12 +36,16 @@ def run(options: Options, environment: Environment, probe: Probe, progress: Prog
     idle = _if_there_is_nothing_to_do(options, environment, probe)
     if idle:
         return idle
-    environment = made_by_its_tool(environment, options, progress)
-    with _locked(environment, progress) as environment, Transaction(environment.home) as transaction:
+    with (
+        made_by_its_tool(environment, options, progress) as environment,
+        _locked(environment, progress) as environment,
+        Transaction(environment.home) as transaction,
+    ):
         snapshot = survey(options, environment, probe)  # again, since another run may have come first
         record.require_data_folder(snapshot)
         outcome = _find_what_works(snapshot, transaction, progress)
         with activated(outcome, transaction, progress) as warnings:
+            require_command(snapshot)
             signals.past_undoing()
             warnings += record.record(outcome)
         _tidy_up(outcome)
@@ -59,7 +63,8 @@ def _if_there_is_nothing_to_do(options: Options, environment: Environment, probe
         return None
     snapshot = survey(options, environment, probe)
     outcome = dry_run(snapshot)
-    require_command(outcome)
+    if not (snapshot.has_own_locks and outcome.install):  # which may bring the command
+        require_command(snapshot)
     needs_recovery = snapshot.has_unfinished_swap and snapshot.is_writable
     if not environment.exists or needs_recovery:
         return None

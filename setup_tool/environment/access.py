@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -44,12 +45,14 @@ def recovered(options: Options, progress: Progress) -> Environment:
     return environment
 
 
-def made_by_its_tool(environment: Environment, options: Options, progress: Progress) -> Environment:
-    """Has the project's tool make the environment, if there is one and that is still to be done."""
+@contextmanager
+def made_by_its_tool(environment: Environment, options: Options, progress: Progress) -> Iterator[Environment]:
+    """Has the project's tool make a missing environment. If the run is then refused, it is removed again."""
     search = environment.search
     if environment.exists or environment.unfinished or search is None or search.tool is None:
-        return environment
-    tool = search.tool
+        yield environment
+        return
+    tool, started = search.tool, time.time_ns()
     progress(Event("step", f"Asking {tool.name} to make the environment"))
     try:
         python = tool.make_environment(search.folder, offline=options.offline)
@@ -63,16 +66,15 @@ def made_by_its_tool(environment: Environment, options: Options, progress: Progr
             fix = f"To set that one up, run `imprint-setup --python {quoted(made.python.executable)}`. {fix}"
         message = f"{tool.name} has no environment for this project, and runs it with {made.python.executable}."
         raise SetupError("environment_unclear", message, fix)
-    search = replace(search, place=made.root, warnings=())
-    return replace(
-        environment,
-        root=made.root,
-        home=made.home,
-        python=made.python,
-        config_stamp=made.config_stamp,
-        exists=True,
-        search=search,
-    )
+    made = replace(made, stands_apart=environment.stands_apart, is_a_scripts=environment.is_a_scripts)
+    try:
+        yield replace(made, search=replace(search, place=made.root, warnings=()))
+    except SetupError as error:
+        is_new = made.config_stamp is not None and made.config_stamp[1] >= started
+        is_in_use = (made.home / "runtime.json").exists()  # another run has set it up meanwhile
+        if error.code in ("python_unsupported", "command_missing") and is_new and not is_in_use:
+            shutil.rmtree(made.root, ignore_errors=True)
+        raise
 
 
 @contextmanager

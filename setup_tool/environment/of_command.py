@@ -35,13 +35,10 @@ def locate_for_command(options: Options) -> Environment:
     if options.venv or options.python:
         return locate_unchecked(options)
     started, its_options = _started_by_a_tool(options.command)
-    usual, failure = None, None
-    try:
-        usual = locate_unchecked(
-            options, heeds_active=not started or bool({"--active", "--no-project"} & {*its_options})
-        )
-    except SetupError as error:  # which is no matter to a command with an environment of its own
-        failure = error
+    heeds_active = not started or "--active" in its_options or "--no-project" in its_options
+    usual = None
+    with suppress(SetupError):  # a command with an environment of its own does not need this one
+        usual = locate_unchecked(options, heeds_active=heeds_active)
     name = started or options.command[0]
     with noting() as read:
         own = _of_script(options, started, usual)
@@ -50,8 +47,7 @@ def locate_for_command(options: Options) -> Environment:
     if own and not (usual and is_the_same(own, usual)):
         _refuse_the_systems(own, name)
         return replace(own, reads=read | (usual.reads if usual else {}), stands_apart=True)
-    if usual is None:
-        raise failure or AssertionError
+    usual = usual or locate_unchecked(options, heeds_active=heeds_active)  # which raises its error again
     return replace(checked(usual, options), reads=usual.reads | read)
 
 
@@ -71,7 +67,7 @@ def _started_by_a_tool(command: Sequence[str]) -> tuple[str | None, Sequence[str
     picks = [word for word in its_words if re.fullmatch(_PICKS_AN_ENVIRONMENT, word)]
     if picks or (tool == "hatch" and ":" in program):
         fix = "Name that with --venv or --python. Or put `imprint-setup run --` or `tune --` before the program."
-        raise SetupError("environment_unclear", f"`{[*picks, program][0]}` has {tool} pick an environment.", fix)
+        raise SetupError("environment_unclear", f"`{[*picks, program][0]}` makes {tool} use another environment.", fix)
     return program, its_words
 
 

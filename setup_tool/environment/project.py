@@ -25,9 +25,8 @@ def manager_of(environment: Environment, inventory: Inventory) -> str | None:
         for tool in tools_of(read_pyproject(folder / NAME)):
             return tool.name
     for package in inventory.all:
-        installer = package.installer.partition(" ")[0]
-        if package.inside and installer in ("poetry", "pdm"):
-            return installer
+        if package.inside and package.installed_by in ("poetry", "pdm"):
+            return package.installed_by
     return None
 
 

@@ -7,9 +7,8 @@ from packaging.version import Version
 
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, canonical
 from ..project.tools import PIPENV
-from ..wheels.index import Index, Offer, offers_in
+from ..wheels.index import Index, Offer
 from ..wheels.ranks import has_only_source_code, with_these_hashes
-from ..wheels.source import Role
 from .closure import Catalogue, MetadataCache
 from .entries import Entry
 from .explain import failure
@@ -45,32 +44,21 @@ class ApplicationCatalogue(Catalogue):
 
     def _allowed(self, name: str) -> dict[Version, list[Offer]]:
         """Where the application's file has a package's hashes, they say which index it comes from."""
-        pins = [entry for entry in self._wanted.entries if entry.name == name and (entry.hashes or entry.is_kept)]
         found: dict[Version, list[Offer]] = {}
-        for entry in pins:
-            if entry.is_kept and not entry.version:
-                return self._in_the_wheelhouse(entry)
-            if entry.version and entry.version not in found:
-                found[entry.version] = self._wheels_of(entry, entry.version)
-        return found or super()._listed(name)
-
-    def _in_the_wheelhouse(self, entry: Entry) -> dict[Version, list[Offer]]:
-        found: dict[Version, list[Offer]] = {}
-        for source in self.index.sources.having(Role.WHEELHOUSE):
-            for offer in offers_in(self.index.page(source, entry.name).links, entry.name):
+        pins = {entry.version: entry for entry in self._wanted.entries if entry.name == name and entry.has_a_source}
+        for entry in pins.values():
+            for offer in self._wheels_of(entry):
                 found.setdefault(offer.version, []).append(offer)
-        if not found:
+        return found if pins else super()._listed(name)
+
+    def _wheels_of(self, entry: Entry) -> list[Offer]:
+        offers = with_these_hashes(self.index, entry.name, entry.version, entry.hashes)
+        if not offers and not entry.version:
             message = f"The runtime needs {entry.name}, which {entry.line.path.name} has from a folder or an address."
             raise failure(message, "Put its wheel into a folder, as `pip wheel` does, and add --wheelhouse.")
-        return found
-
-    def _wheels_of(self, entry: Entry, version: Version) -> list[Offer]:
-        offers = with_these_hashes(self.index, entry.name, str(version), entry.hashes)
         if not offers and not has_only_source_code(self.index, entry.name, entry.requirement.specifier):
-            raise failure(
-                f"No index has the wheels that were locked for {entry}.",
-                "Name the index that they came from: with --index-url, or in pip's or uv's configuration.",
-            )
+            fix = "Name the index that they came from: with --index-url, or in pip's or uv's configuration."
+            raise failure(f"No index has the wheels that were locked for {entry}.", fix)
         return offers
 
     def _declared(self, name: str, offer: Offer) -> list[str]:
@@ -83,7 +71,7 @@ class ApplicationCatalogue(Catalogue):
         return declared
 
     def _as_the_tool_has_them(self, declared: list[str]) -> Iterator[str]:
-        """The tool has decided the versions, with overrides and packages in folders that only it knows of."""
+        """The requirements without their ranges, and without the packages that the tool has overridden or left out."""
         for line in declared:
             name = canonical(re.split(r"[^\w.-]", line.strip())[0])
             if name in RUNTIMES:

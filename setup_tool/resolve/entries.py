@@ -69,6 +69,11 @@ class Entry:
                     return Version(clause.version)
         return None
 
+    @property
+    def has_a_source(self) -> bool:
+        """Whether its hashes, or the project's tool, say where its wheels come from."""
+        return self.is_kept or bool(self.hashes and self.version)
+
     def holds_on(self, target: Target) -> bool:
         marker = self.requirement.marker
         return marker is None or marker.evaluate(target.markers)

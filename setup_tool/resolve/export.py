@@ -2,17 +2,18 @@
 
 import json
 import sys
-from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from .._plumbing.files import read_text
 from .._plumbing.redaction import hide_addresses
-from .._plumbing.words import listed, quoted
+from .._plumbing.words import quoted
 from ..errors import SetupError
 from ..lockfile.lines import logical_lines
 from ..packages import RUNTIMES, canonical
@@ -33,9 +34,11 @@ class Export:
 
 def export_of(application: Path | None, *, offline: bool) -> Export | None:
     """None if no tool keeps this file's versions."""
-    project = project_in(application.absolute().parent) if application and application.is_file() else None
-    tool = _tool_of(application, project) if application and project else None
-    if not (application and project and tool):
+    if application is None or not application.is_file():
+        return None
+    project = project_in(application.absolute().parent)
+    tool = _tool_of(application, project) if project else None
+    if project is None or tool is None:
         return None
     lock_name, check, export = _EXPORTERS[tool.name]
     lock, file = project.folder / lock_name, read_pyproject(application.absolute().with_name(NAME))
@@ -48,7 +51,17 @@ def export_of(application: Path | None, *, offline: bool) -> Export | None:
     except ToolError as error:
         message = f"{tool.name} decides this project's versions, and they are not known: {error}."
         raise invalid(message, f"Run `{tool.name} lock`, and then this again.") from None
-    return _parsed(Export(tool, file, [], [], []), lock, needed, others)
+    entries, options, folders = [], [], []
+    for line in _lines_of(needed, lock):
+        if line.text.startswith("-e "):
+            folders.append(hide_addresses(line.text[3:].partition(";")[0].strip()))
+        elif line.text.startswith("-"):
+            options.append(line)
+        else:
+            entries.append(pinned(line, is_kept=True))
+    entries += _constraints(entries, others, lock)
+    _exclude_local_builds(entries)
+    return Export(tool, file, entries, options, folders)
 
 
 def _tool_of(application: Path, project: Project) -> Tool | None:
@@ -70,38 +83,40 @@ def _tool_of(application: Path, project: Project) -> Tool | None:
     return tools[0] if tools else None
 
 
-def _parsed(export: Export, lock: Path, needed: str, others: list[str]) -> Export:
-    entries, runtimes = export.entries, set()
-    for _, text in logical_lines(needed):
-        if text.startswith("-e "):
-            export.folders.append(hide_addresses(text[3:].partition(";")[0].strip()))
-        elif text.startswith("-"):
-            export.options.append(Line(lock, None, text))
-        else:
-            entries.append(pinned(Line(lock, None, text), is_kept=True))
+def _lines_of(text: str, lock: Path) -> list[Line]:
+    return [Line(lock, None, line) for _, line in logical_lines(text)]
+
+
+def _constraints(needed: list[Entry], others: list[str], lock: Path) -> list[Entry]:
+    """The versions in the groups and extras. For each package, the first export that has it decides."""
+    constraints: list[Entry] = []
+    runtimes: dict[str, Version | None] = {}
     for other in others:
-        earlier = {entry.name for entry in entries if not entry.requirement.marker or entry.is_constraint}
-        for _, text in logical_lines(other):
-            with suppress(SetupError):  # a group's package from a folder or a repository is in no lock of ours
-                entry = pinned(Line(lock, None, text), is_kept=True)
-                if entry.name not in earlier:
-                    entries.append(replace(entry, is_constraint=True))
-                if entry.name in RUNTIMES and not entry.requirement.marker:
-                    runtimes.add(f"{entry.name} {entry.version}")
-    if len(runtimes) > len({pin.split()[0] for pin in runtimes}):
-        fix = "Run `uv export --extra NAME -o pins.txt` for yours, then `imprint-setup lock --from pins.txt`."
-        raise invalid(f"The project's extras or groups have different runtimes: {listed(sorted(runtimes))}.", fix)
+        decided = {entry.name for entry in constraints}
+        for line in _lines_of(other, lock):
+            try:
+                entry = pinned(line, is_kept=True)
+            except SetupError:  # an option, a folder or an address
+                continue
+            if entry.name not in decided:
+                constraints.append(replace(entry, is_constraint=True))
+            is_the_runtime = entry.name in RUNTIMES and not entry.requirement.marker
+            if is_the_runtime and runtimes.setdefault(entry.name, entry.version) != entry.version:
+                fix = "Run `uv export --extra NAME -o pins.txt` for yours, then `imprint-setup lock --from pins.txt`."
+                raise invalid(f"The project's extras or groups have different versions of {entry.name}.", fix)
+    # A package from a folder or an address gets an entry with no version, so that no index serves its name.
+    for name in sorted(_names_in(lock) - {entry.name for entry in (*needed, *constraints)}):
+        constraints.append(Entry(Requirement(name), Line(lock, None, name), is_constraint=True, is_kept=True))
+    return constraints
 
-    # A package from a folder or an address has no version here. It must not be taken from an index by its name.
-    for name in sorted(_names_in(lock) - {entry.name for entry in entries}):
-        entries.append(replace(pinned(Line(lock, None, name), is_kept=True), is_constraint=True))
 
-    # `==2.8.0` admits 2.8.0+cpu, which the tool may have chosen for other platforms only.
-    for name, local in [(entry.name, entry.version) for entry in entries if entry.version and entry.version.local]:
-        for entry in entries:
-            if entry.name == name and str(entry.version) == local.public:
-                entry.requirement.specifier &= SpecifierSet(f"!={local}")
-    return export
+def _exclude_local_builds(entries: list[Entry]) -> None:
+    """`==2.8.0` admits 2.8.0+cpu, which the tool may have chosen for other platforms only."""
+    for local in entries:
+        if local.version and local.version.local:
+            for entry in entries:
+                if entry.name == local.name and str(entry.version) == local.version.public:
+                    entry.requirement.specifier &= SpecifierSet(f"!={local.version}")
 
 
 def _names_in(lock: Path) -> set[str]:
@@ -128,22 +143,25 @@ def _of_uv(file: Pyproject, lock: Path) -> list[str]:
 
 def _of_poetry_or_pdm(file: Pyproject, lock: Path) -> list[str]:
     """Their lock files have all that an export prints. Poetry's needs a plugin, and PDM's fails on an editable."""
+    needed, others = [], []
+    for source in file.get("tool.poetry.source") or file.get("tool.pdm.source") or ():
+        if "url" in source:
+            needed.append(f"--extra-index-url {source['url']}")
     packages = read_pyproject(lock).get("package") or []
-    counts = Counter(name for name, _ in {(package["name"], package.get("version")) for package in packages})
-    sources = [*(file.get("tool.poetry.source") or ()), *(file.get("tool.pdm.source") or ())]
-    needed = [f"--extra-index-url {each['url']}" for each in sources if "url" in each]
-    others = []
     for package in packages:
         if "groups" not in package:
-            raise ToolError(f"{lock.name} is in an old format, which a current release writes anew")
+            raise ToolError(f"{lock.name} is in an old format")
         pin, markers = _pin_of(package), package.get("markers") or package.get("marker")
         hashes = "".join(f" --hash={each['hash']}" for each in package.get("files", []))
+        versions = {other.get("version") for other in packages if other["name"] == package["name"]}
+        if len(versions) == 1:  # then it holds for any extra, which a marker could name
+            others.append(pin + hashes)
         for group in package["groups"]:
             marker = markers.get(group) if isinstance(markers, dict) else markers
-            line = f"{pin} ; {marker}" if marker else pin
+            line = " ; ".join(filter(None, [pin, marker])) + hashes
+            others.append(line)
             if group in ("main", "default"):
-                needed.append(line + hashes)
-            others.append((line if counts[package["name"]] > 1 else pin) + hashes)  # a marker may name an extra
+                needed.append(line)
     return ["\n".join(needed), "\n".join(others)]
 
 

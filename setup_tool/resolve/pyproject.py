@@ -9,7 +9,7 @@ from packaging.dependency_groups import resolve_dependency_groups
 from ..errors import SetupError
 from ..packages import RUNTIMES, canonical
 from .entries import Declared, Entry, Line, Scope, invalid, parse
-from .toml_file import TomlFile, as_list, python_scope, requires_python
+from .toml_file import TomlFile, as_list, requires_python
 
 _EXTRAS = "project.optional-dependencies"
 
@@ -41,18 +41,9 @@ def read_pyproject(file: TomlFile) -> Declared:
 
 
 def scopes_of(file: TomlFile) -> list[Scope]:
-    scopes = []
-    if "requires-python" in file.table("project"):
-        line = file.line_of_key("requires-python", "project")
-        scopes.append(requires_python(file.table("project")["requires-python"], line))
-    if "python" in file.table("tool.poetry.dependencies"):
-        from poetry.core.constraints.version import Version, parse_constraint  # it is slow to import
-
-        line = file.line_of_key("python", "tool.poetry.dependencies")
-        with suppress(ValueError):  # which Poetry reports
-            allowed = parse_constraint(str(file.table("tool.poetry.dependencies")["python"]))
-            scopes.append(python_scope(lambda python: allowed.allows(Version.parse(python)), line))
-    return scopes
+    if "requires-python" not in file.table("project"):
+        return []
+    return [requires_python(file.table("project")["requires-python"], file.line_of_key("requires-python", "project"))]
 
 
 def ranges_for_the_runtime(file: TomlFile) -> list[Entry]:

@@ -2,7 +2,6 @@
 
 import re
 import tomllib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -64,16 +63,13 @@ def as_list(value: Any) -> list[Any]:
 
 
 def requires_python(specifier: object, line: Line) -> Scope:
+    """The machines whose Python series has a release that is allowed. So `>=3.12.4` allows 3.12."""
     try:
-        return python_scope(SpecifierSet(str(specifier)).contains, line)
+        allowed = SpecifierSet(str(specifier))
     except InvalidSpecifier:
         raise invalid(f"{line} is not a range of versions.", 'Write it as in ">=3.11".') from None
-
-
-def python_scope(allows: Callable[[str], bool], line: Line) -> Scope:
-    """The machines whose Python series has a release that is allowed. So `>=3.12.4` allows 3.12."""
     machines = set()
     for platform, python in every_machine():
-        if any(allows(f"{python}.{patch}") for patch in range(50)):
+        if any(f"{python}.{patch}" in allowed for patch in range(50)):
             machines.add((platform, python))
     return Scope(line, frozenset(machines))

@@ -21,16 +21,18 @@ def served(index: Index, name: str) -> list[Offer]:
     return index.reachable(offers_in(_links(index, name), name))
 
 
-def with_these_hashes(index: Index, name: str, version: str, hashes: Collection[str]) -> list[Offer]:
+def with_these_hashes(index: Index, name: str, version: Version | None, hashes: Collection[str]) -> list[Offer]:
     """A release's wheels in the wheelhouse, and at the first source that has one of these hashes.
 
-    A tool has no hash where its source listed none, so without any, only such a source can be the one.
+    With no hashes, that is the first source that lists none either. With no version, only the wheelhouse is asked.
     """
     found: list[Offer] = []
     sources = index.sources.in_order_for(name)
-    for source, offers in zip(sources, index.by_source(name, version), strict=True):
+    for source, offers in zip(sources, index.by_source(name, str(version or "")), strict=True):
         if source.role is Role.WHEELHOUSE:
             found += offers
+        elif version is None:
+            return found
         elif any(read_hash(index, offer) in hashes if hashes else not offer.link.sha256 for offer in offers):
             return found + offers
     if not found:

@@ -214,7 +214,7 @@ def _verdict(layout: Layout, decision: Decision) -> dict[str, Any]:
 
 def _why_withheld(layout: Layout, decision: Decision, own_provider: dict[str, Any]) -> Withheld | None:
     """A missing driver is no cause: a login node shares its environment with GPU nodes."""
-    # One that is proven stays until a run here carries the profile out: other environments can share the data folder.
+    # Environments can share a data folder, and so a profile. One keeps its proven GPU until a run there changes that.
     is_proven = own_provider.get("name") == CUDA and decision.verdict.get("result") == "ok"
     if not is_proven and layout.data_folder and records.is_profile_cpu(layout.home, layout.data_folder):
         return Withheld("profile_cpu", "the profile is cpu")
