@@ -16,9 +16,9 @@ from statistics import median
 import numpy as np
 
 from setup_tool.environment.locate import venv_python
-from setup_tool.target import graph
-from setup_tool.target.imprint_runtime import protobuf
-from setup_tool.target.imprint_runtime.identity import Digests, Source, identity_of
+from setup_tool.user_python import graph
+from setup_tool.user_python.imprint_runtime.tuned import protobuf
+from setup_tool.user_python.imprint_runtime.tuned.identity import Digests, Source, identity_of
 
 # It prints the time that passes outside ONNX Runtime's making of the large model's session, whose own time varies more.
 START = """

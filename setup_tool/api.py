@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .engine.memo import Memo
-from .engine.start import prepared
+from .environment.access import prepared
 from .errors import file_errors
+from .install.memo import Memo
 from .messages import Progress, silent
 from .options import SMOKE_TIMEOUT, Options, parse_beside, parse_fallback, parse_placement, parse_profile, parse_without
 
@@ -67,7 +67,7 @@ def ensure(
         reply = kept["document"]
     else:
         with prepared(options, progress or silent) as (environment, probe):
-            from .commands.setup import set_up
+            from .install.set_up import set_up
 
             reply = set_up(options, environment, probe, progress or silent, memo).to_dict()
     from .documents.runs import GpuRequiredError, Result

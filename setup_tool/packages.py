@@ -3,7 +3,7 @@
 import re
 
 from .providers import PLUGIN_DISTRIBUTIONS
-from .target.imprint_runtime import cuda
+from .user_python.imprint_runtime import cuda
 
 CPU_RUNTIME = "onnxruntime"
 GPU_RUNTIME = "onnxruntime-gpu"

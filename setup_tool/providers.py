@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 from . import shipped
 from ._plumbing.files import read_text
 from .errors import SetupError
-from .target.imprint_runtime import names
+from .user_python.imprint_runtime import names
 
 Gate = Literal["nvidia-driver", "graphics-adapter"]
 

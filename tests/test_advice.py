@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from setup_tool._plumbing.words import quoted
-from setup_tool.environment.install_commands import how_to_reinstall
+from setup_tool.environment.advice import how_to_reinstall
 from setup_tool.errors import SetupError
 from setup_tool.host.advisories import findings_for
 

@@ -9,9 +9,8 @@ import pytest
 from setup_tool import shipped
 from setup_tool.errors import SetupError
 from setup_tool.host.hardware import markers_of
-from setup_tool.lockfile.lock import Lock, Pin, digest
-from setup_tool.lockfile.read import read_lock
-from setup_tool.resolve.recipe import recipes_in
+from setup_tool.lockfile import Lock, Pin, digest, read_lock
+from setup_tool.locking.requirements import recipes_in
 
 from .kit import wheels
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from setup_tool.smoke.causes import name_cause
-from setup_tool.smoke.report import Report
+from setup_tool.smoke.causes import Report, name_cause
 
 
 def cause(exit_code=0, windows=False, **report):

@@ -8,14 +8,12 @@ import pytest
 
 from setup_tool import SetupError
 from setup_tool.documents.stored import GpuState, Timeouts, Verdict
-from setup_tool.engine.attempt import Attempt
-from setup_tool.engine.choose import choose
-from setup_tool.engine.execute import execute, predict
-from setup_tool.engine.placement import placement_for
-from setup_tool.engine.summary import attempts_of, backend_of
 from setup_tool.host.adapters import Adapter, Graphics
-from setup_tool.host.driver import Driver
-from setup_tool.host.smi import Gpu
+from setup_tool.host.driver import Driver, Gpu
+from setup_tool.install.choose.runtimes import choose, placement_for
+from setup_tool.install.prove.attempts import execute, predict
+from setup_tool.install.prove.outcome import Attempt
+from setup_tool.install.summary import attempts_of, backend_of
 from setup_tool.smoke.causes import Cause
 
 from .kit.desk import Desk, driver, main_of

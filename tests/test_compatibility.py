@@ -2,15 +2,14 @@
 
 import json
 import shutil
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from setup_tool.target import graph
+from setup_tool.user_python import graph
 
-from .kit.world import CONVOLVE, GPU_OK, ON_CPU, ON_GPU, PROVEN, checked_out, read_only
+from .kit.world import GPU_OK, ON_CPU, ON_GPU, PROVEN, checked_out, read_only
 
 KILLED_AT_THE_RUNTIME = """
 import os, sys
@@ -111,19 +110,17 @@ def test_its_interrupted_swap(world, old):
 
 
 @from_0_2_0
-def test_its_overlay_is_kept_also_by_a_program_that_started_with_its_hook(world, old):
+def test_its_overlay_is_kept_and_uninstall_takes_its_hook_too(world, old):
     old("--placement", "overlay")
     overlay = world.overlay
     assert world.run("status")["device"] == "cuda"
-    command = [world.python, "-uc", f"print(); input(){CONVOLVE}"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=world.env) as program:
-        program.stdout.readline()
-        run = today(world)
-        assert tuple(json.loads(program.communicate(b"\n")[0])) == ON_GPU
+    run = today(world)
     assert run.outcome == GPU_OK
     assert not run["smoke_tested"]
     assert world.overlay == overlay
     assert world.gets(PROVEN) == ON_GPU
+    assert world.run("uninstall", "--offline").code == 0
+    assert not list(world.site.glob("imprint_*"))
 
 
 @from_0_2_0

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from setup_tool._plumbing.children import Child, Finished
 from setup_tool.host import driver
+from setup_tool.host.driver import Gpu, Header, read_gpus, read_header
 from setup_tool.host.driver_faults import driver_fault
-from setup_tool.host.smi import Gpu, Header, read_gpus, read_header
 
 from .kit.world import GTX, RTX, linux_only, posix_only, wait_for
 

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from setup_tool.environment import in_use, recovery
+from setup_tool.environment import overlays, recovery
 
 from .kit import steps, wheels
 from .kit.world import DEFINE_CONVOLVE, ENGINES, EXHAUSTIVE, ON_CPU, ON_GPU, PROVEN, linux_only, snapshot
@@ -154,8 +154,8 @@ def test_a_change_waits_for_a_program_that_went_by_the_old_pointer(world, monkey
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as program:
         program.stdout.readline()
         clock = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: program.communicate(b"\n"))
-        monkeypatch.setattr(in_use, "time", clock)
-        with in_use.then_waiting_for_readers(world.venv / ".imprint/runtime.json"):
+        monkeypatch.setattr(overlays, "time", clock)
+        with overlays.then_waiting_for_readers(world.venv / ".imprint/runtime.json"):
             assert program.poll() is None
         assert program.poll() == 0
 

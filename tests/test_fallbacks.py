@@ -8,7 +8,7 @@ from unittest.mock import ANY
 import numpy as np
 import pytest
 
-from setup_tool.target import graph
+from setup_tool.user_python import graph
 
 from .kit import wheels
 from .kit.world import GPU_OK, GTX, ROOT, Run, checked_out

@@ -6,12 +6,12 @@ import onnxruntime
 import pytest
 from hypothesis import given, strategies
 
-from setup_tool.diagnose.graphs import Graph
 from setup_tool.providers import MAIN
-from setup_tool.target.graphs import child
-from setup_tool.target.imprint_runtime import identity, session_options
-from setup_tool.target.imprint_runtime.guards import Guards
-from setup_tool.target.imprint_runtime.setting import Setting
+from setup_tool.tune.measure.graphs import Graph
+from setup_tool.user_python.graphs import child
+from setup_tool.user_python.imprint_runtime.tuned import identity, session_options
+from setup_tool.user_python.imprint_runtime.tuned.guards import Guards
+from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 
 from .kit.models import CHAOS, EMBEDDING, POSITIONS, parsed
 

@@ -124,8 +124,8 @@ def test_a_gpu_that_fails_in_a_program_prints_nothing_on_its_stdout(world):
 
 def test_the_hook_is_compiled_for_programs_that_may_not_write_bytecode(world):
     world.run(PYTHONDONTWRITEBYTECODE=1)
-    compiled = {path.name.partition(".")[0] for path in world.site.glob("imprint_runtime/__pycache__/*.pyc")}
-    assert compiled == {path.stem for path in world.site.glob("imprint_runtime/*.py")}
+    compiled = {path.name.partition(".")[0] for path in world.site.glob("imprint_runtime/**/*.pyc")}
+    assert compiled == {path.stem for path in world.site.glob("imprint_runtime/**/*.py")}
 
 
 # CUDA numbers the GTX 0 and the RTX 1. Each process that starts CUDA notes its number.

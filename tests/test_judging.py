@@ -9,14 +9,13 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given, strategies
 
-from setup_tool.diagnose import judge, recommend
-from setup_tool.diagnose.measure import Fault, Measured
 from setup_tool.providers import MAIN, ON_CPU, PLUGINS
-from setup_tool.target import feeds
-from setup_tool.tuning import choice, starts
-from setup_tool.tuning.costs import Costs
-from setup_tool.tuning.recordings import KeptCall, Recording
-from setup_tool.tuning.replay import Replayed
+from setup_tool.tune.choose import advice, choice, costs, judge
+from setup_tool.tune.choose.costs import Costs
+from setup_tool.tune.measure.bench import Fault, Measured
+from setup_tool.tune.measure.replay import Replayed
+from setup_tool.tune.record.recordings import KeptCall, Recording
+from setup_tool.user_python.measure import feeds
 
 MS, GB = attrgetter("ms"), 10**9
 PAST = ["batch_size", 12, "past_sequence_length", 64]
@@ -70,7 +69,7 @@ def test_a_setting_that_needs_many_times_the_others_memory_is_out():
 
 def test_running_out_of_time_is_not_a_failure_on_cuda():
     runs = [Measured(ON_CPU, {}, ms=5), Measured(MAIN, {}, timed_out=True)]
-    assert recommend.advise(runs, runs[0], "ms").code == "out_of_time"
+    assert advice.advise(runs, runs[0], "ms").code == "out_of_time"
 
 
 def test_a_setting_is_as_good_only_if_it_is_as_fast_right_and_on_the_same_provider():
@@ -167,5 +166,5 @@ def test_sharing_a_start_never_makes_a_program_slower(models):
             gain for gain, each in zip(gains, providers, strict=True) if each == "gpu"
         )
 
-    shares = starts.settled(starts.lowest_shares(["gpu"], own), choose)
+    shares = costs.settled(costs.lowest_shares(["gpu"], own), choose)
     assert time(choose(shares)) <= time(own) + 1e-9

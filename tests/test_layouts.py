@@ -195,7 +195,7 @@ def test_a_hook_that_fails_and_an_import_that_finds_nothing_are_no_gpu(world):
 
     shutil.rmtree(world.site / "onnxruntime")
     assert "find no ONNX Runtime" in world.run("status", IMPRINT_OVERLAY="0")["reason"]["message"]
-    (world.site / "imprint_runtime/decision.py").write_text("")
+    next(world.site.glob("imprint_runtime/*/decision.py")).write_text("")
     status = world.run("status", "--require-gpu")
     assert status.code == 3
     assert status["reason"]["code"] == "no_autoload"

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from packaging.markers import Marker
 
 from setup_tool import shipped
+from setup_tool.commands.lock import write_all
 from setup_tool.errors import SetupError
 from setup_tool.host import advisories
 from setup_tool.host.hardware import markers_of, tables
-from setup_tool.lockfile.read import read_lock
-from setup_tool.lockfile.write import write_all
-from setup_tool.resolve.targets import marker_for, targets_of
+from setup_tool.lockfile import read_lock
+from setup_tool.locking.targets import marker_for, targets_of
 
 from .kit import wheels
 from .kit.saboteur import sabotage

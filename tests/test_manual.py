@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from setup_tool.target import graph
+from setup_tool.user_python import graph
 
 from .kit import projects, wheels
 from .kit.manual import PAGES, blocks

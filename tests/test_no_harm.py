@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from setup_tool.environment import journal, recovery, swap_folder
+from setup_tool.environment import journal, recovery
 
 from .kit import wheels
 from .kit.saboteur import sabotage
@@ -85,7 +85,7 @@ def test_an_undo_that_is_interrupted_finishes_first(tmp_path):
         transaction.swap([str(root / "b"), str(root / "c")], {str(root / "a"): str(staged)}, [])
         with sabotage(point, interrupt), suppress(KeyboardInterrupt), transaction:
             pass
-        assert (snapshot(root), swap_folder.leftovers(root / ".imprint")) == (before, []), point
+        assert (snapshot(root), recovery.leftovers(root / ".imprint")) == (before, []), point
 
 
 @pytest.mark.parametrize("path", ["../precious", "ABSOLUTE"])

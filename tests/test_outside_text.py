@@ -15,22 +15,21 @@ from setup_tool._plumbing.redaction import hide_addresses, safe_address
 from setup_tool.commands.status import _status
 from setup_tool.documents import storage
 from setup_tool.documents.stored import ActiveRuntime, GpuState
-from setup_tool.engine.record import record
-from setup_tool.engine.run import dry_run
-from setup_tool.engine.survey import layout_of
 from setup_tool.environment import recovery
 from setup_tool.environment.locate import Environment
-from setup_tool.lockfile.lock import Pin
-from setup_tool.lockfile.read import read_lock
+from setup_tool.install.apply.records import record
+from setup_tool.install.run import dry_run
+from setup_tool.lockfile import Pin, read_lock
+from setup_tool.locking.requirements import Requirements
 from setup_tool.messages import silent
 from setup_tool.options import Options
-from setup_tool.resolve.requirements import Requirements
 from setup_tool.smoke.causes import Cause
-from setup_tool.target.imprint_runtime import records
-from setup_tool.target.imprint_runtime.decision import decide
+from setup_tool.state.survey import layout_of
+from setup_tool.user_python.imprint_runtime import records
+from setup_tool.user_python.imprint_runtime.decision import decide
 from setup_tool.wheels.cache import Cache
 from setup_tool.wheels.fetch import Fetcher
-from setup_tool.wheels.pages import JSON
+from setup_tool.wheels.index import JSON
 from setup_tool.wheels.sources import configured_sources
 
 from .kit.desk import Desk

@@ -8,7 +8,7 @@ import pytest
 
 import setup_tool
 from setup_tool._plumbing.redaction import safe_address
-from setup_tool.lockfile.lock import Pin
+from setup_tool.lockfile import Pin
 from setup_tool.messages import silent
 from setup_tool.options import Options
 from setup_tool.wheels.cache import Cache

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from setup_tool.target import graph
+from setup_tool.user_python import graph
 
 from .kit import wheels
 from .kit.world import ENGINES, GPU_OK, ON_GPU, PROVEN, read_only

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 
 from setup_tool import SetupError
 from setup_tool.documents.stored import GpuState, Key, Verdict
-from setup_tool.engine.verdicts import News, read_verdicts
-from setup_tool.lockfile.lock import digest
-from setup_tool.lockfile.read import read_lock
-from setup_tool.resolve.targets import Target
+from setup_tool.lockfile import digest, read_lock
+from setup_tool.locking.targets import Target
+from setup_tool.state.verdicts import News, read_verdicts
 
 A, B, C = (f"--hash=sha256:{letter * 64}" for letter in "abc")
 CLEAN = f"onnxruntime-gpu==1.32.0 {A} {B}\nnvidia-cuda-runtime==13.5 {C}\n"

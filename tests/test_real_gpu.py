@@ -18,7 +18,7 @@ import pytest
 from setup_tool import shipped
 from setup_tool.environment import recovery
 from setup_tool.host import driver
-from setup_tool.target import graph
+from setup_tool.user_python import graph
 
 from .kit import steps, wheels
 from .kit.world import DEFINE_CONVOLVE, GPU_OK, PROVEN, TOOL, Machine, finish, linux_only

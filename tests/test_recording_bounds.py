@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from setup_tool.target.imprint_runtime import copies, sampling
-from setup_tool.target.imprint_runtime.copies import BoundReachedError, Copies, read_ledger
-from setup_tool.target.imprint_runtime.identity import Source
+from setup_tool.user_python.imprint_runtime.record import copies, tallies
+from setup_tool.user_python.imprint_runtime.record.copies import BoundReachedError, Copies, read_ledger
+from setup_tool.user_python.imprint_runtime.tuned.identity import Source
 
 
 def keep(folder, use, size, *, is_needed=False, is_timed=True):
@@ -43,15 +43,15 @@ def test_models_in_memory_are_copied_once_and_have_a_bound_of_their_own(tmp_path
 
 
 def test_the_sample_is_bounded_has_every_extreme_and_comes_from_the_whole_run():
-    sample, held = sampling.Sample(), set()
+    sample, held = tallies.Sample(), set()
     for number in range(5000):
         shape = {700: (64, 2), 1500: (1, 99), 4000: (1, 1)}.get(number, (8, 8))
-        places = sample.extremes_of(sampling.sizes_of({"x": np.ones(shape)}), is_varied=True) + sample.draw()
+        places = sample.extremes_of(tallies.sizes_of({"x": np.ones(shape)}), is_varied=True) + sample.draw()
         if places:
             held.add(number)
             held.difference_update(sample.give(places, number))
     assert {700, 1500, 4000} < held
-    assert len(held) <= sampling.DRAWN_CALLS + 8
+    assert len(held) <= tallies.DRAWN_CALLS + 8
     assert {number // 1000 for number in held - {700, 1500, 4000}} == set(range(5))
 
 
@@ -68,4 +68,4 @@ def test_the_sample_is_bounded_has_every_extreme_and_comes_from_the_whole_run():
     ],
 )
 def test_empty_and_constant_inputs_prove_nothing(feeds, is_varied):
-    assert sampling.is_varied(feeds) is is_varied
+    assert tallies.is_varied(feeds) is is_varied

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from setup_tool.diagnose import answers
-from setup_tool.diagnose.measure import Measured
 from setup_tool.providers import MAIN, ON_CPU
-from setup_tool.target.outputs import Extent, compare
+from setup_tool.tune.measure import answers
+from setup_tool.tune.measure.bench import Measured
+from setup_tool.user_python.measure.outputs import Extent, compare
 
 RANDOM = np.random.default_rng(0)
 WAVE = RANDOM.normal(size=4000).astype("f")

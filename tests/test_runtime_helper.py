@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from setup_tool.target import graph
+from setup_tool.user_python import graph
 
 from .kit.world import ENGINES
 
@@ -27,7 +27,7 @@ def test_other_programs_load_nothing_but_the_hook(world):
 def test_the_hook_never_fails_an_import(world):
     world.run()
     assert world.program(PRELOADED, STAND_IN_LOADS="no such library").code == 0
-    (world.site / "imprint_runtime/cuda.py").unlink()
+    next(world.site.glob("imprint_runtime/*/cuda.py")).unlink()
     assert world.program(PRELOADED).out == "False\n"
     assert world.program(f"import sys; sys.stderr = None; {PRELOADED}").out == "False\n"
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import setup_tool
-from setup_tool.engine.memo import FOLDER, Memo
+from setup_tool.install.memo import FOLDER, Memo
 
 from .kit import wheels
 from .kit.world import ENGINES, GTX, linux_only

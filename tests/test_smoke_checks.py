@@ -6,10 +6,9 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from setup_tool.smoke.causes import name_cause
-from setup_tool.smoke.report import Report
+from setup_tool.smoke.causes import Report, name_cause
 from setup_tool.smoke.run import _warnings
-from setup_tool.target import smoke
+from setup_tool.user_python import smoke
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # A few times what a healthy GPU is off by, as a share of the largest value. For whole numbers, one.

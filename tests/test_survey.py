@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from setup_tool.engine.changes import ChangeDetector
-from setup_tool.engine.choose import choose
-from setup_tool.engine.execute import predict
+from setup_tool.commands.watch import ChangeDetector
 from setup_tool.environment import hook
+from setup_tool.install.choose.runtimes import choose
+from setup_tool.install.prove.attempts import predict
 from setup_tool.options import Options
 
 from .kit.desk import Desk, driver
@@ -108,9 +108,7 @@ def test_watch_is_not_woken_by_bytecode_or_a_link_and_is_by_a_changed_file(world
     assert [topic for topic, state in detector.read().items() if state != before[topic]] == ["environment"]
 
 
-def test_each_module_of_the_hook_is_written_after_those_that_it_imports(tmp_path):
-    files = hook.wanted_files(Desk(tmp_path).snapshot().environment, helper=True, autoload=True)
-    order = [path.stem for path in files]
-    for one, other in (("verdicts", "decision"), ("offers", "decision"), ("plugins", "importing")):
-        assert order.index(one) < order.index(other)
-    assert order[-4:] == ["__init__", "imprint_autoload", "imprint_runtime", "imprint_runtime"]
+def test_the_hook_is_switched_only_once_its_modules_are_written(tmp_path):
+    *modules, pointer, autoload, _, _ = hook.wanted_files(Desk(tmp_path).snapshot().environment, autoload=True)
+    assert (pointer.parts[-2:], autoload.name) == (("imprint_runtime", "__init__.py"), "imprint_autoload.py")
+    assert len({module.relative_to(pointer.parent).parts[0] for module in modules}) == 1

@@ -9,7 +9,7 @@ import venv
 import pytest
 
 from setup_tool.host.hardware import markers_of
-from setup_tool.lockfile.read import read_lock
+from setup_tool.lockfile import read_lock
 
 from .kit import projects, wheels
 from .kit.advice import follow

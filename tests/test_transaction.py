@@ -17,7 +17,7 @@ import pytest
 
 import setup_tool
 from setup_tool._plumbing.threads import Stop, run_all
-from setup_tool.environment import journal, recovery, swap_folder
+from setup_tool.environment import journal, recovery
 
 from .kit import saboteur, wheels
 from .kit.saboteur import sabotage
@@ -85,7 +85,7 @@ def test_recovery_survives_a_crash_at_every_step_of_the_swap_and_of_itself(tmp_p
                 recovery.recover(root / ".imprint")
             recovery.recover(root / ".imprint")
             assert snapshot(root) == before, (first, second)
-            assert swap_folder.leftovers(root / ".imprint") == []
+            assert recovery.leftovers(root / ".imprint") == []
             cases += 1
             shutil.rmtree(root)
             if len(undone) < second:

@@ -8,13 +8,12 @@ from pathlib import Path
 import pytest
 
 from setup_tool.errors import SetupError
-from setup_tool.lockfile.read import parse_lock, read_lock
+from setup_tool.lockfile import parse_lock, read_lock
+from setup_tool.locking.export import export_of
+from setup_tool.locking.requirements import Requirements
+from setup_tool.locking.solve import ApplicationCatalogue, solve
+from setup_tool.locking.targets import Target
 from setup_tool.options import Options
-from setup_tool.resolve.application_catalogue import ApplicationCatalogue
-from setup_tool.resolve.export import export_of
-from setup_tool.resolve.requirements import Requirements
-from setup_tool.resolve.solve import solve
-from setup_tool.resolve.targets import Target
 from setup_tool.wheels.index import Index
 from setup_tool.wheels.sources import configured_sources
 

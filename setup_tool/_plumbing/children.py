@@ -11,13 +11,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
-from .. import target
+from .. import user_python
 
-# Makes `target/` importable under a name of its own, without putting our packages on the child's path.
+# Makes `user_python/` importable under a name of its own, without putting our packages on the child's path.
 _BOOTSTRAP = (
     "import sys;p=sys.modules['_imprint']=type(sys)('_imprint');p.__path__=[sys.argv[1]];"
     "__import__('_imprint.protocol').protocol.serve(*sys.argv[2:])"
 )
+_EXTENDED_LIMITS = 9
+_KILL_ON_CLOSE, _SILENT_BREAKAWAY = 0x2000, 0x1000  # with the second, what the child starts is its own business
+_SET_QUOTA_AND_TERMINATE = 0x0101
 
 
 class Finished(NamedTuple):
@@ -29,9 +32,9 @@ class Finished(NamedTuple):
         return self.output.replace(b"\0", b"").decode(errors="replace")
 
     def reply(self) -> Any:
-        """The last whole reply of a child from `target/`, or None. Whatever else it printed is ignored."""
+        """The last whole reply of a child from `user_python/`, or None. Whatever else it printed is ignored."""
         for line in reversed(self.output.splitlines()):
-            _, mark, document = line.partition(target.MARK.encode())
+            _, mark, document = line.partition(user_python.MARK.encode())
             if mark:
                 with suppress(ValueError):
                     return json.loads(document)
@@ -49,16 +52,13 @@ class Child:
         env: Mapping[str, str] | None = None,
         cwd: str | os.PathLike[str] | None = None,
         with_stderr: bool = False,
-        listens: bool = False,
     ) -> None:
-        """With `listens`, the child's stdin is a pipe, to which `tell` writes."""
-        self._timeout, self._listens = timeout, listens
         self._deadline = time.monotonic() + timeout
         self._chunks: deque[bytes] = deque(maxlen=256)  # a child that floods its output keeps only the end
         self._process = subprocess.Popen(
             command,
             bufsize=0,
-            stdin=subprocess.PIPE if listens else subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT if with_stderr else subprocess.DEVNULL,
             env=env,
@@ -75,19 +75,6 @@ class Child:
     def __exit__(self, *_: object) -> None:
         if self._process.poll() is None:
             self._kill()
-        if self._process.stdin:
-            self._process.stdin.close()
-
-    @property
-    def is_listening(self) -> bool:
-        """Whether the child is running, and `tell` has not been called yet."""
-        return self._listens and self._process.poll() is None
-
-    def tell(self, line: str) -> None:
-        """Writes a line to stdin, and restarts the timeout. A thread writes, so a hung child cannot block us."""
-        self._listens = False
-        self._deadline = time.monotonic() + self._timeout
-        threading.Thread(target=self._write, args=[f"{line}\n".encode()], daemon=True).start()
 
     def wait(self) -> Finished:
         with self:
@@ -108,12 +95,6 @@ class Child:
             while chunk := pipe.read(1 << 16):
                 self._chunks.append(chunk)
 
-    def _write(self, data: bytes) -> None:
-        assert self._process.stdin
-        with suppress(OSError, ValueError):  # it has ended, which `wait` reports
-            while data:
-                data = data[self._process.stdin.write(data) :]
-
     def _kill(self) -> None:
         import psutil
 
@@ -128,16 +109,30 @@ class Child:
 
 def ask(
     python: str,
-    module: str,
+    function: str,
     request: Mapping[str, Any],
     timeout: float,
     *,
     flags: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
-    listens: bool = False,
 ) -> Child:
-    """Run `target/<module>.py` in `python`, isolated from the caller's folder and PYTHON* variables."""
-    folder = os.path.dirname(target.__file__)
+    """Calls `module.function` of `user_python/` in `python`, apart from the caller's folder and PYTHON* variables."""
+    folder = os.path.dirname(user_python.__file__)
     utf8 = f"-Xutf8={sys.flags.utf8_mode}"  # or it could spell a path in another way than we do
-    command = [python, "-I", utf8, *flags, "-c", _BOOTSTRAP, folder, module, json.dumps(request)]
-    return Child(command, timeout, env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})}, listens=listens)
+    command = [python, "-I", utf8, *flags, "-c", _BOOTSTRAP, folder, function, json.dumps(request)]
+    return Child(command, timeout, env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})})
+
+
+def end_with_us(pid: int) -> None:
+    """Has Windows end that process if this one is killed. If it refuses, the process just goes on."""
+    if sys.platform != "win32":
+        return
+    import ctypes
+
+    kernel = ctypes.WinDLL("kernel32")
+    kernel.CreateJobObjectW.restype = kernel.OpenProcess.restype = ctypes.c_void_p
+    job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))  # closed when this process ends
+    limits = (ctypes.c_uint32 * 36)()  # a JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+    limits[4] = _KILL_ON_CLOSE | _SILENT_BREAKAWAY  # its LimitFlags
+    kernel.SetInformationJobObject(job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
+    kernel.AssignProcessToJobObject(job, ctypes.c_void_p(kernel.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid)))

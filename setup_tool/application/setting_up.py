@@ -8,19 +8,20 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import platformdirs
 
-from ..diagnose.advice import for_an_application
-from ..engine.memo import Memo
-from ..engine.start import prepared
+from .._plumbing.system import is_frozen
+from .._plumbing.words import amount
+from ..cli.console import Console
+from ..environment.access import prepared
+from ..environment.advice import for_an_application
 from ..errors import SetupError
-from ..messages import Progress, Reason
+from ..install.memo import Memo
+from ..messages import Event, Progress, Reason
 from ..options import SHIPPED, Host, Options, parse_fallback, parse_profile, parse_without
 from ..packages import CPU_RUNTIME
-from .start import is_frozen
-from .terminal import Terminal
 
 _PARSERS = {"fallback": parse_fallback, "without": parse_without}
 _SHARED_WITH_STATUS = ("runtime", "onnxruntime", "device", "reason", "backend", "attempts", "placement", "driver")
@@ -53,7 +54,7 @@ def _set_up(options: Options, progress: Progress, memo: Memo) -> dict[str, Any]:
         message = "This application is packed with its Python, so nothing can be installed beside it."
         raise SetupError("python_unusable", message, "Install it with pipx or `uv tool` to use the GPU.")
     with prepared(options, progress) as (environment, probe):
-        from ..commands.setup import set_up
+        from ..install.set_up import set_up
 
         return set_up(options, environment, probe, progress, memo).to_dict()
 
@@ -131,3 +132,37 @@ def _left_on_the_cpu(reason: Reason) -> dict[str, Any]:
         next_step=reason.fix,
     )
     return result.to_dict()
+
+
+class Terminal:
+    """It shows nothing until it has asked, and asks only where someone can answer."""
+
+    def __init__(self, application: str) -> None:
+        self._application = application
+        self._console = Console(quiet=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._console.__exit__()
+
+    def consent(self, size: int) -> bool:
+        if not all(stream and not stream.closed and stream.isatty() for stream in (sys.stdin, sys.stderr)):
+            return True
+        what = amount(size) if size else "what it needs"
+        while True:
+            sys.stderr.write(f"{self._application} can run on your GPU. Download {what} for that, once? [Y/n] ")
+            sys.stderr.flush()
+            line = sys.stdin.readline()
+            if not line:  # which is no answer, and so is not remembered
+                sys.stderr.write("\n")
+                raise SetupError("download_declined", "The question got no answer.", "The next start asks again.")
+            if line.strip().lower() in ("n", "no"):
+                return False
+            if line.strip().lower() in ("", "y", "yes"):
+                self._console.quiet = False
+                return True
+
+    def progress(self, event: Event) -> None:
+        self._console.progress(event)

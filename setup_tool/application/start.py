@@ -4,10 +4,11 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
-from ..engine.memo import Memo
-from .recalled import RecalledResult
+from .._plumbing.system import is_frozen
+from ..install.memo import Memo
 
 if TYPE_CHECKING:
     from ..documents.runs import Result
@@ -44,11 +45,6 @@ def enable_gpu(
     return cast("Result", RecalledResult(reply))
 
 
-def is_frozen() -> bool:
-    """In an application that PyInstaller or Nuitka has packed, `sys.executable` starts the application again."""
-    return bool(getattr(sys, "frozen", False)) or "__compiled__" in globals()
-
-
 def _name_of(its_globals: dict[str, Any]) -> str:
     """The calling package or script. It outlasts the environment, which an upgrade or `uvx` makes anew."""
     spec = its_globals.get("__spec__")
@@ -72,8 +68,8 @@ def _as_text(names: str | Iterable[str] | None) -> str | None:
 
 def _is_too_late(reply: dict[str, Any]) -> bool:
     """Whether this process already has another runtime than the GPU's that a new process gets."""
-    process = sys.modules.get("imprint_runtime.process")
-    decided = getattr(process, "_decided", None)  # the hook decides once, and may be that of an earlier release
+    process = sys.modules.get("imprint_runtime.importing")
+    decided = getattr(process, "_decided", None)  # the hook decides once
     if reply["device"] == "cpu" or not (decided or "onnxruntime" in sys.modules):
         return False
     if process is None or decided is None:
@@ -92,3 +88,40 @@ def _start_hook() -> None:
         importlib.import_module(_HOOK).install()
     except ModuleNotFoundError:  # nothing could be set up
         return
+
+
+class RecalledResult:
+    """It answers from the document where that has the field's own type, and else becomes the model."""
+
+    def __init__(self, document: dict[str, Any]) -> None:
+        self._document = document
+
+    @cached_property
+    def _model(self) -> "Result":
+        from ..documents.runs import Result
+
+        return Result.model_validate(self._document)
+
+    def __getattr__(self, name: str) -> Any:
+        value = self._document.get(name, ())
+        if name == "reason":
+            from ..messages import Reason
+
+            return Reason(**value)
+        if name == "warnings" or (name != "schema" and isinstance(value, str | int | None)):
+            return value
+        return getattr(self._model, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance` and `match`."""
+        return type(self._model)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return RecalledResult, (self._document,)
+
+    def __eq__(self, other: object) -> bool:
+        return self._model == getattr(other, "_model", other)
+
+    def __repr__(self) -> str:
+        return repr(self._model)

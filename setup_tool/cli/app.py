@@ -12,17 +12,15 @@ import click
 
 from .._plumbing import signals
 from .._plumbing.redaction import anonymous, hide_addresses
-from ..engine.memo import Memo
-from ..engine.start import prepared
-from ..environment.access import recovered
+from ..environment.access import prepared, recovered
 from ..errors import SetupError
+from ..install.memo import Memo
 from ..messages import now, silent
 from ..options import Options
 from ..version import __version__
 from . import flags, locking, render, running, tuning
 from .console import Console, echo, one_line
-from .flags import examples, option, takes
-from .help import GroupedOptions
+from .flags import GroupedOptions, examples, option, takes
 from .render import FAULT, NO_GPU, OK
 
 
@@ -75,7 +73,7 @@ def _memo(console: Console, options: Options) -> Memo:
 
 def _set_up(console: Console, options: Options) -> int:
     with prepared(options, console.progress) as (environment, probe):
-        from ..commands.setup import set_up
+        from ..install.set_up import set_up
 
         result = set_up(options, environment, probe, console.progress, _memo(console, options))
     return render.show(console, result.to_dict(), options.require_gpu)
@@ -131,7 +129,7 @@ def run(console: Console, options: Options, words: tuple[str, ...]) -> int:
     memo.context["command_starts_at"] = len(sys.argv) - len(words)
     is_in_our_cache = Path(memo.cache or "") == Path(options.cache_dir or "")  # and not in the command's --cache-dir
     with prepared(options, console.progress) as (environment, probe):
-        from ..commands.setup import set_up_for_command
+        from ..install.set_up import set_up_for_command
 
         result, activation = set_up_for_command(
             options, environment, probe, console.progress, memo if is_in_our_cache else None

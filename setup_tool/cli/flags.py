@@ -1,4 +1,4 @@
-"""Every option, once. Each is also an IMPRINT_<NAME> variable."""
+"""Every option, once, and their layout in `--help`. Each is also an IMPRINT_<NAME> variable."""
 
 import dataclasses
 import functools
@@ -20,6 +20,25 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SHARED = [field.name for field in dataclasses.fields(Options)]
 
 
+FOLDER = {"type": click.Path(file_okay=False, path_type=Path), "metavar": "DIR"}
+_GROUPS = {
+    "Common options": ["--profile", "--venv", "--python", "--fallback", "--dry-run", "--require-gpu"],
+    "What is installed": [
+        "--placement",
+        "--without",
+        "--beside",
+        "--replace",
+        "--locks",
+        "--no-autoload",
+        "--autoload",
+    ],
+    "Testing and repair": ["--retry-gpu", "--repair", "--no-smoke", "--smoke-timeout"],
+    "Downloads and folders": ["--index-url", "--wheelhouse", "--offline", "--cache-dir", "--data-dir"],
+    "Output": ["--json", "--quiet", "--verbose", "--version", "--help"],
+}
+_OWN_OPTIONS = "Options"  # those in no group, which only one command has
+
+
 def _seconds(value: str) -> float:
     with suppress(ValueError):
         if 0.05 <= float(value) <= 1e6:
@@ -27,7 +46,6 @@ def _seconds(value: str) -> float:
     raise ValueError(f"{value!r} is not a number of seconds from 0.05 to 1000000.")
 
 
-FOLDER = {"type": click.Path(file_okay=False, path_type=Path), "metavar": "DIR"}
 SECONDS = {"type": _seconds, "metavar": "SECONDS", "show_default": True}
 
 
@@ -46,6 +64,8 @@ def option(*names: str, help: str, **settings: Any) -> Decorator:
 
 
 _FALLBACKS = ", ".join(_described(provider) for provider in FALLBACKS if provider.allowed_by == provider.lock)
+
+
 _PLUGINS = ", ".join(provider.lock for provider in PLUGINS)
 
 PROFILE = option(
@@ -54,9 +74,17 @@ PROFILE = option(
     metavar="auto|gpu|cpu",
     help="auto uses the GPU if it works; gpu tests it on every run.  [default: as saved, else auto]",
 )
+
+
 WITHOUT = option("--without", metavar="LIST", help="Leave out cudnn, cufft or both; `none` restores them.")
+
+
 FALLBACK = option("--fallback", metavar="LIST", help=f"Also try {_FALLBACKS}, `all` or `none`.")
+
+
 BESIDE = option("--beside", metavar="LIST", help=f"Offer programs {_PLUGINS} beside CUDA too, or `none`.")
+
+
 ENVIRONMENT = [
     option("--venv", **FOLDER, help="The environment.  [default: VIRTUAL_ENV, else the project's, else ./.venv]"),
     option(
@@ -65,23 +93,39 @@ ENVIRONMENT = [
         help="An interpreter instead, such as conda's; with --venv, the one to create it from.",
     ),
 ]
+
+
 LOCKS = option(
     "--locks",
     **FOLDER,
     help="The lists of exact wheels to install.  [default: as remembered, else the project's, else `shipped`]",
 )
+
+
 DATA_DIR = option("--data-dir", **FOLDER, help="Where test results, saved options and tuned settings are kept.")
+
+
 CACHE_DIR = option("--cache-dir", **FOLDER, help="Where downloads are kept.  [default: the user's cache folder]")
+
+
 SOURCES = [
     option("--index-url", metavar="URL", help="The package index.  [default: pip's]"),
     option("--wheelhouse", **FOLDER, help="A folder of wheels to look in first."),
     option("--offline", help="Use no network."),
 ]
+
+
 REQUIRE_GPU = option("--require-gpu", help="Exit 3 unless the GPU is proven.")
+
+
 DRY_RUN = option("--dry-run", help="Show what would change, and write nothing.")
+
+
 SMOKE_TIMEOUT_FLAG = option(
     "--smoke-timeout", **SECONDS, default=SMOKE_TIMEOUT, help="How long the GPU's test may take."
 )
+
+
 FLOW = [
     PROFILE,
     *ENVIRONMENT,
@@ -105,12 +149,16 @@ FLOW = [
     option("--replace", help="Use the locked build, and not the GPU build or vendor's build that is there."),
     SMOKE_TIMEOUT_FLAG,
 ]
+
+
 ONE_RUN = [
     REQUIRE_GPU,
     option("--repair", help="Check every locked file by hash, and repair it."),
     option("--no-smoke", help="Install without testing CUDA, as in an image build."),
     DRY_RUN,
 ]
+
+
 _OUTPUT = [
     option("--json", "as_json", help="Print JSON on stdout."),
     option("-q", "--quiet", help="Print only warnings and errors."),
@@ -162,3 +210,26 @@ def _options(values: dict[str, Any]) -> Options:
         from_variables=tuple(from_variables),
         looks_upwards=True,
     )
+
+
+class GroupedOptions(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if isinstance(self, click.Group):
+            self.format_commands(ctx, formatter)
+
+        ungrouped = {}
+        for parameter in self.get_params(ctx):
+            record = parameter.get_help_record(ctx)
+            if record and isinstance(parameter, click.Option):
+                long_name = max(parameter.opts, key=len)
+                ungrouped[long_name] = record
+
+        sections: dict[str, list[tuple[str, str]]] = {_OWN_OPTIONS: []}
+        for title, names in _GROUPS.items():
+            sections[title] = [ungrouped.pop(name) for name in names if name in ungrouped]
+        sections[_OWN_OPTIONS] += ungrouped.values()
+
+        for title, records in sections.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records, col_max=26)

@@ -54,7 +54,7 @@ def lock(
 ) -> int:
     """Make an application's locks, then audit them."""
     from ..commands.lock import Request, check_locks, make_locks
-    from ..engine.folders import locks_in_table
+    from ..state.folders import locks_in_table
     from . import reports
 
     locks = options.locks
@@ -77,7 +77,7 @@ def lock(
 def audit(console: Console, options: Options) -> int:
     """Check the locks' platform coverage and known defects."""
     from ..commands.audit import audit
-    from ..engine.folders import locks_of_current_project
+    from ..state.folders import locks_of_current_project
     from . import reports
 
     result = audit(locks_of_current_project(options).path, options, console.progress)

@@ -7,8 +7,8 @@ import sys
 from typing import Any, NoReturn
 
 from .._plumbing import signals
-from ..engine.memo import Memo, our_arguments
 from ..errors import SetupError
+from ..install.memo import Memo, our_arguments
 from . import render
 from .console import Console, discard_unwritten
 
@@ -52,7 +52,7 @@ def _run() -> int:
 def _repeat(kept: dict[str, Any]) -> int:
     console = Console(**kept["console"])
     if "command_starts_at" in kept:
-        from ..environment.activation import Activation
+        from ..environment.launch import Activation
         from .running import report_and_start, require_command
 
         Console.leaves_stdout_alone = True

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..environment import launch
-from ..environment.activation import Activation
+from ..environment.launch import Activation
 from ..errors import SetupError
 from . import render
 from .console import Console

@@ -12,8 +12,7 @@ from ..options import Options
 from ..providers import ON_CPU, provider_named
 from . import flags
 from .console import Console
-from .flags import examples, option, takes
-from .help import GroupedOptions
+from .flags import GroupedOptions, examples, option, takes
 from .render import FAULT, NO_GPU, OK, row, table
 
 if TYPE_CHECKING:
@@ -68,7 +67,7 @@ def tune(
         return OK
     if not words:
         raise SetupError("usage", "tune needs a command to run.", "For example: `imprint-setup tune -- python app.py`.")
-    from ..commands import tune as command
+    from ..tune import run as command
 
     request = command.Request(words, long_running, verify, timeout, stdout_to_stderr=console.as_json)
     reply = command.tune(request, options, console.progress)
@@ -99,7 +98,7 @@ def _show(console: Console, reply: Tuned) -> None:
 
 
 def _show_models(console: Console, reply: Tuned) -> None:
-    from ..tuning.report import short_names
+    from ..tune.reply import short_names
 
     names = short_names([model.model for model in reply.models])
     cells = [["Model", "Calls", "Was on", "Now on", "Before", "After", "Answers", "GPU memory"]]

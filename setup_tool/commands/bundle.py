@@ -11,28 +11,26 @@ from packaging.version import Version
 
 from .._plumbing import signals
 from .._plumbing.files import draft_of, move
-from ..diagnose.graphs import graph_lock, pins_to_fetch
 from ..documents import storage
 from ..documents.base import plain
 from ..documents.reports import Bundle
 from ..documents.stored import BundleManifest
-from ..engine.bundle_copy import BUNDLE_FILE
-from ..engine.limits import optional_libraries_allowed
-from ..engine.settings import resolve
 from ..environment.locate import locate_unchecked
-from ..environment.plan import wanted_pins
 from ..errors import SetupError, file_errors
 from ..host.hardware import missing_build, tables
-from ..lockfile.lock import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin
-from ..lockfile.read import lock_path, read_lock
+from ..install.choose.plan import wanted_pins
+from ..install.choose.refusals import optional_libraries_allowed
+from ..lockfile import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin, lock_path, read_lock
+from ..locking.catalogue import Catalogue
+from ..locking.targets import Target
 from ..messages import Event, Progress
 from ..options import Options
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, INSTALLER, canonical
 from ..providers import allowed_fallbacks
-from ..resolve.closure import Catalogue
-from ..resolve.targets import Target
-from ..wheels.cache import Cache
-from ..wheels.claims import claimed
+from ..state.bundle_copy import BUNDLE_FILE
+from ..state.settings import resolve
+from ..tune.measure.graphs import graph_lock, pins_to_fetch
+from ..wheels.cache import Cache, claimed
 from ..wheels.fetch import Fetcher
 from ..wheels.index import Index
 from ..wheels.pack import own_distribution, pack_tool

@@ -10,31 +10,29 @@ from typing import Any
 
 from .._plumbing import signals
 from .._plumbing.files import writable
-from ..diagnose import judge, recommend
-from ..diagnose.advice import for_this_environment, with_this_environment
-from ..diagnose.examine import gpu_build, is_cudnn_optional, tolerant_survey
-from ..diagnose.graphs import Graphs
-from ..diagnose.measure import Bench, Measured, Subject
-from ..diagnose.series import Series
 from ..documents import storage
 from ..documents.reports import Checked
 from ..documents.stored import SavedModel, SavedModels
-from ..engine.current import Current, current
-from ..engine.models import MODELS_FILE, key_in_force
-from ..engine.record import data_folder_locked, require_data_folder
-from ..engine.survey import Snapshot
+from ..environment.advice import for_this_environment, with_this_environment
 from ..environment.locate import locate_to_look
 from ..errors import SetupError
-from ..host.driver import Driver, Probe
+from ..host.driver import Driver, Gpu, Probe
 from ..host.driver_faults import driver_fault
-from ..host.smi import Gpu
+from ..install.apply.records import data_folder_locked, require_data_folder
 from ..messages import Event, Progress, Reason, now
 from ..options import Options
 from ..providers import MAIN, ON_CPU, PLUGINS, Provider
 from ..smoke.run import SmokeResult, SmokeTest
-from ..target.imprint_runtime.names import CUDA
-from ..target.imprint_runtime.records import model_identity
-from ..tuning.folder import recording_folder
+from ..state.current_runtime import Current, current, gpu_build, is_cudnn_optional, tolerant_survey
+from ..state.survey import Snapshot
+from ..state.tuned import MODELS_FILE, key_in_force
+from ..tune.choose import advice, judge
+from ..tune.measure.bench import Bench, Measured, Subject
+from ..tune.measure.graphs import Graphs
+from ..tune.measure.series import Series
+from ..tune.record.folder import recording_folder
+from ..user_python.imprint_runtime.names import CUDA
+from ..user_python.imprint_runtime.records import model_identity
 from ..wheels.cache import Cache
 
 _UNKNOWN_OPERATOR = re.compile(r"(\S+)\(-?\d+\) is not a registered function/op")
@@ -78,9 +76,9 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     series = _measured(request, snapshot, bench, providers, progress)
 
     runs, on_cpu = series.runs, series.reference
-    timing = recommend.timing_for(runs)
-    best = recommend.best_of(runs, timing)
-    reason = no_gpu or recommend.advise(runs, best, timing, series.why_not_compared())
+    timing = advice.timing_for(runs)
+    best = advice.best_of(runs, timing)
+    reason = no_gpu or advice.advise(runs, best, timing, series.why_not_compared())
     reason = with_this_environment(reason, environment)
     if reason.code != "gpu_faster":
         best = on_cpu
@@ -117,11 +115,11 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         settings=[judge.setting_of(run) for run in runs],
         judged_by=timing,
         best=judge.setting_of(best),
-        providers=recommend.providers_argument(best),
+        providers=advice.providers_argument(best),
         saved=is_saved,
         reason=reason,
         recommendation=f"Only the CPU was tested. {reason.message}" if no_gpu else reason.message,
-        warnings=warnings + recommend.if_shapes_change(runs, timing),
+        warnings=warnings + advice.if_shapes_change(runs, timing),
     )
 
 
@@ -199,7 +197,7 @@ def _why_another_model(path: Path, measured: dict[str, Any]) -> str | None:
     return "the model changed while it was measured"
 
 
-def _why_not_measured(runs: Sequence[Measured], best: Measured, timing: recommend.Timing) -> str | None:
+def _why_not_measured(runs: Sequence[Measured], best: Measured, timing: advice.Timing) -> str | None:
     """The CPU wins only against a GPU that was slower or wrong. One that failed may only have been full or busy."""
     on_gpu = runs[1:]
     if not on_gpu:
@@ -251,5 +249,5 @@ def _unusable(model: Path, run: Measured) -> SetupError:
         "inputs_invalid",
         f"{model} does not run on {shapes}: {run.cause}." if shapes else f"{run.cause}.",
         "Give sizes with --shape NAME=1x3x224x224 or --shape DIMENSION=32, or real data with --inputs FILE.npz. "
-        + recommend.TUNE,
+        + advice.TUNE,
     )

@@ -5,27 +5,27 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from .._plumbing import signals
-from .._plumbing.deletion import size_of
+from .._plumbing.files import size_of
 from ..documents import storage
 from ..documents.runs import Cleaned
 from ..documents.stored import ActiveRuntime
-from ..engine import memo
-from ..engine.survey import ACTIVE_FILE
 from ..environment import overlays
 from ..environment.access import locked
+from ..environment.dependencies import Neighbours
 from ..environment.inventory import Distribution, Inventory
 from ..environment.journal import Transaction
 from ..environment.locate import Environment
-from ..environment.neighbours import Neighbours
-from ..environment.outgoing import files_to_remove
 from ..environment.overlays import Overlay
 from ..errors import file_errors
+from ..install import memo
+from ..install.apply.removal import files_to_remove
 from ..messages import Progress
 from ..options import Options
 from ..packages import GPU_RUNTIME, nvidia_library
-from ..target.imprint_runtime.offers import plugin_folders
-from ..tuning.folder import delete_abandoned
-from ..wheels import claims
+from ..state.survey import ACTIVE_FILE
+from ..tune.record.folder import delete_abandoned
+from ..user_python.imprint_runtime.decision import plugin_folders
+from ..wheels import cache as claims
 from ..wheels.cache import Cache
 from ..wheels.unpacked_cache import UnpackedCache
 

@@ -6,35 +6,30 @@ from typing import Any
 
 from .._plumbing.redaction import anonymous
 from .._plumbing.words import listed
-from ..diagnose.advice import for_this_environment
-from ..diagnose.defects import telemetry_findings, with_known_defects
-from ..diagnose.examine import gpu_build, tolerant_survey
-from ..diagnose.installed import installed_findings
-from ..diagnose.machine import machine_findings
 from ..documents.reports import Diagnosis, GpuSeen
 from ..documents.runs import DriverVersions
-from ..engine import summary
-from ..engine.choose import choose
-from ..engine.current import Current, current
-from ..engine.execute import predict
-from ..engine.limits import read_only, refusal_of_a_run
-from ..engine.obstacles import Obstacle, find_obstacle
-from ..engine.outcome import Outcome
-from ..engine.survey import Snapshot, packages_to_check
-from ..engine.tuned import TUNE_AGAIN, warnings_on_lapsed
-from ..engine.vendors import vendor_build
+from ..environment.advice import for_this_environment
 from ..environment.integrity import checked_lines
 from ..environment.inventory import Distribution
 from ..environment.locate import locate_to_look
 from ..environment.program import Program, Question
 from ..errors import SetupError
 from ..host.driver import Driver, Probe
+from ..install import summary
+from ..install.choose.refusals import read_only, refusal_of_a_run, vendor_build
+from ..install.choose.runtimes import choose
+from ..install.prove.attempts import predict
+from ..install.prove.outcome import Outcome
 from ..messages import Event, Finding, Progress, Reason, worst_first
 from ..options import Options
 from ..packages import nvidia_library
 from ..providers import PLUGINS, Provider
-from ..smoke.foreign import blaming, judged_without_foreign_copies
-from ..smoke.run import SmokeResult, SmokeTest
+from ..smoke.run import SmokeResult, SmokeTest, blaming, judged_without_foreign_copies
+from ..state.current_runtime import Current, current, gpu_build, tolerant_survey
+from ..state.interference import Interference, find_interference
+from ..state.survey import Snapshot, packages_to_check
+from ..state.tuned import TUNE_AGAIN, warnings_on_lapsed
+from .doctor_findings import installed_findings, machine_findings, telemetry_findings, with_known_defects
 
 _UNSUPPORTED = ("python_unsupported", "platform_unsupported")
 
@@ -168,9 +163,9 @@ def _gpu_unused(why: Reason | None) -> Finding:
     return Finding("gpu_unused", "warning", message, "Run `imprint-setup --profile auto`.")
 
 
-def _obstacle(snapshot: Snapshot, now: Current, program: Program | None) -> Obstacle | None:
+def _obstacle(snapshot: Snapshot, now: Current, program: Program | None) -> Interference | None:
     """A library that is no longer installed has a finding of its own."""
-    obstacle = find_obstacle(snapshot, program, expects_gpu=not now.provider.is_cpu)
+    obstacle = find_interference(snapshot, program, expects_gpu=not now.provider.is_cpu)
     if obstacle and obstacle.reason.code == "files_damaged" and now.missing_libraries:
         return None
     return obstacle

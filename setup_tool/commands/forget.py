@@ -6,15 +6,15 @@ from functools import partial
 
 from ..documents.stored import TunedModel
 from ..documents.tuning import Forgotten
-from ..engine.survey import survey
-from ..engine.tuned import as_settings
 from ..environment.locate import locate_to_look
 from ..errors import SetupError
 from ..host.driver import Probe
 from ..options import Options
-from ..target.imprint_runtime.identity import Digests, Source, matching
-from ..tuning.folder import delete_abandoned
-from ..tuning.saving import change_tuned, without
+from ..state.survey import survey
+from ..state.tuned import as_settings
+from ..tune.record.folder import delete_abandoned
+from ..tune.save import change_tuned, without
+from ..user_python.imprint_runtime.tuned.identity import Digests, Source, matching
 from ..wheels.cache import Cache
 
 

@@ -2,34 +2,33 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 
 from .. import shipped
+from .._plumbing import signals
+from .._plumbing.files import write_atomically
 from .._plumbing.words import listed, quoted
 from ..documents.reports import Locked, Move
 from ..environment.locate import locate_unchecked
 from ..errors import SetupError, file_errors
-from ..lockfile.lock import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin
-from ..lockfile.read import lock_path, parse_lock, read_lock
-from ..lockfile.write import write_all
+from ..lockfile import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin, lock_path, parse_lock, read_lock
+from ..locking.catalogue import MetadataCache
+from ..locking.entries import invalid
+from ..locking.export import Export, export_of
+from ..locking.requirements import Recipe, recipes_in, without_application
+from ..locking.solve import Solution, solve
+from ..locking.targets import describe, platforms_and_pythons
 from ..messages import Event, Finding, Progress, worst_first
 from ..options import Options
-from ..project.pythons import pinned_python
-from ..resolve.closure import MetadataCache
-from ..resolve.defects import as_lock_reports_them
-from ..resolve.entries import invalid
-from ..resolve.export import Export, export_of
-from ..resolve.recipe import Recipe, recipes_in, without_application
-from ..resolve.solve import Solution, solve
-from ..resolve.targets import describe, platforms_and_pythons
+from ..project.pyproject import pinned_python
 from ..wheels.cache import Cache
 from ..wheels.index import Index
 from ..wheels.sources import Sources, configured_sources
-from .audit import audit, audit_locks, file_options_of
+from .audit import as_lock_reports_them, audit, audit_locks, file_options_of
 
 _Release = tuple[str, frozenset[str]]  # a pin's version and hashes
 
@@ -287,3 +286,37 @@ def _outcome(request: Request, texts: dict[str, str]) -> tuple[list[Lock], dict[
             else:
                 locks.append(read_lock(request.locks, name, unhashed_ok=True))
     return locks, contents
+
+
+def write_all(contents: Mapping[Path, bytes | None]) -> bool:
+    """None removes a file. An error or Ctrl-C puts back what was there. Says whether anything changed."""
+    before = {path: _content(path) for path in contents}
+    changing = [path for path in contents if contents[path] != before[path]]
+    new_folders = {folder for path in changing for folder in path.parents if not folder.exists()}
+    try:
+        for path in changing:
+            _put(path, contents[path])
+        signals.past_undoing()  # or a Ctrl-C during the report would exit 130 with the locks changed
+    except BaseException:
+        for path in changing:
+            with suppress(SetupError):  # the first error is the one to tell
+                if _content(path) != before[path]:
+                    _put(path, before[path])
+        for folder in sorted(new_folders, reverse=True):
+            with suppress(OSError):
+                folder.rmdir()
+        raise
+    return bool(changing)
+
+
+def _content(path: Path) -> bytes | None:
+    with file_errors(path):
+        return path.read_bytes() if path.is_file() else None
+
+
+def _put(path: Path, content: bytes | None) -> None:
+    if content is None:
+        with file_errors(path):
+            path.unlink()
+    else:
+        write_atomically(path, content)

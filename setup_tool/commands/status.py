@@ -3,31 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..diagnose.advice import NEW_ENVIRONMENT, for_this_environment, with_this_environment
 from ..documents.runs import Device, ModelSetting, Status
 from ..documents.stored import Key, Verdict
-from ..engine import summary, surroundings
-from ..engine.candidate import Candidate
-from ..engine.choose import choose
-from ..engine.current import Current, current
-from ..engine.execute import predict
-from ..engine.limits import refusal_of_a_run
-from ..engine.memo import Memo
-from ..engine.obstacles import Obstacle, data_folder_warnings, find_obstacle
-from ..engine.outcome import Outcome, Work
-from ..engine.repeatable import remember
-from ..engine.survey import Snapshot, survey
+from ..environment.advice import NEW_ENVIRONMENT, for_this_environment, with_this_environment
 from ..environment.inventory import Distribution
 from ..environment.locate import locate_to_look
-from ..environment.plan import fingerprint
 from ..environment.program import Program, Question
 from ..host.driver import Probe
+from ..install import summary
+from ..install.choose.candidate import Candidate
+from ..install.choose.plan import fingerprint
+from ..install.choose.refusals import refusal_of_a_run
+from ..install.choose.runtimes import choose
+from ..install.memo import Memo
+from ..install.prove.attempts import predict
+from ..install.prove.outcome import Outcome, Work
+from ..install.set_up import build_of, driver_versions, remember, what_programs_get_instead
 from ..messages import Event, Progress
 from ..options import Options
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, NEEDED_FOR
-from ..target.imprint_runtime.names import CPU
-from ..target.imprint_runtime.tuned import why_switched_off
-from .setup import build_of, driver_versions, what_programs_get_instead
+from ..state.current_runtime import Current, current
+from ..state.interference import Interference, data_folder_warnings, find_interference
+from ..state.survey import Snapshot, survey
+from ..user_python.imprint_runtime.names import CPU
+from ..user_python.imprint_runtime.tuned.lookup import why_switched_off
 
 _PURPOSES = {  # of an update; the first that applies is named
     Work.PACKAGES: "install what suits this machine",
@@ -64,9 +63,7 @@ def _status(snapshot: Snapshot) -> Status:
     warnings = _warnings(snapshot, now) + summary.warnings_on_plugins(outcome)
     if working and working.verdict:
         warnings += working.verdict.warnings
-    warnings += surroundings.warnings_on_project(
-        snapshot, build.name if build else "", build.version if build else None
-    )
+    warnings += summary.warnings_on_project(snapshot, build.name if build else "", build.version if build else None)
     refusal = refusal_of_a_run(snapshot)
     if refusal and not is_up_to_date:
         warnings.append(refusal.message)
@@ -119,7 +116,7 @@ def _as_programs_get_it(status: Status, snapshot: Snapshot, program: Program | N
     differences: dict[str, object] = {}
     if status.verdict and snapshot.active.document.backend != "cpu":
         differences["warnings"] = status.warnings + data_folder_warnings(snapshot)
-    obstacle = find_obstacle(snapshot, program, expects_gpu=status.device not in (None, "cpu"))
+    obstacle = find_interference(snapshot, program, expects_gpu=status.device not in (None, "cpu"))
     if obstacle:
         differences |= what_programs_get_instead(obstacle, snapshot)
         if obstacle.is_another_copy:
@@ -130,7 +127,7 @@ def _as_programs_get_it(status: Status, snapshot: Snapshot, program: Program | N
     return status.model_copy(update=differences)
 
 
-def _as_programs_get(setting: ModelSetting, obstacle: Obstacle | None) -> ModelSetting:
+def _as_programs_get(setting: ModelSetting, obstacle: Interference | None) -> ModelSetting:
     if not (setting.applies and setting.source == "tune"):
         return setting
     if obstacle and obstacle.is_another_copy:
@@ -151,7 +148,7 @@ def _packages(snapshot: Snapshot, now: Current) -> dict[str, str]:
     return dict(sorted(versions.items()))
 
 
-def _packages_despite(obstacle: Obstacle, snapshot: Snapshot) -> dict[str, str]:
+def _packages_despite(obstacle: Interference, snapshot: Snapshot) -> dict[str, str]:
     """The same, where programs import another copy than the one that was set up."""
     versions = _beside_the_runtime(snapshot)
     if obstacle.version:

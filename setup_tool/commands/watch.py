@@ -3,30 +3,38 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NoReturn
 
+from .._plumbing.reads import Reads
+from .._plumbing.system import stamp
 from ..documents.runs import Result, WatchEvent
-from ..engine.changes import ChangeDetector, State, as_an_update_saw_it
-from ..engine.start import prepared
-from ..engine.survey import survey
 from ..environment import processes
-from ..environment.in_place_findings import why_the_cpu_build_returns
+from ..environment.access import prepared
+from ..environment.contents import manager_of
 from ..environment.inventory import Inventory
 from ..environment.locate import Environment, locate, locate_unchecked
-from ..environment.project import manager_of
 from ..errors import SetupError, file_errors
-from ..host.driver import Probe
+from ..host.adapters import detect_graphics
+from ..host.driver import Probe, detect
+from ..install.choose.plan_in_place import why_the_cpu_build_returns
+from ..install.set_up import set_up
 from ..messages import Event, Reason, now
 from ..options import Options
 from ..packages import CPU_RUNTIME
-from .setup import set_up
+from ..state.settings import Settings, resolve
+from ..state.survey import survey, survey_unchecked
 
 _SETTLE = 1.0  # seconds without a change, before a lock or an environment counts as finished
 _LONGEST_PAUSE = 3600.0
 _UNDONE_LIMIT, _UNDONE_WINDOW = 3, 3600.0  # this many repairs within this many seconds is a tug of war
+State = dict[str, dict[str, Any]]  # for each topic, a value for each thing that can change
+
+_IDLE_PER_PROBE = 200  # asking the driver starts processes, so it gets half a percent of the time at most
+_LONGEST_BETWEEN_PROBES = 60.0
 
 
 class Watcher:
@@ -155,3 +163,67 @@ class Watcher:
 
     def _say(self, event: str, message: str, **details: Any) -> None:
         self._log(WatchEvent(time=now(), event=event, message=message, **details))
+
+
+class ChangeDetector:
+    def __init__(self, options: Options) -> None:
+        self.root = Path(os.devnull)
+        self._options = options
+        self._settings: Settings | None = None
+        self._reads: Reads = {}
+        self._hardware: dict[str, Any] = {}
+        self._next_probe = 0.0
+        self.survey()
+
+    @property
+    def lock_files(self) -> list[Path]:
+        return [Path(path) for path, topic in self._reads.items() if topic == "locks"]
+
+    def survey(self) -> None:
+        """Learns which files to look at. After an update they can be others."""
+        reads: Reads = {}
+        try:
+            with file_errors(), Probe() as probe:
+                environment = locate(self._options)
+                self.root = environment.root
+                self._settings = resolve(self._options, environment)  # first, in case a lock cannot be read
+                survey_unchecked(self._options, environment, probe, reads)
+        except SetupError:  # the update that follows reports it
+            self._reads |= reads
+        else:
+            self._reads = reads
+
+    def read(self, *, probe: bool = False) -> State:
+        """The state now. With `probe` the driver is asked, and not only when that is due."""
+        if probe or time.monotonic() >= self._next_probe:
+            self._ask_hardware()
+        state: State = {"locks": {}, "profile": {}, "driver": self._hardware, "environment": {}}
+        for path, topic in self._reads.items():
+            if topic == "environment":
+                state[topic][path] = _as_installers_left_it(path)
+            elif topic in state:
+                state[topic][path] = stamp(path)
+        return state
+
+    def _ask_hardware(self) -> None:
+        if self._settings and self._settings.profile == "cpu":
+            return
+        start = time.monotonic()
+        self._hardware = {"nvidia": detect(), "graphics": None}
+        if self._settings and self._settings.needs_graphics:
+            self._hardware["graphics"] = detect_graphics()
+        self._next_probe = start + min(_LONGEST_BETWEEN_PROBES, (time.monotonic() - start) * _IDLE_PER_PROBE)
+
+
+def _as_installers_left_it(path: str) -> object:
+    """Leaves out what others change in passing: programs write bytecode, and other overlays link to the same files."""
+    try:
+        return frozenset(os.listdir(path)) - {"__pycache__"}
+    except (OSError, ValueError):  # it is a file, or missing
+        return stamp(path, with_change_time=False)
+
+
+def as_an_update_saw_it(before: Mapping[str, Mapping[str, Any]], after: State) -> State:
+    """What the update did itself is no news. But a lock or a driver that changed while it ran is."""
+    locks = {path: before["locks"].get(path, now) for path, now in after["locks"].items()}
+    return after | {"locks": locks, "driver": dict(before["driver"])}

@@ -9,21 +9,30 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._plumbing.children import Child
-from .._plumbing.deletion import prune
-from .._plumbing.files import make_folder, nearest_existing, share_like, writable
+from .._plumbing.files import make_folder, nearest_existing, prune, share_like, writable
 from .._plumbing.system import uninterrupted
 from .._plumbing.words import quoted
 from ..errors import SetupError, file_errors
+from ..host.driver import Probe
 from ..messages import Event, Progress
 from ..options import Options
 from ..project.tools import POETRY, ToolError
-from . import recovery, swap_folder
+from . import recovery
 from .interpreter import describe
 from .locate import UNFINISHED, Environment, config_stamp, locate, of_interpreter, venv_python
-from .of_command import locate_for_command
+from .locate_command import locate_for_command
 
 LOCK_FILE = "lock"
 HOLDER_FILE = "holder"
+
+
+@contextmanager
+def prepared(options: Options, progress: Progress) -> Iterator[tuple[Environment, Probe]]:
+    """The driver is slow to answer, so it is asked at once if the profile is known not to be `cpu`."""
+    with file_errors(), Probe() as probe:
+        if options.profile in ("auto", "gpu"):
+            probe.start()
+        yield recovered(options, progress), probe
 
 
 def recovered(options: Options, progress: Progress) -> Environment:
@@ -39,7 +48,7 @@ def recovered(options: Options, progress: Progress) -> Environment:
             f"{environment.python.executable} is managed by its distributor (EXTERNALLY-MANAGED).",
             "Use a virtual environment: --venv DIR creates one.",
         )
-    if swap_folder.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
+    if recovery.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
         with locked(environment, progress):
             return find(options)
     return environment

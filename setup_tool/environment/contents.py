@@ -8,16 +8,17 @@ from pathlib import Path
 from .._plumbing import reads
 from ..documents.stored import ActiveRuntime
 from ..packages import CUDA_LIBRARIES, GPU_RUNTIME
-from ..project.tools import TOOLS
-from ..target.imprint_runtime.cuda import Copies, Library, Sources
-from ..target.imprint_runtime.decision import Decision
-from ..target.imprint_runtime.folders import special_build_in
-from ..target.imprint_runtime.offers import plugin_folders
-from . import project
+from ..project.pyproject import NAME, nearest_pyproject, read_pyproject
+from ..project.tools import TOOLS, tools_of
+from ..user_python.imprint_runtime.cuda import Copies, Library, Sources
+from ..user_python.imprint_runtime.decision import Decision, plugin_folders
+from ..user_python.imprint_runtime.folders import special_build_in
+from .dependencies import Neighbours
 from .inventory import Distribution, Inventory
 from .locate import Environment
-from .neighbours import Neighbours
 from .overlays import Overlay, read_overlays
+
+_RECEIPTS = {"uv-receipt.toml": "uv tool", "pipx_metadata.json": "pipx"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,8 +105,8 @@ def read_contents(
         overlays=overlays,
         active_overlay=active_overlay,
         plugin_overlays=[overlay for overlay in overlays if overlay.name in listed],
-        manager=project.manager_of(environment, inventory),
-        project_file=project.project_file(environment),
+        manager=manager_of(environment, inventory),
+        project_file=project_file(environment),
         gpu_build=gpu_build,
         special_builds=list(filter(None, map(special_build_in, sites))),
         library_copies=copies,
@@ -130,3 +131,34 @@ def _read_sizes(copies_by_major: Mapping[int, Sequence[Copies]]) -> dict[str, in
                 for path in filter(reads.is_file, library.files):
                     sizes[path] = os.path.getsize(path)
     return sizes
+
+
+def manager_of(environment: Environment, inventory: Inventory) -> str | None:
+    """The name of a project's tool, conda, pipx or `uv tool`; None for an environment that none of them owns."""
+    root = environment.root
+    if environment.search and environment.search.tool:
+        return environment.search.tool.name
+    if (root / "conda-meta").is_dir():
+        return "pixi" if ".pixi" in root.parts else "conda"
+    for receipt, manager in _RECEIPTS.items():
+        if reads.is_file(root / receipt):
+            return manager
+    for folder in _project_folders(environment):
+        for tool in tools_of(read_pyproject(folder / NAME)):
+            return tool.name
+    for package in inventory.all:
+        if package.inside and package.installed_by in ("poetry", "pdm"):
+            return package.installed_by
+    return None
+
+
+def project_file(environment: Environment) -> Path | None:
+    return nearest_pyproject(_project_folders(environment))
+
+
+def _project_folders(environment: Environment) -> list[Path]:
+    """A project's environment is `.venv` in its folder, unless its tool keeps it elsewhere."""
+    folders = [environment.root.parent] if environment.root.name == ".venv" else []
+    if environment.search and environment.search.project:
+        folders.append(environment.search.project.folder)
+    return folders

@@ -3,49 +3,67 @@
 No package owns them, so `pip freeze` does not list them and `uv sync` does not remove them.
 """
 
-import re
-from graphlib import TopologicalSorter
+import hashlib
 from pathlib import Path
 
-from .. import target
+from .. import user_python
 from .._plumbing import reads
 from .._plumbing.children import Child
 from .locate import Environment
 
-_SOURCE = Path(target.__file__).parent
+_SOURCE = Path(user_python.__file__).parent
 PACKAGE = "imprint_runtime"
 AUTOLOAD = "imprint_autoload.py"
 PTH = "imprint_runtime.pth"
-_RETIRED = ("webgpu.py", "arenas.py", "option_calls.py", "reverting.py")  # which earlier releases wrote
-_IMPORT = re.compile(r"from \.(\w*) import ([\w, ]*\w)")
+_RELEASE = "release-" + "[0-9a-f]" * 12  # the names of the folders with each release's modules
+# Releases up to 0.3.0 wrote their modules straight into the package. Only `uninstall` needs to know them.
+_LOOSE_MODULES = """
+    applying arenas calls copies cuda decision devices entries folders forking gpu_use guards handlers identity
+    importing interruptions loading logs model_files names noting offers option_calls output own_session plugins
+    policies process protobuf recommend recording records reverting sampling session_options sessions setting tallies
+    tuned tuned_session verdicts webgpu
+"""
 
 
-def wanted_files(environment: Environment, *, helper: bool, autoload: bool) -> dict[Path, bytes | None]:
+def wanted_files(environment: Environment, *, autoload: bool) -> dict[Path, bytes | None]:
     """Each file's content, or None where it must not exist. Each is written after the files that it needs."""
     site = Path(environment.python.scheme["purelib"])
-    package = {site / PACKAGE / f"{name}.py": source for name, source in _modules().items()}
     start_up = {
         site / AUTOLOAD: _source_of(_SOURCE / AUTOLOAD),
         site / PTH: b"import imprint_autoload; imprint_autoload.install()\n",
         site / "imprint_runtime.start": b"imprint_autoload:install\n",  # newer Pythons run this, and not the line above
     }
-    if helper and autoload:
-        return {**package, **start_up}
-    no_start_up = dict.fromkeys(reversed(start_up))
-    if helper:
-        return no_start_up | package
-    return no_start_up | dict.fromkeys([*package, *(site / PACKAGE / name for name in _RETIRED)])
+    if autoload:
+        return {**_package(site / PACKAGE), **start_up}
+    return dict.fromkeys(reversed(start_up)) | _package(site / PACKAGE)
 
 
-def _modules() -> dict[str, bytes]:
-    """The package's modules, each after those that it imports: programs go on starting during an upgrade."""
-    sources = {path.stem: _source_of(path) for path in sorted((_SOURCE / PACKAGE).glob("*.py"))}
-    order: TopologicalSorter[str] = TopologicalSorter()
-    for name, source in sources.items():
-        order.add(name)
-        for module, names in _IMPORT.findall(source.decode()):
-            order.add(name, *(module or names).split(", "))
-    return {name: sources[name] for name in order.static_order()}
+def files_to_uninstall(environment: Environment) -> dict[Path, bytes | None]:
+    """Those of every release, in an order in which no program starts a part of the hook."""
+    package = Path(environment.python.scheme["purelib"], PACKAGE)
+    files = [*reversed(wanted_files(environment, autoload=True)), *package.glob(f"{_RELEASE}/**/*.py")]
+    files += [package / f"{name}.py" for name in _LOOSE_MODULES.split()]
+    return outdated(dict.fromkeys(files))
+
+
+def top_of(file: Path) -> Path:
+    """The entry of site-packages that a file of the hook is, or lies in."""
+    return next((folder for folder in file.parents[:3] if folder.name == PACKAGE), file)
+
+
+def _package(folder: Path) -> dict[Path, bytes]:
+    """The modules go into a folder of their own, and `__init__.py`, which comes last, points at that.
+
+    So a program has the modules of one release, also if it imports some of them after an update.
+    """
+    modules = {}
+    for path in sorted((_SOURCE / PACKAGE).rglob("*.py")):
+        modules[path.relative_to(_SOURCE / PACKAGE).as_posix()] = _source_of(path)
+    pointer = modules.pop("__init__.py")
+    release = f"release-{hashlib.sha256(repr(modules).encode()).hexdigest()[:12]}"
+    files = {folder / release / name: source for name, source in modules.items()}
+    files[folder / "__init__.py"] = pointer.replace(b'_RELEASE = ""', f'_RELEASE = "{release}"'.encode())
+    return files
 
 
 def _source_of(path: Path) -> bytes:
@@ -55,11 +73,11 @@ def _source_of(path: Path) -> bytes:
 
 
 def is_missing(outdated_files: dict[Path, bytes | None]) -> bool:
-    """The hook of another release still works, although it lacks some of this one's files."""
-    missing = {path.name for path, content in outdated_files.items() if content and not path.is_file()}
-    is_of_another_release = any(path.name == AUTOLOAD and path.is_file() for path in outdated_files)
-    if is_of_another_release:
-        return PTH in missing
+    """Whether programs lack the hook. One that is only out of date has its modules elsewhere, and works."""
+    missing = [path for path, content in outdated_files.items() if content and not path.is_file()]
+    for path in outdated_files:
+        if path.parts[-2:] == (PACKAGE, "__init__.py") and path not in missing:
+            return any(file.name == PTH for file in missing)
     return bool(missing)
 
 
@@ -70,7 +88,7 @@ def starts(environment: Environment) -> bool:
 
 def compile_files(environment: Environment) -> Child:
     """A program that may not write bytecode, as in most containers, would compile the hook on every start."""
-    files = wanted_files(environment, helper=True, autoload=True)
+    files = wanted_files(environment, autoload=True)
     sources = [str(path) for path in files if path.suffix == ".py" and path.is_file()]
     return Child([environment.python.executable, "-I", "-S", "-m", "compileall", "-q", *sources], timeout=60)
 

@@ -12,7 +12,7 @@ from typing import Any
 from .._plumbing.children import ask
 from ..errors import SetupError
 from ..project import tools
-from ..project.pythons import why_not_allowed
+from ..project.pyproject import why_not_allowed
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,9 @@ def _pythons_to_try(folder: Path) -> Iterator[str]:
     yield from filter(None, map(shutil.which, [*names, "python3", "python"]))
 
 
-def _ask(python: str, module: str, **request: Any) -> Any:
+def _ask(python: str, function: str, **request: Any) -> Any:
     try:
-        answer = ask(python, module, request, timeout=60, flags=["-B"]).wait().reply()
+        answer = ask(python, f"interpreter.{function}", request, timeout=60, flags=["-B"]).wait().reply()
         cause = "it did not answer as Python 3.11 or later does"
     except OSError as error:
         answer, cause = None, str(error.strerror)

@@ -21,7 +21,7 @@ from ..packages import (
     nvidia_library,
 )
 from ..providers import PLUGIN_DISTRIBUTIONS
-from ..target.imprint_runtime.folders import cuda_major_of, is_binary, stated_version
+from ..user_python.imprint_runtime.folders import cuda_major_of, is_binary, stated_version
 from .locate import Environment
 
 _SYSTEM_INSTALLERS = ("debian", "dpkg", "rpm", "apk", "pacman", "portage", "nix", "brew", "spack")

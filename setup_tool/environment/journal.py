@@ -10,12 +10,10 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-from .._plumbing.deletion import is_file_or_link, prune
-from .._plumbing.files import link_or_copy, make_folder, move, share_like, write_atomically
+from .._plumbing.files import is_file_or_link, link_or_copy, make_folder, move, prune, share_like, write_atomically
 from ..errors import file_errors
-from . import swap_folder
-from .recovery import SCHEMA, identity, undo
-from .swap_folder import JOURNAL
+from . import recovery
+from .recovery import JOURNAL, SCHEMA, identity, undo
 
 
 class Transaction:
@@ -23,7 +21,7 @@ class Transaction:
 
     def __init__(self, home: Path) -> None:
         self._root = str(home.parent)
-        self._folder = swap_folder.new_name(home)
+        self._folder = recovery.new_name(home)
         self._steps: list[dict[str, object]] = []
         self._folders_made = 0
 
@@ -38,7 +36,7 @@ class Transaction:
         self._folders_made += 1
         folder = self._folder / str(self._folders_made)
         with file_errors(folder):
-            swap_folder.create(self._folder)
+            recovery.create(self._folder)
             make_folder(folder)
         return folder
 

@@ -1,6 +1,10 @@
-"""Runs a user's command in an environment. Its streams are its own, and so are the signals that stop it."""
+"""Runs a user's command in an environment. Its streams are its own, and so are the signals that stop it.
+
+`run` needs this when there is nothing to do, so it imports next to nothing.
+"""
 
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -8,14 +12,89 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from .._plumbing import jobs, signals
+from .._plumbing import children, signals
+from .._plumbing.words import quoted
 from ..errors import SetupError
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from .locate import Environment
 
 _STOPS_BEFORE_A_KILL = 3
 _WINDOWS_CONTROL_C = 0xC000013A
 _ENDED_BY_A_STOP = (-signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGTERM, _WINDOWS_CONTROL_C)
+
+
+def means_python(name: str) -> bool:
+    """Whether a command's first word stands for the environment's Python."""
+    return name in ("python", "python3") or (name.endswith(".py") and os.path.isfile(name))
+
+
+class Activation(NamedTuple):
+    root: str
+    python: str
+    scripts: str
+    is_venv: bool
+    data_dir: str
+    has_usual_data_dir: bool
+    is_a_scripts: bool
+
+    @classmethod
+    def of(cls, environment: "Environment", data_dir: "Path") -> "Activation":
+        python = environment.python
+        return cls(
+            root=str(environment.root),
+            python=python.executable,
+            scripts=python.scheme["scripts"],
+            is_venv=python.is_venv,
+            data_dir=str(data_dir),
+            has_usual_data_dir=data_dir == environment.home,
+            is_a_scripts=environment.is_a_scripts,
+        )
+
+    def variables(self) -> dict[str, str]:
+        """Our own variables, as activating the environment would change them."""
+        folders = [os.path.dirname(self.python), self.scripts]
+        variables = dict(os.environ)
+        variables.pop("VIRTUAL_ENV", None)
+        if self.is_venv:
+            variables["VIRTUAL_ENV"] = self.root
+            variables.pop("PYTHONHOME", None)
+        elif os.path.isdir(os.path.join(self.root, "conda-meta")):
+            variables["CONDA_PREFIX"] = self.root
+            if os.name == "nt":
+                folders.append(os.path.join(self.root, "Library", "bin"))
+        variables["PATH"] = os.pathsep.join([*dict.fromkeys(folders), os.environ.get("PATH", os.defpath)])
+        if not self.has_usual_data_dir or "IMPRINT_DATA_DIR" in variables:
+            variables["IMPRINT_DATA_DIR"] = self.data_dir
+        return variables
+
+    def resolved(self, command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
+        """The command with its program's full path. `python`, and a script's name, mean the environment's Python."""
+        name = command[0]
+        if means_python(name):
+            arguments = command if name.endswith(".py") else command[1:]
+            if arguments and arguments[0].endswith(".py") and not os.path.isfile(arguments[0]):
+                raise SetupError("command_missing", f"There is no script {arguments[0]}.", "Check its path.")
+            uv = shutil.which("uv") if self.is_a_scripts else None  # which installs what the script has come to need
+            return [uv, "run", "--quiet", "--script", *arguments] if uv else [self.python, *arguments]
+        if name.endswith(".ipynb") and os.path.isfile(name):
+            fix = f"Give `jupyter execute {quoted(name)}` as the command."
+            raise SetupError("command_missing", f"{name!r} is a notebook.", fix)
+        program = shutil.which(name, path=variables["PATH"])
+        if program is None and "=" in name:
+            message = f"{name!r} sets a variable, which only a shell understands."
+            raise SetupError("command_missing", message, "Put it before `imprint-setup`, and the command gets it too.")
+        if program is None and os.path.isfile(name):
+            fix = f"Give it as {quoted(os.path.abspath(name))}, or put its interpreter first. It may need `chmod +x`."
+            raise SetupError("command_missing", f"{name!r} is a file, but no program that can be started.", fix)
+        if program is None:
+            message = f"{name!r} is no script here, and no program in {self.root} or on PATH."
+            raise SetupError("command_missing", message, "Give the command as you would type it, after `--`.")
+        return [program, *command[1:]]
 
 
 class Ended(NamedTuple):
@@ -42,7 +121,7 @@ def become(command: Sequence[str], variables: Mapping[str, str]) -> int:
             os.execve(command[0], list(command), variables)
         with signals.collected():  # the console tells the command too, and it decides
             process = subprocess.Popen(command, env=variables, close_fds=False)
-            jobs.end_with_us(process.pid)
+            children.end_with_us(process.pid)
             code = process.wait()
     except OSError as error:
         raise _not_started(command, error) from None

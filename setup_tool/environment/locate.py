@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -13,12 +14,11 @@ from .._plumbing.words import quoted
 from ..errors import SetupError, file_errors
 from ..options import Options
 from ..project.find import project_in
-from ..project.pythons import why_not_allowed
+from ..project.pyproject import why_not_allowed
+from ..project.search import Search, python_in, search_from_here
 from ..project.tools import PIXI, UV, followed
-from ..target.describe import HOME
+from ..user_python.interpreter import HOME
 from .interpreter import Interpreter, describe, python_for
-from .notebook import kernel_python
-from .search import Search, python_in, search_from_here
 
 UNFINISHED = "creating"  # in the home folder, until a new environment has its first runtime
 
@@ -230,3 +230,30 @@ def _conda_python(*, even_base: bool) -> str | None:
 def _unclear(message: str, python: str) -> SetupError:
     fix = f"To set that one up, run `imprint-setup --python {quoted(python)}`. For another, add `--venv DIR`."
     return SetupError("environment_unclear", message, fix)
+
+
+def is_in_a_cell() -> bool:
+    """A Jupyter server sets the first variable for its kernels. A kernel sets the second itself, as in an editor."""
+    return "JPY_PARENT_PID" in os.environ or "inline" in os.environ.get("MPLBACKEND", "")
+
+
+def kernel_python() -> str | None:
+    """The interpreter of the kernel that started this process, if one did."""
+    if not is_in_a_cell():
+        return None
+    import psutil
+
+    found = None
+    for process in psutil.Process().parents():
+        with suppress(psutil.Error):
+            words = process.cmdline()
+            if any("kernel" in word for word in words[1:]) and "python" in os.path.basename(words[0]).lower():
+                if sys.platform == "darwin":  # a framework's launcher becomes the base Python, and names itself so
+                    words[0] = process.environ().get("__PYVENV_LAUNCHER__", words[0])
+                # On Windows, an environment's python.exe starts the base Python with the same arguments.
+                found = shutil.which(os.path.join(process.cwd(), words[0])) or shutil.which(words[0])
+                if os.name != "nt":
+                    break
+            elif found:
+                break
+    return found

@@ -11,21 +11,31 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Collection
-from contextlib import suppress
+import sys
+import time
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from .._plumbing import reads
-from .._plumbing.deletion import delete_listed, listed_files, prune
-from .._plumbing.files import compiled_files, files_under, is_link, link_or_copy, make_folder, move_folder
+from .._plumbing.files import (
+    compiled_files,
+    delete_listed,
+    files_under,
+    is_link,
+    link_or_copy,
+    listed_files,
+    make_folder,
+    move_folder,
+    prune,
+)
 from ..packages import INSTALLER, RUNTIMES
-from ..target.imprint_runtime import records
-from ..target.imprint_runtime.decision import IN_USE
-from ..target.imprint_runtime.folders import text_of
-from ..target.imprint_runtime.offers import plugin_folders
-from .fit import make_fit
-from .in_use import withdraw
+from ..user_python.imprint_runtime import records
+from ..user_python.imprint_runtime.decision import IN_USE, plugin_folders
+from ..user_python.imprint_runtime.folders import text_of
+from .integrity import make_fit
 from .inventory import Distribution
 from .locate import Environment
 
@@ -33,6 +43,7 @@ FOLDER = "overlays"
 
 _MADE_FOR = f"{INSTALLER} made this overlay for "  # the marker's text, before the path and the inode of `.imprint`
 _OUR_INSTALLER_FILE = base64.urlsafe_b64encode(hashlib.sha256(f"{INSTALLER}\n".encode()).digest()).decode().rstrip("=")
+_LONGEST_WAIT = 3.0  # seconds; enough for a program to import the runtime and start a session
 
 
 @dataclass(frozen=True)
@@ -195,3 +206,67 @@ def _has_our_record(package: Distribution) -> bool:
         if line.name.endswith(".dist-info/INSTALLER"):
             return line.hash == f"sha256={_OUR_INSTALLER_FILE}"
     return False
+
+
+def withdraw(overlay: Path) -> bool:
+    """Deletes an overlay's marker, after which no program takes it. False while a program has imported it."""
+    marker = overlay / IN_USE
+    if sys.platform == "win32":
+        try:
+            marker.unlink(missing_ok=True)
+        except PermissionError:  # a program has it open
+            return False
+        return True
+    with suppress(FileNotFoundError), marker.open("rb+") as file:
+        try:
+            _lock(file)
+        except OSError:  # or the file system has no locks, and then no one can tell
+            return False
+        marker.unlink()  # under the lock: a program that was waiting for it then finds no marker, and looks again
+    return True
+
+
+@contextmanager
+def held(overlay: str | None) -> Iterator[None]:
+    """Keeps other runs from deleting the overlay, as a program that has imported it does."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            if overlay:
+                marker = stack.enter_context(Path(overlay, IN_USE).open("rb"))
+                if sys.platform != "win32":
+                    import fcntl
+
+                    fcntl.flock(marker, fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
+def then_waiting_for_readers(pointer: Path) -> Iterator[None]:
+    """The block replaces `runtime.json`. Programs that went by the old one then get a moment to finish.
+
+    They may be halfway through importing from site-packages. One that runs for longer is told to restart.
+    """
+    with ExitStack() as stack:
+        old = None
+        if sys.platform != "win32" and os.path.isfile(pointer):  # Windows cannot replace a file that is open
+            with suppress(OSError):
+                old = stack.enter_context(pointer.open("rb+"))
+        yield
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while old and _is_locked_by_another(old) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _is_locked_by_another(file: BinaryIO) -> bool:
+    try:
+        _lock(file)
+    except OSError as error:  # some network file systems have no locks
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _lock(file: BinaryIO) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -4,10 +4,10 @@ import os
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
-from .. import target
+from .. import user_python
 from .._plumbing.children import Child
 
-_SCRIPT = os.path.join(os.path.dirname(target.__file__), "program.py")
+_SCRIPT = os.path.join(os.path.dirname(user_python.__file__), "program.py")
 _RUN_SCRIPT = "import sys; exec(open(sys.argv[1], 'rb').read())"
 _TIMEOUT = 60
 
@@ -41,7 +41,7 @@ class Question(ExitStack):
         self._child: Child | None = None
         with suppress(OSError):
             flags = ["-B", "-P"] if for_any_folder else ["-B"]
-            command = [python, *flags, "-c", _RUN_SCRIPT, _SCRIPT, target.MARK]
+            command = [python, *flags, "-c", _RUN_SCRIPT, _SCRIPT, user_python.MARK]
             self._child = self.enter_context(Child(command, _TIMEOUT))
 
     def answer(self) -> Program | None:
@@ -49,7 +49,7 @@ class Question(ExitStack):
         import ast
 
         output = self._child.wait().text if self._child else ""
-        _, mark, rest = output.rpartition(target.MARK)
+        _, mark, rest = output.rpartition(user_python.MARK)
         if not mark:
             return None
         said = ast.literal_eval(rest.partition("\n")[0])

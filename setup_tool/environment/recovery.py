@@ -8,21 +8,33 @@ import csv
 import glob
 import json
 import os
+import re
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._plumbing.deletion import prune
-from .._plumbing.files import compiled_files, draft_of, make_folder, move, read_text
+from .._plumbing.files import (
+    MARKER,
+    compiled_files,
+    draft_of,
+    is_link,
+    make_folder,
+    move,
+    prune,
+    read_text,
+    remove_emptied,
+    share_like,
+)
 from .._plumbing.system import uninterrupted
 from ..errors import SetupError
 from ..packages import RUNTIMES, canonical
-from . import swap_folder
-from .swap_folder import JOURNAL
+from .overlays import withdraw
 
 SCHEMA = 1
 _COARSEST_CLOCK = 2_000_000_000  # nanoseconds; an archive or another file system rounds a file's time
+JOURNAL = "journal.json"
 
 
 @dataclass(frozen=True)
@@ -42,8 +54,8 @@ def identity(path: str) -> tuple[int, int]:
 
 def recover(home: Path) -> bool:
     """Undo what killed runs left; says whether there was anything. The caller must hold the file lock."""
-    found = swap_folder.half_done(home)
-    for folder in swap_folder.leftovers(home):
+    found = half_done(home)
+    for folder in leftovers(home):
         undo(folder)
     return found
 
@@ -61,7 +73,7 @@ def _undo(folder: Path) -> None:
                 _restore_rewritten(swap)
                 _take_out(swap, journal_time)
                 _put_back(swap, journal_time)
-            swap_folder.claim(folder)
+            claim(folder)
             path.unlink()
         except OSError as error:
             raise SetupError(
@@ -69,7 +81,7 @@ def _undo(folder: Path) -> None:
                 f"Could not undo an unfinished change: {error}.",
                 f"Clear that obstacle and run again. Keep {folder}: it holds the previous files.",
             ) from error
-    swap_folder.remove(folder)
+    remove(folder)
 
 
 def _read(path: Path, root: str) -> list[_Swap]:
@@ -243,3 +255,72 @@ def _package_of(info: str) -> str:
     if name in RUNTIMES:  # both builds write one folder, so they count as one package
         return RUNTIMES[0]
     return name
+
+
+def new_name(home: Path) -> Path:
+    return home / f"swap-{os.urandom(3).hex()}"
+
+
+def create(folder: Path) -> None:
+    """Makes the folder, but never the environment itself: if that is gone, the user has deleted it."""
+    if not folder.is_dir():
+        folder.parent.mkdir(exist_ok=True)
+        folder.mkdir()
+        (folder / MARKER).touch()
+        share_like(folder, folder.parent.stat())
+
+
+def leftovers(home: Path) -> list[Path]:
+    """The folders of transactions that are under way, or were cut short."""
+    if not os.path.isdir(home):
+        return []
+    return sorted(filter(_is_ours, home.glob("swap-*")))
+
+
+def half_done(home: Path) -> bool:
+    return any((folder / JOURNAL).exists() for folder in leftovers(home))
+
+
+def claim(folder: Path) -> None:
+    """Earlier releases wrote no marker, and their journal is about to go."""
+    with suppress(OSError):
+        (folder / MARKER).touch()
+
+
+def remove(folder: Path) -> None:
+    """Deletes it, but for a bridge that a program has imported or a DLL that one has loaded.
+
+    A later run tries again.
+    """
+    with suppress(OSError):
+        for entry in sorted(folder.iterdir()):
+            if entry.is_dir():
+                if withdraw(entry):
+                    shutil.rmtree(entry, ignore_errors=True)
+            elif entry.name != MARKER:
+                entry.unlink()
+        remove_emptied(folder)
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        entries = os.listdir(folder)
+    except OSError:
+        return False
+    if is_link(folder):
+        return False
+    if MARKER in entries:
+        return True
+    # An earlier release wrote no marker. Its journal may be damaged, and that must not pass in silence.
+    is_named_as_ours = bool(re.fullmatch("swap-[0-9a-f]{6}", folder.name))
+    if JOURNAL in entries:
+        return is_named_as_ours or _starts_as_our_journal(folder / JOURNAL)
+    return is_named_as_ours and not entries
+
+
+def _starts_as_our_journal(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(32).startswith(b'{"schema": 1, "swaps": ')
+    return False

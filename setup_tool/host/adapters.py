@@ -32,7 +32,7 @@ class Graphics:
 
 
 def detect_graphics() -> Graphics:
-    reply = ask(sys.executable, "adapters", {}, TIMEOUT, flags=["-S"]).wait().reply()
+    reply = ask(sys.executable, "drivers.graphics_adapters", {}, TIMEOUT, flags=["-S"]).wait().reply()
     if reply is None:
         return Graphics()
     adapters = tuple(Adapter(printable(each["name"]), each["driver"], each["software"]) for each in reply["adapters"])

@@ -1,21 +1,146 @@
-"""Asks the NVIDIA driver what it supports and which GPUs a program would see."""
+"""Asks the NVIDIA driver what it supports and which GPUs a program would see: `nvidia-smi` first, then its library."""
 
 import os
+import re
+import shutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Literal, NamedTuple
 
-from .._plumbing.children import Child, ask
+from .._plumbing.children import Child, Finished, ask
 from .._plumbing.redaction import printable
-from . import smi
-from .smi import Gpu, Trouble
+from .._plumbing.words import quoted
 
+Trouble = Literal[
+    "mismatch",
+    "not_loaded",
+    "no_devices",
+    "no_mig_instance",
+    "permission",
+    "blocked",
+    "no_nvml",
+    "hidden",
+    "timeout",
+    "crash",
+    "error",
+]
+
+NO_MIG_DEVICES = "No MIG devices found"
+# The last cell of a GPU's rows. A star marks a mode that is only pending, so the GPU is still in the other one.
+_IN_MIG_MODE = r"\|\s+(?:Enabled|Disabled\*)\s+\|"
+_BARE_UUID = r"[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4,12}){4}"  # a Jetson's
+
+_COMPLAINTS: dict[str, Trouble] = {
+    "version mismatch": "mismatch",
+    "couldn't communicate": "not_loaded",
+    "driver not loaded": "not_loaded",
+    "no devices were found": "no_devices",
+    NO_MIG_DEVICES.lower(): "no_mig_instance",
+    "insufficient permissions": "permission",
+    "blocked by the operating system": "blocked",
+    "couldn't find libnvidia-ml": "no_nvml",
+}
 TIMEOUT = 15.0
 
 _STUB_LIBRARY = 34  # the toolkit's link-time stand-in for the driver
 _NO_DEVICE = 100
 _INIT_ERRORS: dict[int | None, Trouble] = {None: "timeout", _NO_DEVICE: "no_devices", 803: "mismatch", 804: "mismatch"}
+_KNOWN_FOLDERS = (
+    "/run/opengl-driver/lib",  # NixOS
+    "/usr/local/nvidia/lib64",  # Kubernetes
+    "/usr/local/nvidia/lib",
+    "/home/kubernetes/bin/nvidia/lib64",  # a GKE node
+    "/var/lib/nvidia/lib64",  # Container-Optimized OS
+    "/usr/lib/wsl/lib",
+    "/.singularity.d/libs",  # Apptainer
+    "/var/lib/snapd/lib/gl",
+    "/usr/lib64/nvidia",
+    "/usr/lib/nvidia",
+    "/usr/lib/x86_64-linux-gnu/nvidia/current",  # Debian
+    "/usr/lib/aarch64-linux-gnu/nvidia",  # Jetson
+    "/usr/lib/aarch64-linux-gnu/tegra",
+)
+_BESIDE_SMI = (".", "../lib64", "../lib", "../lib/x86_64-linux-gnu", "../lib/aarch64-linux-gnu")
+
+
+class Gpu(NamedTuple):
+    name: str
+    uuid: str | None = None
+    capability: str | None = None
+
+
+class Header(NamedTuple):
+    driver: str | None = None
+    cuda: str | None = None
+    trouble: Trouble | None = None
+    said: str = ""  # the first line of its complaint
+    empty_mig_gpus: int = 0  # how many GPUs are in MIG mode, if none of them has an instance
+    has_mig_instances: bool = False
+
+
+def locate() -> str | None:
+    if os.name == "nt":
+        elsewhere = [
+            os.path.join(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32"),
+            os.path.join(os.environ.get("PROGRAMFILES", r"C:\Program Files"), "NVIDIA Corporation", "NVSMI"),
+        ]
+    else:
+        elsewhere = ["/usr/lib/wsl/lib", "/usr/local/nvidia/bin"]  # WSL, Kubernetes
+    return shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=os.pathsep.join(elsewhere))
+
+
+def memory_query(gpu: Gpu | None) -> list[str] | None:
+    """The command that prints how many MiB of the GPU's memory are in use."""
+    program = locate()
+    if not (program and gpu and gpu.uuid):
+        return None
+    return [program, "--query-gpu=memory.used", "--format=csv,noheader,nounits", f"--id={gpu.uuid}"]
+
+
+def read_header(run: Finished) -> Header:
+    """A version counts whatever the exit code: a corrupt infoROM gives 14 with a good table."""
+    text = run.text
+    driver, cuda = _version(text, "KMD|Driver"), _version(text, "CUDA UMD|CUDA")
+    if driver or cuda:
+        has_instances = "MIG devices:" in text and NO_MIG_DEVICES not in text
+        return Header(driver, cuda, empty_mig_gpus=_empty_mig_gpus(text), has_mig_instances=has_instances)
+    if run.code is None:
+        return Header(trouble="timeout")
+    if run.code < 0 or run.code > 255:
+        return Header(trouble="crash")
+    known = (trouble for words, trouble in _COMPLAINTS.items() if words in text.lower())
+    first_line = text.strip().partition("\n")[0].strip()
+    return Header(trouble=next(known, "error"), said=printable(first_line)[:200])
+
+
+def read_gpus(run: Finished) -> tuple[Gpu, ...]:
+    """The rows of a `--query-gpu` answer. Errors share stdout with them, so each field is known by its shape."""
+    gpus = []
+    for line in run.text.splitlines():
+        fields = [field.strip() for field in line.split(",")]
+        fields = [re.sub(rf"^(?={_BARE_UUID}$)", "GPU-", field) for field in fields]
+        uuid = _first(fields, r"GPU-[0-9A-Fa-f-]+")
+        capability = _first(fields, r"\d{1,2}\.\d")
+        name = _first(fields, r"(?!GPU-|N/A$)[^\W\d].*")
+        if name and (uuid or capability) and not re.search(r"\bNPU\b", name):
+            gpus.append(Gpu(printable(name)[:100], uuid, capability))
+    return tuple(gpus)
+
+
+def _empty_mig_gpus(table: str) -> int:
+    if NO_MIG_DEVICES not in table:
+        return 0
+    return max(1, len(re.findall(_IN_MIG_MODE, table)))
+
+
+def _version(text: str, labels: str) -> str | None:
+    match = re.search(rf"\b(?:{labels}) Version[ \t]*:[ \t]*(\d{{1,4}}(?:\.\d{{1,4}})+)", text, re.I | re.A)
+    return match[1] if match else None
+
+
+def _first(fields: list[str], pattern: str) -> str | None:
+    return next((field for field in fields if re.fullmatch(pattern, field)), None)
 
 
 class Driver(NamedTuple):
@@ -55,7 +180,7 @@ class Probe(ExitStack):
     def start(self) -> None:
         if self._smi or self._library:
             return
-        self._program = smi.locate()
+        self._program = locate()
         if self._program:
             with suppress(OSError):
                 table = self.enter_context(Child([self._program], TIMEOUT, with_stderr=True))
@@ -73,7 +198,6 @@ class Probe(ExitStack):
         return self.answer
 
     def _find_nvml(self) -> str | None:
-        from .driver_folders import copies_off_the_path  # which a healthy machine need not wait for
 
         copies = copies_off_the_path("libnvidia-ml.so.1", self._program)
         return copies[0] if copies else None
@@ -82,22 +206,23 @@ class Probe(ExitStack):
         command = [str(self._program), f"--query-gpu={fields}", "--format=csv,noheader"]
         return self.enter_context(Child(command, TIMEOUT))
 
-    def _read_smi(self) -> tuple[smi.Header, tuple[Gpu, ...]]:
+    def _read_smi(self) -> tuple[Header, tuple[Gpu, ...]]:
         if not self._smi:
-            return smi.Header(trouble="error" if self._program else None), ()
+            return Header(trouble="error" if self._program else None), ()
         table, listing = self._smi
         with listing:
-            header = smi.read_header(table.wait())
+            header = read_header(table.wait())
             if header.trouble:
                 return header, ()
             rows = listing.wait()
-        if rows.code and not smi.read_gpus(rows):  # old drivers don't know compute_cap
+        if rows.code and not read_gpus(rows):  # old drivers don't know compute_cap
             with suppress(OSError):
                 rows = self._query("uuid,name").wait()
-        return header, smi.read_gpus(rows)
+        return header, read_gpus(rows)
 
     def _start_library(self) -> Child:
-        self._library = self._library or self.enter_context(ask(sys.executable, "driver", {}, TIMEOUT, flags=["-S"]))
+        if self._library is None:
+            self._library = self.enter_context(ask(sys.executable, "drivers.nvidia_driver", {}, TIMEOUT, flags=["-S"]))
         return self._library
 
     def _read_library(self) -> _Library:
@@ -110,7 +235,7 @@ def detect() -> Driver:
     return Probe().driver()
 
 
-def _complete(header: smi.Header, gpus: tuple[Gpu, ...], ask_library: Callable[[], _Library]) -> Driver:
+def _complete(header: Header, gpus: tuple[Gpu, ...], ask_library: Callable[[], _Library]) -> Driver:
     """What nvidia-smi said, with the driver library's answer where it gave none, and less the hidden GPUs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if header.empty_mig_gpus and header.empty_mig_gpus >= len(gpus):
@@ -161,3 +286,38 @@ def _select(gpus: tuple[Gpu, ...], visible: str, ask_library: Callable[[], _Libr
             break
         chosen += matches
     return tuple(chosen) or None
+
+
+def copies_off_the_path(library: str, smi_program: str | None) -> list[str]:
+    """The files of this name that LD_LIBRARY_PATH does not lead to. Those beside `nvidia-smi` come first.
+
+    A CUDA toolkit's folders are left out: its `stubs` and `compat` are not the driver's.
+    """
+    if os.name == "nt":
+        return []
+    folders = []
+    if smi_program:
+        for program in (os.path.realpath(smi_program), os.path.abspath(smi_program)):
+            for relative in _BESIDE_SMI:
+                folders.append(os.path.normpath(os.path.join(os.path.dirname(program), relative)))
+    folders += _KNOWN_FOLDERS
+
+    searched = [os.path.realpath(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
+    copies = []
+    for folder in dict.fromkeys(folders):
+        path = os.path.join(folder, library)
+        if os.path.isfile(path) and os.path.realpath(folder) not in searched:
+            copies.append(path)
+    return copies
+
+
+def off_the_path(file: str) -> tuple[str, str]:
+    """The message and the fix for a library of the driver's that the loader does not find."""
+    folder, name = os.path.split(file)
+    message = f"The NVIDIA driver's {name} is in {folder}, which is not on the library path."
+    variable, value = "LD_LIBRARY_PATH", folder
+    if os.path.exists(os.path.join(folder, "libc.so.6")):  # it would replace the C library of a Python from Nix
+        variable, value = "LD_PRELOAD", file
+    command = f"export {variable}={quoted(value)}${{{variable}:+:${variable}}}"
+    fix = f"Run `{command}`, then `imprint-setup`. Programs need it too: set it in your profile, service or image."
+    return message, fix

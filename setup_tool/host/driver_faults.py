@@ -1,9 +1,11 @@
 """The cause and the fix for each way in which a driver can be missing or unwell."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
+
 from ..messages import Reason
-from .driver import Driver
-from .driver_folders import off_the_path
-from .smi import Trouble
+from .driver import Driver, Trouble, off_the_path
 
 _NO_DRIVER = (
     "No NVIDIA driver was found.",
@@ -54,6 +56,8 @@ _TROUBLE: dict[Trouble, tuple[str, str]] = {
         "Run `nvidia-smi` to see it. A container that has lost its GPU needs a restart.",
     ),
 }
+_NVIDIA = "0x10de"
+_DISPLAY_CLASS = "0x03"
 
 
 def driver_fault(driver: Driver) -> Reason | None:
@@ -66,3 +70,27 @@ def driver_fault(driver: Driver) -> Reason | None:
     message, fix = _TROUBLE[driver.trouble]
     quote = f' nvidia-smi says: "{driver.said}"' if driver.said else ""
     return Reason("driver_unavailable", message + quote, fix)
+
+
+def in_container() -> bool:
+    files, variables = ("/.dockerenv", "/run/.containerenv"), ("container", "KUBERNETES_SERVICE_HOST")
+    return any(map(os.path.exists, files)) or any(map(os.environ.get, variables))
+
+
+def has_nvidia_hardware() -> bool:
+    """On Linux, a container sees these of its host even when it was given no GPU."""
+    return _NVIDIA in _display_vendors() or os.path.exists("/proc/driver/nvidia/version")
+
+
+def _display_vendors() -> set[str]:
+    vendors = set()
+    for device in Path("/sys/bus/pci/devices").glob("*"):
+        with suppress(OSError):
+            if (device / "class").read_text().startswith(_DISPLAY_CLASS):
+                vendors.add((device / "vendor").read_text().strip())
+    return vendors
+
+
+def expects_gpu() -> bool:
+    """NVIDIA's container images set this variable."""
+    return os.environ.get("NVIDIA_VISIBLE_DEVICES", "void") not in ("", "void", "none")

@@ -1,14 +1,92 @@
 """Names the cause of a failed smoke test, and says whether it is temporary."""
 
+import os
 import re
 import signal
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from .._plumbing.children import ask
 from .._plumbing.redaction import anonymous
-from ..host.driver_faults import NO_MIG_INSTANCE
-from ..host.smi import NO_MIG_DEVICES
+from ..environment.interpreter import Interpreter
+from ..host import driver as smi
+from ..host.driver import NO_MIG_DEVICES, copies_off_the_path, detect, off_the_path
+from ..host.driver_faults import NO_MIG_INSTANCE, driver_fault
 from ..providers import provider_named
-from .report import DRIVER_LIBRARIES, SYSTEM_LIBRARIES, Report
+
+# Libraries that no wheel brings, and how to get each.
+_DRIVER = "Install the NVIDIA driver; in a container, start it with --gpus all."
+_VISUAL_CPP = "Install the latest Microsoft Visual C++ Redistributable."
+SYSTEM_LIBRARIES = {
+    "libcuda.so.1": _DRIVER,
+    "libz.so.1": "Install the system's zlib (`apt install zlib1g`, `dnf install zlib`).",
+    "nvcuda.dll": _DRIVER,
+    "vcruntime140.dll": _VISUAL_CPP,
+    "vcruntime140_1.dll": _VISUAL_CPP,
+    "msvcp140.dll": _VISUAL_CPP,
+    "msvcp140_1.dll": _VISUAL_CPP,
+}
+DRIVER_LIBRARIES = ("libcuda.so.1", "nvcuda.dll")
+SYSTEM_LIBRARIES_HERE = [name for name in SYSTEM_LIBRARIES if name.endswith(".dll") == (os.name == "nt")]
+REPAIR_AND_RETRY = "Run `imprint-setup --repair --retry-gpu`."
+_OUT_OF_MEMORY = re.compile("failed to map segment|[Cc]annot allocate memory|MemoryError")
+_NEARLY_FULL = 200e6  # with less, cuBLAS and cuDNN fail to start and say only "internal error"
+
+_STAGES = {
+    "start": "starting Python",
+    "import": "importing onnxruntime",
+    "cpu": "the check on CPU",
+    "preload": "loading the GPU's libraries",
+    "mul": "the Mul check",
+    "matmul": "the MatMul check",
+    "conv": "the Conv check",
+    "pool": "the AveragePool check",
+}
+_LIBRARY = r"[\w.+-]+\.(?:so(?:\.\d+)*|dll)"
+_UNLOADABLE = re.compile(
+    rf"({_LIBRARY}): (?:cannot open shared|file too short|invalid ELF|version |undefined symbol|cannot read)"
+    rf"|(?:Failed to load|dlopen failed for|LoadLibrary failed for|depends on) \"?({_LIBRARY})"
+)
+# A kill from outside: SIGHUP, SIGINT, SIGKILL and SIGTERM; on Windows, taskkill, psutil and Ctrl-C.
+_KILLED = (-1, -2, -9, -15, 0xC000013A)
+_KILLED_ON_WINDOWS = (1, 15)
+_LIBCUDA = "libcuda.so.1"
+_NO_CUDA_LIBRARY = (
+    "`nvidia-smi` is installed, but that does not bring CUDA. Install the driver's CUDA library (`libnvidia-compute`, "
+    "`libcuda1` or `nvidia-driver-cuda-libs`), or add its folder to LD_LIBRARY_PATH. "
+    "Start a container with NVIDIA_DRIVER_CAPABILITIES=compute,utility."
+)
+
+
+def defective_pools(checks: Mapping[str, str]) -> list[str]:
+    """The AveragePool checks that did not pass. They spoil one operator, and not the GPU."""
+    return [name for name, result in checks.items() if name.startswith("pool") and result in ("wrong", "failed")]
+
+
+def defective_operators(checks: Mapping[str, str]) -> set[str]:
+    """The operators that a test has warned of."""
+    if defective_pools(checks):
+        return {"AveragePool"}
+    return set()
+
+
+@dataclass(frozen=True)
+class Report:
+    provider: str = ""
+    finished: bool = False
+    stage: str = "start"  # the last step or check that was begun
+    checks: dict[str, str] = field(default_factory=dict)  # passed, wrong, failed or skipped
+    wrong: dict[str, str] = field(default_factory=dict)  # what came out instead
+    error: str = ""
+    preload: str = ""  # what preload_dlls() printed
+    load_errors: dict[str, str] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)
+    chosen: list[str] = field(default_factory=list)  # the files of the libraries that it is meant to load
+    foreign: list[str] = field(default_factory=list)  # other copies of them that the loader can take
+    providers: list[str] | None = None
+    free_memory: int | None = None
+    package: str | None = None
+    version: str = ""  # of onnxruntime
 
 
 @dataclass(frozen=True)
@@ -25,16 +103,15 @@ class Cause:
         return self.code in ("smoke_error", "smoke_crashed")
 
 
-REPAIR_AND_RETRY = "Run `imprint-setup --repair --retry-gpu`."
 _FULL = Cause("gpu_memory_full", "The GPU is out of memory.", "Free some: `nvidia-smi` shows who has it.", False)
+
+
 _LIMITED = Cause(
     "memory_limit",
     "The smoke test failed under a limit on its memory. CUDA reserves far more address space than it uses.",
     "Lift the limit (`ulimit -v unlimited`).",
     False,
 )
-_OUT_OF_MEMORY = re.compile("failed to map segment|[Cc]annot allocate memory|MemoryError")
-_NEARLY_FULL = 200e6  # with less, cuBLAS and cuDNN fail to start and say only "internal error"
 
 # By CUDA's error number, or by the name that some messages give instead.
 _CUDA_ERRORS: list[tuple[str, str, Cause]] = [
@@ -134,26 +211,6 @@ _CUDA_ERRORS: list[tuple[str, str, Cause]] = [
         ),
     ),
 ]
-
-_STAGES = {
-    "start": "starting Python",
-    "driver": "starting the driver",
-    "import": "importing onnxruntime",
-    "cpu": "the check on CPU",
-    "preload": "loading the GPU's libraries",
-    "mul": "the Mul check",
-    "matmul": "the MatMul check",
-    "conv": "the Conv check",
-    "pool": "the AveragePool check",
-}
-_LIBRARY = r"[\w.+-]+\.(?:so(?:\.\d+)*|dll)"
-_UNLOADABLE = re.compile(
-    rf"({_LIBRARY}): (?:cannot open shared|file too short|invalid ELF|version |undefined symbol|cannot read)"
-    rf"|(?:Failed to load|dlopen failed for|LoadLibrary failed for|depends on) \"?({_LIBRARY})"
-)
-# A kill from outside: SIGHUP, SIGINT, SIGKILL and SIGTERM; on Windows, taskkill, psutil and Ctrl-C.
-_KILLED = (-1, -2, -9, -15, 0xC000013A)
-_KILLED_ON_WINDOWS = (1, 15)
 
 
 def name_cause(report: Report, exit_code: int | None, *, windows: bool, memory_limited: bool = False) -> Cause | None:
@@ -257,3 +314,52 @@ def essence(error: str) -> str:
 def _exit(code: int) -> str:
     names = {-number.value: number.name for number in signal.Signals}
     return names.get(code) or (f"exit code {code:#x}" if code > 255 else f"exit code {code}")
+
+
+def with_the_drivers_cause(failure: Cause, python: Interpreter) -> Cause:
+    if failure.blamed == _LIBCUDA:
+        return _why_libcuda_does_not_load(failure, python)
+    if failure.code == "gpu_not_visible":
+        return _why_cuda_sees_no_gpu(failure)
+    return failure
+
+
+def libcuda_off_the_path(python: Interpreter) -> Cause | None:
+    """The cause, if this Python loads the driver's library by its full path and not by its name."""
+    copies = copies_off_the_path(_LIBCUDA, smi.locate())
+    if not copies or not unloadable(python, [_LIBCUDA]):
+        return None
+    unusable = unloadable(python, copies)  # such as a 32-bit one
+    for file in copies:
+        if file not in unusable:
+            message, fix = off_the_path(file)
+            return Cause("system_library_missing", message, fix, blamed=_LIBCUDA)
+    return None
+
+
+def _why_libcuda_does_not_load(failure: Cause, python: Interpreter) -> Cause:
+    found = libcuda_off_the_path(python)
+    if found:
+        return found
+    if smi.locate():
+        return replace(failure, fix=_NO_CUDA_LIBRARY)
+    return failure
+
+
+def _why_cuda_sees_no_gpu(failure: Cause) -> Cause:
+    """The profile `gpu` and `doctor` test even where the driver has already said why not."""
+    driver = detect()
+    fault = driver_fault(driver)
+    if fault and driver.trouble:
+        return replace(failure, message=fault.message, fix=fault.fix or failure.fix)
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return replace(failure, fix="Check CUDA_VISIBLE_DEVICES against `nvidia-smi -L`, or unset it.")
+    return failure
+
+
+def unloadable(python: Interpreter, names: Sequence[str]) -> list[str]:
+    """Which of these system libraries the target cannot load."""
+    errors = (
+        ask(python.executable, "libraries.unloadable", {"names": names}, timeout=30, flags=["-S", "-B"]).wait().reply()
+    )
+    return list(names if errors is None else errors)

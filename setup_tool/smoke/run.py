@@ -1,32 +1,32 @@
 """Runs the smoke test in the target's interpreter."""
 
-import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from .._plumbing.children import Child, Finished, ask
+from .._plumbing.children import Finished, ask
 from .._plumbing.redaction import anonymous
+from .._plumbing.words import listed
 from ..environment.interpreter import Interpreter
 from ..host.advisories import advisory_named, how_to_avoid
 from ..messages import Reason
 from ..packages import GPU_RUNTIME
 from ..providers import Provider
-from ..target.imprint_runtime.decision import first_with_runtime
-from ..target.imprint_runtime.loading import stem_of
-from ..target.imprint_runtime.names import CUDA
+from ..user_python.imprint_runtime.decision import first_with_runtime
+from ..user_python.imprint_runtime.loading import HOW_TO_CLEAR, stem_of
+from ..user_python.imprint_runtime.names import CUDA
 from ..versions import release
-from .causes import Cause, name_cause
-from .driver_causes import with_the_drivers_cause
-from .report import SYSTEM_LIBRARIES_HERE, Report, defective_pools
+from .causes import SYSTEM_LIBRARIES_HERE, Cause, Report, defective_pools, name_cause, with_the_drivers_cause
+
+_CAUSED_BY_LIBRARIES = ("wrong_results", "smoke_error", "smoke_crashed", "library_missing", "import_failed")
 
 
 @dataclass(frozen=True)
 class View:
-    """The environment as it is about to be, for a child to import from. See `target/view.py`."""
+    """The environment as it is about to be, for a child to import from. See `user_python/view.py`."""
 
     staged: Sequence[str] = ()
     overlay: str | None = None
@@ -53,57 +53,29 @@ class SmokeResult:
         return self.checks.get("cpu") == "passed"
 
 
+@dataclass(frozen=True)
 class SmokeTest:
-    """Each `run` has a child of its own. Leaving the `with` block ends one that was started and never used."""
-
-    def __init__(
-        self,
-        python: Interpreter,
-        provider: Provider,
-        timeout: float,
-        *,
-        cudnn: bool = True,
-        env: Mapping[str, str] | None = None,
-        write_bytecode: bool = False,
-    ) -> None:
-        self._python, self._provider, self._timeout, self._cudnn = python, provider, timeout, cudnn
-        self._env = env or {}
-        self._flags = [] if write_bytecode else ["-B"]
-        self._waiting: Child | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._waiting:
-            self._waiting.__exit__()
-
-    def start_early(self) -> None:
-        """Lets the next run's child start Python and the driver. It learns of the files only from `run`."""
-        if self._waiting is None:
-            self._waiting = self._child(None, {})
+    python: Interpreter
+    provider: Provider
+    timeout: float
+    cudnn: bool = True
+    env: Mapping[str, str] = field(default_factory=dict)
+    write_bytecode: bool = False
 
     def run(self, view: View, variables: Mapping[str, str] | None = None) -> SmokeResult:
-        request = view.as_request(self._python)
-        if self._waiting and self._waiting.is_listening and not variables:
-            child = self._waiting
-            child.tell(json.dumps(request))
-        else:
-            child = self._child(request, variables or {})
-        return _judge(child.wait(), self._python, view, self._provider)
-
-    def _child(self, view: dict[str, Any] | None, variables: Mapping[str, str]) -> Child:
+        """Each run has a child of its own."""
         request = {
             "parent": os.getpid(),
-            "view": view,
-            "provider": self._provider.name,
-            "plugin": self._provider.plugin_module,
-            "skipped": self._provider.skipped_checks,
-            "cudnn": self._cudnn,
+            "view": view.as_request(self.python),
+            "provider": self.provider.name,
+            "plugin": self.provider.plugin_module,
+            "skipped": self.provider.skipped_checks,
+            "cudnn": self.cudnn,
             "system_libraries": SYSTEM_LIBRARIES_HERE,
         }
-        python, env = self._python.executable, {**self._env, **variables}
-        return ask(python, "smoke", request, self._timeout, env=env, flags=self._flags, listens=view is None)
+        env, flags = {**self.env, **(variables or {})}, [] if self.write_bytecode else ["-B"]
+        child = ask(self.python.executable, "smoke.answer", request, self.timeout, env=env, flags=flags)
+        return _judge(child.wait(), self.python, view, self.provider)
 
 
 def _judge(run: Finished, python: Interpreter, view: View, provider: Provider) -> SmokeResult:
@@ -186,3 +158,32 @@ def _how_to_avoid_the_pool_defect(report: Report) -> str:
     if known.fixed and release(report.version) >= release(known.fixed):
         return f"The known defect was fixed in {known.fixed}, so this is a new one. {is_affected}"
     return f"{how_to_avoid(known, GPU_RUNTIME, report.version)} {is_affected}"
+
+
+def judged_without_foreign_copies(result: SmokeResult, test: Callable[[Mapping[str, str]], SmokeResult]) -> SmokeResult:
+    """Repeats a failed test with variables that leave those copies out. Only that says something of the runtime."""
+    failure, foreign = result.failure, result.foreign
+    if not (failure and foreign and failure.code in _CAUSED_BY_LIBRARIES):
+        return result
+    control = test(_variables_without(foreign))
+    if not control.failure:
+        return replace(control, foreign=foreign, fails_with=foreign)
+    if not control.foreign and control.failure.code in (failure.code, "wrong_results"):
+        return replace(control, foreign=foreign)
+    return replace(result, failure=blaming(foreign, failure.message), fails_with=foreign)
+
+
+def blaming(foreign: Sequence[str], what_happened: str) -> Cause:
+    files = listed([anonymous(path) for path in foreign[:3]])
+    message = f"{what_happened} It had another copy of NVIDIA's libraries within reach: {files}."
+    return Cause("foreign_library", message, HOW_TO_CLEAR, lasting=False)
+
+
+def _variables_without(foreign: Sequence[str]) -> dict[str, str]:
+    folders = {os.path.dirname(path) for path in foreign}
+    name = "PATH" if os.name == "nt" else "LD_LIBRARY_PATH"
+    path = [each for each in os.environ.get(name, "").split(os.pathsep) if os.path.abspath(each) not in folders]
+    preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+    names = {os.path.basename(path) for path in foreign}
+    kept = [each for each in preloaded if os.path.basename(each) not in names]
+    return {name: os.pathsep.join(path), "LD_PRELOAD": " ".join(kept)}

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from .cache import sha256_of
 from .index import Index
-from .inflate import EarlyInflation
 from .network import NetworkError
+from .unpack import EarlyInflation
 
 LARGEST_WHEEL = 8 << 30  # where nothing announces a size
 

@@ -11,15 +11,14 @@ from packaging.tags import Tag
 from .._plumbing.threads import run_all
 from .._plumbing.words import amount, count, listed
 from ..errors import SetupError, file_errors
-from ..lockfile.lock import Pin
+from ..lockfile import Pin
 from ..messages import Event, Progress
 from .cache import Cache, sha256_of, tags_of
 from .download import Download
 from .index import Index, Offer
-from .inflate import EarlyInflation
 from .network import NetworkError
 from .sources import Sources
-from .unpack import Unpacked, unpack
+from .unpack import EarlyInflation, Unpacked, unpack
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from installer.utils import Scheme, copyfileobj_with_hashing, make_file_executab
 
 from .._plumbing.files import link_or_copy, move
 from ..packages import INSTALLER, WHEEL_HASH_FILE, canonical
-from ..target.imprint_runtime.folders import is_binary
+from ..user_python.imprint_runtime.folders import is_binary
 from .unpack import Unpacked, inside, refusing_malformed
 
 Links = Literal["none", "hard", "any"]  # which an overlay may have to the files in the cache

@@ -11,10 +11,19 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from .._plumbing.deletion import MARKER, delete_listed, listed_files, remove_emptied, size_of
-from .._plumbing.files import draft_of, files_under, has_hash, is_link, move
-from .._plumbing.stamps import is_as_hashed
-from .._plumbing.system import boot_id
+from .._plumbing.files import (
+    MARKER,
+    delete_listed,
+    draft_of,
+    files_under,
+    has_hash,
+    is_link,
+    listed_files,
+    move,
+    remove_emptied,
+    size_of,
+)
+from .._plumbing.system import boot_id, is_as_hashed
 from .._plumbing.threads import run_all
 from ..documents import storage
 from ..documents.stored import UnpackedFile, UnpackedWheel

@@ -5,17 +5,16 @@ from pathlib import Path
 
 from setup_tool import shipped
 from setup_tool.documents.stored import GpuState, Verdict
-from setup_tool.engine.choose import choose
-from setup_tool.engine.execute import predict
-from setup_tool.engine.survey import survey
-from setup_tool.engine.verdicts import News
 from setup_tool.environment.interpreter import Interpreter
 from setup_tool.environment.locate import Environment
-from setup_tool.host.driver import Driver
-from setup_tool.host.smi import Gpu
-from setup_tool.lockfile.read import read_lock
+from setup_tool.host.driver import Driver, Gpu
+from setup_tool.install.choose.runtimes import choose
+from setup_tool.install.prove.attempts import predict
+from setup_tool.lockfile import read_lock
+from setup_tool.locking.targets import Target
 from setup_tool.options import Options
-from setup_tool.resolve.targets import Target
+from setup_tool.state.survey import survey
+from setup_tool.state.verdicts import News
 
 
 def driver(cuda="13.0", *capabilities, version="580.65"):

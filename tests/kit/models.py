@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import numpy_helper, parser
 
-from setup_tool.diagnose.graphs import Graph
 from setup_tool.providers import MAIN, provider_named
-from setup_tool.target.graphs import child
-from setup_tool.target.imprint_runtime.identity import Digests, Source, identity_of
+from setup_tool.tune.measure.graphs import Graph
+from setup_tool.user_python.graphs import child
+from setup_tool.user_python.imprint_runtime.tuned.identity import Digests, Source, identity_of
 
 HEAD = '<ir_version: 9, producer_name: "producer", opset_import: ["" : 19, "ai.onnx.contrib" : 1]> '
 EMBEDDING = """g (int64[batch, tokens] input_ids, float[batch, tokens] attention_mask) => (float[batch, tokens] y) {

@@ -7,7 +7,7 @@ import pkgutil
 import setup_tool
 from setup_tool.documents.base import Model
 
-_FOR_OTHER_PROCESSES = ("setup_tool.__main__", "setup_tool.resolve.compile_child", "setup_tool.target.")
+_FOR_OTHER_PROCESSES = ("setup_tool.__main__", "setup_tool.locking.compile_child", "setup_tool.user_python.")
 
 
 def _build(model):

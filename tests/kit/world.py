@@ -21,7 +21,7 @@ import pip
 import pytest
 
 from setup_tool.host import driver
-from setup_tool.target import graph
+from setup_tool.user_python import graph
 
 from . import forked, wheels
 from .server import Server

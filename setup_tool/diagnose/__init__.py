@@ -1,1 +1,0 @@
-"""What `doctor` finds wrong with a machine or an environment, and how `check` judges a model."""

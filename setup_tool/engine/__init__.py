@@ -1,1 +1,0 @@
-"""One run: survey, choose, execute, record."""

@@ -1,0 +1,1 @@
+"""The installer. One run is choose -> prove -> apply; start at `run.py`."""

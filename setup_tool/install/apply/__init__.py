@@ -1,0 +1,1 @@
+"""Step 3: gives programs the chosen runtime, and writes the records."""

@@ -1,0 +1,231 @@
+"""Writes what a run leaves behind: the verdicts, the saved options, and what the environment remembers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from filelock import FileLock
+
+from ..._plumbing.files import copy_atomically, is_newer, make_folder, share_like, writable, write_atomically
+from ...documents import storage
+from ...documents.stored import GpuState, Remembered, SavedProfile, Verdict
+from ...errors import SetupError, file_errors
+from ...state.bundle_copy import BundleCopy, remove_copies
+from ...state.folders import chosen_in
+from ...state.settings import PROFILE_FILE, Settings
+from ...state.survey import Snapshot
+from ...state.tuned import MODELS_FILE
+from ...state.verdicts import News, read_verdicts
+from ...user_python.imprint_runtime.records import TUNED_FILE
+from ..choose.plan import fingerprint
+from ..prove.outcome import Attempt, Outcome, main_attempt
+
+DATA_LOCK = ".data.lock"
+
+_SAVED_OPTIONS = ("profile", "placement", "fallback", "beside", "without", "autoload")
+
+
+def record(outcome: Outcome) -> list[str]:
+    """Returns warnings."""
+    prepare_data_folder(outcome.snapshot.settings)
+    warnings = _write_gpu_state(outcome.snapshot, _news_of(outcome))
+    warnings += _save_options(outcome.snapshot)
+    warnings += _remember(outcome)
+    return warnings
+
+
+def record_tests_of_a_failed_run(snapshot: Snapshot, attempts: Sequence[Attempt]) -> None:
+    """Nothing was chosen, so the first new CUDA verdict is the one in force."""
+    on_cuda = [attempt.verdict for attempt in attempts if attempt.tested_gpu and attempt.candidate.provider.is_cuda]
+    news = _news_of_tests(attempts, in_force=next(filter(None, on_cuda), None))
+    if _changes_gpu_state(snapshot, news):
+        prepare_data_folder(snapshot.settings)
+        _write_gpu_state(snapshot, news)
+
+
+def has_news(outcome: Outcome) -> bool:
+    """Whether `record` would write anything."""
+    snapshot = outcome.snapshot
+    if _changes_gpu_state(snapshot, _news_of(outcome)) or _changes_options(snapshot) or _to_remember(outcome):
+        return True
+    copy = _bundle_copy(snapshot)
+    return copy is not None and not copy.is_written
+
+
+def require_data_folder(snapshot: Snapshot) -> None:
+    if not writable(snapshot.settings.data_dir):
+        raise SetupError(
+            "not_writable",
+            f"Cannot write to the data folder {snapshot.settings.data_dir}.",
+            "Run as a user who may write there, or name another folder with --data-dir.",
+        )
+
+
+@contextmanager
+def data_folder_locked(snapshot: Snapshot) -> Iterator[None]:
+    """Several environments can share a data folder."""
+    folder = snapshot.settings.data_dir
+    with file_errors(folder):
+        make_folder(folder)
+        with FileLock(folder / DATA_LOCK):
+            with suppress(OSError):
+                share_like(folder / DATA_LOCK, folder.stat())
+            yield
+
+
+def _news_of(outcome: Outcome) -> News:
+    news = _news_of_tests(outcome.attempts, _in_force(outcome))
+    proof, main = outcome.chosen.proof, main_attempt(outcome.attempts)
+    if outcome.reason.code != "kept_previous" or proof is None or main is None:
+        return news
+    # The kept runtime's verdict notes which lock it was preferred to. It is written last, since a later run takes
+    # the latest verdict on the installed packages, and the lock that failed may pin the same versions.
+    lock = main.candidate.key.runtime
+    if lock and (news.verdicts or proof.kept_instead_of != lock):
+        news.verdicts = [verdict for verdict in news.verdicts if verdict is not proof]
+        news.verdicts.append(proof.model_copy(update={"kept_instead_of": lock}))
+    return news
+
+
+def _news_of_tests(attempts: Sequence[Attempt], in_force: Verdict | None) -> News:
+    news = News(in_force=in_force)
+    for attempt in attempts:
+        if not attempt.tested_gpu:
+            continue
+        key = attempt.candidate.key
+        if attempt.verdict:
+            news.verdicts.append(attempt.verdict)
+        if attempt.failure and attempt.failure.code == "smoke_timeout":
+            news.timed_out = key
+        if attempt.fails_with is not None:
+            news.fails_with[str(key.runtime)] = attempt.fails_with
+    return news
+
+
+def _in_force(outcome: Outcome) -> Verdict | None:
+    """The chosen runtime's verdict if it runs on CUDA, else the GPU lock's if that is what ruled CUDA out."""
+    if outcome.is_on_gpu and outcome.chosen.candidate.provider.is_cuda:
+        return outcome.chosen.verdict
+    main = main_attempt(outcome.attempts)
+    if main and main.verdict and main.verdict.result == "broken":
+        return main.verdict
+    return None
+
+
+def _changes_gpu_state(snapshot: Snapshot, news: News) -> bool:
+    return bool(snapshot.verdicts.changes(news) or snapshot.verdicts.file.unreadable)
+
+
+def _write_gpu_state(snapshot: Snapshot, news: News) -> list[str]:
+    if not _changes_gpu_state(snapshot, news):
+        return []
+    with data_folder_locked(snapshot):
+        current = read_verdicts(snapshot.settings.data_dir)  # another environment's run may have written since
+        return current.file.write(GpuState.model_construct(**current.changes(news)))
+
+
+def _changes_options(snapshot: Snapshot) -> bool:
+    return bool(_unsaved_options(snapshot) or snapshot.settings.saved.unreadable)
+
+
+def _save_options(snapshot: Snapshot) -> list[str]:
+    if not _changes_options(snapshot):
+        return []
+    with data_folder_locked(snapshot):
+        current = storage.read(snapshot.settings.saved.path, SavedProfile)
+        return current.write(SavedProfile(**_unsaved_options(snapshot)))
+
+
+def _unsaved_options(snapshot: Snapshot) -> dict[str, Any]:
+    """The options that this run was given, and that `profile.json` does not have yet."""
+    unsaved: dict[str, Any] = {}
+    if snapshot.options.host:  # a variable at an application's start holds for that start
+        return unsaved
+    for name in _SAVED_OPTIONS:
+        given = getattr(snapshot.options, name)
+        if isinstance(given, tuple):
+            given = list(given)
+        if given is not None and snapshot.settings.saved.content.get(name) != given:
+            unsaved[name] = given
+    return unsaved
+
+
+def _remember(outcome: Outcome) -> list[str]:
+    """Writes `environment.json`, after the copy of a bundle's locks that it names."""
+    snapshot = outcome.snapshot
+    copy = _bundle_copy(snapshot)
+    if copy:
+        copy.write()
+    changes = _to_remember(outcome)
+    if not changes:
+        return []
+    warnings = snapshot.settings.remembered.write(Remembered(**changes))
+    if "locks_copy" in changes:
+        remove_copies(snapshot.environment.home, kept=changes["locks_copy"])
+    return warnings
+
+
+def _to_remember(outcome: Outcome) -> dict[str, Any]:
+    """The fields of `environment.json` that change."""
+    snapshot = outcome.snapshot
+    settings, home = snapshot.settings, snapshot.environment.home
+    if not writable(home):
+        return {}
+    before, defaults = settings.remembered.document, settings.defaults.to_remember
+    wanted: dict[str, Any] = {
+        "locks": settings.locks_name,
+        "data_dir": None if settings.data_dir == home else str(settings.data_dir),
+        "defaults": defaults.model_dump() if defaults else None,
+        "ran_on_cpu": fingerprint(_packages_in_site(outcome.chosen), snapshot.machine.python.version),
+    }
+    chosen = set(settings.chosen_folders)
+    if snapshot.options.host and snapshot.options.data_dir:  # a variable at an application's start holds for that start
+        wanted["data_dir"] = before.data_dir
+        if "data_dir" not in chosen_in(before):
+            chosen.discard("data_dir")
+    if snapshot.options.host and before.locks:  # the shipped locks are the application's choice, for its own runs
+        wanted["locks"] = before.locks
+        if "locks" in chosen_in(before):
+            chosen.add("locks")
+    elif settings.locks == settings.named_locks:  # otherwise the copy is in use, and stays
+        copy = _bundle_copy(snapshot)
+        wanted["locks_copy"] = copy.folder.name if copy else None
+    goes_without_saying = sorted(chosen) == chosen_in(Remembered(locks=wanted["locks"], data_dir=wanted["data_dir"]))
+    wanted["chosen"] = None if goes_without_saying else sorted(chosen)
+    return {name: value for name, value in wanted.items() if settings.remembered.content.get(name) != value}
+
+
+def _packages_in_site(chosen: Attempt) -> dict[str, str]:
+    """The versions in site-packages once the run has ended."""
+    if chosen.base is None:
+        return chosen.plan.packages
+    packages = dict(chosen.base.plan.packages)
+    for package in chosen.plan.remove:  # our NVIDIA libraries, which move to the overlay
+        packages.pop(package.name, None)
+    return packages
+
+
+def _bundle_copy(snapshot: Snapshot) -> BundleCopy | None:
+    settings, home = snapshot.settings, snapshot.environment.home
+    if settings.is_bundle and writable(home):
+        return BundleCopy(settings.locks, home)
+    return None
+
+
+def prepare_data_folder(settings: Settings) -> None:
+    """The earlier folder stays as it is. Its verdicts are left behind, since a test takes only seconds."""
+    folder = settings.data_dir
+    is_the_projects = settings.defaults.values.get("data_dir") == str(folder)
+    with file_errors(folder):
+        if is_the_projects and not folder.exists():
+            make_folder(folder)
+            write_atomically(folder / ".gitignore", b"# What is kept here holds for one machine only.\n*\n")
+        if settings.moves_from is None:
+            return
+        make_folder(folder)
+        if is_newer(settings.moves_from / PROFILE_FILE, than=folder / PROFILE_FILE):  # as after a change of branch
+            copy_atomically(settings.moves_from / PROFILE_FILE, folder / PROFILE_FILE)
+        for name in (TUNED_FILE, MODELS_FILE):  # which another environment may have filled, and take long to make
+            with suppress(FileNotFoundError):
+                if not (folder / name).exists():
+                    copy_atomically(settings.moves_from / name, folder / name)

@@ -1,0 +1,334 @@
+"""A lock: what it pins, the digest that ties a verdict to it, and how it is read.
+
+It may come from pip-compile, uv or Poetry. A line that we cannot honour is refused by name.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.markers import Marker
+from packaging.version import InvalidVersion, Version
+
+from ._plumbing import reads
+from ._plumbing.files import read_text
+from ._plumbing.redaction import safe_line
+from .errors import SetupError, file_errors
+from .host.hardware import markers_of, tables
+from .packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, canonical, cuda_suffix, nvidia_library
+from .providers import MAIN, ON_CPU, PROVIDERS
+from .versions import major, same_version
+
+# Each lock's name, and the build of ONNX Runtime that it pins. A folder of locks always has the first two.
+BUILD_OF_LOCK = {provider.lock: provider.build for provider in PROVIDERS.values()}
+GRAPH_LOCK = "graph"  # no way to run: it has the packages with which `check` and `tune` read a model's graph
+BUILD_OF_LOCK[GRAPH_LOCK] = ON_CPU.build
+REQUIRED_LOCKS = (ON_CPU.lock, MAIN.lock)
+REMAKE = "Make the lock again with `imprint-setup lock`, or with `pip-compile --generate-hashes`."
+_PIN = re.compile(r"([A-Za-z0-9][\w.-]*+)\s*+(?:\[[\w\s,.-]*+\])?\s*+(.*)", re.ASCII | re.DOTALL)
+_EXACT = re.compile(r"\(?\s*===?\s*([\w.!+-]+)\s*\)?", re.ASCII)
+_HASH = re.compile(r"(sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}|md5:[0-9a-f]{32})")
+_SHORT = {"-i": "--index-url", "-f": "--find-links"}
+_SOURCES = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host")
+_ALWAYS_TRUE = ("--only-binary", "--prefer-binary", "--require-hashes", "--pre", "--use-feature")
+PROJECT_ITSELF = re.compile(r"(?:-e|--editable)[=\s]*\.[\w./-]*(?:\[.*\])?(?:\s*;.*)?")
+# By a line that only such a file has: what it is, and how to lock from it. The first that fits counts.
+_OTHER_FORMATS = {
+    r"""^lock-version ?= ?["']1\.\d+["'](?!\s+python-versions)""": (  # Poetry's has that key too
+        "pylock.toml, as `uv export` or `pip lock` writes it",
+        "Name it pylock.toml, and run `imprint-setup lock --from pylock.toml`.",
+    ),
+    r'^version = \d+$|^content_hash = "|^\[\[package\]\]$|^\[packages\]|^\s*"pipfile-spec":|^environments:$': (
+        "uv.lock, pdm.lock, poetry.lock, pixi.lock, Pipfile or Pipfile.lock",
+        "In its project, run `imprint-setup lock --from pyproject.toml`; for Pipenv, with Pipfile.",
+    ),
+    r"^(from|import) setuptools\b": (
+        "setup.py",
+        "Run `uv pip compile --universal setup.py -o pins.txt`, then `imprint-setup lock --from pins.txt`.",
+    ),
+}
+_COMMENT = re.compile(r"(?:^|(?<=\s))#.*")
+_NOTE = re.compile(r"^[ \t]*#[ \t]*(accept|targets|inputs|from):[ \t]*(.*?)[ \t]*$", re.MULTILINE | re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Pin:
+    name: str
+    version: str
+    hashes: frozenset[str]
+    marker: str | None = None
+    origin: str = ""  # the file and line, for messages
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+    def applies(self, markers: Mapping[str, str]) -> bool:
+        if self.marker is None:
+            return True
+        try:
+            return Marker(self.marker).evaluate({**markers, "extra": ""})
+        except (ValueError, KeyError) as error:
+            raise SetupError(
+                "lock_invalid",
+                f"{self.origin}: the marker of {self.name} cannot be evaluated ({error}).",
+                "Correct the marker, or make the lock again with `imprint-setup lock`.",
+            ) from error
+
+    def require_hash(self) -> None:
+        if not self.hashes:
+            raise SetupError(
+                "lock_invalid", f"{self.origin}: `{self.name}=={self.version}` has no sha256 hash.", REMAKE
+            )
+
+
+@dataclass(frozen=True)
+class Lock:
+    path: Path
+    name: str
+    pins: tuple[Pin, ...]
+    options: tuple[tuple[str, str], ...] = ()  # where its author found the wheels
+    notes: tuple[tuple[str, str], ...] = ()  # what `imprint-setup lock` wrote in its head
+    skipped: tuple[str, ...] = ()  # a warning for each line that was left out
+    set_aside: tuple[Pin, ...] = ()  # their markers hold on no platform and Python that we know
+
+    @property
+    def build(self) -> str:
+        return BUILD_OF_LOCK[self.name]
+
+    @property
+    def application(self) -> Path | None:
+        """The file that `lock --from` was given."""
+        source = dict(self.notes).get("from")
+        return Path(os.path.normpath(self.path.parent / source)) if source else None
+
+    def noted(self, kind: str) -> list[str]:
+        """The words of its `# kind: ...` lines."""
+        return [word for name, words in self.notes if name == kind for word in words.replace(",", " ").split()]
+
+    @property
+    def runtime(self) -> Pin | None:
+        return self.pin(self.build)
+
+    def pin(self, name: str) -> Pin | None:
+        return next((pin for pin in self.pins if pin.name == name), None)
+
+    @property
+    def cuda_major(self) -> int | None:
+        """From the CUDA runtime's pin, and from nowhere else."""
+        for pin in self.pins:
+            if nvidia_library(pin.name) == "cuda-runtime":
+                return cuda_suffix(pin.name) or major(pin.version)
+        return None
+
+    def select(self, markers: Mapping[str, str]) -> "Lock":
+        """The lock as one interpreter sees it: one pin for each package whose marker holds."""
+        chosen: dict[str, Pin] = {}
+        for pin in (*self.pins, *self.set_aside):
+            if not pin.applies(markers):
+                continue
+            pin.require_hash()
+            other = chosen.get(pin.name, pin)
+            if not same_version(other.version, pin.version):
+                raise SetupError(
+                    "lock_invalid",
+                    f"{pin.origin}: {pin.name} is pinned twice, to {other.version} and {pin.version}.",
+                    "Remove one of the two pins.",
+                )
+            chosen[pin.name] = replace(other, hashes=other.hashes | pin.hashes)
+        return replace(self, pins=tuple(chosen.values()), set_aside=())
+
+
+def digest(pins: Iterable[Pin], installed: Mapping[str, str]) -> str:
+    """Identifies a runtime: the pins that apply, and the versions that stay as `installed` instead."""
+    lines = [f"{pin.name} {_shortest(pin.version)} {','.join(sorted(pin.hashes))}" for pin in pins]
+    lines += [f"{name} {version} installed" for name, version in installed.items()]
+    return "sha256:" + hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
+
+
+def _shortest(version: str) -> str:
+    while version.endswith(".0"):
+        version = version[:-2]
+    return version
+
+
+class LineError(Exception):
+    """What is wrong with one line."""
+
+
+def lock_path(folder: Path, name: str) -> Path:
+    return folder / f"{name}.lock.txt"
+
+
+def locks_in(folder: Path) -> list[str]:
+    """The names of the locks that this folder has, or must have."""
+    return [name for name in BUILD_OF_LOCK if reads.is_file(lock_path(folder, name)) or name in REQUIRED_LOCKS]
+
+
+def read_lock(folder: Path, name: str, *, unhashed_ok: bool = False) -> Lock:
+    path = lock_path(folder, name)
+    if not os.path.isfile(path):
+        raise _missing(path)
+    with file_errors(path):
+        text = read_text(path, megabytes=16)
+    return parse_lock(path, name, text, unhashed_ok=unhashed_ok)
+
+
+def parse_lock(path: Path, name: str, text: str, *, unhashed_ok: bool = False) -> Lock:
+    refuse_other_formats(path, text)
+    pins: list[Pin] = []
+    set_aside: list[Pin] = []
+    options: list[tuple[str, str]] = []
+    skipped = []
+    for number, line in logical_lines(text):
+        origin = f"{path}, line {number}"
+        try:
+            if PROJECT_ITSELF.fullmatch(line):
+                skipped.append(f"{origin}: `{safe_line(line)}` was skipped. Install your own project as you always do.")
+            elif line.startswith("-"):
+                options += read_options(line, path.parent)
+            else:
+                pin = _pin(line, origin)
+                if _applies_nowhere(pin):
+                    set_aside.append(pin)
+                    continue
+                if not unhashed_ok:
+                    pin.require_hash()
+                pins.append(pin)
+        except LineError as error:
+            raise SetupError("lock_invalid", f"{origin}: `{safe_line(line)}` {error}.", REMAKE) from None
+    build = BUILD_OF_LOCK[name]
+    _check_runtime(pins, set_aside, path, build)
+    return Lock(
+        path,
+        name,
+        pins=_without_the_other_build(pins, build),
+        options=tuple(options),
+        notes=tuple(notes_in(text)),
+        skipped=tuple(skipped),
+        set_aside=_without_the_other_build(set_aside, build),
+    )
+
+
+def refuse_other_formats(path: Path, text: str) -> None:
+    for pattern, (name, fix) in _OTHER_FORMATS.items():
+        if re.search(pattern, text, re.MULTILINE):
+            message = f"{path} is in the format of {name}, and not in pip's requirements format."
+            raise SetupError("lock_invalid", message, fix)
+
+
+def _missing(path: Path) -> SetupError:
+    if os.path.isfile(path.parent):  # --locks names a file
+        with file_errors(path.parent):
+            refuse_other_formats(path.parent, read_text(path.parent, megabytes=16))
+    return SetupError(
+        "lock_missing",
+        f"There is no lock at {path}.",
+        "Point --locks at a folder with cpu.lock.txt and gpu.lock.txt, make them with "
+        "`imprint-setup lock`, or use `--locks shipped`.",
+    )
+
+
+def _applies_nowhere(pin: Pin) -> bool:
+    """uv keeps a package that an override has removed, without a hash, under a marker that never holds."""
+    if pin.marker is None:
+        return False
+    for platform in tables().platforms:
+        for python in tables().pythons:
+            try:
+                if pin.applies(markers_of(platform, python)):
+                    return False
+            except SetupError:  # a real interpreter's values decide
+                return False
+    return True
+
+
+def _check_runtime(pins: list[Pin], set_aside: list[Pin], path: Path, build: str) -> None:
+    # Someone's own lock may be for a platform or a Python that we don't know.
+    installable = pins + [pin for pin in set_aside if pin.hashes]
+    if not installable:
+        raise SetupError("lock_invalid", f"{path} is empty: it pins nothing.", REMAKE)
+    if all(pin.name != build for pin in installable):
+        raise SetupError("lock_invalid", f"{path} does not pin {build}.", REMAKE)
+    for pin in pins:
+        if build == CPU_RUNTIME and pin.name == GPU_RUNTIME:
+            raise SetupError("lock_invalid", f"{pin.origin}: a CPU lock cannot pin {GPU_RUNTIME}.", REMAKE)
+
+
+def _without_the_other_build(pins: list[Pin], build: str) -> tuple[Pin, ...]:
+    """Other tools add the CPU build to a GPU lock for packages that depend on it. Either build serves them."""
+    return tuple(pin for pin in pins if pin.name == build or pin.name not in RUNTIMES)
+
+
+def _pin(line: str, origin: str) -> Pin:
+    requirement, *tail = re.split(r"\s(?=--)", line, maxsplit=1)
+    requirement, _, marker = requirement.partition(";")
+    parts = _PIN.fullmatch(requirement.strip())
+    if "://" in requirement or "@" in requirement:
+        raise LineError("names a URL or a path, and only `name==version` pins can be honoured")
+    if not parts or (parts[2] and parts[2][0] not in "=<>~!("):
+        raise LineError("is not a requirement")
+    exact = _EXACT.fullmatch(parts[2])
+    if not exact:
+        raise LineError("is not pinned to one version with ==")
+    try:
+        version = str(Version(exact[1]))
+    except (InvalidVersion, ValueError):
+        raise LineError("has a version that is not valid") from None
+    return Pin(canonical(parts[1]), version, _hashes("".join(tail)), _marker(marker), origin)
+
+
+def _hashes(options: str) -> frozenset[str]:
+    words = options.lower().replace("=", " ").split()
+    if stray := next((word for word in words[::2] if word != "--hash"), None):
+        raise LineError(f"has the option {safe_line(stray)[:40]}, which cannot be honoured")
+    if len(words) % 2 or not all(_HASH.fullmatch(word) for word in words[1::2]):
+        raise LineError("has a hash that is cut off or malformed")
+    return frozenset(word.removeprefix("sha256:") for word in words[1::2] if word.startswith("sha256:"))
+
+
+def _marker(text: str) -> str | None:
+    if not text.strip():
+        return None
+    try:
+        return str(Marker(text.strip()))
+    except (ValueError, SyntaxError, RecursionError):
+        raise LineError("has a marker that is not valid") from None
+
+
+def read_options(line: str, folder: Path) -> list[tuple[str, str]]:
+    """The options on this line that say where wheels are."""
+    found = []
+    for option in re.split(r"\s(?=--)", line):
+        name, value, *_ = [*re.split(r"[=\s]+", option.strip(), maxsplit=1), ""]
+        name, value = _SHORT.get(name, name.lower()), os.path.expandvars(value.strip("\"'"))
+        if name == "--find-links" and value and "://" not in value and "@" not in value:
+            value = str(folder / value)
+        if (name in _SOURCES and value) or name == "--no-index":
+            found.append((name[2:], value))
+        elif name == "--hash":
+            raise LineError("is a hash without a pin (is a backslash missing from the line above?)")
+        elif name not in _ALWAYS_TRUE and (name, value) != ("--no-binary", ":none:"):
+            raise LineError("cannot be honoured: a lock holds pinned, hashed wheels, all in one file")
+    return found
+
+
+def notes_in(text: str) -> list[tuple[str, str]]:
+    """The comments that speak to imprint-setup, such as `# accept: average-pool`. pip ignores them."""
+    return [(kind.lower(), words) for kind, words in _NOTE.findall(text)]
+
+
+def logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Each line without its comment and joined with its continuations, and the number of its first line."""
+    parts: list[str] = []
+    first = 0
+    for number, physical in enumerate([*text.split("\n"), ""], start=1):
+        line = (_COMMENT.sub("", physical) if "#" in physical else physical).strip()
+        first = first if parts else number
+        parts.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            if joined := " ".join(parts).strip():
+                yield first, joined
+            parts = []

@@ -1,1 +1,0 @@
-"""Reads and writes locks, and says what they pin."""

@@ -1,0 +1,149 @@
+"""Looks for the environment that the user means, when none is named or active."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .._plumbing import reads
+from .._plumbing.words import listed, quoted
+from ..errors import SetupError
+from .find import Project, project_in, start_folder, upwards_from
+from .tools import VENV, Tool, ToolError, followed, likely_tools, tools_of
+
+_OTHER_USUAL_NAMES = ("venv", "env")
+
+
+@dataclass(frozen=True)
+class Search:
+    """Where a search has ended."""
+
+    place: Path  # of an environment, or where a new one belongs; a tool may put it elsewhere
+    folder: Path  # the project's, or else the one that has the `.venv`
+    project: Project | None = None
+    tool: Tool | None = None  # that runs the project there
+    doubt: SetupError | None = None  # why `place` must not be taken unasked
+    warnings: tuple[str, ...] = ()
+
+
+def search_from_here(*, upwards: bool) -> Search:
+    """The environment of the nearest project, or else the nearest `.venv`. The Python API takes `./.venv`."""
+    return _nearest(start_folder()) if upwards else _usual(Path.cwd())
+
+
+def is_environment(place: Path) -> bool:
+    return reads.is_file(place / "pyvenv.cfg") or python_in(place) is not None
+
+
+def python_in(prefix: Path) -> str | None:
+    """The interpreter of an environment that is not a virtual one, such as conda's."""
+    python = prefix / ("python.exe" if os.name == "nt" else "bin/python")
+    return str(python) if reads.is_file(python) else None
+
+
+def _usual(folder: Path, project: Project | None = None) -> Search:
+    return Search(followed(folder / VENV), folder, project)
+
+
+def _nearest(start: Path) -> Search:
+    for folder in upwards_from(start):
+        project = project_in(folder)
+        if project:
+            return _of_project(project)
+        usual = _usual(folder)
+        if folder == start and is_environment(usual.place):
+            return replace(usual, warnings=_warnings_on_project_above(folder))
+        # A `.venv` in the home folder is above everything, and says nothing about this folder.
+        if str(folder) != os.path.realpath(os.path.expanduser("~")) and is_environment(usual.place):
+            return usual
+    return replace(_usual(start), doubt=_doubt_about_other_names(start))
+
+
+def _warnings_on_project_above(folder: Path) -> tuple[str, ...]:
+    """A subfolder's own `.venv` may be meant, or may be a stray one."""
+    if not folder.parents:
+        return ()
+    above = _nearest(folder.parent)
+    if not (above.project and is_environment(above.place)):
+        return ()
+    message = f"This folder has a .venv of its own, and the project's programs run in {above.place}."
+    return (f"{message} For that one, run `{_command_for(above.place)}`.",)
+
+
+def _of_project(project: Project) -> Search:
+    usual = _usual(project.folder, project)
+    tools = tools_of(project.root)
+    if not tools and (os.environ.get("UV_PROJECT_ENVIRONMENT") or not is_environment(usual.place)):
+        tools = likely_tools(project.root)
+    return among_tools(usual, tools)
+
+
+def among_tools(usual: Search, tools: list[Tool]) -> Search:
+    """Asks each tool for its environment."""
+    existing: dict[Path, Tool] = {}
+    to_be_made: list[Path] = []
+    for tool in tools:
+        try:
+            for place in map(followed, tool.environments(usual.folder)):
+                if is_environment(place):
+                    existing.setdefault(place, tool)
+                else:
+                    to_be_made.append(place)
+        except ToolError as error:
+            message = f"The environment of {usual.folder} is not known: {error}."
+            fix = f"Run `{tool.install_command()}` first, or name the environment with --venv or --python."
+            return replace(usual, tool=tool, doubt=SetupError("environment_unclear", message, fix))
+
+    if len({os.path.realpath(place) for place in existing}) > 1:
+        message = f"This project has several environments: {listed(existing)}."
+        return replace(usual, doubt=_unclear(message, [*existing]))
+    for place, tool in existing.items():
+        return replace(usual, place=place, tool=tool, warnings=_warnings_on_unused(usual.place, place, tool))
+    return _without_an_environment(usual, tools, to_be_made)
+
+
+def _without_an_environment(usual: Search, tools: list[Tool], to_be_made: list[Path]) -> Search:
+    """A tool makes it, if it is clear which."""
+    doubt = _doubt_about_other_names(usual.folder)
+    if not tools:
+        return usual if is_environment(usual.place) else replace(usual, doubt=doubt)
+    installed = [tool for tool in tools if tool.is_installed]
+    commands = " or ".join(f"`{tool.install_command()}`" for tool in installed or tools)
+    if not installed:
+        why = f"`{tools[0].name}` is not on PATH, so its environment can be neither found nor made"
+    elif len(installed) > 1 or len(to_be_made) > len(tools):
+        why = "none of its environments has been made yet"
+    elif installed[0].name != "uv" and is_environment(usual.place):  # uv does without it only if it is told to
+        why = f"{installed[0].name} does not use {usual.place}, and has not made its own environment yet"
+    elif to_be_made and len(tools) == 1:
+        return replace(usual, place=to_be_made[0], tool=installed[0], doubt=doubt)
+    else:
+        warning = f"{installed[0].name} has not made this project's environment yet, and decides where it will lie."
+        return replace(usual, tool=installed[0], doubt=doubt, warnings=(warning,))
+    message = f"{usual.folder} is a project of {' and '.join(tool.name for tool in tools)}, and {why}."
+    fix = f"Run {commands} first. Or name an environment, as with `--venv {quoted(usual.place)}`."
+    return replace(usual, doubt=SetupError("environment_unclear", message, fix))
+
+
+def _warnings_on_unused(usual: Path, place: Path, tool: Tool) -> tuple[str, ...]:
+    is_unused = is_environment(usual) and not usual.samefile(place)
+    if is_unused and tool.name != "uv":  # there the user has set a variable to say so
+        return (f"{usual} was left alone: {tool.name} runs this project in {place}.",)
+    return ()
+
+
+def _doubt_about_other_names(folder: Path) -> SetupError | None:
+    others = [folder / name for name in _OTHER_USUAL_NAMES if reads.is_file(folder / name / "pyvenv.cfg")]
+    if not others:
+        return None
+    return _unclear(f"There is no {folder / VENV}, but there is {listed(others)}.", others)
+
+
+def _unclear(message: str, places: list[Path]) -> SetupError:
+    commands = " or ".join(f"`{_command_for(place)}`" for place in places)
+    return SetupError("environment_unclear", message, f"Run {commands}. For a new environment, add `--venv .venv`.")
+
+
+def _command_for(place: Path) -> str:
+    if (place / "pyvenv.cfg").is_file():
+        return f"imprint-setup --venv {quoted(place)}"
+    return f"imprint-setup --python {quoted(python_in(place))}"

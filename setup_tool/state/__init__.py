@@ -1,0 +1,1 @@
+"""What a command reads before it acts: the settings, the stored records, and what programs get now."""

@@ -1,0 +1,106 @@
+"""`tuned.json`: the setting for each model that `tune` has made faster."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+
+from .._plumbing import reads
+from ..documents import storage
+from ..documents.runs import ModelSetting
+from ..documents.storage import StoredFile
+from ..documents.stored import Key, SavedModel, SavedModels, TunedModel, TunedModels
+from ..environment.inventory import Inventory
+from ..providers import PLUGINS, provider_named
+from ..user_python.imprint_runtime.decision import Decision
+from ..user_python.imprint_runtime.records import TUNED_FILE, as_dict, as_text, model_identity
+from ..user_python.imprint_runtime.tuned import identity, store
+from ..user_python.imprint_runtime.tuned.lookup import why_lapsed
+
+TUNE_AGAIN = "Tune its program again, or run `imprint-setup tune --forget`."
+MODELS_FILE = "models.json"
+
+
+def read_tuned(folder: Path) -> StoredFile[TunedModels]:
+    """Its document has the entries that programs read. One that is not valid does not hide the others."""
+    file = storage.read(folder / TUNED_FILE, TunedModels)
+    found, valid = file.content.get("models", []), store.entries_in(str(folder))
+    if not isinstance(found, list):
+        return replace(file, flaw="`models` that is not a list")
+    for number, entry in enumerate(found, 1):
+        if entry not in valid:
+            file = replace(file, flaw=f"an entry that is not valid (number {number})")
+    return replace(file, document=TunedModels(models=[TunedModel.model_construct(**entry) for entry in valid]))
+
+
+def plugins_in_use(models: Sequence[TunedModel]) -> set[str]:
+    """As --beside names them."""
+    names = {model.provider for model in models if model.sha256}
+    return {provider.lock for provider in PLUGINS if provider.name in names}
+
+
+def as_settings(models: Sequence[TunedModel], decision: Decision, data_dir: Path) -> list[ModelSetting]:
+    digests, settings = identity.Digests(str(data_dir), may_write=False), []
+    for model in models:
+        lapsed = why_lapsed(model.entry, decision) or _why_replaced(model, digests)
+        settings.append(ModelSetting(model.model, model.provider, model.options, lapsed is None, "tune", lapsed))
+    return settings
+
+
+def warnings_on_lapsed(settings: Sequence[ModelSetting]) -> list[str]:
+    """None for a model that has been tuned since, as on this machine's GPU."""
+    tuned = {setting.model for setting in settings if setting.applies and setting.source == "tune"}
+    warnings = []
+    for setting in settings:
+        if setting.lapsed and setting.model not in tuned:
+            warnings.append(f"The tuned setting of {setting.model} has lapsed: {setting.lapsed}.")
+    return list(dict.fromkeys(warnings))
+
+
+def _why_replaced(model: TunedModel, digests: identity.Digests) -> str | None:
+    """A file that is gone may have been moved, and programs know it anywhere."""
+    with suppress(ValueError):  # it is no path
+        if not os.path.isabs(model.model):
+            return None
+        source = identity.Source(model.model)
+        with reads.about("records"):
+            reads.note(model.model, *map(source.data_file, model.data_files))
+        if os.path.isfile(model.model) and not identity.matching([model.entry], source, digests):
+            return "its file now holds another model"
+    return None
+
+
+def read_model_settings(data_dir: Path, decision: Decision, inventory: Inventory) -> list[ModelSetting]:
+    key = key_in_force(decision)
+    settings = []
+    for saved in storage.read(data_dir / MODELS_FILE, SavedModels).document.models:
+        applies = _is_unchanged(saved) and saved.key == key and _can_be_named(saved.provider, decision, inventory)
+        settings.append(ModelSetting(saved.model, saved.provider, saved.options, applies))
+    return settings
+
+
+def key_in_force(decision: Decision) -> Key | None:
+    """The key of the verdict that `imprint_runtime.providers()` goes by."""
+    stored = as_dict(decision.verdict.get("key"))
+    if not stored:
+        return None
+    return Key(**{part.name: as_text(stored.get(part.name)) or None for part in fields(Key)})
+
+
+def _can_be_named(name: str, decision: Decision, inventory: Inventory) -> bool:
+    """Whether programs still have this provider. Only a plugin can go while the verdict stays."""
+    provider = provider_named(name)
+    if provider is None:
+        return False
+    if provider.plugin is None or inventory.get(provider.distribution):
+        return True
+    return name == decision.provider or any(plugin.name == name for plugin in decision.beside)
+
+
+def _is_unchanged(saved: SavedModel) -> bool:
+    reads.note(saved.model)
+    try:
+        return model_identity(Path(saved.model)) == saved.model_dump(include={"model", "size", "modified"})
+    except (OSError, ValueError):
+        return False

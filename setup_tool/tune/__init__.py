@@ -1,0 +1,1 @@
+"""`tune` and `check`. Each is record -> measure -> choose -> save; start at `run.py`."""

@@ -1,0 +1,1 @@
+"""Step 3: picks each model's setting from the measurements."""

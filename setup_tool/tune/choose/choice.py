@@ -1,0 +1,216 @@
+"""Which setting each replayed model is to have, or why it stays as its program has it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ..._plumbing.words import duration, setting_in_words
+from ...messages import Reason
+from ..gpus import Gpus
+from ..measure import answers
+from ..measure.bench import Fault, Measured
+from ..measure.graphs import Graph
+from ..measure.replay import Replayed
+from ..measure.series import Series
+from ..record.recordings import Recording
+from . import costs as starts
+from . import judge
+from .costs import Costs, Shares
+
+_CLEAR_WIN = 1.15
+_LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
+_BEYOND_DOUBT = 2.0  # a win that noise does not explain
+_MORE_TIME = "Allow more time with --timeout."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    recording: Recording
+    reason: Reason
+    is_settled: bool = True  # otherwise the model could not be measured this time, and an earlier setting stays
+    runs: Sequence[Measured] = ()
+    own: Measured | None = None
+    harmless: Sequence[Measured] = ()  # the settings of its provider that are right, and as fast as its own
+    winner: Measured | None = None  # that replaces it
+    is_a_correction: bool = False  # its winner is there for its answers, fast or not
+    graph: Graph | None = None
+    before_ms: float | None = None
+    after_ms: float | None = None
+    calls_to_pay: int | None = None
+
+    @property
+    def provider(self) -> str:
+        """Where it runs from now on."""
+        return self.winner.provider.name if self.winner else self.recording.provider
+
+    @property
+    def outcome(self) -> Measured | None:
+        return self.winner or self.own
+
+
+def decide(models: Sequence[Replayed], others: Sequence[Recording], gpus: Gpus, is_long_running: bool) -> list[Finding]:
+    """The models are decided together, since they share the providers' starts. `others` were not replayed."""
+    fixed = [recording.provider for recording in others]
+    own = [*fixed, *(model.recording.provider for model in models)]
+
+    def findings(shares: Shares, must_repeat: bool) -> list[Finding]:
+        found = []
+        for model in models:
+            costs = Costs(model.recording, len(model.series.reference.first_pass), is_long_running, shares)
+            found.append(_decide_one(model, costs, must_repeat))
+        return found
+
+    def providers(shares: Shares, must_repeat: bool) -> list[str]:
+        return [*fixed, *(finding.provider for finding in findings(shares, must_repeat))]
+
+    if not models:
+        return []
+    shares = starts.lowest_shares([provider.name for provider in gpus.proven], own)
+    # First without second measurements, which take time, and then with those of the settings that still win.
+    shares = starts.settled(shares, partial(providers, must_repeat=False))
+    shares = starts.settled(shares, partial(providers, must_repeat=True))
+    return findings(shares, must_repeat=True)
+
+
+def _decide_one(model: Replayed, costs: Costs, must_repeat: bool) -> Finding:
+    series = model.series
+    own = next((run for run in series.runs if run.provider.name == costs.recording.provider), series.reference)
+    if not own.ms:
+        return Finding(recording=costs.recording, reason=_why_not_timed(own), is_settled=False, runs=series.runs)
+    right = [run for run in judge.usable(series.runs, costs.of) if run.provider.name not in model.barred]
+    rivals = [run for run in right if run is not own]
+    before = costs.of(own) or 0
+    stays = Finding(
+        recording=costs.recording,
+        reason=Reason("no_faster", "No other setting is clearly faster."),
+        runs=series.runs,
+        own=own,
+        harmless=judge.as_good_as(own, rivals, costs.of),
+        graph=series.graph,
+        before_ms=before,
+        after_ms=before,
+    )
+    for provider in (own.provider.name, *costs.recording.providers):
+        as_it_is = next((run for run in series.runs if run.provider.name == provider), own)
+        if as_it_is.fault and (as_it_is is own or answers.is_gross(as_it_is.fault)):
+            return _corrected(stays, as_it_is, as_it_is.fault, right, costs)
+    if model.is_corrected:  # what is right on this program's inputs has been wrong on another's
+        return replace(stays, reason=Reason("no_faster", "Another program has had wrong answers from this model."))
+    best = judge.best_of(own, rivals, costs.of, _CLEAR_WIN)
+    if not _is_clear_win(before, costs.of(best) or 0, costs):
+        return _with_reason_to_stay(stays, own, rivals, model.barred, costs)
+    if not must_repeat:
+        return replace(stays, winner=best)
+    return _confirmed(stays, own, best, series, costs)
+
+
+def _corrected(stays: Finding, own: Measured, fault: Fault, right: Sequence[Measured], costs: Costs) -> Finding:
+    """Right comes before fast. Only a small error, where right answers are clearly slower, is the program's choice."""
+    best = judge.best_of(right[0], right[1:], costs.of, margin=1)  # the first is the CPU
+    before, after = costs.of(own) or 0, costs.of(best) or 0
+    wrong = f"On {own.provider.title}, where the program puts it, {fault.words}."
+    if _is_clear_win(after, before, costs) and not answers.is_gross(fault):
+        setting = setting_in_words(best.provider.name, best.options)
+        message = (
+            f"{wrong} That is its own choice: right answers, on {setting}, take {after / before:.1f} times as long."
+        )
+        return replace(stays, reason=Reason("outputs_differ", message))
+    reason = Reason("tuned", f"{wrong} From now on its answers are right.")
+    return replace(stays, reason=reason, winner=best, is_a_correction=True, after_ms=after)
+
+
+def _confirmed(stays: Finding, own: Measured, best: Measured, series: Series, costs: Costs) -> Finding:
+    """The best setting wins only if a second measurement says the same."""
+    before, after = costs.of(own) or 0, costs.of(best) or 0
+    again = series.once_more(best, to_come=1)
+    own_again, before_again = own, costs.as_recorded()
+    if again.ms and not _is_recording_enough(before, costs.of(again) or 0, costs):
+        own_again = series.once_more(own, to_come=0)
+        before_again = costs.of(own_again) or 0
+    for run in (again, own_again):
+        if not run.ms:
+            return replace(stays, reason=_why_not_timed(run), is_settled=False)
+    after_again = costs.of(again) or 0
+    if not _is_clear_win(before_again, after_again, costs):
+        return replace(stays, reason=Reason("no_faster", f"{best.provider.title} won once, and not a second time."))
+
+    after = (after + after_again) / 2
+    reason = Reason("tuned", f"It is {before / after:.1f} times as fast on {best.provider.title}.")
+    calls_to_pay = None if best.provider.is_cpu else costs.calls_to_pay(own, best)
+    return replace(stays, reason=reason, winner=best, after_ms=after, calls_to_pay=calls_to_pay)
+
+
+def _is_recording_enough(replayed: float, rival: float, costs: Costs) -> bool:
+    """Whether the program's own times can serve as the second measurement of its own setting.
+
+    The program's other threads may have slowed its calls down. So its times count only if they are far behind the
+    rival's, or not much longer than the replay's.
+    """
+    recorded = costs.as_recorded()
+    if recorded >= rival * _BEYOND_DOUBT:
+        return True
+    return recorded <= replayed * _CLEAR_WIN and _is_clear_win(min(recorded, replayed), rival, costs)
+
+
+def _is_clear_win(before: float, after: float, costs: Costs) -> bool:
+    return after * _CLEAR_WIN <= before and (costs.is_long_running or before - after >= _LEAST_GAIN_MS)
+
+
+def _with_reason_to_stay(
+    stays: Finding, own: Measured, rivals: Sequence[Measured], barred: Mapping[str, Reason], costs: Costs
+) -> Finding:
+    """The reason is about the setting whose calls were quickest, which is the one that the user would ask about."""
+    others = [run for run in stays.runs if run is not own and run.provider.name not in barred]
+    failed = [run for run in others if not (run.ms or run.gave_up)]
+    faster = [run for run in others if run.ms and costs.later_call(run) * _CLEAR_WIN <= costs.later_call(own)]
+    faster.sort(key=lambda run: (run not in rivals, costs.later_call(run)))
+    if faster and faster[0] in rivals:
+        calls = costs.calls_to_pay(own, faster[0])
+        stays = replace(stays, reason=_why_too_short(faster[0], calls, costs), calls_to_pay=calls)
+    elif faster:
+        stays = replace(stays, reason=_why_ruled_out(faster[0], stays.runs))
+    elif failed:
+        stays = replace(stays, reason=_why_not_timed(failed[0]))
+    elif own.doubt and not barred:
+        stays = replace(stays, reason=judge.why_unproven(own))
+    elif barred:
+        stays = replace(stays, reason=next(iter(barred.values())))
+    elif own.provider.is_cpu and others:
+        stays = replace(stays, reason=_why_not_the_gpu(own, others, costs))
+    return replace(stays, is_settled=not failed and stays.reason.code != "not_compared")
+
+
+def _why_not_the_gpu(own: Measured, on_gpu: Sequence[Measured], costs: Costs) -> Reason:
+    times = [costs.later_call(run) for run in on_gpu if run.ms]
+    if not times:
+        return Reason("no_faster", "The GPU is much slower on these inputs.")
+    there, on_cpu = min(times), costs.later_call(own)
+    verdict = "The GPU is no faster" if there >= on_cpu else "The GPU is hardly faster"
+    return Reason("no_faster", f"{verdict}: a call takes {duration(there)} there, and {duration(on_cpu)} on the CPU.")
+
+
+def _why_too_short(run: Measured, calls: int | None, costs: Costs) -> Reason:
+    title = run.provider.title
+    if costs.recording.replaces_sessions:
+        message = f"Calls are faster on {title}, but the program keeps making new sessions, which is slower there."
+        return Reason("too_few_calls", message, "Make the session once, and tune again.")
+    message = f"Calls are faster on {title}, but with the time to start, this run would gain little or nothing."
+    if calls and calls > costs.recording.calls:
+        message = f"Calls are faster on {title}, but it starts slower. It would pay after about {calls:,} calls."
+    return Reason("too_few_calls", message, "If real runs are longer, tune with --long-running.")
+
+
+def _why_ruled_out(run: Measured, runs: Sequence[Measured]) -> Reason:
+    title = run.provider.title
+    if run.fault:
+        return Reason("outputs_differ", f"{title} is faster, but its answers differ from the CPU's: {run.fault.words}.")
+    if judge.is_greedy(run, runs):
+        return Reason("too_much_memory", f"{title} is faster only with many times the usual GPU memory.")
+    return judge.why_unproven(run)
+
+
+def _why_not_timed(run: Measured) -> Reason:
+    if run.timed_out:
+        return Reason("out_of_time", f"--timeout ran out before it was timed on {run.provider.title}.", _MORE_TIME)
+    fix = "Add cuDNN with `imprint-setup --without none`." if run.lacks_cudnn else None
+    return Reason("replay_failed", f"It fails on {run.provider.title} ({run.cause}).", fix)

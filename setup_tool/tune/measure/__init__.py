@@ -1,0 +1,1 @@
+"""Step 2: replays a model's calls with each setting, and judges the answers."""

@@ -1,0 +1,134 @@
+"""Turns findings into entries of `tuned.json`, and writes that file."""
+
+from collections.abc import Callable, Sequence
+
+from .._plumbing import signals
+from ..documents.stored import TunedModel, TunedModels
+from ..install.apply.records import data_folder_locked
+from ..messages import now
+from ..packages import OPTIONAL, RUNTIMES, left_out, nvidia_library
+from ..state.survey import Snapshot
+from ..state.tuned import read_tuned
+from ..user_python.imprint_runtime.decision import Decision
+from ..user_python.imprint_runtime.names import ON_CUDA
+from ..user_python.imprint_runtime.tuned import identity
+from ..user_python.imprint_runtime.tuned.lookup import gpu_in_force, packages_in_force, why_lapsed
+from .choose.choice import Finding
+from .measure.bench import Measured
+from .measure.series import Series
+from .record.recordings import Recording
+
+_NEEDS_CUFFT = ("DFT", "STFT", "Rfft", "Irfft")
+
+
+def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[TunedModel]:
+    kept = [model for model in models if not any(is_ended_by(model, finding, decision) for finding in findings)]
+    for finding in findings:
+        earlier = [model for model in models if is_of(model, finding.recording, decision)]
+        if finding.is_settled and finding.winner:
+            kept.append(_entry(finding, earlier, decision))
+    return kept
+
+
+def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool:
+    """Whether this earlier setting goes: a winner replaces it, it has lapsed, or it may slow the program just tuned."""
+    if not finding.is_settled:
+        return False
+    if model.sha256 is None:  # release 0.3.0 did not know a model well enough to say more
+        return model.model == finding.recording.name
+    if not is_of(model, finding.recording, decision):
+        return False
+    if finding.winner or why_lapsed(model.entry, decision):
+        return True
+    is_reached = model.reaches(finding.recording.provider)
+    return is_reached and not model.corrects and harmless_run(model, finding) is None
+
+
+def why_harmful(model: TunedModel, recording: Recording, series: Series | None) -> str | None:
+    """Why this earlier setting of the recorded model has to go, whatever else happens."""
+    for run in series.runs if series else ():
+        if not _is_the_setting(run, model, recording):
+            continue
+        if run.fault:
+            return f"with it, {run.fault.words}"
+        if run.has_crashed:  # from which no program can fall back
+            return "it crashes on this program's inputs"
+        if run.defect:
+            return "its provider has a known defect in one of its operators"
+    return None
+
+
+def harmless_run(model: TunedModel, finding: Finding) -> Measured | None:
+    """The measurement which shows that this earlier setting does the program no harm."""
+    return next((run for run in finding.harmless if _is_the_setting(run, model, finding.recording)), None)
+
+
+def is_of(model: TunedModel, recording: Recording, decision: Decision) -> bool:
+    """Whether it is about this model, with these options, on this machine's GPU."""
+    is_the_model = model.model_dump(include=set(identity.KEYS)) == recording.identity
+    return is_the_model and model.conditions == recording.conditions and model.gpu == gpu_in_force(decision)
+
+
+def without(unwanted: Sequence[TunedModel], models: Sequence[TunedModel]) -> list[TunedModel]:
+    return [model for model in models if model not in unwanted]
+
+
+def no_longer_moving(changed: TunedModel, models: Sequence[TunedModel]) -> list[TunedModel]:
+    return [*without([changed], models), changed.model_copy(update={"moves": False})]
+
+
+def change_tuned(snapshot: Snapshot, change: Callable[[Sequence[TunedModel]], list[TunedModel]]) -> list[str]:
+    """Returns warnings."""
+    with data_folder_locked(snapshot):
+        file = read_tuned(snapshot.settings.data_dir)
+        models = change(file.document.models)
+        if models == file.document.models and not (file.unreadable or file.flaw):
+            return []
+        signals.past_undoing()
+        return file.write(TunedModels(models=models))
+
+
+def unneeded_libraries(finding: Finding) -> set[str]:
+    """Those of --without that this model is known to do without."""
+    on_cuda = [run for run in finding.runs if run.provider.is_cuda]
+    if finding.provider not in ON_CUDA:
+        return set(OPTIONAL)
+    if not on_cuda:
+        return set()
+    unneeded = set()
+    if on_cuda[0].runs_without_cudnn:
+        unneeded.add("cudnn")
+    if on_cuda[0].on_gpu is not None and set(_NEEDS_CUFFT).isdisjoint(on_cuda[0].on_gpu):
+        unneeded.add("cufft")
+    return unneeded
+
+
+def _is_the_setting(run: Measured, model: TunedModel, recording: Recording) -> bool:
+    """The program's own options for its provider hold in both."""
+    own = recording.options if recording.provider == model.provider else {}
+    return run.provider.name == model.provider and {**own, **run.options} == {**own, **model.options}
+
+
+def _entry(finding: Finding, earlier: Sequence[TunedModel], decision: Decision) -> TunedModel:
+    winner, recording, graph = finding.winner, finding.recording, finding.graph
+    assert winner
+    unneeded, packages = tuple(unneeded_libraries(finding)), {}
+    for name, version in packages_in_force(decision).items():
+        is_its_library = winner.provider.is_cuda and nvidia_library(name) and not left_out(name, unneeded)
+        if name in (*RUNTIMES, winner.provider.distribution) or is_its_library:
+            packages[name] = version
+    return TunedModel(
+        model=recording.name,
+        **recording.identity,
+        conditions=recording.conditions,
+        provider=winner.provider.name,
+        options=winner.options,
+        guards=graph.guards_on(winner.provider) if graph else {},
+        moves=winner.provider.is_cpu or not (graph is None or graph.unguarded),
+        corrects=finding.is_a_correction,
+        is_random=graph is None or graph.is_random,
+        fork_signs=sorted(set(recording.fork_signs).union(*(model.fork_signs for model in earlier))),
+        gpu=gpu_in_force(decision),
+        packages=packages,
+        time=now(),
+    )

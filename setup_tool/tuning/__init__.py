@@ -1,1 +1,0 @@
-"""How `tune` finds a program's best settings: it records one run, and replays each model."""

@@ -1,0 +1,87 @@
+"""What NVIDIA's library and any vendor's graphics drivers say. Asked in a child: a sick one can crash its caller."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+import struct
+import sys
+from typing import Any
+
+from .imprint_runtime.devices import driver_library, names_and_uuids
+from .protocol import reply
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_VULKAN_CPU, _VULKAN_DISCRETE = 4, 2
+_DISPLAY_CLASS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
+
+
+def nvidia_driver() -> dict[str, object]:
+    try:
+        library = driver_library()
+    except OSError:
+        return {"loaded": False}
+    reply({"loaded": True})
+    version = _integer(library, "cuDriverGetVersion")
+    status = library.cuInit(0)
+    gpus = []
+    for device, (name, uuid) in enumerate([] if status else names_and_uuids(library)):
+        major = _integer(library, "cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
+        minor = _integer(library, "cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
+        capability = f"{major}.{minor}" if major else None
+        gpus.append({"name": name, "uuid": uuid, "capability": capability})
+    cuda = f"{version // 1000}.{version % 1000 // 10}" if version else None
+    return {"loaded": True, "cuda": cuda, "status": status, "gpus": gpus}
+
+
+def _integer(library: ctypes.CDLL, function: str, *arguments: int) -> int:
+    value = ctypes.c_int()
+    library[function](ctypes.byref(value), *arguments)
+    return value.value
+
+
+def graphics_adapters() -> dict[str, Any]:
+    if sys.platform == "darwin":
+        return {"loader": True, "adapters": [{"name": "Apple GPU", "driver": platform.mac_ver()[0], "software": False}]}
+    if sys.platform == "win32":
+        return {"loader": True, "adapters": _from_the_registry()}
+    try:
+        vulkan = ctypes.CDLL("libvulkan.so.1")
+    except OSError:
+        return {"loader": False, "adapters": []}
+    return {"loader": True, "adapters": _from_vulkan(vulkan)}
+
+
+def _from_vulkan(vulkan: ctypes.CDLL) -> list[dict[str, Any]]:
+    """Discrete GPUs first, as a provider prefers them."""
+    create_info = ctypes.create_string_buffer(struct.pack("i", 1), 64)  # a VkInstanceCreateInfo with only its type
+    instance, number, handles = ctypes.c_void_p(), ctypes.c_uint32(32), (ctypes.c_void_p * 32)()
+    if vulkan.vkCreateInstance(create_info, None, ctypes.byref(instance)):
+        return []
+    if vulkan.vkEnumeratePhysicalDevices(instance, ctypes.byref(number), handles) < 0:
+        return []
+    found = []
+    for handle in handles[: number.value]:
+        properties = ctypes.create_string_buffer(4096)
+        vulkan.vkGetPhysicalDeviceProperties(ctypes.c_void_p(handle), properties)
+        _, driver, _, _, kind, name = struct.unpack_from("5I256s", properties.raw)
+        text = name.partition(b"\0")[0].decode(errors="replace")
+        found.append(
+            (kind != _VULKAN_DISCRETE, {"name": text, "driver": f"{driver:#x}", "software": kind == _VULKAN_CPU})
+        )
+    return [adapter for _, adapter in sorted(found, key=lambda pair: pair[0])]
+
+
+def _from_the_registry() -> list[dict[str, Any]]:
+    adapters: list[dict[str, Any]] = []
+    if sys.platform == "win32":
+        import winreg
+
+        for number in range(16):
+            try:
+                with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, f"{_DISPLAY_CLASS}\\{number:04}") as key:
+                    name, driver = (str(winreg.QueryValueEx(key, each)[0]) for each in ("DriverDesc", "DriverVersion"))
+            except OSError:
+                continue
+            adapters.append({"name": name, "driver": driver, "software": name.startswith("Microsoft")})
+    return adapters

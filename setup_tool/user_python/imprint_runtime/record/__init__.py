@@ -1,0 +1,1 @@
+"""Records a program's sessions and calls for `tune`. Start at `recorder.py`."""

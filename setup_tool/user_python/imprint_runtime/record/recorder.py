@@ -1,0 +1,287 @@
+"""The policy that records a program's sessions for `tune`. Whatever goes wrong here, the program does not notice."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import json
+import os
+import time
+from functools import partial, wraps
+
+from .. import records
+from ..interruptions import ignoring, is_from_a_signal_handler
+from ..names import CUDA
+from ..sessions import NEVER_TUNED, Policy
+from ..tuned import applying, handlers, identity, lookup, session_options, store
+from ..tuned import session as calls
+from ..tuned.session_options import NotCopiedError
+from . import tallies
+from .copies import BoundReachedError, Copies, plain
+from .tallies import Tally
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    from ..decision import Decision
+    from ..sessions import Request
+
+AFTER_A_FORK = "it is used after a fork, and a forked process cannot use its parent's GPU"
+_MOST_TALLIES = 4096  # in one process
+
+
+class _Process:
+    """A forked child counts for itself, and may have inherited a lock that another thread held."""
+
+    def __init__(self, folder: str, inherited: list[dict[str, Any]]) -> None:
+        self.id = os.getpid()
+        self.lock = _thread.RLock()
+        self.copies = Copies(folder)
+        self.tallies: dict[str, Tally] = {}
+        self.inherited = inherited  # the uses that its parents had begun
+
+
+class Record(Policy):
+    def __init__(self, onnxruntime: Any, decision: Decision, folder: str, home: str) -> None:
+        self._onnxruntime, self._decision, self._folder, self._home = onnxruntime, decision, folder, home
+        self._session_class = onnxruntime.InferenceSession
+        self._digests = identity.Digests(records.data_folder(home))
+        self._process = _Process(folder, [])
+        session_options.start(onnxruntime)
+        handlers.install(onnxruntime)
+        self._see_model_packages()
+        atexit.register(self._write_all)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self._note_fork)
+
+    def after(self, request: Request, session: Any) -> None:
+        started = time.perf_counter()
+        with ignoring(Exception):
+            session_options.inherit(session, request.options)
+            source = lookup.source_of(request)
+            if source and not vars(session).get(NEVER_TUNED) and (source.content or os.path.isfile(source.path or "")):
+                self._begin(request, session, source, started)
+
+    def note(self, use: dict[str, Any], change: Callable[[Tally], None]) -> None:
+        """Makes a change to this process's tally, and writes it."""
+        started, process = time.perf_counter(), self._this_process()
+        with ignoring(Exception), process.lock:
+            tally = self._tally(process, use)
+            flags = tally.flags
+            try:
+                change(tally)
+            except NotCopiedError as error:
+                tally.left_alone = tally.left_alone or str(error)
+            except Exception as error:
+                if is_from_a_signal_handler(error):
+                    raise
+                tally.left_alone = f"it could not be recorded ({error!r:.200})"
+            tally.seconds["recording"] += time.perf_counter() - started
+            if flags == tally.flags:
+                tally.write_if_due()
+            else:
+                tally.write()
+
+    def keep_call(self, tally: Tally, output_names: Any, feeds: Any, facts: dict[str, Any]) -> None:
+        """Copies it if it is one of the first, which are timed, or if the sample of the whole run takes it."""
+        copies, use, sample = self._this_process().copies, tally.use["use"], tally.sample
+        sizes, is_varied = tallies.sizes_of(feeds), tallies.is_varied(feeds)
+        extremes = sample.extremes_of(sizes, is_varied)
+        places = [*extremes, *(sample.draw() if is_varied else ())]
+        is_timed = not tally.bound and copies.wants_first_calls(use)
+        if not (places or is_timed):
+            return
+        facts = {**facts, "sizes": sizes, "is_varied": is_varied}
+        try:
+            line = copies.keep_call(use, plain([output_names, feeds]), facts, is_timed, is_needed=bool(extremes))
+        except (BoundReachedError, OSError) as error:
+            _note_bound(tally, error)
+            tally.lacks_extremes |= bool(extremes)
+            return
+        for loser in sample.give(places, line):
+            if not loser["is_timed"]:
+                with ignoring(OSError):
+                    copies.drop_call(loser)
+
+    def _begin(self, request: Request, session: Any, source: identity.Source, started: float) -> None:
+        left_alone, copy = None, session_options.nothing()
+        try:
+            copy = lookup.copy_of(request, session, self._onnxruntime, self._decision)
+        except NotCopiedError as error:
+            left_alone = str(error)
+        use = self._use_of(request, source, copy)
+        left_alone = self._why_left_alone(request, session, use) or left_alone
+
+        def add_session(tally: Tally) -> None:
+            tally.seconds["recording"] += time.perf_counter() - started
+            tally.add_session(request.seconds)
+            tally.left_alone = tally.left_alone or left_alone
+            inner = self._session_class.__new__(self._session_class)
+            vars(inner).update({**vars(session), NEVER_TUNED: True})
+            vars(session)[handlers.HANDLER] = _RecordedSession(self, tally, inner)
+            if not tally.left_alone:
+                try:
+                    self._this_process().copies.keep_model(use["model"], source, use["identity"]["data_files"])
+                except (BoundReachedError, OSError) as error:
+                    _note_bound(tally, error)
+
+        self.note(use, add_session)
+
+    def _why_left_alone(self, request: Request, session: Any, use: dict[str, Any]) -> str | None:
+        if not self._decision.is_recorded:
+            return "its program imports another copy of onnxruntime than the proven one"
+        has_fallen_back = request.may_fall_back and not vars(session).get("_enable_fallback")
+        if lookup.lacks_a_provider(request, self._onnxruntime):
+            return "a provider that it names did not load"
+        if has_fallen_back and not records.is_on("IMPRINT_STRICT"):
+            return lookup.IS_REFUSED
+        if not all(map(store.is_inside, use["identity"]["data_files"])):
+            return "its external data is not beside its file"
+        return None
+
+    def _use_of(self, request: Request, source: identity.Source, copy: dict[str, Any]) -> dict[str, Any]:
+        """Describes one way of making sessions of a model."""
+        provider, options = next(each for each in request.granted() if each[0] != lookup.TAKES_NO_NODES)
+        its_identity = identity.identity_of(source, self._digests)
+        use = {
+            "model": _name_for(its_identity),
+            "conditions": session_options.conditions_of(copy, request.copied_providers()),
+            "home": self._home,
+            "provider": provider,
+            "options": {name: value for name, value in options.items() if name != "device_id"},
+            "session_options": session_options.without_data_folder(copy),
+            "is_seeded": session_options.SET_SEED in session_options.functions_called,
+            "fork_signs": applying.signs(),
+        }
+        return {**use, "use": _name_for(use), "identity": its_identity, "path": source.path}
+
+    def _see_model_packages(self) -> None:
+        """Their sessions are made in native code, and then wrapped."""
+        wrap = getattr(self._session_class, "_from_initialized_c_session", None)
+        if wrap is None:
+            return
+        its_identity = {"size": 0, "sha256": "", "data_files": {}}
+        use: dict[str, Any] = {
+            "model": "package",
+            "use": "package",
+            "path": "a model package",
+            "identity": its_identity,
+        }
+        use.update(conditions={}, home=self._home, options={}, session_options={}, is_seeded=False, fork_signs=[])
+
+        @wraps(wrap)
+        def wrap_and_note(native: Any) -> Any:
+            session = wrap(native)
+            its_use = {**use, "provider": session.get_providers()[0]}
+            self.note(its_use, partial(_leave_alone, "a model package chooses its own providers"))
+            return session
+
+        self._session_class._from_initialized_c_session = staticmethod(wrap_and_note)
+
+    def _this_process(self) -> _Process:
+        if self._process.id != os.getpid():
+            parent = self._process
+            self._process = _Process(self._folder, [*parent.inherited, *(each.use for each in parent.tallies.values())])
+        return self._process
+
+    def _tally(self, process: _Process, use: dict[str, Any]) -> Tally:
+        """A forked process also marks every model that its parents had loaded as one to leave alone.
+
+        Once a parent has started the GPU for any model, its forked children cannot use the GPU at all.
+        """
+        if use["use"] in process.tallies:
+            return process.tallies[use["use"]]
+        if len(process.tallies) >= _MOST_TALLIES:
+            raise BoundReachedError("models")
+        for each in (use, *process.inherited):
+            if each["use"] not in process.tallies:
+                tally = process.tallies[each["use"]] = Tally(self._folder, each)
+                tally.left_alone = AFTER_A_FORK if process.inherited else None
+                tally.write()
+        return process.tallies[use["use"]]
+
+    def _note_fork(self) -> None:
+        with ignoring(Exception):
+            for tally in list(self._this_process().tallies.values()):
+                if not tally.has_forked:
+                    self.note(tally.use, lambda its_tally: setattr(its_tally, "has_forked", True))
+
+    def _write_all(self) -> None:
+        process = self._this_process()
+        with ignoring(Exception):
+            for tally in list(process.tallies.values()):
+                tally.write()
+
+
+class _RecordedSession(handlers.Handler):
+    """`inner` is the session as it was made, tuned under --verify. A call that fails is not recorded."""
+
+    def __init__(self, policy: Record, tally: Tally, inner: Any) -> None:
+        self._policy, self._tally, self._inner = policy, tally, inner
+        self._initializers = {each.name for each in inner.get_overridable_initializers()}
+        self._has_run = False
+        self._process: int | None = None  # in which a call has begun
+
+    def __del__(self) -> None:
+        self._tally.sessions_alive -= 1
+
+    @property
+    def provider(self) -> str:
+        return handlers.provider_of(self._inner)
+
+    def run(self, method: Any, session: Any, output_names: Any, feeds: Any, run_options: Any) -> Any:
+        if self._process != os.getpid():  # before the call, which may hang
+            self._process = os.getpid()
+            self._policy.note(self._tally.use, lambda tally: setattr(tally, "has_begun", True))
+        inner = self._inner
+        inner._enable_fallback = vars(session).get("_enable_fallback")
+        started = time.perf_counter()
+        result = handlers.call(method, inner, output_names, feeds, run_options)
+        seconds = time.perf_counter() - started
+        if inner._providers != vars(session).get("_providers"):  # ONNX Runtime has fallen back to the CPU
+            self.hand_over(session, "its own provider failed")
+        self._policy.note(self._tally.use, partial(self._add, seconds, output_names, feeds, run_options))
+        return result
+
+    def hand_over(self, session: Any, why: str) -> None:
+        """It stays the session's handler, and goes on counting."""
+        if not self._tally.left_alone:
+            self._policy.note(self._tally.use, partial(_leave_alone, why))
+        tuned_handler = handlers.handler_of(self._inner)
+        if tuned_handler:
+            tuned_handler.hand_over(self._inner, why)
+        for name, value in list(vars(self._inner).items()):
+            if name != NEVER_TUNED and (name not in vars(session) or name in handlers.OF_ITS_PROVIDERS):
+                vars(session)[name] = value
+
+    def _add(self, seconds: float, output_names: Any, feeds: Any, run_options: Any, tally: Tally) -> None:
+        is_first, self._has_run = not self._has_run, True
+        is_new = tally.add_call(seconds, hash(tuple(map(_shape_of, feeds.values()))), is_first)
+        tally.counts["untuned_calls"] += handlers.handler_of(self._inner) is None
+        why = calls.why_not_plain(feeds, run_options, self._initializers, CUDA in self._inner.get_providers())
+        if why:
+            raise NotCopiedError(why)
+        if not tally.left_alone:
+            self._policy.keep_call(tally, output_names, feeds, {"seconds": seconds, "is_new": is_new})
+
+
+def _leave_alone(why: str, tally: Tally) -> None:
+    tally.left_alone = tally.left_alone or why
+
+
+def _note_bound(tally: Tally, error: Exception) -> None:
+    if is_from_a_signal_handler(error):  # a TimeoutError is an OSError
+        raise error
+    tally.bound = "disk" if isinstance(error, OSError) else str(error)
+
+
+def _shape_of(value: Any) -> object:
+    shape = getattr(value, "shape", None)
+    if shape is None:
+        return len(value) if isinstance(value, (list, tuple)) else None
+    return tuple(shape() if callable(shape) else shape)
+
+
+def _name_for(description: object) -> str:
+    return identity.digest_of([json.dumps(description, sort_keys=True).encode()])[:16]

@@ -1,0 +1,74 @@
+"""What this interpreter is, where it installs, and which wheels it accepts."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import platform
+import site
+import sys
+import sysconfig
+import types
+
+HOME = ".imprint"  # system Pythons can share a prefix, so theirs has the version in its name
+
+
+def describe() -> dict[str, object]:
+    paths = sysconfig.get_paths()
+    is_venv = sys.prefix != sys.base_prefix
+    version = "{}.{}".format(*sys.version_info)
+    headers = os.path.join(sys.prefix, "include", "site", f"python{version}") if is_venv else paths["include"]
+    system, machine = platform.system(), platform.machine()
+    sees_base = not is_venv or sys.base_prefix in site.PREFIXES
+    user_site = site.getusersitepackages() if sees_base else None
+    return {
+        "executable": sys.executable,
+        "version": version,
+        "prefix": sys.prefix,
+        "is_venv": is_venv,
+        "home": os.path.join(paths["data"], HOME if is_venv else f"{HOME}-{version}"),
+        "platform": _platform(system, machine),
+        "glibc": _glibc(),
+        "scheme": {name: paths[name] for name in ("purelib", "platlib", "scripts", "data")},
+        "headers": headers,
+        "sites": [path for path in sys.path if path.endswith("-packages")],
+        "user_site": user_site,
+        "externally_managed": not is_venv and os.path.isfile(os.path.join(paths["stdlib"], "EXTERNALLY-MANAGED")),
+        "is_free_threaded": bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+        "markers": {
+            "implementation_name": sys.implementation.name,
+            "implementation_version": "{}.{}.{}".format(*sys.implementation.version),
+            "os_name": os.name,
+            "platform_machine": machine,
+            "platform_python_implementation": platform.python_implementation(),
+            "platform_release": platform.release(),
+            "platform_system": system,
+            "platform_version": platform.version(),
+            "python_full_version": platform.python_version(),
+            "python_version": version,
+            "sys_platform": sys.platform,
+        },
+    }
+
+
+def _platform(system: str, machine: str) -> str:
+    if system == "Windows":  # the interpreter's architecture counts, and may be an emulated one
+        return sysconfig.get_platform().replace("-", "_")
+    name = "macos" if system == "Darwin" else system.lower()
+    return f"{name}_{machine}" if sys.maxsize > 2**32 else f"{name}_32bit"
+
+
+def _glibc() -> str | None:
+    try:
+        return str(getattr(os, "confstr")("CS_GNU_LIBC_VERSION")).split()[1]  # noqa: B009
+    except (AttributeError, IndexError, OSError, ValueError):
+        return None
+
+
+def tags(packaging: str) -> list[str]:
+    # The environment may have no `packaging` yet, so the parent lends its own, and nothing else.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "packaging"]:
+        del sys.modules[name]
+    lent = sys.modules["packaging"] = types.ModuleType("packaging")
+    lent.__path__ = [packaging]
+    return [str(tag) for tag in importlib.import_module("packaging.tags").sys_tags()]
