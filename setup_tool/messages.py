@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from .errors import SetupError
+
 Severity = Literal["error", "warning", "info"]
 
 
@@ -32,6 +34,16 @@ class Reason:
     code: str
     message: str
     fix: str | None = None
+
+    @classmethod
+    def of(cls, error: SetupError) -> "Reason":
+        return cls(error.code, error.message, error.fix)
+
+    def as_error(self) -> SetupError:
+        return SetupError(self.code, self.message, self.fix or "")
+
+    def as_finding(self, severity: Severity) -> "Finding":
+        return Finding(self.code, severity, self.message, self.fix or "")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """What a package's name says about it."""
 
 import re
+from collections.abc import Iterable
+from typing import Protocol
 
 from .providers import PLUGIN_DISTRIBUTIONS
 from .user_python.imprint_runtime import cuda
@@ -22,6 +24,20 @@ NEEDED_FOR = {"cudnn": "convolution, pooling, batch normalization and recurrent 
 
 _SEPARATORS = re.compile(r"[-_.]+")
 _NVIDIA = re.compile(r"nvidia-(.+?)(?:-cu(\d+))?")
+
+
+class Versioned(Protocol):
+    """A lock's pin, or an installed package."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> str: ...
+
+
+def versions_of(packages: Iterable[Versioned]) -> dict[str, str]:
+    return {package.name: package.version for package in packages}
 
 
 def canonical(name: str) -> str:

@@ -1,6 +1,5 @@
 """`doctor`: diagnoses any environment, changes nothing, and is safe to paste into a bug report."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,6 @@ from ..documents.reports import Diagnosis, GpuSeen
 from ..documents.runs import DriverVersions
 from ..environment.advice import for_this_environment
 from ..environment.integrity import checked_lines
-from ..environment.inventory import Distribution
 from ..environment.locate import locate_to_look
 from ..environment.program import Program, Question
 from ..errors import SetupError
@@ -22,7 +20,7 @@ from ..install.prove.attempts import predict
 from ..install.prove.outcome import Outcome
 from ..messages import Event, Finding, Progress, Reason, worst_first
 from ..options import Options
-from ..packages import nvidia_library
+from ..packages import nvidia_library, versions_of
 from ..providers import PLUGINS, Provider
 from ..smoke.run import SmokeResult, SmokeTest, blaming, judged_without_foreign_copies
 from ..state.current_runtime import Current, current, gpu_build, tolerant_survey
@@ -73,7 +71,7 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
         placement=snapshot.active.document.placement,
         attempts=summary.attempts_of(outcome) if outcome else [],
         beside=summary.beside_of(outcome) if outcome else [],
-        builds=_versions(filter(None, [*contents.inventory.builds, now.build])),
+        builds=versions_of(filter(None, [*contents.inventory.builds, now.build])),
         cuda_needed=now.cuda_major,
         nvidia_wheels=_nvidia_wheels(snapshot, now),
         files_hashed=_number_of_files_hashed(snapshot),
@@ -217,11 +215,7 @@ def _has_an_error(findings: list[Finding]) -> bool:
 
 def _nvidia_wheels(snapshot: Snapshot, now: Current) -> dict[str, str]:
     packages = [*now.overlay_packages, *snapshot.contents.inventory.nvidia]
-    return _versions(package for package in packages if nvidia_library(package.name))
-
-
-def _versions(packages: Iterable[Distribution]) -> dict[str, str]:
-    return {package.name: package.version for package in packages}
+    return versions_of(package for package in packages if nvidia_library(package.name))
 
 
 def _number_of_files_hashed(snapshot: Snapshot) -> int:

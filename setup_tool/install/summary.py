@@ -1,7 +1,7 @@
 """What a reply says of an outcome: its attempts, its changes, its warnings and the next step."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,16 +16,14 @@ from ..documents.stored import Verdict
 from ..environment import processes
 from ..environment.advice import for_this_environment
 from ..environment.dependencies import accepts
-from ..environment.inventory import Distribution
 from ..environment.locate import python_on_path
 from ..environment.overlays import Overlay
 from ..environment.program import Question
 from ..errors import SetupError
 from ..host.advisories import advisories_for, how_to_avoid
-from ..lockfile import Pin
 from ..messages import Note, Reason
 from ..options import SHIPPED
-from ..packages import HELPER
+from ..packages import HELPER, versions_of
 from ..project.pyproject import Pyproject
 from ..providers import ON_CPU
 from ..smoke.causes import defective_operators
@@ -90,8 +88,8 @@ def changes_of(outcome: Outcome) -> list[Change]:
         before += snapshot.contents.plugin_overlays
         plans += [plugin.plan for plugin in outcome.plugins]
     old, new = _overlay_changes(before, plans)
-    old |= _versions(outcome.remove)
-    new |= _versions(outcome.install)
+    old |= versions_of(outcome.remove)
+    new |= versions_of(outcome.install)
     if outcome.hook_files or HELPER in old:
         new[HELPER] = __version__
         if snapshot.active.content:
@@ -146,18 +144,14 @@ def _overlay_changes(before: Sequence[Overlay], plans: Sequence[Plan]) -> tuple[
     new: dict[str, str] = {}
     repaired: set[str] = set()
     for overlay in before:
-        old |= _versions(overlay.packages)
+        old |= versions_of(overlay.packages)
     for plan in plans:
-        new |= _versions(plan.overlay.packages if plan.overlay else plan.new_overlay)
+        new |= versions_of(plan.overlay.packages if plan.overlay else plan.new_overlay)
         repaired.update(plan.repairs)
     for name in list(old):
         if old[name] == new.get(name) and name not in repaired:
             del old[name], new[name]
     return old, new
-
-
-def _versions(packages: Iterable[Pin | Distribution]) -> dict[str, str]:
-    return {package.name: package.version for package in packages}
 
 
 def _notes_on_others_packages(outcome: Outcome) -> list[Note]:

@@ -8,7 +8,7 @@ from ...environment.inventory import Distribution
 from ...environment.overlays import Overlay
 from ...lockfile import Lock, Pin, digest
 from ...messages import Reason
-from ...packages import GPU_RUNTIME, RUNTIMES, is_part_of_runtime, nvidia_library
+from ...packages import GPU_RUNTIME, RUNTIMES, is_part_of_runtime, nvidia_library, versions_of
 from ...providers import MAIN
 from ...versions import same_version
 from .plan import (
@@ -36,13 +36,13 @@ def overlay_of_lock(contents: Contents, lock: Lock, without: tuple[str, ...], ba
         remove += contents.inventory.inside(pin.name)
 
     around = _around(contents, base, leaving)
-    relied_on = _versions(lenders) | {"numpy": around.get("numpy", "none")}
+    relied_on = versions_of(lenders) | {"numpy": around.get("numpy", "none")}
     plan = Plan(
         lock=lock,
         build=lock.build,
         version=lock.runtime.version,
         digest=digest(pins, relied_on),
-        packages=around | _versions(pins),
+        packages=around | versions_of(pins),
         cuda_major=lock.cuda_major,
         libraries=libraries_among(pin.name for pin in wanted),
         differs=not (contents.active_overlay and _holds_exactly(contents.active_overlay, pins)),
@@ -55,7 +55,7 @@ def overlay_of_lock(contents: Contents, lock: Lock, without: tuple[str, ...], ba
 
 def keep_overlay(contents: Contents, overlay: Overlay, libraries: Sequence[str], base: Plan) -> Plan:
     assert overlay.build
-    packages = _around(contents, base, []) | _versions(overlay.packages)
+    packages = _around(contents, base, []) | versions_of(overlay.packages)
     plan = Plan(
         lock=base.lock,
         build=overlay.build.name,
@@ -78,13 +78,13 @@ def overlay_of_plugin(contents: Contents, lock: Lock, plugin: Pin, runtime: Plan
         build=runtime.build,
         version=runtime.version,
         digest=digest([plugin], relied_on),
-        packages=relied_on | _versions([plugin]),
+        packages=relied_on | versions_of([plugin]),
     )
     return _with_an_overlay_of([plugin], plan, contents)
 
 
 def keep_plugin(overlay: Overlay, runtime: Plan) -> Plan:
-    packages = _under_a_plugin(runtime) | _versions(overlay.packages)
+    packages = _under_a_plugin(runtime) | versions_of(overlay.packages)
     return Plan(
         lock=runtime.lock,
         build=runtime.build,
@@ -138,7 +138,7 @@ def _our_libraries_in_site(contents: Contents) -> list[Distribution]:
 
 def _only_in_this_lock(contents: Contents, pins: Sequence[Pin], cpu_lock: Lock) -> list[Pin]:
     """What an application's lock adds for the GPU, such as CuPy, has to be importable."""
-    in_cpu_lock = _versions(cpu_lock.pins)
+    in_cpu_lock = versions_of(cpu_lock.pins)
     missing = []
     for pin in pins:
         if is_part_of_runtime(pin.name) or pin.name in in_cpu_lock:
@@ -156,14 +156,10 @@ def _holds_exactly(overlay: Overlay, pins: Sequence[Pin]) -> bool:
 
 def _around(contents: Contents, base: Plan, leaving: Sequence[Distribution]) -> dict[str, str]:
     """The versions in site-packages that matter to a runtime in an overlay."""
-    versions = _versions([library for library in contents.inventory.nvidia if library not in leaving])
+    versions = versions_of([library for library in contents.inventory.nvidia if library not in leaving])
     if "numpy" in base.packages:
         versions["numpy"] = base.packages["numpy"]
     return versions
-
-
-def _versions(packages: Sequence[Pin | Distribution]) -> dict[str, str]:
-    return {package.name: package.version for package in packages}
 
 
 def _version_conflict(contents: Contents, build: Pin | Distribution, lock: Lock) -> Reason | None:
