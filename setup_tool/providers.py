@@ -114,6 +114,7 @@ MAIN = PROVIDERS["gpu"]  # the one that needs no --fallback
 FALLBACKS = [provider for provider in PROVIDERS.values() if provider not in (ON_CPU, MAIN)]
 PLUGINS = [provider for provider in FALLBACKS if provider.plugin]
 PLUGIN_DISTRIBUTIONS = tuple(provider.distribution for provider in PLUGINS)
+PROVIDERS_BY_NAME = {provider.name: provider for provider in reversed(PROVIDERS.values())}  # the first of each
 DEVICES = tuple(dict.fromkeys(provider.device for provider in (MAIN, *FALLBACKS, ON_CPU)))
 
 
@@ -130,7 +131,7 @@ def plugins_named(words: Collection[str]) -> list[Provider]:
 
 def provider_named(name: str) -> Provider | None:
     """The first provider that has this name in ONNX Runtime."""
-    return next((provider for provider in PROVIDERS.values() if provider.name == name), None)
+    return PROVIDERS_BY_NAME.get(name)
 
 
 def title_of_device(device: str) -> str:

@@ -88,7 +88,7 @@ def test_what_was_not_measured_is_not_saved_and_the_earlier_setting_stays(world)
         assert f"Nothing was saved, because {why}" in run.warnings
         assert models.read_text() == before
 
-    model, models = save(world, EMBEDDING), world.venv / ".imprint/models.json"
+    model, models = save(world, EMBEDDING), world.venv / ".imprint/tuned.json"
     assert world.run("check", model, "--save", STAND_IN_SLOW="CPUExecutionProvider")["saved"] is True
     before = models.read_text()
     assert_not_saved("there was no GPU to compare with", STAND_IN_FAULT="2")

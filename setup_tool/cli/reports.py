@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from .._plumbing.words import amount, count, duration, listed, quoted, sentences, setting_in_words
-from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, GpuSeen, Locked, Move, Output, Setting
+from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, GpuSeen, Locked, Move, Output, Timing
 from ..documents.runs import Attempt, Cleaned, Uninstalled
 from ..host.hardware import architecture, tables
 from ..messages import Finding
@@ -177,7 +177,7 @@ def _agreement(output: Output) -> str:
     return line
 
 
-def _cells_of_setting(setting: Setting, is_best: bool) -> list[str]:
+def _cells_of_setting(setting: Timing, is_best: bool) -> list[str]:
     return [
         setting_in_words(setting.provider, setting.options),
         _milliseconds(setting.ms),

@@ -1,41 +1,36 @@
-"""`check`: is this model right, and faster, on this GPU, and with which setting?"""
+"""`check`: the steps of `tune` for one model file, on made-up calls."""
 
-import re
 import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from .._plumbing import signals
 from .._plumbing.files import writable
-from ..documents import storage
 from ..documents.reports import Checked
-from ..documents.stored import SavedModel, SavedModels
 from ..environment.advice import for_this_environment, with_this_environment
 from ..environment.locate import locate_to_look
 from ..errors import SetupError
-from ..host.driver import Driver, Gpu, Probe
+from ..host.driver import Driver, Probe
 from ..host.driver_faults import driver_fault
-from ..install.apply.records import data_folder_locked, require_data_folder
-from ..messages import Event, Progress, Reason, now
+from ..install.apply.records import require_data_folder
+from ..messages import Event, Progress, Reason
 from ..options import Options
 from ..providers import MAIN, ON_CPU, PLUGINS, Provider
 from ..smoke.run import SmokeResult, SmokeTest
-from ..state.current_runtime import Current, current, gpu_build, is_cudnn_optional, tolerant_survey
+from ..state.current_runtime import gpu_build, tolerant_survey
 from ..state.survey import Snapshot
-from ..state.tuned import MODELS_FILE, key_in_force
-from ..tune.choose import advice, judge
-from ..tune.measure.bench import Bench, Measured, Subject
+from ..tune import save
+from ..tune.choose.advice import Advice, as_argument
+from ..tune.measure.bench import Bench, Measured
 from ..tune.measure.graphs import Graphs
 from ..tune.measure.series import Series
-from ..tune.record.folder import recording_folder
+from ..tune.record.calls import made_up_recording, recording_folder, unusable
 from ..user_python.imprint_runtime.names import CUDA
-from ..user_python.imprint_runtime.records import model_identity
+from ..user_python.imprint_runtime.records import as_key
+from ..user_python.imprint_runtime.tuned.lookup import stamp_for_check
+from ..user_python.imprint_runtime.tuned.setting import Setting
 from ..wheels.cache import Cache
-
-_UNKNOWN_OPERATOR = re.compile(r"(\S+)\(-?\d+\) is not a registered function/op")
 
 
 @dataclass(frozen=True)
@@ -59,90 +54,89 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         driver = probe.driver()
     if request.save:
         _require_somewhere_to_save(snapshot)
-    model = model_identity(request.model)  # now, since it may be replaced while it is measured
-    runtime = current(snapshot)
-    gpu = gpu_build(snapshot, runtime).gpu_to_test(driver)
-    bench = Bench(environment.python, runtime.view, driver, gpu, deadline, runtime.kernel_versions)
-
+    stamp = stamp_for_check(request.model)  # now, since the file may be replaced while it is measured
+    bench = Bench(snapshot, driver, deadline)
     progress(Event("step", "Testing the runtime"))
-    no_cuda = _why_no_cuda(snapshot, runtime, driver, bench)
-    providers = _working_plugins(snapshot, runtime, bench)
-    no_gpu = None
-    if no_cuda is None:
-        providers.insert(0, MAIN)
-    elif not providers:
-        no_gpu = no_cuda
-        progress(Event("step", f"There is no GPU to compare with, so only the CPU is timed. {no_gpu.message}"))
-    series = _measured(request, snapshot, bench, providers, progress)
+    no_cuda = _why_no_cuda(snapshot, driver, bench)
+    providers = [] if no_cuda else [MAIN]
+    for plugin in PLUGINS:
+        if plugin.name in bench.runtime.plugins and not _smoke_test(snapshot, bench, plugin).failure:
+            providers.append(plugin)
+    if no_cuda and not providers:
+        progress(Event("step", f"There is no GPU to compare with, so only the CPU is timed. {no_cuda.message}"))
 
-    runs, on_cpu = series.runs, series.reference
-    timing = advice.timing_for(runs)
-    best = advice.best_of(runs, timing)
-    reason = no_gpu or advice.advise(runs, best, timing, series.why_not_compared())
-    reason = with_this_environment(reason, environment)
-    if reason.code != "gpu_faster":
-        best = on_cpu
-
-    warnings = list(dict.fromkeys(run.defect for run in runs if run.defect))  # made-up inputs may not show it
+    series = _record_and_measure(request, snapshot, bench, providers, progress)
+    on_cpu, made_up = series.reference, series.recording.made_up
+    assert made_up
+    advice = Advice(series.runs, made_up)
+    reason = no_cuda if no_cuda and not providers else advice.reason(series.why_not_compared())
+    best = advice.best if reason.code == "gpu_faster" else on_cpu
+    warnings = list(dict.fromkeys(run.defect for run in series.runs if run.defect))  # made-up inputs may not show it
     is_saved = False
     if request.save:
-        why_not = (
-            _why_another_model(request.model, model)
-            or _why_not_measured(runs, best, timing)
-            or _why_not_in_force(snapshot, runs, driver, gpu)
-        )
+        why_not = advice.why_unsettled() or _why_not_in_force(snapshot, series, driver)
+        if not request.model.is_file() or stamp_for_check(request.model) != stamp:
+            why_not = "the model changed while it was measured"
         if why_not:
             warnings.append(f"Nothing was saved, because {why_not}.")
         else:
-            _save(snapshot, model, best)
+            save.save_checked(snapshot, stamp, best.setting, warnings)
             is_saved = True
 
-    on_cuda = Measured(MAIN, {}) if no_cuda else runs[1]
+    on_cuda = series.first_on(CUDA) or Measured(Setting(CUDA))
     return Checked(
         model=str(request.model),
-        inputs=on_cpu.inputs,
+        inputs=made_up.inputs,
         precision=on_cpu.precision,
         cuda_available=not no_cuda,
-        gpu=gpu.name if gpu and not no_cuda else None,
+        gpu=bench.gpu.name if bench.gpu and not no_cuda else None,
         cpu_ms=on_cpu.ms,
         cuda_ms=on_cuda.ms,
         speedup=on_cpu.ms / on_cuda.ms if on_cpu.ms and on_cuda.ms else None,
         cpu_operators=on_cuda.on_cpu,
         outputs=list(on_cuda.judged_outputs),
         agrees=on_cuda.agrees,
-        needs_cudnn=_needs_cudnn(on_cuda),
+        needs_cudnn=not on_cuda.runs_without_cudnn if on_cuda.ms or on_cuda.lacks_cudnn else None,
         repeatable=bool(on_cpu.agrees) and not (series.graph and series.graph.is_random),
-        settings=[judge.setting_of(run) for run in runs],
-        judged_by=timing,
-        best=judge.setting_of(best),
-        providers=advice.providers_argument(best),
+        settings=[run.timing for run in series.runs],
+        judged_by=advice.judged_by,
+        best=best.timing,
+        providers=as_argument(best.setting),
         saved=is_saved,
-        reason=reason,
-        recommendation=f"Only the CPU was tested. {reason.message}" if no_gpu else reason.message,
-        warnings=warnings + advice.if_shapes_change(runs, timing),
+        reason=with_this_environment(reason, environment),
+        recommendation=reason.message if providers else f"Only the CPU was tested. {reason.message}",
+        warnings=warnings + advice.warnings(),
     )
 
 
-def _measured(
+def _record_and_measure(
     request: Request, snapshot: Snapshot, bench: Bench, providers: Sequence[Provider], progress: Progress
 ) -> Series:
-    workload = {"kind": "given", "inputs": [str(path.absolute()) for path in request.inputs], "shapes": request.shapes}
-    cache = Cache(snapshot.options.cache_dir).folder
-    with recording_folder(cache) if writable(cache) else tempfile.TemporaryDirectory() as folder:
-        subject = Subject(str(request.model.absolute()), workload, Path(folder))
-        graphs, is_optional = Graphs(snapshot, subject.folder, progress), is_cudnn_optional(current(snapshot))
-        series = Series(bench, subject, graphs, request.model.name, providers, progress, is_optional)
+    cache, model = Cache(snapshot.options.cache_dir).folder, request.model
+    with recording_folder(cache) if writable(cache) else tempfile.TemporaryDirectory() as name:
+        folder, inputs = Path(name), [str(path.absolute()) for path in request.inputs]
+        calls = {"folder": str(folder), "inputs": inputs, "shapes": request.shapes}
+        recording = made_up_recording(model, bench.ask("make up", str(model.absolute()), calls))
+        series = Series(recording, model.name, folder, bench, Graphs(snapshot, folder, progress), progress)
         if providers:
             series.read_graph()
-        if series.on_cpu().ms is None:
-            raise _unusable(request.model, series.reference)
+        on_cpu = series.measure_reference(providers)
+        if on_cpu.ms is None:
+            assert recording.made_up
+            cause = f"{model} does not run on {shapes_in_words(recording.made_up.inputs)}: {on_cpu.cause}"
+            raise unusable(model, cause, is_loaded=True, timed_out=on_cpu.timed_out)
         for provider in providers:
-            series.on_gpu(provider)
+            series.measure_candidates(provider)
     return series
 
 
-def _why_no_cuda(snapshot: Snapshot, runtime: Current, driver: Driver, bench: Bench) -> Reason | None:
+def shapes_in_words(inputs: dict[str, list[int]]) -> str:
+    return ", ".join(f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in inputs.items())
+
+
+def _why_no_cuda(snapshot: Snapshot, driver: Driver, bench: Bench) -> Reason | None:
     """Raises an error if the runtime does not even work on the CPU."""
+    runtime = bench.runtime
     reason = driver_fault(driver) or gpu_build(snapshot, runtime).gate(driver)
     if reason is None and not runtime.is_gpu_build:
         reason = Reason("cpu_build", "This environment has no GPU build.", "Run `imprint-setup --profile auto`.")
@@ -157,31 +151,13 @@ def _why_no_cuda(snapshot: Snapshot, runtime: Current, driver: Driver, bench: Be
     return Reason(test.failure.code, test.failure.message, test.failure.fix)
 
 
-def _working_plugins(snapshot: Snapshot, runtime: Current, bench: Bench) -> list[Provider]:
-    working = []
-    for provider in PLUGINS:
-        if provider.name not in runtime.plugins:
-            continue
-        if _smoke_test(snapshot, bench, provider).failure is None:
-            working.append(provider)
-    return working
-
-
 def _smoke_test(snapshot: Snapshot, bench: Bench, provider: Provider, cudnn: bool = True) -> SmokeResult:
     timeout = min(snapshot.options.smoke_timeout, bench.seconds_left)
-    test = SmokeTest(bench.python, provider, timeout, cudnn=cudnn, env=bench.variables).run(bench.view)
+    test = SmokeTest(bench.python, provider, timeout, cudnn=cudnn, env=bench.variables).run(bench.runtime.view)
     if test.failure and not bench.seconds_left:
         message = f"--timeout ran out while the runtime was tested on {provider.title}."
         raise SetupError("out_of_time", message, "Allow more time with --timeout.")
     return test
-
-
-def _needs_cudnn(on_cuda: Measured) -> bool | None:
-    if on_cuda.ms:
-        return not on_cuda.runs_without_cudnn
-    if on_cuda.lacks_cudnn:
-        return True
-    return None
 
 
 def _require_somewhere_to_save(snapshot: Snapshot) -> None:
@@ -191,63 +167,11 @@ def _require_somewhere_to_save(snapshot: Snapshot) -> None:
     require_data_folder(snapshot)
 
 
-def _why_another_model(path: Path, measured: dict[str, Any]) -> str | None:
-    if path.is_file() and model_identity(path) == measured:
-        return None
-    return "the model changed while it was measured"
-
-
-def _why_not_measured(runs: Sequence[Measured], best: Measured, timing: advice.Timing) -> str | None:
-    """The CPU wins only against a GPU that was slower or wrong. One that failed may only have been full or busy."""
-    on_gpu = runs[1:]
-    if not on_gpu:
-        return "there was no GPU to compare with"
-    for run in on_gpu:
-        if not best.provider.is_cpu or run.agrees is False or run.defect:
-            continue
-        if not getattr(run, timing):
-            return "the GPU could not be timed with every setting"
-        if run.agrees is None:
-            return "the GPU's answers could not be compared"
-    return None
-
-
-def _why_not_in_force(snapshot: Snapshot, runs: Sequence[Measured], driver: Driver, gpu: Gpu | None) -> str | None:
+def _why_not_in_force(snapshot: Snapshot, series: Series, driver: Driver) -> str | None:
     """A setting is saved under the verdict that programs go by, so that must be about what was measured."""
-    provider, key = snapshot.decision.provider, key_in_force(snapshot.decision)
-    if all(run.provider.name != provider for run in runs):
+    provider, key, gpu = snapshot.decision.provider, as_key(snapshot.decision.verdict.get("key")), series.bench.gpu
+    if series.first_on(provider) is None:
         return f"programs get {provider}, which could not be measured"
-    if provider == CUDA and key and (key.gpu, key.driver) != (gpu.name if gpu else None, driver.version):
+    if provider == CUDA and key and (key.get("gpu"), key.get("driver")) != (gpu and gpu.name, driver.version):
         return "the GPU or its driver is not the one of the last test: run `imprint-setup update` first"
     return None
-
-
-def _save(snapshot: Snapshot, model: dict[str, Any], best: Measured) -> None:
-    key = key_in_force(snapshot.decision)
-    entry = SavedModel(**model, key=key, provider=best.provider.name, options=best.options, time=now())
-    with data_folder_locked(snapshot):
-        signals.past_undoing()
-        file = storage.read(snapshot.settings.data_dir / MODELS_FILE, SavedModels)
-        others = [saved for saved in file.document.models if saved.model != entry.model]
-        file.write(SavedModels(models=[*others, entry]))
-
-
-def _unusable(model: Path, run: Measured) -> SetupError:
-    if run.timed_out:
-        message = f"{model} did not finish its first runs on the CPU within --timeout."
-        return SetupError("inputs_invalid", message, "Allow more time, or give smaller sizes with --shape.")
-    unknown = _UNKNOWN_OPERATOR.search(run.error)
-    if unknown:
-        message = f"{model} uses the operator {unknown[1]}, which is not part of this ONNX Runtime."
-        fix = "It needs a library of custom operators, such as onnxruntime-extensions, and `check` loads none."
-        return SetupError("model_invalid", message, fix)
-    if run.stage in ("start", "load"):
-        fix = "Check that it is a whole ONNX file, with any external data beside it."
-        return SetupError("model_invalid", f"{model} cannot be loaded: {run.cause}.", fix)
-    shapes = ", ".join(f"{name}={'x'.join(map(str, shape))}" for name, shape in run.inputs.items())
-    return SetupError(
-        "inputs_invalid",
-        f"{model} does not run on {shapes}: {run.cause}." if shapes else f"{run.cause}.",
-        "Give sizes with --shape NAME=1x3x224x224 or --shape DIMENSION=32, or real data with --inputs FILE.npz. "
-        + advice.TUNE,
-    )

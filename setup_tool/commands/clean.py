@@ -23,7 +23,7 @@ from ..messages import Progress
 from ..options import Options
 from ..packages import GPU_RUNTIME, nvidia_library
 from ..state.survey import ACTIVE_FILE
-from ..tune.record.folder import delete_abandoned
+from ..tune.record.calls import delete_abandoned
 from ..user_python.imprint_runtime.decision import plugin_folders
 from ..wheels import cache as claims
 from ..wheels.cache import Cache

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from functools import partial
 
 from ..documents.stored import TunedModel
 from ..documents.tuning import Forgotten
@@ -12,8 +11,8 @@ from ..host.driver import Probe
 from ..options import Options
 from ..state.survey import survey
 from ..state.tuned import as_settings
-from ..tune.record.folder import delete_abandoned
-from ..tune.save import change_tuned, without
+from ..tune.record.calls import delete_abandoned
+from ..tune.save import changing
 from ..user_python.imprint_runtime.tuned.identity import Digests, Source, matching
 from ..wheels.cache import Cache
 
@@ -25,44 +24,31 @@ def forget(names: Sequence[str], options: Options) -> Forgotten:
     environment.require()
     with Probe() as probe:
         snapshot = survey(options, environment, probe)
-    file, data_dir = snapshot.settings.tuned, snapshot.settings.data_dir
-    saved = file.document.models
-    forgotten = _chosen(names, saved, Digests(str(data_dir), may_write=False))
-    warnings = []
+    data_dir, warnings = snapshot.settings.data_dir, list[str]()
+    file, digests = snapshot.settings.tuned, Digests(str(data_dir), may_write=False)
+    forgotten, kept = file.document.models, []
+    if names:
+        named = [model for name in names for model in _named(name, file.document.models, digests)]
+        forgotten = [model for model in file.document.models if model in named]
+        kept = [model for model in file.document.models if model not in named]
     if forgotten or file.unreadable or file.flaw:
-        warnings = change_tuned(snapshot, partial(without, forgotten))
+        with changing(snapshot, warnings) as store:
+            store.models[:] = [model for model in store.models if model not in forgotten]
     return Forgotten(
         forgotten=as_settings(forgotten, snapshot.decision, data_dir),
-        models=as_settings(without(forgotten, saved), snapshot.decision, data_dir),
+        models=as_settings(kept, snapshot.decision, data_dir),
         warnings=warnings,
     )
 
 
-def _chosen(names: Sequence[str], saved: Sequence[TunedModel], digests: Digests) -> list[TunedModel]:
-    if not names:
-        return list(saved)
-    chosen: list[TunedModel] = []
-    for name in names:
-        chosen += without(chosen, _named(name, saved, digests))
-    return chosen
-
-
 def _named(name: str, saved: Sequence[TunedModel], digests: Digests) -> list[TunedModel]:
     """Those with that content or that path; or else those whose path ends so."""
-    named = [model for model in saved if _has_same_content(model, name, digests) or _has_whole_name(model, name)]
-    named = named or [model for model in saved if _has_name_ending(model, name)]
+    named = []
+    for model in saved:
+        has_its_content = os.path.isfile(name) and matching([model.entry], Source(name), digests)
+        if has_its_content or model.model in (name, os.path.abspath(name)):
+            named.append(model)
+    named = named or [model for model in saved if model.model.endswith(os.sep + name.replace("/", os.sep))]
     if not named:
         raise SetupError("not_tuned", f"{name} has no tuned setting.", "`imprint-setup status` lists those that have.")
     return named
-
-
-def _has_same_content(model: TunedModel, name: str, digests: Digests) -> bool:
-    return os.path.isfile(name) and bool(matching([model.entry], Source(name), digests))
-
-
-def _has_whole_name(model: TunedModel, name: str) -> bool:
-    return model.model in (name, os.path.abspath(name))
-
-
-def _has_name_ending(model: TunedModel, name: str) -> bool:
-    return model.model.endswith(os.sep + name.replace("/", os.sep))

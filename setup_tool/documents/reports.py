@@ -7,6 +7,7 @@ from ..messages import Finding, Reason
 from ..options import Placement, Profile
 from .base import Document, about
 from .runs import Attempt, DriverVersions
+from .stored import SettingFields
 
 Precision = Literal["fp32", "fp16", "quantized"]
 
@@ -49,20 +50,14 @@ class Output:
     cosine: float | None
 
 
-@dataclass(frozen=True)
-class Setting:
-    """A provider with its options: the median time at one shape, and with a new shape on each call.
+class Timing(SettingFields):
+    """A measured setting: the time of a call whose shapes are known, and of one whose shapes are new."""
 
-    The first answer is that of a new process, from the moment when it asks for the session.
-    """
-
-    provider: str
-    options: dict[str, str]
     ms: float | None
     changing_ms: float | None
     agrees: bool | None
     error: str | None
-    first_answer_ms: float | None = None
+    first_answer_ms: float | None = about("In a new process, from when it asks for the session.", default=None)
     gpu_memory_bytes: int | None = None
 
 
@@ -82,9 +77,9 @@ class Checked(Document):
     agrees: bool | None = about("Null if there is nothing to compare, or the CPU's answers differ from each other.")
     needs_cudnn: bool | None
     repeatable: bool = about("Whether two runs on the CPU agree with each other.")
-    settings: list[Setting]
+    settings: list[Timing]
     judged_by: Literal["ms", "changing_ms"]
-    best: Setting = about("The fastest setting that gave right answers.")
+    best: Timing = about("The fastest setting that gave right answers.")
     providers: str = about("That setting, as Python's `providers=` argument.")
     saved: bool
     reason: Reason

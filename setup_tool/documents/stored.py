@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import ConfigDict
 
 from ..options import Placement
+from ..user_python.imprint_runtime.tuned.setting import Setting
 from .base import Document, Model, about
 
 
@@ -177,25 +178,36 @@ class UnpackedWheel(Stored):
     boot: str | None = about("The boot in which they may not have reached the disk yet.", default=None)
 
 
-class SavedModel(Model):
+class SettingFields(Model):
+    """A `Setting`, as JSON has it."""
+
+    provider: str
+    options: dict[str, str] = about("The provider's.")
+
+    @property
+    def setting(self) -> Setting:
+        return Setting.of(dict(self))
+
+
+class SavedModel(SettingFields):
+    """What `check --save` found, for `imprint_runtime.providers(model_path)`."""
+
     model_config = ConfigDict(extra="allow")
 
     model: str = about("Its real path.")
     size: int
     modified: int = about("Its modification time in nanoseconds.")
-    key: Key | None = about("The key of the verdict under which it was measured.")
-    provider: str
-    options: dict[str, str]
+    key: dict[str, Any] | None = about("The key of the verdict under which it was measured.", default=None)
     time: str
 
 
 class SavedModels(Stored):
-    """models.json, in the data folder: what `check --save` found, for `imprint_runtime.providers(model_path)`."""
+    """models.json, in the data folder, as releases up to 0.3.0 wrote it. A run moves its entries to tuned.json."""
 
     models: list[SavedModel] = about("One entry for each model.", default=[])
 
 
-class TunedModel(Model):
+class TunedModel(SettingFields):
     """An entry without `sha256` is one of release 0.3.0, which has `checksum` and `external`. It has lapsed."""
 
     model_config = ConfigDict(extra="allow")
@@ -205,8 +217,6 @@ class TunedModel(Model):
     sha256: str | None = None
     data_files: dict[str, dict[str, int | str]] = about("The `size` and `sha256` of its external data.", default={})
     conditions: dict[str, str] = about("The options that can change an answer. A session needs the same.", default={})
-    provider: str
-    options: dict[str, str]
     guards: dict[str, Any] = about(
         "What sends a call to the CPU, which may refuse it: an input outside its `ranges`; one of the `lookups` with "
         "an index out of range; a zero among the `divisors`; and with `ordinary`, an empty or non-finite input.",
@@ -230,9 +240,12 @@ class TunedModel(Model):
 
 
 class TunedModels(Stored):
-    """tuned.json, in the data folder: the settings that `tune` found, which every session of those models gets."""
+    """tuned.json, in the data folder: the settings that `tune` and `check --save` found."""
 
-    models: list[TunedModel] = about("One entry for each model, its conditions and a model of GPU.", default=[])
+    models: list[TunedModel] = about(
+        "Of `tune`, for every session of the model: one for each model, its conditions and a model of GPU.", default=[]
+    )
+    checked: list[SavedModel] = about("Of `check --save`: one for each path.", default=[])
 
 
 class KnownDigests(Stored):

@@ -4,20 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..messages import Reason
-from .base import Document, Model, about
-from .reports import Setting
+from .base import Document, about
+from .reports import Timing
 from .runs import ModelSetting
+from .stored import SettingFields
 
 
-@dataclass(frozen=True)
-class Placed:
-    """A provider with its options."""
+class ModelResult(SettingFields):
+    """Its setting is the one that it has from now on."""
 
-    provider: str
-    options: dict[str, str]
-
-
-class ModelResult(Model):
     model: str = about("Its path, or words for a model in memory.")
     calls: int
     sessions: int
@@ -25,9 +20,7 @@ class ModelResult(Model):
     recorded_calls: int = about("How many of the calls had their inputs copied.")
     replayed_calls: int = about("How many of those each setting was timed on.")
     compared_calls: int = about("On how many calls of the whole run its answers were compared.", default=0)
-    before: Placed = about("What the program's own code gives it.")
-    provider: str = about("Where it runs from now on.")
-    options: dict[str, str]
+    before: SettingFields = about("What the program's own code gives it.")
     tuned: bool = about("Whether that is a setting of `tune`'s.")
     before_ms: float | None = about("For the recorded run, or for one later call: see `judged_by`.")
     after_ms: float | None
@@ -35,7 +28,7 @@ class ModelResult(Model):
     gpu_memory_bytes: int | None = about("In one process.")
     calls_to_pay: int | None = about("From how many calls in a run the GPU makes up for its slower start.")
     reason: Reason
-    settings: list[Setting] = about("`ms` is a later call whose shapes are known; `changing_ms`, one with new shapes.")
+    settings: list[Timing]
 
 
 @dataclass(frozen=True)

@@ -1,37 +1,62 @@
-"""`tuned.json`: the setting for each model that `tune` has made faster."""
+"""`tuned.json`: the settings that `tune` and `check --save` have found, and which of them still apply."""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 from .._plumbing import reads
 from ..documents import storage
 from ..documents.runs import ModelSetting
 from ..documents.storage import StoredFile
-from ..documents.stored import Key, SavedModel, SavedModels, TunedModel, TunedModels
+from ..documents.stored import SavedModel, SavedModels, TunedModel, TunedModels
 from ..environment.inventory import Inventory
+from ..errors import file_errors
 from ..providers import PLUGINS, provider_named
 from ..user_python.imprint_runtime.decision import Decision
-from ..user_python.imprint_runtime.records import TUNED_FILE, as_dict, as_text, model_identity
+from ..user_python.imprint_runtime.records import TUNED_FILE, as_list
 from ..user_python.imprint_runtime.tuned import identity, store
-from ..user_python.imprint_runtime.tuned.lookup import why_lapsed
+from ..user_python.imprint_runtime.tuned.lookup import is_checked_for, why_lapsed
 
 TUNE_AGAIN = "Tune its program again, or run `imprint-setup tune --forget`."
-MODELS_FILE = "models.json"
+MODELS_FILE = store.MODELS_FILE
 
 
 def read_tuned(folder: Path) -> StoredFile[TunedModels]:
     """Its document has the entries that programs read. One that is not valid does not hide the others."""
     file = storage.read(folder / TUNED_FILE, TunedModels)
-    found, valid = file.content.get("models", []), store.entries_in(str(folder))
-    if not isinstance(found, list):
-        return replace(file, flaw="`models` that is not a list")
-    for number, entry in enumerate(found, 1):
-        if entry not in valid:
-            file = replace(file, flaw=f"an entry that is not valid (number {number})")
-    return replace(file, document=TunedModels(models=[TunedModel.model_construct(**entry) for entry in valid]))
+    storage.read(folder / MODELS_FILE, SavedModels)  # which refuses one of a newer release
+    tuned, checked = store.entries_in(str(folder)), store.checked_in(str(folder))
+    for key, valid in (("models", tuned), ("checked", checked)):
+        found = file.content.get(key, [])
+        if not isinstance(found, list):
+            file = replace(file, flaw=f"`{key}` that is not a list")
+            continue
+        for number, entry in enumerate(found, 1):
+            if entry not in valid:
+                file = replace(file, flaw=f"an entry that is not valid (number {number})")
+    document = TunedModels(
+        models=[TunedModel.model_construct(**entry) for entry in tuned],
+        checked=[SavedModel.model_construct(**entry) for entry in checked],
+    )
+    return replace(file, document=document)
+
+
+def write_tuned(file: StoredFile[TunedModels], document: TunedModels) -> list[str]:
+    """Returns warnings. The entries of a `models.json` are in `document`, so that goes, unless it holds more."""
+    earlier = storage.read(file.path.with_name(MODELS_FILE), SavedModels)
+    warnings = file.write(document)
+    is_understood = len(earlier.document.models) == len(as_list(earlier.content.get("models")))
+    if earlier.content and is_understood and set(earlier.content) <= {"schema", "models"} and not earlier.flaw:
+        with file_errors(earlier.path):
+            earlier.path.unlink()
+    return warnings
+
+
+def awaits_migration(file: StoredFile[TunedModels]) -> bool:
+    """Whether some of its document's entries still lie in `models.json`."""
+    return len(file.document.checked) > len(as_list(file.content.get("checked")))
 
 
 def plugins_in_use(models: Sequence[TunedModel]) -> set[str]:
@@ -72,20 +97,13 @@ def _why_replaced(model: TunedModel, digests: identity.Digests) -> str | None:
 
 
 def read_model_settings(data_dir: Path, decision: Decision, inventory: Inventory) -> list[ModelSetting]:
-    key = key_in_force(decision)
     settings = []
-    for saved in storage.read(data_dir / MODELS_FILE, SavedModels).document.models:
-        applies = _is_unchanged(saved) and saved.key == key and _can_be_named(saved.provider, decision, inventory)
+    for saved in read_tuned(data_dir).document.checked:
+        reads.note(saved.model)
+        applies = is_checked_for(saved.model_dump(), saved.model, decision)
+        applies = applies and _can_be_named(saved.provider, decision, inventory)
         settings.append(ModelSetting(saved.model, saved.provider, saved.options, applies))
     return settings
-
-
-def key_in_force(decision: Decision) -> Key | None:
-    """The key of the verdict that `imprint_runtime.providers()` goes by."""
-    stored = as_dict(decision.verdict.get("key"))
-    if not stored:
-        return None
-    return Key(**{part.name: as_text(stored.get(part.name)) or None for part in fields(Key)})
 
 
 def _can_be_named(name: str, decision: Decision, inventory: Inventory) -> bool:
@@ -96,11 +114,3 @@ def _can_be_named(name: str, decision: Decision, inventory: Inventory) -> bool:
     if provider.plugin is None or inventory.get(provider.distribution):
         return True
     return name == decision.provider or any(plugin.name == name for plugin in decision.beside)
-
-
-def _is_unchanged(saved: SavedModel) -> bool:
-    reads.note(saved.model)
-    try:
-        return model_identity(Path(saved.model)) == saved.model_dump(include={"model", "size", "modified"})
-    except (OSError, ValueError):
-        return False

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .._plumbing.words import amount, count, duration, listed
-from ..documents.stored import TunedModel
-from ..documents.tuning import ModelResult, Placed, Verification
+from ..documents.stored import SettingFields, TunedModel
+from ..documents.tuning import ModelResult, Verification
 from ..environment.launch import Ended
 from ..messages import Reason
 from ..packages import OPTIONAL
 from ..user_python.imprint_runtime.decision import Decision, is_same_folder
 from ..user_python.imprint_runtime.record import copies
 from .choose.choice import Finding
-from .choose.judge import setting_of
 from .measure.bench import Measured
 from .record.recordings import Recording
 from .save import harmless_run, is_ended_by, unneeded_libraries
@@ -40,17 +39,17 @@ def short_names(names: Sequence[str]) -> dict[str, str]:
     return short
 
 
-def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
-    """`in_force` is the model's saved setting, which is an earlier one if this run found no winner."""
+def result_of(finding: Finding, saved: Sequence[TunedModel]) -> ModelResult:
+    """`saved` has the model's live entry, which is an earlier one if this run found no winner."""
+    in_force = next(iter(saved), None)
     recording, outcome = finding.recording, finding.outcome
-    before = Placed(recording.provider, recording.options)
-    now, reason = before, finding.reason
+    now, reason = recording.own, finding.reason
     if in_force and reason.code == "left_alone":
         reason = replace(reason, message=f"{reason.message} An earlier setting stays, for sessions that can take it.")
     if in_force and (reason.code == "left_alone" or not in_force.reaches(recording.provider)):
         in_force = None
     if in_force:
-        now = Placed(in_force.provider, in_force.options)
+        now = in_force.setting
         if finding.winner is None:
             reason = Reason(reason.code, f"{reason.message} Its earlier setting stays.", reason.fix)
             if harmless_run(in_force, finding) is not finding.own:
@@ -69,9 +68,8 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
         recorded_calls=len(recording.kept),
         replayed_calls=len(finding.runs[0].first_pass) if finding.runs else 0,
         compared_calls=compared_calls,
-        before=before,
-        provider=now.provider,
-        options=now.options,
+        before=SettingFields(**recording.own._asdict()),
+        **now._asdict(),
         tuned=in_force is not None,
         before_ms=finding.before_ms,
         after_ms=after_ms,
@@ -79,7 +77,7 @@ def result_of(finding: Finding, in_force: TunedModel | None) -> ModelResult:
         gpu_memory_bytes=gpu_memory,
         calls_to_pay=finding.calls_to_pay,
         reason=reason,
-        settings=[setting_of(run) for run in finding.runs],
+        settings=[run.timing for run in finding.runs],
     )
 
 
@@ -102,9 +100,28 @@ def reason_of(findings: Sequence[Finding], home: str) -> Reason:
     return Reason("tuned", message, "`imprint-setup tune --forget` undoes it.")
 
 
-def unneeded_by_all(findings: Sequence[Finding], without: Sequence[str]) -> list[str]:
-    is_undecided = any(finding.reason.code in ("not_compared", "outputs_differ") for finding in findings)
-    if is_undecided or not any(finding.own for finding in findings):
+def not_kept(
+    verified: Verification, findings: Sequence[Finding], *, may_lack_input: bool
+) -> tuple[Reason, list[Finding]]:
+    """The reply's reason, and the findings without their winners."""
+    reason, left = Reason("verify_failed", f"The settings were not kept: {verified.why_not}."), []
+    for finding in findings:
+        if finding.winner:
+            finding = replace(finding, winner=None, is_a_correction=False, calls_to_pay=None, reason=reason)
+            finding = replace(finding, after_ms=finding.before_ms)
+        left.append(finding)
+    if may_lack_input and not verified.ended_as_before:
+        return replace(reason, fix="If it reads a pipe, the first run used that up: tune without --verify."), left
+    return reason, left
+
+
+def unneeded_by_all(findings: Sequence[Finding], results: Sequence[ModelResult], without: Sequence[str]) -> list[str]:
+    """The libraries that --without could leave out for this program."""
+    for finding, result in zip(findings, results, strict=True):
+        keeps_an_earlier_setting = result.provider != finding.provider  # which may need them
+        if keeps_an_earlier_setting or finding.reason.code in ("not_compared", "outputs_differ"):
+            return []
+    if not any(finding.own for finding in findings):
         return []
     unneeded = set(OPTIONAL).intersection(*map(unneeded_libraries, findings))
     return sorted(unneeded.union(without)) if unneeded.difference(without) else []

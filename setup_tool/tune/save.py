@@ -1,18 +1,21 @@
-"""Turns findings into entries of `tuned.json`, and writes that file."""
+"""Step 4: turns findings into entries of `tuned.json`, and writes that file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from .._plumbing import signals
-from ..documents.stored import TunedModel, TunedModels
+from ..documents.stored import SavedModel, TunedModel, TunedModels
 from ..install.apply.records import data_folder_locked
 from ..messages import now
 from ..packages import OPTIONAL, RUNTIMES, left_out, nvidia_library
 from ..state.survey import Snapshot
-from ..state.tuned import read_tuned
+from ..state.tuned import read_tuned, write_tuned
 from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import ON_CUDA
 from ..user_python.imprint_runtime.tuned import identity
 from ..user_python.imprint_runtime.tuned.lookup import gpu_in_force, packages_in_force, why_lapsed
+from ..user_python.imprint_runtime.tuned.setting import Setting
 from .choose.choice import Finding
 from .measure.bench import Measured
 from .measure.series import Series
@@ -44,23 +47,24 @@ def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool
     return is_reached and not model.corrects and harmless_run(model, finding) is None
 
 
-def why_harmful(model: TunedModel, recording: Recording, series: Series | None) -> str | None:
-    """Why this earlier setting of the recorded model has to go, whatever else happens."""
-    for run in series.runs if series else ():
-        if not _is_the_setting(run, model, recording):
-            continue
-        if run.fault:
-            return f"with it, {run.fault.words}"
-        if run.has_crashed:  # from which no program can fall back
-            return "it crashes on this program's inputs"
-        if run.defect:
-            return "its provider has a known defect in one of its operators"
+def why_harmful(model: TunedModel, series: Series) -> str | None:
+    """Why this earlier setting of the measured model has to go, whatever else happens."""
+    run = series.run_of(model.setting)
+    if run is None:
+        return None
+    if run.fault:
+        return f"with it, {run.fault.words}"
+    if run.has_crashed:  # from which no program can fall back
+        return "it crashes on this program's inputs"
+    if run.defect:
+        return "its provider has a known defect in one of its operators"
     return None
 
 
 def harmless_run(model: TunedModel, finding: Finding) -> Measured | None:
     """The measurement which shows that this earlier setting does the program no harm."""
-    return next((run for run in finding.harmless if _is_the_setting(run, model, finding.recording)), None)
+    own = finding.recording.own
+    return next((run for run in finding.harmless if run.setting.over(own) == model.setting.over(own)), None)
 
 
 def is_of(model: TunedModel, recording: Recording, decision: Decision) -> bool:
@@ -69,23 +73,24 @@ def is_of(model: TunedModel, recording: Recording, decision: Decision) -> bool:
     return is_the_model and model.conditions == recording.conditions and model.gpu == gpu_in_force(decision)
 
 
-def without(unwanted: Sequence[TunedModel], models: Sequence[TunedModel]) -> list[TunedModel]:
-    return [model for model in models if model not in unwanted]
-
-
-def no_longer_moving(changed: TunedModel, models: Sequence[TunedModel]) -> list[TunedModel]:
-    return [*without([changed], models), changed.model_copy(update={"moves": False})]
-
-
-def change_tuned(snapshot: Snapshot, change: Callable[[Sequence[TunedModel]], list[TunedModel]]) -> list[str]:
-    """Returns warnings."""
+@contextmanager
+def changing(snapshot: Snapshot, warnings: list[str]) -> Iterator[TunedModels]:
+    """The block changes the lists of the store, which is then written. What there is to say is added to `warnings`."""
     with data_folder_locked(snapshot):
         file = read_tuned(snapshot.settings.data_dir)
-        models = change(file.document.models)
-        if models == file.document.models and not (file.unreadable or file.flaw):
-            return []
-        signals.past_undoing()
-        return file.write(TunedModels(models=models))
+        store = TunedModels(models=list(file.document.models), checked=list(file.document.checked))
+        yield store
+        if store != file.document or file.unreadable or file.flaw:
+            signals.past_undoing()
+            warnings += write_tuned(file, store)
+
+
+def save_checked(snapshot: Snapshot, stamp: dict[str, Any], setting: Setting, warnings: list[str]) -> None:
+    """For `check --save`. Sessions do not get this setting: `imprint_runtime.providers(path)` names it."""
+    key = snapshot.decision.verdict.get("key")
+    entry = SavedModel.model_construct(**stamp, **setting._asdict(), key=key, time=now())
+    with changing(snapshot, warnings) as store:
+        store.checked[:] = [other for other in store.checked if other.model != entry.model] + [entry]
 
 
 def unneeded_libraries(finding: Finding) -> set[str]:
@@ -103,12 +108,6 @@ def unneeded_libraries(finding: Finding) -> set[str]:
     return unneeded
 
 
-def _is_the_setting(run: Measured, model: TunedModel, recording: Recording) -> bool:
-    """The program's own options for its provider hold in both."""
-    own = recording.options if recording.provider == model.provider else {}
-    return run.provider.name == model.provider and {**own, **run.options} == {**own, **model.options}
-
-
 def _entry(finding: Finding, earlier: Sequence[TunedModel], decision: Decision) -> TunedModel:
     winner, recording, graph = finding.winner, finding.recording, finding.graph
     assert winner
@@ -121,8 +120,7 @@ def _entry(finding: Finding, earlier: Sequence[TunedModel], decision: Decision) 
         model=recording.name,
         **recording.identity,
         conditions=recording.conditions,
-        provider=winner.provider.name,
-        options=winner.options,
+        **winner.setting._asdict(),
         guards=graph.guards_on(winner.provider) if graph else {},
         moves=winner.provider.is_cpu or not (graph is None or graph.unguarded),
         corrects=finding.is_a_correction,

@@ -1,103 +1,100 @@
-"""What `check` advises, from its measurements. Pure. `runs` has the CPU's first, and the GPU's default second."""
+"""What `check` advises. It has no program's run to go by, so it goes by the time of one call. Pure."""
 
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Literal
 
 from ...messages import Reason
-from ...user_python.imprint_runtime.names import CPU
+from ...user_python.imprint_runtime.tuned.setting import Setting
 from ..measure.bench import Measured
+from ..record.calls import TUNE_INSTEAD
+from ..record.recordings import MadeUp
 from . import judge
 
-Timing = Literal["ms", "changing_ms"]
-
-TUNE = "`imprint-setup tune -- COMMAND` measures it on your program's own inputs."
+Time = Literal["ms", "changing_ms"]
 
 _WORTH_A_GPU = 1.2
 _MUCH_SLOWER = 2
 
 
-def timing_for(runs: Sequence[Measured]) -> Timing:
-    on_cpu = runs[0]
-    if on_cpu.changing_ms and (on_cpu.varies_in_use or depends_on_open_sizes(runs)):
-        return "changing_ms"
-    return "ms"
+class Advice:
+    def __init__(self, runs: Sequence[Measured], calls: MadeUp) -> None:
+        """`runs` has the CPU's first, and the GPU's default second."""
+        self._runs, self._calls, self._on_cpu = runs, calls, runs[0]
+        self.judged_by: Time = "ms"
+        if self._on_cpu.changing_ms and (calls.varies_in_use or self._depends_on_open_sizes()):
+            self.judged_by = "changing_ms"
+        self.best = self._best_by(self.judged_by)
 
+    def reason(self, why_not_compared: Reason | None = None) -> Reason:
+        default = self._runs[1]
+        if not judge.usable(self._runs[1:], attrgetter("ms")):
+            return _why_unusable(default, why_not_compared)
+        is_faster = not self.best.provider.is_cpu and default.on_gpu != {}
+        if self._depends_on_open_sizes():
+            message = "The best setting depends on the inputs' sizes, which this model leaves open."
+            fix = f"{TUNE_INSTEAD} Until then, the setting below is safe when they change."
+            return Reason("gpu_faster" if is_faster else "gpu_no_faster", message, fix)
+        if is_faster:
+            speedup = getattr(self._on_cpu, self.judged_by) / getattr(self.best, self.judged_by)
+            how = "" if self.best is default else " with the setting below"
+            message = f"Use the GPU{how}: the answers agree, and it is {speedup:.1f} times as fast."
+            if default.runs_without_cudnn:
+                return Reason("gpu_faster", message, "It needs no cuDNN: `imprint-setup --without cudnn` would do.")
+            return Reason("gpu_faster", message)
+        if self.judged_by == "changing_ms" and not self._best_by("ms").provider.is_cpu:
+            message = "Keep this model on CPU: with a new input length on each call, the GPU is no faster."
+            fix = f"If you pad inputs to one length, check again with --shape. {TUNE_INSTEAD}"
+            return Reason("gpu_no_faster", message, fix)
+        fix = "A larger batch (--shape) may change that."
+        if self._on_cpu.precision == "quantized":
+            fix = "Try its fp32 or fp16 export on the GPU."
+        if self._calls.has_open_sizes:
+            fix += f" {TUNE_INSTEAD}"
+        return Reason("gpu_no_faster", "Keep this model on CPU: the GPU is no faster at this size.", fix)
 
-def best_of(runs: Sequence[Measured], timing: Timing) -> Measured:
-    cost = attrgetter(timing)
-    return judge.best_of(runs[0], judge.usable(runs[1:], cost), cost, _WORTH_A_GPU)
+    def warnings(self) -> list[str]:
+        """Where the best setting at one shape is a bad one for a program whose shapes change after all."""
+        if self.judged_by != "ms" or not (self.best.changing_ms and self._on_cpu.changing_ms):
+            return []
+        other = self._best_by("changing_ms")
+        if (other.changing_ms or 0) * _MUCH_SLOWER >= self.best.changing_ms:
+            return []
+        advice = f"take providers={as_argument(other.setting)} instead"
+        return [f"If the input's shape keeps changing in use, {advice}. {TUNE_INSTEAD}"]
 
-
-def depends_on_open_sizes(runs: Sequence[Measured]) -> bool:
-    """Whether sizes were guessed, and a setting that beats the CPU at one shape falls far behind when they change."""
-    on_cpu = runs[0]
-    if not (on_cpu.has_open_sizes and on_cpu.ms and on_cpu.changing_ms):
-        return False
-    quickest = best_of(runs, "changing_ms").changing_ms or 0
-    for run in judge.usable(runs[1:], attrgetter("changing_ms")):
-        at_one_shape, changing = run.ms or 0, run.changing_ms or 0
-        if at_one_shape < on_cpu.ms and changing > _MUCH_SLOWER * max(at_one_shape, quickest):
-            return True
-    return False
-
-
-def if_shapes_change(runs: Sequence[Measured], timing: Timing) -> list[str]:
-    """A warning, where the best setting at one shape is a bad one for a program whose shapes change after all."""
-    other = _better_if_shapes_change(runs)
-    if other is None or timing != "ms":
-        return []
-    return [f"If the input's shape keeps changing in use, take providers={providers_argument(other)} instead. {TUNE}"]
-
-
-def providers_argument(run: Measured) -> str:
-    providers: list[object] = [run.provider.name]
-    if run.options:
-        providers = [(run.provider.name, run.options)]
-    if not run.provider.is_cpu:
-        providers.append(CPU)
-    return repr(providers).replace("'", '"')
-
-
-def advise(runs: Sequence[Measured], best: Measured, timing: Timing, why_not_compared: Reason | None = None) -> Reason:
-    on_cpu, default = runs[0], runs[1]
-    if not judge.usable(runs[1:], attrgetter("ms")):
-        return _why_unusable(default, why_not_compared)
-    is_faster = not best.provider.is_cpu and default.on_gpu != {}
-    if depends_on_open_sizes(runs):
-        message = "The best setting depends on the inputs' sizes, which this model leaves open."
-        fix = f"{TUNE} Until then, the setting below is safe when they change."
-        return Reason("gpu_faster", message, fix) if is_faster else Reason("gpu_no_faster", message, fix)
-    if is_faster:
-        return _use_the_gpu(runs, best, timing)
-    fix = "A larger batch (--shape) may change that."
-    if on_cpu.precision == "quantized":
-        fix = "Try its fp32 or fp16 export on the GPU."
-    if on_cpu.has_open_sizes:
-        fix += f" {TUNE}"
-    if timing == "changing_ms" and not best_of(runs, "ms").provider.is_cpu:
-        message = "Keep this model on CPU: with a new input length on each call, the GPU is no faster."
-        return Reason("gpu_no_faster", message, f"If you pad inputs to one length, check again with --shape. {TUNE}")
-    return Reason("gpu_no_faster", "Keep this model on CPU: the GPU is no faster at this size.", fix)
-
-
-def _better_if_shapes_change(runs: Sequence[Measured]) -> Measured | None:
-    at_one_shape = best_of(runs, "ms")
-    if not (at_one_shape.changing_ms and runs[0].changing_ms):
+    def why_unsettled(self) -> str | None:
+        """The CPU wins only against a GPU that was slower or wrong. One that failed may only have been full or busy."""
+        if len(self._runs) == 1:
+            return "there was no GPU to compare with"
+        for run in self._runs[1:]:
+            if not self.best.provider.is_cpu or run.agrees is False or run.defect:
+                continue
+            if not getattr(run, self.judged_by):
+                return "the GPU could not be timed with every setting"
+            if run.agrees is None:
+                return "the GPU's answers could not be compared"
         return None
-    other = best_of(runs, "changing_ms")
-    if other.changing_ms and other.changing_ms * _MUCH_SLOWER < at_one_shape.changing_ms:
-        return other
-    return None
+
+    def _best_by(self, time: Time) -> Measured:
+        cost = attrgetter(time)
+        return judge.best_of(self._on_cpu, judge.usable(self._runs[1:], cost), cost, _WORTH_A_GPU)
+
+    def _depends_on_open_sizes(self) -> bool:
+        """Whether sizes were guessed, and a setting that wins at one shape falls far behind when they change."""
+        if not (self._calls.has_open_sizes and self._on_cpu.ms and self._on_cpu.changing_ms):
+            return False
+        quickest = self._best_by("changing_ms").changing_ms or 0
+        for run in judge.usable(self._runs[1:], attrgetter("changing_ms")):
+            at_one_shape, changing = run.ms or 0, run.changing_ms or 0
+            if at_one_shape < self._on_cpu.ms and changing > _MUCH_SLOWER * max(at_one_shape, quickest):
+                return True
+        return False
 
 
-def _use_the_gpu(runs: Sequence[Measured], best: Measured, timing: Timing) -> Reason:
-    speedup = getattr(runs[0], timing) / getattr(best, timing)
-    how = "" if best is runs[1] else " with the setting below"
-    message = f"Use the GPU{how}: the answers agree, and it is {speedup:.1f} times as fast."
-    if runs[1].runs_without_cudnn:
-        return Reason("gpu_faster", message, "It needs no cuDNN: `imprint-setup --without cudnn` would do.")
-    return Reason("gpu_faster", message)
+def as_argument(setting: Setting) -> str:
+    """The `providers=` to paste."""
+    return repr(setting.providers).replace("'", '"')
 
 
 def _why_unusable(default: Measured, why_not_compared: Reason | None) -> Reason:

@@ -4,18 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ..._plumbing.words import duration, setting_in_words
+from ..._plumbing.words import duration
 from ...messages import Reason
-from ..gpus import Gpus
 from ..measure import answers
 from ..measure.bench import Fault, Measured
 from ..measure.graphs import Graph
-from ..measure.replay import Replayed
 from ..measure.series import Series
 from ..record.recordings import Recording
-from . import costs as starts
 from . import judge
-from .costs import Costs, Shares
+from .costs import Costs, Shares, lowest_shares, settled
 
 _CLEAR_WIN = 1.15
 _LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
@@ -48,36 +45,40 @@ class Finding:
         return self.winner or self.own
 
 
-def decide(models: Sequence[Replayed], others: Sequence[Recording], gpus: Gpus, is_long_running: bool) -> list[Finding]:
-    """The models are decided together, since they share the providers' starts. `others` were not replayed."""
-    fixed = [recording.provider for recording in others]
+def choose(
+    models: Sequence[Series], others: Sequence[Finding], gpus: Sequence[str], is_long_running: bool
+) -> list[Finding]:
+    """The costliest model's first. `gpus` names the proven providers, and `others` are of models not replayed.
+
+    The models are chosen for together, since they share the providers' starts.
+    """
+    fixed = [finding.provider for finding in others]
     own = [*fixed, *(model.recording.provider for model in models)]
 
     def findings(shares: Shares, must_repeat: bool) -> list[Finding]:
         found = []
         for model in models:
-            costs = Costs(model.recording, len(model.series.reference.first_pass), is_long_running, shares)
-            found.append(_decide_one(model, costs, must_repeat))
+            costs = Costs(model.recording, len(model.reference.first_pass), is_long_running, shares)
+            found.append(_choose_one(model, costs, must_repeat))
         return found
 
     def providers(shares: Shares, must_repeat: bool) -> list[str]:
         return [*fixed, *(finding.provider for finding in findings(shares, must_repeat))]
 
     if not models:
-        return []
-    shares = starts.lowest_shares([provider.name for provider in gpus.proven], own)
+        return list(others)
+    shares = lowest_shares(gpus, own)
     # First without second measurements, which take time, and then with those of the settings that still win.
-    shares = starts.settled(shares, partial(providers, must_repeat=False))
-    shares = starts.settled(shares, partial(providers, must_repeat=True))
-    return findings(shares, must_repeat=True)
+    shares = settled(shares, partial(providers, must_repeat=False))
+    shares = settled(shares, partial(providers, must_repeat=True))
+    return sorted([*findings(shares, must_repeat=True), *others], key=lambda each: -each.recording.total_seconds)
 
 
-def _decide_one(model: Replayed, costs: Costs, must_repeat: bool) -> Finding:
-    series = model.series
-    own = next((run for run in series.runs if run.provider.name == costs.recording.provider), series.reference)
+def _choose_one(series: Series, costs: Costs, must_repeat: bool) -> Finding:
+    own = series.first_on(costs.recording.provider) or series.reference
     if not own.ms:
         return Finding(recording=costs.recording, reason=_why_not_timed(own), is_settled=False, runs=series.runs)
-    right = [run for run in judge.usable(series.runs, costs.of) if run.provider.name not in model.barred]
+    right = [run for run in judge.usable(series.runs, costs.of) if run.provider.name not in series.barred]
     rivals = [run for run in right if run is not own]
     before = costs.of(own) or 0
     stays = Finding(
@@ -91,14 +92,14 @@ def _decide_one(model: Replayed, costs: Costs, must_repeat: bool) -> Finding:
         after_ms=before,
     )
     for provider in (own.provider.name, *costs.recording.providers):
-        as_it_is = next((run for run in series.runs if run.provider.name == provider), own)
+        as_it_is = series.first_on(provider) or own
         if as_it_is.fault and (as_it_is is own or answers.is_gross(as_it_is.fault)):
             return _corrected(stays, as_it_is, as_it_is.fault, right, costs)
-    if model.is_corrected:  # what is right on this program's inputs has been wrong on another's
+    if series.is_corrected:  # what is right on this program's inputs has been wrong on another's
         return replace(stays, reason=Reason("no_faster", "Another program has had wrong answers from this model."))
     best = judge.best_of(own, rivals, costs.of, _CLEAR_WIN)
     if not _is_clear_win(before, costs.of(best) or 0, costs):
-        return _with_reason_to_stay(stays, own, rivals, model.barred, costs)
+        return _with_reason_to_stay(stays, own, rivals, series.barred, costs)
     if not must_repeat:
         return replace(stays, winner=best)
     return _confirmed(stays, own, best, series, costs)
@@ -110,11 +111,8 @@ def _corrected(stays: Finding, own: Measured, fault: Fault, right: Sequence[Meas
     before, after = costs.of(own) or 0, costs.of(best) or 0
     wrong = f"On {own.provider.title}, where the program puts it, {fault.words}."
     if _is_clear_win(after, before, costs) and not answers.is_gross(fault):
-        setting = setting_in_words(best.provider.name, best.options)
-        message = (
-            f"{wrong} That is its own choice: right answers, on {setting}, take {after / before:.1f} times as long."
-        )
-        return replace(stays, reason=Reason("outputs_differ", message))
+        price = f"right answers, on {best.setting}, take {after / before:.1f} times as long"
+        return replace(stays, reason=Reason("outputs_differ", f"{wrong} That is its own choice: {price}."))
     reason = Reason("tuned", f"{wrong} From now on its answers are right.")
     return replace(stays, reason=reason, winner=best, is_a_correction=True, after_ms=after)
 
@@ -122,10 +120,10 @@ def _corrected(stays: Finding, own: Measured, fault: Fault, right: Sequence[Meas
 def _confirmed(stays: Finding, own: Measured, best: Measured, series: Series, costs: Costs) -> Finding:
     """The best setting wins only if a second measurement says the same."""
     before, after = costs.of(own) or 0, costs.of(best) or 0
-    again = series.once_more(best, to_come=1)
+    again = series.once_more(best)
     own_again, before_again = own, costs.as_recorded()
     if again.ms and not _is_recording_enough(before, costs.of(again) or 0, costs):
-        own_again = series.once_more(own, to_come=0)
+        own_again = series.once_more(own)
         before_again = costs.of(own_again) or 0
     for run in (again, own_again):
         if not run.ms:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from statistics import median_low
 
-from ...documents.reports import Setting
 from ...messages import Reason
 from ..measure.bench import Measured
+from ..measure.series import PLAIN_CPU
 
 Cost = Callable[[Measured], float | None]  # None for a setting that was not timed
 
@@ -16,18 +16,11 @@ _MANY_TIMES = 4
 _SMALL_MEMORY = 1e9  # bytes. CUDA takes about this much before any model
 
 
-def setting_of(run: Measured) -> Setting:
-    error = None if run.ms else run.cause
-    return Setting(
-        run.provider.name, run.options, run.ms, run.changing_ms, run.agrees, error, run.first_answer_ms, run.gpu_memory
-    )
-
-
 def usable(runs: Sequence[Measured], cost: Cost) -> list[Measured]:
     """Those that were timed, are shown to be right, and do not need many times the others' memory."""
     found = []
     for run in runs:
-        is_right = run.provider.is_cpu or (run.agrees and not run.defect)
+        is_right = run.setting == PLAIN_CPU or (run.agrees and not run.defect)
         if cost(run) and is_right and not is_greedy(run, runs):
             found.append(run)
     return found

@@ -1,23 +1,23 @@
-"""Runs a user's model with one setting, in a child of its own. `check` and `tune` both measure with it."""
+"""Runs a user's model with one setting, in a child of its own."""
 
 import os
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..._plumbing.children import ask
-from ...documents.reports import Output, Precision
-from ...environment.interpreter import Interpreter
-from ...errors import SetupError
-from ...host import driver as smi
-from ...host.driver import Driver, Gpu
-from ...providers import Provider
+from ...documents.reports import Output, Precision, Timing
+from ...host.driver import Driver, memory_query
+from ...providers import PROVIDERS_BY_NAME, Provider
 from ...smoke.causes import essence
-from ...smoke.run import View
-from ...user_python.imprint_runtime.tuned import session_options
+from ...state.current_runtime import current, gpu_build
+from ...state.survey import Snapshot
+from ...user_python.imprint_runtime.tuned.setting import Setting
+from ..record.calls import disk_full
+from ..record.recordings import Recording
 
 # reference: the CPU, which gives the answers. compare: a setting against those. unoptimised: the same for the CPU
 # with graph optimisations off. time: a second measurement, with no comparison.
@@ -25,23 +25,38 @@ Purpose = Literal["reference", "compare", "unoptimised", "time"]
 
 
 @dataclass(frozen=True)
-class Subject:
-    """What is measured."""
+class Calls:
+    """What every setting of a model replays. A call's number is its place in `files`, and the timed ones come first."""
 
-    model: str
-    workload: Mapping[str, Any]  # see `user_python/workloads.py`
-    folder: Path  # a private one, for the CPU's answers and for changed copies of the model
-    program_options: Mapping[str, Any] = field(default_factory=session_options.nothing)
+    files: Sequence[str]
+    needed: Sequence[int]  # the largest and the smallest, which are compared however long that takes
+    sample: Sequence[int]  # to compare as far as there is time, the most telling first
+    resized: Sequence[int] | None  # to time new shapes on; None where the timed calls show those
+    repeats: tuple[int, float]  # the most calls and seconds for going round the timed ones again
+    makes_sessions_again: bool
+    session_options: Mapping[str, Any]  # the program's
+    answers: str  # a private folder, for the CPU's answers and for changed copies of the model
+
+    @classmethod
+    def of(cls, recording: Recording, folder: Path) -> "Calls":
+        """`folder` is a new one, inside the recording's."""
+        files = [call.file for call in recording.kept]
+        resized, repeats = None, (400, 0.6)
+        if recording.made_up:
+            resized, repeats = list(range(len(files), len(files) + len(recording.made_up.resized))), (50, 3.0)
+            files += recording.made_up.resized
+        paths = [str(folder.parent / name) for name in files]
+        again = recording.counts["sessions"] > recording.processes
+        return cls(paths, *recording.to_compare(), resized, repeats, again, recording.session_options, str(folder))
 
 
 @dataclass(frozen=True)
 class Trial:
     """One measurement to make."""
 
-    provider: Provider
-    options: dict[str, str]
-    purpose: Purpose = "compare"
-    timed: int | None = None  # how many of the first calls; by default as many as there is time for
+    setting: Setting
+    purpose: Purpose
+    timed: int  # how many of the first calls. The reference stops once it has run for long enough
     compared: Sequence[int] = ()  # calls, by number
     guards: Mapping[str, Any] = field(default_factory=dict)
     # The run ends early if calls 1 to N together take longer than entry N. Call 0 warms up, and is not counted.
@@ -58,19 +73,13 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True)
 class Measured:
-    """The reply of `user_python/model.py`, and what is made of it. Times are in milliseconds."""
+    """The reply of `user_python/measure/replay.py`, and what is made of it. Times are in milliseconds."""
 
-    provider: Provider
-    options: dict[str, str]
+    setting: Setting
     finished: bool = False
     timed_out: bool = False
     gave_up: bool = False
-    stage: str = "start"
     error: str = ""
-    is_disk_full: bool = False
-    inputs: dict[str, list[int]] = field(default_factory=dict)
-    varies_in_use: bool = False
-    has_open_sizes: bool = False
     operators: Sequence[str] = ()
     half: bool = False
     on_cpu: dict[str, int] | None = None
@@ -95,6 +104,10 @@ class Measured:
     defect: str | None = None  # a known one of its provider, in one of the model's operators
 
     @property
+    def provider(self) -> Provider:
+        return PROVIDERS_BY_NAME[self.setting.provider]
+
+    @property
     def cause(self) -> str:
         if self.gave_up:
             return "it was much slower than another setting"
@@ -116,56 +129,55 @@ class Measured:
         return "fp16" if self.half else "fp32"
 
     @property
-    def first_answer_ms(self) -> float | None:
-        """In a new process, from the moment that it asks for the session."""
-        if not self.first_pass:
-            return None
-        return self.start_ms + self.load_ms + self.first_pass[0]
+    def timing(self) -> Timing:
+        """As a reply has it."""
+        first_answer_ms = self.start_ms + self.load_ms + self.first_pass[0] if self.first_pass else None
+        return Timing(
+            **self.setting._asdict(),
+            ms=self.ms,
+            changing_ms=self.changing_ms,
+            agrees=self.agrees,
+            error=None if self.ms else self.cause,
+            first_answer_ms=first_answer_ms,
+            gpu_memory_bytes=self.gpu_memory,
+        )
 
 
-@dataclass(frozen=True)
 class Bench:
-    python: Interpreter
-    view: View
-    driver: Driver
-    gpu: Gpu | None
-    deadline: float
-    versions: Mapping[str, str]  # of the runtime and its plugins
+    """The environment's runtime, on one of the machine's GPUs, until a deadline."""
 
-    @property
-    def variables(self) -> dict[str, str]:
-        return self.driver.selecting(self.gpu)
+    def __init__(self, snapshot: Snapshot, driver: Driver, deadline: float) -> None:
+        self.python, self.runtime, self.deadline = snapshot.environment.python, current(snapshot), deadline
+        self.gpu = gpu_build(snapshot, self.runtime).gpu_to_test(driver)
+        self.variables = driver.selecting(self.gpu)
 
     @property
     def seconds_left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
 
-    def measure(self, subject: Subject, trial: Trial, share: float) -> Measured:
+    def measure(self, model: str, calls: Calls, trial: Trial, share: float) -> Measured:
         """Aims to take no more than `share` of the time that is left."""
-        left = self.seconds_left
-        if not left:
-            return Measured(trial.provider, trial.options, timed_out=True)
+        provider = PROVIDERS_BY_NAME[trial.setting.provider]
+        needs_memory = trial.purpose == "compare" and not provider.is_cpu
         request = {
-            **vars(trial),
-            "parent": os.getpid(),
-            "view": self.view.as_request(self.python),
-            "model": subject.model,
-            "workload": subject.workload,
-            "answers": str(subject.folder),
-            "program_options": subject.program_options,
-            "provider": trial.provider.name,
-            "plugin": trial.provider.plugin_module,
-            "seconds": left * share * 0.7,  # the rest is for starting, and for a last run that takes longer
-            "memory_query": smi.memory_query(self.gpu),
+            "trial": asdict(trial),
+            "calls": asdict(calls),
+            "seconds": self.seconds_left * share * 0.7,  # the rest is for starting, and for a last, longer run
+            "plugin": provider.plugin_module,
+            "memory_query": memory_query(self.gpu) if needs_memory else None,
         }
-        variables = {**self.variables, "OPENBLAS_NUM_THREADS": "1"}  # numpy's idle threads would spin on every core
-        run = ask(self.python.executable, "measure.child.answer", request, left, env=variables, flags=["-B"]).wait()
-        reply = run.reply() or {}
-        require_disk_space(reply, subject.folder)
-        return Measured(trial.provider, trial.options, timed_out=run.code is None, **reply)
+        return Measured(trial.setting, **self.ask("replay", model, request))
 
-
-def require_disk_space(reply: Mapping[str, Any], folder: Path) -> None:
-    if reply.get("is_disk_full"):
-        message = f"The disk of {folder} filled up with the CPU's answers, or with a copy of the model."
-        raise SetupError("disk_full", message, "Free some space, or name another folder with --cache-dir.")
+    def ask(self, job: str, model: str, request: Mapping[str, Any]) -> dict[str, Any]:
+        """The last report of `user_python/measure/child.py`, and whether it `timed_out`."""
+        if not self.seconds_left:
+            return {"timed_out": True}
+        view = self.runtime.view.as_request(self.python)
+        arguments = {"parent": os.getpid(), "view": view, "job": job, "model": model, "request": request}
+        env = {**self.variables, "OPENBLAS_NUM_THREADS": "1"}  # numpy's idle threads would spin on every core
+        child = ask(self.python.executable, "measure.child.answer", arguments, self.seconds_left, env=env, flags=["-B"])
+        finished = child.wait()
+        report = finished.reply() or {}
+        if report.pop("is_disk_full", False):
+            raise disk_full("The cache's disk filled up with a model's inputs, or with the CPU's answers.")
+        return {**report, "timed_out": finished.code is None}

@@ -21,7 +21,7 @@ from ...providers import Provider
 from ...state.survey import Snapshot
 from ...wheels.cache import claimed
 from ...wheels.unpack import Unpacked
-from .bench import require_disk_space
+from ..record.calls import disk_full
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,8 @@ class Graphs:
         if finished.code is None:
             raise GraphError("--timeout ran out while its graph was read", "Allow more time with --timeout.")
         reply: dict[str, Any] = finished.reply() or {"error": "it crashed"}
-        require_disk_space(reply, folder)
+        if reply.get("is_disk_full"):
+            raise disk_full(f"The disk of {folder} filled up with a copy of the model.")
         if "error" in reply:
             raise GraphError(f"onnx cannot read its graph ({reply['error'][:200]})", "It must be an .onnx model.")
         return reply

@@ -14,6 +14,8 @@ from ...user_python.imprint_runtime.names import CUDA
 from ...user_python.imprint_runtime.record import copies, tallies
 from ...user_python.imprint_runtime.record.tallies import Sample
 from ...user_python.imprint_runtime.tuned import identity
+from ...user_python.imprint_runtime.tuned.session_options import nothing
+from ...user_python.imprint_runtime.tuned.setting import Setting
 
 Tally = dict[str, Any]  # as `imprint_runtime/tallies.py` writes it
 
@@ -24,10 +26,20 @@ _MOST_COMPARED = 128  # beside the largest and the smallest
 @dataclass(frozen=True)
 class KeptCall:
     file: str  # in the recording's folder
-    seconds: float
-    is_new: bool  # its shapes, in its process
+    seconds: float = 0
+    is_new: bool = True  # its shapes, in its process
     is_varied: bool = True
     sizes: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MadeUp:
+    """What is known of the calls that `check` has made up."""
+
+    inputs: dict[str, list[int]]  # the first one's shapes
+    resized: Sequence[str]  # the files of further ones, each with new shapes. They are only timed
+    varies_in_use: bool  # a program's shapes would keep changing
+    has_open_sizes: bool  # which had to be guessed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +49,8 @@ class Recording:
     name: str  # its path, or words for one in memory
     identity: dict[str, Any] = field(default_factory=dict)
     conditions: dict[str, str] = field(default_factory=dict)
-    calls: int
+    made_up: MadeUp | None = None  # then no program has run it
+    calls: int = 0
     seconds_for_any_call: float = 0  # the mean, with first calls counted like later ones
     untuned_calls: int = 0  # in sessions that had no tuned setting
     left_alone: str | None = None  # why
@@ -54,13 +67,18 @@ class Recording:
     home: str = ""  # of the environment that it ran in
     provider: str
     options: dict[str, str] = field(default_factory=dict)
-    session_options: dict[str, Any] = field(default_factory=dict)
-    processes: int
-    counts: Counter[str]
-    seconds: dict[str, float]
-    latest_new_share: float  # of the latest calls, those with new shapes
+    session_options: dict[str, Any] = field(default_factory=nothing)
+    processes: int = 1
+    counts: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, float] = field(default_factory=dict)
+    latest_new_share: float = 0  # of the latest calls, those with new shapes
     timed: Sequence[KeptCall]  # its first calls
     model_file: str | None = None  # the original or a copy, if there still is one
+
+    @property
+    def own(self) -> Setting:
+        """As the program has it."""
+        return Setting(self.provider, self.options)
 
     @property
     def kept(self) -> list[KeptCall]:
@@ -124,6 +142,10 @@ def _recording(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: i
     first, latest = main[0], _sum(main, "latest")
     timed, others = _kept_calls(first["use"], {tally["use"] for tally in every_tally}, ledger)
     paths = [tally["path"] for tally in every_tally if tally["path"]]
+    flags: dict[str, Any] = {}  # each with the first value that any process has set
+    for tally in every_tally:
+        for name in (*tallies.FLAGS, "is_seeded"):
+            flags[name] = flags.get(name) or tally[name]
     return Recording(
         name=str(Path(paths[0])) if paths else f"a model in memory ({amount(first['identity']['size'])})",
         identity=first["identity"],
@@ -131,14 +153,9 @@ def _recording(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: i
         calls=_calls_in(every_tally),
         seconds_for_any_call=_seconds_for_any_call(uses),
         untuned_calls=_sum(every_tally, "counts")["untuned_calls"],
-        left_alone=_first(every_tally, "left_alone"),
-        has_begun=_any(every_tally, "has_begun"),
-        has_forked=_any(every_tally, "has_forked"),
-        is_seeded=_any(every_tally, "is_seeded"),
+        **flags,
         fork_signs=sorted({name for tally in every_tally for name in tally["fork_signs"]}),
         providers={use[0]["provider"] for use in uses if _calls_in(use)},
-        bound=_first(every_tally, "bound"),
-        lacks_extremes=_any(every_tally, "lacks_extremes"),
         others=others,
         home=first["home"],
         provider=first["provider"],
@@ -211,11 +228,3 @@ def _sum(some: list[Tally], name: str) -> Counter[str]:
     for tally in some:
         total.update(tally[name])
     return total
-
-
-def _first(some: list[Tally], name: str) -> str | None:
-    return next((tally[name] for tally in some if tally[name]), None)
-
-
-def _any(some: list[Tally], name: str) -> bool:
-    return any(tally[name] for tally in some)

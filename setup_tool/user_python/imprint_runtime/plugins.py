@@ -7,14 +7,10 @@ import sys
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
+from typing import Any
 
+from .decision import Plugin
 from .output import advice, warn
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from .decision import Plugin
 
 
 def register(onnxruntime: Any, provider: str, module: str, folder: str | None = None) -> str:

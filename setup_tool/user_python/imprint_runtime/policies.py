@@ -9,7 +9,6 @@ from . import loading, records
 from .names import CPU, CUDA, ON_CUDA, ON_GPU, TENSORRT
 from .output import short_command, warn
 from .sessions import Policy, Request
-from .tuned import store
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,11 +26,15 @@ def for_program(onnxruntime: Any, decision: Decision, home: str) -> list[Policy]
         policies.append(WithholdCuda())
     elif TENSORRT in onnxruntime.get_available_providers():
         policies.append(LeaveOutTensorRT(os.path.dirname(onnxruntime.__file__)))
-    tuned_settings = store.for_programs(home)
-    if tuned_settings:
-        from .tuned.applying import ApplyTunedSetting
+    folder = records.folder_of_settings(home)
+    if folder:
+        from .tuned import store
 
-        policies.append(ApplyTunedSetting(onnxruntime, decision, tuned_settings, home))
+        entries = store.entries_in(folder)
+        if entries:
+            from .tuned.applying import ApplyTunedSetting
+
+            policies.append(ApplyTunedSetting(onnxruntime, decision, entries, home))
     if records.is_on("IMPRINT_STRICT"):
         policies.append(RaiseInsteadOfFallingBack(onnxruntime, decision))
     if records.is_on("IMPRINT_TRACE"):
@@ -132,9 +135,8 @@ class Trace(Policy):
         got = request.got[0]
         why = f": {_why_on_cpu(self._onnxruntime, self._decision, request)}" if got == CPU else ""
         if request.tuned:
-            got = request.tuned["provider"]
-            options = "".join(f" {name}={value}" for name, value in request.tuned["options"].items())
-            why = f"{options}: `imprint-setup tune` chose that"
+            got = " ".join([request.tuned.provider, *str(request.tuned).split(" ")[1:]])
+            why = ": `imprint-setup tune` chose that"
         elif request.why_not_tuned:
             why += f". Its tuned setting is not used: {request.why_not_tuned}"
         warn(f"{request.name} runs on {got}{why}.")

@@ -3,51 +3,49 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from . import importing, policies, records, sessions
+from .decision import Decision
 from .names import CPU, CUDA
 from .output import short_command
 from .tuned import identity, lookup, store
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from .decision import Decision
+from .tuned.setting import Setting
 
 
 def recommended_providers(model_path: str | os.PathLike[str] | None) -> list[Any]:
     onnxruntime = importing.import_runtime()
     decision = importing.decision_by_the_latest_verdict()
     data_folder = records.data_folder(importing.HOME)
-    provider = decision.provider
-    options: dict[str, Any] = {}
-    why_not = _why_not_proven(decision, data_folder) or _why_unusable(onnxruntime, provider)
+    setting = Setting(decision.provider)
+    why_not = _why_not_proven(decision, data_folder) or _why_unusable(onnxruntime, setting.provider)
     if model_path and not why_not:
-        command, saved = "tune", _tuned_setting(model_path, decision)
-        if saved is None:
-            command, saved = "check --save", records.saved_setting(data_folder, model_path, decision.verdict.get("key"))
-        if saved and saved[0] == CPU:
+        command, saved = _saved_setting(model_path, decision, data_folder)
+        if saved and saved.provider == CPU:
             why_not = f"`imprint-setup {command}` found it best for this model"
-        elif saved and not _why_unusable(onnxruntime, saved[0]):  # its plugin may be gone since
-            provider, options = saved
+        elif saved and not _why_unusable(onnxruntime, saved.provider):  # its plugin may be gone since
+            setting = saved
     policies.why_providers_gave_the_cpu = why_not
     if why_not:
         return [CPU]
-    options = lookup.with_tested_device(provider, options, decision)
-    return [(provider, options) if options else provider, CPU]
+    return lookup.on_tested_gpu(setting, decision).providers
 
 
-def _tuned_setting(model: str | os.PathLike[str], decision: Decision) -> tuple[str, dict[str, Any]] | None:
-    """None for one on a plugin too. A session gets that all the same, and safely only if it does not name it."""
-    saved = store.for_programs(importing.HOME)
-    if not saved or not isinstance(model, (str, bytes, os.PathLike)):
-        return None
-    digests = identity.Digests(records.data_folder(importing.HOME))
-    entry, _ = lookup.entry_for(saved, identity.Source(os.fspath(model)), {}, decision, digests)
-    if entry is None or entry["provider"] not in (CPU, CUDA):
-        return None
-    return entry["provider"], dict(entry["options"])
+def _saved_setting(model: str | os.PathLike[str], decision: Decision, data_folder: str) -> tuple[str, Setting | None]:
+    """With the command that found it.
+
+    Not one that `tune` found on a plugin: a session gets that all the same, and safely only if it does not name it.
+    """
+    folder = records.folder_of_settings(importing.HOME)
+    if folder and isinstance(model, (str, bytes, os.PathLike)):
+        source, digests = identity.Source(os.fspath(model)), identity.Digests(data_folder)
+        tuned, _ = lookup.entry_for(store.entries_in(folder), source, {}, decision, digests)
+        if tuned and tuned["provider"] in (CPU, CUDA):
+            return "tune", Setting.of(tuned)
+    for entry in store.checked_in(data_folder):
+        if lookup.is_checked_for(entry, model, decision):
+            return "check --save", Setting.of(entry)
+    return "", None
 
 
 def _why_not_proven(decision: Decision, data_folder: str) -> str | None:

@@ -55,31 +55,20 @@ def recording_folder() -> str | None:
     return os.environ.get(RECORDING_VARIABLE) or None
 
 
+def folder_of_settings(home: str) -> str | None:
+    """None unless this program gets tuned settings. Under `tune`, it gets only those that are on trial."""
+    folder = recording_folder() or data_folder(home)
+    if is_tuning_off() or not os.path.isfile(os.path.join(folder, TUNED_FILE)):
+        return None
+    return folder
+
+
 def is_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", *_OFF)
 
 
 def is_tuning_off() -> bool:
     return os.environ.get("IMPRINT_TUNED", "").strip().lower() in _OFF
-
-
-def saved_setting(folder: str, model: str | os.PathLike[str], key: object) -> tuple[str, dict[str, Any]] | None:
-    """The provider and its options that were saved for this very file, under this verdict."""
-    try:
-        identity = model_identity(model)
-    except (OSError, TypeError, ValueError):
-        return None
-    for entry in map(as_dict, as_list(read(folder, "models.json").get("models"))):
-        same_file = all(entry.get(name) == value for name, value in identity.items())
-        if same_file and as_key(entry.get("key")) == as_key(key) and isinstance(entry.get("provider"), str):
-            return entry["provider"], dict(as_dict(entry.get("options")))
-    return None
-
-
-def model_identity(model: str | os.PathLike[str]) -> dict[str, Any]:
-    """Changes with the model, and takes no longer for a large one."""
-    status = os.stat(model)
-    return {"model": os.path.realpath(model), "size": status.st_size, "modified": status.st_mtime_ns}
 
 
 def as_dict(value: object) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Request:
         self.providers = list(self._as_asked)  # each name with its options
         self.got: list[str] = []  # what the session lists, once that is known
         self.seconds = 0.0  # that it took to make
-        self.tuned: dict[str, Any] | None = None  # the entry of tuned.json that it got
+        self.tuned: Any = None  # the Setting that it got
         self.why_not_tuned: str | None = None  # although its model has an entry
 
     @property

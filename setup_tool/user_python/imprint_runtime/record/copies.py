@@ -10,14 +10,10 @@ import os
 import pickle
 import shutil
 from collections import Counter
+from typing import Any, Iterable
 
+from ..tuned.identity import Source
 from ..tuned.session_options import NotCopiedError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Iterable
-
-    from ..tuned.identity import Source
 
 LEDGER = "ledger"
 IN_MEMORY = "model.in-memory"  # the name of such a model's copy

@@ -8,24 +8,18 @@ import json
 import os
 import time
 from functools import partial, wraps
+from typing import Any, Callable
 
 from .. import records
+from ..decision import Decision
 from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CUDA
-from ..sessions import NEVER_TUNED, Policy
-from ..tuned import applying, handlers, identity, lookup, session_options, store
-from ..tuned import session as calls
+from ..sessions import NEVER_TUNED, Policy, Request
+from ..tuned import gpu_use, handlers, identity, lookup, session_options, store
 from ..tuned.session_options import NotCopiedError
 from . import tallies
 from .copies import BoundReachedError, Copies, plain
 from .tallies import Tally
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Callable
-
-    from ..decision import Decision
-    from ..sessions import Request
 
 AFTER_A_FORK = "it is used after a fork, and a forked process cannot use its parent's GPU"
 _MOST_TALLIES = 4096  # in one process
@@ -152,7 +146,7 @@ class Record(Policy):
             "options": {name: value for name, value in options.items() if name != "device_id"},
             "session_options": session_options.without_data_folder(copy),
             "is_seeded": session_options.SET_SEED in session_options.functions_called,
-            "fork_signs": applying.signs(),
+            "fork_signs": gpu_use.fork_signs(),
         }
         return {**use, "use": _name_for(use), "identity": its_identity, "path": source.path}
 
@@ -161,14 +155,9 @@ class Record(Policy):
         wrap = getattr(self._session_class, "_from_initialized_c_session", None)
         if wrap is None:
             return
-        its_identity = {"size": 0, "sha256": "", "data_files": {}}
-        use: dict[str, Any] = {
-            "model": "package",
-            "use": "package",
-            "path": "a model package",
-            "identity": its_identity,
-        }
-        use.update(conditions={}, home=self._home, options={}, session_options={}, is_seeded=False, fork_signs=[])
+        use: dict[str, Any] = {"model": "package", "use": "package", "path": "a model package", "home": self._home}
+        use.update(identity={"size": 0, "sha256": "", "data_files": {}}, conditions={}, options={}, session_options={})
+        use.update(is_seeded=False, fork_signs=[])
 
         @wraps(wrap)
         def wrap_and_note(native: Any) -> Any:
@@ -259,7 +248,7 @@ class _RecordedSession(handlers.Handler):
         is_first, self._has_run = not self._has_run, True
         is_new = tally.add_call(seconds, hash(tuple(map(_shape_of, feeds.values()))), is_first)
         tally.counts["untuned_calls"] += handlers.handler_of(self._inner) is None
-        why = calls.why_not_plain(feeds, run_options, self._initializers, CUDA in self._inner.get_providers())
+        why = handlers.why_not_plain(feeds, run_options, self._initializers, CUDA in self._inner.get_providers())
         if why:
             raise NotCopiedError(why)
         if not tally.left_alone:

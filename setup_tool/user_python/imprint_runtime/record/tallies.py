@@ -12,19 +12,16 @@ import os
 import random
 import time
 from collections import deque
+from typing import Any, Iterable, Iterator
 
 from ..interruptions import ignoring
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Iterable, Iterator
 
 SUFFIX = ".tally"
 _WRITTEN_AT_ONCE = 2000  # changes. After those, the file is written at intervals and at exit
 _INTERVAL = 0.1
 _MOST_SHAPES = 10_000
 _LATEST = 64
-_FLAGS = ("left_alone", "bound", "lacks_extremes", "has_forked", "has_begun")
+FLAGS = ("left_alone", "bound", "lacks_extremes", "has_forked", "has_begun")
 DRAWN_CALLS = 32
 _BEYOND_ANY_POWER = 9999
 _SIDE_INPUT = 8  # values. A smaller input is a parameter, such as a scale or a length
@@ -51,7 +48,7 @@ class Tally:
     @property
     def flags(self) -> dict[str, Any]:
         """A change to one of these is written at once."""
-        return {name: getattr(self, name) for name in _FLAGS}
+        return {name: getattr(self, name) for name in FLAGS}
 
     def add_session(self, seconds: float) -> None:
         if self.sessions_alive < self.counts["sessions"] - self.counts["replacements"]:
@@ -170,7 +167,7 @@ def _size_of_values(array: Any) -> int:
 
 
 def _arrays_in(value: Any) -> Iterator[Any]:
-    from ..tuned.guards import (
+    from ..tuned.guarded_session import (
         as_array,  # with numpy, which the tool lacks when it imports this module to read a recording
     )
 

@@ -1,37 +1,22 @@
-"""The policy that gives a session the setting that `tune` saved for its model.
-
-`tune` sees whether its program forks. Another program with the same model gets CUDA unasked only if it shows no sign
-that the tuned ones did not.
-"""
+"""The policy that gives a session the setting that `tune` saved for its model."""
 
 from __future__ import annotations
 
-import _thread
-import sys
-from contextlib import nullcontext
 from functools import partial
-from types import CodeType, FrameType
+from typing import Any
 
 from .. import logs, output, records
+from ..decision import Decision
 from ..interruptions import ignoring, is_from_a_signal_handler
-from ..names import CPU, CUDA
-from ..sessions import NEVER_TUNED, Policy
+from ..names import CUDA
+from ..sessions import NEVER_TUNED, Policy, Request
 from . import gpu_use, handlers, identity, lookup, session_options
-from . import session as calls
+from .guarded_session import GuardedSession
+from .identity import Source
 from .own_session import ModelFiles, OwnSession, what_its_providers_tell
-from .session import TunedSession, cause_of
+from .session import TunedSession, cause_of, pass_on_cancellation
 from .session_options import NotCopiedError
 from .setting import Setting
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from ..decision import Decision
-    from ..sessions import Request
-    from .identity import Source
-
-_MODULES = ("multiprocessing", "gunicorn", "torch", "cupy", "jax", "tensorflow", "paddle")
 
 
 class _NotTunedError(Exception):
@@ -45,7 +30,7 @@ class ApplyTunedSetting(Policy):
         self._failed: list[dict[str, Any]] = []  # entries, which later sessions of this process do not try again
         session_options.start(onnxruntime)
         handlers.install(onnxruntime)
-        calls.pass_on_cancellation(onnxruntime.RunOptions)
+        pass_on_cancellation(onnxruntime.RunOptions)
 
     def before(self, request: Request) -> None:
         chooses_devices = hasattr(request.options, "has_providers") and request.options.has_providers()
@@ -89,11 +74,10 @@ class ApplyTunedSetting(Policy):
             raise _NotTunedError(why_not)
         told = self._ask_its_providers(request)
         request.providers = list(request.granted())  # ONNX Runtime has warned of any others, and must not do so twice
-        own_options = dict(request.granted()).get(entry["provider"], {})
-        options = lookup.with_tested_device(entry["provider"], {**own_options, **entry["options"]}, self._decision)
-        setting = Setting(entry["provider"], options, entry["guards"])
+        setting = Setting.of(entry)
+        setting = setting.over(Setting(setting.provider, dict(request.granted()).get(setting.provider, {})))
         try:
-            inner = self._session_with(setting, files.source, copy, request.model)
+            inner = self._session_with(lookup.on_tested_gpu(setting, self._decision), entry, files.source, copy)
         except Exception as error:
             if is_from_a_signal_handler(error):
                 raise
@@ -104,11 +88,11 @@ class ApplyTunedSetting(Policy):
 
         own = OwnSession(self._onnxruntime, request, copy, files, entry)
         on_end = partial(self._on_end, entry, request.name)
-        attributes = {**vars(inner), **told, **self._as_the_program_gave(request, copy)}
+        attributes = {**vars(inner.session), **told, **self._as_the_program_gave(request, copy)}
         del attributes[NEVER_TUNED]
         vars(session).update(attributes)
-        vars(session)[handlers.HANDLER] = TunedSession(setting, inner, own, CUDA in request.got, on_end)
-        request.tuned = entry
+        vars(session)[handlers.HANDLER] = TunedSession(inner, own, CUDA in request.got, on_end)
+        request.tuned = Setting.of(entry)
 
     def _why_not(self, entry: dict[str, Any], request: Request) -> str | None:
         if entry in self._failed:
@@ -119,7 +103,7 @@ class ApplyTunedSetting(Policy):
         if is_a_move and not entry["moves"]:
             return f"it is only for sessions that name {entry['provider']}"
         if is_a_move and entry["provider"] == CUDA:
-            for sign in signs():
+            for sign in gpu_use.fork_signs():
                 if sign not in entry["fork_signs"]:
                     return f"this program uses {sign}, and a child that it forks would lose CUDA. Tune it too"
         return gpu_use.why_out_of_reach(entry["provider"])
@@ -137,15 +121,14 @@ class ApplyTunedSetting(Policy):
             raise _NotTunedError(lookup.IS_REFUSED)
         return told
 
-    def _session_with(self, setting: Setting, source: Source, copy: dict[str, Any], path: str | None) -> Any:
+    def _session_with(
+        self, setting: Setting, entry: dict[str, Any], source: Source, copy: dict[str, Any]
+    ) -> GuardedSession:
         silent = session_options.with_attributes(copy, log_severity_level=logs.FATAL)
-        arguments = self._onnxruntime, source, silent, path
-        if setting.provider == CPU:
-            return logs.silently(setting.session, *arguments)
-        is_plugin = gpu_use.is_plugin(setting.provider)
-        with gpu_use.turn_on(setting.provider), logs.without_stderr() if is_plugin else nullcontext():
-            inner = logs.silently(setting.session, *arguments)
-            gpu_use.keep(vars(inner)["_sess"], setting.provider)
+        arguments = self._onnxruntime, setting, entry["guards"], source, silent
+        with gpu_use.turn_on(setting.provider):
+            inner: GuardedSession = logs.silently(GuardedSession, *arguments)
+            gpu_use.keep(vars(inner.session)["_sess"], setting.provider)
         return inner
 
     def _as_the_program_gave(self, request: Request, copy: dict[str, Any]) -> dict[str, Any]:
@@ -163,34 +146,3 @@ class ApplyTunedSetting(Policy):
             self._failed.append(entry)
         if records.is_on("IMPRINT_TRACE"):
             output.warn(f"{name} now runs as the program asked, and not with its tuned setting: {why}.")
-
-
-def signs() -> list[str]:
-    """Those that the program has imported, or that its main script names; and `fork`, if the script names that."""
-    named = _names_in_the_main_script()
-    found = [name for name in _MODULES if name in sys.modules or name in named]
-    torch = sys.modules.get("torch.version")
-    if torch and not getattr(torch, "cuda", None) and "torch" in found:  # its CPU build
-        found.remove("torch")
-    if "fork" in named:
-        found.append("fork")
-    return found
-
-
-def _names_in_the_main_script() -> set[str]:
-    main = getattr(sys.modules.get("__main__"), "__dict__", None)
-    waiting: list[CodeType] = []
-    threads = sys._current_frames()
-    threads[_thread.get_ident()] = sys._getframe(1)  # a frame that holds itself would keep its callers' sessions alive
-    for innermost in threads.values():
-        frame: FrameType | None = innermost
-        while frame:
-            if frame.f_globals is main:
-                waiting.append(frame.f_code)
-            frame = frame.f_back
-    names: set[str] = set()
-    while waiting:
-        code = waiting.pop()
-        names.update(code.co_names)
-        waiting += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return names

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import _thread
 import os
+import sys
 import weakref
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FrameType
+from typing import Any, Iterator
 
+from .. import logs
 from ..names import CPU, CUDA
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Iterator
+_FORKING_MODULES = ("multiprocessing", "gunicorn", "torch", "cupy", "jax", "tensorflow", "paddle")
 
 plugin_lock = _thread.RLock()  # held while a tuned session on a plugin is made, run or freed
 
@@ -42,20 +44,25 @@ def why_out_of_reach(provider: str) -> str | None:
 
 @contextmanager
 def turn_on(provider: str) -> Iterator[None]:
-    """For the making of a session on a GPU. One that fails may have started the GPU too."""
+    """For the making of a tuned session. One that fails may have started the GPU too."""
     global _starter
-    with plugin_lock if is_plugin(provider) else nullcontext():
+    with ExitStack() as stack:
+        if is_plugin(provider):
+            stack.enter_context(plugin_lock)
         why = why_out_of_reach(provider)
         if why:
             raise RuntimeError(why)
-        _starter = os.getpid()
+        if provider != CPU:
+            _starter = os.getpid()
         if is_plugin(provider):
             free_unused()
+            stack.enter_context(logs.without_stderr())
         yield
 
 
 def keep(native: Any, provider: str) -> None:
-    _natives.add(native)
+    if provider != CPU:
+        _natives.add(native)
     if is_plugin(provider):
         _natives_on_plugins.append(native)
 
@@ -75,6 +82,41 @@ def free_unused() -> None:
         references = list(map(weakref.ref, _natives_on_plugins))
         _natives_on_plugins.clear()
         _natives_on_plugins.extend(filter(None, (reference() for reference in references)))
+
+
+def fork_signs() -> list[str]:
+    """Signs that a program may fork children that want CUDA: modules that it has imported or its main script names.
+
+    `tune` sees whether its program forks. Another program with the same model gets CUDA unasked only if it shows no
+    sign that the tuned ones did not.
+    """
+    named = _names_in_the_main_script()
+    found = [name for name in _FORKING_MODULES if name in sys.modules or name in named]
+    torch = sys.modules.get("torch.version")
+    if torch and not getattr(torch, "cuda", None) and "torch" in found:  # its CPU build
+        found.remove("torch")
+    if "fork" in named:
+        found.append("fork")
+    return found
+
+
+def _names_in_the_main_script() -> set[str]:
+    main = getattr(sys.modules.get("__main__"), "__dict__", None)
+    waiting: list[CodeType] = []
+    threads = sys._current_frames()
+    threads[_thread.get_ident()] = sys._getframe(1)  # a frame that holds itself would keep its callers' sessions alive
+    for innermost in threads.values():
+        frame: FrameType | None = innermost
+        while frame:
+            if frame.f_globals is main:
+                waiting.append(frame.f_code)
+            frame = frame.f_back
+    names: set[str] = set()
+    while waiting:
+        code = waiting.pop()
+        names.update(code.co_names)
+        waiting += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return names
 
 
 def _after_a_fork() -> None:

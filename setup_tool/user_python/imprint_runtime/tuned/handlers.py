@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import sys
 from functools import wraps
+from typing import Any, Collection
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from .. import logs
+from . import session_options
 
+SHRINK = "memory.enable_memory_arena_shrinkage"  # fastembed asks for it, of each arena that it expects
+_ADD_ENTRY = "add_run_config_entry"
 HANDLER = "_imprint_handler"  # an attribute of a session. `copy.copy` gives the copy the same handler
 _NATIVES = ("_sess", "_input_meminfos", "_output_meminfos", "_input_epdevices")
 OF_ITS_PROVIDERS = (*_NATIVES, "_providers", "_provider_options", "_enable_fallback")
@@ -52,6 +54,31 @@ def call(method: Any, session: Any, output_names: Any, feeds: Any, run_options: 
     if handler:
         return handler.run(method, session, output_names, feeds, run_options)
     return method(session, output_names, feeds, run_options)
+
+
+def why_not_plain(feeds: Any, run_options: Any, initializers: Collection[str], has_cuda: bool) -> str | None:
+    """Why only the program's own providers can make this call. `has_cuda` is about those."""
+    for name, value in feeds.items() if hasattr(feeds, "items") else ():
+        if name in initializers:
+            return "a call overrides the model's weights"
+        if not (hasattr(value, "shape") or isinstance(value, (list, dict))):  # None, for one, crashes a GPU's provider
+            return f"a call has {type(value).__name__} as an input"
+        if hasattr(value, "device_name") and value.device_name() != "cpu":
+            return "a call has values in a GPU's memory"
+    if run_options is None:
+        return None
+    calls = session_options.calls_on(run_options)
+    if calls is None or calls.keys() - {_ADD_ENTRY} or calls.get(_ADD_ENTRY, {}).keys() - {SHRINK}:
+        return "a call's RunOptions have an adapter or an entry that was not measured"
+    if 0 <= run_options.log_severity_level < logs.WARNING:
+        return "a call asks for a detailed log"
+    if "gpu" in arenas_to_shrink(run_options) and not has_cuda:
+        return "a call asks to free the memory of a GPU that it does not have"
+    return None
+
+
+def arenas_to_shrink(run_options: Any) -> str:
+    return str((session_options.calls_on(run_options) or {}).get(_ADD_ENTRY, {}).get(SHRINK, ""))
 
 
 def install(onnxruntime: Any) -> None:

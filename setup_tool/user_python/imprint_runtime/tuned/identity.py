@@ -8,13 +8,10 @@ from __future__ import annotations
 import json
 import os
 import time
+from typing import Any, Iterable, Iterator
 
 from .. import records
 from ..interruptions import ignoring
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Iterable, Iterator
 
 DIGESTS_FILE = "digests.json"
 KEYS = ("size", "sha256", "data_files")  # of an identity
@@ -30,6 +27,7 @@ class Source:
 
     def __init__(self, model: str | bytes, data_folder: str | None = None) -> None:
         """`data_folder` has the external data of a model in memory. By default that is the working folder."""
+        self.as_given = model  # for ONNX Runtime, which may be unable to take the folder's name
         self.content = model if isinstance(model, bytes) else None
         self.path = None if isinstance(model, bytes) else _absolute(model)
         self.folder = os.path.dirname(self.path) if self.path else _absolute(data_folder or "")

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from .. import folders
+from ..decision import Decision
 from ..interruptions import ignoring
 from ..names import CPU, CUDA
 from ..records import as_dict, as_key, as_text, is_tuning_off
+from ..sessions import Request
 from . import identity, session_options
 from .session_options import NotCopiedError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-    from ..decision import Decision
-    from ..sessions import Request
+from .setting import Setting
 
 TAKES_NO_NODES = "AzureExecutionProvider"  # every CPU build lists it
 IS_SEEDED = "it draws random numbers from a fixed seed, and another provider would draw others"
@@ -76,6 +73,20 @@ def why_lapsed(entry: dict[str, Any], decision: Decision) -> str | None:
     return None
 
 
+def is_checked_for(entry: dict[str, Any], model: str | os.PathLike[str], decision: Decision) -> bool:
+    """Whether an entry of `check --save` is about this very file, under the verdict in force."""
+    with ignoring(OSError, TypeError, ValueError):
+        is_the_file = all(entry[name] == value for name, value in stamp_for_check(model).items())
+        return is_the_file and as_key(entry.get("key")) == as_key(decision.verdict.get("key"))
+    return False
+
+
+def stamp_for_check(model: str | os.PathLike[str]) -> dict[str, Any]:
+    """Changes with the model, and takes no longer for a large one."""
+    status = os.stat(model)
+    return {"model": os.path.realpath(model), "size": status.st_size, "modified": status.st_mtime_ns}
+
+
 def why_switched_off(provider: str) -> str | None:
     """Why this process's variables keep it from a setting."""
     if is_tuning_off():
@@ -109,12 +120,12 @@ def entry_for(
     return None, "it was tuned with other options" if its_own else None
 
 
-def with_tested_device(provider: str, options: dict[str, Any], decision: Decision) -> dict[str, Any]:
-    """On a machine with different GPUs, the options name one like the tested one."""
-    if provider != CUDA or "device_id" in options:
-        return options
-    device = _tested_device(decision)
-    return {**options, "device_id": device} if device else options
+def on_tested_gpu(setting: Setting, decision: Decision) -> Setting:
+    """On a machine with different GPUs, its options name one like the tested one."""
+    if setting.provider != CUDA or "device_id" in setting.options:
+        return setting
+    device: Any = _tested_device(decision)
+    return setting.with_options({"device_id": device}) if device else setting
 
 
 def source_of(request: Request) -> identity.Source | None:

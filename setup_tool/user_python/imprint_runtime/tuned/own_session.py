@@ -6,24 +6,16 @@ import _thread
 import os
 import sys
 from contextlib import contextmanager
+from typing import Any, Iterable, Iterator
 from weakref import WeakValueDictionary
 
 from .. import logs
 from ..interruptions import ignoring
 from ..names import CPU
-from ..sessions import plain_session
+from ..sessions import Request, plain_session
 from . import identity, protobuf, session_options
 from .identity import Source
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Iterable, Iterator
-
-    from ..sessions import Request
-    from .identity import Source
-
-_X, _Y = (protobuf.tensor(name, protobuf.FLOAT, [1]) for name in "xy")
-_SMALLEST_MODEL = protobuf.model([protobuf.node("Relu", ["x"], "y")], [_X], [_Y], "probe")
 _ABOUT_PROVIDERS = ("_providers", "_provider_options", "_fallback_providers")  # attributes of a session
 
 _locks: dict[int, Any] = {}  # by process, since a fork can copy a lock that another thread holds
@@ -38,7 +30,7 @@ def what_its_providers_tell(onnxruntime: Any, request: Request) -> dict[str, Any
     """The attributes that the program's providers give any session. ONNX Runtime warns and raises as it would."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, logs.FATAL
-    arguments = _SMALLEST_MODEL, options, *request.arguments()
+    arguments = protobuf.SMALLEST_MODEL, options, *request.arguments()
     probe = logs.silently(plain_session, onnxruntime, *arguments, enable_fallback=0)
     return {name: vars(probe)[name] for name in _ABOUT_PROVIDERS}
 

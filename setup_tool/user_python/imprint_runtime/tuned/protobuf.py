@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 FLOAT = 1  # a tensor's element type
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
@@ -117,3 +115,6 @@ def _varint(number: int) -> bytes:
     if number < 128:
         return bytes([number])
     return bytes([number & 127 | 128]) + _varint(number >> 7)
+
+
+SMALLEST_MODEL = model([node("Relu", ["x"], "y")], [tensor("x", FLOAT, [1])], [tensor("y", FLOAT, [1])], "probe")

@@ -8,14 +8,11 @@ from __future__ import annotations
 import os
 import sys
 from functools import wraps
+from typing import Any, Callable
 from weakref import WeakKeyDictionary
 
 from .. import logs
 from ..sessions import named_like
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Callable
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"  # for a model in memory
 ADD_ENTRY = "add_session_config_entry"

@@ -1,89 +1,53 @@
-"""All that `tune` can give a session. The measuring child and the program make and run it with this one code."""
+"""All that `tune` can give a session. This one value is proposed, measured, stored, reported and applied."""
 
 from __future__ import annotations
 
-import os
-from contextlib import ExitStack
+from typing import Any, Mapping, NamedTuple
 
 from ..names import CPU
 from ..sessions import plain_session
-from . import identity, protobuf, session_options
-from .guards import Guards
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
-# On a GPU, its fused kernel reads past the table of positions when a text is too long.
-_UNCHECKED_FUSION = "EmbedLayerNormFusion"
-_ITSELF = "imprint-weights"  # the name of a model's own bytes, as a file of external data
 
 
-class RefusedError(Exception):
-    """The CPU must answer this call, which it probably refuses."""
+class Setting(NamedTuple):
+    """Each field is a key of an entry in `tuned.json`. Its default changes nothing, and is what older entries get."""
 
+    provider: str
+    options: dict[str, str] = {}  # noqa: RUF012  (the provider's; never changed)
 
-class Setting:
-    def __init__(self, provider: str, options: dict[str, Any], guards: dict[str, Any]) -> None:
-        self.provider, self.options = provider, options
-        self._guards = Guards(guards)
-        self._is_guarded = bool(guards)
+    @classmethod
+    def of(cls, entry: Mapping[str, Any]) -> Setting:
+        return cls(**{name: entry[name] for name in cls._fields if name in entry})
 
-    def session(self, onnxruntime: Any, source: identity.Source, copy: dict[str, Any], path: str | None) -> Any:
-        """`copy` has the program's options, and `path` is the model's as ONNX Runtime is to get it."""
-        model = path or source.content
-        named = {**copy["named"], "enable_fallback": 0}
-        if self._is_guarded:
-            named["disabled_optimizers"] = [*named.get("disabled_optimizers", ()), _UNCHECKED_FUSION]
-        providers = [CPU] if self.provider == CPU else [(self.provider, self.options), CPU]
-        if path and self._guards.outputs:  # for the external data of a branch, which is not taken from memory
-            copy = session_options.with_entry(copy, session_options.DATA_FOLDER, os.path.dirname(path) or os.curdir)
-        options = session_options.rebuilt(onnxruntime, copy)
-        with ExitStack() as mapped_files:
-            if self._guards.outputs:
-                model = _in_memory(source, options, mapped_files) + self._guards.added_to_the_model()
-            session = plain_session(onnxruntime, model, options, providers, **named)
+    def __str__(self) -> str:
+        """Such as `CUDA use_tf32=0`."""
+        words = [self.provider.replace("ExecutionProvider", "")]
+        words += [f"{name}={value}" for name, value in self.options.items()]
+        for name, default in self._field_defaults.items():
+            if name != "options" and getattr(self, name) != default:
+                words.append(f"{name}={getattr(self, name)}")
+        return " ".join(words)
+
+    def with_options(self, options: Mapping[str, str]) -> Setting:
+        return self._replace(options={**self.options, **options})
+
+    def over(self, own: Setting) -> Setting:
+        """The options that a program gives a provider hold too, unless this setting has others."""
+        if own.provider != self.provider:
+            return self
+        return self._replace(options={**own.options, **self.options})
+
+    @property
+    def providers(self) -> list[Any]:
+        """A session's argument of that name."""
+        if self.provider == CPU:
+            return [CPU]
+        if self.options:
+            return [(self.provider, dict(self.options)), CPU]
+        return [self.provider, CPU]
+
+    def make_session(self, onnxruntime: Any, model: str | bytes, session_options: Any, named: dict[str, Any]) -> Any:
+        """`session_options` is a copy of the program's, to change at will. `named` has its other arguments."""
+        session = plain_session(onnxruntime, model, session_options, self.providers, **named)
         if self.provider not in session.get_providers():
             raise RuntimeError(f"{self.provider} did not load")
-        if self._guards.outputs:
-            session._outputs_meta = session.get_outputs()[: -len(self._guards.outputs)]
-            session._model_bytes = None
         return session
-
-    def run(self, method: Any, session: Any, output_names: Any, feeds: Any, run_options: Any = None) -> Any:
-        """Raises RefusedError rather than answer a call that the CPU would not."""
-        guards = self._guards
-        if not guards.admit_inputs(feeds):
-            raise RefusedError("only the CPU can be trusted with one of its inputs")
-        if not guards.outputs:
-            return method(session, output_names, feeds, run_options)
-        if isinstance(output_names, (str, bytes)):  # which would be taken for a list of letters
-            raise RefusedError("the outputs' names are no list")
-        names = list(output_names or [output.name for output in session.get_outputs()])
-        outputs = method(session, names + guards.outputs, feeds, run_options)
-        if not guards.admit_outputs(outputs[len(names) :]):
-            raise RefusedError("an index is out of range")
-        return outputs[: len(names)]
-
-
-def _in_memory(source: identity.Source, options: Any, mapped_files: ExitStack) -> bytes:
-    """The model without its weights, which `options` are given instead. To pass them in its bytes takes twice as long.
-
-    ONNX Runtime copies them as it loads, so the session does not depend on the files.
-    """
-    content = mapped_files.enter_context(_mapped(source.path)) if source.path else source.content
-    model = protobuf.without_weights(content, _ITSELF)
-    files = {_ITSELF: content}
-    for name in identity.data_file_names(identity.Source(model, source.folder)):
-        files[name] = mapped_files.enter_context(_mapped(source.data_file(name)))
-    buffers = list(files.values())
-    options.add_external_initializers_from_files_in_memory(list(files), buffers, [len(each or b"") for each in buffers])
-    return model
-
-
-def _mapped(path: str) -> Any:
-    """Reading the file would make one more copy of it."""
-    import mmap
-
-    with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

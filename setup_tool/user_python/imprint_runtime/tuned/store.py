@@ -1,20 +1,19 @@
-"""Reads `tuned.json`. Programs and `status` both go by this, so they agree on which of its entries count."""
+"""Reads `tuned.json`, the one store of settings. Programs and `status` both go by this, and so agree."""
 
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from .. import records
+from .setting import Setting
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
-
+MODELS_FILE = "models.json"
 _SCHEMA = 1
 _LARGEST_FILE = 1 << 20
 _LOOKUP = {"indices": str, "table": str, "axis": int, "kind": str}
 _GUARDS = {"ranges": {str: (int, int)}, "lookups": [_LOOKUP], "divisors": [str], "ordinary": bool}
-_ANY_ENTRY = {"model": str, "size": int, "provider": str, "options": {str: str}, "packages": {str: str}, "time": str}
+_ANY_ENTRY = {"model": str, "size": int, "provider": str, "options": {str: str}, "time": str}
 _CURRENT_ENTRY = {
     "sha256": str,
     "data_files": {str: {"size": int, "sha256": str}},
@@ -26,26 +25,41 @@ _CURRENT_ENTRY = {
 }
 
 
-def for_programs(home: str) -> list[dict[str, Any]]:
-    """Under `tune`, a program gets only the settings that are on trial."""
-    if records.is_tuning_off():
-        return []
-    return entries_in(records.recording_folder() or records.data_folder(home))
-
-
 def entries_in(folder: str) -> list[dict[str, Any]]:
-    path = os.path.join(folder, records.TUNED_FILE)
+    """Those of `tune`, which sessions get."""
+    return list(filter(is_valid, _listed(folder, records.TUNED_FILE, "models")))
+
+
+def checked_in(folder: str) -> list[dict[str, Any]]:
+    """Those of `check --save`, one for each path. A folder that no run has written to since 0.3.0 has them apart."""
+    by_path = {}
+    for entry in [*_listed(folder, MODELS_FILE, "models"), *_listed(folder, records.TUNED_FILE, "checked")]:
+        if _has_a_setting(entry) and _has_form(entry, {"modified": int}):
+            by_path[entry["model"]] = entry
+    return list(by_path.values())
+
+
+def _listed(folder: str, name: str, key: str) -> list[Any]:
+    path = os.path.join(folder, name)
     if not os.path.isfile(path) or os.path.getsize(path) > _LARGEST_FILE:
         return []
-    content = records.read(folder, records.TUNED_FILE)
+    content = records.read(folder, name)
     if content.get("schema", _SCHEMA) not in (_SCHEMA, str(_SCHEMA)):
         return []
-    return list(filter(is_valid, records.as_list(content.get("models"))))
+    return records.as_list(content.get(key))
+
+
+def _has_a_setting(entry: Any) -> bool:
+    if not _has_form(entry, _ANY_ENTRY):
+        return False
+    return all(type(entry.get(name, default)) is type(default) for name, default in Setting._field_defaults.items())
 
 
 def is_valid(entry: Any) -> bool:
     """No value is converted. An entry of release 0.3.0 is valid, and has lapsed."""
-    if not _has_form(entry, _ANY_ENTRY) or not isinstance(entry.get("gpu", 0), (str, type(None))):
+    if not _has_a_setting(entry) or not _has_form(entry, {"packages": {str: str}}):
+        return False
+    if not isinstance(entry.get("gpu", 0), (str, type(None))):
         return False
     if "sha256" not in entry:
         return _has_form(entry, {"checksum": str})

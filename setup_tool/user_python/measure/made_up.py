@@ -1,11 +1,19 @@
-"""Inputs for a user's model: made from its signature, or read from a file."""
+"""The calls that `check` replays: made up from a model's signature, or read from the user's files."""
 
 from __future__ import annotations
 
+import itertools
+import os
+import pickle
 import re
+from contextlib import suppress
 from typing import Any, Iterator
 
 import numpy as np
+
+from ..imprint_runtime.names import CPU
+from ..imprint_runtime.record.tallies import is_varied, sizes_of
+from ..protocol import reply
 
 _TYPES = {"float": "float32", "double": "float64", "string": "object"}
 # Sizes for dimensions that nobody gave, by what their names say.
@@ -13,6 +21,7 @@ _USUAL = {r"\+|total": 128, "past|cache": 0, "batch": 1, "channel": 3, "height|w
 _SAMPLE_RATE = re.compile(r"^sr$|sampl.*rate", re.IGNORECASE)
 _CACHE = re.compile(r"past|cache", re.IGNORECASE)
 _STATE = re.compile(r"^(state|hidden|cell|[hc])_?[\dn]?$", re.IGNORECASE)
+_RESIZED_CALLS = 12
 _AUDIO_FRAME = 512  # samples, for a model that takes a stream of sound and its state
 
 
@@ -20,7 +29,36 @@ class InputError(Exception):
     """The inputs cannot be made as asked."""
 
 
-def from_file(path: str, signature: list[Any]) -> dict[str, Any]:
+def write_calls(
+    report: dict[str, Any], onnxruntime: Any, model: str, folder: str, inputs: list[str], shapes: dict[str, list[int]]
+) -> None:
+    """Writes them as a recording does: the samples, and then the same in other sizes."""
+    signature = onnxruntime.InferenceSession(model, providers=[CPU]).get_inputs()
+    report["is_loaded"] = True
+    reply(report)
+    samples = [_from_file(path, signature) for path in inputs] or [generated(signature, shapes)]
+    axes, kind = _varying_axes(signature, shapes)
+    report["samples"] = []
+    for sample in samples:
+        facts = {"sizes": sizes_of(sample), "is_varied": is_varied(sample)}
+        report["samples"].append({"file": _write_call(sample, folder), **facts})
+    report["resized"] = []
+    with suppress(IndexError):  # an axis that is empty cannot be stretched
+        for feeds in itertools.islice(_resized_in_turn(samples, axes), _RESIZED_CALLS if axes else 0):
+            report["resized"].append(_write_call(feeds, folder))
+    report["inputs"] = {name: list(array.shape) for name, array in samples[0].items()}
+    report["varies_in_use"] = kind == "free sequence" if len(samples) == 1 else len(set(map(_shapes_of, samples))) > 1
+    report["has_open_sizes"] = kind in ("free sequence", "free image") and not inputs
+
+
+def _write_call(feeds: dict[str, Any], folder: str) -> str:
+    name = os.urandom(8).hex()
+    with open(os.path.join(folder, name), "xb") as file:
+        pickle.dump([None, feeds], file, protocol=5)
+    return name
+
+
+def _from_file(path: str, signature: list[Any]) -> dict[str, Any]:
     try:
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)
@@ -41,11 +79,7 @@ def from_file(path: str, signature: list[Any]) -> dict[str, Any]:
 
 def generated(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str, Any]:
     """Made-up inputs for a model. `shapes` gives whole inputs, or single dynamic dimensions, by name."""
-    sizes = _sizes_given_by_name(signature, shapes)
-    for tensor in signature:
-        given = shapes.get(tensor.name)
-        if given and tensor.shape:
-            sizes.update(_sizes_given_by_shape(tensor, given))
+    sizes = _given_sizes(signature, shapes)
     random = np.random.default_rng(0)
     is_audio = any(_SAMPLE_RATE.search(tensor.name) for tensor in signature)
     feeds = {}
@@ -55,7 +89,7 @@ def generated(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str, A
     return _with_true_lengths(feeds)
 
 
-def varying_axes(signature: list[Any], shapes: dict[str, list[int]]) -> tuple[dict[str, list[int]], str | None]:
+def _varying_axes(signature: list[Any], shapes: dict[str, list[int]]) -> tuple[dict[str, list[int]], str | None]:
     """The axes of each input to change from call to call, and their kind: the one most likely to change in use."""
     kinds = ("free sequence", "free image", "fixed sequence", "batch", "fixed image")
     axes: dict[str, dict[str, list[int]]] = {kind: {} for kind in kinds}
@@ -70,7 +104,7 @@ def varying_axes(signature: list[Any], shapes: dict[str, list[int]]) -> tuple[di
     return {}, None
 
 
-def changing(samples: list[dict[str, Any]], axes: dict[str, list[int]]) -> Iterator[dict[str, Any]]:
+def _resized_in_turn(samples: list[dict[str, Any]], axes: dict[str, list[int]]) -> Iterator[dict[str, Any]]:
     """The samples in turn, stretched or cut so that no shape comes twice: cuDNN remembers those it has seen."""
     seen = {_shapes_of(samples[0])}
     for distance in range(200):
@@ -82,35 +116,23 @@ def changing(samples: list[dict[str, Any]], axes: dict[str, list[int]]) -> Itera
                     yield feeds
 
 
-def _sizes_given_by_name(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str, int]:
-    """The dynamic dimensions that `shapes` names. A name that the model does not have is an error."""
-    dimensions = set()
-    for tensor in signature:
-        for size in tensor.shape:
-            if isinstance(size, str):
-                dimensions.add(size)
-    inputs = {tensor.name for tensor in signature}
-    known = sorted(inputs | dimensions)
-    sizes = {}
-    for name, shape in shapes.items():
-        if name not in known or (name in dimensions and len(shape) != 1):
-            raise InputError(f"--shape {name} fits no input or dynamic dimension; the model has {', '.join(known)}")
-        if name in dimensions:
-            sizes[name] = shape[0]
+def _given_sizes(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str, int]:
+    """The dynamic dimensions that `shapes` sets: by name, or within an input's whole shape."""
+    declared = {tensor.name: tensor.shape for tensor in signature}
+    dimensions = {size for shape in declared.values() for size in shape if isinstance(size, str)}
+    sizes: dict[str, int] = {}
+    for name, given in shapes.items():
+        if name in dimensions and len(given) == 1:
+            sizes.setdefault(name, given[0])
+        elif name in dimensions or name not in declared:
+            known = ", ".join(sorted(dimensions.union(declared)))
+            raise InputError(f"--shape {name} fits no input or dynamic dimension; the model has {known}")
+        elif declared[name]:
+            pairs = list(zip(declared[name], given))
+            if len(given) != len(declared[name]) or any(type(size) is int and size != value for size, value in pairs):
+                raise InputError(f"{name} has the shape {declared[name]}, which {given} does not fit")
+            sizes.update({size: value for size, value in pairs if isinstance(size, str)})
     return sizes
-
-
-def _sizes_given_by_shape(tensor: Any, given: list[int]) -> dict[str, int]:
-    """The sizes that an input's whole shape gives to its dynamic dimensions."""
-    if not _fits(tensor.shape, given):
-        raise InputError(f"{tensor.name} has the shape {tensor.shape}, which {given} does not fit")
-    return {size: value for size, value in zip(tensor.shape, given) if isinstance(size, str)}
-
-
-def _fits(declared: list[Any], given: list[int]) -> bool:
-    if len(given) != len(declared):
-        return False
-    return all(size == value for size, value in zip(declared, given) if isinstance(size, int))
 
 
 def _kind_of_axis(tensor: Any, axis: int, shapes: dict[str, list[int]]) -> str | None:
@@ -163,29 +185,13 @@ def _resized(sample: dict[str, Any], axes: dict[str, list[int]], change: int) ->
 
 
 def _with_true_lengths(feeds: dict[str, Any]) -> dict[str, Any]:
-    """Sets each input such as `input_lengths` to the length of the sequence that it describes."""
+    """Sets each input such as `input_lengths` to the length of its sequence: the one of that name, or the first."""
     sequences = [name for name, array in feeds.items() if array.ndim > 1]
-    if not sequences:
-        return feeds
     for name, array in feeds.items():
-        if _holds_lengths(name, array):
-            sequence = feeds[_sequence_described_by(name, sequences)]
-            feeds[name] = np.full(array.shape, max(sequence.shape[1:]), array.dtype)
+        if sequences and array.ndim <= 1 and array.dtype.kind in "iu" and re.search(r"len(gth)?s?$", name.lower()):
+            its_own = [sequence for sequence in sequences if name.startswith(sequence.partition("_")[0])]
+            feeds[name] = np.full(array.shape, max(feeds[(its_own or sequences)[0]].shape[1:]), array.dtype)
     return feeds
-
-
-def _holds_lengths(name: str, array: Any) -> bool:
-    if array.ndim > 1 or array.dtype.kind not in "iu":
-        return False
-    return re.search(r"len(gth)?s?$", name.lower()) is not None
-
-
-def _sequence_described_by(lengths: str, sequences: list[str]) -> str:
-    """The first sequence whose first word begins the name `lengths`, or else the first of all."""
-    for sequence in sequences:
-        if lengths.startswith(sequence.partition("_")[0]):
-            return sequence
-    return sequences[0]
 
 
 def _shape(tensor: Any, sizes: dict[str, int], is_audio: bool) -> list[int]:

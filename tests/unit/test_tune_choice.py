@@ -10,13 +10,16 @@ import pytest
 from hypothesis import given, strategies
 
 from setup_tool.providers import MAIN, ON_CPU, PLUGINS
-from setup_tool.tune.choose import advice, choice, costs, judge
+from setup_tool.tune.choose import choice, costs, judge
+from setup_tool.tune.choose.advice import Advice
 from setup_tool.tune.choose.costs import Costs
 from setup_tool.tune.measure.bench import Fault, Measured
-from setup_tool.tune.measure.replay import Replayed
-from setup_tool.tune.record.recordings import KeptCall, Recording
-from setup_tool.user_python.measure import feeds
+from setup_tool.tune.measure.series import Series
+from setup_tool.tune.record.recordings import KeptCall, MadeUp, Recording
+from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
+from setup_tool.user_python.measure.made_up import generated
 
+CPU, CUDA = Setting(ON_CPU.name), Setting(MAIN.name)
 MS, GB = attrgetter("ms"), 10**9
 PAST = ["batch_size", 12, "past_sequence_length", 64]
 
@@ -24,7 +27,7 @@ PAST = ["batch_size", 12, "past_sequence_length", 64]
 def made_up(**shapes):
     kinds = {"sr": "int64", "sample_rate": "int64", "input_ids": "int64"}
     signature = [SimpleNamespace(name=n, shape=s, type=f"tensor({kinds.get(n, 'float')})") for n, s in shapes.items()]
-    return feeds.generated(signature, {})
+    return generated(signature, {})
 
 
 @pytest.mark.parametrize(
@@ -51,9 +54,12 @@ def test_a_sample_rate_is_one_that_sound_has(name):
 
 
 def test_of_near_equals_the_one_with_less_memory_wins_and_then_the_plainer():
-    own = Measured(ON_CPU, {}, ms=100)
-    plain, option = Measured(MAIN, {}, ms=10.5, gpu_memory=GB), Measured(MAIN, {"a": "1"}, ms=10, gpu_memory=GB - 9)
-    small = Measured(PLUGINS[0], {}, ms=10.9, gpu_memory=GB // 5)
+    own = Measured(CPU, ms=100)
+    plain, option = (
+        Measured(CUDA, ms=10.5, gpu_memory=GB),
+        Measured(CUDA.with_options({"a": "1"}), ms=10, gpu_memory=GB - 9),
+    )
+    small = Measured(Setting(PLUGINS[0].name), ms=10.9, gpu_memory=GB // 5)
     assert judge.best_of(own, [plain, option], MS, 1.15) is plain
     assert judge.best_of(own, [plain, option, small], MS, 1.15) is small
     assert judge.best_of(plain, [option], MS, 1.15) is plain
@@ -61,21 +67,21 @@ def test_of_near_equals_the_one_with_less_memory_wins_and_then_the_plainer():
 
 def test_a_setting_that_needs_many_times_the_others_memory_is_out():
     runs = [
-        Measured(MAIN, {}, ms=ms, gpu_memory=int(gb * GB), agrees=True)
+        Measured(CUDA, ms=ms, gpu_memory=int(gb * GB), agrees=True)
         for ms, gb in ((9, 0.06), (8, 0.1), (5, 1.5), (1, 62))
     ]
     assert judge.usable(runs, MS) == runs[:3]
 
 
 def test_running_out_of_time_is_not_a_failure_on_cuda():
-    runs = [Measured(ON_CPU, {}, ms=5), Measured(MAIN, {}, timed_out=True)]
-    assert advice.advise(runs, runs[0], "ms").code == "out_of_time"
+    runs = [Measured(CPU, ms=5), Measured(CUDA, timed_out=True)]
+    assert Advice(runs, MadeUp({}, [], False, False)).reason().code == "out_of_time"
 
 
 def test_a_setting_is_as_good_only_if_it_is_as_fast_right_and_on_the_same_provider():
-    own = Measured(MAIN, {}, ms=100, agrees=False)
-    equal, slower = (Measured(MAIN, {"x": str(ms)}, ms=ms, agrees=True) for ms in (104, 106))
-    assert judge.as_good_as(own, [equal, slower, Measured(ON_CPU, {}, ms=100)], lambda run: run.ms) == [equal]
+    own = Measured(CUDA, ms=100, agrees=False)
+    equal, slower = (Measured(CUDA.with_options({"x": str(ms)}), ms=ms, agrees=True) for ms in (104, 106))
+    assert judge.as_good_as(own, [equal, slower, Measured(CPU, ms=100)], lambda run: run.ms) == [equal]
 
 
 def costs_of(*, long_running=False, new_shapes=0, shares=None, processes=1, sessions=1, replacements=0):
@@ -88,14 +94,14 @@ def costs_of(*, long_running=False, new_shapes=0, shares=None, processes=1, sess
         counts=Counter(
             sessions=sessions, first_calls=sessions, later_calls=1000, new_shapes=new_shapes, replacements=replacements
         ),
-        seconds={"later_calls": 10.0},
+        seconds={"sessions": 0, "first_calls": 0, "later_calls": 10.0},
         latest_new_share=new_shapes / 1000,
         timed=[KeptCall("", 0.01, is_new=True)] * 11,
     )
     return Costs(recording, 11, long_running, shares or {})
 
 
-SLOW_START = Measured(MAIN, {}, start_ms=500, load_ms=300, first_pass=[200], again_ms=50, ms=1, changing_ms=21)
+SLOW_START = Measured(CUDA, start_ms=500, load_ms=300, first_pass=[200], again_ms=50, ms=1, changing_ms=21)
 
 
 @pytest.mark.parametrize(
@@ -134,20 +140,26 @@ def test_a_setting_that_is_not_shown_to_be_right_never_wins(doubt):
     assert decided(ms_on_cpu=100, ms=1, **doubt).winner is None
 
 
+def series_of(recording, runs):
+    series = Series.__new__(Series)
+    vars(series).update(recording=recording, runs=runs, barred={}, graph=None, is_corrected=False)
+    return series
+
+
 def decided(ms_on_cpu, own=ON_CPU, **on_cuda):
     first_pass = [0] * 11
     runs = [
-        Measured(ON_CPU, {}, ms=ms_on_cpu, first_pass=first_pass),
-        Measured(MAIN, {}, first_pass=first_pass, **on_cuda),
+        Measured(CPU, ms=ms_on_cpu, first_pass=first_pass),
+        Measured(CUDA, first_pass=first_pass, **on_cuda),
     ]
-    series = SimpleNamespace(runs=runs, reference=runs[0], graph=None, once_more=lambda run, to_come: run)
-    model = Replayed(replace(costs_of().recording, provider=own.name), series)
-    [finding] = choice.decide([model], [], SimpleNamespace(proven=[MAIN]), is_long_running=True)
+    series = series_of(replace(costs_of().recording, provider=own.name), runs)
+    series.once_more = lambda run: run
+    [finding] = choice.choose([series], [], [MAIN.name], is_long_running=True)
     return finding
 
 
 def test_after_how_many_calls_the_gpu_pays():
-    on_cpu = Measured(ON_CPU, {}, load_ms=90, first_pass=[10], ms=10, changing_ms=10)
+    on_cpu = Measured(CPU, load_ms=90, first_pass=[10], ms=10, changing_ms=10)
     assert costs_of().calls_to_pay(on_cpu, SLOW_START) == pytest.approx(101, abs=1)
     assert costs_of(new_shapes=1000).calls_to_pay(on_cpu, SLOW_START) is None
 

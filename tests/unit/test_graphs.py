@@ -10,10 +10,10 @@ from setup_tool.providers import MAIN
 from setup_tool.tune.measure.graphs import Graph
 from setup_tool.user_python.graphs import child
 from setup_tool.user_python.imprint_runtime.tuned import identity, session_options
-from setup_tool.user_python.imprint_runtime.tuned.guards import Guards
+from setup_tool.user_python.imprint_runtime.tuned.guarded_session import GuardedSession, Guards
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 
-from .kit.models import CHAOS, EMBEDDING, POSITIONS, parsed
+from ..kit.models import CHAOS, EMBEDDING, POSITIONS, parsed
 
 SIGNATURE = "g (float[a, b] x, int64[n, 2] i) => (float y) "
 
@@ -75,11 +75,10 @@ def test_a_guarded_session_has_all_the_models_weights_and_outlives_its_files(
     onnx.save(model, tmp_path / "m.onnx", **external)
     monkeypatch.chdir(tmp_path)
     source = identity.Source((tmp_path / "m.onnx").read_bytes() if in_memory else "m.onnx")
-    setting = Setting("CPUExecutionProvider", {}, guards)
-    session = setting.session(onnxruntime, source, session_options.nothing(), source.path)
+    session = GuardedSession(onnxruntime, Setting("CPUExecutionProvider"), guards, source, session_options.nothing())
     for file in tmp_path.iterdir():
         file.write_bytes(bytes(file.stat().st_size))
-    [y] = setting.run(type(session).run, session, None, {"i": np.array([1, -5])})
+    [y] = session.run(onnxruntime.InferenceSession.run, None, {"i": np.array([1, -5])})
     assert y.tolist() == [100_000, 10]
 
 

@@ -9,6 +9,7 @@ from hypothesis import given, strategies
 from setup_tool.providers import MAIN, ON_CPU
 from setup_tool.tune.measure import answers
 from setup_tool.tune.measure.bench import Measured
+from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 from setup_tool.user_python.measure.outputs import Extent, compare
 
 RANDOM = np.random.default_rng(0)
@@ -25,7 +26,7 @@ def judged(right, actual, on_cpu=(), varied=None, second_run=None):
     def run(outputs, provider=MAIN, **more):
         pairs = enumerate(zip(right, outputs, strict=False))
         comparisons = [{"name": "y", "call": call, **compare(*pair, extent.quantities())} for call, pair in pairs]
-        return Measured(provider, {}, outputs=comparisons, **more)
+        return Measured(Setting(provider.name), outputs=comparisons, **more)
 
     calls = list(range(len(right)))
     reference = run(second_run or right, ON_CPU, answered=calls, varied=calls if varied is None else varied)

@@ -1,0 +1,294 @@
+"""Replays a model's calls with one setting: times them, and measures how far the answers are from the CPU's."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import statistics
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, Iterable, NamedTuple
+
+from ..imprint_runtime import devices, loading, plugins
+from ..imprint_runtime.names import CPU, CUDA
+from ..imprint_runtime.record.copies import IN_MEMORY, Value, plain, size_of
+from ..imprint_runtime.record.tallies import is_varied
+from ..imprint_runtime.tuned import protobuf, session_options
+from ..imprint_runtime.tuned.guarded_session import GuardedSession
+from ..imprint_runtime.tuned.identity import Source
+from ..imprint_runtime.tuned.setting import Setting
+from ..protocol import reply
+from .outputs import Extent, compare
+
+_FIRST_PASS_SECONDS, _LEAST_CALLS = 2.0, 3  # on the CPU. The other settings replay as many calls
+_SAMPLE_SECONDS = 4.0  # for the CPU to answer calls that are neither timed nor needed
+_SECOND_RUN_SECONDS = 0.5
+_RESIZED_SECONDS = 6.0
+_MOST_ANSWER_BYTES = 512_000_000
+_QUANTITIES = "quantities"
+
+
+class Call(NamedTuple):
+    number: int
+    outputs: list[str] | None
+    feeds: dict[str, Any]
+
+
+class Replay:
+    def __init__(
+        self,
+        report: dict[str, Any],
+        onnxruntime: Any,
+        model: str,
+        trial: dict[str, Any],
+        calls: dict[str, Any],
+        seconds: float,
+        plugin: str | None,
+        memory_query: list[str] | None,
+    ) -> None:
+        """`trial` and `calls` are those of `tune/measure/bench.py`, and `report` becomes its `Measured`."""
+        self._report, self._onnxruntime, self._model = report, onnxruntime, model
+        self._trial, self._calls = SimpleNamespace(**trial), SimpleNamespace(**calls)
+        self._setting, self._plugin = Setting(*self._trial.setting), plugin
+        self._is_reference = self._trial.purpose == "reference"
+        self._memory_query = memory_query
+        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._done: list[int] = []  # the calls whose answers were kept, or compared
+
+    def run(self) -> None:
+        report = self._report
+        memory_before = self._gpu_memory()
+        if self._setting.provider != CPU:
+            report["start_ms"], self._first_session = _timed(self._start_provider)
+        report["load_ms"], _ = _timed(self._load, self._setting)
+        self._describe()
+        calls = self._first_pass()
+        if report.get("gave_up"):
+            return
+        if self._is_reference:
+            self._answer_the_sample()
+            self._second_run(calls)
+        else:
+            for number in self._trial.compared:
+                self._run_for_every_output(number)
+        if not calls:
+            return
+        reply(report)  # which the parent keeps, if time runs out from here on
+        self._time(calls)
+        memory_after = self._gpu_memory()
+        if memory_before is not None and memory_after is not None and memory_after > memory_before:
+            report["gpu_memory"] = memory_after - memory_before
+        reply(report)
+        if self._calls.makes_sessions_again:
+            report["again_ms"] = _timed(self._load, self._setting)[0] + _timed(self._run, calls[0])[0]
+        if self._trial.try_without_cudnn and time.monotonic() < self._deadline:
+            report["runs_without_cudnn"] = self._runs_without_cudnn(calls[0])
+
+    def _start_provider(self) -> Any:
+        """What a process pays once, whichever model comes first. The provider stays up while the session lives."""
+        provider = self._setting.provider
+        if self._plugin:
+            plugins.register(self._onnxruntime, provider, self._plugin)
+        elif provider == CUDA:
+            loading.preload_dlls(self._onnxruntime)
+        return self._onnxruntime.InferenceSession(protobuf.SMALLEST_MODEL, providers=[provider, CPU], enable_fallback=0)
+
+    def _load(self, setting: Setting) -> None:
+        self._guarded: Any = None
+        copy = session_options.with_entry(self._calls.session_options, "session.record_ep_graph_assignment_info", "1")
+        if self._trial.purpose == "unoptimised":
+            copy = session_options.with_attributes(copy, graph_optimization_level=0)
+        source = Source(self._model)
+        if self._model == IN_MEMORY:  # it is given in that way again, since a file's format goes by its name
+            with open(self._model, "rb") as file:
+                source = Source(file.read())
+        self._guarded = GuardedSession(self._onnxruntime, setting, self._trial.guards, source, copy)
+
+    def _describe(self) -> None:
+        report, session = self._report, self._guarded.session
+        self._names = [each.name for each in session.get_outputs()]
+        self._answers = _Answers(self._calls.answers, self._names)
+        report["half"] = any("float16" in each.type for each in (*session.get_inputs(), *session.get_outputs()))
+        if self._setting.provider == CPU:
+            report["operators"] = sorted(_operators(session, CPU) or ())
+        else:
+            report["on_cpu"], report["on_gpu"] = _operators(session, CPU), _operators(session, self._setting.provider)
+        reply(report)
+
+    def _call(self, number: int) -> Call:
+        outputs, feeds = _unpickled(self._calls.files[number])
+        for name, value in feeds.items():
+            if isinstance(value, dict) and list(value) == [Value.__name__]:
+                feeds[name] = self._onnxruntime.OrtValue.ortvalue_from_numpy(value[Value.__name__])
+        return Call(number, outputs, feeds)
+
+    def _run(self, call: Call) -> Any:
+        return self._guarded.run(type(self._guarded.session).run, call.outputs, call.feeds)
+
+    def _first_pass(self) -> list[Call]:
+        """Runs the timed calls in order, and returns those that there was time for."""
+        times = self._report["first_pass"] = []
+        calls, limits = [], self._trial.give_up_ms
+        for call in map(self._call, range(self._trial.timed)):
+            ms, outputs = _timed(self._run, call)
+            calls.append(call)
+            times.append(ms)
+            if (call.outputs or self._names) == self._names:
+                self._take(call, outputs)
+            del outputs
+            if self._is_reference and self._has_enough(times):
+                break
+            if limits and sum(times[1:]) > limits[len(times) - 1]:
+                self._report["gave_up"] = True
+                break
+        return calls
+
+    def _has_enough(self, times: list[float]) -> bool:
+        seconds = sum(times) / 1000
+        if self._answers.is_full or seconds > self._seconds / 2:
+            return True
+        return seconds > _FIRST_PASS_SECONDS and len(times) >= _LEAST_CALLS
+
+    def _take(self, call: Call, outputs: list[Any]) -> None:
+        """Keeps an answer that has every output, or compares it."""
+        if self._is_reference:
+            self._answers.keep(call.number, outputs)
+            if is_varied(call.feeds):
+                self._report.setdefault("varied", []).append(call.number)
+        elif call.number in self._trial.compared:
+            self._compare(call, outputs)
+        self._done.append(call.number)
+
+    def _compare(self, call: Call, outputs: list[Any]) -> None:
+        self._report.setdefault("outputs", []).extend(self._answers.compare(call, outputs))
+
+    def _run_for_every_output(self, number: int) -> None:
+        if number not in self._done:
+            call = self._call(number)._replace(outputs=None)
+            self._take(call, self._run(call))
+
+    def _answer_the_sample(self) -> None:
+        end = min(time.monotonic() + _SAMPLE_SECONDS, self._deadline)
+        for number in self._calls.needed:
+            self._run_for_every_output(number)
+        for number in self._calls.sample:
+            if time.monotonic() < end and not self._answers.is_full:
+                self._run_for_every_output(number)
+        self._answers.finish()
+        self._report["answered"] = self._done
+
+    def _second_run(self, calls: list[Call]) -> None:
+        """Shows whether the model still draws random numbers. The quickest calls will do, varied ones first."""
+        varied, times, spent = self._report.get("varied", ()), self._report["first_pass"], 0.0
+        numbers = sorted(self._done, key=lambda each: (each not in varied, times[each : each + 1] or [float("inf")]))
+        for number in numbers:
+            call = calls[number] if number < len(calls) else self._call(number)
+            ms, outputs = _timed(self._run, call._replace(outputs=None))
+            self._compare(call, outputs)
+            spent += ms / 1000
+            if spent > _SECOND_RUN_SECONDS:
+                break
+
+    def _time(self, calls: list[Call]) -> None:
+        """Goes round the calls again, in order. A slow one that gets no second turn keeps its first time."""
+        report, (most, seconds) = self._report, self._calls.repeats
+        first_pass, times = report["first_pass"], []
+        if len(calls) == 1 or first_pass[-1] < seconds * 1000 / 2:
+            times = self._times(itertools.islice(itertools.cycle(calls), most), seconds)
+        later = range(1, len(calls)) or [0]
+        repeated = [statistics.median(times[place :: len(calls)] or [first_pass[place]]) for place in later]
+        report["ms"] = statistics.mean(repeated)
+        if self._calls.resized is None:
+            report["changing_ms"] = statistics.mean(first_pass[1:] or repeated)
+        elif self._calls.resized:
+            with suppress(Exception):  # many models take only some sizes
+                times = self._times(map(self._call, self._calls.resized), _RESIZED_SECONDS)
+                report["changing_ms"] = statistics.median(times)
+
+    def _times(self, calls: Iterable[Call], seconds: float) -> list[float]:
+        """The milliseconds of each. Stops early when the time is up, but makes one run in any case."""
+        limit, times = min(seconds, (self._deadline - time.monotonic()) / 2) * 1000, []
+        for call in calls:
+            times.append(_timed(self._run, call)[0])
+            if sum(times) + times[-1] > limit:
+                break
+        return times
+
+    def _runs_without_cudnn(self, call: Call) -> bool:
+        if any("Conv" in operator for operator in self._report["on_gpu"] or ()):
+            return False
+        with suppress(Exception):
+            self._load(self._setting.with_options({"enable_cudnn": "0"}))
+            self._run(call)
+            return bool(_operators(self._guarded.session, CPU) == self._report["on_cpu"])
+        return False
+
+    def _gpu_memory(self) -> int | None:
+        """The bytes in use on the whole GPU. In a container, or on Windows, the driver does not tell a process's."""
+        words = devices.output_of(self._memory_query).split() if self._memory_query else []
+        return int(words[0]) * 2**20 if words and words[0].isdecimal() else None
+
+
+class _Answers:
+    """The CPU's, which the first child keeps in a folder and the others compare theirs with."""
+
+    def __init__(self, folder: str, names: list[str]) -> None:
+        """`names` are those of the model's outputs. An answer has all of them, whichever its call asked for."""
+        self._folder, self._names = folder, names
+        self._extents: dict[str, Extent] = defaultdict(Extent)
+        self._bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= _MOST_ANSWER_BYTES
+
+    def keep(self, number: int, outputs: list[Any]) -> None:
+        answer = plain(outputs)
+        self._write(str(number), answer)
+        self._bytes += size_of(answer)
+        for name, output in zip(self._names, answer):
+            self._extents[name].add(output)
+
+    def finish(self) -> None:
+        """Called once all answers are kept."""
+        self._write(_QUANTITIES, {name: self._extents[name].quantities() for name in self._names})
+
+    def compare(self, call: Call, outputs: list[Any]) -> list[dict[str, Any]]:
+        comparisons, has_own_scale = [], is_varied(call.feeds)
+        for name, right, actual in zip(self._names, _unpickled(os.path.join(self._folder, str(call.number))), outputs):
+            measures = compare(right, actual, self._quantities[name], has_own_scale)
+            comparisons.append({"name": name, "call": call.number, **measures})
+        return comparisons
+
+    @cached_property
+    def _quantities(self) -> Any:
+        return _unpickled(os.path.join(self._folder, _QUANTITIES))
+
+    def _write(self, name: str, value: Any) -> None:
+        with open(os.path.join(self._folder, name), "wb") as file:
+            pickle.dump(value, file, protocol=5)
+
+
+def _unpickled(path: str) -> Any:
+    """The file is in a folder that only this user can open, and this user's processes wrote it."""
+    with open(path, "rb") as file:
+        return pickle.load(file)
+
+
+def _timed(function: Any, *arguments: Any) -> tuple[float, Any]:
+    """The milliseconds that it takes, and its result."""
+    start = time.perf_counter()
+    result = function(*arguments)
+    return (time.perf_counter() - start) * 1000, result
+
+
+def _operators(session: Any, provider: str) -> dict[str, int] | None:
+    """How many nodes of each operator run on `provider`. Old runtimes don't tell."""
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        return None
+    parts = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == provider]
+    return dict(Counter(node.op_type for part in parts for node in part.get_nodes()).most_common())
