@@ -56,16 +56,6 @@ def test_a_model_whose_length_varies_gets_the_setting_that_is_fast_then_until_it
     assert (world.program(ask).out, world.run("status")["models"][0]["applies"]) == (lapsed, False)
 
 
-def test_tf32_is_turned_off_when_answers_differ(world):
-    run = world.run("check", save(world, EMBEDDING), STAND_IN_FAULT="tf32", STAND_IN_SLOW="CPUExecutionProvider")
-    assert (run.code, run["agrees"], run["best"]["options"], run["best"]["agrees"]) == (
-        0,
-        False,
-        {"use_tf32": "0"},
-        True,
-    )
-
-
 def test_wrong_numbers_are_a_fault(world):
     world.refresh("1.28.0", fault="pool")
     world.run()
@@ -92,7 +82,6 @@ def test_what_was_not_measured_is_not_saved_and_the_earlier_setting_stays(world)
     assert world.run("check", model, "--save", STAND_IN_SLOW="CPUExecutionProvider")["saved"] is True
     before = models.read_text()
     assert_not_saved("there was no GPU to compare with", STAND_IN_FAULT="2")
-    assert_not_saved("the GPU could not be timed", STAND_IN_FAULT="full")
     world.set_driver(version="590.1")
     assert_not_saved("the GPU or its driver is not the one of the last test")
 
@@ -147,14 +136,6 @@ def test_constant_inputs_prove_nothing_and_save_nothing(world):
         "check", save(world, EMBEDDING), "--inputs", "in.npz", "--save", STAND_IN_SLOW="CPUExecutionProvider"
     )
     assert [run["reason"]["code"], run["agrees"], run["saved"]] == ["not_compared", None, False]
-
-
-def test_where_the_best_setting_depends_on_an_images_open_size_it_advises_tune(world):
-    model = save(world, "g (float[n, 3, h, w] x, float[4, 3, 3, 3] k) => (float[n, 4, ?, ?] y) { y = Conv(x, k) }")
-    run = world.run("check", model, STAND_IN_FAULT="search", STAND_IN_SLOW="CPUExecutionProvider")
-    assert "depends on the inputs' sizes" in run["reason"]["message"]
-    assert "imprint-setup tune" in run["reason"]["fix"]
-    assert run["best"]["options"] == {"cudnn_conv_algo_search": "DEFAULT"}
 
 
 @posix_only

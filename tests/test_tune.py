@@ -141,7 +141,8 @@ def test_a_slow_start_keeps_a_short_run_on_the_cpu_and_takes_back_an_earlier_set
     assert world.run("status")["models"] == []
 
 
-@pytest.mark.parametrize(("slow", "best"), [(CPU, CUDA), (CUDA, CPU)])
+@pytest.mark.parametrize(("slow", "best"), [(CUDA, CPU), (CPU, CUDA)])
+@pytest.mark.sampled(2)
 def test_a_program_that_already_has_the_saved_setting_does_not_take_it_from_another(world, slow, best):
     def on(provider):
         return f"session = load(providers=[{provider!r}]); [embed(session) for _ in range(9)]"
@@ -183,51 +184,6 @@ for provider, calls in [({CUDA!r}, 20), ({CPU!r}, 3)]:
     assert "Only the costliest was timed: 3 of its 23 calls, on CPU" in run.warnings
     assert "were kept" not in run.err
     assert tune(world, source.replace("20", "0"))["warnings"] == []
-
-
-@pytest.mark.parametrize(
-    ("named", "start", "expected"),
-    [(CUDA, 60, CUDA), (CPU, 10, CUDA), (CPU, 60, CPU)],
-)
-def test_models_share_the_start_of_a_provider(world, named, start, expected):
-    """Each of the two takes 8 s on the CPU."""
-    save(world, EMBEDDING, "other.onnx", weight=2)
-    source = f"""
-for name in ("m", "other"):
-    session = load(f"models/{{name}}.onnx", providers=[{named!r}])
-    [embed(session) for _ in range(16)]
-"""
-    models = tune(world, source, STAND_IN_START=start)["models"]
-    assert [model["provider"] for model in models] == [expected] * 2
-
-
-def test_a_setting_must_win_twice(world):
-    world.run()
-    [model] = tune(world, APP, STAND_IN_FAULT="lucky", STAND_IN_MARKER=world.folder / "marker")["models"]
-    assert model["reason"]["message"] == "CUDA won once, and not a second time."
-    assert not (world.venv / ".imprint/tuned.json").exists()
-
-
-@pytest.mark.parametrize(("seconds_in_the_program", "is_timed_again"), [(0.5, False), (0.62, True)])
-def test_the_recording_is_a_second_measurement_only_if_the_replay_is_like_it(
-    world, seconds_in_the_program, is_timed_again
-):
-    """In the replay, the run takes 30 s on the CPU and 20 s on CUDA."""
-    slowed = f"ort._NativeSession._take_time = lambda *_: ort._delay({seconds_in_the_program})"
-    run = tune(world, slowed + APP, STAND_IN_START=20)
-    assert run["models"][0]["provider"] == CUDA
-    assert ("on CPU again" in run.err) is is_timed_again
-
-
-@pytest.mark.parametrize(
-    ("lengths", "is_timed"), [("range(5, 12)", False), ("[5, 6] * 4", True), ("[5, 5, 5, 3]", True)]
-)
-def test_cudnns_slowest_search_is_not_timed_where_shapes_keep_changing(world, lengths, is_timed):
-    save(world, VOICE)
-    [model] = tune(world, SPEAKER.replace("LENGTHS", lengths))["models"]
-    on_cuda = [setting["options"] for setting in model["settings"] if setting["provider"] == CUDA]
-    assert ({} in on_cuda) is is_timed
-    assert {"cudnn_conv_algo_search": "HEURISTIC"} in on_cuda
 
 
 def test_forgetting_one_model_leaves_the_other(world):
@@ -288,7 +244,6 @@ print(native(voice).options, voice.get_provider_options()["CUDAExecutionProvider
     run = world.program(START + source)
     assert run.out == "{'gpu_mem_limit': '9', 'cudnn_conv_algo_search': 'DEFAULT'} {'gpu_mem_limit': '9'}\n"
     assert run.err == BANNER
-    assert tune(world, APP, STAND_IN_FAULT="tf32")["models"][0]["options"] == {"use_tf32": "0"}
 
 
 def test_models_and_inputs_of_every_kind_are_replayed_with_the_programs_options(world):
@@ -446,15 +401,10 @@ def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
     assert run["reason"]["code"] == "verify_failed"
     assert run["reason"]["fix"] is None
     assert run["verification"]["after_seconds"] is None
-    run = tune(world, on_gpu + "time.sleep(3)", "--verify")
-    assert [run.code, run["verification"]["why_not"]] == [0, "it was slower with them"]
     run = tune(
         world, on_gpu + "native(session).fault = 'full'; embed(session); embed(session)", "--verify", "--long-running"
     )
     assert "did not keep its setting" in run["verification"]["why_not"]
-    slow_calls = on_gpu + "native(session).fault = 'search'; [embed(session, length) for length in range(61, 161)]"
-    run = tune(world, slow_calls, "--verify", "--long-running")
-    assert run["verification"]["why_not"] == "its calls were slower with them"
     assert not (world.venv / ".imprint/tuned.json").exists()
     assert tune(world, APP, "--verify", "--long-running")["models"][0]["tuned"] is True
     rejected = tune(world, on_gpu + "sys.exit(2)", "--verify")

@@ -47,8 +47,9 @@ def write_tuned(file: StoredFile[TunedModels], document: TunedModels) -> list[st
     """Returns warnings. The entries of a `models.json` are in `document`, so that goes, unless it holds more."""
     earlier = storage.read(file.path.with_name(MODELS_FILE), SavedModels)
     warnings = file.write(document)
-    is_understood = len(earlier.document.models) == len(as_list(earlier.content.get("models")))
-    if earlier.content and is_understood and set(earlier.content) <= {"schema", "models"} and not earlier.flaw:
+    entries = earlier.content.get("models")
+    is_understood = isinstance(entries, list) and all(map(store.is_valid_for_check, entries)) and not earlier.flaw
+    if is_understood and set(earlier.content) <= {"schema", "models"}:
         with file_errors(earlier.path):
             earlier.path.unlink()
     return warnings

@@ -95,15 +95,20 @@ if FAULT == "old":
     del preload_dlls
 
 
-_clock, _delayed = time.perf_counter, [0.0]
+_now = [0.0]
 
 
 def _delay(seconds):
-    """Puts the clock forward. A real pause would have to be long to stand out on a busy machine."""
-    _delayed[0] += seconds
-    time.perf_counter = lambda: _clock() + _delayed[0]
+    """Puts the clock forward. Nothing else does, so a busy machine changes no measurement."""
+    _now[0] += seconds
 
 
+def _perf_counter():
+    _now[0] += 2**-20
+    return _now[0]
+
+
+time.perf_counter = _perf_counter
 GraphOptimizationLevel, RunOptions, set_seed = _real.GraphOptimizationLevel, _real.RunOptions, _real.set_seed
 set_global_thread_pool_sizes, ExecutionMode = _real.set_global_thread_pool_sizes, _real.ExecutionMode
 _set_seed, _RealSession, _severity = _real.set_seed, _real.InferenceSession, [2]
@@ -197,12 +202,6 @@ class _NativeSession(_RealSession):
         if self.fault == "once":
             marker = Path(os.environ["STAND_IN_MARKER"])
             self.fault = "" if marker.exists() else marker.touch() or "777"
-        if self.fault == "lucky":  # CUDA is fast in the first process alone
-            marker = Path(os.environ["STAND_IN_MARKER"])
-            if not marker.exists():
-                marker.write_text(str(os.getpid()))
-            if marker.read_text() != str(os.getpid()):
-                os.environ["STAND_IN_SLOW"] = CUDA
         if self.fault.isdigit():
             raise RuntimeError(f"cuda_call.cc:154 CUDA failure {self.fault}: trouble ; GPU=0 ; hostname=node7 ; line=3")
         if self.fault.startswith("lib"):

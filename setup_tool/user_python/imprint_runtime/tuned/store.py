@@ -34,7 +34,7 @@ def checked_in(folder: str) -> list[dict[str, Any]]:
     """Those of `check --save`, one for each path. A folder that no run has written to since 0.3.0 has them apart."""
     by_path = {}
     for entry in [*_listed(folder, MODELS_FILE, "models"), *_listed(folder, records.TUNED_FILE, "checked")]:
-        if _has_a_setting(entry) and _has_form(entry, {"modified": int}):
+        if is_valid_for_check(entry):
             by_path[entry["model"]] = entry
     return list(by_path.values())
 
@@ -66,6 +66,10 @@ def is_valid(entry: Any) -> bool:
     if not _has_form(entry, _CURRENT_ENTRY) or not all(map(is_inside, entry["data_files"])):
         return False
     return entry.get("guards") == {} or _has_form(entry.get("guards"), _GUARDS)
+
+
+def is_valid_for_check(entry: Any) -> bool:
+    return _has_a_setting(entry) and _has_form(entry, {"modified": int})
 
 
 def is_inside(name: str) -> bool:

@@ -1,0 +1,195 @@
+"""Which settings are measured, and what `tune` and `check` make of them. A table stands in for the children."""
+
+from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from setup_tool.environment.launch import Ended
+from setup_tool.messages import Reason, silent
+from setup_tool.providers import MAIN, ON_CPU
+from setup_tool.tune.choose.advice import Advice
+from setup_tool.tune.choose.choice import Finding, choose
+from setup_tool.tune.measure.bench import Measured
+from setup_tool.tune.measure.series import Series, candidates
+from setup_tool.tune.record.recordings import KeptCall, MadeUp, Recording
+from setup_tool.tune.reply import verification
+from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
+
+CPU, CUDA = Setting(ON_CPU.name), Setting(MAIN.name)
+HEURISTIC, DEFAULT = (CUDA.with_options({"cudnn_conv_algo_search": name}) for name in ("HEURISTIC", "DEFAULT"))
+NO_TF32 = {"use_tf32": "0"}
+
+
+def recorded(own=CPU, calls=100, seconds_for_a_call=0.1, **fields):
+    counts = Counter(sessions=1, first_calls=1, later_calls=calls - 1, new_shapes=fields.pop("new_shapes", 0))
+    return Recording(
+        name="m",
+        provider=own.provider,
+        options=own.options,
+        calls=calls,
+        counts=counts,
+        seconds={"sessions": 0, "first_calls": 0, "later_calls": seconds_for_a_call * (calls - 1), "recording": 0},
+        timed=[KeptCall("call", seconds_for_a_call, is_new=False)] * 2,
+        **fields,
+    )
+
+
+def comparison(error):
+    facts = {"name": "y", "call": 0, "unequal": [], "unequal_count": 0, "has_its_shape": True, "is_blank": False}
+    return {**facts, "has_new_nan": False, "shares": {"all": [error, error]}}
+
+
+class Bench:
+    """`figures(trial)` gives the fields of each measurement that differ from those of a right one of 100 ms."""
+
+    seconds_left = 100
+    runtime = SimpleNamespace(build=None, kernel_versions={})
+
+    def __init__(self, figures):
+        self.figures, self.trials = figures, []
+
+    def measure(self, model, calls, trial, share):
+        self.trials.append(trial)
+        fields = {"ms": 100, "first_pass": [0, 0], "operators": ["Conv"], "error": 0, **self.figures(trial)}
+        outputs = [comparison(fields.pop("error"))]
+        return Measured(trial.setting, finished=True, answered=[0], varied=[0], outputs=outputs, **fields)
+
+
+@pytest.fixture
+def measured(tmp_path):
+    def measure(recording, figures):
+        graphs = SimpleNamespace(nudged=lambda model, folder, seconds: model)
+        series = Series(recording, "m", tmp_path, Bench(figures), graphs, silent)
+        series.measure_reference([MAIN])
+        series.measure_candidates(ON_CPU)
+        series.measure_candidates(MAIN)
+        return series
+
+    return measure
+
+
+def on_cuda(**fields):
+    return lambda trial: fields if trial.setting.provider == CUDA.provider else {}
+
+
+@pytest.mark.parametrize(
+    ("operators", "new_shapes", "expected"),
+    [
+        (["MatMul"], 90, [CUDA]),
+        (["FusedConv"], 0, [CUDA, HEURISTIC, DEFAULT]),
+        ([], 0, [CUDA, HEURISTIC, DEFAULT]),
+        (["Conv"], 1, [CUDA, HEURISTIC, DEFAULT]),
+        (["Conv"], 90, [HEURISTIC, DEFAULT]),
+    ],
+)
+def test_cudnns_searches_are_for_convolutions_and_its_slowest_not_for_changing_shapes(operators, new_shapes, expected):
+    recording = recorded(new_shapes=new_shapes, latest_new_share=0.9)
+    assert candidates(MAIN, recording, operators) == expected
+
+
+def test_once_answers_differ_every_later_setting_is_more_precise(measured):
+    def figures(trial):
+        is_wrong = trial.setting.provider == CUDA.provider and "use_tf32" not in trial.setting.options
+        return {"error": 0.01 * is_wrong}
+
+    series = measured(recorded(), figures)
+    precise = [setting.with_options(NO_TF32) for setting in (CUDA, HEURISTIC, DEFAULT)]
+    assert [run.setting for run in series.runs] == [CPU, CUDA, *precise]
+    assert [run.agrees for run in series.runs] == [True, False, True, True, True]
+
+
+def test_a_provider_that_fails_is_tried_once(measured):
+    assert [run.setting for run in measured(recorded(), on_cuda(ms=None)).runs] == [CPU, CUDA]
+
+
+def test_the_programs_own_options_hold_and_its_setting_is_never_cut_short_or_timed_twice(measured):
+    own = HEURISTIC.with_options({"gpu_mem_limit": "9"})
+    _, first, second = measured(recorded(own), on_cuda()).bench.trials
+    assert (first.setting, first.give_up_ms) == (own, None)
+    assert second.setting == DEFAULT.with_options({"gpu_mem_limit": "9"})
+    assert second.give_up_ms
+
+
+def test_a_setting_must_win_twice(measured):
+    def lucky(trial):
+        return {"ms": 10} if trial.purpose == "compare" else {}
+
+    [finding] = choose([measured(recorded(), lucky)], [], [MAIN.name], is_long_running=True)
+    assert (finding.winner, finding.reason.message) == (None, "CUDA won once, and not a second time.")
+
+
+@pytest.mark.parametrize(("recorded_seconds", "is_timed_again"), [(0.1, False), (0.124, True), (0.2, False)])
+def test_the_recording_is_a_second_measurement_only_if_it_is_like_the_replay_or_far_behind(
+    measured, recorded_seconds, is_timed_again
+):
+    series = measured(recorded(seconds_for_a_call=recorded_seconds), on_cuda(ms=70))
+    [finding] = choose([series], [], [MAIN.name], is_long_running=True)
+    assert finding.winner.setting == CUDA
+    assert any(trial.purpose == "time" and trial.setting == CPU for trial in series.bench.trials) is is_timed_again
+
+
+@pytest.mark.parametrize(
+    ("own", "start_ms", "expected"), [(CUDA, 60_000, CUDA), (CPU, 12_000, CUDA), (CPU, 60_000, CPU)]
+)
+def test_models_share_the_start_of_a_provider(measured, own, start_ms, expected):
+    """Each of the two takes 10 s on the CPU."""
+    models = [measured(recorded(own), on_cuda(ms=1, start_ms=start_ms)) for _ in range(2)]
+    findings = choose(models, [], [MAIN.name], is_long_running=False)
+    assert [finding.provider for finding in findings] == [expected.provider] * 2
+
+
+def advice(*on_gpu, varies=False, is_open=False):
+    runs = [Measured(CPU, ms=100, changing_ms=100)]
+    for setting, ms, changing_ms in on_gpu:
+        runs.append(Measured(setting, ms=ms, changing_ms=changing_ms, agrees=True))
+    return Advice(runs, MadeUp({}, [], varies, is_open))
+
+
+@pytest.mark.parametrize(("ms", "code"), [(83, "gpu_faster"), (84, "gpu_no_faster")])
+def test_check_advises_the_gpu_from_a_speed_up_of_a_fifth(ms, code):
+    assert advice((CUDA, ms, None)).reason().code == code
+
+
+def test_check_goes_by_new_shapes_where_they_vary_or_are_open_and_otherwise_warns():
+    settings = (CUDA, 10, 900), (DEFAULT, 20, 30)
+    assert advice(*settings, varies=True).best.setting == DEFAULT
+    left_open = advice(*settings, is_open=True)
+    assert (left_open.best.setting, "imprint-setup tune" in left_open.reason().fix) == (DEFAULT, True)
+    fixed = advice(*settings)
+    assert (fixed.best.setting, '"DEFAULT"' in fixed.warnings()[0]) == (CUDA, True)
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "why"),
+    [
+        ({"ms": 200, "agrees": True}, None),
+        ({"ms": 1, "agrees": False}, None),
+        ({"ms": 1}, "the GPU's answers could not be compared"),
+        ({}, "the GPU could not be timed with every setting"),
+    ],
+)
+def test_check_saves_the_cpu_only_against_a_gpu_that_was_slower_or_wrong(on_gpu, why):
+    runs = [Measured(CPU, ms=100), Measured(CUDA, **on_gpu)]
+    assert Advice(runs, MadeUp({}, [], False, False)).why_unsettled() == why
+
+
+@pytest.mark.parametrize(
+    ("second", "again", "is_long_running", "why_not"),
+    [
+        (Ended(0, 10.1, False), {}, False, None),
+        (Ended(0, 10.3, False), {}, False, "it was slower with them"),
+        (Ended(0, 99, False), {}, True, None),
+        (Ended(0, 1, False), {"seconds_for_any_call": 0.11}, True, "its calls were slower with them"),
+        (Ended(0, 1, False), {"untuned_calls": 1}, True, "m did not keep its setting in the second run"),
+        (Ended(0, 1, False), {"calls": 0}, True, "the second run did not use m"),
+        (Ended(2, 1, False), {}, True, "the second run did not end as the first did (exit code 2)"),
+    ],
+)
+def test_what_verify_keeps(second, again, is_long_running, why_not):
+    recording = recorded(seconds_for_any_call=0.1)
+    finding = Finding(recording=recording, reason=Reason("tuned", ""), winner=Measured(CUDA))
+    runs = Ended(0, 10, False), second
+    verified = verification([finding], *runs, [replace(recording, **again)], is_long_running=is_long_running)
+    assert (verified.kept, verified.why_not) == (why_not is None, why_not)

@@ -1,0 +1,58 @@
+"""`Setting`, and the one store of what `tune` and `check --save` found."""
+
+import json
+
+import pytest
+
+from setup_tool.documents.stored import SettingFields
+from setup_tool.state.tuned import awaits_migration, read_tuned, write_tuned
+from setup_tool.user_python.imprint_runtime.tuned import store
+from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
+
+CHECKED = {"model": "/m", "size": 1, "modified": 2, "key": None, "provider": "A", "options": {"b": "c"}, "time": ""}
+
+
+def test_json_has_every_field_of_a_setting():
+    assert list(SettingFields.model_fields) == list(Setting._fields)
+
+
+def test_an_entry_of_an_earlier_release_gets_the_defaults():
+    assert Setting.of({"provider": "A", "model": "/m"}) == Setting("A")
+    assert SettingFields(provider="A", options={}).setting == Setting("A")
+
+
+def test_a_programs_own_options_hold_only_on_its_provider_and_only_where_the_setting_has_none():
+    setting = Setting("A", {"b": "ours"})
+    assert setting.over(Setting("A", {"b": "its", "c": "its"})).options == {"b": "ours", "c": "its"}
+    assert setting.over(Setting("B", {"c": "its"})) == setting
+
+
+def write(path, **content):
+    path.write_text(json.dumps({"schema": 1, **content}))
+
+
+def migrate(folder):
+    file = read_tuned(folder)
+    assert awaits_migration(file)
+    write_tuned(file, file.document)
+    assert not awaits_migration(read_tuned(folder))
+    return json.loads((folder / "tuned.json").read_text())
+
+
+def test_models_json_is_read_where_it_lies_and_then_moved_whole(tmp_path):
+    entry = {**CHECKED, "note": "the user's"}
+    write(tmp_path / "models.json", models=[entry])
+    write(tmp_path / "tuned.json", theirs=1)
+    assert store.checked_in(str(tmp_path)) == [entry]
+    assert migrate(tmp_path) == {"schema": 1, "theirs": 1, "models": [], "checked": [entry]}
+    assert not (tmp_path / "models.json").exists()
+    assert store.entries_in(str(tmp_path)) == []  # so no session gets it unasked
+
+
+@pytest.mark.parametrize("more", [{"theirs": 1}, {"models": [CHECKED, {"model": "/cut short"}]}])
+def test_a_models_json_that_holds_more_stays_and_hides_no_later_entry(tmp_path, more):
+    write(tmp_path / "models.json", **{"models": [CHECKED], **more})
+    assert migrate(tmp_path)["checked"] == [CHECKED]
+    assert (tmp_path / "models.json").exists()
+    write(tmp_path / "tuned.json", checked=[CHECKED | {"provider": "B"}])
+    assert [entry["provider"] for entry in store.checked_in(str(tmp_path))] == ["B"]
