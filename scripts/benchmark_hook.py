@@ -22,7 +22,7 @@ from setup_tool.user_python.imprint_runtime.tuned.identity import Digests, Sourc
 
 # It prints the time that passes outside ONNX Runtime's making of the large model's session, whose own time varies more.
 START = """
-import sys, time, numpy, imprint_runtime.importing as importing
+import sys, time, numpy
 from imprint_runtime import policies
 spent, for_program = [], policies.for_program
 def timed(function):

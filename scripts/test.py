@@ -1,4 +1,4 @@
-"""Runs ruff, mypy, the tests and the audit of the shipped locks. With arguments, runs only pytest with them."""
+"""Runs the linters, the tests and the audit of the shipped locks. With arguments, runs only pytest with them."""
 
 import os
 import subprocess
@@ -7,12 +7,14 @@ import sys
 from toolenv import ROOT, tool_python
 
 EVERYTHING = [
-    ["ruff", "check", "."],
-    ["ruff", "format", "--check", "."],
-    ["mypy", "--platform", "linux"],
-    ["mypy", "--platform", "win32"],
-    ["setup_tool", "audit", "--locks", "locks"],
-    ["pytest", "-q", "-n", str((os.cpu_count() or 1) + 1), "--dist", "worksteal"],
+    ["-m", "ruff", "check", "."],
+    ["-m", "ruff", "format", "--check", "."],
+    ["-m", "mypy", "--platform", "linux"],
+    ["-m", "mypy", "--platform", "win32"],
+    ["-c", "from importlinter.cli import lint_imports_command as main; main()", "--no-cache"],
+    ["-m", "setup_tool", "audit", "--locks", "locks"],
+    ["-m", "compileall", "-q", "setup_tool"],  # children that may not write bytecode would compile it each time
+    ["-m", "pytest", "-q", "-n", str((os.cpu_count() or 1) + 1), "--dist", "worksteal"],
 ]
 
 
@@ -27,7 +29,7 @@ python = tool_python("test")
 # The tests make and delete many small files. Those for a real GPU need tens of gigabytes, and have arguments.
 if not sys.argv[1:] and has_room_in_memory("/dev/shm"):
     os.environ.setdefault("TMPDIR", "/dev/shm")
-for step in [["pytest", *sys.argv[1:]]] if sys.argv[1:] else EVERYTHING:
-    print("$", *step, flush=True)
-    if code := subprocess.call([python, "-m", *step], cwd=ROOT):
+for step in [["-m", "pytest", *sys.argv[1:]]] if sys.argv[1:] else EVERYTHING:
+    print("$ python", *step, flush=True)
+    if code := subprocess.call([python, *step], cwd=ROOT):
         sys.exit(code)

@@ -68,7 +68,7 @@ for name in ("copy", "other"):
 def test_a_file_is_hashed_once_and_only_if_an_entry_has_its_size(world):
     def hashed(name):
         source = f"""
-from imprint_runtime import identity
+from imprint_runtime.tuned import identity
 chunks_of, identity.chunks_of = identity.chunks_of, lambda path: print("hashed") or chunks_of(path)
 print(where(load("models/{name}")))
 """

@@ -5,7 +5,8 @@ import random
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ...user_python.imprint_runtime.tuned import identity
 from ...user_python.imprint_runtime.tuned.session_options import nothing
 from ...user_python.imprint_runtime.tuned.setting import Setting
 
-Tally = dict[str, Any]  # as `imprint_runtime/tallies.py` writes it
+Tally = dict[str, Any]  # as `imprint_runtime/record/tallies.py` writes it
 
 _HABITUAL = 2  # a process that has replaced a session this often is taken to go on doing so
 _MOST_COMPARED = 128  # beside the largest and the smallest
@@ -107,11 +108,11 @@ class Recording:
     @property
     def calls_in_this_way(self) -> int:
         """Those of `calls` that were made in the costliest way."""
-        return _calls(self.counts)
+        return self.counts["first_calls"] + self.counts["later_calls"]
 
     @property
     def total_seconds(self) -> float:
-        return _total_seconds(self.seconds)
+        return self.seconds["sessions"] + self.seconds["first_calls"] + self.seconds["later_calls"]
 
     @property
     def shapes_keep_changing(self) -> bool:
@@ -120,7 +121,8 @@ class Recording:
 
     @property
     def seconds_for_a_later_call(self) -> float:
-        return _seconds_for_a_later_call(self.counts, self.seconds)
+        kind = "later_calls" if self.counts["later_calls"] else "first_calls"
+        return self.seconds[kind] / max(1, self.counts[kind])
 
 
 def read_recordings(folder: Path, digests: identity.Digests) -> list[Recording]:
@@ -132,95 +134,66 @@ def read_recordings(folder: Path, digests: identity.Digests) -> list[Recording]:
             key = json.dumps([tally["model"], tally["conditions"]], sort_keys=True)
             by_model.setdefault(key, {}).setdefault(tally["use"], []).append(tally)
     ledger = copies.read_ledger(str(folder))[0]
-    recordings = [_recording(list(uses.values()), ledger, digests) for uses in by_model.values()]
+    recordings = [_of_model(list(uses.values()), ledger, digests) for uses in by_model.values()]
     return sorted(recordings, key=lambda recording: -recording.total_seconds)
 
 
-def _recording(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: identity.Digests) -> Recording:
-    every_tally = [tally for use in uses for tally in use]
-    main = max(uses, key=_weight)
-    first, latest = main[0], _sum(main, "latest")
-    timed, others = _kept_calls(first["use"], {tally["use"] for tally in every_tally}, ledger)
-    paths = [tally["path"] for tally in every_tally if tally["path"]]
-    flags: dict[str, Any] = {}  # each with the first value that any process has set
-    for tally in every_tally:
-        for name in (*tallies.FLAGS, "is_seeded"):
-            flags[name] = flags.get(name) or tally[name]
-    return Recording(
-        name=str(Path(paths[0])) if paths else f"a model in memory ({amount(first['identity']['size'])})",
-        identity=first["identity"],
-        conditions=first["conditions"],
-        calls=_calls_in(every_tally),
-        seconds_for_any_call=_seconds_for_any_call(uses),
-        untuned_calls=_sum(every_tally, "counts")["untuned_calls"],
-        **flags,
-        fork_signs=sorted({name for tally in every_tally for name in tally["fork_signs"]}),
-        providers={use[0]["provider"] for use in uses if _calls_in(use)},
-        others=others,
-        home=first["home"],
-        provider=first["provider"],
-        options=first["options"],
-        session_options=first["session_options"],
-        processes=len(main),
-        counts=_sum(main, "counts"),
-        seconds=dict(_sum(main, "seconds")),
-        latest_new_share=latest["new_shapes"] / max(1, latest["calls"]),
-        timed=timed,
-        model_file=_model_file(first, paths, ledger, digests),
-    )
-
-
-def _kept_calls(main_use: str, uses: set[str], ledger: list[dict[str, Any]]) -> tuple[list[KeptCall], list[KeptCall]]:
-    """The first calls of the main use, and all others."""
-    lines = [line for line in ledger if line.get("use") in uses]
-    dropped = {line["dropped"] for line in lines if "dropped" in line}
+def _of_one_way(its_tallies: list[Tally], ledger: list[dict[str, Any]]) -> Recording:
+    """Adds up the processes that made a model's sessions with the same providers and threads."""
+    first, latest = its_tallies[0], _sum(its_tallies, "latest")
+    lines = [line for line in ledger if line.get("use") == first["use"]]
+    dropped = {line.get("dropped") for line in lines}
     timed, others = [], []
     for line in lines:
         if "file" in line and line["file"] not in dropped:
             call = KeptCall(line["file"], line["seconds"], line["is_new"], line["is_varied"], line["sizes"])
-            if line["is_timed"] and line["use"] == main_use:
+            if line["is_timed"]:
                 timed.append(call)
             else:
                 others.append(call)
-    return timed, others
+    return Recording(
+        name=f"a model in memory ({amount(first['identity']['size'])})",
+        **{name: first[name] for name in ("identity", "conditions", "home", "provider", "options", "session_options")},
+        processes=len(its_tallies),
+        counts=_sum(its_tallies, "counts"),
+        seconds=dict(_sum(its_tallies, "seconds")),
+        latest_new_share=latest["new_shapes"] / max(1, latest["calls"]),
+        timed=timed,
+        others=others,
+    )
 
 
-def _model_file(tally: Tally, paths: list[str], ledger: list[dict[str, Any]], digests: identity.Digests) -> str | None:
-    its_copies = [line["copy"] for line in ledger if line.get("model") == tally["model"]]
-    for path in (*paths, *its_copies):
-        if identity.matching([tally["identity"]], identity.Source(path), digests):
-            return str(path)
-    return None
-
-
-def _weight(use: list[Tally]) -> tuple[bool, float]:
-    return _calls_in(use) > 0, _total_seconds(_sum(use, "seconds"))
-
-
-def _calls_in(some: list[Tally]) -> int:
-    return _calls(_sum(some, "counts"))
-
-
-def _calls(counts: Counter[str]) -> int:
-    return counts["first_calls"] + counts["later_calls"]
-
-
-def _seconds_for_a_later_call(counts: Counter[str], seconds: Mapping[str, float]) -> float:
-    kind = "later_calls" if counts["later_calls"] else "first_calls"
-    return seconds[kind] / max(1, counts[kind])
-
-
-def _seconds_for_any_call(uses: list[list[Tally]]) -> float:
-    seconds = calls = 0.0
-    for use in uses:
-        counts = _sum(use, "counts")
-        seconds += _seconds_for_a_later_call(counts, _sum(use, "seconds")) * _calls(counts)
-        calls += _calls(counts)
-    return seconds / max(1, calls)
-
-
-def _total_seconds(seconds: Any) -> float:
-    return float(seconds["sessions"] + seconds["first_calls"] + seconds["later_calls"])
+def _of_model(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: identity.Digests) -> Recording:
+    """The costliest way, with what has to be known of all."""
+    ways = [_of_one_way(use, ledger) for use in uses]
+    main = max(ways, key=lambda way: (way.calls_in_this_way > 0, way.total_seconds))
+    others, calls, seconds = list(main.others), 0, 0.0
+    for way in ways:
+        calls += way.calls_in_this_way
+        seconds += way.calls_in_this_way * way.seconds_for_a_later_call
+        if way is not main:
+            others += way.kept
+    flags: dict[str, Any] = {}  # each with the first value that any process has set
+    paths, fork_signs = [], set()
+    for tally in chain(*uses):
+        for name in (*tallies.FLAGS, "is_seeded"):
+            flags[name] = flags.get(name) or tally[name]
+        paths += filter(None, [tally["path"]])
+        fork_signs.update(tally["fork_signs"])
+    files = paths + [line["copy"] for line in ledger if line.get("model") == uses[0][0]["model"]]
+    unchanged = (file for file in files if identity.matching([main.identity], identity.Source(file), digests))
+    return replace(
+        main,
+        name=str(Path(paths[0])) if paths else main.name,
+        model_file=next(unchanged, None),
+        calls=calls,
+        seconds_for_any_call=seconds / max(1, calls),
+        untuned_calls=sum(way.counts["untuned_calls"] for way in ways),
+        providers={way.provider for way in ways if way.calls_in_this_way},
+        fork_signs=sorted(fork_signs),
+        others=others,
+        **flags,
+    )
 
 
 def _sum(some: list[Tally], name: str) -> Counter[str]:
