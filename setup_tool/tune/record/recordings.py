@@ -174,7 +174,8 @@ def _of_model(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: id
         if way is not main:
             others += way.kept
     flags: dict[str, Any] = {}  # each with the first value that any process has set
-    paths, fork_signs = [], set()
+    paths: list[str] = []
+    fork_signs = set()
     for tally in chain(*uses):
         for name in (*tallies.FLAGS, "is_seeded"):
             flags[name] = flags.get(name) or tally[name]
