@@ -1,28 +1,18 @@
 """`uninstall`: removes the overlay, the hook, our records and the GPU packages of ours. A working CPU runtime stays."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from .._plumbing import signals
-from .._plumbing.files import draft_of, files_under, is_link
+from .._plumbing.files import draft_of, files_under, is_link, prune
 from .._plumbing.words import listed
-from ..documents import storage
+from ..documents import storage, stored
 from ..documents.runs import Change, Uninstalled
-from ..documents.stored import (
-    ActiveRuntime,
-    CheckedFiles,
-    GpuState,
-    KnownDigests,
-    Remembered,
-    SavedModels,
-    SavedProfile,
-    Stored,
-    TunedModels,
-)
 from ..environment import hook, overlays, recovery
-from ..environment.access import HOLDER_FILE, LOCK_FILE, holder_of, locked
+from ..environment.access import LOCK_FILE, locked
 from ..environment.inventory import Distribution
 from ..environment.journal import Transaction
 from ..environment.locate import Environment
@@ -52,69 +42,66 @@ from ..user_python.imprint_runtime.tuned.identity import DIGESTS_FILE
 from ..version import __version__
 
 _NO_WHEEL = ("wheel_missing", "download_failed", "index_unreachable")  # the codes of errors
-_OF_DATA_FOLDER: dict[str, type[Stored]] = {
-    verdicts.FILE: GpuState,
-    MODELS_FILE: SavedModels,
-    PROFILE_FILE: SavedProfile,
-    TUNED_FILE: TunedModels,
-    DIGESTS_FILE: KnownDigests,
+_OF_DATA_FOLDER: dict[str, type[stored.Stored]] = {
+    verdicts.FILE: stored.GpuState,
+    MODELS_FILE: stored.SavedModels,
+    PROFILE_FILE: stored.SavedProfile,
+    TUNED_FILE: stored.TunedModels,
+    DIGESTS_FILE: stored.KnownDigests,
 }
-_OF_ENVIRONMENT: dict[str, type[Stored]] = {
-    ACTIVE_FILE: ActiveRuntime,
-    CHECKED_FILE: CheckedFiles,
-    REMEMBERED_FILE: Remembered,  # last, since it says which the data folder is
+_OF_ENVIRONMENT: dict[str, type[stored.Stored]] = {
+    ACTIVE_FILE: stored.ActiveRuntime,
+    CHECKED_FILE: stored.CheckedFiles,
+    REMEMBERED_FILE: stored.Remembered,  # last, since it says which the data folder is
 }
-_RECORDS = _OF_DATA_FOLDER | _OF_ENVIRONMENT
-
-
-@dataclass(frozen=True)
-class _Removal:
-    outcome: Outcome
-    left: str | None  # the version of the runtime that stays
-    notes: list[str]
 
 
 def uninstall(options: Options, environment: Environment, progress: Progress) -> Uninstalled:
     environment.require()
-    with file_errors(environment.home):
+    home = environment.home
+    with file_errors(home):
         options = replace(options, profile="cpu")
         if not lock_path(resolve(options, environment).locks, "cpu").exists():
             options = replace(options, locks=Path(SHIPPED))
         snapshot = _survey(options, environment)
-        if not _has_been_here(snapshot):
-            builds = snapshot.contents.inventory.builds
-            return _reply(snapshot, [], [], builds[0].version if builds else None, [])
+        builds = snapshot.contents.inventory.builds
+        reply = _reply(snapshot, builds[0].version if builds else None)
+        if not (reply.removed or _our_gpu_packages(snapshot, [])):
+            return reply
         if options.dry_run:
-            return _describe(snapshot, _predict(snapshot))
-        return _carry_out(options, environment, progress)
+            return _predict(snapshot)
 
-
-def _carry_out(options: Options, environment: Environment, progress: Progress) -> Uninstalled:
-    home = environment.home
-    with locked(environment, progress):
-        with Transaction(home) as transaction:
-            snapshot = _survey(options, environment)
-            removal = _prepare(snapshot, transaction, progress)
-            reply = _describe(snapshot, removal)
-            overlays.sign(environment)
-            warnings = swap_site(removal.outcome, None, transaction, progress)
-            pointer = {path: None for path in own_records(snapshot) if path == snapshot.active.path}
-            write_files({**pointer, **hook.files_to_uninstall(environment)}, transaction)
-            signals.past_undoing()
-            transaction.commit()
-        obstacles = list(filter(None, map(overlays.remove, overlays.removable(environment))))
-        obstacles += [f"A running program still uses {folder}." for folder in recovery.leftovers(home)]
-        bundle_copy.remove_copies(home)
-        for path in [*drafts(home), *own_records(snapshot)]:
-            path.unlink()
-    if obstacles:
-        warnings.append(f"{obstacles[0]} Run `imprint-setup uninstall` again later.")
-    else:
-        _remove_home(home)
+        with locked(environment, progress):
+            with Transaction(home) as transaction:
+                snapshot = _survey(options, environment)  # again, since another run may have come first
+                outcome, reply = _prepare(snapshot, transaction, progress)
+                overlays.sign(environment)
+                warnings = swap_site(outcome, None, transaction, progress)
+                pointer = {snapshot.active.path: None} if snapshot.active.path in _own_records(snapshot) else {}
+                write_files({**pointer, **hook.files_to_uninstall(environment)}, transaction)
+                signals.past_undoing()
+                transaction.commit()
+            obstacles = list(filter(None, map(overlays.remove, overlays.removable(environment))))
+            obstacles += [f"A running program still uses {folder}." for folder in recovery.leftovers(home)]
+            bundle_copy.remove_copies(home)
+            for path in _own_records(snapshot):
+                path.unlink()
+        if obstacles:
+            warnings.append(f"{obstacles[0]} Run `imprint-setup uninstall` again later.")
+        else:
+            for path in _own_lock_files(home):
+                with suppress(OSError):  # on Windows, another run is waiting for it
+                    path.unlink()
+            prune([str(home / overlays.FOLDER), str(home)], keep=[str(home.parent)])
     return reply.model_copy(update={"warnings": warnings + reply.warnings})
 
 
-def _prepare(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> _Removal:
+def _survey(options: Options, environment: Environment) -> Snapshot:
+    """Surveys as a guest, whatever the locks: a runtime that someone else installed is the one to leave."""
+    return replace(survey(options, environment, Probe()), has_own_locks=False)
+
+
+def _prepare(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> tuple[Outcome, Uninstalled]:
     """Stages and tests the CPU runtime, if site-packages needs one."""
     candidates = choose(snapshot)
     prover = Prover(snapshot, candidates, transaction, progress)
@@ -126,34 +113,31 @@ def _prepare(snapshot: Snapshot, transaction: Transaction, progress: Progress) -
         return _without_a_wheel(predict(snapshot, candidates), error)
 
 
-def _predict(snapshot: Snapshot) -> _Removal:
+def _predict(snapshot: Snapshot) -> Uninstalled:
     outcome = predict(snapshot, choose(snapshot))
     try:
         Supply(snapshot).size_to_download(outcome.to_unpack, outcome.plan.lock)
     except SetupError as error:
         if error.code == "wheel_missing":  # an index that is slow to answer now may answer the real run
-            return _without_a_wheel(outcome, error)
-    return _leaving_a_runtime(outcome)
+            return _without_a_wheel(outcome, error)[1]
+    return _leaving_a_runtime(outcome)[1]
 
 
-def _leaving_a_runtime(outcome: Outcome) -> _Removal:
+def _leaving_a_runtime(outcome: Outcome) -> tuple[Outcome, Uninstalled]:
     """The outcome of the profile `cpu`, less our GPU packages."""
     snapshot, plan = outcome.snapshot, outcome.plan
     remove = list(outcome.remove)
     must_keep_gpu_build = plan.build == GPU_RUNTIME and GPU_RUNTIME in plan.held
     if not must_keep_gpu_build:
         remove += _our_gpu_packages(snapshot, [package.name for package in remove])
+    outcome = replace(outcome, remove=list(dict.fromkeys(remove)), hook_files={})
     notes = [note.sentence(dry_run=snapshot.options.dry_run) for note in plan.notes]
-    return _Removal(replace(outcome, remove=list(dict.fromkeys(remove)), hook_files={}), plan.version, notes)
+    return outcome, _reply(snapshot, plan.version, changes_of(outcome), notes)
 
 
-def _without_a_wheel(predicted: Outcome, error: SetupError) -> _Removal:
-    """The removal when the CPU build cannot be had: what is ours goes, and nothing comes.
-
-    But our GPU build does not go with nothing to take its place.
-    """
-    snapshot = predicted.snapshot
-    inventory = snapshot.contents.inventory
+def _without_a_wheel(predicted: Outcome, error: SetupError) -> tuple[Outcome, Uninstalled]:
+    """What is ours goes, and nothing comes. But our GPU build does not go with nothing to take its place."""
+    snapshot, inventory = predicted.snapshot, predicted.snapshot.contents.inventory
     our_gpu_build = [build for build in inventory.builds if build.ours and build.name == GPU_RUNTIME]
     if our_gpu_build and inventory.is_importable:
         fix = (
@@ -163,41 +147,9 @@ def _without_a_wheel(predicted: Outcome, error: SetupError) -> _Removal:
         raise SetupError(error.code, error.message, fix) from None
     remove = [*our_gpu_build, *inventory.inside(HELPER), *_our_gpu_packages(snapshot, [GPU_RUNTIME])]
     outcome = replace(predicted, install=[], remove=remove, hook_files={})
-    if inventory.builds and inventory.is_importable:
-        return _Removal(outcome, inventory.builds[0].version, [f"ONNX Runtime was left as it is. {error.message}"])
+    left = inventory.builds[0].version if inventory.builds and inventory.is_importable else None
     note = f"The CPU build cannot be installed. {error.message} If you need it, install onnxruntime as any package."
-    return _Removal(outcome, None, [note])
-
-
-def _remove_home(home: Path) -> None:
-    """A link is the user's, and stays. So does a folder with anything in it."""
-    for path in own_lock_files(home):
-        with suppress(OSError):  # on Windows, another run is waiting for it
-            path.unlink()
-    for folder in (home / overlays.FOLDER, home):
-        if not is_link(folder):
-            with suppress(OSError):
-                folder.rmdir()
-
-
-def _survey(options: Options, environment: Environment) -> Snapshot:
-    """Surveys as a guest, whatever the locks: a runtime that someone else installed is the one to leave."""
-    return replace(survey(options, environment, Probe()), has_own_locks=False)
-
-
-def _has_been_here(snapshot: Snapshot) -> bool:
-    environment = snapshot.environment
-    return bool(_ours_at_home(snapshot) or hook.files_to_uninstall(environment) or _our_gpu_packages(snapshot, []))
-
-
-def _ours_at_home(snapshot: Snapshot) -> list[Path]:
-    """`.imprint` itself, if it holds nothing else."""
-    environment, home = snapshot.environment, snapshot.environment.home
-    if home.is_dir() and not is_link(home) and not others_files(snapshot):
-        return [home]
-    folders = [overlay.folder for overlay in overlays.removable(environment)]
-    folders += [*bundle_copy.copies_in(home), *recovery.leftovers(home)]
-    return [*own_records(snapshot), *own_lock_files(home), *folders]
+    return outcome, _reply(snapshot, left, changes_of(outcome), [note])
 
 
 def _our_gpu_packages(snapshot: Snapshot, leaving: list[str]) -> list[Distribution]:
@@ -210,81 +162,72 @@ def _our_gpu_packages(snapshot: Snapshot, leaving: list[str]) -> list[Distributi
     return snapshot.contents.neighbours.unneeded(ours, leaving)
 
 
-def _describe(snapshot: Snapshot, removal: _Removal) -> Uninstalled:
-    environment, data_dir = snapshot.environment, snapshot.settings.data_dir
-    changes = [change for change in changes_of(removal.outcome) if change.name != HELPER]
-    for overlay in overlays.removable(environment):  # also those that no program gets
-        named = {change.name for change in changes}
-        changes += [Change(each.name, each.version, None) for each in overlay.packages if each.name not in named]
-    files = {hook.top_of(path) for path in hook.files_to_uninstall(environment)}
-    if files:
-        changes.append(Change(HELPER, __version__, None))
-    warnings = list(removal.notes)
-    if data_dir != environment.home:
-        warnings.append(f"The data folder {data_dir} stays: an application or other environments may use it.")
-    others = [path for path in others_files(snapshot) if not data_dir.is_relative_to(path)]
-    if others:
-        names = listed(Path(path).relative_to(environment.home) for path in others)
-        warnings.append(f"What imprint-setup cannot show to be its own stays in {environment.home}: {names}.")
-    return _reply(snapshot, changes, [*sorted(files), *_ours_at_home(snapshot)], removal.left, warnings)
-
-
 def _reply(
-    snapshot: Snapshot, changes: list[Change], removed: list[Path], version: str | None, warnings: list[str]
+    snapshot: Snapshot, version_left: str | None, in_site: Sequence[Change] = (), notes: Sequence[str] = ()
 ) -> Uninstalled:
+    environment, home, data_dir = snapshot.environment, snapshot.environment.home, snapshot.settings.data_dir
+    changes = {change.name: change for change in in_site if change.name != HELPER}
+    ours = bundle_copy.copies_in(home)  # what goes from `.imprint`, each with its files
+    for path in [*_own_records(snapshot), *_own_lock_files(home), *recovery.leftovers(home)]:
+        ours[path] = [str(path)]
+    for overlay in overlays.removable(environment):  # also those that no program gets
+        ours[overlay.folder] = overlays.files_of(overlay)
+        for package in overlay.packages:
+            changes.setdefault(package.name, Change(package.name, package.version, None))
+    removed = sorted(set(map(hook.top_of, hook.files_to_uninstall(environment))))
+    if removed:
+        changes[HELPER] = Change(HELPER, __version__, None)
+
+    staying = _files_in(home).difference(*ours.values())
+    removed += [home] if home.is_dir() and not is_link(home) and not staying else ours
+    warnings = list(notes)
+    if data_dir != home and data_dir.is_dir():
+        warnings.append(f"The data folder {data_dir} stays: an application or other environments may use it.")
+    unknown = [os.path.relpath(path, home) for path in sorted(staying) if not data_dir.is_relative_to(path)]
+    if unknown:
+        warnings.append(f"What imprint-setup cannot show to be its own stays in {home}: {listed(unknown)}.")
     return Uninstalled(
-        environment=str(snapshot.environment.root),
-        changes=changes,
-        removed=[str(path) for path in removed],
-        onnxruntime=version,
+        environment=str(environment.root),
+        changes=list(changes.values()),
+        removed=list(map(str, removed)),
+        onnxruntime=version_left,
         warnings=warnings,
         dry_run=snapshot.options.dry_run,
     )
 
 
-def own_records(snapshot: Snapshot) -> list[Path]:
-    """The records that hold nothing but what we wrote. An application keeps its own keys in some of them."""
+def _files_in(home: Path) -> set[str]:
+    """Only `overlays` and the like are searched. The user's own folder may be vast."""
+    found = set()
+    for entry in home.glob("*"):
+        if entry.name == overlays.FOLDER or entry.name.startswith("locks-"):
+            found.update(files_under(entry))
+        else:
+            found.add(str(entry))
+    return found
+
+
+def _own_records(snapshot: Snapshot) -> list[Path]:
+    """The records that hold nothing but what we wrote, and the drafts of a run that was killed.
+
+    An application keeps its own keys in some of them.
+    """
     home, data_dir = snapshot.environment.home, snapshot.settings.data_dir
     is_a_named_data_folder = data_dir != home and is_same_folder(str(data_dir), str(home))  # through a link
-    kinds = _OF_ENVIRONMENT if is_a_named_data_folder else _RECORDS
-    return [home / name for name, kind in kinds.items() if _is_wholly_ours(home / name, kind)]
+    kinds = _OF_ENVIRONMENT if is_a_named_data_folder else _OF_DATA_FOLDER | _OF_ENVIRONMENT
+    ours = []
+    for name, kind in kinds.items():
+        path = home / name
+        if os.path.isfile(draft_of(path)):
+            ours.append(Path(draft_of(path)))
+        with suppress(SetupError):
+            keys = set(storage.read(path, kind, megabytes=64).content)
+            if "schema" in keys and keys <= {"schema", *kind.model_fields} and not path.is_symlink():
+                ours.append(path)
+    return ours
 
 
-def own_lock_files(home: Path) -> list[Path]:
+def _own_lock_files(home: Path) -> list[Path]:
     """A file lock is empty."""
     locks = [home / DATA_LOCK, home / LOCK_FILE]
     return [path for path in locks if os.path.isfile(path) and not path.is_symlink() and path.stat().st_size == 0]
-
-
-def drafts(home: Path) -> list[Path]:
-    """The half-written records of a run that was killed."""
-    return [Path(draft) for name in _RECORDS if os.path.isfile(draft := draft_of(home / name))]
-
-
-def others_files(snapshot: Snapshot) -> list[str]:
-    """All that would be left in `.imprint` without ours."""
-    environment, home = snapshot.environment, snapshot.environment.home
-    ours = set(map(str, [*own_records(snapshot), *own_lock_files(home), *drafts(home)]))
-    if (holder_of(home) or "").isdecimal():
-        ours.add(str(home / HOLDER_FILE))
-    for overlay in overlays.removable(environment):
-        ours.update(overlays.files_of(overlay))
-    for files in bundle_copy.copies_in(home).values():
-        ours.update(files)
-    swaps = recovery.leftovers(home)
-    entries = [entry for entry in sorted(home.glob("*")) if entry not in swaps]
-    return [path for entry in entries for path in _files_or_folder(entry) if path not in ours]
-
-
-def _files_or_folder(entry: Path) -> list[str]:
-    """Only `overlays` and the like are searched. The user's own folder may be vast."""
-    if entry.name == overlays.FOLDER or entry.name.startswith("locks-"):
-        return files_under(entry)
-    return [str(entry)]
-
-
-def _is_wholly_ours(path: Path, kind: type[Stored]) -> bool:
-    with suppress(SetupError):
-        content = storage.read(path, kind, megabytes=64).content
-        return not path.is_symlink() and "schema" in content and set(content) <= {"schema", *kind.model_fields}
-    return False

@@ -20,10 +20,8 @@ from ..project.tools import POETRY, ToolError
 from . import recovery
 from .interpreter import describe
 from .locate import UNFINISHED, Environment, config_stamp, locate, of_interpreter, venv_python
-from .locate_command import locate_for_command
 
 LOCK_FILE = "lock"
-HOLDER_FILE = "holder"
 
 
 @contextmanager
@@ -38,19 +36,15 @@ def prepared(options: Options, progress: Progress) -> Iterator[tuple[Environment
 def recovered(options: Options, progress: Progress) -> Environment:
     """The environment that a run may change, after undoing whatever a killed run left.
 
-    Call this before importing the engine: if we live in the target, its libraries may be half moved out of it.
+    Call this before importing `install`: if we live in the target, its libraries may be half moved out of it.
     """
-    find = locate_for_command if options.command else locate
-    environment = find(options)
+    environment = locate(options)
     if environment.exists and environment.python.externally_managed:
-        raise SetupError(
-            "externally_managed",
-            f"{environment.python.executable} is managed by its distributor (EXTERNALLY-MANAGED).",
-            "Use a virtual environment: --venv DIR creates one.",
-        )
+        message = f"{environment.python.executable} is managed by its distributor (EXTERNALLY-MANAGED)."
+        raise SetupError("externally_managed", message, "Use a virtual environment: --venv DIR creates one.")
     if recovery.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
         with locked(environment, progress):
-            return find(options)
+            return locate(options)
     return environment
 
 
@@ -93,7 +87,7 @@ def locked(environment: Environment, progress: Progress) -> Iterator[None]:
 
     home = environment.home
     lock = FileLock(home / LOCK_FILE)
-    announced = None
+    has_waited = False
     with file_errors(home):
         while not lock.is_locked:
             try:
@@ -104,25 +98,20 @@ def locked(environment: Environment, progress: Progress) -> Iterator[None]:
             except FileNotFoundError:  # another run has just removed the folder
                 continue
             except Timeout:
-                holder = holder_of(home)
-                if holder and holder != announced:
-                    progress(Event("step", f"Waiting for imprint-setup (pid {holder}) to finish here"))
-                    announced = holder
+                if not has_waited:
+                    progress(Event("step", f"Waiting for another imprint-setup to finish in {environment.root}"))
+                has_waited = True
     try:
-        with suppress(OSError):  # only a courtesy, and a full disk must not stop recovery
+        with suppress(OSError):
             share_like(home / LOCK_FILE, home.stat())
-            _remove_holder(home)
-            with (home / HOLDER_FILE).open("x") as file:
-                file.write(str(os.getpid()))
         if recovery.recover(home):
             progress(Event("step", "Undid the changes of a run that was cut short"))
         yield
     finally:
-        with suppress(OSError):
-            _remove_holder(home)
         lock.release()
         if environment.config_stamp and not (environment.root / "pyvenv.cfg").exists():
-            _leave_deleted(environment)
+            # It was deleted, and we have made folders again. No installer makes an environment in what is not empty.
+            _remove_empty(home, short_of=environment.root.parent)
 
 
 def require_unchanged(environment: Environment) -> None:
@@ -157,34 +146,17 @@ def locked_and_created(environment: Environment, progress: Progress) -> Iterator
                 raise
             (home / UNFINISHED).unlink(missing_ok=True)
     except BaseException:
-        with suppress(OSError):
-            if outermost != home and os.listdir(home) in ([], [LOCK_FILE]):
-                (home / LOCK_FILE).unlink(missing_ok=True)
-                for folder in (home, *home.parents[: home.parents.index(outermost)]):
-                    folder.rmdir()
+        if outermost != home:
+            _remove_empty(home, short_of=outermost)
         raise
 
 
-def holder_of(home: Path) -> str | None:
-    try:
-        return (home / HOLDER_FILE).read_text(errors="replace")[:10] if (home / HOLDER_FILE).is_file() else None
-    except OSError:
-        return None
-
-
-def _remove_holder(home: Path) -> None:
-    holder = holder_of(home)
-    if holder == "" or (holder and holder.isdecimal()):  # otherwise the file is someone else's
-        (home / HOLDER_FILE).unlink()
-
-
-def _leave_deleted(environment: Environment) -> None:
-    """A run that was writing has made folders again, and no installer creates an environment in what is not empty."""
-    home = environment.home
+def _remove_empty(home: Path, short_of: Path) -> None:
+    """Removes `.imprint` if it has nothing but the file lock, and then the folders that this leaves empty."""
     with suppress(OSError):
-        if not home.is_symlink() and os.listdir(environment.root) == [home.name]:
+        if not home.is_symlink() and os.listdir(home) in ([], [LOCK_FILE]):
             (home / LOCK_FILE).unlink(missing_ok=True)
-            prune([str(home)], keep=[str(environment.root.parent)])
+            prune([str(home)], keep=[str(short_of)])
 
 
 def _create(environment: Environment) -> None:

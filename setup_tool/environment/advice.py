@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from .._plumbing.words import listed, quoted
 from ..messages import Reason
+from ..user_python.imprint_runtime.decision import is_same_folder
 from .contents import Contents
 from .inventory import Distribution
 from .locate import Environment
@@ -29,9 +30,15 @@ def with_this_environment(reason: Reason, environment: Environment) -> Reason:
 
 
 def for_this_environment(advice: str, environment: Environment) -> str:
-    if not _needs_no_option(environment):
-        advice = _with_option(advice, environment)
-    lives_there = os.path.realpath(sys.prefix) == os.path.realpath(environment.root)
+    if _needs_an_option(environment):
+        if environment.python.externally_managed and environment.exists:
+            option = "--venv .venv"  # its distributor manages this Python
+        elif environment.python.is_venv or not environment.exists:
+            option = f"--venv {quoted(environment.root)}"
+        else:
+            option = f"--python {quoted(environment.python.executable)}"
+        advice = _OUR_COMMAND.sub(lambda match: f"{match[0]} {option}", advice)
+    lives_there = is_same_folder(sys.prefix, str(environment.root))
     if environment.is_an_applications or (lives_there and not shutil.which("imprint-setup")):
         return for_an_application(advice)
     return advice
@@ -48,23 +55,12 @@ def for_an_application(advice: str) -> str:
     return advice.replace("`imprint-setup", f"`{python} -m setup_tool")
 
 
-def _needs_no_option(environment: Environment) -> bool:
+def _needs_an_option(environment: Environment) -> bool:
     if environment.search and not environment.stands_apart:
-        return True
-    active = os.environ.get("VIRTUAL_ENV")
+        return False
     with suppress(FileNotFoundError):  # the current folder has been deleted
-        return os.path.realpath(active or ".venv") == os.path.realpath(environment.root)
-    return False
-
-
-def _with_option(advice: str, environment: Environment) -> str:
-    if environment.python.externally_managed and environment.exists:
-        option = "--venv .venv"  # its distributor manages this Python
-    elif environment.python.is_venv or not environment.exists:
-        option = f"--venv {quoted(environment.root)}"
-    else:
-        option = f"--python {quoted(environment.python.executable)}"
-    return _OUR_COMMAND.sub(lambda match: f"{match[0]} {option}", advice)
+        return not is_same_folder(os.environ.get("VIRTUAL_ENV") or ".venv", str(environment.root))
+    return True
 
 
 def pip_command(contents: Contents, action: str, *arguments: str, prefers_uv: bool = False) -> str:
@@ -90,64 +86,46 @@ def pip_command(contents: Contents, action: str, *arguments: str, prefers_uv: bo
     return " ".join([quoted(sys.executable), "-m pip --python", target, action, *options, *arguments])
 
 
-def reinstall_command(contents: Contents, package: Distribution) -> str | None:
-    """The command that installs the same version again. None for a package of the operating system's."""
-    if package.owner == "conda":
-        if contents.manager == "pixi":
-            return f"pixi reinstall {package.name}"
-        return _conda_command(contents, "install", "--force-reinstall", f"{package.name}={package.version}")
-    if _is_the_systems(contents, package):
-        return None
-    # A version such as 2.10.0+cu128 comes from an index that only the project knows.
-    if "+" in package.version and contents.manager == "uv" and shutil.which("uv"):
-        return f"uv sync --inexact --reinstall-package {package.name}"
-    arguments = ["--force-reinstall", "--no-deps", f"{package.name}=={package.version}"]
-    if package.site == contents.environment.python.user_site:
-        arguments.insert(0, "--user")
-    return pip_command(contents, "install", *arguments, prefers_uv=package.installer == "uv")
-
-
-def uninstall_command(contents: Contents, package: Distribution) -> str | None:
-    """The command that removes this package and no other. None if it is the operating system's or a base Python's."""
-    if package.owner == "conda":
-        if contents.manager == "pixi":
-            return f"pixi remove {package.name}"
-        return _conda_command(contents, "remove", "--force", package.name)
-    if _is_the_systems(contents, package) or not package.inside:
-        return None
-    return pip_command(contents, "uninstall", package.name, prefers_uv=package.installer == "uv")
-
-
 def how_to_reinstall(contents: Contents, package: Distribution, removing: Sequence[Distribution] = ()) -> str:
-    """A fix that installs the package again, after removing those that share its files."""
-    steps = []
-    for other in removing:
-        command = uninstall_command(contents, other)
-        steps.append(_step(command, f"remove {other.name} from {other.site}"))
-    command = reinstall_command(contents, package)
-    steps.append(_step(command, f"reinstall {package.name} with the system's package manager"))
-    sentence = ", then ".join(steps)
+    """A fix that installs the same version again, after removing the packages that share its files."""
+    steps = [_how_to_remove(contents, other) for other in removing]
+    sentence = ", then ".join([*steps, _how_to_install(contents, package)])
     return f"{sentence[0].upper()}{sentence[1:]}."
 
 
-def _step(command: str | None, in_words: str) -> str:
-    if command is None:
-        return in_words
-    return f"run `{command}`"
+def _how_to_remove(contents: Contents, package: Distribution) -> str:
+    if package.owner == "conda":
+        return _with_conda(contents, f"remove {package.name}", f"remove --force {package.name}")
+    if _is_the_systems(contents, package) or not package.inside:
+        return f"remove {package.name} from {package.site}"
+    return f"run `{pip_command(contents, 'uninstall', package.name, prefers_uv=package.installer == 'uv')}`"
 
 
-def _conda_command(contents: Contents, action: str, *arguments: str) -> str:
+def _how_to_install(contents: Contents, package: Distribution) -> str:
+    name, version = package.name, package.version
+    if package.owner == "conda":
+        return _with_conda(contents, f"reinstall {name}", f"install --force-reinstall {name}={version}")
+    if _is_the_systems(contents, package):
+        return f"reinstall {name} with the system's package manager"
+    # A version such as 2.10.0+cu128 comes from an index that only the project knows.
+    if "+" in version and contents.manager == "uv" and shutil.which("uv"):
+        return f"run `uv sync --inexact --reinstall-package {name}`"
+    arguments = ["--force-reinstall", "--no-deps", f"{name}=={version}"]
+    if package.site == contents.environment.python.user_site:
+        arguments.insert(0, "--user")
+    return f"run `{pip_command(contents, 'install', *arguments, prefers_uv=package.installer == 'uv')}`"
+
+
+def _with_conda(contents: Contents, for_pixi: str, for_conda: str) -> str:
     """With the prefix, since the environment need not be the active one."""
-    program = "conda"
-    for name in ("conda", "mamba", "micromamba"):
-        if shutil.which(name):
-            program = name
-            break
-    return " ".join([program, action, "--prefix", quoted(contents.environment.root), *arguments])
+    if contents.manager == "pixi":
+        return f"run `pixi {for_pixi}`"
+    program = next(filter(shutil.which, ["conda", "mamba", "micromamba"]), "conda")
+    action, _, arguments = for_conda.partition(" ")
+    return f"run `{program} {action} --prefix {quoted(contents.environment.root)} {arguments}`"
 
 
 def _is_the_systems(contents: Contents, package: Distribution) -> bool:
-    if package.owner:
-        return True
     # Debian keeps its packages outside the folder that pip installs into, so they have no `owner`.
-    return contents.environment.python.externally_managed and package.installer not in ("pip", "uv")
+    is_debians = contents.environment.python.externally_managed and package.installer not in ("pip", "uv")
+    return is_debians or package.owner is not None

@@ -95,7 +95,7 @@ def read_contents(
 
     majors = {*cuda_majors, *(package.cuda_major for package in inventory.all)}
     majors.update(overlay.build.cuda_major for overlay in overlays if overlay.build)
-    copies = _read_library_copies(environment, filter(None, majors))
+    copies, sizes = _read_libraries(environment, filter(None, majors))
     listed = plugin_folders(active.model_dump())
     sites = environment.python.own_sites_first if environment.exists else []
     return Contents(
@@ -106,31 +106,25 @@ def read_contents(
         active_overlay=active_overlay,
         plugin_overlays=[overlay for overlay in overlays if overlay.name in listed],
         manager=manager_of(environment, inventory),
-        project_file=project_file(environment),
+        project_file=nearest_pyproject(_project_folders(environment)),
         gpu_build=gpu_build,
         special_builds=list(filter(None, map(special_build_in, sites))),
         library_copies=copies,
-        library_sizes=_read_sizes(copies),
+        library_sizes=sizes,
     )
 
 
-def _read_library_copies(environment: Environment, majors: Iterable[int]) -> dict[int, list[Copies]]:
+def _read_libraries(environment: Environment, majors: Iterable[int]) -> tuple[dict[int, list[Copies]], dict[str, int]]:
     sources = Sources(environment.python.sites_of_programs if environment.exists else [])
     reads.note(*sources.plain_folders)
-    copies = {}
+    by_major, sizes = {}, {}
     for major in majors:
-        copies[major] = [sources.copies(name, major) for name in CUDA_LIBRARIES]
-    return copies
-
-
-def _read_sizes(copies_by_major: Mapping[int, Sequence[Copies]]) -> dict[str, int]:
-    sizes = {}
-    for all_copies in copies_by_major.values():
-        for copies in all_copies:
+        by_major[major] = [sources.copies(name, major) for name in CUDA_LIBRARIES]
+        for copies in by_major[major]:
             for library in filter(None, [copies.of_pytorch, copies.of_conda]):
                 for path in filter(reads.is_file, library.files):
                     sizes[path] = os.path.getsize(path)
-    return sizes
+    return by_major, sizes
 
 
 def manager_of(environment: Environment, inventory: Inventory) -> str | None:
@@ -150,10 +144,6 @@ def manager_of(environment: Environment, inventory: Inventory) -> str | None:
         if package.inside and package.installed_by in ("poetry", "pdm"):
             return package.installed_by
     return None
-
-
-def project_file(environment: Environment) -> Path | None:
-    return nearest_pyproject(_project_folders(environment))
 
 
 def _project_folders(environment: Environment) -> list[Path]:

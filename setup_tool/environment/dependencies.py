@@ -43,12 +43,12 @@ class Neighbours:
 
     def __init__(self, inventory: Inventory, markers: Mapping[str, str]) -> None:
         self._markers = markers
-        self._headers: dict[Distribution, str] = {}
+        self._headers: dict[Distribution, str] = {}  # the metadata without the description, which can be long
         self._searchable: dict[Distribution, str] = {}  # with names spelled as `canonical` does
         self._requirers: dict[str, list[Demand]] = {}
         for package in inventory.all:
             if inventory.get(package.name) is package:
-                headers = _headers_of(package.read("METADATA") or package.read("PKG-INFO") or "")
+                headers = (package.read("METADATA") or package.read("PKG-INFO")).partition("\n\n")[0]
                 self._headers[package] = headers
                 self._searchable[package] = headers.lower().replace("_", "-").replace(".", "-")
 
@@ -75,18 +75,16 @@ class Neighbours:
         if name not in self._requirers:
             self._requirers[name] = []
             for package, text in self._searchable.items():
-                if name not in text:
-                    continue
-                for requirement in _declared_in(self._headers[package], mentioning=name):
-                    self._requirers[name].append(Demand(package, requirement))
+                if name in text:
+                    for requirement in _declared_in(self._headers[package], mentioning=name):
+                        if canonical(requirement.name) == name:
+                            self._requirers[name].append(Demand(package, requirement))
         return self._requirers[name]
 
     def _in_force_for(self, declared: Demand, seen: set[Demand]) -> list[Distribution]:
         """The package that declares it; or, behind an extra, those that ask for that. PyTorch pins in that way."""
         if _applies(declared.requirement, self._markers, extra=""):
             return [declared.by]
-        if not _is_behind_an_extra(declared.requirement):
-            return []
         askers = []
         for request in self._requirers_of(declared.by.name):
             extras = request.requirement.extras
@@ -96,28 +94,17 @@ class Neighbours:
         return list(dict.fromkeys(askers))
 
 
-def _headers_of(metadata: str) -> str:
-    """The metadata without the description, which can be long."""
-    return metadata.replace("\r\n", "\n").partition("\n\n")[0]
-
-
 def _declared_in(metadata: str, mentioning: str = "") -> list[Requirement]:
     declared = []
-    for line in parse_email(_headers_of(metadata))[0].get("requires_dist", []):
+    for line in parse_email(metadata)[0].get("requires_dist", []):
         if mentioning in canonical(line):  # parsing a requirement is slow
             with suppress(ValueError):  # pip ignores metadata that it cannot parse, too
                 declared.append(Requirement(line.strip()))
-    if mentioning:
-        return [requirement for requirement in declared if canonical(requirement.name) == mentioning]
     return declared
 
 
-def _is_behind_an_extra(requirement: Requirement) -> bool:
-    return "extra" in str(requirement.marker)
-
-
 def _applies(requirement: Requirement, markers: Mapping[str, str], extra: str) -> bool:
-    if _is_behind_an_extra(requirement) != bool(extra):
+    if ("extra" in str(requirement.marker)) != bool(extra):
         return False
     try:
         return requirement.marker is None or requirement.marker.evaluate({**markers, "extra": extra})

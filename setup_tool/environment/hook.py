@@ -81,11 +81,6 @@ def is_missing(outdated_files: dict[Path, bytes | None]) -> bool:
     return bool(missing)
 
 
-def starts(environment: Environment) -> bool:
-    """Whether the file that starts the hook is there."""
-    return Path(environment.python.scheme["purelib"], PTH).is_file()
-
-
 def compile_files(environment: Environment) -> Child:
     """A program that may not write bytecode, as in most containers, would compile the hook on every start."""
     files = wanted_files(environment, autoload=True)

@@ -44,22 +44,16 @@ class Interpreter:
     @property
     def own_sites_first(self) -> list[str]:
         """Every folder of packages that programs see."""
-        own = {os.path.realpath(site) for site in self.own_sites}
-        others = [site for site in self._sites_in_order() if os.path.realpath(site) not in own]
-        return self.own_sites + others
+        sites = list(self.sites)
+        if self.user_site and not os.environ.get("PYTHONNOUSERSITE"):
+            sites.insert(0, self.user_site)
+        own = set(map(os.path.realpath, self.own_sites))
+        return self.own_sites + [site for site in sites if os.path.realpath(site) not in own]
 
     @property
     def sites_of_programs(self) -> list[str]:
         """Those folders in Python's order, in which only a virtual environment comes before the user site."""
-        sites = self.own_sites_first
-        if self.is_venv or self.user_site not in sites:
-            return sites
-        return sorted(sites, key=lambda site: site != self.user_site)
-
-    def _sites_in_order(self) -> list[str]:
-        if self.user_site is None or os.environ.get("PYTHONNOUSERSITE"):
-            return self.sites
-        return [self.user_site, *self.sites]
+        return sorted(self.own_sites_first, key=lambda site: self.is_venv or site != self.user_site)
 
     def tags(self) -> list[str]:
         import packaging

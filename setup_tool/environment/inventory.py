@@ -21,7 +21,7 @@ from ..packages import (
     nvidia_library,
 )
 from ..providers import PLUGIN_DISTRIBUTIONS
-from ..user_python.imprint_runtime.folders import cuda_major_of, is_binary, stated_version
+from ..user_python.imprint_runtime.folders import cuda_major_of, is_binary, stated_version, text_of
 from .locate import Environment
 
 _SYSTEM_INSTALLERS = ("debian", "dpkg", "rpm", "apk", "pacman", "portage", "nix", "brew", "spack")
@@ -50,7 +50,7 @@ class Distribution:
         self.site, self.info = site, site + os.sep + entry
         self.inside = inside  # otherwise it is a base environment's: we may shadow it, but never change it
         self.in_overlay = site.startswith(f"{environment.home}{os.sep}")
-        self.installer = (self.read("INSTALLER") or "").strip().lower()
+        self.installer = self.read("INSTALLER").strip().lower()
         self.ours = inside and self.installer == INSTALLER
         self.owner = self._find_owner(environment, conda_packages)  # who else manages it, if we must never replace it
         self.wheel_hash: str | None = None
@@ -63,24 +63,19 @@ class Distribution:
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
 
-    def read(self, name: str) -> str | None:
+    def read(self, name: str) -> str:
+        """A file of its metadata. Empty if that is missing or unreadable."""
         path = os.path.join(self.info, name)
-        try:
-            if not os.path.isfile(path):
-                return None
-            with open(path, "rb") as file:
-                return file.read().decode(errors="replace")
-        except OSError:
-            return None
+        return text_of(path) if os.path.isfile(path) else ""
 
     @cached_property
     def record(self) -> list[RecordLine] | None:
         """None if it is missing or unreadable. (importlib.metadata would hide the files that are missing.)"""
         try:
             if self.info.endswith(".egg-info"):
-                names = (self.read("installed-files.txt") or "").splitlines()
+                names = self.read("installed-files.txt").splitlines()
                 return _record_lines(self.info, [[name, "", ""] for name in names])
-            return _record_lines(self.site, csv.reader((self.read("RECORD") or "").splitlines()))
+            return _record_lines(self.site, csv.reader(self.read("RECORD").splitlines()))
         except (ValueError, csv.Error):
             return None
 

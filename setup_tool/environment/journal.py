@@ -10,10 +10,11 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-from .._plumbing.files import is_file_or_link, link_or_copy, make_folder, move, prune, share_like, write_atomically
+from .._plumbing import files
+from .._plumbing.files import MARKER, make_folder, move
+from .._plumbing.system import uninterrupted
 from ..errors import file_errors
-from . import recovery
-from .recovery import JOURNAL, SCHEMA, identity, undo
+from .recovery import JOURNAL, SCHEMA, identity, step_of, undo
 
 
 class Transaction:
@@ -21,7 +22,7 @@ class Transaction:
 
     def __init__(self, home: Path) -> None:
         self._root = str(home.parent)
-        self._folder = recovery.new_name(home)
+        self._folder = home / f"swap-{os.urandom(3).hex()}"
         self._steps: list[dict[str, object]] = []
         self._folders_made = 0
 
@@ -36,58 +37,51 @@ class Transaction:
         self._folders_made += 1
         folder = self._folder / str(self._folders_made)
         with file_errors(folder):
-            recovery.create(self._folder)
+            if not self._folder.is_dir():
+                self._folder.parent.mkdir(exist_ok=True)  # never the environment: if that is gone, the user deleted it
+                make_folder(self._folder)
+                (self._folder / MARKER).touch()
             make_folder(folder)
         return folder
 
-    def swap(self, outgoing: Iterable[str], incoming: Mapping[str, str], keep: Collection[str]) -> None:
-        """Remove `outgoing` files and move the staged `incoming` ones in. The folders in `keep` stay if empty."""
-        backup_folder = self.new_folder()
-        outgoing = list(outgoing)
+    def swap(self, outgoing: Collection[str], incoming: Mapping[str, str], keep: Collection[str]) -> None:
+        """Removes `outgoing` files and moves the staged `incoming` ones in. The folders in `keep` stay if empty."""
+        backups = self.new_folder()
         links = tuple(path + os.sep for path in outgoing if os.path.islink(path))  # what is behind one is not ours
+        displaced: dict[str, str] = {}
         # A package's RECORD is the first of its files to leave and the last to arrive, so it never lists a missing one.
-        leaving = sorted(_existing_files([*outgoing, *incoming], links), key=_rank, reverse=True)
-        arriving = sorted(incoming, key=_rank)
-        displaced = []
-        for number, path in enumerate(leaving):
-            displaced.append((path, os.path.join(backup_folder, str(number))))
-        placed = [(incoming[path], path) for path in arriving]
-        parents = {os.path.dirname(path) for path in incoming}
+        for path in sorted(dict.fromkeys([*outgoing, *incoming]), key=_rank, reverse=True):
+            if files.is_file_or_link(path) and not path.startswith(links):
+                displaced[path] = os.path.join(backups, str(len(displaced)))
+        placed = [(incoming[path], path) for path in sorted(incoming, key=_rank)]
+        parents = set(map(os.path.dirname, incoming))
         with file_errors(self._root):
-            self._write_down(
-                displaced=self._relative_moves(displaced),
-                placed=self._relative_moves(placed),
-                folders=self._folders_to_make(parents, links),
-                identities=self._identities(incoming),
-            )
-            for path, backup in displaced:
+            folders, identities = _missing(parents, links), {path: identity(staged) for staged, path in placed}
+            self._write_down(displaced=displaced.items(), placed=placed, folders=folders, identities=identities)
+            for path, backup in displaced.items():
                 move(path, backup)
             # An empty folder would still import, as a namespace package, and pip would still list an empty dist-info.
-            prune({os.path.dirname(path) for path in leaving}, {*keep, *parents, self._root})
+            files.prune(set(map(os.path.dirname, displaced)), {*keep, *parents, self._root})
             for folder in parents:
                 make_folder(Path(folder))
             for staged, path in placed:
-                share_like(staged, os.stat(os.path.dirname(path)))
+                files.share_like(staged, os.stat(os.path.dirname(path)))
                 move(staged, path)
 
-    def keep_for_undo(self, files: Collection[Path]) -> None:
-        """Backs up files that the caller replaces or deletes next.
-
-        Programs read them, so they stay in place, and undoing never leaves one missing.
-        """
-        if not files:
+    def keep_for_undo(self, paths: Collection[Path]) -> None:
+        """Backs up files that the caller replaces or deletes next. Programs read them, so they stay in place."""
+        if not paths:
             return
         backups = self.new_folder()
-        rewritten: list[tuple[str, str | None]] = []
+        rewritten = []
         with file_errors(self._root):
-            for number, path in enumerate(files):
+            for number, path in enumerate(paths):
                 backup = None
                 if path.is_file():
-                    link_or_copy(path.resolve(), backups / str(number))
-                    backup = self._relative(str(backups / str(number)))
-                rewritten.append((self._relative(str(path)), backup))
-            parents = {str(path.parent) for path in files}
-            self._write_down(rewritten=rewritten, folders=self._folders_to_make(parents, ()))
+                    backup = backups / str(number)
+                    files.link_or_copy(path.resolve(), backup)
+                rewritten.append((path, backup))
+            self._write_down(rewritten=rewritten, folders=_missing(map(os.path.dirname, paths)))
 
     def commit(self) -> None:
         with file_errors(self._folder):
@@ -95,54 +89,25 @@ class Transaction:
         self._steps = []
 
     def undo(self) -> None:
-        undo(self._folder)
+        uninterrupted(lambda: undo(self._folder))
         self._steps = []
 
-    def _write_down(self, **step: object) -> None:
-        self._steps.append({"displaced": [], "placed": [], **step})
-        write_atomically(self._folder / JOURNAL, json.dumps({"schema": SCHEMA, "swaps": self._steps}).encode())
-
-    def _relative_moves(self, moves: list[tuple[str, str]]) -> list[tuple[str, str]]:
-        return [(self._relative(source), self._relative(destination)) for source, destination in moves]
-
-    def _folders_to_make(self, parents: Iterable[str], leaving_links: tuple[str, ...]) -> list[str]:
-        return [self._relative(folder) for folder in _missing_folders(parents, leaving_links)]
-
-    def _identities(self, incoming: Mapping[str, str]) -> dict[str, tuple[int, int]]:
-        """The size and time of each staged file, by the path that it will have."""
-        return {self._relative(path): identity(staged) for path, staged in incoming.items()}
-
-    def _relative(self, path: str) -> str:
-        """The journal's paths are relative, so that a copy of the environment recovers itself and not the original."""
-        prefix = self._root + os.sep
-        if path.startswith(prefix):
-            return path.removeprefix(prefix)
-        return os.path.relpath(path, self._root)
+    def _write_down(self, **entry: object) -> None:
+        step = step_of({"displaced": [], "placed": [], **entry}, lambda path: os.path.relpath(path, self._root))
+        self._steps.append(step._asdict())
+        files.write_atomically(self._folder / JOURNAL, json.dumps({"schema": SCHEMA, "swaps": self._steps}).encode())
 
 
-def _existing_files(paths: Iterable[str], leaving_links: tuple[str, ...]) -> list[str]:
-    """Those that are files or links, each once, except what is behind one of the `leaving_links`."""
-    existing = []
-    for path in dict.fromkeys(paths):
-        if is_file_or_link(path) and not path.startswith(leaving_links):
-            existing.append(path)
-    return existing
+def _rank(path: str) -> tuple[bool, bool]:
+    """A package's own files come first, then its metadata, and last its RECORD."""
+    is_metadata = ".dist-info" in os.path.dirname(path)
+    return is_metadata, is_metadata and os.path.basename(path) == "RECORD"
 
 
-def _rank(path: str) -> int:
-    """0 for a package's own file, 1 for its metadata, and 2 for its RECORD."""
-    folder, name = os.path.split(path)
-    if ".dist-info" not in folder:
-        return 0
-    if name != "RECORD":
-        return 1
-    return 2
-
-
-def _missing_folders(parents: Iterable[str], leaving_links: tuple[str, ...]) -> list[str]:
-    """The folders to make so that `parents` exist once the `leaving_links` are gone, outermost first."""
+def _missing(folders: Iterable[str], leaving_links: tuple[str, ...] = ()) -> list[str]:
+    """The folders to make so that these exist once the `leaving_links` are gone, outermost first."""
     missing = set()
-    for folder in parents:
+    for folder in folders:
         while not os.path.isdir(folder) or (folder + os.sep).startswith(leaving_links):
             missing.add(folder)
             folder = os.path.dirname(folder)

@@ -15,7 +15,6 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._plumbing import children, signals
-from .._plumbing.words import quoted
 from ..errors import SetupError
 
 if TYPE_CHECKING:
@@ -81,19 +80,14 @@ class Activation(NamedTuple):
                 raise SetupError("command_missing", f"There is no script {arguments[0]}.", "Check its path.")
             uv = shutil.which("uv") if self.is_a_scripts else None  # which installs what the script has come to need
             return [uv, "run", "--quiet", "--script", *arguments] if uv else [self.python, *arguments]
-        if name.endswith(".ipynb") and os.path.isfile(name):
-            fix = f"Give `jupyter execute {quoted(name)}` as the command."
-            raise SetupError("command_missing", f"{name!r} is a notebook.", fix)
         program = shutil.which(name, path=variables["PATH"])
-        if program is None and "=" in name:
-            message = f"{name!r} sets a variable, which only a shell understands."
-            raise SetupError("command_missing", message, "Put it before `imprint-setup`, and the command gets it too.")
-        if program is None and os.path.isfile(name):
-            fix = f"Give it as {quoted(os.path.abspath(name))}, or put its interpreter first. It may need `chmod +x`."
-            raise SetupError("command_missing", f"{name!r} is a file, but no program that can be started.", fix)
         if program is None:
-            message = f"{name!r} is no script here, and no program in {self.root} or on PATH."
-            raise SetupError("command_missing", message, "Give the command as you would type it, after `--`.")
+            raise SetupError(
+                "command_missing",
+                f"{name!r} is no script here, and no program in {self.root} or on PATH.",
+                "After `--`, start with a program: a file needs its interpreter, and a notebook `jupyter execute`. "
+                "Variables go before `imprint-setup`.",
+            )
         return [program, *command[1:]]
 
 

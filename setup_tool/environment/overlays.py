@@ -1,6 +1,7 @@
-"""The packages that lie in `.imprint`, out of other installers' sight: overlays, a plugin's too, and the spare.
+"""The packages that lie in `.imprint`, out of other installers' sight: the runtime's, a plugin's, or a spare copy.
 
-Each is a folder that never changes once it has its name. `runtime.json` says which one programs get.
+An overlay is a folder that never changes once it has its name. `runtime.json` says which one programs get, and each
+program that has imported one holds a lock on its marker.
 
 `overlays` may be a link to a folder that holds the user's files too, or another environment's overlays. So a name or
 a place proves nothing: what is deleted is what a RECORD of ours lists.
@@ -13,31 +14,22 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
-from .._plumbing import reads
-from .._plumbing.files import (
-    compiled_files,
-    delete_listed,
-    files_under,
-    is_link,
-    link_or_copy,
-    listed_files,
-    make_folder,
-    move_folder,
-    prune,
-)
+from .._plumbing import files, reads
+from .._plumbing.files import delete_listed, files_under, is_link, listed_files, make_folder
 from ..packages import INSTALLER, RUNTIMES
 from ..user_python.imprint_runtime import records
 from ..user_python.imprint_runtime.decision import IN_USE, plugin_folders
 from ..user_python.imprint_runtime.folders import text_of
-from .integrity import make_fit
+from . import permissions
 from .inventory import Distribution
 from .locate import Environment
+from .recovery import try_to_lock, withdraw
 
 FOLDER = "overlays"
 
@@ -60,13 +52,40 @@ class Overlay:
         return next((package for package in self.packages if package.name in RUNTIMES), None)
 
 
-def read_overlays(environment: Environment) -> list[Overlay]:
-    return [read_overlay(environment, folder) for folder in _folders(environment) if os.path.isfile(folder / IN_USE)]
-
-
 def read_overlay(environment: Environment, folder: Path) -> Overlay:
     infos = sorted(folder.glob("*.dist-info"))
     return Overlay(folder, tuple(Distribution(environment, str(folder), info.name, inside=True) for info in infos))
+
+
+def read_overlays(environment: Environment) -> list[Overlay]:
+    return [overlay for overlay in _whole_or_not(environment) if os.path.isfile(overlay.folder / IN_USE)]
+
+
+def named_in(pointer: dict[str, Any]) -> list[str]:
+    """The overlays that the content of `runtime.json` names."""
+    return list(filter(None, [pointer.get("overlay"), pointer.get("spare"), *plugin_folders(pointer)]))
+
+
+def assemble(packages: Iterable[Distribution], folder: Path, *, is_a_spare: bool = False) -> Path:
+    """Makes an empty folder an overlay of packages that are installed or staged, with hard links to their files.
+
+    Poetry writes into a file, and so into its hard links. So a spare has copies of what the CPU build has too.
+    """
+    (folder / IN_USE).touch()
+    model = folder.stat()
+    files.share_like(folder / IN_USE, model)
+    for package in packages:
+        for line in package.record or ():
+            path = folder / line.name
+            if line.is_in_site and os.path.isfile(line.path) and not path.exists():  # two wheels can ship one file
+                make_folder(path.parent)
+                if is_a_spare and not re.search("providers_(cuda|tensorrt)", line.name):
+                    shutil.copy2(line.path, path)
+                else:
+                    files.link_or_copy(os.path.realpath(line.path), path)
+                if package.ours:
+                    files.share_like(path, model)
+    return folder
 
 
 def adopt(environment: Environment, staged: Path) -> Overlay:
@@ -74,35 +93,29 @@ def adopt(environment: Environment, staged: Path) -> Overlay:
     folder = environment.home / FOLDER / os.urandom(4).hex()
     make_folder(folder.parent)
     _sign(staged, environment.home)
-    make_fit(staged, folder.parent, environment.home)
+    permissions.make_fit(staged, folder.parent, environment.home)
     # Onto another file system it goes file by file, and a run that is killed leaves the proof of whose they are.
-    move_folder(staged, folder, first=[staged / IN_USE, *staged.glob("*.dist-info/RECORD")])
+    files.move_folder(staged, folder, first=[staged / IN_USE, *staged.glob("*.dist-info/RECORD")])
     return read_overlay(environment, folder)
 
 
 def sign(environment: Environment) -> None:
     """Puts the environment's present identity into its overlays' markers, before the pointer stops naming them."""
     for overlay in read_overlays(environment):
-        if _made_for(overlay.folder) != _identity(environment.home) and _has_our_packages(overlay):
+        if _made_for(overlay.folder) != _identity(environment.home) and any(map(_has_our_record, overlay.packages)):
             with suppress(OSError):
                 _sign(overlay.folder, environment.home)
 
 
-def stage_spare(build: Distribution, folder: Path) -> None:
-    """Poetry writes into a file, and so into its hard links. So only what the CPU build does not have is linked."""
-    for line in build.record or ():
-        if line.is_in_site and not line.name.endswith(".pyc"):
-            (folder / line.name).parent.mkdir(parents=True, exist_ok=True)
-            is_gpu_only = "providers_cuda" in line.name or "providers_tensorrt" in line.name
-            (link_or_copy if is_gpu_only else shutil.copy2)(line.path, folder / line.name)
-
-
-def removable(environment: Environment, kept: Collection[str | None] = ()) -> list[Overlay]:
+def removable(environment: Environment, kept: Collection[str] = ()) -> list[Overlay]:
     """The overlays, whole or half deleted, that we can show to be ours. `kept` names those to leave out."""
+    is_behind_a_link = is_link(environment.home) or is_link(environment.home / FOLDER)
     found = []
-    for folder in _folders(environment):
-        overlay = read_overlay(environment, folder)
-        if overlay.name not in kept and not is_link(folder) and _is_ours(overlay, environment):
+    for overlay in _whole_or_not(environment):
+        if overlay.name in kept or is_link(overlay.folder):
+            continue
+        has_proof = _made_for(overlay.folder) or any(map(_has_our_record, overlay.packages))
+        if has_proof or not (is_behind_a_link or files_under(overlay.folder)):  # a kill leaves empty folders
             found.append(overlay)
     return found
 
@@ -113,7 +126,7 @@ def files_of(overlay: Overlay) -> list[str]:
     for package in filter(_has_our_record, overlay.packages):
         names += [line.name for line in package.record or ()]
     paths = listed_files(overlay.folder, names)
-    return listed_files(overlay.folder, [*paths, *compiled_files(paths)])
+    return listed_files(overlay.folder, [*paths, *files.compiled_files(paths)])
 
 
 def remove(overlay: Overlay) -> str | None:
@@ -121,30 +134,43 @@ def remove(overlay: Overlay) -> str | None:
     try:
         if not withdraw(overlay.folder):
             return f"A running program still uses {overlay.folder}."
-        files = files_of(overlay)
-        bytecode = [path for path in files if path.endswith(".pyc")]
+        ours = files_of(overlay)
+        bytecode = [path for path in ours if path.endswith(".pyc")]
         with suppress(OSError):  # a program that ran as another user has written some
             delete_listed(overlay.folder, bytecode)
-        lists = [path for path in files if path.endswith(f".dist-info{os.sep}RECORD")]
-        delete_listed(overlay.folder, sorted(set(files).difference(bytecode, lists)), lists)
+        lists = [path for path in ours if path.endswith(f".dist-info{os.sep}RECORD")]
+        delete_listed(overlay.folder, sorted(set(ours).difference(bytecode, lists)), lists)
     except OSError as error:
         return f"Cannot delete {error.filename}: {error.strerror}."
     if not files_under(overlay.folder):
-        prune([parent for parent, _, _ in os.walk(overlay.folder)], keep=[str(overlay.folder.parent)])
+        files.prune([parent for parent, _, _ in os.walk(overlay.folder)], keep=[str(overlay.folder.parent)])
     return None
 
 
-def _folders(environment: Environment) -> list[Path]:
+def _whole_or_not(environment: Environment) -> list[Overlay]:
+    """This environment's, also those that have lost their marker."""
     if not environment.exists:
         return []
-    folders = []
+    found = []
     reads.note(environment.home / FOLDER)
     for folder in sorted((environment.home / FOLDER).glob("*")):
         reads.note(folder, folder / IN_USE)
         is_named_as_ours = re.fullmatch("[0-9a-f]{8}", folder.name) and os.access(folder, os.R_OK | os.X_OK)
         if is_named_as_ours and folder.is_dir() and _is_this_environments(folder, environment.home):
-            folders.append(folder)
-    return folders
+            found.append(read_overlay(environment, folder))
+    return found
+
+
+def _is_this_environments(folder: Path, home: Path) -> bool:
+    """Other environments can link `overlays` to the same folder. After a move, a marker names the old place."""
+    maker = _made_for(folder)
+    if maker == _identity(home) or not os.path.isfile(folder / IN_USE):  # without it, no program can use the folder
+        return True
+    makers_home = Path(maker.rpartition("\n")[0])
+    with suppress(OSError):
+        if maker == _identity(makers_home) and folder.parent.samefile(makers_home / FOLDER):  # by a link or a mount
+            return False
+    return not is_link(folder.parent) or f"{FOLDER}/{folder.name}" in named_in(records.active(str(home)))
 
 
 def _identity(home: Path) -> str:
@@ -158,46 +184,10 @@ def _sign(folder: Path, home: Path) -> None:
     (folder / IN_USE).write_text(_MADE_FOR + _identity(home), "utf-8")
 
 
-def _made_for(folder: Path) -> str | None:
-    """None for an overlay of release 0.2.0, whose marker is empty."""
+def _made_for(folder: Path) -> str:
+    """Empty for an overlay of release 0.2.0, as its marker is."""
     marker = text_of(str(folder), IN_USE) if os.path.isfile(folder / IN_USE) else ""
-    return marker.removeprefix(_MADE_FOR) if marker.startswith(_MADE_FOR) and "\0" not in marker else None
-
-
-def _is_this_environments(folder: Path, home: Path) -> bool:
-    """Other environments can link `overlays` to the same folder. After a move, a marker names the old place."""
-    maker = _made_for(folder)
-    if maker == _identity(home):
-        return True
-    if not os.path.isfile(folder / IN_USE):  # half deleted, so no environment's programs can use it
-        return True
-    if maker:
-        makers_home = Path(maker.rpartition("\n")[0])
-        if maker == _identity(makers_home) and _is_one_folder(makers_home / FOLDER, folder.parent):
-            return False
-    if not is_link(folder.parent):
-        return True
-    pointer = records.active(str(home))
-    return f"{FOLDER}/{folder.name}" in (pointer.get("overlay"), pointer.get("spare"), *plugin_folders(pointer))
-
-
-def _is_one_folder(one: Path, other: Path) -> bool:
-    """Whether both paths lead to one folder, through a link or a mount."""
-    try:
-        return os.path.samefile(one, other)
-    except OSError:
-        return False
-
-
-def _is_ours(overlay: Overlay, environment: Environment) -> bool:
-    if _made_for(overlay.folder) or _has_our_packages(overlay):
-        return True
-    is_behind_a_link = is_link(environment.home) or is_link(overlay.folder.parent)
-    return not is_behind_a_link and not files_under(overlay.folder)  # the empty folders that a kill leaves
-
-
-def _has_our_packages(overlay: Overlay) -> bool:
-    return any(map(_has_our_record, overlay.packages))
+    return marker.removeprefix(_MADE_FOR) if marker.startswith(_MADE_FOR) and "\0" not in marker else ""
 
 
 def _has_our_record(package: Distribution) -> bool:
@@ -208,35 +198,13 @@ def _has_our_record(package: Distribution) -> bool:
     return False
 
 
-def withdraw(overlay: Path) -> bool:
-    """Deletes an overlay's marker, after which no program takes it. False while a program has imported it."""
-    marker = overlay / IN_USE
-    if sys.platform == "win32":
-        try:
-            marker.unlink(missing_ok=True)
-        except PermissionError:  # a program has it open
-            return False
-        return True
-    with suppress(FileNotFoundError), marker.open("rb+") as file:
-        try:
-            _lock(file)
-        except OSError:  # or the file system has no locks, and then no one can tell
-            return False
-        marker.unlink()  # under the lock: a program that was waiting for it then finds no marker, and looks again
-    return True
-
-
 @contextmanager
 def held(overlay: str | None) -> Iterator[None]:
     """Keeps other runs from deleting the overlay, as a program that has imported it does."""
     with ExitStack() as stack:
         with suppress(OSError):
             if overlay:
-                marker = stack.enter_context(Path(overlay, IN_USE).open("rb"))
-                if sys.platform != "win32":
-                    import fcntl
-
-                    fcntl.flock(marker, fcntl.LOCK_SH)
+                try_to_lock(stack.enter_context(Path(overlay, IN_USE).open("rb")), shared=True)
         yield
 
 
@@ -253,20 +221,5 @@ def then_waiting_for_readers(pointer: Path) -> Iterator[None]:
                 old = stack.enter_context(pointer.open("rb+"))
         yield
         deadline = time.monotonic() + _LONGEST_WAIT
-        while old and _is_locked_by_another(old) and time.monotonic() < deadline:
+        while old and isinstance(try_to_lock(old), BlockingIOError) and time.monotonic() < deadline:
             time.sleep(0.02)
-
-
-def _is_locked_by_another(file: BinaryIO) -> bool:
-    try:
-        _lock(file)
-    except OSError as error:  # some network file systems have no locks
-        return isinstance(error, BlockingIOError)
-    return False
-
-
-def _lock(file: BinaryIO) -> None:
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

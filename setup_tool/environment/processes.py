@@ -58,45 +58,30 @@ def installing_into(root: Path) -> list[str]:
 
     def installs(process: psutil.Process) -> bool:
         words = process.cmdline()
-        if not _is_installer_command(words):
+        programs = map(os.path.basename, words[:4])  # it may be `python -m pip`
+        if _CHANGING_COMMANDS.isdisjoint(words) or not any(map(_INSTALLER.fullmatch, programs)):
             return False
-        return any(path.is_relative_to(root) for path in _possible_targets(process, words))
+        # It may be working in any word of its command line, in its active environment, or in `.venv`.
+        variables = process.environ()
+        places = [*words, variables.get("VIRTUAL_ENV", ""), variables.get("CONDA_PREFIX", ""), ".venv"]
+        return any(Path(os.path.abspath(Path(process.cwd(), place))).is_relative_to(root) for place in places)
 
     return _matching(installs)
 
 
-def _is_installer_command(words: list[str]) -> bool:
-    """Whether a command line runs an installer, with a command that changes packages."""
-    if _CHANGING_COMMANDS.isdisjoint(words):
-        return False
-    return any(_INSTALLER.fullmatch(os.path.basename(word)) for word in words[:4])
-
-
-def _possible_targets(process: psutil.Process, words: list[str]) -> list[Path]:
-    """Where an installer may be working: any word of its command line, its active environment, or `.venv`."""
-    places = list(words)
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-        places.append(process.environ().get(variable, ""))
-    places.append(".venv")
-    paths = []
-    for place in places:
-        paths.append(Path(os.path.abspath(os.path.join(process.cwd(), place))))
-    return paths
-
-
 def writing(files: Collection[Path]) -> list[str]:
-    """The processes that have one of these files open for writing."""
-    paths = {_normal(str(path)) for path in files}
+    """The processes that have one of these files open for writing. Only Linux tells the mode."""
+    paths = set(map(_normal, files))
 
     def writes(process: psutil.Process) -> bool:
         return any(file.path in paths and getattr(file, "mode", "r") != "r" for file in process.open_files())
 
-    if not psutil.LINUX:  # only Linux tells the mode
+    if not psutil.LINUX:
         return []
     return _matching(writes)
 
 
-def _normal(path: str) -> str:
+def _normal(path: str | Path) -> str:
     return os.path.normcase(os.path.realpath(path))
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._plumbing import reads
-from .._plumbing.files import delete_listed, is_link, read_text, write_atomically
+from .._plumbing.files import delete_listed, is_link, read_text
 from ..environment.hook import content_of, outdated
 from ..errors import SetupError, file_errors
 from ..lockfile import BUILD_OF_LOCK, lock_path, logical_lines, notes_in
@@ -17,25 +17,16 @@ _NAME = re.compile("locks-[0-9a-f]{12}")
 _HEADER = "# A copy of a bundle's lock, kept by imprint-setup.\n"
 
 
-class BundleCopy:
-    """The copy that a bundle should have. Its name comes from its content, so a new one never overwrites the old."""
-
-    def __init__(self, bundle: Path, home: Path) -> None:
-        files = {}
-        for path in (lock_path(bundle, name) for name in BUILD_OF_LOCK):
-            with suppress(OSError, SetupError):  # a run that needs this lock has reported that
-                files[path.name] = _pins_and_notes(read_text(path, megabytes=16))
-        files[BUNDLE_FILE] = content_of(bundle / BUNDLE_FILE) or b"{}"
-        self.folder = home / f"locks-{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}"
-        self._files: dict[Path, bytes | None] = {self.folder / name: data for name, data in files.items()}
-
-    @property
-    def is_written(self) -> bool:
-        return not outdated(self._files)
-
-    def write(self) -> None:
-        for path, data in outdated(self._files).items():
-            write_atomically(path, data or b"")
+def copy_of(bundle: Path, home: Path) -> tuple[str, dict[Path, bytes | None]]:
+    """The copy's name, and its files that are still to be written. The name comes from the content."""
+    files = {}
+    for name in BUILD_OF_LOCK:
+        path = lock_path(bundle, name)
+        with suppress(OSError, SetupError):  # a run that needs this lock has reported that
+            files[path.name] = _pins_and_notes(read_text(path, megabytes=16))
+    files[BUNDLE_FILE] = content_of(bundle / BUNDLE_FILE) or b"{}"
+    folder = home / f"locks-{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}"
+    return folder.name, outdated({folder / name: data for name, data in files.items()})
 
 
 def find_copy(home: Path, name: str | None) -> Path | None:

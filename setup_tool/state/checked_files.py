@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._plumbing.files import writable
+from .._plumbing.system import boot_id
 from ..documents import storage
 from ..documents.storage import StoredFile
 from ..documents.stored import CheckedFiles, CheckedPackage
 from ..environment.contents import Contents
-from ..environment.integrity import as_just_written, key_of
+from ..environment.integrity import checked_lines, key_of
 from ..environment.inventory import Inventory
 from ..environment.locate import Environment
 from ..environment.overlays import read_overlays
@@ -59,7 +60,9 @@ def write_checked_files(
     keys = {key_of(package, environment.root) for package in present}
     packages = {key: package for key, package in {**file.document.packages, **checked}.items() if key in keys}
     with suppress(OSError, SetupError):
-        packages |= as_just_written(unpacked, environment.root)
+        for package in unpacked:  # from verified wheels, so their files are right
+            times = {line.name: os.stat(line.path).st_mtime_ns for line in checked_lines(package)}
+            packages[key_of(package, environment.root)] = CheckedPackage(times=times, boot=boot_id())
         if packages != file.document.packages:
             file.write(CheckedFiles(packages=packages))
 

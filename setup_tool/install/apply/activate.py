@@ -3,21 +3,22 @@
 At every moment a program finds one whole runtime. So the steps have an order, which undoing follows backwards:
 
 1. The hook is written, since only through it do programs follow the pointer.
-2. The pointer names an overlay or a bridge, which covers site-packages and has all that is changing there.
+2. The pointer names an overlay that covers site-packages, and has all that is changing there. For a runtime that is to
+   be in place, that is a temporary one in the transaction's folder.
 3. Site-packages changes.
 4. The caller writes the records, with the verdict that programs will go by.
 5. The pointer takes its final form, and files of the hook that are no longer wanted are removed.
-
-It is made of hard links in the transaction's folder. While site-packages is half changed, programs import the bridge.
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from ..._plumbing.files import compiled_files, link_or_copy, make_folder, prune, share_like, write_atomically
+from ..._plumbing.files import compiled_files, files_under, link_or_copy, prune, write_atomically
 from ..._plumbing.system import uninterrupted
 from ...documents import storage
 from ...documents.stored import ActiveRuntime, SwapUnderWay
@@ -25,16 +26,17 @@ from ...environment import hook, overlays, processes
 from ...environment.inventory import Distribution, Inventory
 from ...environment.journal import Transaction
 from ...environment.locate import Environment
-from ...environment.overlays import Overlay, then_waiting_for_readers
+from ...environment.overlays import Overlay
 from ...errors import SetupError, file_errors
 from ...lockfile import Pin
 from ...messages import Event, Progress
-from ...packages import RUNTIMES, is_part_of_runtime
+from ...packages import RUNTIMES, is_part_of_runtime, nvidia_library
 from ...state.survey import Snapshot
-from ...user_python.imprint_runtime.decision import IN_USE, plugin_folders
+from ...user_python.imprint_runtime.folders import entries
 from ..choose.refusals import read_only
 from ..prove.outcome import Attempt, Outcome, Work, offer_beside
-from .removal import files_to_remove, stale_binaries
+
+_BUILD_BINARY = re.compile(r"(lib)?onnxruntime_(providers_(cuda|tensorrt)|pybind11_state.*)\.(so|dll|pyd)")
 
 
 @contextmanager
@@ -54,7 +56,12 @@ def activated(outcome: Outcome, transaction: Transaction, progress: Progress) ->
         with file_errors(environment.root):
             overlays.sign(environment)
             overlay = _overlay_of(outcome.chosen, environment)
-            outcome = _with_plugins_in_place(outcome)
+            providers = outcome.pointer.providers[:1]
+            for plugin in outcome.plugins:
+                plugins_overlay = _overlay_of(plugin, environment)
+                assert plugins_overlay
+                providers.append(offer_beside(plugin, plugins_overlay))
+            outcome = replace(outcome, pointer=outcome.pointer.model_copy(update={"providers": providers}))
             write_files(new_hook_files, transaction)
             warnings = swap_site(outcome, overlay, transaction, progress)
             place = _in_overlay(overlay) if overlay else _in_site(outcome, transaction)
@@ -72,46 +79,8 @@ def superseded_overlays(outcome: Outcome) -> list[Overlay]:
     snapshot = outcome.snapshot
     if outcome.chosen.candidate.provider.is_cpu or not snapshot.is_writable:
         return []
-    active = storage.read(snapshot.active.path, ActiveRuntime)
-    named = [active.document.overlay or active.document.spare, *plugin_folders(active.content)]
-    return overlays.removable(snapshot.environment, kept=named)
-
-
-def swap_site(outcome: Outcome, overlay: Overlay | None, transaction: Transaction, progress: Progress) -> list[str]:
-    """Steps 2 and 3. `overlay` is the one that programs are to get, if any. Returns warnings."""
-    incoming: dict[str, str] = {}  # the staged file for each final path
-    for part in outcome.chosen.parts:
-        incoming |= part.staged.files
-    if not (outcome.remove or incoming):
-        return []
-    inventory, environment = outcome.snapshot.contents.inventory, outcome.snapshot.environment
-    replaces_runtime = os.path.join(inventory.folder, "__init__.py") in incoming
-    leaving = files_to_remove(outcome.remove, inventory, environment, incoming, replaces_runtime=replaces_runtime)
-    hook_files = set(map(str, hook.wanted_files(environment, autoload=True)))
-    leaving = [path for path in leaving if path not in hook_files]  # release 0.1.0's package lists some of them
-
-    warnings = []
-    if replaces_runtime:
-        for path in stale_binaries(inventory, {*leaving, *incoming}):
-            aside = f"{path}.{os.urandom(2).hex()}.old"
-            incoming[aside] = str(transaction.new_folder() / "link")
-            link_or_copy(path, incoming[aside])
-            leaving.append(path)
-            name = os.path.basename(aside)
-            warnings.append(f"{path} belongs to no package and was in the way. It is kept as {name}.")
-
-    if overlay is None and _needs_bridge(outcome):
-        overlay = build_bridge(outcome, transaction)
-    if overlay:
-        _cover_site(outcome, overlay, [*leaving, *incoming], transaction)
-
-    holders = processes.holding(leaving)
-    for package in outcome.remove:
-        progress(Event("detail", f"Removing {package}"))
-    transaction.swap(leaving, incoming | _bytecode_of(incoming), environment.python.scheme.values())
-    if holders:
-        warnings.append(f"Restart {', '.join(holders)}: the old runtime is still loaded there.")
-    return warnings
+    pointer = storage.read(snapshot.active.path, ActiveRuntime)
+    return overlays.removable(snapshot.environment, kept=overlays.named_in(pointer.content))
 
 
 def write_files(files: Mapping[Path, bytes | None], transaction: Transaction) -> None:
@@ -126,6 +95,132 @@ def write_files(files: Mapping[Path, bytes | None], transaction: Transaction) ->
             prune([str(path.parent / "__pycache__"), str(path.parent)], keep=[str(hook.top_of(path).parent)])
 
 
+def swap_site(outcome: Outcome, overlay: Overlay | None, transaction: Transaction, progress: Progress) -> list[str]:
+    """Steps 2 and 3. `overlay` is the one that programs are to get, if any. Returns warnings."""
+    incoming: dict[str, str] = {}  # the staged file for each final path
+    for part in outcome.chosen.parts:
+        incoming |= part.staged.files
+    if not (outcome.remove or incoming):
+        return []
+    inventory, environment = outcome.snapshot.contents.inventory, outcome.snapshot.environment
+    hook_files = hook.wanted_files(environment, autoload=True)  # release 0.1.0's package lists some of them
+    leaving = files_to_remove(outcome.remove, inventory, environment, incoming)
+    leaving = [path for path in leaving if Path(path) not in hook_files]
+
+    warnings = []
+    for path in _binaries_in_the_way(inventory, leaving, incoming):
+        aside = f"{path}.{os.urandom(2).hex()}.old"
+        incoming[aside] = str(transaction.new_folder() / "link")
+        link_or_copy(path, incoming[aside])
+        leaving.append(path)
+        warnings.append(f"{path} belongs to no package and was in the way. It is kept as {os.path.basename(aside)}.")
+
+    overlay = overlay or _temporary_overlay(outcome, transaction)
+    if overlay:  # until the records are written, the pointer itself has the verdict
+        infos = {os.path.dirname(path) for path in [*leaving, *incoming] if os.path.basename(path) == "RECORD"}
+        changing = sorted(os.path.relpath(info, environment.home.parent) for info in infos)
+        swap = SwapUnderWay(changing=changing, verdict=outcome.chosen.verdict).model_dump()
+        with overlays.then_waiting_for_readers(outcome.snapshot.active.path):
+            _point(outcome, _in_overlay(overlay) | {"listed_as": None, "covers": None, "swap": swap}, transaction)
+
+    holders = processes.holding(leaving)
+    for package in outcome.remove:
+        progress(Event("detail", f"Removing {package}"))
+    transaction.swap(leaving, incoming | _bytecode_of(incoming), environment.python.scheme.values())
+    if holders:
+        warnings.append(f"Restart {', '.join(holders)}: the old runtime is still loaded there.")
+    return warnings
+
+
+def files_to_remove(
+    packages: Sequence[Distribution], inventory: Inventory, environment: Environment, incoming: Collection[str] = ()
+) -> list[str]:
+    """The files of these packages, with their metadata and bytecode, except those that a remaining package shares.
+
+    Raises an error if one of them, or a file that `incoming` would replace, is outside the environment and was not
+    installed by us.
+    """
+    realpath = cache(os.path.realpath)
+    roots = tuple(os.path.join(root, "") for root in [str(environment.home.parent), *environment.python.own_sites])
+    real_roots = tuple(os.path.join(realpath(root), "") for root in roots)
+
+    def is_really_inside(path: str) -> bool:
+        """Follows links in the path's folders, but not a link that is the file itself."""
+        return os.path.join(realpath(os.path.dirname(path)), "").startswith(real_roots)
+
+    files: dict[str, bool] = {}  # whether we installed each
+    behind_link: tuple[str, ...] = ()
+    if inventory.link_target and os.path.join(inventory.folder, "__init__.py") in incoming:
+        files[inventory.folder] = False  # the link to the user's own build goes, and the build stays
+        behind_link = (inventory.folder + os.sep,)
+    for package in packages:
+        recorded = [line.path for line in package.record or () if not line.path.startswith(behind_link)]
+        for path in recorded:
+            if not (path.startswith(roots) or is_really_inside(path)):
+                message = f"The RECORD of {package} lists {path}, which is outside the environment."
+                fix = f"Remove that line from {os.path.join(package.info, 'RECORD')} and run again."
+                raise SetupError("record_invalid", message, fix)
+        for path in [*files_under(package.info), *recorded, *compiled_files(recorded)]:
+            files[path] = package.ours or files.get(path, False)
+
+    # Builds of the runtime share files, and so do libraries for two CUDA majors. A file stays while one owner does.
+    for package in inventory.all:
+        if package not in packages and (nvidia_library(package.name) or package in inventory.builds):
+            for line in package.record or ():
+                files.pop(line.path, None)
+
+    for path in [*files, *incoming]:
+        if not (files.get(path) or path.startswith(behind_link) or is_really_inside(path)) and os.path.lexists(path):
+            message = f"{path} would have to go, but a link puts it outside the environment, and we did not install it."
+            fix = "Use `--placement overlay`, which leaves it alone, or uninstall its package yourself."
+            raise SetupError("conflict", message, fix)
+    return list(files)
+
+
+def _binaries_in_the_way(inventory: Inventory, leaving: Collection[str], incoming: Collection[str]) -> list[str]:
+    """An earlier build's binaries that no RECORD lists. A new build would load them, or be taken for a CUDA build."""
+    capi = os.path.join(inventory.folder, "capi")
+    if os.path.join(inventory.folder, "__init__.py") not in incoming or inventory.link_target or os.path.islink(capi):
+        return []
+    binaries = [os.path.join(capi, name) for name in filter(_BUILD_BINARY.fullmatch, entries(capi))]
+    return [path for path in binaries if os.path.isfile(path) and path not in leaving and path not in incoming]
+
+
+def _temporary_overlay(outcome: Outcome, transaction: Transaction) -> Overlay | None:
+    """Of the runtime's packages that arrive, and the build that stays if none does.
+
+    None if the swap changes no runtime that programs get, or no hook or no whole build could serve them meanwhile.
+    """
+    snapshot, environment, contents = outcome.snapshot, outcome.snapshot.environment, outcome.snapshot.contents
+    changing: list[Pin | Distribution] = [*outcome.install, *outcome.remove]
+    has_hook = Path(environment.python.scheme["purelib"], hook.PTH).is_file()
+    if not (has_hook and snapshot.decision.root and any(is_part_of_runtime(package.name) for package in changing)):
+        return None
+    packages = []
+    for part in outcome.chosen.parts:
+        if part.staged.site:
+            staged = overlays.read_overlay(environment, part.staged.site).packages
+            packages += [package for package in staged if is_part_of_runtime(package.name)]
+    if not any(package.name in RUNTIMES for package in packages):
+        for build in contents.inventory.builds:
+            if build not in outcome.remove and build.record and contents.is_intact([build]):
+                packages.append(build)
+                break
+        else:
+            return None
+    return overlays.read_overlay(environment, overlays.assemble(packages, transaction.new_folder()))
+
+
+def _bytecode_of(incoming: Mapping[str, str]) -> dict[str, str]:
+    """What the smoke test has compiled. In a read-only image, every program would have to compile it again."""
+    final_folders = {os.path.dirname(staged): os.path.dirname(path) for path, staged in incoming.items()}
+    bytecode = {}
+    for path in compiled_files(incoming.values()):
+        folder, name = os.path.split(path)
+        bytecode[os.path.join(final_folders[os.path.dirname(folder)], "__pycache__", name)] = path
+    return bytecode
+
+
 def _overlay_of(attempt: Attempt, environment: Environment) -> Overlay | None:
     """A staged one gets its name now."""
     if attempt.staged.overlay:
@@ -133,40 +228,9 @@ def _overlay_of(attempt: Attempt, environment: Environment) -> Overlay | None:
     return attempt.plan.overlay
 
 
-def _with_plugins_in_place(outcome: Outcome) -> Outcome:
-    """Names the plugins' new overlays, and lists them in the outcome's pointer."""
-    providers = outcome.pointer.providers[:1]
-    for plugin in outcome.plugins:
-        overlay = _overlay_of(plugin, outcome.snapshot.environment)
-        assert overlay
-        providers.append(offer_beside(plugin, overlay))
-    return replace(outcome, pointer=outcome.pointer.model_copy(update={"providers": providers}))
-
-
-def _needs_bridge(outcome: Outcome) -> bool:
-    """Whether the swap changes a runtime that programs get, and the hook can lead them elsewhere meanwhile."""
-    snapshot = outcome.snapshot
-    if snapshot.decision.root is None or not hook.starts(snapshot.environment):
-        return False
-    changing: list[Pin | Distribution] = [*outcome.install, *outcome.remove]
-    return any(is_part_of_runtime(package.name) for package in changing)
-
-
-def _cover_site(outcome: Outcome, overlay: Overlay, changing_files: Sequence[str], transaction: Transaction) -> None:
-    """Step 2: until the records are written, the pointer itself has the verdict."""
-    root = outcome.snapshot.environment.home.parent
-    changing = set()
-    for folder, name in map(os.path.split, changing_files):
-        if name == "RECORD":
-            changing.add(os.path.relpath(folder, root))
-    swap = SwapUnderWay(changing=sorted(changing), verdict=outcome.chosen.verdict).model_dump()
-    with then_waiting_for_readers(outcome.snapshot.active.path):
-        _point(outcome, _in_overlay(overlay) | {"listed_as": None, "covers": None, "swap": swap}, transaction)
-
-
 def _in_overlay(overlay: Overlay) -> dict[str, object]:
     """The pointer's fields for a runtime in this overlay."""
-    return {"overlay": overlay.name, "spare": None, "files": _main_files(overlay.build)}
+    return {"overlay": overlay.name, "spare": None, "files": _main_files(overlay)}
 
 
 def _in_site(outcome: Outcome, transaction: Transaction) -> dict[str, object]:
@@ -174,13 +238,20 @@ def _in_site(outcome: Outcome, transaction: Transaction) -> dict[str, object]:
     environment = outcome.snapshot.environment
     build, spare = Inventory(environment).gpu_build, outcome.spare
     if build and outcome.needs_spare and not spare:
-        folder = transaction.new_folder()
-        overlays.stage_spare(build, folder)
-        spare = overlays.adopt(environment, folder)
+        spare = overlays.adopt(environment, overlays.assemble([build], transaction.new_folder(), is_a_spare=True))
     listed_as = os.path.basename(build.info) if build else outcome.pointer.listed_as
     if spare is None:
         return {"listed_as": listed_as, "spare": None, "files": {}}
-    return {"listed_as": listed_as, "spare": spare.name, "files": _main_files(build)}
+    return {"listed_as": listed_as, "spare": spare.name, "files": _main_files(spare)}
+
+
+def _main_files(overlay: Overlay) -> dict[str, int]:
+    """Few enough to look at on every import, and enough to tell its build from any other."""
+    files = {}
+    for line in (overlay.build and overlay.build.record) or ():
+        if line.name.startswith(("onnxruntime/__init__.py", "onnxruntime/capi/")) and line.size is not None:
+            files[line.name] = line.size
+    return files
 
 
 def _point(outcome: Outcome, place: dict[str, object], transaction: Transaction) -> None:
@@ -191,78 +262,9 @@ def _point(outcome: Outcome, place: dict[str, object], transaction: Transaction)
         active.write(ActiveRuntime.model_validate(pointer))
 
 
-def _main_files(build: Distribution | None) -> dict[str, int]:
-    """Few enough to look at on every import, and enough to tell this build from any other."""
-    if build is None:
-        return {}
-    files = {}
-    for line in build.record or ():
-        is_main = line.name == "onnxruntime/__init__.py" or line.name.startswith("onnxruntime/capi/")
-        if is_main and line.size is not None:
-            files[line.name] = line.size
-    return files
-
-
-def _bytecode_of(incoming: Mapping[str, str]) -> dict[str, str]:
-    """What the smoke test has compiled, so that the first program need not."""
-    final_folders = {os.path.dirname(staged): os.path.dirname(path) for path, staged in incoming.items()}
-    bytecode = {}
-    for path in compiled_files(incoming.values()):
-        cache, name = os.path.split(path)
-        bytecode[os.path.join(final_folders[os.path.dirname(cache)], "__pycache__", name)] = path
-    return bytecode
-
-
 def _undo(snapshot: Snapshot, transaction: Transaction) -> None:
     transaction.undo()  # first, since the pointer may name a new overlay
     with suppress(OSError, SetupError):
         from_before = [overlay.name for overlay in snapshot.contents.overlays]
-        whole = [overlay.name for overlay in overlays.read_overlays(snapshot.environment)]
         for overlay in overlays.removable(snapshot.environment, kept=from_before):
-            if overlay.name in whole:
-                overlays.remove(overlay)
-
-
-def build_bridge(outcome: Outcome, transaction: Transaction) -> Overlay | None:
-    """None if site-packages will have no build whose files a RECORD lists."""
-    environment = outcome.snapshot.environment
-    home = environment.home.stat()
-    incoming: list[Distribution] = []
-    for part in outcome.chosen.parts:
-        if part.staged.site:
-            packages = overlays.read_overlay(environment, part.staged.site).packages
-            incoming += [package for package in packages if is_part_of_runtime(package.name)]
-    kept_build = None
-    if not any(package.name in RUNTIMES for package in incoming):
-        kept_build = _whole_build_that_stays(outcome)
-        if kept_build is None:
-            return None
-
-    folder = transaction.new_folder()
-    for package in incoming:
-        for link in _link_files(package, folder):
-            share_like(link, home)
-    if kept_build:
-        _link_files(kept_build, folder)
-    (folder / IN_USE).touch()
-    share_like(folder / IN_USE, home)
-    return overlays.read_overlay(environment, folder)
-
-
-def _whole_build_that_stays(outcome: Outcome) -> Distribution | None:
-    contents = outcome.snapshot.contents
-    for build in contents.inventory.builds:
-        if build not in outcome.remove and build.record and contents.is_intact([build]):
-            return build
-    return None
-
-
-def _link_files(package: Distribution, folder: Path) -> list[Path]:
-    links = []
-    for line in package.record or ():
-        link = folder / line.name
-        if line.is_in_site and os.path.isfile(line.path) and not link.exists():  # two wheels can ship one file
-            make_folder(link.parent)
-            link_or_copy(os.path.realpath(line.path), link)
-            links.append(link)
-    return links
+            overlays.remove(overlay)

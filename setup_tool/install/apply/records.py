@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -10,7 +11,7 @@ from ..._plumbing.files import copy_atomically, is_newer, make_folder, share_lik
 from ...documents import storage
 from ...documents.stored import GpuState, Remembered, SavedProfile, Verdict
 from ...errors import SetupError, file_errors
-from ...state.bundle_copy import BundleCopy, remove_copies
+from ...state.bundle_copy import copy_of, remove_copies
 from ...state.folders import chosen_in
 from ...state.settings import PROFILE_FILE, Settings
 from ...state.survey import Snapshot
@@ -27,10 +28,20 @@ _SAVED_OPTIONS = ("profile", "placement", "fallback", "beside", "without", "auto
 
 def record(outcome: Outcome) -> list[str]:
     """Returns warnings."""
-    prepare_data_folder(outcome.snapshot.settings)
-    warnings = _write_gpu_state(outcome.snapshot, _news_of(outcome))
-    warnings += _save_options(outcome.snapshot)
-    warnings += _remember(outcome)
+    snapshot = outcome.snapshot
+    _prepare_data_folder(snapshot.settings)
+    warnings = _write_gpu_state(snapshot, _news_of(outcome))
+    if _unsaved_options(snapshot) or snapshot.settings.saved.unreadable:
+        with data_folder_locked(snapshot):
+            current = storage.read(snapshot.settings.saved.path, SavedProfile)
+            warnings += current.write(SavedProfile(**_unsaved_options(snapshot)))
+    for path, content in _bundle_copy(snapshot)[1].items():  # before the record that names it
+        write_atomically(path, content or b"")
+    changes = _to_remember(outcome)
+    if changes:
+        warnings += snapshot.settings.remembered.write(Remembered(**changes))
+    if "locks_copy" in changes:
+        remove_copies(snapshot.environment.home, kept=changes["locks_copy"])
     return warnings
 
 
@@ -39,26 +50,22 @@ def record_tests_of_a_failed_run(snapshot: Snapshot, attempts: Sequence[Attempt]
     on_cuda = [attempt.verdict for attempt in attempts if attempt.tested_gpu and attempt.candidate.provider.is_cuda]
     news = _news_of_tests(attempts, in_force=next(filter(None, on_cuda), None))
     if _changes_gpu_state(snapshot, news):
-        prepare_data_folder(snapshot.settings)
+        _prepare_data_folder(snapshot.settings)
         _write_gpu_state(snapshot, news)
 
 
 def has_news(outcome: Outcome) -> bool:
     """Whether `record` would write anything."""
     snapshot = outcome.snapshot
-    if _changes_gpu_state(snapshot, _news_of(outcome)) or _changes_options(snapshot) or _to_remember(outcome):
+    if _changes_gpu_state(snapshot, _news_of(outcome)) or snapshot.settings.saved.unreadable:
         return True
-    copy = _bundle_copy(snapshot)
-    return copy is not None and not copy.is_written
+    return bool(_unsaved_options(snapshot) or _to_remember(outcome) or _bundle_copy(snapshot)[1])
 
 
 def require_data_folder(snapshot: Snapshot) -> None:
     if not writable(snapshot.settings.data_dir):
-        raise SetupError(
-            "not_writable",
-            f"Cannot write to the data folder {snapshot.settings.data_dir}.",
-            "Run as a user who may write there, or name another folder with --data-dir.",
-        )
+        fix = "Run as a user who may write there, or name another folder with --data-dir."
+        raise SetupError("not_writable", f"Cannot write to the data folder {snapshot.settings.data_dir}.", fix)
 
 
 @contextmanager
@@ -124,18 +131,6 @@ def _write_gpu_state(snapshot: Snapshot, news: News) -> list[str]:
         return current.file.write(GpuState.model_construct(**current.changes(news)))
 
 
-def _changes_options(snapshot: Snapshot) -> bool:
-    return bool(_unsaved_options(snapshot) or snapshot.settings.saved.unreadable)
-
-
-def _save_options(snapshot: Snapshot) -> list[str]:
-    if not _changes_options(snapshot):
-        return []
-    with data_folder_locked(snapshot):
-        current = storage.read(snapshot.settings.saved.path, SavedProfile)
-        return current.write(SavedProfile(**_unsaved_options(snapshot)))
-
-
 def _unsaved_options(snapshot: Snapshot) -> dict[str, Any]:
     """The options that this run was given, and that `profile.json` does not have yet."""
     unsaved: dict[str, Any] = {}
@@ -148,21 +143,6 @@ def _unsaved_options(snapshot: Snapshot) -> dict[str, Any]:
         if given is not None and snapshot.settings.saved.content.get(name) != given:
             unsaved[name] = given
     return unsaved
-
-
-def _remember(outcome: Outcome) -> list[str]:
-    """Writes `environment.json`, after the copy of a bundle's locks that it names."""
-    snapshot = outcome.snapshot
-    copy = _bundle_copy(snapshot)
-    if copy:
-        copy.write()
-    changes = _to_remember(outcome)
-    if not changes:
-        return []
-    warnings = snapshot.settings.remembered.write(Remembered(**changes))
-    if "locks_copy" in changes:
-        remove_copies(snapshot.environment.home, kept=changes["locks_copy"])
-    return warnings
 
 
 def _to_remember(outcome: Outcome) -> dict[str, Any]:
@@ -188,8 +168,7 @@ def _to_remember(outcome: Outcome) -> dict[str, Any]:
         if "locks" in chosen_in(before):
             chosen.add("locks")
     elif settings.locks == settings.named_locks:  # otherwise the copy is in use, and stays
-        copy = _bundle_copy(snapshot)
-        wanted["locks_copy"] = copy.folder.name if copy else None
+        wanted["locks_copy"] = _bundle_copy(snapshot)[0]
     goes_without_saying = sorted(chosen) == chosen_in(Remembered(locks=wanted["locks"], data_dir=wanted["data_dir"]))
     wanted["chosen"] = None if goes_without_saying else sorted(chosen)
     return {name: value for name, value in wanted.items() if settings.remembered.content.get(name) != value}
@@ -205,14 +184,14 @@ def _packages_in_site(chosen: Attempt) -> dict[str, str]:
     return packages
 
 
-def _bundle_copy(snapshot: Snapshot) -> BundleCopy | None:
+def _bundle_copy(snapshot: Snapshot) -> tuple[str | None, dict[Path, bytes | None]]:
     settings, home = snapshot.settings, snapshot.environment.home
     if settings.is_bundle and writable(home):
-        return BundleCopy(settings.locks, home)
-    return None
+        return copy_of(settings.locks, home)
+    return None, {}
 
 
-def prepare_data_folder(settings: Settings) -> None:
+def _prepare_data_folder(settings: Settings) -> None:
     """The earlier folder stays as it is. Its verdicts are left behind, since a test takes only seconds."""
     folder = settings.data_dir
     is_the_projects = settings.defaults.values.get("data_dir") == str(folder)
