@@ -3,7 +3,7 @@
 import pytest
 from installer.scripts import Script
 
-from setup_tool.environment.locate import interpreter_of
+from setup_tool.environment.locate_command import interpreter_of
 
 PYTHON = r"C:\Users\Zoë Li\pipx\venvs\piper\Scripts\python.exe"
 OF_PIP = Script("piper", "piper", "main", "console").generate(PYTHON, "win-amd64")[1]

@@ -47,9 +47,11 @@ class Unused:
         for build in [*inventory.builds, *(overlay.build for overlay in in_use)]:
             if build and build.name == GPU_RUNTIME:
                 used += inventory.libraries_for(build.cuda_major)
-        ours = [each for each in inventory.all if nvidia_library(each.name) and each.ours and each.record]
-        neighbours = Neighbours(inventory, environment.python.markers)
-        self.libraries = neighbours.unneeded([each for each in ours if each not in used])  # in site-packages
+        ours = []
+        for package in inventory.all:
+            if nvidia_library(package.name) and package.ours and package.record and package not in used:
+                ours.append(package)
+        self.libraries = Neighbours(inventory, environment.python.markers).unneeded(ours)  # in site-packages
         self.library_files = files_to_remove(self.libraries, inventory, environment)
 
 
@@ -65,7 +67,7 @@ def clean(options: Options, environment: Environment, progress: Progress) -> Cle
         freed, removed, warnings = size_of(unused.library_files), unused.libraries, unused.warnings
         if unused.library_files and not dry_run:
             with Transaction(environment.home) as transaction:
-                transaction.swap(unused.library_files, {}, environment.python.scheme.values())
+                transaction.swap(sorted(unused.library_files), {}, environment.python.scheme.values())
                 transaction.commit()
         going: list[str] = []  # what a dry run leaves, and the cache shares
         for overlay, size in sizes.items():
@@ -104,10 +106,7 @@ def _named_overlays(environment: Environment, present: set[str]) -> list[str] | 
     """The overlays that `runtime.json` names. None if it is missing or damaged, or names one that is not there."""
     pointer = storage.read(environment.home / ACTIVE_FILE, ActiveRuntime)
     active, named = pointer.document, overlays.named_in(pointer.content)
-    if active.placement is None or active.backend is None:
+    lacks_one = active.placement == "overlay" and active.backend != "cpu" and not (active.overlay or active.listed_as)
+    if active.placement is None or active.backend is None or lacks_one or not present.issuperset(named):
         return None
-    if (active.overlay, active.spare) != (pointer.content.get("overlay"), pointer.content.get("spare")):
-        return None
-    if active.placement == "overlay" and active.backend != "cpu" and not (active.overlay or active.listed_as):
-        return None
-    return named if present.issuperset(named) else None
+    return named

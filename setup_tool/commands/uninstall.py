@@ -1,7 +1,7 @@
 """`uninstall`: removes the overlay, the hook, our records and the GPU packages of ours. A working CPU runtime stays."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +29,7 @@ from ..install.summary import changes_of
 from ..lockfile import lock_path
 from ..messages import Progress
 from ..options import SHIPPED, Options
-from ..packages import GPU_RUNTIME, HELPER, nvidia_library
+from ..packages import GPU_RUNTIME, HELPER, nvidia_library, versions_of
 from ..providers import PLUGIN_DISTRIBUTIONS
 from ..state import bundle_copy, verdicts
 from ..state.checked_files import CHECKED_FILE
@@ -41,7 +41,6 @@ from ..user_python.imprint_runtime.records import TUNED_FILE
 from ..user_python.imprint_runtime.tuned.identity import DIGESTS_FILE
 from ..version import __version__
 
-_NO_WHEEL = ("wheel_missing", "download_failed", "index_unreachable")  # the codes of errors
 _OF_DATA_FOLDER: dict[str, type[stored.Stored]] = {
     verdicts.FILE: stored.GpuState,
     MODELS_FILE: stored.SavedModels,
@@ -69,16 +68,17 @@ def uninstall(options: Options, environment: Environment, progress: Progress) ->
         if not (reply.removed or _our_gpu_packages(snapshot, [])):
             return reply
         if options.dry_run:
-            return _predict(snapshot)
+            return _plan(snapshot, None, progress)[1]
 
         with locked(environment, progress):
             with Transaction(home) as transaction:
                 snapshot = _survey(options, environment)  # again, since another run may have come first
-                outcome, reply = _prepare(snapshot, transaction, progress)
+                outcome, reply = _plan(snapshot, transaction, progress)
                 overlays.sign(environment)
-                warnings = swap_site(outcome, None, transaction, progress)
-                pointer = {snapshot.active.path: None} if snapshot.active.path in _own_records(snapshot) else {}
-                write_files({**pointer, **hook.files_to_uninstall(environment)}, transaction)
+                warnings = swap_site(outcome, None, transaction)
+                if snapshot.active.path in _own_records(snapshot):
+                    write_files({snapshot.active.path: None}, transaction)
+                write_files(hook.files_to_uninstall(environment), transaction)
                 signals.past_undoing()
                 transaction.commit()
             obstacles = list(filter(None, map(overlays.remove, overlays.removable(environment))))
@@ -101,35 +101,25 @@ def _survey(options: Options, environment: Environment) -> Snapshot:
     return replace(survey(options, environment, Probe()), has_own_locks=False)
 
 
-def _prepare(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> tuple[Outcome, Uninstalled]:
-    """Stages and tests the CPU runtime, if site-packages needs one."""
+def _plan(snapshot: Snapshot, transaction: Transaction | None, progress: Progress) -> tuple[Outcome, Uninstalled]:
+    """The outcome of the profile `cpu`, less our GPU packages. With a transaction, its runtime is staged and tested."""
     candidates = choose(snapshot)
-    prover = Prover(snapshot, candidates, transaction, progress)
+    outcome = predict(snapshot, candidates)
     try:
-        return _leaving_a_runtime(execute(snapshot, candidates, prover.attempt))
+        if transaction:
+            outcome = execute(snapshot, candidates, Prover(snapshot, candidates, transaction, progress).attempt)
+        else:
+            Supply(snapshot).size_to_download(outcome.to_unpack, outcome.plan.lock)
     except SetupError as error:
-        if error.code not in _NO_WHEEL:
+        # An index that is slow to answer a dry run may answer the real one.
+        if error.code == "wheel_missing" or (transaction and error.code in ("download_failed", "index_unreachable")):
+            return _without_a_wheel(outcome, error)
+        if transaction:
             raise
-        return _without_a_wheel(predict(snapshot, candidates), error)
-
-
-def _predict(snapshot: Snapshot) -> Uninstalled:
-    outcome = predict(snapshot, choose(snapshot))
-    try:
-        Supply(snapshot).size_to_download(outcome.to_unpack, outcome.plan.lock)
-    except SetupError as error:
-        if error.code == "wheel_missing":  # an index that is slow to answer now may answer the real run
-            return _without_a_wheel(outcome, error)[1]
-    return _leaving_a_runtime(outcome)[1]
-
-
-def _leaving_a_runtime(outcome: Outcome) -> tuple[Outcome, Uninstalled]:
-    """The outcome of the profile `cpu`, less our GPU packages."""
-    snapshot, plan = outcome.snapshot, outcome.plan
-    remove = list(outcome.remove)
+    plan, remove = outcome.plan, list(outcome.remove)
     must_keep_gpu_build = plan.build == GPU_RUNTIME and GPU_RUNTIME in plan.held
     if not must_keep_gpu_build:
-        remove += _our_gpu_packages(snapshot, [package.name for package in remove])
+        remove += _our_gpu_packages(snapshot, versions_of(remove))
     outcome = replace(outcome, remove=list(dict.fromkeys(remove)), hook_files={})
     notes = [note.sentence(dry_run=snapshot.options.dry_run) for note in plan.notes]
     return outcome, _reply(snapshot, plan.version, changes_of(outcome), notes)
@@ -152,7 +142,7 @@ def _without_a_wheel(predicted: Outcome, error: SetupError) -> tuple[Outcome, Un
     return outcome, _reply(snapshot, left, changes_of(outcome), [note])
 
 
-def _our_gpu_packages(snapshot: Snapshot, leaving: list[str]) -> list[Distribution]:
+def _our_gpu_packages(snapshot: Snapshot, leaving: Collection[str]) -> list[Distribution]:
     """NVIDIA's libraries and the plugins that we installed, unless a package that stays requires them."""
     ours = []
     for package in snapshot.contents.inventory.all:
@@ -178,7 +168,11 @@ def _reply(
     if removed:
         changes[HELPER] = Change(HELPER, __version__, None)
 
-    staying = _files_in(home).difference(*ours.values())
+    staying = set()
+    for entry in home.glob("*"):
+        is_searched = entry.name == overlays.FOLDER or entry.name.startswith("locks-")  # the user's own may be vast
+        staying.update(files_under(entry) if is_searched else [str(entry)])
+    staying.difference_update(*ours.values())
     removed += [home] if home.is_dir() and not is_link(home) and not staying else ours
     warnings = list(notes)
     if data_dir != home and data_dir.is_dir():
@@ -194,17 +188,6 @@ def _reply(
         warnings=warnings,
         dry_run=snapshot.options.dry_run,
     )
-
-
-def _files_in(home: Path) -> set[str]:
-    """Only `overlays` and the like are searched. The user's own folder may be vast."""
-    found = set()
-    for entry in home.glob("*"):
-        if entry.name == overlays.FOLDER or entry.name.startswith("locks-"):
-            found.update(files_under(entry))
-        else:
-            found.add(str(entry))
-    return found
 
 
 def _own_records(snapshot: Snapshot) -> list[Path]:

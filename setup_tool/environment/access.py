@@ -19,7 +19,8 @@ from ..options import Options
 from ..project.tools import POETRY, ToolError
 from . import recovery
 from .interpreter import describe
-from .locate import UNFINISHED, Environment, config_stamp, locate, of_interpreter, venv_python
+from .locate import UNFINISHED, Environment, config_stamp, of_interpreter, venv_python
+from .locate_command import locate_for_run
 
 LOCK_FILE = "lock"
 
@@ -38,13 +39,13 @@ def recovered(options: Options, progress: Progress) -> Environment:
 
     Call this before importing `install`: if we live in the target, its libraries may be half moved out of it.
     """
-    environment = locate(options)
+    environment = locate_for_run(options)
     if environment.exists and environment.python.externally_managed:
         message = f"{environment.python.executable} is managed by its distributor (EXTERNALLY-MANAGED)."
         raise SetupError("externally_managed", message, "Use a virtual environment: --venv DIR creates one.")
     if recovery.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
         with locked(environment, progress):
-            return locate(options)
+            return locate_for_run(options)
     return environment
 
 
@@ -160,10 +161,9 @@ def _remove_empty(home: Path, short_of: Path) -> None:
 
 
 def _create(environment: Environment) -> None:
-    with file_errors(environment.root):
-        (environment.home / UNFINISHED).touch()
-        command = [environment.python.executable, "-I", "-m", "venv", "--without-pip", str(environment.root)]
-        run = Child(command, timeout=120, with_stderr=True).wait()
+    (environment.home / UNFINISHED).touch()
+    command = [environment.python.executable, "-I", "-m", "venv", "--without-pip", str(environment.root)]
+    run = Child(command, timeout=120, with_stderr=True).wait()
     if run.code != 0:
         cause = run.text.strip().rpartition("\n")[2].removeprefix("Error: ")
         raise SetupError("not_an_environment", f"Could not create {environment.root}: {cause}", "Name another folder.")
@@ -172,9 +172,8 @@ def _create(environment: Environment) -> None:
 def _remove_all_but(before: set[Path], environment: Environment) -> None:
     """The marker goes last, in case we are killed on the way."""
     marker = environment.home / UNFINISHED
-    for path in (*environment.root.iterdir(), *environment.home.iterdir()):
-        if path not in before and path != marker:
-            shutil.rmtree(path, ignore_errors=True)
-            with suppress(OSError):
-                path.unlink()
+    for path in {*environment.root.iterdir(), *environment.home.iterdir()} - before - {marker}:
+        shutil.rmtree(path, ignore_errors=True)
+        with suppress(OSError):
+            path.unlink()
     marker.unlink(missing_ok=True)

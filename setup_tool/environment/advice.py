@@ -30,7 +30,11 @@ def with_this_environment(reason: Reason, environment: Environment) -> Reason:
 
 
 def for_this_environment(advice: str, environment: Environment) -> str:
-    if _needs_an_option(environment):
+    needs_an_option = environment.search is None or environment.stands_apart
+    with suppress(FileNotFoundError):  # the current folder has been deleted
+        if is_same_folder(os.environ.get("VIRTUAL_ENV") or ".venv", str(environment.root)):
+            needs_an_option = False
+    if needs_an_option:
         if environment.python.externally_managed and environment.exists:
             option = "--venv .venv"  # its distributor manages this Python
         elif environment.python.is_venv or not environment.exists:
@@ -53,14 +57,6 @@ def for_an_application(advice: str) -> str:
         advice += f" The application takes {listed(variables)} from the environment instead."
     advice = _OUR_COMMAND.sub(lambda match: f"{match[0]} --python {python}", advice)
     return advice.replace("`imprint-setup", f"`{python} -m setup_tool")
-
-
-def _needs_an_option(environment: Environment) -> bool:
-    if environment.search and not environment.stands_apart:
-        return False
-    with suppress(FileNotFoundError):  # the current folder has been deleted
-        return not is_same_folder(os.environ.get("VIRTUAL_ENV") or ".venv", str(environment.root))
-    return True
 
 
 def pip_command(contents: Contents, action: str, *arguments: str, prefers_uv: bool = False) -> str:
@@ -95,7 +91,7 @@ def how_to_reinstall(contents: Contents, package: Distribution, removing: Sequen
 
 def _how_to_remove(contents: Contents, package: Distribution) -> str:
     if package.owner == "conda":
-        return _with_conda(contents, f"remove {package.name}", f"remove --force {package.name}")
+        return _with_conda(contents, f"remove {package.name}", "remove", f"--force {package.name}")
     if _is_the_systems(contents, package) or not package.inside:
         return f"remove {package.name} from {package.site}"
     return f"run `{pip_command(contents, 'uninstall', package.name, prefers_uv=package.installer == 'uv')}`"
@@ -104,7 +100,7 @@ def _how_to_remove(contents: Contents, package: Distribution) -> str:
 def _how_to_install(contents: Contents, package: Distribution) -> str:
     name, version = package.name, package.version
     if package.owner == "conda":
-        return _with_conda(contents, f"reinstall {name}", f"install --force-reinstall {name}={version}")
+        return _with_conda(contents, f"reinstall {name}", "install", f"--force-reinstall {name}={version}")
     if _is_the_systems(contents, package):
         return f"reinstall {name} with the system's package manager"
     # A version such as 2.10.0+cu128 comes from an index that only the project knows.
@@ -116,12 +112,11 @@ def _how_to_install(contents: Contents, package: Distribution) -> str:
     return f"run `{pip_command(contents, 'install', *arguments, prefers_uv=package.installer == 'uv')}`"
 
 
-def _with_conda(contents: Contents, for_pixi: str, for_conda: str) -> str:
+def _with_conda(contents: Contents, for_pixi: str, action: str, arguments: str) -> str:
     """With the prefix, since the environment need not be the active one."""
     if contents.manager == "pixi":
         return f"run `pixi {for_pixi}`"
     program = next(filter(shutil.which, ["conda", "mamba", "micromamba"]), "conda")
-    action, _, arguments = for_conda.partition(" ")
     return f"run `{program} {action} --prefix {quoted(contents.environment.root)} {arguments}`"
 
 

@@ -50,7 +50,7 @@ class Contents:
         return list(filter(None, [self.active_overlay, *self.plugin_overlays]))
 
     def is_intact(self, packages: Iterable[Distribution]) -> bool:
-        return not any(package in self.damaged for package in packages)
+        return self.damaged.keys().isdisjoint(packages)
 
     def libraries(self, cuda_major: int | None, leaving: Sequence[Distribution] = ()) -> dict[str, Library]:
         """The environment's own NVIDIA libraries that a build for this CUDA major would load, by name."""
@@ -81,23 +81,23 @@ def read_contents(
 ) -> Contents:
     """`cuda_majors` are the locks'. No file is compared with its RECORD yet."""
     inventory, overlays = Inventory(environment), read_overlays(environment)
-    in_use = next((build for build in inventory.builds if build.info == decision.build), None)
     active_overlay = next((overlay for overlay in overlays if overlay.name == active.overlay), None)
-    # The user has installed a build since the overlay was made. It is theirs, although it overwrote the CPU build.
-    has_replaced_overlay = bool(in_use and active_overlay and not decision.is_overlay_damaged)
-    if has_replaced_overlay:
-        active_overlay = None
-
     gpu_build = inventory.gpu_build
-    is_their_gpu_build = in_use is not None and in_use.name == GPU_RUNTIME and not in_use.ours
-    if in_use and is_their_gpu_build and (has_replaced_overlay or active.listed_as == os.path.basename(in_use.info)):
-        gpu_build = in_use
+    for build in inventory.builds:
+        if build.info == decision.build:
+            # The user has installed it since the overlay was made. It is theirs, although it overwrote the CPU build.
+            has_replaced_overlay = active_overlay and not decision.is_overlay_damaged
+            if has_replaced_overlay:
+                active_overlay = None
+            is_listed = active.listed_as == os.path.basename(build.info)
+            if build.name == GPU_RUNTIME and not build.ours and (has_replaced_overlay or is_listed):
+                gpu_build = build
 
     majors = {*cuda_majors, *(package.cuda_major for package in inventory.all)}
     majors.update(overlay.build.cuda_major for overlay in overlays if overlay.build)
-    copies, sizes = _read_libraries(environment, filter(None, majors))
+    sites = environment.python.sites_of_programs if environment.exists else []
+    copies, sizes = _read_libraries(Sources(sites), filter(None, majors))
     listed = plugin_folders(active.model_dump())
-    sites = environment.python.own_sites_first if environment.exists else []
     return Contents(
         environment=environment,
         inventory=inventory,
@@ -114,8 +114,7 @@ def read_contents(
     )
 
 
-def _read_libraries(environment: Environment, majors: Iterable[int]) -> tuple[dict[int, list[Copies]], dict[str, int]]:
-    sources = Sources(environment.python.sites_of_programs if environment.exists else [])
+def _read_libraries(sources: Sources, majors: Iterable[int]) -> tuple[dict[int, list[Copies]], dict[str, int]]:
     reads.note(*sources.plain_folders)
     by_major, sizes = {}, {}
     for major in majors:

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from packaging.metadata import parse_email
 from packaging.requirements import Requirement
 
-from ..packages import canonical
+from ..packages import canonical, versions_of
 from .inventory import Distribution, Inventory
 
 
@@ -22,20 +23,19 @@ class Demand(NamedTuple):
         return accepts(self.requirement, version)
 
     def asks_for_newer_than(self, version: str) -> bool:
-        floors = [each for each in self.requirement.specifier if each.operator in (">=", ">")]
-        return not all(floor.contains(version, prereleases=True) for floor in floors)
-
-
-def accepts(requirement: Requirement, version: str) -> bool:
-    try:
-        return requirement.specifier.contains(version, prereleases=True)
-    except ValueError:
+        for specifier in self.requirement.specifier:
+            if specifier.operator in (">=", ">") and not specifier.contains(version, prereleases=True):
+                return True
         return False
 
 
-def requirements(metadata: str, markers: Mapping[str, str], extra: str = "") -> list[Requirement]:
-    """What a package requires here; or, with `extra`, what that extra adds."""
-    return [requirement for requirement in _declared_in(metadata) if _applies(requirement, markers, extra)]
+def accepts(requirement: Requirement, version: str) -> bool:
+    return requirement.specifier.contains(version, prereleases=True)
+
+
+def requirements(metadata: str, markers: Mapping[str, str]) -> list[Requirement]:
+    """What a package requires here, with no extra."""
+    return [requirement for requirement in _declared_in(metadata) if _applies(requirement, markers, extra="")]
 
 
 class Neighbours:
@@ -43,14 +43,12 @@ class Neighbours:
 
     def __init__(self, inventory: Inventory, markers: Mapping[str, str]) -> None:
         self._markers = markers
-        self._headers: dict[Distribution, str] = {}  # the metadata without the description, which can be long
-        self._searchable: dict[Distribution, str] = {}  # with names spelled as `canonical` does
-        self._requirers: dict[str, list[Demand]] = {}
+        self._headers: list[tuple[Distribution, str, str]] = []  # as they are, and with names spelled canonically
+        self._requirers_of = cache(self._find_requirers)
         for package in inventory.all:
             if inventory.get(package.name) is package:
                 headers = (package.read("METADATA") or package.read("PKG-INFO")).partition("\n\n")[0]
-                self._headers[package] = headers
-                self._searchable[package] = headers.lower().replace("_", "-").replace(".", "-")
+                self._headers.append((package, headers, headers.lower().replace("_", "-").replace(".", "-")))
 
     def demands(self, name: str, ignoring: Collection[str] = ()) -> list[Demand]:
         """What other packages require of this one. `ignoring` names packages whose requirements do not count."""
@@ -64,22 +62,21 @@ class Neighbours:
     def unneeded(self, candidates: list[Distribution], ignoring: Collection[str] = ()) -> list[Distribution]:
         """The candidates that nothing requires, but for each other."""
         while True:
-            leaving = {*ignoring, *(each.name for each in candidates)}
+            leaving = {*ignoring, *versions_of(candidates)}
             free = [each for each in candidates if not self.demands(each.name, leaving)]
             if free == candidates:
                 return free
             candidates = free  # one that stays may require another
 
-    def _requirers_of(self, name: str) -> list[Demand]:
+    def _find_requirers(self, name: str) -> list[Demand]:
         """Every requirement that names this package, whatever its marker."""
-        if name not in self._requirers:
-            self._requirers[name] = []
-            for package, text in self._searchable.items():
-                if name in text:
-                    for requirement in _declared_in(self._headers[package], mentioning=name):
-                        if canonical(requirement.name) == name:
-                            self._requirers[name].append(Demand(package, requirement))
-        return self._requirers[name]
+        found = []
+        for package, headers, searchable in self._headers:
+            if name in searchable:
+                for requirement in _declared_in(headers, mentioning=name):
+                    if canonical(requirement.name) == name:
+                        found.append(Demand(package, requirement))
+        return found
 
     def _in_force_for(self, declared: Demand, seen: set[Demand]) -> list[Distribution]:
         """The package that declares it; or, behind an extra, those that ask for that. PyTorch pins in that way."""
@@ -87,10 +84,10 @@ class Neighbours:
             return [declared.by]
         askers = []
         for request in self._requirers_of(declared.by.name):
-            extras = request.requirement.extras
-            if request not in seen and any(_applies(declared.requirement, self._markers, each) for each in extras):
-                seen.add(request)
-                askers += self._in_force_for(request, seen)
+            for extra in request.requirement.extras:
+                if request not in seen and _applies(declared.requirement, self._markers, extra):
+                    seen.add(request)
+                    askers += self._in_force_for(request, seen)
         return list(dict.fromkeys(askers))
 
 

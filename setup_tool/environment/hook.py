@@ -4,6 +4,7 @@ No package owns them, so `pip freeze` does not list them and `uv sync` does not 
 """
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 
 from .. import user_python
@@ -26,16 +27,29 @@ _LOOSE_MODULES = """
 
 
 def wanted_files(environment: Environment, *, autoload: bool) -> dict[Path, bytes | None]:
-    """Each file's content, or None where it must not exist. Each is written after the files that it needs."""
+    """Each file's content, or None where it must not exist. Each is written after the files that it needs.
+
+    The modules go into a folder of their own, and `__init__.py` points at that. So a program has the modules of one
+    release, also if it imports some of them after an update.
+    """
+    sources = {}
+    with reads.about("records"):  # a new version of this tool is no change to the environment
+        for path in [*sorted((_SOURCE / PACKAGE).rglob("*.py")), _SOURCE / AUTOLOAD]:
+            reads.note(path)
+            sources[path.relative_to(_SOURCE).as_posix().removeprefix(f"{PACKAGE}/")] = path.read_bytes()
     site = Path(environment.python.scheme["purelib"])
     start_up = {
-        site / AUTOLOAD: _source_of(_SOURCE / AUTOLOAD),
+        site / AUTOLOAD: sources.pop(AUTOLOAD),
         site / PTH: b"import imprint_autoload; imprint_autoload.install()\n",
         site / "imprint_runtime.start": b"imprint_autoload:install\n",  # newer Pythons run this, and not the line above
     }
+    pointer = sources.pop("__init__.py")
+    release = f"release-{hashlib.sha256(repr(sources).encode()).hexdigest()[:12]}"
+    package = {site / PACKAGE / release / name: source for name, source in sources.items()}
+    package[site / PACKAGE / "__init__.py"] = pointer.replace(b'_RELEASE = ""', f'_RELEASE = "{release}"'.encode())
     if autoload:
-        return {**_package(site / PACKAGE), **start_up}
-    return dict.fromkeys(reversed(start_up)) | _package(site / PACKAGE)
+        return {**package, **start_up}
+    return dict.fromkeys(reversed(start_up)) | package
 
 
 def files_to_uninstall(environment: Environment) -> dict[Path, bytes | None]:
@@ -51,40 +65,19 @@ def top_of(file: Path) -> Path:
     return next((folder for folder in file.parents[:3] if folder.name == PACKAGE), file)
 
 
-def _package(folder: Path) -> dict[Path, bytes]:
-    """The modules go into a folder of their own, and `__init__.py`, which comes last, points at that.
-
-    So a program has the modules of one release, also if it imports some of them after an update.
-    """
-    modules = {}
-    for path in sorted((_SOURCE / PACKAGE).rglob("*.py")):
-        modules[path.relative_to(_SOURCE / PACKAGE).as_posix()] = _source_of(path)
-    pointer = modules.pop("__init__.py")
-    release = f"release-{hashlib.sha256(repr(modules).encode()).hexdigest()[:12]}"
-    files = {folder / release / name: source for name, source in modules.items()}
-    files[folder / "__init__.py"] = pointer.replace(b'_RELEASE = ""', f'_RELEASE = "{release}"'.encode())
-    return files
-
-
-def _source_of(path: Path) -> bytes:
-    with reads.about("records"):  # a new version of this tool is no change to the environment
-        reads.note(path)
-    return path.read_bytes()
-
-
 def is_missing(outdated_files: dict[Path, bytes | None]) -> bool:
     """Whether programs lack the hook. One that is only out of date has its modules elsewhere, and works."""
-    missing = [path for path, content in outdated_files.items() if content and not path.is_file()]
+    missing = {path.name for path, content in outdated_files.items() if content and not path.is_file()}
     for path in outdated_files:
-        if path.parts[-2:] == (PACKAGE, "__init__.py") and path not in missing:
-            return any(file.name == PTH for file in missing)
+        if path.parts[-2:] == (PACKAGE, "__init__.py") and path.is_file():
+            return PTH in missing
     return bool(missing)
 
 
 def compile_files(environment: Environment) -> Child:
     """A program that may not write bytecode, as in most containers, would compile the hook on every start."""
-    files = wanted_files(environment, autoload=True)
-    sources = [str(path) for path in files if path.suffix == ".py" and path.is_file()]
+    site = Path(environment.python.scheme["purelib"])
+    sources = [str(site / PACKAGE), str(site / AUTOLOAD)]
     return Child([environment.python.executable, "-I", "-S", "-m", "compileall", "-q", *sources], timeout=60)
 
 
@@ -93,7 +86,7 @@ def outdated(files: dict[Path, bytes | None]) -> dict[Path, bytes | None]:
 
 
 def content_of(path: Path) -> bytes | None:
-    try:
-        return path.read_bytes() if reads.is_file(path) else None
-    except OSError:
-        return None
+    with suppress(OSError):
+        if reads.is_file(path):
+            return path.read_bytes()
+    return None

@@ -2,9 +2,14 @@
 
 Sizes are compared on every run. A file is hashed when its time is not the one at which its content was last known to
 be right, and once after a restart, since a power cut can leave a new file with its size and without its content.
+
+Overlays share files through hard links, so a `chmod` or `chown` in one environment reaches the others.
 """
 
 import os
+import re
+import stat
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from email.parser import HeaderParser
@@ -13,15 +18,19 @@ from typing import NamedTuple
 
 from packaging.tags import Tag, compatible_tags, cpython_tags, parse_tag
 
-from .._plumbing.files import has_hash
+from .._plumbing.files import copy_atomically, has_hash, share_like
 from .._plumbing.system import boot_id, is_as_hashed
 from .._plumbing.threads import run_all
 from ..documents.stored import CheckedPackage
 from ..packages import RUNTIMES
+from ..user_python.imprint_runtime.decision import IN_USE
 from ..versions import release
-from . import permissions
 from .interpreter import Interpreter
 from .inventory import Distribution, RecordLine
+
+_READ_BY_OTHERS = stat.S_IRGRP | stat.S_IROTH
+_WRITE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
+_OTHER_PLATFORM = "it was installed for another platform"
 
 
 class Integrity(NamedTuple):
@@ -72,7 +81,6 @@ def verify(
 
 
 def key_of(package: Distribution, root: Path) -> str:
-    """Its name in `files.json`."""
     return package.info.removeprefix(f"{root}{os.sep}").replace(os.sep, "/")
 
 
@@ -97,8 +105,6 @@ def _damage(faults: dict[Distribution, dict[str, str]]) -> dict[Distribution, st
             damaged[package] = "its RECORD is missing or unreadable"
         elif paths:
             damaged[package] = f"{os.path.basename(min(paths))} {wrong[min(paths)]}"
-            if len(paths) > 1:
-                damaged[package] += f", and {len(paths) - 1} more"
     return damaged
 
 
@@ -109,41 +115,92 @@ def misfits(packages: Sequence[Distribution], python: Interpreter, home: Path) -
     do those of the packages beside it count, since some wheels state theirs wrongly.
     """
     ours = [package for package in packages if package.ours]
-    build_tags = {package.site: _stated_tags(package) for package in ours if package.name in RUNTIMES}
+    of_builds = {package.site: _wrong_tags(package, python) for package in ours if package.name in RUNTIMES}
     found = {}
     for package in ours:
-        tags = build_tags.get(package.site, set())
-        if not _suits_platform(tags, python.platform):
-            found[package] = "it was installed for another platform"
-        elif not (_suits_python(tags, python) or _suits_python(_stated_tags(package), python)):
-            found[package] = f"it was built for another Python than {python.version}"
-        elif package.in_overlay:
-            paths = [line.path for line in checked_lines(package)]
-            if fault := permissions.first_fault(paths, Path(package.site), home):
-                found[package] = fault
+        fault = of_builds.get(package.site)
+        if fault and fault != _OTHER_PLATFORM:
+            fault = _wrong_tags(package, python)
+        if package.in_overlay and not fault and sys.platform != "win32":
+            fault = _wrong_permissions(package, home)
+        if fault:
+            found[package] = fault
     return found
 
 
-def _stated_tags(package: Distribution) -> set[Tag]:
+def _wrong_tags(package: Distribution, python: Interpreter) -> str | None:
+    """Why none of the tags that it states is for this Python. `Interpreter.tags()` would start a process every time."""
     tags: set[Tag] = set()
     for line in HeaderParser().parsestr(package.read("WHEEL")).get_all("Tag", []):
         with suppress(ValueError):
             tags |= parse_tag(line.strip())
-    return tags
-
-
-def _suits_python(tags: set[Tag], python: Interpreter) -> bool:
-    """Whether one of the tags is for this Python. `Interpreter.tags()` would start a process in every run."""
-    version = release(python.version)
-    interpreter = "cp" + python.version.replace(".", "")
+    system, _, machine = python.platform.partition("_")
+    if tags and not any(re.fullmatch(f"any|.*{system}.*({machine}|universal2)", tag.platform) for tag in tags):
+        return _OTHER_PLATFORM
+    version, interpreter = release(python.version), "cp" + python.version.replace(".", "")
     abi = interpreter + "t" if python.is_free_threaded else interpreter
     accepted = [*cpython_tags(version, [abi], ["any"]), *compatible_tags(version, interpreter, ["any"])]
-    return not tags or any(Tag(tag.interpreter, tag.abi, "any") in accepted for tag in tags)
+    if tags and not any(Tag(tag.interpreter, tag.abi, "any") in accepted for tag in tags):
+        return f"it was built for another Python than {python.version}"
+    return None
 
 
-def _suits_platform(tags: set[Tag], platform: str) -> bool:
-    system, _, machine = platform.partition("_")
-    for tag in tags:
-        if tag.platform == "any" or (system in tag.platform and tag.platform.endswith((machine, "universal2"))):
-            return True
-    return not tags
+class Permissions:
+    """All of an environment's users must read an overlay's files, and only who could replace it may change them."""
+
+    def __init__(self, overlay: Path, overlays: Path, home: Path) -> None:
+        at_home, self._folder = home.stat(), overlays.stat()
+        self._owners = {0, at_home.st_uid, self._folder.st_uid}
+        if self._folder.st_mode & _WRITE_BY_OTHERS:  # a team's environment, where any member makes overlays
+            self._owners.add((overlay / IN_USE).stat().st_uid)
+        self._read = stat.S_IRUSR | (at_home.st_mode & self._folder.st_mode & _READ_BY_OTHERS)
+
+    def objection(self, file: os.stat_result) -> str | None:
+        if file.st_uid not in self._owners:
+            return "belongs to another user"
+        is_of_another_group = file.st_gid != self._folder.st_gid
+        may_write = self._folder.st_mode & _WRITE_BY_OTHERS
+        if is_of_another_group and not may_write & stat.S_IWOTH:
+            may_write = 0
+        if file.st_mode & _WRITE_BY_OTHERS & ~may_write:
+            return "can be changed by other users"
+        is_roots = file.st_uid == 0 and self._folder.st_uid != 0  # in a user's environment
+        needs_read_by_all = is_roots or (is_of_another_group and self._read & stat.S_IRGRP)
+        if self._read & ~file.st_mode or (needs_read_by_all and not file.st_mode & stat.S_IROTH):
+            return "cannot be read by all of this environment's users"
+        return None
+
+
+def _wrong_permissions(package: Distribution, home: Path) -> str | None:
+    with suppress(OSError):  # a missing file is damage, which is reported as such
+        permissions = Permissions(Path(package.site), Path(package.site).parent, home)
+        for line in checked_lines(package):
+            objection = permissions.objection(os.stat(line.path))
+            if objection:
+                return f"{os.path.basename(line.path)} {objection}"
+    return None
+
+
+def make_fit(staged: Path, overlays: Path, home: Path) -> None:
+    """Gives a new overlay fitting owners and modes. A file that others link to is never changed, only copied."""
+    if sys.platform == "win32":
+        return
+    permissions, model = Permissions(staged, overlays, home), home.stat()
+    for parent, _, files in os.walk(staged):
+        _open_to_all(parent, model)
+        for name in files:
+            path = os.path.join(parent, name)
+            status = os.stat(path)
+            if status.st_nlink > 1 or os.path.islink(path):
+                if permissions.objection(status) is None:
+                    continue
+                copy_atomically(os.path.realpath(path), path)
+            _open_to_all(path, model, without=_WRITE_BY_OTHERS)
+
+
+def _open_to_all(path: str, home: os.stat_result, without: int = 0) -> None:
+    """Makes it readable, whatever our umask and group are. The folders above it decide who gets this far."""
+    mode = stat.S_IMODE(os.stat(path).st_mode) & ~without
+    with suppress(PermissionError):  # a file system without modes
+        os.chmod(path, mode | (0o555 if mode & stat.S_IXUSR else 0o444))
+    share_like(path, home)

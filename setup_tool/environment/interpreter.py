@@ -90,10 +90,6 @@ def _ask(python: str, function: str, **request: Any) -> Any:
     except OSError as error:
         answer, cause = None, str(error.strerror)
     if answer is None:
-        raise SetupError(
-            "python_unusable",
-            f"Cannot use {python}: {cause}.",
-            "Name a working Python with --python, or a new folder with --venv. "
-            "An environment whose base Python was moved or removed must be made again.",
-        )
+        fix = "Name a working Python with --python. If an environment has lost its base Python, make it again."
+        raise SetupError("python_unusable", f"Cannot use {python}: {cause}.", fix)
     return answer

@@ -7,19 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import packages
 from .._plumbing import reads
 from .._plumbing.redaction import printable
 from ..host.hardware import cuda_of_runtime
-from ..packages import (
-    CUDA_LIBRARIES,
-    GPU_RUNTIME,
-    INSTALLER,
-    RUNTIMES,
-    WHEEL_HASH_FILE,
-    canonical,
-    cuda_suffix,
-    nvidia_library,
-)
+from ..packages import CUDA_LIBRARIES, GPU_RUNTIME, INSTALLER, RUNTIMES, WHEEL_HASH_FILE
 from ..providers import PLUGIN_DISTRIBUTIONS
 from ..user_python.imprint_runtime.folders import cuda_major_of, is_binary, stated_version, text_of
 from .locate import Environment
@@ -46,7 +38,7 @@ class Distribution:
         self, environment: Environment, site: str, entry: str, inside: bool, conda_packages: Collection[str] = ()
     ) -> None:
         name, _, version = entry.rpartition(".")[0].partition("-")
-        self.name, self.version = canonical(name), version.partition("-")[0]
+        self.name, self.version = packages.canonical(name), version.partition("-")[0]
         self.site, self.info = site, site + os.sep + entry
         self.inside = inside  # otherwise it is a base environment's: we may shadow it, but never change it
         self.in_overlay = site.startswith(f"{environment.home}{os.sep}")
@@ -55,7 +47,7 @@ class Distribution:
         self.owner = self._find_owner(environment, conda_packages)  # who else manages it, if we must never replace it
         self.wheel_hash: str | None = None
         if self.ours or self.in_overlay:
-            self.wheel_hash = self.read(WHEEL_HASH_FILE)
+            self.wheel_hash = self.read(WHEEL_HASH_FILE) or None  # release 0.1.0 wrote none
         self.cuda_major: int | None = None  # that a GPU build needs; one version can be built for several
         if self.name == GPU_RUNTIME:
             self.cuda_major = cuda_major_of(os.path.join(site, "onnxruntime")) or cuda_of_runtime(self.version)
@@ -71,13 +63,19 @@ class Distribution:
     @cached_property
     def record(self) -> list[RecordLine] | None:
         """None if it is missing or unreadable. (importlib.metadata would hide the files that are missing.)"""
+        folder = self.site
+        rows: Iterable[list[str]] = csv.reader(self.read("RECORD").splitlines())
+        if self.info.endswith(".egg-info"):
+            folder, rows = self.info, [[name, "", ""] for name in self.read("installed-files.txt").splitlines()]
+        lines = []
         try:
-            if self.info.endswith(".egg-info"):
-                names = self.read("installed-files.txt").splitlines()
-                return _record_lines(self.info, [[name, "", ""] for name in names])
-            return _record_lines(self.site, csv.reader(self.read("RECORD").splitlines()))
+            for name, hash_, size in filter(None, rows):
+                if name and "\0" not in name:
+                    path = os.path.normpath(os.path.join(folder, name))
+                    lines.append(RecordLine(name, path, hash_, int(size) if size else None))
         except (ValueError, csv.Error):
             return None
+        return lines or None
 
     @property
     def installed_by(self) -> str:
@@ -101,16 +99,14 @@ class Inventory:
         for package in self.all:
             self._by_name.setdefault(package.name, []).append(package)
         self.builds = list(filter(_is_a_build, self.all))
-        first_copies = [copies[0] for copies in self._by_name.values()]
-        self.nvidia = list(filter(_is_a_cuda_library, first_copies))  # for whichever CUDA major
+        self.nvidia = [first for first, *_ in self._by_name.values() if _is_a_cuda_library(first)]  # of any CUDA major
 
         self.folder = os.path.join(environment.python.scheme["platlib"], "onnxruntime")
         main_file = os.path.join(self.folder, "__init__.py")
         # Uninstalling one of two builds leaves a hollow folder.
         self.is_importable = environment.exists and reads.is_file(main_file)
-        self.link_target: str | None = None  # if that folder is a link, as to the user's own build
-        if os.path.islink(self.folder):
-            self.link_target = os.path.realpath(self.folder)
+        # That folder can be a link, as to the user's own build.
+        self.link_target = os.path.realpath(self.folder) if os.path.islink(self.folder) else None
         self.unlisted_version: str | None = None  # of that folder, if no package has installed it
         if self.is_importable and not self.builds:
             self.unlisted_version = printable(stated_version(main_file) or "unknown")
@@ -137,12 +133,12 @@ class Inventory:
         suffixes: list[int | None] = [cuda_major]
         if cuda_major >= 13:  # most names lost their suffix then
             suffixes.append(None)
-        return [each for each in self.nvidia if cuda_suffix(each.name) in suffixes]
+        return [each for each in self.nvidia if packages.cuda_suffix(each.name) in suffixes]
 
     def versions(self) -> dict[str, str]:
         """The packages that a smoke test's outcome depends on."""
         found = [*self.builds, *self.nvidia, self.get("numpy"), *map(self.get, PLUGIN_DISTRIBUTIONS)]
-        return {each.name: each.version for each in found if each}
+        return packages.versions_of(filter(None, found))
 
 
 def _read_packages(environment: Environment) -> list[Distribution]:
@@ -152,13 +148,13 @@ def _read_packages(environment: Environment) -> list[Distribution]:
     own_sites = environment.python.own_sites
     # conda's records are named NAME-VERSION-BUILD.json.
     conda_packages = {name.rpartition("-")[0] for name in _names_in(environment.root / "conda-meta")}
-    packages = []
+    found = []
     for site in environment.python.own_sites_first:
         for entry in _names_in(site):
             if entry.endswith((".dist-info", ".egg-info")) and entry[0] not in "~.":
-                packages.append(Distribution(environment, site, entry, site in own_sites, conda_packages))
-    owned = {package.name for package in packages if package.owner}  # conda writes over ours, and leaves its dist-info
-    return [package for package in packages if not (package.ours and package.name in owned)]
+                found.append(Distribution(environment, site, entry, site in own_sites, conda_packages))
+    owned = {package.name for package in found if package.owner}  # conda writes over ours, and leaves its dist-info
+    return [package for package in found if not (package.ours and package.name in owned)]
 
 
 def _names_in(folder: str | Path) -> list[str]:
@@ -167,15 +163,6 @@ def _names_in(folder: str | Path) -> list[str]:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return []
-
-
-def _record_lines(folder: str, rows: Iterable[list[str]]) -> list[RecordLine] | None:
-    lines = []
-    for name, hash_, size in filter(None, rows):
-        if name and "\0" not in name:
-            path = os.path.normpath(os.path.join(folder, name))
-            lines.append(RecordLine(name, path, hash_, int(size) if size else None))
-    return lines or None
 
 
 def _is_a_build(package: Distribution) -> bool:
@@ -188,6 +175,6 @@ def _is_a_build(package: Distribution) -> bool:
 
 def _is_a_cuda_library(package: Distribution) -> bool:
     """One that ONNX Runtime could load. NVIDIA also reserves names with packages that have no library in them."""
-    if nvidia_library(package.name) not in CUDA_LIBRARIES:
+    if packages.nvidia_library(package.name) not in CUDA_LIBRARIES:
         return False
     return not package.record or any(is_binary(line.name) for line in package.record)

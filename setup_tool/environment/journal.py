@@ -7,8 +7,8 @@ journal commits it. `recovery.py` undoes one that was not committed, last step f
 import json
 import os
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
 
 from .._plumbing import files
 from .._plumbing.files import MARKER, make_folder, move
@@ -17,7 +17,7 @@ from ..errors import file_errors
 from .recovery import JOURNAL, SCHEMA, identity, step_of, undo
 
 
-class Transaction:
+class Transaction(AbstractContextManager["Transaction"]):
     """Leaving the `with` block undoes whatever was not committed."""
 
     def __init__(self, home: Path) -> None:
@@ -25,9 +25,6 @@ class Transaction:
         self._folder = home / f"swap-{os.urandom(3).hex()}"
         self._steps: list[dict[str, object]] = []
         self._folders_made = 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.undo()
@@ -55,18 +52,16 @@ class Transaction:
                 displaced[path] = os.path.join(backups, str(len(displaced)))
         placed = [(incoming[path], path) for path in sorted(incoming, key=_rank)]
         parents = set(map(os.path.dirname, incoming))
-        with file_errors(self._root):
-            folders, identities = _missing(parents, links), {path: identity(staged) for staged, path in placed}
-            self._write_down(displaced=displaced.items(), placed=placed, folders=folders, identities=identities)
-            for path, backup in displaced.items():
-                move(path, backup)
-            # An empty folder would still import, as a namespace package, and pip would still list an empty dist-info.
-            files.prune(set(map(os.path.dirname, displaced)), {*keep, *parents, self._root})
-            for folder in parents:
-                make_folder(Path(folder))
-            for staged, path in placed:
-                files.share_like(staged, os.stat(os.path.dirname(path)))
-                move(staged, path)
+        folders, identities = _missing(parents, links), {path: identity(staged) for staged, path in placed}
+        self._write_down(displaced=displaced.items(), placed=placed, folders=folders, identities=identities)
+        for path, backup in displaced.items():
+            move(path, backup)
+        # An empty folder would still import, as a namespace package, and pip would still list an empty dist-info.
+        files.prune(set(map(os.path.dirname, displaced)), {*keep, *parents, self._root})
+        for staged, path in placed:
+            make_folder(Path(path).parent)
+            files.share_like(staged, os.stat(os.path.dirname(path)))
+            move(staged, path)
 
     def keep_for_undo(self, paths: Collection[Path]) -> None:
         """Backs up files that the caller replaces or deletes next. Programs read them, so they stay in place."""
@@ -74,18 +69,16 @@ class Transaction:
             return
         backups = self.new_folder()
         rewritten = []
-        with file_errors(self._root):
-            for number, path in enumerate(paths):
-                backup = None
-                if path.is_file():
-                    backup = backups / str(number)
-                    files.link_or_copy(path.resolve(), backup)
-                rewritten.append((path, backup))
-            self._write_down(rewritten=rewritten, folders=_missing(map(os.path.dirname, paths)))
+        for number, path in enumerate(paths):
+            backup = None
+            if path.is_file():
+                backup = backups / str(number)
+                files.link_or_copy(path.resolve(), backup)
+            rewritten.append((path, backup))
+        self._write_down(rewritten=rewritten, folders=_missing(map(os.path.dirname, paths)))
 
     def commit(self) -> None:
-        with file_errors(self._folder):
-            (self._folder / JOURNAL).unlink(missing_ok=True)
+        (self._folder / JOURNAL).unlink(missing_ok=True)
         self._steps = []
 
     def undo(self) -> None:

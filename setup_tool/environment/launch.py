@@ -11,15 +11,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._plumbing import children, signals
 from ..errors import SetupError
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from .locate import Environment
 
 _STOPS_BEFORE_A_KILL = 3
@@ -42,7 +40,7 @@ class Activation(NamedTuple):
     is_a_scripts: bool
 
     @classmethod
-    def of(cls, environment: "Environment", data_dir: "Path") -> "Activation":
+    def of(cls, environment: "Environment", data_dir: os.PathLike[str]) -> "Activation":
         python = environment.python
         return cls(
             root=str(environment.root),
@@ -82,12 +80,9 @@ class Activation(NamedTuple):
             return [uv, "run", "--quiet", "--script", *arguments] if uv else [self.python, *arguments]
         program = shutil.which(name, path=variables["PATH"])
         if program is None:
-            raise SetupError(
-                "command_missing",
-                f"{name!r} is no script here, and no program in {self.root} or on PATH.",
-                "After `--`, start with a program: a file needs its interpreter, and a notebook `jupyter execute`. "
-                "Variables go before `imprint-setup`.",
-            )
+            message = f"{name!r} is no script here, and no program in {self.root} or on PATH."
+            fix = "After `--`, start with a program, such as `python` or `jupyter execute`. Set variables beforehand."
+            raise SetupError("command_missing", message, fix)
         return [program, *command[1:]]
 
 
@@ -132,8 +127,8 @@ def can_use_up_stdin() -> bool:
 
 def run(command: Sequence[str], variables: Mapping[str, str], *, stdout_to_stderr: bool = False) -> Ended:
     """Waits for the command to end. A request to stop is for the command; the third kills it."""
-    with signals.collected() as stops, _Witness() as witness:
-        started = time.monotonic()
+    with signals.collected() as stops, ExitStack() as stack:
+        witness, started = _start_witness(stack), time.monotonic()
         try:
             # The descriptors that we inherited are the command's too, as a shell's `<(...)` is. Our own never pass.
             stdout = sys.stderr if stdout_to_stderr else None
@@ -146,8 +141,12 @@ def run(command: Sequence[str], variables: Mapping[str, str], *, stdout_to_stder
                 handled += 1
                 if handled >= _STOPS_BEFORE_A_KILL:
                     process.kill()
-                elif not witness.got_it_too():
-                    process.send_signal(stops[handled - 1])
+                elif witness:
+                    try:
+                        witness.wait(0.3)
+                        witness = _start_witness(stack)
+                    except subprocess.TimeoutExpired:
+                        process.send_signal(stops[handled - 1])
             time.sleep(0.005)
         seconds = time.monotonic() - started
     if getattr(signal, "SIGHUP", None) in stops:  # nobody is left to read a result
@@ -160,28 +159,12 @@ def _not_started(command: Sequence[str], error: OSError) -> SetupError:
     return SetupError("command_missing", message, "Check that it runs by itself.")
 
 
-class _Witness(ExitStack):
-    """Tells whether a signal went to our whole process group, as a terminal's does, or to this process alone.
+def _start_witness(stack: ExitStack) -> "subprocess.Popen[bytes] | None":
+    """An idle child, which ends if a signal goes to our whole process group, as a terminal's does.
 
-    In the first case the command has it already, and many servers take a second one as an order to quit at once.
-    The witness is an idle child that any such signal ends.
+    The command then has that signal already, and many servers take a second one as an order to quit at once.
     """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._process = self._start()
-
-    def got_it_too(self) -> bool:
-        if self._process is None:
-            return True
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(0.3)
-            self._process = self._start()
-            return True
-        return False
-
-    def _start(self) -> "subprocess.Popen[bytes] | None":
-        if os.name == "nt":  # its console tells every process
-            return None
-        command = [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)"]
-        return self.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL))
+    if os.name == "nt":  # its console tells every process
+        return None
+    command = [sys.executable, "-I", "-S", "-c", "import os; os.read(0, 1)"]
+    return stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL))

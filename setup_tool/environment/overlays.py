@@ -7,8 +7,6 @@ program that has imported one holds a lock on its marker.
 a place proves nothing: what is deleted is what a RECORD of ours lists.
 """
 
-import base64
-import hashlib
 import os
 import re
 import shutil
@@ -16,9 +14,8 @@ import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._plumbing import files, reads
 from .._plumbing.files import delete_listed, files_under, is_link, listed_files, make_folder
@@ -26,7 +23,7 @@ from ..packages import INSTALLER, RUNTIMES
 from ..user_python.imprint_runtime import records
 from ..user_python.imprint_runtime.decision import IN_USE, plugin_folders
 from ..user_python.imprint_runtime.folders import text_of
-from . import permissions
+from .integrity import make_fit
 from .inventory import Distribution
 from .locate import Environment
 from .recovery import try_to_lock, withdraw
@@ -34,12 +31,11 @@ from .recovery import try_to_lock, withdraw
 FOLDER = "overlays"
 
 _MADE_FOR = f"{INSTALLER} made this overlay for "  # the marker's text, before the path and the inode of `.imprint`
-_OUR_INSTALLER_FILE = base64.urlsafe_b64encode(hashlib.sha256(f"{INSTALLER}\n".encode()).digest()).decode().rstrip("=")
+_OUR_INSTALLER_FILE = "sha256=p11Illjy3x51gf2end3C9Z0VJF9inVZQq4-RcqoDFI4"  # its hash in a RECORD
 _LONGEST_WAIT = 3.0  # seconds; enough for a program to import the runtime and start a session
 
 
-@dataclass(frozen=True)
-class Overlay:
+class Overlay(NamedTuple):
     folder: Path
     packages: tuple[Distribution, ...]
 
@@ -63,7 +59,7 @@ def read_overlays(environment: Environment) -> list[Overlay]:
 
 def named_in(pointer: dict[str, Any]) -> list[str]:
     """The overlays that the content of `runtime.json` names."""
-    return list(filter(None, [pointer.get("overlay"), pointer.get("spare"), *plugin_folders(pointer)]))
+    return list(map(str, filter(None, [pointer.get("overlay"), pointer.get("spare"), *plugin_folders(pointer)])))
 
 
 def assemble(packages: Iterable[Distribution], folder: Path, *, is_a_spare: bool = False) -> Path:
@@ -83,7 +79,7 @@ def assemble(packages: Iterable[Distribution], folder: Path, *, is_a_spare: bool
                     shutil.copy2(line.path, path)
                 else:
                     files.link_or_copy(os.path.realpath(line.path), path)
-                if package.ours:
+                if package.in_overlay:  # staged, and as private as our umask has left it
                     files.share_like(path, model)
     return folder
 
@@ -92,8 +88,8 @@ def adopt(environment: Environment, staged: Path) -> Overlay:
     """Gives a finished folder its name. No program gets it until `runtime.json` says so."""
     folder = environment.home / FOLDER / os.urandom(4).hex()
     make_folder(folder.parent)
-    _sign(staged, environment.home)
-    permissions.make_fit(staged, folder.parent, environment.home)
+    (staged / IN_USE).write_text(_signature(environment.home), "utf-8")
+    make_fit(staged, folder.parent, environment.home)
     # Onto another file system it goes file by file, and a run that is killed leaves the proof of whose they are.
     files.move_folder(staged, folder, first=[staged / IN_USE, *staged.glob("*.dist-info/RECORD")])
     return read_overlay(environment, folder)
@@ -101,10 +97,11 @@ def adopt(environment: Environment, staged: Path) -> Overlay:
 
 def sign(environment: Environment) -> None:
     """Puts the environment's present identity into its overlays' markers, before the pointer stops naming them."""
+    signature = _signature(environment.home)
     for overlay in read_overlays(environment):
-        if _made_for(overlay.folder) != _identity(environment.home) and any(map(_has_our_record, overlay.packages)):
-            with suppress(OSError):
-                _sign(overlay.folder, environment.home)
+        if _signature_of(overlay.folder) != signature and any(map(_has_our_record, overlay.packages)):
+            with suppress(OSError):  # into the marker itself, and not a new file: programs hold their locks on it
+                (overlay.folder / IN_USE).write_text(signature, "utf-8")
 
 
 def removable(environment: Environment, kept: Collection[str] = ()) -> list[Overlay]:
@@ -114,7 +111,7 @@ def removable(environment: Environment, kept: Collection[str] = ()) -> list[Over
     for overlay in _whole_or_not(environment):
         if overlay.name in kept or is_link(overlay.folder):
             continue
-        has_proof = _made_for(overlay.folder) or any(map(_has_our_record, overlay.packages))
+        has_proof = _signature_of(overlay.folder) or any(map(_has_our_record, overlay.packages))
         if has_proof or not (is_behind_a_link or files_under(overlay.folder)):  # a kill leaves empty folders
             found.append(overlay)
     return found
@@ -163,38 +160,33 @@ def _whole_or_not(environment: Environment) -> list[Overlay]:
 
 def _is_this_environments(folder: Path, home: Path) -> bool:
     """Other environments can link `overlays` to the same folder. After a move, a marker names the old place."""
-    maker = _made_for(folder)
-    if maker == _identity(home) or not os.path.isfile(folder / IN_USE):  # without it, no program can use the folder
+    signature = _signature_of(folder)
+    if signature == _signature(home) or not os.path.isfile(folder / IN_USE):  # without it, no program can use it
         return True
-    makers_home = Path(maker.rpartition("\n")[0])
+    maker = Path(signature.removeprefix(_MADE_FOR).rpartition("\n")[0])
     with suppress(OSError):
-        if maker == _identity(makers_home) and folder.parent.samefile(makers_home / FOLDER):  # by a link or a mount
+        if signature == _signature(maker) and folder.parent.samefile(maker / FOLDER):  # by a link or a mount
             return False
     return not is_link(folder.parent) or f"{FOLDER}/{folder.name}" in named_in(records.active(str(home)))
 
 
-def _identity(home: Path) -> str:
-    """The inode tells it from a new environment that has taken the path of one that was moved."""
+def _signature(home: Path) -> str:
+    """A marker's text. The inode tells it from a new environment that has taken the path of one that was moved."""
     inode = home.stat().st_ino if os.path.isdir(home) else None
-    return f"{os.path.realpath(home)}\n{inode}".encode(errors="replace").decode()
+    return f"{_MADE_FOR}{os.path.realpath(home)}\n{inode}".encode(errors="replace").decode()
 
 
-def _sign(folder: Path, home: Path) -> None:
-    """Writes into the marker itself, and does not replace it: programs hold their locks on it."""
-    (folder / IN_USE).write_text(_MADE_FOR + _identity(home), "utf-8")
-
-
-def _made_for(folder: Path) -> str:
+def _signature_of(overlay: Path) -> str:
     """Empty for an overlay of release 0.2.0, as its marker is."""
-    marker = text_of(str(folder), IN_USE) if os.path.isfile(folder / IN_USE) else ""
-    return marker.removeprefix(_MADE_FOR) if marker.startswith(_MADE_FOR) and "\0" not in marker else ""
+    text = text_of(str(overlay), IN_USE) if os.path.isfile(overlay / IN_USE) else ""
+    return text if text.startswith(_MADE_FOR) and "\0" not in text else ""
 
 
 def _has_our_record(package: Distribution) -> bool:
     """RECORD has the hash of INSTALLER, and so is proof by itself, also once that file is deleted."""
     for line in package.record or ():
         if line.name.endswith(".dist-info/INSTALLER"):
-            return line.hash == f"sha256={_OUR_INSTALLER_FILE}"
+            return line.hash == _OUR_INSTALLER_FILE
     return False
 
 

@@ -16,16 +16,15 @@ _LIBRARY_SUFFIX = re.compile(r"\.(so|dll|pyd|dylib)\b")
 
 def holding(files: Collection[str]) -> list[str]:
     """The processes that have loaded one of these libraries."""
-    libraries = {_normal(path) for path in files if _LIBRARY_SUFFIX.search(path)}
+    libraries = set(map(_normal, filter(_LIBRARY_SUFFIX.search, files)))
     if not libraries:
         return []
-    names = {os.path.basename(path) for path in libraries}
+    names = set(map(os.path.basename, libraries))
 
     def has_loaded_one(process: psutil.Process) -> bool:
         memory_maps = getattr(process, "memory_maps", list)  # macOS does not tell
         for mapped in memory_maps():
-            name = os.path.normcase(os.path.basename(mapped.path))
-            if name in names and _normal(mapped.path) in libraries:
+            if os.path.normcase(os.path.basename(mapped.path)) in names and _normal(mapped.path) in libraries:
                 return True
         return False
 
@@ -39,9 +38,8 @@ def running_in(root: Path) -> list[str]:
 
     def is_of_the_environment(process: psutil.Process) -> bool:
         words = process.cmdline()
-        if not words or not os.path.basename(words[0]).lower().startswith("python"):
-            return False
-        if us.pid in (process.pid, process.ppid()):
+        is_python = words and os.path.basename(words[0]).lower().startswith("python")
+        if not is_python or us.pid in (process.pid, process.ppid()):
             return False
         if process.pid == us.ppid() and words[1:] == us.cmdline()[1:]:  # on Windows, our own launcher
             return False

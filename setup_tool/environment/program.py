@@ -9,7 +9,6 @@ from .._plumbing.children import Child
 
 _SCRIPT = os.path.join(os.path.dirname(user_python.__file__), "program.py")
 _RUN_SCRIPT = "import sys; exec(open(sys.argv[1], 'rb').read())"
-_TIMEOUT = 60
 
 
 class Program(NamedTuple):
@@ -42,7 +41,7 @@ class Question(ExitStack):
         with suppress(OSError):
             flags = ["-B", "-P"] if for_any_folder else ["-B"]
             command = [python, *flags, "-c", _RUN_SCRIPT, _SCRIPT, user_python.MARK]
-            self._child = self.enter_context(Child(command, _TIMEOUT))
+            self._child = self.enter_context(Child(command, timeout=60))
 
     def answer(self) -> Program | None:
         """None if Python does not start with the user's variables."""

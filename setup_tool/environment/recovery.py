@@ -32,8 +32,6 @@ _COARSEST_CLOCK = 2_000_000_000  # nanoseconds; an archive or another file syste
 
 
 class Step(NamedTuple):
-    """One entry of the journal."""
-
     displaced: list[tuple[str, str]]  # (file, backup)
     placed: list[tuple[str, str]]  # (staged, file)
     folders: list[str]  # made for the placed files, outermost first
@@ -42,7 +40,7 @@ class Step(NamedTuple):
 
 
 def step_of(entry: Mapping[str, Any], convert: Callable[[str], str]) -> Step:
-    """Converts each path: the journal's are relative, so that a copy of the environment recovers itself."""
+    """An entry of the journal, each path converted. The stored ones are relative, so that a copy recovers itself."""
     return Step(
         displaced=[(convert(file), convert(backup)) for file, backup in entry["displaced"]],
         placed=[(convert(staged), convert(file)) for staged, file in entry["placed"]],
@@ -137,9 +135,8 @@ def _is_ours(folder: Path) -> bool:
     # An earlier release wrote no marker. Its journal may be damaged, and that must not pass in silence.
     if re.fullmatch("swap-[0-9a-f]{6}", folder.name) and (JOURNAL in names or not names):
         return True
-    if os.path.isfile(folder / JOURNAL) and text_of(str(folder), JOURNAL).startswith('{"schema": 1, "swaps": '):
-        return True
-    return MARKER in names
+    is_readable = os.path.isfile(folder / JOURNAL)
+    return MARKER in names or (is_readable and text_of(str(folder), JOURNAL).startswith('{"schema": 1, "swaps": '))
 
 
 def _read(journal: Path) -> list[Step]:

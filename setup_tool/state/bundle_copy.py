@@ -8,7 +8,7 @@ from pathlib import Path
 from .._plumbing import reads
 from .._plumbing.files import delete_listed, is_link, read_text
 from ..environment.hook import content_of, outdated
-from ..errors import SetupError, file_errors
+from ..errors import SetupError
 from ..lockfile import BUILD_OF_LOCK, lock_path, logical_lines, notes_in
 
 BUNDLE_FILE = "bundle.json"
@@ -49,8 +49,7 @@ def copies_in(home: Path) -> dict[Path, list[str]]:
 def remove_copies(home: Path, kept: str | None = None) -> None:
     for folder, files in copies_in(home).items():
         if folder.name != kept:
-            with file_errors(folder):
-                delete_listed(folder, files[:1], records=files[1:])
+            delete_listed(folder, files[:1], records=files[1:])
 
 
 def _pins_and_notes(lock: str) -> bytes:

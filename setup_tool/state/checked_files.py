@@ -35,8 +35,7 @@ def read_checked_files(environment: Environment, data_dir: Path) -> StoredFile[C
 
 
 def has_news_for(file: StoredFile[CheckedFiles], checked: Mapping[str, CheckedPackage]) -> bool:
-    is_new = any(file.document.packages.get(key) != package for key, package in checked.items())
-    return is_new and writable(file.path.parent)
+    return file.document.packages | dict(checked) != file.document.packages and writable(file.path.parent)
 
 
 def write_checked_files(
@@ -47,18 +46,15 @@ def write_checked_files(
     The file only saves hashing, so the run does not fail if it cannot be written.
     """
     environment, inventory = before.environment, Inventory(before.environment)
-    present = list(inventory.all)
     unpacked = []
     for name in installed:
         unpacked += inventory.inside(name)
     old_overlays = {overlay.folder for overlay in before.overlays}
     for overlay in read_overlays(environment):
-        present += overlay.packages
         if overlay.folder not in old_overlays:
             unpacked += overlay.packages
-
-    keys = {key_of(package, environment.root) for package in present}
-    packages = {key: package for key, package in {**file.document.packages, **checked}.items() if key in keys}
+    known = {**file.document.packages, **checked}
+    packages = {key: package for key, package in known.items() if os.path.exists(environment.root / key)}
     with suppress(OSError, SetupError):
         for package in unpacked:  # from verified wheels, so their files are right
             times = {line.name: os.stat(line.path).st_mtime_ns for line in checked_lines(package)}

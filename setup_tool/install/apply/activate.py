@@ -7,7 +7,7 @@ At every moment a program finds one whole runtime. So the steps have an order, w
    be in place, that is a temporary one in the transaction's folder.
 3. Site-packages changes.
 4. The caller writes the records, with the verdict that programs will go by.
-5. The pointer takes its final form, and files of the hook that are no longer wanted are removed.
+5. The pointer takes its final form.
 """
 
 import os
@@ -28,11 +28,9 @@ from ...environment.journal import Transaction
 from ...environment.locate import Environment
 from ...environment.overlays import Overlay
 from ...errors import SetupError, file_errors
-from ...lockfile import Pin
 from ...messages import Event, Progress
-from ...packages import RUNTIMES, is_part_of_runtime, nvidia_library
+from ...packages import RUNTIMES, is_part_of_runtime, nvidia_library, versions_of
 from ...state.survey import Snapshot
-from ...user_python.imprint_runtime.folders import entries
 from ..choose.refusals import read_only
 from ..prove.outcome import Attempt, Outcome, Work, offer_beside
 
@@ -50,8 +48,6 @@ def activated(outcome: Outcome, transaction: Transaction, progress: Progress) ->
         return
     if outcome.to_unpack:
         progress(Event("step", f"Installing {outcome.plan.describe(outcome.to_unpack)}"))
-    new_hook_files = {path: content for path, content in outcome.hook_files.items() if content is not None}
-    unwanted_hook_files = {path: None for path in outcome.hook_files if path not in new_hook_files}
     try:
         with file_errors(environment.root):
             overlays.sign(environment)
@@ -62,12 +58,11 @@ def activated(outcome: Outcome, transaction: Transaction, progress: Progress) ->
                 assert plugins_overlay
                 providers.append(offer_beside(plugin, plugins_overlay))
             outcome = replace(outcome, pointer=outcome.pointer.model_copy(update={"providers": providers}))
-            write_files(new_hook_files, transaction)
-            warnings = swap_site(outcome, overlay, transaction, progress)
-            place = _in_overlay(overlay) if overlay else _in_site(outcome, transaction)
+            write_files(outcome.hook_files, transaction)
+            warnings = swap_site(outcome, overlay, transaction)
+            place = _place(outcome, overlay, transaction)
             yield warnings
             _point(outcome, place, transaction)
-            write_files(unwanted_hook_files, transaction)
             transaction.commit()
     except BaseException:
         uninterrupted(lambda: _undo(snapshot, transaction))
@@ -95,38 +90,41 @@ def write_files(files: Mapping[Path, bytes | None], transaction: Transaction) ->
             prune([str(path.parent / "__pycache__"), str(path.parent)], keep=[str(hook.top_of(path).parent)])
 
 
-def swap_site(outcome: Outcome, overlay: Overlay | None, transaction: Transaction, progress: Progress) -> list[str]:
+def swap_site(outcome: Outcome, overlay: Overlay | None, transaction: Transaction) -> list[str]:
     """Steps 2 and 3. `overlay` is the one that programs are to get, if any. Returns warnings."""
     incoming: dict[str, str] = {}  # the staged file for each final path
     for part in outcome.chosen.parts:
-        incoming |= part.staged.files
+        for path, staged in part.staged.files.items():
+            incoming[path] = staged
+            for compiled in compiled_files([staged]):  # by the test; in a read-only image, every start would compile it
+                incoming[os.path.join(os.path.dirname(path), "__pycache__", os.path.basename(compiled))] = compiled
     if not (outcome.remove or incoming):
         return []
     inventory, environment = outcome.snapshot.contents.inventory, outcome.snapshot.environment
-    hook_files = hook.wanted_files(environment, autoload=True)  # release 0.1.0's package lists some of them
     leaving = files_to_remove(outcome.remove, inventory, environment, incoming)
-    leaving = [path for path in leaving if Path(path) not in hook_files]
+    leaving -= set(map(str, hook.wanted_files(environment, autoload=True)))  # release 0.1.0's package lists some
 
     warnings = []
-    for path in _binaries_in_the_way(inventory, leaving, incoming):
+    for path in sorted(_binaries_of_a_replaced_build(inventory, incoming).difference(leaving, incoming)):
         aside = f"{path}.{os.urandom(2).hex()}.old"
         incoming[aside] = str(transaction.new_folder() / "link")
         link_or_copy(path, incoming[aside])
-        leaving.append(path)
+        leaving.add(path)
         warnings.append(f"{path} belongs to no package and was in the way. It is kept as {os.path.basename(aside)}.")
 
     overlay = overlay or _temporary_overlay(outcome, transaction)
     if overlay:  # until the records are written, the pointer itself has the verdict
-        infos = {os.path.dirname(path) for path in [*leaving, *incoming] if os.path.basename(path) == "RECORD"}
-        changing = sorted(os.path.relpath(info, environment.home.parent) for info in infos)
-        swap = SwapUnderWay(changing=changing, verdict=outcome.chosen.verdict).model_dump()
+        changing = set()
+        for folder, name in map(os.path.split, [*leaving, *incoming]):
+            if name == "RECORD":
+                changing.add(os.path.relpath(folder, environment.home.parent))
+        swap = SwapUnderWay(changing=sorted(changing), verdict=outcome.chosen.verdict).model_dump()
+        place = _place(outcome, overlay, transaction) | {"listed_as": None, "covers": None, "swap": swap}
         with overlays.then_waiting_for_readers(outcome.snapshot.active.path):
-            _point(outcome, _in_overlay(overlay) | {"listed_as": None, "covers": None, "swap": swap}, transaction)
+            _point(outcome, place, transaction)
 
     holders = processes.holding(leaving)
-    for package in outcome.remove:
-        progress(Event("detail", f"Removing {package}"))
-    transaction.swap(leaving, incoming | _bytecode_of(incoming), environment.python.scheme.values())
+    transaction.swap(sorted(leaving), incoming, environment.python.scheme.values())
     if holders:
         warnings.append(f"Restart {', '.join(holders)}: the old runtime is still loaded there.")
     return warnings
@@ -134,7 +132,7 @@ def swap_site(outcome: Outcome, overlay: Overlay | None, transaction: Transactio
 
 def files_to_remove(
     packages: Sequence[Distribution], inventory: Inventory, environment: Environment, incoming: Collection[str] = ()
-) -> list[str]:
+) -> set[str]:
     """The files of these packages, with their metadata and bytecode, except those that a remaining package shares.
 
     Raises an error if one of them, or a file that `incoming` would replace, is outside the environment and was not
@@ -174,16 +172,15 @@ def files_to_remove(
             message = f"{path} would have to go, but a link puts it outside the environment, and we did not install it."
             fix = "Use `--placement overlay`, which leaves it alone, or uninstall its package yourself."
             raise SetupError("conflict", message, fix)
-    return list(files)
+    return set(files)
 
 
-def _binaries_in_the_way(inventory: Inventory, leaving: Collection[str], incoming: Collection[str]) -> list[str]:
-    """An earlier build's binaries that no RECORD lists. A new build would load them, or be taken for a CUDA build."""
-    capi = os.path.join(inventory.folder, "capi")
-    if os.path.join(inventory.folder, "__init__.py") not in incoming or inventory.link_target or os.path.islink(capi):
-        return []
-    binaries = [os.path.join(capi, name) for name in filter(_BUILD_BINARY.fullmatch, entries(capi))]
-    return [path for path in binaries if os.path.isfile(path) and path not in leaving and path not in incoming]
+def _binaries_of_a_replaced_build(inventory: Inventory, incoming: Collection[str]) -> set[str]:
+    """Also those that no RECORD lists. The new build would load them, or be taken for a CUDA build."""
+    capi = Path(inventory.folder, "capi")
+    if os.path.join(inventory.folder, "__init__.py") not in incoming or inventory.link_target or capi.is_symlink():
+        return set()
+    return {str(path) for path in capi.glob("*") if _BUILD_BINARY.fullmatch(path.name) and path.is_file()}
 
 
 def _temporary_overlay(outcome: Outcome, transaction: Transaction) -> Overlay | None:
@@ -192,33 +189,22 @@ def _temporary_overlay(outcome: Outcome, transaction: Transaction) -> Overlay | 
     None if the swap changes no runtime that programs get, or no hook or no whole build could serve them meanwhile.
     """
     snapshot, environment, contents = outcome.snapshot, outcome.snapshot.environment, outcome.snapshot.contents
-    changing: list[Pin | Distribution] = [*outcome.install, *outcome.remove]
+    changing = versions_of(outcome.install) | versions_of(outcome.remove)
     has_hook = Path(environment.python.scheme["purelib"], hook.PTH).is_file()
-    if not (has_hook and snapshot.decision.root and any(is_part_of_runtime(package.name) for package in changing)):
+    if not (has_hook and snapshot.decision.root and any(map(is_part_of_runtime, changing))):
         return None
     packages = []
     for part in outcome.chosen.parts:
         if part.staged.site:
             staged = overlays.read_overlay(environment, part.staged.site).packages
             packages += [package for package in staged if is_part_of_runtime(package.name)]
-    if not any(package.name in RUNTIMES for package in packages):
-        for build in contents.inventory.builds:
-            if build not in outcome.remove and build.record and contents.is_intact([build]):
-                packages.append(build)
-                break
-        else:
+    if versions_of(packages).keys().isdisjoint(RUNTIMES):
+        unusable = {*outcome.remove, *contents.damaged}
+        staying = [build for build in contents.inventory.builds if build.record and build not in unusable]
+        if not staying:
             return None
+        packages.append(staying[0])
     return overlays.read_overlay(environment, overlays.assemble(packages, transaction.new_folder()))
-
-
-def _bytecode_of(incoming: Mapping[str, str]) -> dict[str, str]:
-    """What the smoke test has compiled. In a read-only image, every program would have to compile it again."""
-    final_folders = {os.path.dirname(staged): os.path.dirname(path) for path, staged in incoming.items()}
-    bytecode = {}
-    for path in compiled_files(incoming.values()):
-        folder, name = os.path.split(path)
-        bytecode[os.path.join(final_folders[os.path.dirname(folder)], "__pycache__", name)] = path
-    return bytecode
 
 
 def _overlay_of(attempt: Attempt, environment: Environment) -> Overlay | None:
@@ -228,13 +214,10 @@ def _overlay_of(attempt: Attempt, environment: Environment) -> Overlay | None:
     return attempt.plan.overlay
 
 
-def _in_overlay(overlay: Overlay) -> dict[str, object]:
-    """The pointer's fields for a runtime in this overlay."""
-    return {"overlay": overlay.name, "spare": None, "files": _main_files(overlay)}
-
-
-def _in_site(outcome: Outcome, transaction: Transaction) -> dict[str, object]:
-    """The pointer's fields for the runtime in site-packages. Makes its spare, if it needs one."""
+def _place(outcome: Outcome, overlay: Overlay | None, transaction: Transaction) -> dict[str, object]:
+    """The pointer's fields that say where the runtime is. One in site-packages gets its spare now, if it needs one."""
+    if overlay:
+        return {"overlay": overlay.name, "spare": None, "files": _main_files(overlay.build)}
     environment = outcome.snapshot.environment
     build, spare = Inventory(environment).gpu_build, outcome.spare
     if build and outcome.needs_spare and not spare:
@@ -242,13 +225,13 @@ def _in_site(outcome: Outcome, transaction: Transaction) -> dict[str, object]:
     listed_as = os.path.basename(build.info) if build else outcome.pointer.listed_as
     if spare is None:
         return {"listed_as": listed_as, "spare": None, "files": {}}
-    return {"listed_as": listed_as, "spare": spare.name, "files": _main_files(spare)}
+    return {"listed_as": listed_as, "spare": spare.name, "files": _main_files(build)}
 
 
-def _main_files(overlay: Overlay) -> dict[str, int]:
-    """Few enough to look at on every import, and enough to tell its build from any other."""
+def _main_files(build: Distribution | None) -> dict[str, int]:
+    """Few enough to look at on every import, and enough to tell this build from any other."""
     files = {}
-    for line in (overlay.build and overlay.build.record) or ():
+    for line in (build and build.record) or ():
         if line.name.startswith(("onnxruntime/__init__.py", "onnxruntime/capi/")) and line.size is not None:
             files[line.name] = line.size
     return files
@@ -257,7 +240,7 @@ def _main_files(overlay: Overlay) -> dict[str, int]:
 def _point(outcome: Outcome, place: dict[str, object], transaction: Transaction) -> None:
     pointer = outcome.pointer.model_dump(exclude_unset=True) | place
     active = storage.read(outcome.snapshot.active.path, ActiveRuntime)
-    if any(active.content.get(name) != value for name, value in pointer.items()):
+    if active.content | pointer != active.content:
         transaction.keep_for_undo([active.path])
         active.write(ActiveRuntime.model_validate(pointer))
 

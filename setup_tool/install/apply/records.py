@@ -23,8 +23,6 @@ from ..prove.outcome import Attempt, Outcome, main_attempt
 
 DATA_LOCK = ".data.lock"
 
-_SAVED_OPTIONS = ("profile", "placement", "fallback", "beside", "without", "autoload")
-
 
 def record(outcome: Outcome) -> list[str]:
     """Returns warnings."""
@@ -81,8 +79,13 @@ def data_folder_locked(snapshot: Snapshot) -> Iterator[None]:
 
 
 def _news_of(outcome: Outcome) -> News:
-    news = _news_of_tests(outcome.attempts, _in_force(outcome))
-    proof, main = outcome.chosen.proof, main_attempt(outcome.attempts)
+    """The verdict in force is the chosen runtime's if it runs on CUDA, else the GPU lock's if that ruled CUDA out."""
+    proof, main, in_force = outcome.chosen.proof, main_attempt(outcome.attempts), None
+    if outcome.is_on_gpu and outcome.chosen.candidate.provider.is_cuda:
+        in_force = outcome.chosen.verdict
+    elif main and main.verdict and main.verdict.result == "broken":
+        in_force = main.verdict
+    news = _news_of_tests(outcome.attempts, in_force)
     if outcome.reason.code != "kept_previous" or proof is None or main is None:
         return news
     # The kept runtime's verdict notes which lock it was preferred to. It is written last, since a later run takes
@@ -109,16 +112,6 @@ def _news_of_tests(attempts: Sequence[Attempt], in_force: Verdict | None) -> New
     return news
 
 
-def _in_force(outcome: Outcome) -> Verdict | None:
-    """The chosen runtime's verdict if it runs on CUDA, else the GPU lock's if that is what ruled CUDA out."""
-    if outcome.is_on_gpu and outcome.chosen.candidate.provider.is_cuda:
-        return outcome.chosen.verdict
-    main = main_attempt(outcome.attempts)
-    if main and main.verdict and main.verdict.result == "broken":
-        return main.verdict
-    return None
-
-
 def _changes_gpu_state(snapshot: Snapshot, news: News) -> bool:
     return bool(snapshot.verdicts.changes(news) or snapshot.verdicts.file.unreadable)
 
@@ -136,8 +129,8 @@ def _unsaved_options(snapshot: Snapshot) -> dict[str, Any]:
     unsaved: dict[str, Any] = {}
     if snapshot.options.host:  # a variable at an application's start holds for that start
         return unsaved
-    for name in _SAVED_OPTIONS:
-        given = getattr(snapshot.options, name)
+    for name in SavedProfile.model_fields:
+        given = getattr(snapshot.options, name, None)  # `schema` is no option
         if isinstance(given, tuple):
             given = list(given)
         if given is not None and snapshot.settings.saved.content.get(name) != given:
@@ -151,12 +144,16 @@ def _to_remember(outcome: Outcome) -> dict[str, Any]:
     settings, home = snapshot.settings, snapshot.environment.home
     if not writable(home):
         return {}
+    in_site = dict((outcome.chosen.base or outcome.chosen).plan.packages)  # the versions, once the run has ended
+    if outcome.chosen.base:
+        for package in outcome.chosen.plan.remove:  # our NVIDIA libraries, which move to the overlay
+            in_site.pop(package.name, None)
     before, defaults = settings.remembered.document, settings.defaults.to_remember
     wanted: dict[str, Any] = {
         "locks": settings.locks_name,
         "data_dir": None if settings.data_dir == home else str(settings.data_dir),
         "defaults": defaults.model_dump() if defaults else None,
-        "ran_on_cpu": fingerprint(_packages_in_site(outcome.chosen), snapshot.machine.python.version),
+        "ran_on_cpu": fingerprint(in_site, snapshot.machine.python.version),
     }
     chosen = set(settings.chosen_folders)
     if snapshot.options.host and snapshot.options.data_dir:  # a variable at an application's start holds for that start
@@ -172,16 +169,6 @@ def _to_remember(outcome: Outcome) -> dict[str, Any]:
     goes_without_saying = sorted(chosen) == chosen_in(Remembered(locks=wanted["locks"], data_dir=wanted["data_dir"]))
     wanted["chosen"] = None if goes_without_saying else sorted(chosen)
     return {name: value for name, value in wanted.items() if settings.remembered.content.get(name) != value}
-
-
-def _packages_in_site(chosen: Attempt) -> dict[str, str]:
-    """The versions in site-packages once the run has ended."""
-    if chosen.base is None:
-        return chosen.plan.packages
-    packages = dict(chosen.base.plan.packages)
-    for package in chosen.plan.remove:  # our NVIDIA libraries, which move to the overlay
-        packages.pop(package.name, None)
-    return packages
 
 
 def _bundle_copy(snapshot: Snapshot) -> tuple[str | None, dict[Path, bytes | None]]:
