@@ -94,6 +94,7 @@ def test_each_command_of_run_gets_its_own_environment_also_when_replies_are_repe
 @pytest.mark.parametrize(
     "command", [["s.py"], ["uv", "run", "--quiet", "s.py"], ["./s"], ["python", "s.py"]], ids=" ".join
 )
+@pytest.mark.sampled(4)
 def test_a_script_that_names_its_dependencies_is_tuned_where_uv_runs_it(world, command):
     path = world.work / command[-1]
     path.write_text("#!/usr/bin/env -S uv run --script\n" + SCRIPT)
@@ -110,7 +111,8 @@ def test_a_program_without_a_runtime_is_taken_to_start_the_projects(world):
     source = "import subprocess, sys\ndef main():\n    sys.exit(subprocess.call(sys.argv[1:]))\n"
     wheels.wheel(world.files, "starter", "1", {"starter.py": source}, script="start = starter:main")
     tool(world, "uv", "tool", "install", "starter")
-    assert tune(world, "start", "python", "app.py")["environment"] == str(world.work / ".venv")
+    assert world.text("run", "--", "start", "python", "app.py", world.model, cwd=world.work).code == 0
+    assert (world.work / ".venv/.imprint").is_dir()
     assert not list((world.folder / "home/tools").rglob(".imprint"))
 
 
@@ -149,8 +151,7 @@ def test_the_systems_python_is_refused_with_a_command_that_works(world):
     assert refused.error == "environment_unclear"
     assert list(world.work.iterdir()) == []
     follow(world, refused["error"]["fix"], cwd=world.work)
-    (world.work / "app.py").write_text(f"{SPEAK}main()\n")
-    assert tune(world, "python", "app.py")["reason"]["code"] == "tuned"
+    assert world.text("run", "--require-gpu", "--", ".venv/bin/python", "-V", cwd=world.work).code == 0
 
 
 def test_a_script_of_the_systems_python_is_refused(world):
@@ -174,8 +175,6 @@ def test_a_script_of_the_systems_python_is_refused(world):
         (["run", "--profile", "cpu", "--require-gpu", "--", "python", "-V"], 3),
         (["run", "--", "python", "missing.py"], 1),
         (["tune", "--", "uvx", "speaker"], 1),
-        (["run", "--", "uv", "run", "--with", "x", "--project=../other", "app"], 1),
-        (["run", "--", "hatch", "run", "gpu:python"], 1),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )

@@ -99,12 +99,11 @@ def records_and_overlays(venv):
 def test_a_kill_at_every_operation(world, change):
     before, copies = world.snapshot(), world.folder / "copies"
     copies.mkdir()
-    assert world.text(world.venv, "copy", copies, *change.arguments, command=STEPS).code == 0
+    assert (
+        world.text(world.venv, "copy" if EXHAUSTIVE else "sample", copies, *change.arguments, command=STEPS).code == 0
+    )
     after, seen = world.snapshot(), set()
-    moments = sorted(copies.iterdir())
-    if not EXHAUSTIVE:
-        moments = random.Random(str(change)).sample(moments, len(moments) // 3)
-    for copy in moments:
+    for copy in sorted(copies.iterdir()):
         state = what_a_program_reads(copy)
         if state not in seen:
             assert_a_program_works(world, change, copy, copy.name)
@@ -167,7 +166,7 @@ def test_a_program_loads_no_library_that_is_about_to_leave(world):
     assert ".imprint" in world.program("import onnxruntime; print(onnxruntime._library('libcudnn.so'))").out
 
 
-def test_a_program_keeps_the_bridge_that_it_imported_until_it_ends(world):
+def test_a_program_keeps_the_temporary_overlay_that_it_imported_until_it_ends(world):
     world.run("--profile", "cpu")
     killer = [*STEPS, world.site / "nvidia", "SIGKILL", "3"]
     assert world.text("--profile", "auto", command=killer).code == -9

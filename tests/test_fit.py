@@ -69,6 +69,7 @@ def modes_and_owners(folder):
     ],
     ids=["go-rwx", "go+w", "chown"],
 )
+@pytest.mark.sampled(3)
 def test_a_change_to_one_environment_is_repaired_in_the_other_and_reaches_no_new_one(world, change, fault):
     tool = ["sh", "-c", 'umask 022; exec "$@"', "sh", *TOOL]
     change_all(world.venv, lambda path: path.chmod(path.stat().st_mode & 0o755 | 0o055))

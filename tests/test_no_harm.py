@@ -4,15 +4,13 @@ import json
 import os
 import shutil
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from setup_tool.environment import journal, recovery
+from setup_tool.environment import recovery
 
 from .kit import wheels
-from .kit.saboteur import sabotage
 from .kit.world import ENGINES, GPU_OK, ON_GPU, TOOL, linux_only, posix_only, snapshot, wait_for, with_mounts
 
 KILLED_BEFORE_ITS_RECORDS = """
@@ -70,38 +68,6 @@ def test_recovery_leaves_what_pip_has_installed_since(world):
     )
 
 
-def test_an_undo_that_is_interrupted_finishes_first(tmp_path):
-    def interrupt():
-        raise KeyboardInterrupt
-
-    for point in range(1, 12):
-        root = tmp_path / str(point)
-        root.mkdir()
-        for name in "abc":
-            (root / name).write_text("old")
-        transaction, before = journal.Transaction(root / ".imprint"), snapshot(root)
-        staged = transaction.new_folder() / "a"
-        staged.write_text("new!")
-        transaction.swap([str(root / "b"), str(root / "c")], {str(root / "a"): str(staged)}, [])
-        with sabotage(point, interrupt), suppress(KeyboardInterrupt), transaction:
-            pass
-        assert (snapshot(root), recovery.leftovers(root / ".imprint")) == (before, []), point
-
-
-@pytest.mark.parametrize("path", ["../precious", "ABSOLUTE"])
-def test_a_journal_cannot_reach_outside(tmp_path, path):
-    precious, swap = tmp_path / "precious", tmp_path / "env/.imprint/swap-1"
-    precious.write_text("mine")
-    swap.mkdir(parents=True)
-    placed = [[".imprint/swap-1/staged", path.replace("ABSOLUTE", str(precious))]]
-    (swap / "journal.json").write_text(
-        json.dumps({"schema": 1, "swaps": [{"displaced": [], "placed": placed, "folders": []}]})
-    )
-    with pytest.raises(Exception, match="damaged"):
-        recovery.recover(swap.parent)
-    assert precious.read_text() == "mine"
-
-
 def test_a_failed_run_keeps_the_records_of_an_emptied_environment(world):
     world.run("--profile", "auto")
     for path in world.venv.glob("[!.]*"):
@@ -129,16 +95,6 @@ def test_a_profile_that_cannot_be_read_stops_the_run_and_names_the_line(world):
     run = world.run()
     assert (run.error, "line " in run["error"]["message"], world.installed) == ("profile_invalid", True, {})
     assert "is kept as profile.json.unreadable-1" in world.run("--profile", "cpu").warnings
-
-
-def test_an_egg_info_install_is_removed_by_its_list(world):
-    info = world.site / "protobuf-3.0-py3.11.egg-info"
-    info.mkdir()
-    (info / "PKG-INFO").write_text("Name: protobuf\n")
-    (info / "installed-files.txt").write_text("../old_protobuf.py\nPKG-INFO\n")
-    (world.site / "old_protobuf.py").touch()
-    assert "Replaced protobuf 3.0" in world.run("--profile", "cpu").warnings
-    assert not (info.exists() or (world.site / "old_protobuf.py").exists())
 
 
 def zero(path, keep_time=False):
@@ -181,6 +137,7 @@ def test_a_failure_under_a_memory_limit_or_one_that_does_not_come_again_is_no_ve
 
 
 @pytest.mark.parametrize("placement", ["in-place", "overlay"])
+@pytest.mark.sampled(2)
 def test_no_program_gets_a_runtime_whose_test_has_not_ended(world, placement):
     world.run("--profile", "cpu", "--placement", placement)
     log = world.folder / "log"

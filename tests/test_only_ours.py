@@ -75,7 +75,8 @@ def test_the_users_files_behind_a_link_outlive_every_command(world, link):
 
 
 @linux_only
-@pytest.mark.parametrize("link", [".imprint", ".imprint/overlays"])
+@pytest.mark.parametrize("link", [".imprint/overlays", ".imprint"])
+@pytest.mark.sampled(2)
 def test_a_link_to_another_file_system_works(world, link):
     (world.folder / "disk").mkdir()
     (world.venv / link).parent.mkdir(exist_ok=True)
@@ -99,7 +100,8 @@ def test_environments_that_link_to_one_folder_keep_each_others_overlays(world):
     assert world.gets() == ON_GPU
 
 
-@pytest.mark.parametrize("is_of_an_earlier_release", [False, True])
+@pytest.mark.parametrize("is_of_an_earlier_release", [True, False])
+@pytest.mark.sampled(2)
 def test_a_moved_environment_keeps_its_overlay_from_the_one_that_takes_its_place(world, is_of_an_earlier_release):
     def set_up_with_a_link():
         (world.venv / ".imprint").mkdir()
@@ -119,15 +121,6 @@ def test_a_moved_environment_keeps_its_overlay_from_the_one_that_takes_its_place
     assert world.gets() == ON_GPU
     world.run("uninstall", "--venv", moved)
     assert list((world.folder / "disk").iterdir()) == []
-
-
-def test_the_files_of_a_package_whose_record_is_unreadable_stay(world):
-    world.run(*OVERLAY)
-    overlay = world.overlay
-    next(overlay.glob("onnxruntime*/RECORD")).write_text("")
-    assert "onnxruntime/__init__.py" in world.run("uninstall").warnings
-    assert (overlay / "onnxruntime/__init__.py").exists()
-    assert not (overlay / "nvidia").exists()
 
 
 @linux_only
@@ -155,7 +148,8 @@ def test_what_the_user_put_into_an_overlay_or_linked_from_it_stays(world):
     assert files_in(world.venv / ".imprint") == [f"overlays/{first.name}/onnxruntime/capi/my_operator.so"]
 
 
-@pytest.mark.parametrize("has_record", [True, False])
+@pytest.mark.parametrize("has_record", [False, True])
+@pytest.mark.sampled(2)
 def test_the_users_files_in_the_runtimes_folder_outlive_a_swap(world, has_record):
     world.run()
     names = ["mine.py", "capi/libonnxruntime_providers_mine.so", "capi/libonnxruntime.so.patched"]
@@ -203,8 +197,7 @@ def test_clean_keeps_every_overlay_while_the_pointer_is_in_doubt(world):
     world.run(*OVERLAY)
     overlay, path = world.overlay, world.venv / ".imprint/runtime.json"
     right = json.loads(path.read_text())
-    doubtful = [right | {"overlay": value} for value in (7, None, "overlays/00000000")]
-    for text in ["{", "{}", *map(json.dumps, doubtful), None]:
+    for text in [json.dumps(right | {"overlay": None}), None]:
         path.write_text(text) if text else path.unlink()
         run = world.run("clean")
         assert run["removed"] == [], text

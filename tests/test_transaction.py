@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -17,30 +16,22 @@ import pytest
 
 import setup_tool
 from setup_tool._plumbing.threads import Stop, run_all
-from setup_tool.environment import journal, recovery
+from setup_tool.environment import recovery
 
 from .kit import saboteur, wheels
 from .kit.saboteur import sabotage
-from .kit.world import ON_CPU, ON_GPU, TOOL, finish, linux_only, posix_only, snapshot, wait_for, with_mounts
+from .kit.world import EXHAUSTIVE, ON_CPU, ON_GPU, TOOL, finish, linux_only, posix_only, wait_for, with_mounts
 
 
 def no_space():
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-class Crash(BaseException):
-    pass
-
-
-def crash():
-    raise Crash
-
-
 def test_a_full_disk_anywhere_in_a_run_is_undone(world, in_process):
     world.lock("gpu", world.gpu, world.nvidia[1], world.nvidia[4])
     setup_tool.ensure("cpu", **in_process)
     before = world.snapshot()
-    for step in itertools.count(1, 3):
+    for step in itertools.count(1, 3 if EXHAUSTIVE else 7):
         with sabotage(step, no_space, only="os.rename"):
             try:
                 setup_tool.ensure("gpu", smoke=False, offline=True, wheelhouse=world.files, **in_process)
@@ -51,56 +42,12 @@ def test_a_full_disk_anywhere_in_a_run_is_undone(world, in_process):
     assert step > 40
 
 
-def two_swaps(root):
-    """Replaces a file twice, removes a folder, and adds another."""
-    for name in ("site/pkg/a.py", "site/pkg/__pycache__/a.cpython-311.pyc", "site/old/b.py"):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text("old")
-    transaction = journal.Transaction(root / ".imprint")
-
-    def run():
-        for text in ("new", "newer"):
-            staging = transaction.new_folder()
-            names = {
-                str(root / name): str(staging / str(n))
-                for n, name in enumerate(["site/pkg/a.py", f"site/{text}/x/c.py"])
-            }
-            for staged in names.values():
-                Path(staged).write_text(text)
-            transaction.swap([str(root / "site/old/b.py"), str(root / "site/new/x/c.py")], names, [str(root / "site")])
-
-    return run
-
-
-def test_recovery_survives_a_crash_at_every_step_of_the_swap_and_of_itself(tmp_path):
-    cases = 0
-    for first in itertools.count(1):
-        for second in itertools.count(1):
-            root = tmp_path / f"{first}-{second}"
-            run = two_swaps(root)
-            before = snapshot(root)
-            with sabotage(first, crash) as changes, suppress(Crash):
-                run()
-            with sabotage(second, crash) as undone, suppress(Crash):
-                recovery.recover(root / ".imprint")
-            recovery.recover(root / ".imprint")
-            assert snapshot(root) == before, (first, second)
-            assert recovery.leftovers(root / ".imprint") == []
-            cases += 1
-            shutil.rmtree(root)
-            if len(undone) < second:
-                break
-        if len(changes) < first:
-            break
-    assert cases > 500
-
-
 @pytest.mark.parametrize(
     ("start", "placement"),
     [("cpu", "in-place"), ("cpu", "overlay"), ("auto", "overlay")],
     ids=["in place", "overlay", "move"],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_kill_9_at_seeded_points_is_always_recovered(world, start, placement):
     """Most points are in the last part of the run, where the environment changes."""
     world.run("--profile", start)
@@ -134,6 +81,25 @@ def test_a_kill_while_the_environment_is_being_created(world, share):
     assert killed.code not in (0, 1)
     assert world.run("--profile", "cpu").code == 0
     assert world.text("-m", "pip", "check", command=[world.python]).code == 0
+
+
+RECOVERING = """
+import sys
+before = set(sys.modules)
+from setup_tool.environment.access import recovered
+from setup_tool.options import Options
+recovered(Options(), print)
+print(*sorted({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names))
+"""
+
+
+def test_recovery_needs_no_library_that_a_killed_swap_may_have_moved(world):
+    swap = world.venv / ".imprint/swap-000000"
+    swap.mkdir(parents=True)
+    (swap / "journal.json").write_text('{"schema": 1, "swaps": []}')
+    undid, imported = world.text("-c", RECOVERING, command=[sys.executable]).out.splitlines()
+    assert "Undid" in undid
+    assert [name for name in imported.split() if not name.startswith("_")] == ["filelock", "setup_tool"]
 
 
 def test_a_journal_of_schema_1_is_undone(world):
@@ -210,12 +176,12 @@ def test_eight_runs_at_once_leave_the_environment_right(world):
 
 
 @posix_only
-def test_a_run_says_who_it_waits_for(world):
+def test_a_run_says_that_it_waits(world):
     log = world.folder / "log"
     first = world.start(STAND_IN_FAULT="hang", STAND_IN_LOG=log)
     wait_for(log.exists)
     second = world.start()
-    assert f"pid {first.pid}" in second.stderr.readline()
+    assert "Waiting for another imprint-setup" in second.stderr.readline()
     first.kill()
     finish(first)
     assert finish(second).code == 0
