@@ -3,8 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from ..project.find import project_in
 from ..project.pyproject import why_not_allowed
 from ..project.search import Search, python_in, search_from_here
 from ..project.tools import PIXI, UV, followed
+from ..user_python.imprint_runtime.decision import is_same_folder
 from ..user_python.interpreter import HOME
 from .interpreter import Interpreter, describe, python_for
 
@@ -52,11 +52,11 @@ class Environment:
 
     def require(self) -> None:
         if not self.exists:
-            raise SetupError(
-                "no_environment",
-                f"There is no environment at {self.root}.",
-                "Name one with --venv or --python. `imprint-setup` with no command would create it.",
-            )
+            fix = "Name one with --venv or --python. `imprint-setup` with no command would create it."
+            raise SetupError("no_environment", f"There is no environment at {self.root}.", fix)
+
+    def is_same_as(self, other: "Environment | None") -> bool:
+        return other is not None and is_same_folder(str(self.root), str(other.root))
 
 
 def locate(options: Options) -> Environment:
@@ -67,17 +67,26 @@ def locate(options: Options) -> Environment:
 def checked(environment: Environment, options: Options) -> Environment:
     if options.venv or options.python:
         return environment
-    kernel = _kernels_environment(options)
-    if kernel and not is_the_same(kernel, environment):
+    kernel, search = _of_kernel(options), environment.search
+    if kernel and not kernel.is_same_as(environment):
         raise _unclear("This is a notebook, whose kernel has an environment of its own.", kernel.python.executable)
-    if kernel or environment.search is None:
+    if kernel or search is None:
         return environment
     conda = _conda_python(even_base=False)
-    if conda and not environment.exists and not environment.root.exists():
+    if conda and not environment.root.exists():
         raise _unclear("There is no ./.venv, and this shell has a conda environment of its own.", conda)
-    if environment.search.doubt:
-        raise environment.search.doubt
-    _require_an_allowed_python(environment, environment.search)
+    if search.doubt:
+        raise search.doubt
+    # A tool replaces an environment whose Python the project rules out. For a new one, it finds a Python itself.
+    version = environment.python.markers["python_full_version"]
+    is_uvs_unasked = search.tool is UV and not (search.folder / "uv.lock").exists()  # the others keep what they have
+    why_not = why_not_allowed(version, search.folder, heeds_pin=is_uvs_unasked or not environment.exists)
+    if why_not and environment.exists and search.tool:
+        message = f"{search.tool.name} is going to replace {search.place}: it has Python {version}, and {why_not}."
+        raise SetupError("environment_unclear", message, f"Run `{search.tool.install_command()}` first.")
+    if why_not and not environment.exists and not search.tool:
+        fix = "Install one, or name it: `imprint-setup --venv .venv --python PATH`. `uv venv` would download one."
+        raise SetupError("python_unsupported", f"{why_not}, and no such Python was found.", fix)
     return environment
 
 
@@ -86,13 +95,13 @@ def locate_to_look(options: Options) -> Environment:
     environment = locate_unchecked(options)
     if options.venv or options.python:
         return environment
-    kernel = _kernels_environment(options)
-    if kernel and not is_the_same(kernel, environment):
+    kernel = _of_kernel(options)
+    if kernel and not kernel.is_same_as(environment):
         return replace(kernel, is_a_guess=True)
     if environment.search is None or environment.root.exists():
         return environment
     conda, doubt = _conda_python(even_base=False), environment.search.doubt
-    for python in filter(None, [conda, _conda_python(even_base=True), python_on_path()]):
+    for python in filter(None, [_conda_python(even_base=True), python_on_path()]):
         with suppress(SetupError):
             guess = of_interpreter(python)
             # A project's tool would not use it, but an image may have been set up without that tool.
@@ -109,16 +118,17 @@ def locate_unchecked(options: Options, *, heeds_active: bool = True) -> Environm
         is_an_applications = options.host is not None
         environment = of_interpreter(str(options.python))
         return replace(environment, is_an_applications=is_an_applications, stands_apart=is_an_applications)
-    with noting() as read, file_errors():
-        of_pixi = _pixis_python() if options.looks_upwards and not options.venv else None
-        active = os.environ.get("VIRTUAL_ENV")
+    read: Reads = {}
+    with reads.recording(read), reads.about("environment"), file_errors():
+        active, pixi = os.environ.get("VIRTUAL_ENV"), None
+        if options.looks_upwards and not options.venv:
+            pixi = _of_pixi()
+            is_heeded = active and heeds_active and reads.is_file(Path(active, "pyvenv.cfg"))  # not after `rm -rf`
+            if active and not is_heeded and search_from_here(upwards=True).tool:
+                active = None
         named = options.venv or active
-        if active and not options.venv and options.looks_upwards:
-            gives_way = not (heeds_active and reads.is_file(Path(active, "pyvenv.cfg")))  # as after `rm -rf .venv`
-            named = None if gives_way and search_from_here(upwards=True).tool else active
-        if of_pixi:
-            environment, folder = of_interpreter(of_pixi), Path(os.environ["PIXI_PROJECT_ROOT"])
-            environment = replace(environment, search=Search(environment.root, folder, project_in(folder), PIXI))
+        if pixi:
+            environment = pixi
         elif named:
             environment = _of_folder(followed(Path(os.path.abspath(named))), options.python)
         else:
@@ -126,30 +136,17 @@ def locate_unchecked(options: Options, *, heeds_active: bool = True) -> Environm
     return replace(environment, reads=read)
 
 
-def of_search(search: Search) -> Environment:
-    python = python_in(search.place)
-    if python and not (search.place / "pyvenv.cfg").exists() and not (search.place / HOME / UNFINISHED).exists():
-        environment = of_interpreter(python)
-        # The link in a virtual environment that has lost its pyvenv.cfg leads to the base Python.
-        if os.path.realpath(environment.root) == os.path.realpath(search.place):
-            return replace(environment, search=search)
-    return replace(_of_folder(search.place, None, search.folder), search=search)
-
-
-@contextmanager
-def noting() -> Iterator[Reads]:
-    read: Reads = {}
-    with reads.recording(read), reads.about("environment"):
-        yield read
+def of_interpreter(name: str) -> Environment:
+    python = describe(os.path.abspath(name if os.path.isfile(name) else shutil.which(name) or name))
+    return Environment(Path(python.prefix), Path(python.home), python, True, config_stamp(Path(python.prefix)))
 
 
 def config_stamp(root: Path) -> tuple[int, int] | None:
     """Changes when the environment is made again. None if there is none, or it is not a virtual one."""
-    try:
+    with suppress(OSError):
         status = (root / "pyvenv.cfg").stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns
+        return status.st_size, status.st_mtime_ns
+    return None
 
 
 def venv_python(root: Path) -> str:
@@ -160,6 +157,26 @@ def python_on_path() -> str | None:
     return shutil.which("python") or shutil.which("python3")
 
 
+def is_in_a_cell() -> bool:
+    """A Jupyter server sets the first variable for its kernels. A kernel sets the second itself, as in an editor."""
+    return "JPY_PARENT_PID" in os.environ or "inline" in os.environ.get("MPLBACKEND", "")
+
+
+def _unclear(message: str, python: str) -> SetupError:
+    fix = f"To set that one up, run `imprint-setup --python {quoted(python)}`. For another, add `--venv DIR`."
+    return SetupError("environment_unclear", message, fix)
+
+
+def of_search(search: Search) -> Environment:
+    python = python_in(search.place)
+    if python and not (search.place / "pyvenv.cfg").exists() and not (search.place / HOME / UNFINISHED).exists():
+        environment = of_interpreter(python)
+        # The link in a virtual environment that has lost its pyvenv.cfg leads to the base Python.
+        if is_same_folder(str(environment.root), str(search.place)):
+            return replace(environment, search=search)
+    return replace(_of_folder(search.place, None, search.folder), search=search)
+
+
 def _of_folder(root: Path, base_python: Path | None, folder: Path | None = None) -> Environment:
     """A virtual environment, or the place for a new one that is to be made from `base_python`."""
     with file_errors(root):
@@ -167,11 +184,8 @@ def _of_folder(root: Path, base_python: Path | None, folder: Path | None = None)
         # In this order: a run that is creating the environment writes the marker before pyvenv.cfg.
         exists = "pyvenv.cfg" in entries and not (root / HOME / UNFINISHED).exists()
     if not exists and entries and HOME not in entries:
-        raise SetupError(
-            "not_an_environment",
-            f"{root} holds other files and is not a virtual environment.",
-            "Give --venv a new or empty folder. For conda or a system Python, use --python.",
-        )
+        fix = "Give --venv a new or empty folder. For conda or a system Python, use --python."
+        raise SetupError("not_an_environment", f"{root} holds other files and is not a virtual environment.", fix)
     wanted = of_interpreter(str(base_python)).python if base_python else None
     if not exists:
         return Environment(root, root / HOME, wanted or python_for(folder or root.parent), exists=False)
@@ -182,41 +196,14 @@ def _of_folder(root: Path, base_python: Path | None, folder: Path | None = None)
     return Environment(root, root / HOME, python, True, config_stamp(root))
 
 
-def of_interpreter(name: str) -> Environment:
-    python = describe(os.path.abspath(name if os.path.isfile(name) else shutil.which(name) or name))
-    return Environment(Path(python.prefix), Path(python.home), python, True, config_stamp(Path(python.prefix)))
-
-
-def _require_an_allowed_python(environment: Environment, search: Search) -> None:
-    """A tool replaces an environment whose Python the project rules out. For a new one, it finds a Python itself."""
-    version = environment.python.markers["python_full_version"]
-    is_uvs_unasked = search.tool is UV and not (search.folder / "uv.lock").exists()  # the others keep what they have
-    why_not = why_not_allowed(version, search.folder, heeds_pin=is_uvs_unasked or not environment.exists)
-    if why_not and environment.exists and search.tool:
-        message = f"{search.tool.name} is going to replace {search.place}: it has Python {version}, and {why_not}."
-        raise SetupError("environment_unclear", message, f"Run `{search.tool.install_command()}` first.")
-    if why_not and not environment.exists and not search.tool:
-        fix = "Install one, or name it: `imprint-setup --venv .venv --python PATH`. `uv venv` would download one."
-        raise SetupError("python_unsupported", f"{why_not}, and no such Python was found.", fix)
-
-
-def _kernels_environment(options: Options) -> Environment | None:
-    """A kernel need not be of the project's environment, nor of the one that was active when its server started."""
-    python = kernel_python() if options.looks_upwards else None
-    return of_interpreter(python) if python else None
-
-
-def is_the_same(one: Environment, other: Environment) -> bool:
-    return os.path.realpath(one.root) == os.path.realpath(other.root)
-
-
-def _pixis_python() -> str | None:
+def _of_pixi() -> Environment | None:
     """Under `pixi run` or `pixi shell`, unless a virtual environment has been activated since."""
-    python = _conda_python(even_base=False) if os.environ.get("PIXI_PROJECT_ROOT") else None
-    on_path = python_on_path()
-    if python and on_path and Path(on_path).parent == Path(python).parent:
-        return python
-    return None
+    folder = os.environ.get("PIXI_PROJECT_ROOT")
+    python = folder and _conda_python(even_base=False)
+    if not (folder and python and Path(python_on_path() or "").parent == Path(python).parent):
+        return None
+    environment = of_interpreter(python)
+    return replace(environment, search=Search(environment.root, Path(folder), project_in(Path(folder)), PIXI))
 
 
 def _conda_python(*, even_base: bool) -> str | None:
@@ -227,19 +214,9 @@ def _conda_python(*, even_base: bool) -> str | None:
     return python_in(Path(prefix))
 
 
-def _unclear(message: str, python: str) -> SetupError:
-    fix = f"To set that one up, run `imprint-setup --python {quoted(python)}`. For another, add `--venv DIR`."
-    return SetupError("environment_unclear", message, fix)
-
-
-def is_in_a_cell() -> bool:
-    """A Jupyter server sets the first variable for its kernels. A kernel sets the second itself, as in an editor."""
-    return "JPY_PARENT_PID" in os.environ or "inline" in os.environ.get("MPLBACKEND", "")
-
-
-def kernel_python() -> str | None:
-    """The interpreter of the kernel that started this process, if one did."""
-    if not is_in_a_cell():
+def _of_kernel(options: Options) -> Environment | None:
+    """That of the kernel that started this process. It need not be the project's, nor the one that its server had."""
+    if not (options.looks_upwards and is_in_a_cell()):
         return None
     import psutil
 
@@ -247,7 +224,7 @@ def kernel_python() -> str | None:
     for process in psutil.Process().parents():
         with suppress(psutil.Error):
             words = process.cmdline()
-            if any("kernel" in word for word in words[1:]) and "python" in os.path.basename(words[0]).lower():
+            if "kernel" in " ".join(words[1:]) and "python" in os.path.basename(words[0]).lower():
                 if sys.platform == "darwin":  # a framework's launcher becomes the base Python, and names itself so
                     words[0] = process.environ().get("__PYVENV_LAUNCHER__", words[0])
                 # On Windows, an environment's python.exe starts the base Python with the same arguments.
@@ -256,4 +233,4 @@ def kernel_python() -> str | None:
                     break
             elif found:
                 break
-    return found
+    return of_interpreter(found) if found else None

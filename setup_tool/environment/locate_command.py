@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from .._plumbing import reads
@@ -16,7 +17,7 @@ from ..project.search import Search, among_tools
 from ..project.tools import TOOLS, UV, script_tool
 from ..user_python.imprint_runtime.decision import first_with_runtime
 from .launch import Activation, means_python
-from .locate import Environment, checked, is_the_same, locate_unchecked, noting, of_interpreter, of_search, venv_python
+from .locate import Environment, checked, locate, locate_unchecked, of_interpreter, of_search, venv_python
 
 _LARGEST_SCRIPT = 1 << 20
 _METADATA = re.compile(rb"^(\xef\xbb\xbf)?# /// script\s*$", re.MULTILINE)  # PEP 723
@@ -30,25 +31,26 @@ _INTERPRETERS = (
 )
 
 
-def locate_for_command(options: Options) -> Environment:
+def locate_for_run(options: Options) -> Environment:
     """An environment that is named comes first, then the command's own, then the one that any run would take."""
-    if options.venv or options.python:
-        return locate_unchecked(options)
+    if options.venv or options.python or not options.command:
+        return locate(options)
     started, its_options = _started_by_a_tool(options.command)
     heeds_active = not started or "--active" in its_options or "--no-project" in its_options
     usual = None
     with suppress(SetupError):  # a command with an environment of its own does not need this one
         usual = locate_unchecked(options, heeds_active=heeds_active)
     name = started or options.command[0]
-    with noting() as read:
+    read = dict(usual.reads) if usual else {}
+    with reads.recording(read), reads.about("environment"):
         own = _of_script(options, started, usual)
         if own is None and (not started or (usual and usual.exists)):  # otherwise the tool may yet install the program
             own = _of_program(name, usual)
-    if own and not (usual and is_the_same(own, usual)):
+    if own and not own.is_same_as(usual):
         _refuse_the_systems(own, name)
-        return replace(own, reads=read | (usual.reads if usual else {}), stands_apart=True)
+        return replace(own, reads=read, stands_apart=True)
     usual = usual or locate_unchecked(options, heeds_active=heeds_active)  # which raises its error again
-    return replace(checked(usual, options), reads=usual.reads | read)
+    return replace(checked(usual, options), reads=read)
 
 
 def _started_by_a_tool(command: Sequence[str]) -> tuple[str | None, Sequence[str]]:
@@ -61,7 +63,10 @@ def _started_by_a_tool(command: Sequence[str]) -> tuple[str | None, Sequence[str
     if tool not in [each.name for each in TOOLS] or "run" not in command:
         return None, ()
     place = command.index("run") + 1
-    while place < len(command) - 1 and _is_an_option_or_its_value(command[place], command[place - 1]):
+    for before, word in pairwise(command[place - 1 : -1]):
+        may_take_a_value = before.startswith("-") and "=" not in before and before not in ("--", "-s", "--script")
+        if not word.startswith("-") and (means_python(word) or not may_take_a_value):
+            break
         place += 1
     its_words, program = command[1:place], "".join(command[place : place + 1])
     picks = [word for word in its_words if re.fullmatch(_PICKS_AN_ENVIRONMENT, word)]
@@ -69,11 +74,6 @@ def _started_by_a_tool(command: Sequence[str]) -> tuple[str | None, Sequence[str
         fix = "Name that with --venv or --python. Or put `imprint-setup run --` or `tune --` before the program."
         raise SetupError("environment_unclear", f"`{[*picks, program][0]}` makes {tool} use another environment.", fix)
     return program, its_words
-
-
-def _is_an_option_or_its_value(word: str, before: str) -> bool:
-    may_take_a_value = before.startswith("-") and "=" not in before and before not in ("--", "-s", "--script")
-    return word.startswith("-") or (may_take_a_value and not means_python(word))
 
 
 def interpreter_of(program: str) -> str | None:
@@ -92,16 +92,13 @@ def _of_program(name: str, usual: Environment | None) -> Environment | None:
     python = interpreter_of(program) if program else None
     if python is None or (usual and usual.exists and Path(python).parent == Path(usual.python.executable).parent):
         return None
-    return of_interpreter(python) if python == program else _with_a_runtime(python)
-
-
-def _with_a_runtime(python: str) -> Environment | None:
-    """A program whose environment has no ONNX Runtime is taken to start others, as Poetry, tox and Jupyter do."""
+    if python == program:
+        return of_interpreter(python)
+    # A program whose environment has no ONNX Runtime is taken to start others, as Poetry, tox and Jupyter do.
     with suppress(SetupError):
         environment = of_interpreter(python)
-        sites = environment.python.sites_of_programs
-        reads.note(*sites)
-        if first_with_runtime(sites) or environment.home.is_dir():
+        reads.note(*environment.python.sites_of_programs)
+        if first_with_runtime(environment.python.sites_of_programs) or environment.home.is_dir():
             return environment
     return None
 
@@ -117,12 +114,12 @@ def _of_script(options: Options, started: str | None, usual: Environment | None)
     script = _script_in(options.command, started, usual)
     if script is None or not _METADATA.search(_start_of(script)):
         return None
-    if usual and usual.exists and not UV.is_installed:  # then its user installs its packages by hand
-        return None
-    path = Path(os.path.abspath(script))
     if not UV.is_installed:
+        if usual and usual.exists:  # then its user installs its packages by hand
+            return None
         fix = "Install uv. Or install its packages in an environment, and name that with --venv."
         raise SetupError("no_environment", f"{script} names its own dependencies, and `uv` is not on PATH.", fix)
+    path = Path(os.path.abspath(script))
     search = among_tools(Search(path, path.parent), [script_tool(path, offline=options.offline)])
     if search.doubt:
         raise search.doubt
@@ -163,7 +160,5 @@ def _refuse_the_systems(environment: Environment, name: str) -> None:
         fix = f"Run `imprint-setup --venv {new} --python {python}`, and give {venv_python(Path(new))} as the command."
     else:
         fix = f"Install the package of {name} with `uv tool install` or `pipx install`, and run this again."
-    if not environment.python.externally_managed:
-        fix += f" To set that Python up all the same, run `imprint-setup --python {python}` first."
     message = f"{name} runs in the system's Python, {environment.python.executable}, which other programs share."
     raise SetupError("environment_unclear", message, fix)

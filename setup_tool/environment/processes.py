@@ -16,16 +16,15 @@ _LIBRARY_SUFFIX = re.compile(r"\.(so|dll|pyd|dylib)\b")
 
 def holding(files: Collection[str]) -> list[str]:
     """The processes that have loaded one of these libraries."""
-    libraries = {_normal(path) for path in files if _LIBRARY_SUFFIX.search(path)}
+    libraries = set(map(_normal, filter(_LIBRARY_SUFFIX.search, files)))
     if not libraries:
         return []
-    names = {os.path.basename(path) for path in libraries}
+    names = set(map(os.path.basename, libraries))
 
     def has_loaded_one(process: psutil.Process) -> bool:
         memory_maps = getattr(process, "memory_maps", list)  # macOS does not tell
         for mapped in memory_maps():
-            name = os.path.normcase(os.path.basename(mapped.path))
-            if name in names and _normal(mapped.path) in libraries:
+            if os.path.normcase(os.path.basename(mapped.path)) in names and _normal(mapped.path) in libraries:
                 return True
         return False
 
@@ -39,9 +38,8 @@ def running_in(root: Path) -> list[str]:
 
     def is_of_the_environment(process: psutil.Process) -> bool:
         words = process.cmdline()
-        if not words or not os.path.basename(words[0]).lower().startswith("python"):
-            return False
-        if us.pid in (process.pid, process.ppid()):
+        is_python = words and os.path.basename(words[0]).lower().startswith("python")
+        if not is_python or us.pid in (process.pid, process.ppid()):
             return False
         if process.pid == us.ppid() and words[1:] == us.cmdline()[1:]:  # on Windows, our own launcher
             return False
@@ -58,45 +56,30 @@ def installing_into(root: Path) -> list[str]:
 
     def installs(process: psutil.Process) -> bool:
         words = process.cmdline()
-        if not _is_installer_command(words):
+        programs = map(os.path.basename, words[:4])  # it may be `python -m pip`
+        if _CHANGING_COMMANDS.isdisjoint(words) or not any(map(_INSTALLER.fullmatch, programs)):
             return False
-        return any(path.is_relative_to(root) for path in _possible_targets(process, words))
+        # It may be working in any word of its command line, in its active environment, or in `.venv`.
+        variables = process.environ()
+        places = [*words, variables.get("VIRTUAL_ENV", ""), variables.get("CONDA_PREFIX", ""), ".venv"]
+        return any(Path(os.path.abspath(Path(process.cwd(), place))).is_relative_to(root) for place in places)
 
     return _matching(installs)
 
 
-def _is_installer_command(words: list[str]) -> bool:
-    """Whether a command line runs an installer, with a command that changes packages."""
-    if _CHANGING_COMMANDS.isdisjoint(words):
-        return False
-    return any(_INSTALLER.fullmatch(os.path.basename(word)) for word in words[:4])
-
-
-def _possible_targets(process: psutil.Process, words: list[str]) -> list[Path]:
-    """Where an installer may be working: any word of its command line, its active environment, or `.venv`."""
-    places = list(words)
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX"):
-        places.append(process.environ().get(variable, ""))
-    places.append(".venv")
-    paths = []
-    for place in places:
-        paths.append(Path(os.path.abspath(os.path.join(process.cwd(), place))))
-    return paths
-
-
 def writing(files: Collection[Path]) -> list[str]:
-    """The processes that have one of these files open for writing."""
-    paths = {_normal(str(path)) for path in files}
+    """The processes that have one of these files open for writing. Only Linux tells the mode."""
+    paths = set(map(_normal, files))
 
     def writes(process: psutil.Process) -> bool:
         return any(file.path in paths and getattr(file, "mode", "r") != "r" for file in process.open_files())
 
-    if not psutil.LINUX:  # only Linux tells the mode
+    if not psutil.LINUX:
         return []
     return _matching(writes)
 
 
-def _normal(path: str) -> str:
+def _normal(path: str | Path) -> str:
     return os.path.normcase(os.path.realpath(path))
 
 

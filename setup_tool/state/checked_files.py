@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from .._plumbing.files import writable
+from .._plumbing.system import boot_id
 from ..documents import storage
 from ..documents.storage import StoredFile
 from ..documents.stored import CheckedFiles, CheckedPackage
 from ..environment.contents import Contents
-from ..environment.integrity import as_just_written, key_of
+from ..environment.integrity import checked_lines, key_of
 from ..environment.inventory import Inventory
 from ..environment.locate import Environment
 from ..environment.overlays import read_overlays
@@ -34,8 +35,7 @@ def read_checked_files(environment: Environment, data_dir: Path) -> StoredFile[C
 
 
 def has_news_for(file: StoredFile[CheckedFiles], checked: Mapping[str, CheckedPackage]) -> bool:
-    is_new = any(file.document.packages.get(key) != package for key, package in checked.items())
-    return is_new and writable(file.path.parent)
+    return file.document.packages | dict(checked) != file.document.packages and writable(file.path.parent)
 
 
 def write_checked_files(
@@ -46,20 +46,19 @@ def write_checked_files(
     The file only saves hashing, so the run does not fail if it cannot be written.
     """
     environment, inventory = before.environment, Inventory(before.environment)
-    present = list(inventory.all)
     unpacked = []
     for name in installed:
         unpacked += inventory.inside(name)
     old_overlays = {overlay.folder for overlay in before.overlays}
     for overlay in read_overlays(environment):
-        present += overlay.packages
         if overlay.folder not in old_overlays:
             unpacked += overlay.packages
-
-    keys = {key_of(package, environment.root) for package in present}
-    packages = {key: package for key, package in {**file.document.packages, **checked}.items() if key in keys}
+    known = {**file.document.packages, **checked}
+    packages = {key: package for key, package in known.items() if os.path.exists(environment.root / key)}
     with suppress(OSError, SetupError):
-        packages |= as_just_written(unpacked, environment.root)
+        for package in unpacked:  # from verified wheels, so their files are right
+            times = {line.name: os.stat(line.path).st_mtime_ns for line in checked_lines(package)}
+            packages[key_of(package, environment.root)] = CheckedPackage(times=times, boot=boot_id())
         if packages != file.document.packages:
             file.write(CheckedFiles(packages=packages))
 
