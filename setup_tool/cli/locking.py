@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -42,16 +43,7 @@ def _targets(ctx: click.Context, parameter: click.Parameter, values: tuple[str, 
     flags.CACHE_DIR,
     *flags.SOURCES,
 )
-def lock(
-    console: Console,
-    options: Options,
-    application: Path | None,
-    platforms: list[str],
-    pythons: list[str],
-    upgrade: bool,
-    only_check: bool,
-    requirements: Path | None,
-) -> int:
+def lock(console: Console, options: Options, only_check: bool, requirements: Path | None, **asked: Any) -> int:
     """Make an application's locks, then audit them."""
     from ..commands.lock import Request, check_locks, make_locks
     from ..state.folders import locks_in_table
@@ -62,7 +54,7 @@ def lock(
         locks = locks_in_table()
     requirements = requirements or Path("requirements")
     locks = locks or requirements.absolute().parent / "locks"
-    request = Request(requirements, application, locks, platforms, pythons, upgrade)
+    request = Request(requirements=requirements, locks=locks, **asked)
     result = (check_locks if only_check else make_locks)(request, options, console.progress)
     reports.locked(console, result)
     return reports.exit_code(result.findings)
@@ -87,9 +79,11 @@ def audit(console: Console, options: Options) -> int:
 
 def _python_version(ctx: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
     match = re.fullmatch(r"3\.?(1[1-9]|[2-9]\d)(\.\d+)?", value or "")
-    if value and not match:
+    if match:
+        return f"3.{match[1]}"
+    if value:
         raise click.BadParameter(f"{value!r} is not a version from 3.11 on, such as 3.12.")
-    return f"3.{match[1]}" if match else None
+    return None
 
 
 @click.command(

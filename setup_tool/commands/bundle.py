@@ -1,12 +1,12 @@
 """`bundle`: the locks and their wheels, for a machine without a network."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from .._plumbing import signals
@@ -22,6 +22,9 @@ from ..install.choose.plan import wanted_pins
 from ..install.choose.refusals import optional_libraries_allowed
 from ..lockfile import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin, lock_path, read_lock
 from ..locking.catalogue import Catalogue
+from ..locking.entries import Line, entry_on, for_build
+from ..locking.group import Group
+from ..locking.needs import Unmet
 from ..locking.targets import Target
 from ..messages import Event, Progress
 from ..options import Options
@@ -46,7 +49,7 @@ def bundle(
     here = locate_unchecked(options)
     glibc = "99" if platform else here.python.glibc  # another machine's is not known, and rules nothing out
     target, warnings = _target(platform or here.python.platform, python or here.python.version, glibc, options)
-    markers, tags = target.markers, list(target.tags)
+    markers, tags = target.markers, list(map(str, target.tags))
     if target.python == here.python.version and not platform:
         markers, tags = here.python.markers, here.python.tags()
 
@@ -57,15 +60,20 @@ def bundle(
     names = [*REQUIRED_LOCKS, *(provider.lock for provider in allowed_fallbacks([*fallback, *beside]))]
     locks = [read_lock(locks_folder, name) for name in names]
     manifest = storage.read(folder / BUNDLE_FILE, BundleManifest)
-    if not manifest.content:
-        _refuse_to_overwrite(folder, locks)
+    for lock in locks:
+        copy = lock_path(folder, lock.name)
+        if not manifest.content and copy.exists() and copy.read_bytes() != lock.path.read_bytes():
+            raise SetupError("not_a_bundle", f"{folder} is no bundle, and has another {copy.name}.", "Name a new one.")
 
-    served = _locks_that_serve(locks, target, markers)
-    pins = _pins_of(served, without)
+    served = [lock.select(markers) for lock in locks if lock.build in (CPU_RUNTIME, target.build)]
+    served = [lock for lock in served if lock.runtime]
+    pins = []
+    for lock in served:
+        pins += wanted_pins(lock, without if optional_libraries_allowed(lock) else ())
     sources = configured_sources(options, file_options=file_options_of(locks), application=locks[0].application)
     if with_tool:
         progress(Event("step", "Finding the wheels that imprint-setup itself needs"))
-        pins += _tool_pins(Target(target.platform, target.python, CPU_RUNTIME), sources)
+        pins += _tool_pins(target._replace(build=CPU_RUNTIME), sources)
 
     cache = Cache(options.cache_dir)
     with claimed(cache.folder), Fetcher(sources, cache, tags, str(target), progress) as fetcher, file_errors(folder):
@@ -116,37 +124,11 @@ def _target(platform: str, python: str, glibc: str | None, options: Options) -> 
     return Target(platform, python, GPU_RUNTIME), []
 
 
-def _locks_that_serve(locks: Sequence[Lock], target: Target, markers: Mapping[str, str]) -> list[Lock]:
-    """The locks that have a runtime for the target, as it sees them."""
-    served = []
-    for lock in locks:
-        if lock.build in (CPU_RUNTIME, target.build):
-            selected = lock.select(markers)
-            if selected.runtime:
-                served.append(selected)
-    return served
-
-
-def _pins_of(locks: Sequence[Lock], without: tuple[str, ...]) -> list[Pin]:
-    pins = []
-    for lock in locks:
-        pins += wanted_pins(lock, without if optional_libraries_allowed(lock) else ())
-    return pins
-
-
 def _each_once(pins: Sequence[Pin]) -> list[Pin]:
     first: dict[tuple[str, str], Pin] = {}
     for pin in pins:
         first.setdefault((pin.name, pin.version), pin)
     return list(first.values())
-
-
-def _refuse_to_overwrite(folder: Path, locks: list[Lock]) -> None:
-    for lock in locks:
-        copy = lock_path(folder, lock.name)
-        if copy.exists() and copy.read_bytes() != lock.path.read_bytes():
-            message = f"{folder} is no bundle, and has another {copy.name}."
-            raise SetupError("not_a_bundle", message, "Name a new folder.")
 
 
 def _copy_locks(locks: list[Lock], folder: Path, source: Path) -> None:
@@ -159,35 +141,25 @@ def _copy_locks(locks: list[Lock], folder: Path, source: Path) -> None:
 
 
 def _tool_pins(target: Target, sources: Sources) -> list[Pin]:
-    try:
-        with Index(sources) as index:
-            return _dependencies_for(target, Catalogue(index))
-    except SetupError as error:
-        if error.code != "wheel_missing":
-            raise
-        fix = "imprint-setup itself needs it. --no-tool leaves the tool out."
-        raise SetupError(error.code, error.message, fix) from None
-
-
-def _dependencies_for(target: Target, catalogue: Catalogue) -> list[Pin]:
     """Our dependencies there, at the versions that run here wherever those have a wheel."""
-    roots = []
-    for requirement in map(Requirement, own_distribution(INSTALLER).requires or ()):
-        if "extra" not in str(requirement.marker):
-            roots.append((INSTALLER, requirement))
+    entries = []
+    for text in own_distribution(INSTALLER).requires or ():
+        entry = entry_on(Line(Path(INSTALLER), None, text))
+        if entry.holds_on(target):
+            entries.append(replace(entry, requirement=for_build(entry.requirement, target.build)))
     installed: dict[str, Version] = {}
     for distribution in metadata.distributions():
         installed.setdefault(canonical(distribution.name), Version(distribution.version))
     installed.pop("setuptools", None)  # the one that Python 3.11's venv brings cannot be imported on 3.12
-
-    limits: dict[str, SpecifierSet] = {}
-    while True:  # each round narrows a limit, until all hold or no release is left
-        nodes = catalogue.closure(roots, [target], {}, installed, limits)
-        unmet = [name for name, node in nodes.items() if not node.specifier.contains(node.version, prereleases=True)]
-        if not unmet:
-            return [catalogue.pin(name, node.version) for name, node in nodes.items()]
-        for name in unmet:
-            limits[name] = nodes[name].specifier & limits.get(name, "")
+    with Index(sources) as index, tempfile.TemporaryDirectory() as scratch:
+        catalogue = Catalogue(index, {})
+        group = Group({target: entries}, catalogue)
+        try:
+            group.solve(installed, Path(scratch))
+        except Unmet as error:
+            fix = "imprint-setup itself needs it. --no-tool leaves the tool out."
+            raise SetupError("wheel_missing", error.message, fix) from None
+        return [catalogue.pin(name, group.chosen[name]) for name in group.needs]
 
 
 def _copy(source: Path, destination: Path) -> Path:

@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import IO, TypeVar
+from typing import IO
 
 from installer.sources import WheelFile
 from packaging.specifiers import SpecifierSet
@@ -25,9 +25,7 @@ from ..wheels.index import Index, Link, Offer, offers_in, unreachable
 from ..wheels.network import NetworkError
 from ..wheels.source import Role, Source, local_path
 
-T = TypeVar("T")
-
-_BUFFER = 1 << 18
+_BLOCK = 1 << 18
 
 
 def served(index: Index, name: str) -> list[Offer]:
@@ -56,31 +54,30 @@ def with_these_hashes(index: Index, name: str, version: Version | None, hashes: 
 
 def has_only_source_code(index: Index, name: str, versions: SpecifierSet) -> bool:
     """Whether these releases are published, but none as a wheel."""
-    if any(versions.contains(offer.version, prereleases=True) for offer in served(index, name)):
-        return False
-    return any(versions.contains(version, prereleases=True) for version in _source_releases(_links(index, name), name))
-
-
-def only_indexes_for(index: Index, name: str) -> list[Source] | None:
-    """Those that keep the others from serving this name: the ones that it names, or the first of uv's that has it."""
-    if name in index.sources.named:
-        return index.sources.named_by(name)
-    for source in index.sources.having(Role.RANKED):
-        if _listing(index, source, name) is not None:
-            return [source]
-    return None
+    links = _links(index, name)
+    with_wheels = [offer.version for offer in index.reachable(offers_in(links, name))]
+    published = set(versions.filter([*with_wheels, *_source_releases(links, name)], prereleases=True))
+    return bool(published) and published.isdisjoint(with_wheels)
 
 
 def _links(index: Index, name: str) -> list[Link]:
-    sources, only = index.sources, only_indexes_for(index, name)
+    """Beside the folders, only one kind of index serves a name: those that it names, the first of uv's, or the rest."""
+    sources = index.sources
     asked = sources.having(Role.WHEELHOUSE)
-    if name not in sources.named:
+    claimed: list[Link] = []
+    if name in sources.named:
+        for source in sources.named_by(name):
+            claimed += _listing(index, source, name) or []
+    else:
         asked += sources.having(Role.LINKS)
-    if only is None:
-        asked += sources.having(Role.MERGED)
-    links = [link for source in asked for link in index.page(source, name).links]
-    for source in only or ():
-        links += _listing(index, source, name) or []
+        for source in sources.having(Role.RANKED):
+            listing = _listing(index, source, name)
+            if listing is not None:
+                claimed = listing
+                break
+        else:
+            asked += sources.having(Role.MERGED)
+    links = [link for source in asked for link in index.page(source, name).links] + claimed
     index.raise_unless_answered(asked, name, found=bool(offers_in(links, name)))
     return links
 
@@ -97,10 +94,8 @@ def _listing(index: Index, source: Source, name: str) -> list[Link] | None:
         if page.error.status in source.ignored_statuses or (page.error.status == 404 and source.is_index):
             return None
         raise unreachable(source, page.error)
-    if source.is_index:  # even an empty page claims the name
-        return page.links
-    if offers_in(page.links, name) or _source_releases(page.links, name):
-        return page.links
+    if source.is_index or offers_in(page.links, name) or _source_releases(page.links, name):
+        return page.links  # even an index's empty page claims the name
     return None
 
 
@@ -122,9 +117,10 @@ def read_metadata(index: Index, offer: Offer) -> str:
         if offer.link.has_metadata:
             with suppress(NetworkError):
                 return b"".join(_body(index, f"{offer.url}.metadata", timeout)).decode(errors="replace")
-        if size := index.size(offer):
+        size = index.size(offer)
+        if size:
             with suppress(NetworkError):  # not every server gives ranges
-                return _metadata_in(io.BufferedReader(_Remote(index, offer.url, size, timeout), _BUFFER), offer)
+                return _metadata_in(_Remote(index, offer.url, size, timeout), offer)
         with tempfile.TemporaryFile() as whole:
             whole.writelines(_body(index, offer.url, timeout))
             return _metadata_in(whole, offer)
@@ -144,7 +140,7 @@ def read_hash(index: Index, offer: Offer) -> str:
     return offer.link.sha256 or _from_source(index, offer, fetch)
 
 
-def _metadata_in(file: IO[bytes], offer: Offer) -> str:
+def _metadata_in(file: IO[bytes] | io.RawIOBase, offer: Offer) -> str:
     with file, zipfile.ZipFile(file) as archive:
         archive.filename = offer.link.filename
         return WheelFile(archive).read_dist_info("METADATA")
@@ -155,32 +151,20 @@ def _body(index: Index, url: str, timeout: float) -> Iterator[bytes]:
         yield from index.network.blocks(response, timeout, LARGEST_WHEEL)
 
 
-def _from_source(index: Index, offer: Offer, fetch: Callable[[float], T]) -> T:
+def _from_source(index: Index, offer: Offer, fetch: Callable[[float], str]) -> str:
     try:
         return index.network.persist(fetch)
     except (NetworkError, zipfile.BadZipFile, KeyError, ValueError) as error:
-        raise SetupError(
-            "download_failed", f"Could not read {offer.link.filename}: {error}.", "Check the index, and run again."
-        ) from None
+        message = f"Could not read {offer.link.filename}: {error}."
+        raise SetupError("download_failed", message, "Check the index, and run again.") from None
 
 
 class _Remote(io.RawIOBase):
-    """A file behind HTTP range requests."""
+    """A file behind HTTP range requests. It keeps the block that it read last."""
 
     def __init__(self, index: Index, url: str, size: int, timeout: float) -> None:
         self._network, self._url, self._size, self._timeout = index.network, url, size, timeout
-        self._position = 0
-        self._tail = self._get(max(0, size - _BUFFER), size)  # a zip's directory is at its end
-
-    def _get(self, start: int, end: int) -> bytes:
-        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        with self._network.open(self._url, self._timeout, headers) as response:
-            if response.status_code != 206:
-                raise NetworkError("the server gives no ranges")
-            return b"".join(self._network.blocks(response, self._timeout, end - start))
-
-    def readable(self) -> bool:
-        return True
+        self._position, self._start, self._block = 0, 0, b""
 
     def seekable(self) -> bool:
         return True
@@ -189,10 +173,15 @@ class _Remote(io.RawIOBase):
         self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
 
-    def readinto(self, buffer: "memoryview") -> int:  # type: ignore[override]
-        start, end = self._position, min(self._size, self._position + len(buffer))
-        into_tail = start - (self._size - len(self._tail))
-        data = self._tail[into_tail:][: len(buffer)] if into_tail >= 0 else self._get(start, end)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        self._position = self._size if size < 0 else min(self._size, start + size)
+        if start < self._start or self._position > self._start + len(self._block):
+            self._start = max(0, min(start, self._size - _BLOCK))  # a zip's directory is at its end
+            end = min(self._size, max(self._position, self._start + _BLOCK))
+            headers = {"Range": f"bytes={self._start}-{end - 1}", "Accept-Encoding": "identity"}
+            with self._network.open(self._url, self._timeout, headers) as response:
+                if response.status_code != 206:
+                    raise NetworkError("the server gives no ranges")
+                self._block = b"".join(self._network.blocks(response, self._timeout, end - self._start))
+        return self._block[start - self._start : self._position - self._start]

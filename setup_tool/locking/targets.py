@@ -1,8 +1,8 @@
 """The platforms and Pythons that a lock is for, as wheel tags and marker values."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from packaging import tags
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -11,7 +11,8 @@ from ..host.hardware import markers_of, tables
 from ..versions import release
 from ..wheels.index import Offer
 
-_OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+T = TypeVar("T")
+_OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}  # by glibc's minor version
 
 
 class Target(NamedTuple):
@@ -31,66 +32,61 @@ class Target(NamedTuple):
         return markers_of(self.platform, self.python)
 
     @property
-    def tags(self) -> dict[str, int]:
-        """The wheel tags that it accepts, with their ranks, best first."""
-        return _tags(self)
+    def tags(self) -> list[tags.Tag]:
+        """The wheel tags that the oldest system supported by its build accepts, best first."""
+        system, _, machine = self.platform.partition("_")
+        oldest = release(tables().platforms[self.platform].builds[self.build])
+        platforms = [self.platform]
+        if system == "macos":
+            platforms = list(tags.mac_platforms((oldest[0], oldest[1]), machine))
+        if system == "linux":
+            for minor in range(5, oldest[1] + 1):  # each newer glibc goes in front
+                if minor in _OLD_NAMES:
+                    platforms.insert(0, f"{_OLD_NAMES[minor]}_{machine}")
+                platforms.insert(0, f"manylinux_2_{minor}_{machine}")
+        version, abi = release(self.python), "cp" + self.python.replace(".", "")
+        return [*tags.cpython_tags(version, [abi], platforms), *tags.compatible_tags(version, abi, platforms)]
 
     def best(self, offers: Iterable[Offer]) -> Offer | None:
         """The wheel with the best tag, among those that support this target."""
-        ranks = self.tags
-        ranked = []
-        for offer in offers:
-            for tag in offer.tags:
-                if str(tag) in ranks:
-                    ranked.append((ranks[str(tag)], offer))
-        for _, offer in sorted(ranked, key=lambda pair: pair[0]):
-            if self._meets_requires_python(offer):
+        for offer in _selector(self)((offer, offer.tags) for offer in offers):
+            try:  # the series counts, so a wheel that wants 3.11.4 or excludes 3.14.1 still covers it
+                if f"{self.python}.99" in SpecifierSet(offer.link.requires_python):
+                    return offer
+            except InvalidSpecifier:
                 return offer
         return None
 
-    def _meets_requires_python(self, offer: Offer) -> bool:
-        try:  # the series counts, so a wheel that wants 3.11.4 or excludes 3.14.1 still covers it
-            return SpecifierSet(offer.link.requires_python or "").contains(f"{self.python}.99")
-        except InvalidSpecifier:
-            return True
+
+@cache
+def _selector(target: Target) -> Callable[[Iterable[tuple[Offer, frozenset[tags.Tag]]]], Iterator[Offer]]:
+    return tags.create_compatible_tags_selector(target.tags)
 
 
-def targets_of(build: str, *, required: bool = True) -> list[Target]:
-    """Every Python on every platform that has this build; with `required`, on the required platforms only."""
+def targets_of(build: str, narrowing: Collection[str] = (), *, required: bool = True) -> list[Target]:
+    """The targets that have this build, on the platforms and Pythons that `narrowing` names.
+
+    Where it names no Python, all are meant. Where it names no platform, the `required` ones are, or else all.
+    """
+    named, pythons = platforms_and_pythons(narrowing)
     targets = []
     for name, platform in tables().platforms.items():
-        if build not in platform.builds:
-            continue
-        if required and not platform.required:
-            continue
-        for python in tables().pythons:
-            targets.append(Target(name, python, build))
+        is_usual = platform.required or not required
+        if build in platform.builds and (name in named or (is_usual and not named)):
+            for python in tables().pythons:
+                if python in pythons or not pythons:
+                    targets.append(Target(name, python, build))
     return targets
 
 
-def narrowed(build: str, narrowing: Collection[str], *, required: bool = True) -> list[Target]:
-    """The targets on the platforms and Pythons that `narrowing` names. Where it names none of a kind, all are meant."""
-    platforms, pythons = platforms_and_pythons(narrowing)
-    targets = []
-    for target in targets_of(build, required=required and not platforms):
-        if platforms and target.platform not in platforms:
-            continue
-        if pythons and target.python not in pythons:
-            continue
-        targets.append(target)
-    return targets
-
-
-def platforms_and_pythons(narrowing: Iterable[str]) -> tuple[list[str], list[str]]:
+def platforms_and_pythons(narrowing: Collection[str]) -> tuple[list[str], list[str]]:
     """Tells the two apart: a Python version starts with a digit."""
-    platforms = []
-    pythons = []
-    for word in narrowing:
-        if word[0].isdecimal():
-            pythons.append(word)
-        else:
-            platforms.append(word)
-    return platforms, pythons
+    pythons = [word for word in narrowing if word[0].isdecimal()]
+    return without(narrowing, pythons), pythons
+
+
+def without(items: Iterable[T], others: Collection[T]) -> list[T]:
+    return [item for item in items if item not in others]
 
 
 def by_platform(targets: Iterable[Target]) -> dict[str, list[str]]:
@@ -101,95 +97,41 @@ def by_platform(targets: Iterable[Target]) -> dict[str, list[str]]:
     return grouped
 
 
-def describe(targets: Collection[Target], among: Collection[Target] = ()) -> str:
-    """The platforms, each with its Python versions unless it has them all.
-
-    Told `among` which targets these are, it names only the Pythons or only the platforms where that says the same.
-    """
-    series = {target.python for target in targets}
-    spans_platforms = len(by_platform(among)) > 1 and len(targets) < len(among)
-    if spans_platforms and set(targets) == {target for target in among if target.python in series}:
-        return f"Python {', '.join(sorted(series, key=release))}"
-    parts = []
+def describe(targets: Iterable[Target]) -> str:
+    """Such as `win_amd64 and Python 3.14 on linux_aarch64, linux_x86_64`."""
+    platforms_of: dict[str, list[str]] = {}
     for platform, pythons in by_platform(targets).items():
-        is_whole_platform = len(by_platform(among)) > 1 and pythons == by_platform(among).get(platform)
-        if pythons == tables().pythons or (is_whole_platform and len(targets) < len(among)):
-            parts.append(platform)
-        else:
-            parts.append(f"{platform} (Python {', '.join(pythons)})")
-    return ", ".join(parts)
+        which = "" if pythons == tables().pythons else f"Python {', '.join(pythons)} on "
+        platforms_of.setdefault(which, []).append(platform)
+    return " and ".join(which + ", ".join(platforms) for which, platforms in sorted(platforms_of.items()))
 
 
 def marker_for(needed: Collection[Target], everywhere: Collection[Target]) -> str | None:
     """A marker that holds for `needed` and for no other target. It names no more than it has to."""
     if set(needed) == set(everywhere):
         return None
-    pythons_on = by_platform(needed)
+    pythons_on, platforms = by_platform(needed), by_platform(everywhere)
     every_python = sorted({target.python for target in everywhere}, key=release)
-    is_on_every_platform = len(pythons_on) == len(by_platform(everywhere))
-    python_lists = {tuple(pythons) for pythons in pythons_on.values()}
-    if is_on_every_platform and len(python_lists) == 1:
-        return _python_marker(list(python_lists.pop()), every_python)
+    first = next(iter(pythons_on.values()))
+    if pythons_on == dict.fromkeys(platforms, first):
+        return _python_marker(first, every_python)
 
     clauses = []
     for platform, pythons in pythons_on.items():
         markers = tables().platforms[platform].markers
-        system = markers["sys_platform"]
-        machine = markers["platform_machine"]
-        conditions = [f'sys_platform == "{system}"']
-        if any(pythons_on.get(sibling) != pythons for sibling in _platforms_of(system, everywhere)):
-            conditions.append(f'platform_machine == "{machine}"')
-        python_marker = _python_marker(pythons, every_python)
-        if python_marker:
-            conditions.append(python_marker)
-        clauses.append(" and ".join(conditions))
+        clause = f'sys_platform == "{markers["sys_platform"]}"'
+        system = platform.partition("_")[0]
+        if any(other.startswith(system) and pythons_on.get(other) != pythons for other in platforms):
+            clause += f' and platform_machine == "{markers["platform_machine"]}"'
+        if pythons != every_python:
+            clause += f" and {_python_marker(pythons, every_python)}"
+        clauses.append(clause)
     return " or ".join(dict.fromkeys(clauses))
 
 
-def _platforms_of(system: str, targets: Iterable[Target]) -> list[str]:
-    """The platforms of those targets whose `sys_platform` is `system`."""
-    platforms = tables().platforms
-    return [target.platform for target in targets if platforms[target.platform].markers["sys_platform"] == system]
-
-
-def _python_marker(pythons: list[str], known: list[str]) -> str | None:
-    if pythons == known:
-        return None
-    if pythons == known[: len(pythons)]:
-        return f'python_version < "{known[len(pythons)]}"'
+def _python_marker(pythons: list[str], known: list[str]) -> str:
     if pythons == known[-len(pythons) :]:
         return f'python_version >= "{pythons[0]}"'
+    if pythons == known[: len(pythons)]:
+        return f'python_version < "{known[len(pythons)]}"'
     return "(" + " or ".join(f'python_version == "{python}"' for python in pythons) + ")"
-
-
-@cache
-def _tags(target: Target) -> dict[str, int]:
-    platforms = _platform_tags(target)
-    version = release(target.python)
-    interpreter = "cp" + target.python.replace(".", "")
-    found = [
-        *tags.cpython_tags(version, [interpreter], platforms),
-        *tags.compatible_tags(version, interpreter, platforms),
-    ]
-    return {str(tag): rank for rank, tag in enumerate(found)}
-
-
-def _platform_tags(target: Target) -> list[str]:
-    """The platform tags that the oldest system supported by the target's build accepts, best first."""
-    system, _, machine = target.platform.partition("_")
-    oldest = release(tables().platforms[target.platform].builds[target.build])
-    if system == "linux":
-        return _linux_tags(oldest[1], machine)
-    if system == "macos":
-        return list(tags.mac_platforms((oldest[0], oldest[1]), machine))
-    return [target.platform]
-
-
-def _linux_tags(glibc_minor: int, machine: str) -> list[str]:
-    platforms = []
-    for minor in range(glibc_minor, 4, -1):
-        platforms.append(f"manylinux_2_{minor}_{machine}")
-        if minor in _OLD_NAMES:
-            platforms.append(f"{_OLD_NAMES[minor]}_{machine}")
-    platforms.append(f"linux_{machine}")
-    return platforms

@@ -1,246 +1,187 @@
 """Reads the requirements in a pyproject.toml that no tool has locked, and in a pylock.toml."""
 
 import re
-import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from packaging.dependency_groups import resolve_dependency_groups
 from packaging.markers import Marker
-from packaging.pylock import Package, Pylock, PylockValidationError
+from packaging.pylock import Pylock, PylockValidationError
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from .._plumbing.redaction import hide_addresses
 from ..errors import SetupError
-from ..host.hardware import markers_of
 from ..packages import CPU_RUNTIME, RUNTIMES, canonical
-from .entries import Declared, Entry, Line, Scope, every_machine, invalid, parse
+from ..project.pyproject import Pyproject
+from .entries import Entry, Line, entry_on, invalid, names_of
 from .targets import marker_for, targets_of
 
-_QUOTE = "[\"']"
-_EXTRAS = "project.optional-dependencies"
+# For each line such as `requires-python`, the platforms and Pythons that it allows.
+Scopes = dict[Line, set[tuple[str, str]]]
+TomlFile = Pyproject.parse  # the name by which `install/summary.py` knows it
+
 _AGAIN = "Make it again with the tool that wrote it."
 
 
-class TomlFile:
-    def __init__(self, path: Path, text: str) -> None:
-        self.path = path
-        self._lines = text.split("\n")
-        try:
-            self.data = tomllib.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise invalid(f"{path} is not valid TOML: {error}.", "Correct it.") from None
+def dependencies_of(file: Pyproject) -> tuple[list[Entry], list[Path]]:
+    """A project's entries, and the files in pip's format that setuptools takes its dependencies from."""
+    entries, files = [], []
+    for item in _as_list(file.get("project.dependencies")):
+        entries.append(entry_on(_line(file, "project", "dependencies", str(item))))
+    if not file.has("project.dependencies"):
+        for name in _as_list(file.get("tool.setuptools.dynamic.dependencies.file")):
+            files.append(file.path.parent / str(name))
+    if "dependencies" in file.strings("project.dynamic") and not (entries or files):
+        fix = "List them there, or give --from the requirements file that has them."
+        raise invalid(f"{file.path} has no `dependencies` under [project].", fix)
 
-    def table(self, name: str) -> dict[str, Any]:
-        """The table with a name such as `tool.uv`, or an empty one."""
-        table = self.data
-        for key in name.split("."):
-            table = table.get(key, {})
-            if not isinstance(table, dict):
-                raise invalid(f"{self.line_of_key(key).place}: `{key}` must be a table.", "Correct it.")
-        return table
-
-    def find(self, pattern: str, after: int = 0) -> int | None:
-        """The number of the first line after line `after` that has the pattern and is no comment."""
-        for number, text in enumerate(self._lines[after:], start=after + 1):
-            if re.search(pattern, text) and not text.lstrip().startswith("#"):
-                return number
-        return None
-
-    def line_of_key(self, key: str, table: str = "") -> Line:
-        """The line that sets a key, looked for from its table's header on."""
-        header = self.find(rf"^\s*\[\s*{re.escape(table)}\s*\]")
-        number = self.find(rf"^\s*{_QUOTE}?{re.escape(key)}{_QUOTE}?\s*=", header or 0)
-        if number is None:
-            return Line(self.path, None, key)
-        return Line(self.path, number, self._lines[number - 1].strip())
-
-    def line_of_item(self, item: str, array: Line) -> Line:
-        """The line that has a string of the array that starts on the line `array`."""
-        start = re.split(r"""["'\\]""", item)[0]  # what follows a quote may be escaped in the file
-        pattern = _QUOTE + re.escape(start)
-        if start == item:
-            pattern += _QUOTE
-        number = self.find(pattern, after=(array.number or 1) - 1)
-        return Line(self.path, number, item)
+    entries += runtime_in_extras(file, set(RUNTIMES) - names_of(entries))
+    for entry in _in_default_groups(file):
+        entries.append(replace(entry, is_constraint=entry.name not in RUNTIMES))
+    return entries, files
 
 
-def as_list(value: Any) -> list[Any]:
-    """For a key that takes one value or several."""
-    if isinstance(value, list):
-        return value
-    return [value]
-
-
-def requires_python(specifier: object, line: Line) -> Scope:
-    """The machines whose Python series has a release that is allowed. So `>=3.12.4` allows 3.12."""
+def pythons_of(file: Pyproject, table: str = "project") -> Scopes:
+    """The Python series of which `requires-python` allows a release. So `>=3.12.4` allows 3.12."""
+    required = file.get(f"{table}.requires-python".lstrip("."))
+    line = _line(file, table, "requires-python")
     try:
-        allowed = SpecifierSet(str(specifier))
+        allowed = SpecifierSet(str(required or ""))
     except InvalidSpecifier:
         raise invalid(f"{line} is not a range of versions.", 'Write it as in ">=3.11".') from None
     machines = set()
-    for platform, python in every_machine():
-        if any(f"{python}.{patch}" in allowed for patch in range(50)):
-            machines.add((platform, python))
-    return Scope(line, frozenset(machines))
+    for target, patch in product(targets_of(CPU_RUNTIME, required=False), range(50)):
+        if f"{target.python}.{patch}" in allowed:
+            machines.add(target.machine)
+    return {line: machines}
 
 
-def read_pyproject(file: TomlFile) -> Declared:
-    project = file.table("project")
-    declared = Declared(scopes=scopes_of(file))
-    if "dependencies" in project:
-        array = file.line_of_key("dependencies", "project")
-        if not isinstance(project["dependencies"], list):
-            raise invalid(f"{array} must be a list.", 'Write it as in `dependencies = ["numpy>=2"]`.')
-        for item in map(str, project["dependencies"]):
-            line = file.line_of_item(item, array)
-            declared.entries.append(Entry(parse(item, line), line))
-    else:
-        for name in as_list(file.table("tool.setuptools.dynamic.dependencies").get("file", [])):
-            declared.includes.append(file.path.parent / str(name))
-    has_dependencies = bool(declared.includes or declared.entries)
-
-    required = {entry.name for entry in declared.entries}
-    declared.entries += [entry for entry in runtime_in_extras(file) if entry.name not in required]
-    for entry in _in_default_groups(file):
-        declared.entries.append(replace(entry, is_constraint=entry.name not in RUNTIMES))
-    is_computed = "dependencies" in as_list(project.get("dynamic", []))
-    if not has_dependencies and (is_computed or not declared.entries):
-        fix = "List them there, or give --from the requirements file that has them."
-        raise invalid(f"{file.path} has no `dependencies` under [project].", fix)
-    return declared
-
-
-def scopes_of(file: TomlFile) -> list[Scope]:
-    if "requires-python" not in file.table("project"):
-        return []
-    return [requires_python(file.table("project")["requires-python"], file.line_of_key("requires-python", "project"))]
-
-
-def ranges_for_the_runtime(file: TomlFile) -> list[Entry]:
+def ranges_for_the_runtime(file: Pyproject) -> list[Entry]:
     """What the project asks of either build, in the lists that its tool heeds unasked."""
-    entries = [*_in_list(file, "project", "dependencies"), *_in_list(file, "tool.uv", "constraint-dependencies")]
+    entries: list[Entry] = []
+    for table, key in (("project", "dependencies"), ("tool.uv", "constraint-dependencies")):
+        entries += _usable(file, table, key, file.strings(f"{table}.{key}"))
     entries += [*_in_default_groups(file), *_runtime_in_poetrys_tables(file)]
     return [entry for entry in entries if entry.name in RUNTIMES]
 
 
-def runtime_in_extras(file: TomlFile) -> list[Entry]:
+def runtime_in_extras(file: Pyproject, builds: Iterable[str] = RUNTIMES) -> list[Entry]:
     """For each build, its requirements in the first extra that has any.
 
     The builds overwrite each other, so many projects leave the choice to extras such as `cpu` and `cuda`.
     """
     found: list[Entry] = []
-    for extra in file.table(_EXTRAS):
-        builds_left = set(RUNTIMES) - {entry.name for entry in found}
-        found += [entry for entry in _in_list(file, _EXTRAS, extra) if entry.name in builds_left]
+    table = "project.optional-dependencies"
+    for extra, items in file.table(table).items():
+        builds_left = set(builds) - names_of(found)
+        found += [entry for entry in _usable(file, table, extra, _as_list(items)) if entry.name in builds_left]
     return found
 
 
-def _in_default_groups(file: TomlFile) -> list[Entry]:
+def _in_default_groups(file: Pyproject) -> Iterator[Entry]:
     groups = {}
     for name, items in file.table("dependency-groups").items():  # PDM allows `-e` there
-        groups[name] = [item for item in as_list(items) if not str(item).startswith("-e")]
-    names = file.table("tool.uv").get("default-groups", ["dev"])
-    names = [name for name in groups if names == "all" or name in as_list(names)]
-    line = file.line_of_key(next(iter(groups), ""), "dependency-groups")
+        groups[name] = [item for item in _as_list(items) if not str(item).startswith("-e")]
+    default = file.table("tool.uv").get("default-groups", ["dev"])
+    first = next(iter(groups), "")
     try:
-        items = resolve_dependency_groups(groups, *names)
+        items = resolve_dependency_groups(groups, *[name for name in groups if default == "all" or name in default])
     except Exception:  # it raises a group of errors, of several kinds
-        fix = "Correct their requirements, and the groups that they include."
-        raise invalid(f"{line.place}: the dependency groups cannot be read.", fix) from None
-    return list(_entries_of(file, items, line))
+        message = f"{_line(file, 'dependency-groups', first).place}: the dependency groups cannot be read."
+        raise invalid(message, "Correct their requirements, and the groups that they include.") from None
+    return _usable(file, "dependency-groups", first, items)
 
 
-def _in_list(file: TomlFile, table: str, key: str) -> Iterator[Entry]:
-    return _entries_of(file, as_list(file.table(table).get(key, [])), file.line_of_key(key, table))
-
-
-def _entries_of(file: TomlFile, items: Sequence[object], array: Line) -> Iterator[Entry]:
-    """Without those that name no package of an index."""
-    for item in map(str, items):
-        line = file.line_of_item(item, array)
+def _usable(file: Pyproject, table: str, key: str, items: Iterable[object]) -> Iterator[Entry]:
+    """The entries of a list beside the dependencies, without those that name no package of an index."""
+    for item in items:
         with suppress(SetupError):
-            yield Entry(parse(item, line), line, is_outside_dependencies=True)
+            yield replace(entry_on(_line(file, table, key, str(item))), is_outside_dependencies=True)
 
 
-def _runtime_in_poetrys_tables(file: TomlFile) -> Iterator[Entry]:
+def _runtime_in_poetrys_tables(file: Pyproject) -> Iterator[Entry]:
     tables = ["tool.poetry.dependencies"]
-    for name, group in file.table("tool.poetry.group").items():
-        if isinstance(group, dict) and not group.get("optional"):
-            tables.append(f"tool.poetry.group.{name}.dependencies")
+    for group in file.table("tool.poetry.group"):
+        if not file.get(f"tool.poetry.group.{group}.optional"):
+            tables.append(f"tool.poetry.group.{group}.dependencies")
     for table in tables:
         for name, constraints in file.table(table).items():
-            for constraint in as_list(constraints) if canonical(name) in RUNTIMES else ():
-                from poetry.core.factory import Factory  # it is slow to import
+            if canonical(name) not in RUNTIMES:
+                continue
+            from poetry.core.factory import Factory  # it is slow to import
 
-                line = file.line_of_key(name, table)
+            for constraint in _as_list(constraints):
                 with suppress(Exception):  # which Poetry reports; its parsers' errors have no common base
                     text = Factory.create_dependency(name, constraint).to_pep_508()
-                    yield Entry(parse(text, line), line, is_outside_dependencies=True)
+                    yield replace(entry_on(replace(_line(file, table, name), text=text)), is_outside_dependencies=True)
 
 
-def read_pylock(file: TomlFile) -> Declared:
+def read_pylock(file: Pyproject) -> tuple[list[Entry], Scopes]:
+    """Without the project itself, and the packages that no target needs by default."""
     try:
-        lock = Pylock.from_dict(file.data)
+        lock = Pylock.from_dict(file.content)
     except PylockValidationError as error:
         raise invalid(f"{file.path} is not a valid pylock.toml: {hide_addresses(str(error))}.", _AGAIN) from None
-
-    declared = Declared()
-    if lock.requires_python:
-        declared.scopes.append(requires_python(lock.requires_python, file.line_of_key("requires-python")))
-    if lock.environments:
-        line = file.line_of_key("environments")
-        declared.scopes.append(Scope(line, _machines_of(lock.environments, lock, line)))
-
-    header = 0
-    for package in lock.packages:
-        header = file.find(r"^\s*\[\[\s*packages\s*\]\]", header) or 0
-        number = file.find(rf"""name\s*=\s*["']{package.name}["']""", header)
-        entry = _entry(package, lock, file, number)
-        if entry:
-            declared.entries.append(entry)
-    return declared
-
-
-def _entry(package: Package, lock: Pylock, file: TomlFile, number: int | None) -> Entry | None:
-    """None for the project itself, and for a package that no target needs by default."""
-    if package.directory and (package.directory.editable or package.directory.path == "."):
-        return None
-    pin = f"{package.name}=={package.version}" if package.version else package.name
-    line = Line(file.path, number, pin)
-
-    marker = None
-    if package.marker:  # it can name extras and groups, which a requirement's marker cannot
-        machines = _machines_of([package.marker], lock, line)
-        everywhere = targets_of(CPU_RUNTIME, required=False)
-        needed = [target for target in everywhere if target.machine in machines]
-        if not needed:
-            return None
-        marker = marker_for(needed, everywhere)
-    if package.is_direct or package.version is None:
-        raise line.cannot_be_locked()
-
-    hashes = set()
-    for wheel in package.wheels or ():
-        if "sha256" in wheel.hashes:
-            hashes.add(wheel.hashes["sha256"].lower())
-    if marker:
-        pin += f" ; {marker}"
-    return Entry(parse(pin, line), line, hashes=frozenset(hashes))
-
-
-def _machines_of(markers: Sequence[Marker], lock: Pylock, line: Line) -> frozenset[tuple[str, str]]:
-    """The machines on which one of the markers holds, with the default groups and no extra."""
+    everywhere = targets_of(CPU_RUNTIME, required=False)
     chosen = {"extras": frozenset[str](), "dependency_groups": frozenset(lock.default_groups or ())}
-    machines = set()
-    for machine in every_machine():
-        values: Mapping[str, str | frozenset[str]] = {**markers_of(*machine), **chosen}
-        try:
-            if any(marker.evaluate(values, context="lock_file") for marker in markers):
-                machines.add(machine)
-        except (ValueError, KeyError):
-            raise invalid(f"{line} has a marker that cannot be evaluated.", _AGAIN) from None
-    return frozenset(machines)
+
+    def machines_of(markers: Sequence[Marker], line: Line) -> set[tuple[str, str]]:
+        machines = set()
+        for target, marker in product(everywhere, markers):
+            try:
+                if marker.evaluate(target.markers | chosen, context="lock_file"):
+                    machines.add(target.machine)
+            except (ValueError, KeyError):
+                raise invalid(f"{line} has a marker that cannot be evaluated.", _AGAIN) from None
+        return machines
+
+    scopes = pythons_of(file, table="")
+    if lock.environments:
+        line = _line(file, "", "environments")
+        scopes[line] = machines_of(lock.environments, line)
+    entries, number = [], None
+    for package in lock.packages:
+        number = _find(file, rf"""^\s*name\s*=\s*["']{package.name}["']""", (number or 0) + 1)
+        line = Line(file.path, number, f"{package.name}=={package.version or '*'}")
+        needed = everywhere
+        if package.marker:  # it can name extras and groups, which a requirement's marker cannot
+            machines = machines_of([package.marker], line)
+            needed = [target for target in everywhere if target.machine in machines]
+        if not needed or (package.directory and (package.directory.editable or package.directory.path == ".")):
+            continue
+        if package.is_direct or package.version is None:
+            raise line.cannot_be_locked()
+        if needed != everywhere:
+            line = replace(line, text=f"{line.text} ; {marker_for(needed, everywhere)}")
+        hashes = [wheel.hashes["sha256"].lower() for wheel in package.wheels or () if "sha256" in wheel.hashes]
+        entries.append(replace(entry_on(line), hashes=frozenset(hashes)))
+    return entries, scopes
+
+
+def _as_list(value: Any) -> list[Any]:
+    """For a key that takes one value or several."""
+    if isinstance(value, list):
+        return value
+    return [] if value is None else [value]
+
+
+def _line(file: Pyproject, table: str, key: str, item: str | None = None) -> Line:
+    """The line that sets a key of a table, or that has an `item` of its array. tomllib does not tell."""
+    header = _find(file, rf"^\s*\[\s*{re.escape(table)}\s*\]", None)
+    number = _find(file, rf"""^\s*["']?{re.escape(key)}["']?\s*=""", header)
+    if item is not None:
+        start = re.split(r"""["'\\]""", item)[0]  # what follows a quote may be escaped in the file
+        return Line(file.path, _find(file, rf"""["']{re.escape(start)}["'\\]""", number), item)
+    return Line(file.path, number, file.text.split("\n")[number - 1].strip() if number else key)
+
+
+def _find(file: Pyproject, pattern: str, start: int | None) -> int | None:
+    """The number of the first line from `start` on that has the pattern and is no comment."""
+    for number, text in enumerate(file.text.split("\n"), start=1):
+        if number >= (start or 1) and re.search(pattern, text) and not text.lstrip().startswith("#"):
+            return number
+    return None

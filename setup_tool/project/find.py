@@ -1,18 +1,21 @@
 """Finds the project that a folder belongs to, by looking upwards as uv does."""
 
+import glob
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from .._plumbing import reads
 from ..errors import SetupError
-from .pyproject import NAME, Pyproject, member_files, nearest_pyproject, read_pyproject
+from .pyproject import NAME, Pyproject, nearest_pyproject, read_pyproject
 from .tools import tools_of
 
 # A `pyproject.toml` that only configures a linter makes no project.
 _TABLES_OF_A_PROJECT = ("project", "build-system", "dependency-groups", "tool.imprint-setup")
+_OPEN_TO_ALL = stat.S_ISVTX | stat.S_IWOTH
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def project_around(start: Path) -> Project | None:
 def project_in(folder: Path) -> Project | None:
     """The project whose folder this is, or the workspace that it is a member of."""
     file = read_pyproject(folder / NAME)
-    if not _makes_a_project(file):
+    if not (file.fault or any(map(file.has, _TABLES_OF_A_PROJECT)) or tools_of(file)):
         return None
     if file.has("tool.uv.workspace"):
         return _with_members(file)
@@ -58,8 +61,9 @@ def upwards_from(start: Path) -> Iterator[Path]:
     """The folder and its parents, short of one such as /tmp: any user could put a project there, and have it run."""
     yield start
     for folder in start.parents:
-        if _is_open_to_all(folder):
-            return
+        with suppress(OSError):
+            if folder.stat().st_mode & _OPEN_TO_ALL == _OPEN_TO_ALL:
+                return
         yield folder
 
 
@@ -74,23 +78,18 @@ def start_folder() -> Path:
     return Path(os.path.abspath(named or os.curdir))
 
 
-def _makes_a_project(file: Pyproject) -> bool:
-    if file.fault or any(map(file.has, _TABLES_OF_A_PROJECT)):
-        return True
-    return bool(tools_of(file))
-
-
 def _with_members(root: Pyproject) -> Project:
-    patterns = root.strings("tool.uv.workspace.members")
-    if patterns:
+    if root.strings("tool.uv.workspace.members"):
         reads.note(root.path.with_name("uv.lock"))  # which changes when a member is added
-    paths = member_files(root.path.parent, patterns, root.strings("tool.uv.workspace.exclude"))
-    return Project(root, tuple(read_pyproject(path) for path in paths if path != root.path))
+    folders = _matching(root, "members") - _matching(root, "exclude") - {root.path.parent}
+    members = [read_pyproject(folder / NAME) for folder in sorted(folders) if reads.is_file(folder / NAME)]
+    return Project(root, tuple(members))
 
 
-def _is_open_to_all(folder: Path) -> bool:
-    try:
-        mode = folder.stat().st_mode
-    except OSError:
-        return False
-    return bool(mode & stat.S_ISVTX and mode & stat.S_IWOTH)
+def _matching(root: Pyproject, key: str) -> set[Path]:
+    found = set()
+    for pattern in root.strings(f"tool.uv.workspace.{key}"):
+        with suppress(ValueError):  # no path has a NUL in it
+            for match in glob.glob(pattern, root_dir=root.path.parent, recursive=True):
+                found.add(Path(os.path.normpath(root.path.parent / match)))
+    return found

@@ -1,7 +1,5 @@
-"""Reads a `pyproject.toml`, and finds the others of its uv workspace. Only the standard library is used here."""
+"""Reads a `pyproject.toml`, or any other TOML file of a project. Only the standard library is imported here."""
 
-import glob
-import os
 import re
 import tomllib
 from collections.abc import Iterable
@@ -27,6 +25,13 @@ class Pyproject:
     content: dict[str, Any] = field(default_factory=dict)
     fault: str | None = None  # why it cannot be read
 
+    @classmethod
+    def parse(cls, path: Path, text: str) -> "Pyproject":
+        try:
+            return cls(path, text, tomllib.loads(text))
+        except (ValueError, RecursionError) as error:
+            return cls(path, text, fault=f"it is not valid TOML ({printable(str(error))[:200]})")
+
     def get(self, keys: str) -> Any:
         """The value of a dotted key such as `tool.uv.workspace`, or None."""
         value: Any = self.content
@@ -39,30 +44,28 @@ class Pyproject:
     def has(self, keys: str) -> bool:
         return self.get(keys) is not None
 
+    def table(self, keys: str) -> dict[str, Any]:
+        """Empty if the value is not a table."""
+        value = self.get(keys)
+        return value if isinstance(value, dict) else {}
+
     def strings(self, keys: str) -> list[str]:
-        return strings_in(self.get(keys))
+        """The strings of a list. Any other value has none."""
+        value = self.get(keys)
+        if not isinstance(value, list):
+            return []
+        return [item for item in value if isinstance(item, str)]
 
 
 def read_pyproject(path: Path) -> Pyproject:
     if not reads.is_file(path):
         return Pyproject(path)
     try:
-        text = read_text(path, megabytes=16)
+        return Pyproject.parse(path, read_text(path, megabytes=16))
     except OSError as error:
         return Pyproject(path, fault=error.strerror)
     except SetupError as error:
         return Pyproject(path, fault=error.message.rstrip("."))
-    try:
-        return Pyproject(path, text, tomllib.loads(text))
-    except (ValueError, RecursionError) as error:
-        return Pyproject(path, text, fault=f"it is not valid TOML ({printable(str(error))[:200]})")
-
-
-def strings_in(value: object) -> list[str]:
-    """The strings of a list. Any other value has none."""
-    if not isinstance(value, list):
-        return []
-    return [item for item in value if isinstance(item, str)]
 
 
 def nearest_pyproject(folders: Iterable[Path]) -> Path | None:
@@ -70,21 +73,6 @@ def nearest_pyproject(folders: Iterable[Path]) -> Path | None:
         if reads.is_file(folder / NAME):
             return folder / NAME
     return None
-
-
-def member_files(root: Path, members: list[str], exclude: list[str]) -> list[Path]:
-    """The project files of a uv workspace's members, from the folder of its root and its two lists of patterns."""
-    folders = _matching(root, members) - _matching(root, exclude)
-    return [folder / NAME for folder in sorted(folders) if reads.is_file(folder / NAME)]
-
-
-def _matching(folder: Path, patterns: list[str]) -> set[Path]:
-    found = set()
-    for pattern in patterns:
-        with suppress(ValueError):  # no path has a NUL in it
-            for match in glob.glob(pattern, root_dir=folder, recursive=True):
-                found.add(Path(os.path.normpath(folder / match)))
-    return found
 
 
 def pinned_python(folder: Path) -> str | None:

@@ -10,8 +10,6 @@ from ..errors import SetupError
 from .find import Project, project_in, start_folder, upwards_from
 from .tools import VENV, Tool, ToolError, followed, likely_tools, tools_of
 
-_OTHER_USUAL_NAMES = ("venv", "env")
-
 
 @dataclass(frozen=True)
 class Search:
@@ -50,31 +48,25 @@ def _nearest(start: Path) -> Search:
         if project:
             return _of_project(project)
         usual = _usual(folder)
-        if folder == start and is_environment(usual.place):
-            return replace(usual, warnings=_warnings_on_project_above(folder))
         # A `.venv` in the home folder is above everything, and says nothing about this folder.
-        if str(folder) != os.path.realpath(os.path.expanduser("~")) and is_environment(usual.place):
-            return usual
+        is_home_above = folder != start and str(folder) == os.path.realpath(os.path.expanduser("~"))
+        if is_home_above or not is_environment(usual.place):
+            continue
+        if folder == start and folder.parents:  # a subfolder's own `.venv` may be meant, or may be a stray one
+            above = _nearest(folder.parent)
+            if above.project and is_environment(above.place):
+                message = f"This folder has a .venv of its own, and the project's programs run in {above.place}."
+                return replace(usual, warnings=(f"{message} For that one, run `{_command_for(above.place)}`.",))
+        return usual
     return replace(_usual(start), doubt=_doubt_about_other_names(start))
-
-
-def _warnings_on_project_above(folder: Path) -> tuple[str, ...]:
-    """A subfolder's own `.venv` may be meant, or may be a stray one."""
-    if not folder.parents:
-        return ()
-    above = _nearest(folder.parent)
-    if not (above.project and is_environment(above.place)):
-        return ()
-    message = f"This folder has a .venv of its own, and the project's programs run in {above.place}."
-    return (f"{message} For that one, run `{_command_for(above.place)}`.",)
 
 
 def _of_project(project: Project) -> Search:
     usual = _usual(project.folder, project)
     tools = tools_of(project.root)
-    if not tools and (os.environ.get("UV_PROJECT_ENVIRONMENT") or not is_environment(usual.place)):
-        tools = likely_tools(project.root)
-    return among_tools(usual, tools)
+    if not (tools or os.environ.get("UV_PROJECT_ENVIRONMENT")) and is_environment(usual.place):
+        return usual
+    return among_tools(usual, tools or likely_tools(project.root))
 
 
 def among_tools(usual: Search, tools: list[Tool]) -> Search:
@@ -93,11 +85,14 @@ def among_tools(usual: Search, tools: list[Tool]) -> Search:
             fix = f"Run `{tool.install_command()}` first, or name the environment with --venv or --python."
             return replace(usual, tool=tool, doubt=SetupError("environment_unclear", message, fix))
 
-    if len({os.path.realpath(place) for place in existing}) > 1:
+    if len(set(map(os.path.realpath, existing))) > 1:
         message = f"This project has several environments: {listed(existing)}."
         return replace(usual, doubt=_unclear(message, [*existing]))
     for place, tool in existing.items():
-        return replace(usual, place=place, tool=tool, warnings=_warnings_on_unused(usual.place, place, tool))
+        found = replace(usual, place=place, tool=tool)
+        if _is_passed_over(usual.place, tool) and not usual.place.samefile(place):
+            return replace(found, warnings=(f"{usual.place} was left alone: {tool.name} uses {place}.",))
+        return found
     return _without_an_environment(usual, tools, to_be_made)
 
 
@@ -105,34 +100,30 @@ def _without_an_environment(usual: Search, tools: list[Tool], to_be_made: list[P
     """A tool makes it, if it is clear which."""
     doubt = _doubt_about_other_names(usual.folder)
     if not tools:
-        return usual if is_environment(usual.place) else replace(usual, doubt=doubt)
+        return replace(usual, doubt=doubt)
     installed = [tool for tool in tools if tool.is_installed]
     commands = " or ".join(f"`{tool.install_command()}`" for tool in installed or tools)
     if not installed:
         why = f"`{tools[0].name}` is not on PATH, so its environment can be neither found nor made"
-    elif len(installed) > 1 or len(to_be_made) > len(tools):
-        why = "none of its environments has been made yet"
-    elif installed[0].name != "uv" and is_environment(usual.place):  # uv does without it only if it is told to
-        why = f"{installed[0].name} does not use {usual.place}, and has not made its own environment yet"
+    elif len(installed) > 1 or len(to_be_made) > len(tools) or _is_passed_over(usual.place, installed[0]):
+        why = "the environment in which that runs programs has not been made yet"
     elif to_be_made and len(tools) == 1:
         return replace(usual, place=to_be_made[0], tool=installed[0], doubt=doubt)
     else:
         warning = f"{installed[0].name} has not made this project's environment yet, and decides where it will lie."
         return replace(usual, tool=installed[0], doubt=doubt, warnings=(warning,))
-    message = f"{usual.folder} is a project of {' and '.join(tool.name for tool in tools)}, and {why}."
+    message = f"{usual.folder} is a project of {listed(tool.name for tool in tools)}, and {why}."
     fix = f"Run {commands} first. Or name an environment, as with `--venv {quoted(usual.place)}`."
     return replace(usual, doubt=SetupError("environment_unclear", message, fix))
 
 
-def _warnings_on_unused(usual: Path, place: Path, tool: Tool) -> tuple[str, ...]:
-    is_unused = is_environment(usual) and not usual.samefile(place)
-    if is_unused and tool.name != "uv":  # there the user has set a variable to say so
-        return (f"{usual} was left alone: {tool.name} runs this project in {place}.",)
-    return ()
+def _is_passed_over(venv: Path, tool: Tool) -> bool:
+    """For a tool whose environment is elsewhere. uv does without a `.venv` only if the user has told it to."""
+    return tool.name != "uv" and is_environment(venv)
 
 
 def _doubt_about_other_names(folder: Path) -> SetupError | None:
-    others = [folder / name for name in _OTHER_USUAL_NAMES if reads.is_file(folder / name / "pyvenv.cfg")]
+    others = [folder / name for name in ("venv", "env") if reads.is_file(folder / name / "pyvenv.cfg")]
     if not others:
         return None
     return _unclear(f"There is no {folder / VENV}, but there is {listed(others)}.", others)

@@ -1,6 +1,5 @@
 """The settings of a project's `[tool.imprint-setup]`, which hold for everyone who clones it."""
 
-import difflib
 import os
 import re
 from collections.abc import Mapping
@@ -12,7 +11,6 @@ from .._plumbing.redaction import printable
 from ..errors import SetupError
 from ..options import SHIPPED, parse_fallback, parse_placement, parse_profile, parse_without
 from .find import Project
-from .pyproject import Pyproject, strings_in
 
 TABLE = "tool.imprint-setup"
 KEYS = ("profile", "placement", "fallback", "without", "locks", "data-dir")
@@ -33,8 +31,12 @@ def read_table(project: Project) -> Table:
     warnings: list[str] = []
     with_table = []
     for file in project.files:
-        _require_readable(file)
-        warnings += _warnings_on_misspelt_name(file)
+        # A broken file that does not mention us is the business of its own tools.
+        if file.fault and re.search(r"tool\W+imprint-setup|^\s*imprint-setup\s*[=.]", file.text, re.MULTILINE):
+            message = f"Cannot read {file.path}: {file.fault}."
+            raise SetupError("project_invalid", message, f"Correct it: its [{TABLE}] decides what is installed.")
+        if file.has("tool.imprint_setup"):
+            warnings.append(f"{file.path}: [tool.imprint_setup] is ignored. The table's name is [{TABLE}].")
         if file.has(TABLE):
             with_table.append(file)
     if not with_table:
@@ -47,10 +49,13 @@ def read_table(project: Project) -> Table:
         raise SetupError("project_invalid", f"{file.path}: {TABLE} is not a table.", f"Write it as [{TABLE}].")
     values = {}
     for key, value in file.get(TABLE).items():
-        if key in KEYS:
+        if key not in KEYS:
+            warnings.append(f"{file.path}: `{printable(key)[:60]}` is ignored. [{TABLE}] has {', '.join(KEYS)}.")
+            continue
+        try:
             values[key.replace("-", "_")] = _parsed(file.path, key, value)
-        else:
-            warnings.append(_warning_on_unknown_key(file.path, key))
+        except SetupError as error:
+            raise bad_value(file.path, key, error.message, error.fix) from None
     return Table(file.path, values, tuple(warnings))
 
 
@@ -58,27 +63,13 @@ def bad_value(path: object, key: str, message: str, fix: str) -> SetupError:
     return SetupError("project_invalid", f"{path}: `{key}` in [{TABLE}]: {printable(message)[:300]}", fix)
 
 
-def _require_readable(file: Pyproject) -> None:
-    """A file that does not mention us is the business of its own tools."""
-    if file.fault and re.search(r"tool\W+imprint-setup|^\s*imprint-setup\s*[=.]", file.text, re.MULTILINE):
-        message = f"Cannot read {file.path}: {file.fault}."
-        raise SetupError("project_invalid", message, f"Correct it: its [{TABLE}] decides what is installed.")
-
-
 def _parsed(path: Path, key: str, value: object) -> object:
-    try:
-        if key in _LISTS:
-            return list(_LISTS[key](_names(key, value)))
-        if key in _WORDS:
-            return _WORDS[key](value)
+    if key in _WORDS:
+        return _WORDS[key](value)
+    if key not in _LISTS:
         return _folder(path, key, value)
-    except SetupError as error:
-        raise bad_value(path, key, error.message, error.fix) from None
-
-
-def _names(key: str, value: object) -> object:
-    if isinstance(value, str) or value == strings_in(value):
-        return value
+    if isinstance(value, str) or (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+        return list(_LISTS[key](value))
     raise SetupError("usage", f"{value!r} is not a list of names.", f"Write the words of --{key} in quotes, or [].")
 
 
@@ -93,20 +84,3 @@ def _folder(path: Path, key: str, value: object) -> str:
     if os.path.isfile(folder):
         raise SetupError("usage", f"{folder} is a file.", "Name a folder.")
     return folder
-
-
-def _warning_on_unknown_key(path: Path, key: str) -> str:
-    [nearest] = difflib.get_close_matches(key.lower(), KEYS, n=1, cutoff=0)
-    unknown = f"{path}: [{TABLE}] has no key `{printable(key)[:60]}`, so it is ignored."
-    return f"{unknown} The nearest is `{nearest}`, of {', '.join(KEYS)}."
-
-
-def _warnings_on_misspelt_name(file: Pyproject) -> list[str]:
-    tools = file.get("tool")
-    if not isinstance(tools, dict):
-        return []
-    warnings = []
-    for name in tools:
-        if name != "imprint-setup" and difflib.get_close_matches(name.lower(), ["imprint-setup"], cutoff=0.85):
-            warnings.append(f"{file.path}: [tool.{printable(name)}] is ignored. The table's name is [{TABLE}].")
-    return warnings

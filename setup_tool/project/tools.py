@@ -31,7 +31,7 @@ class ToolError(Exception):
 @dataclass(frozen=True, kw_only=True)
 class Tool:
     name: str  # of its program
-    files: tuple[str, ...] = ()  # beside `pyproject.toml`, that show it to be in use
+    files: tuple[str, ...] = ()  # beside `pyproject.toml`, that show it to be in use; its lock file is first
     tables: tuple[str, ...] = ()  # in `pyproject.toml`, that do so unless another tool's files are there
     hints: tuple[str, ...] = ()  # a build backend and files that suggest it, where it is installed
     settings: tuple[str, ...] = ()  # other files that its answer rests on
@@ -40,6 +40,7 @@ class Tool:
     make: tuple[str, ...] = ("run", *_WHICH_PYTHON)  # the arguments with which it makes one, and names its Python
     making_installs: bool = False  # the project's packages
     install_command: Callable[[], str]
+    check: tuple[str, ...] = ("lock", "--check")  # the arguments that fail if its lock file is out of date
     to_get_a_venv: str = ""  # for a tool that can be set to do without one
 
     @property
@@ -50,7 +51,7 @@ class Tool:
 
     def environments(self, folder: Path) -> list[Path]:
         """Notes the files that the answer rests on, so that the tool is asked again only when one has changed."""
-        homes = [os.environ.get(variable) for variable in ("XDG_CONFIG_HOME", "APPDATA", "LOCALAPPDATA")]
+        homes = list(map(os.environ.get, ("XDG_CONFIG_HOME", "APPDATA", "LOCALAPPDATA")))
         for name in (*self.settings, VENV, ".python-version"):
             if name.startswith("~"):
                 for home in filter(None, [*homes, "~/.config", "~/Library/Application Support"]):
@@ -71,21 +72,25 @@ class Tool:
 
 def tools_of(file: Pyproject) -> list[Tool]:
     """The tools that a project shows signs of."""
-    tools = [tool for tool in TOOLS if any(reads.is_file(file.path.with_name(name)) for name in tool.files)]
+    tools = [tool for tool in TOOLS if _lies_beside(file, tool.files)]
     tools = tools or [tool for tool in TOOLS if any(map(file.has, tool.tables))]
-    return [tool for tool in tools if not (tool is UV and file.get("tool.uv.managed") is False)]
+    if UV in tools and file.get("tool.uv.managed") is False:
+        tools.remove(UV)
+    return tools
 
 
 def likely_tools(file: Pyproject) -> list[Tool]:
     """For a project with no such signs, as `uv init`, `poetry init` and `hatch new` can leave it."""
     if os.environ.get("UV_PROJECT_ENVIRONMENT"):
         return [UV]
+    if file.has("tool.uv.managed"):
+        return []
     backend = file.get("build-system.build-backend")
-    tools = []
-    for tool in TOOLS:
-        if any(hint == backend or reads.is_file(file.path.with_name(hint)) for hint in tool.hints):
-            tools.append(tool)
-    return [tool for tool in tools if tool.is_installed and not file.has("tool.uv.managed")]
+    return [tool for tool in TOOLS if (backend in tool.hints or _lies_beside(file, tool.hints)) and tool.is_installed]
+
+
+def _lies_beside(file: Pyproject, names: Sequence[str]) -> bool:
+    return any(reads.is_file(file.path.with_name(name)) for name in names)
 
 
 def script_tool(script: Path, *, offline: bool) -> Tool:
@@ -121,10 +126,8 @@ def ask(command: Sequence[str], folder: Path, *, offline: bool = False, **variab
             encoding="utf-8",
             errors="surrogateescape",
         )
-    except OSError as error:
-        raise ToolError(f"`{command[0]}` does not start ({error.strerror})") from None
-    except subprocess.TimeoutExpired:
-        raise ToolError(f"`{command[0]}` gives no answer") from None
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ToolError(f"`{command[0]}` gives no answer ({error})") from None
     if run.returncode:
         said = hide_addresses(" ".join((run.stderr.strip() or run.stdout).split()))
         raise ToolError(f"`{' '.join(command[:2])}` failed ({printable(said)[-400:].rstrip('.')})")
@@ -223,6 +226,7 @@ POETRY = Tool(
     hints=("poetry.core.masonry.api",),
     settings=("poetry.toml", "~/pypoetry/config.toml"),
     find=_of_poetry,
+    check=("check", "--lock"),
     install_command=lambda: "poetry install",
     to_get_a_venv="`poetry config --local virtualenvs.create true`, then `poetry install`",
 )
@@ -237,7 +241,8 @@ PDM = Tool(
 )
 PIPENV = Tool(
     name="pipenv",
-    files=("Pipfile", "Pipfile.lock"),
+    files=("Pipfile.lock", "Pipfile"),
+    check=("verify",),
     settings=(".env",),
     find=lambda folder: _asked_for_paths(["pipenv", "--venv"], folder),
     install_command=lambda: "pipenv install",
