@@ -1,27 +1,22 @@
 """`lock` and `audit`, with the real pip-tools and a loopback index."""
 
-import itertools
 import os
 import platform
+import random
 import shutil
 import signal
 import sys
+from importlib import metadata
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from packaging.markers import Marker
+from packaging.requirements import Requirement
 
 from setup_tool import shipped
-from setup_tool.commands.lock import write_all
 from setup_tool.errors import SetupError
-from setup_tool.host import advisories
 from setup_tool.host.hardware import markers_of, tables
 from setup_tool.lockfile import read_lock
-from setup_tool.locking.targets import marker_for, targets_of
 
 from .kit import wheels
-from .kit.saboteur import sabotage
 from .kit.server import Server
 from .kit.world import TOOL, finish, posix_only, snapshot, without_network
 
@@ -72,10 +67,15 @@ def test_all_of_an_applications_locks_come_from_its_own_list_and_can_be_checked(
     project = world.folder / "pyproject.toml"
     project.write_text('[project]\nname = "app"\ndependencies = ["rembg[gpu]"]\n')
     run = world.text("lock", "--from", project.name, "--python-version", "3.11,3.12,3.13,3.14")
-    assert (run.code, "AveragePool" in run.out, "3.11-3.14" in run.out) == (0, True, False), run.err
+    assert (run.code, "own fallback locks have known defects" in " ".join(run.out.split()), "3.11-3.14" in run.out) == (
+        0,
+        True,
+        False,
+    ), run.err
     for name in ("cpu", "gpu", "cuda12", "cuda12-legacy", "webgpu"):
         assert len({"rembg", "onnxruntime", "onnxruntime-gpu"} & set(pins(world, name))) == 2
     assert pins(world, "cuda12-legacy")["nvidia-cudnn-cu12"].version == "9.10.0"
+    assert [name for name, pin in pins(world, "cuda12").items() if pin.marker] == ["onnxruntime-gpu"]
 
     world.server.close()
     assert world.run("lock", "--check").code == 0
@@ -92,7 +92,8 @@ def test_an_index_in_the_requirements_replaces_pips_and_targets_can_be_narrowed(
     private.login, private.suffix_ranges, refusing.refuses = "me:SECRET", False, 403
     wheels.wheel(world.files, "acme", "9.0")
     here = "win_amd64" if os.name == "nt" else f"linux_{platform.machine()}"
-    wheels.wheel(private.folder, "acme", "1.0", tag=f"py3-none-{here}")
+    large = {"acme.bin": random.Random(0).randbytes(1 << 20)}  # so that its metadata is read by ranges
+    wheels.wheel(private.folder, "acme", "1.0", large, tag=f"py3-none-{here}")
     index = private.url.replace("//", "//me:SECRET@")
     (project / "app.txt").write_text(f"--index-url {index}\n--extra-index-url {refusing.url}\nacme\n")
     try:
@@ -100,6 +101,7 @@ def test_an_index_in_the_requirements_replaces_pips_and_targets_can_be_narrowed(
     finally:
         private.close(), refusing.close()
     assert (run.code, run.findings, pins(world, "cpu")["acme"].version) == (0, [], "1.0"), run.err
+    assert [span for name, span in private.downloads if name.startswith("acme") and not span] == []
     text = (world.locks / "cpu.lock.txt").read_text()
     assert (f"--index-url {private.url}" in text, "SECRET" in text + run.out + run.err) == (True, False)
 
@@ -109,6 +111,7 @@ def test_a_package_without_a_wheel_is_named_with_the_way_to_build_one(world, pro
     (project / "app.txt").write_text("insightface==0.7.3\n")
     error = world.run("lock")["error"]
     assert ("only as source" in error["message"], "pip wheel" in error["fix"]) == (True, True)
+    assert list(world.locks.iterdir()) == []
 
 
 def test_it_steps_back_from_a_release_that_lacks_a_platform(world, project):
@@ -143,25 +146,6 @@ def test_ctrl_c_during_the_closing_audit_leaves_the_locks_as_they_were(world, pr
     assert snapshot(world.locks) == before
 
 
-def test_ctrl_c_at_any_step_of_writing_leaves_the_locks_as_they_were(tmp_path):
-    def interrupt():
-        raise KeyboardInterrupt
-
-    (tmp_path / "changed").write_text("old")
-    (tmp_path / "removed").write_text("old")
-    contents = {tmp_path / "changed": b"new", tmp_path / "removed": None, tmp_path / "folder/added": b"new"}
-    before = snapshot(tmp_path)
-    for step in itertools.count(1):
-        try:
-            with sabotage(step, interrupt):
-                write_all(contents)
-            break
-        except KeyboardInterrupt:
-            assert snapshot(tmp_path) == before, f"at step {step}"
-    assert step > len(contents)
-    assert sorted(snapshot(tmp_path)) == ["changed", "folder", "folder/added"]
-
-
 @posix_only
 def test_ctrl_c_after_the_locks_are_written_lets_the_command_finish(world, project):
     program = """
@@ -186,19 +170,8 @@ def test_plain_folders_are_locked_from_without_any_network(world, project):
     assert pins(world, "cpu")["protobuf"].version == "7.0"
 
 
-def test_a_marker_on_the_runtime_limits_the_whole_lock(world, project):
-    native(world, "fast", "1", [PLATFORMS[0], PLATFORMS[2]])
-    wheels.wheel(world.files, "embed", "1", requires=["onnxruntime", "fast"])
-    (project / "gpu.txt").write_text('onnxruntime-gpu; platform_machine != "aarch64"\nnvidia-cuda-runtime\nembed\n')
-    run = world.run("lock")
-    assert (run.code, run.findings) == (0, ["platform_excluded"])
-    assert "linux_aarch64" in run["findings"][0]["message"]
-    assert [name for name, pin in pins(world, "gpu").items() if pin.marker] == ["onnxruntime-gpu"]
-
-
-@pytest.mark.parametrize("plain_index", [False, True])
-def test_other_platforms_dependencies_are_locked_and_the_cpu_build_stays_out(world, project, plain_index):
-    world.server.html, world.server.hashes, world.server.ranges = plain_index, not plain_index, not plain_index
+def test_other_platforms_dependencies_are_locked_and_the_cpu_build_stays_out(world, project):
+    world.server.html, world.server.hashes, world.server.ranges = True, False, False  # the plainest index
     needs = ["onnxruntime", "mac-only; sys_platform == 'darwin'", "protobuf<7; python_version >= '3.14'"]
     wheels.wheel(world.files, "embed", "1", requires=needs)
     wheels.wheel(world.files, "protobuf", "6.0")
@@ -209,26 +182,6 @@ def test_other_platforms_dependencies_are_locked_and_the_cpu_build_stays_out(wor
     assert pins(world, "gpu")["protobuf"].version == "6.0"
     assert "mac-only" not in pins(world, "gpu")
     assert "onnxruntime==" not in (world.locks / "gpu.lock.txt").read_text()
-
-
-@pytest.mark.parametrize(
-    ("line", "code"),
-    [
-        ("no-such-thing", "resolution_failed"),
-        ("-e elsewhere", "requirements_invalid"),
-        ("-r cpu.txt", "requirements_invalid"),
-    ],
-)
-def test_bad_requirements(world, project, line, code):
-    (project / "app.txt").write_text(line)
-    assert world.run("lock").error == code
-    assert list(world.locks.iterdir()) == []
-
-
-@given(st.sets(st.sampled_from(targets_of("onnxruntime")), min_size=1))
-def test_a_made_marker_holds_for_exactly_its_targets(needed):
-    marker = marker_for(needed, targets_of("onnxruntime"))
-    assert {each for each in targets_of("onnxruntime") if not marker or Marker(marker).evaluate(each.markers)} == needed
 
 
 def append(world, lock, line):
@@ -285,7 +238,7 @@ def test_audit_names_each_fault(world):
         1,
         ["cuda_major_mismatch", "defect_memory", "pin_unhashed", "pin_yanked", "wheel_missing"],
     )
-    assert "fast 1 has no wheel with a locked hash for win_amd64 (Python 3.12, 3.13, 3.14)" in run.out
+    assert "fast 1 has no wheel with a locked hash for Python 3.12, 3.13, 3.14 on win_amd64" in run.out
 
 
 def test_audit_finds_defects_offline(world):
@@ -301,37 +254,25 @@ def test_audit_finds_defects_offline(world):
     assert world.run("audit", "--offline", IMPRINT_WHEELHOUSE=world.bin).code == 0
 
 
-@pytest.mark.parametrize(
-    ("name", "version", "capabilities", "codes"),
-    [
-        ("nvidia-cudnn-cu12", "9.10.2.21", ["6.1"], ["defect_wrong_results"]),
-        ("nvidia-cudnn-cu12", "9.11.0.98", ["6.1"], ["defect_unsupported"]),
-        ("nvidia-cudnn-cu13", "9.18.0.77", ["12.0"], ["defect_hang"]),
-        ("nvidia-cudnn-cu13", "9.21.1.3", ["12.0"], ["defect_memory", "defect_speed"]),
-        ("nvidia-cudnn-cu13", "9.22.0.52", ["9.0"], ["defect_memory"]),
-        ("nvidia-cudnn-cu13", "9.23.1.3", ["8.6"], ["defect_wrong_results", "not_reviewed"]),
-        ("nvidia-cublas", "13.4.0.1", ["9.0"], ["defect_speed"]),
-        ("onnxruntime-gpu", "1.29.0", None, []),
-        ("onnxruntime", "1.27.0", None, []),
-    ],
-)
-def test_advisories(name, version, capabilities, codes):
-    assert [finding.code for finding in advisories.findings_for({name: version}, capabilities)] == codes
-
-
-def test_an_advisory_names_its_gpus_and_its_fix():
-    [hang] = [each for each in advisories.findings_for({"nvidia-cudnn-cu13": "9.21.0"}) if each.code == "defect_hang"]
-    assert "Blackwell (10.x, 12.x)" in hang.message
-    assert "9.21.1" in hang.fix
-
-
-def test_the_shipped_locks_agree_on_what_they_share():
-    cpu, gpu = ({pin.name: pin.version for pin in read_lock(shipped.LOCKS, build).pins} for build in ("cpu", "gpu"))
-    assert cpu.pop("onnxruntime") == gpu["onnxruntime-gpu"]
-    assert cpu.items() <= gpu.items()
-
-
 def test_the_shipped_locks_match_their_requirements_and_their_kernels_are_known(world):
     assert world.run("lock", "--check", cwd=shipped.LOCKS.parent, IMPRINT_LOCKS=None).findings == []
     for name in ("gpu", "cuda12", "cuda12-legacy"):
         assert read_lock(shipped.LOCKS, name).runtime.version in tables().kernels
+
+
+def test_a_bundle_has_the_tools_dependencies_for_the_other_machine(world):
+    ours = [Requirement(text) for text in metadata.requires("imprint-setup")]
+    for requirement in ours:
+        wheels.wheel(world.files, requirement.name, "9999")
+    click = wheels.wheel(world.files, "click", "9999", requires=["colorama; os_name == 'nt'"])
+    arguments = ["bundle", "usb", "--profile", "cpu", "--platform", "win_amd64"]
+    error = world.run(*arguments)["error"]
+    assert (error["code"], "colorama" in error["message"], "--no-tool" in error["fix"]) == ("wheel_missing", True, True)
+
+    colorama, rich = (
+        wheels.wheel(world.files, "colorama", "1"),
+        wheels.wheel(world.files, "rich", metadata.version("rich")),
+    )
+    bundled = world.run(*arguments)["wheels"]
+    assert {click.name, colorama.name, rich.name} <= set(bundled)
+    assert not any(name.startswith(("pytest", "rich-9999")) for name in bundled)

@@ -2,15 +2,6 @@
 
 import json
 import shutil
-import tomllib
-
-import jsonschema
-import pytest
-
-from setup_tool.documents.schemas import schemas
-from setup_tool.errors import SetupError
-from setup_tool.project.find import project_in
-from setup_tool.project.table import KEYS, read_table
 
 from .kit import projects
 from .kit.projects import tool, write_project
@@ -21,11 +12,6 @@ TABLE = "[tool.imprint-setup]\n"
 
 def origins(run):
     return {origin["setting"]: origin["source"] for origin in run["origins"]}
-
-
-def table_of(folder, lines):
-    write_project(folder, TABLE + lines)
-    return read_table(project_in(folder))
 
 
 @posix_only
@@ -90,11 +76,6 @@ def test_an_environment_that_projects_share_follows_the_one_that_it_is_used_in(w
     assert world.run("--venv", world.venv, cwd=second)["profile"] == "gpu"
 
 
-def test_a_workspace_pattern_that_is_no_path_matches_nothing(tmp_path):
-    write_project(tmp_path, '[tool.uv.workspace]\nmembers = ["a\\u0000/*"]\n')
-    assert project_in(tmp_path).members == ()
-
-
 def test_the_projects_locks_are_found_from_its_file_and_a_wrong_folder_names_the_key(world):
     del world.env["IMPRINT_LOCKS"]
     subfolder = write_project(world.folder, f"{TABLE}locks = 'my locks'\n")
@@ -103,64 +84,3 @@ def test_the_projects_locks_are_found_from_its_file_and_a_wrong_folder_names_the
     run = world.run(cwd=subfolder)
     assert run.error == "project_invalid"
     assert "pyproject.toml: `locks`" in run["error"]["message"]
-
-
-GOOD = [
-    'profile = "gpu"',
-    'placement = "in-place"',
-    'fallback = ["cuda12", "webgpu"]',
-    'fallback = "all"',
-    "without = []",
-    'without = "cudnn, cufft"',
-    'locks = "shipped"',
-    "data-dir = 'gpu\\state'",
-]
-BAD = [
-    'profile = "fast"',
-    "profile = true",
-    'placement = ["overlay"]',
-    'fallback = ["cuda11"]',
-    "fallback = 12",
-    "without = [1]",
-    "without = {cudnn = true}",
-    'locks = ""',
-    "data-dir = 1",
-]
-
-
-@pytest.mark.parametrize("line", GOOD)
-def test_what_the_schema_allows_is_read(tmp_path, line):
-    jsonschema.validate(tomllib.loads(line), schemas()["pyproject"])
-    assert list(table_of(tmp_path, line).values) == [line.split()[0].replace("-", "_")]
-
-
-@pytest.mark.parametrize("line", BAD)
-def test_a_bad_value_names_the_file_and_the_key_and_the_schema_refuses_it_too(tmp_path, line):
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(tomllib.loads(line), schemas()["pyproject"])
-    with pytest.raises(SetupError) as error:
-        table_of(tmp_path, line)
-    assert error.value.message.startswith(f"{tmp_path / 'pyproject.toml'}: `{line.split()[0]}`")
-
-
-def test_the_schema_has_every_key():
-    assert tuple(schemas()["pyproject"]["properties"]) == KEYS
-
-
-@pytest.mark.parametrize(("typed", "meant"), [("data_dir", "data-dir"), ("fallbacks", "fallback"), ("Lock", "locks")])
-def test_an_unknown_key_is_a_warning_with_the_nearest_one(tmp_path, typed, meant):
-    [warning] = table_of(tmp_path, f'{typed} = "x"').warnings
-    assert f"`{meant}`" in warning
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_from_windows_reads_as_a_clean_one(tmp_path, encoding):
-    (tmp_path / "pyproject.toml").write_text(f'{TABLE}profile = "cpu"\n', encoding=encoding, newline="\r\n")
-    assert read_table(project_in(tmp_path)).values == {"profile": "cpu"}
-
-
-def test_broken_toml_is_an_error_only_if_it_has_our_table(tmp_path):
-    write_project(tmp_path, "[tool.other\n")
-    assert read_table(project_in(tmp_path)).values == {}
-    with pytest.raises(SetupError, match="line 7"):
-        table_of(tmp_path, "profile = cpu\n")

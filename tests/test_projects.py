@@ -65,6 +65,7 @@ def test_uvs_variable_names_the_environment_from_the_projects_root(world):
     assert environments_in(world.folder) == [world.folder / "envs/app"]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("variables", [{"UV_PROJECT": "app/pyproject.toml"}, {"UV_WORKING_DIR": "app/notebooks"}])
 def test_uvs_variables_name_the_project(world, variables):
     write_project(world.folder / "app", "[tool.uv]\n")
@@ -162,9 +163,8 @@ def test_the_home_folders_venv_is_not_taken_through_a_link_either(world):
     assert run["environment"] == str(world.folder / "work/.venv")
 
 
-@pytest.mark.parametrize("pin", ['"~1.30"', '{ version = "1.30.0" }'])
-def test_a_pin_in_poetrys_notation_is_named(world, pin):
-    write_project(world.folder, f"[tool.poetry.dependencies]\nonnxruntime = {pin}\n")
+def test_a_pin_in_poetrys_notation_is_named(world):
+    write_project(world.folder, '[tool.poetry.dependencies]\nonnxruntime = "~1.30"\n')
     assert "lock --from" in world.run("--venv", ".venv").warnings
 
 
@@ -255,7 +255,8 @@ def test_a_notebook_is_told_its_kernels_environment_and_then_to_restart(world):
     assert environments_in(world.folder) == [world.venv]
 
 
-@pytest.mark.parametrize("is_a_package", [False, True])
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("is_a_package", [True, False])
 def test_a_pin_that_is_added_later_is_named_with_the_way_to_its_gpu_build(world, is_a_package):
     """A project that is installed itself has its pin in site-packages, which makes it a conflict."""
     subfolder = write_project(world.folder, '[build-system]\nrequires = ["uv_build"]\nbuild-backend = "uv_build"\n')

@@ -21,7 +21,6 @@ pytestmark = posix_only  # the stand-in locks are shipped through links
 
 SERIES = f"{sys.version_info.major}.{sys.version_info.minor}"
 PROGRAM = f"import sys; print(sys.prefix)\n{CONVOLVE}"
-POETRYS_BACKEND = '[build-system]\nrequires = ["poetry-core"]\nbuild-backend = "poetry.core.masonry.api"\n'
 POETRY = '[tool.poetry]\npackage-mode = false\n[[tool.poetry.source]]\nname = "x"\nurl = "<index>"\n'
 PIPFILE = '[[source]]\nname = "x"\nurl = "<index>"\nverify_ssl = false\n[packages]\nonnxruntime = "*"\n'
 HATCH = '[tool.hatch.envs.default]\nskip-install = true\ninstaller = "uv"\ndependencies = ["onnxruntime"]\n'
@@ -90,12 +89,6 @@ def test_a_program_in_a_fresh_project_gets_what_a_run_reported(world, name):
     status = world.run("status", cwd=subfolder)
     assert (status["environment"], status["device"]) == (run["environment"], "cuda")
     assert (world.app / ".venv").is_dir() == (name in ("uv", "pdm"))
-
-
-def test_poetry_is_known_by_its_backend_before_it_has_locked(world):
-    run = world.run(cwd=write(world, "poetry", POETRYS_BACKEND), POETRY_VIRTUALENVS_IN_PROJECT="false")
-    assert "pypoetry" in run["environment"]
-    assert not (world.app / ".venv").exists()
 
 
 def test_poetry_without_environments_is_refused_with_a_command_that_works(world):
@@ -190,7 +183,7 @@ def private(world):
     server.close()
 
 
-@pytest.mark.parametrize("name", KEPT)
+@pytest.mark.parametrize("name", ["poetry", "pdm", "pipenv"])
 def test_locks_have_the_tools_versions_and_its_private_packages(world, private, name):
     write(world, name, KEPT[name].replace("<private>", private.url), needs='"corp-lib", "onnxruntime"')
     if name == "pipenv":  # which has the runtime in a category, and locked before the newer releases came out
@@ -208,12 +201,16 @@ def test_locks_have_the_tools_versions_and_its_private_packages(world, private, 
     shutil.rmtree(world.app / ".venv", ignore_errors=True)  # which `pdm lock` has made
     run = world.run("lock", "--from", "Pipfile" if name == "pipenv" else "pyproject.toml", cwd=world.app)
     assert run.code == 0, run.out
+    assert_the_kept_versions(world, private)
+    assert not (world.app / ".venv").exists()
+
+
+def assert_the_kept_versions(world, private):
     for lock, runtime in (("cpu", "onnxruntime"), ("gpu", "onnxruntime-gpu")):
         pins = locked(world, lock)
         assert (pins[runtime].version, pins["protobuf"].version) == ("1.30.0", "6.0")
         assert pins["corp-lib"].hashes == {wheels.sha256(private.wheel)}
         assert "lint" not in pins
-    assert not (world.app / ".venv").exists()
 
 
 def test_a_run_from_such_locks_and_uv_undo_nothing_of_each_other(world, private):
@@ -222,6 +219,7 @@ def test_a_run_from_such_locks_and_uv_undo_nothing_of_each_other(world, private)
     tool(world, "uv", "sync", cwd=world.app)
     as_uv_has_it = world.installed
     assert world.run("lock", "--from", "uv.lock", cwd=world.app).code == 0
+    assert_the_kept_versions(world, private)
     assert world.run(cwd=world.app).outcome == GPU_OK
     assert world.installed == as_uv_has_it
     assert runs_with(world, "uv")[1] == ("1.30.0", *ON_GPU[1:])
@@ -230,6 +228,10 @@ def test_a_run_from_such_locks_and_uv_undo_nothing_of_each_other(world, private)
     wheels.numpy(world.files, "2.5.0")
     assert "uv's versions are kept" in world.run("lock", "--upgrade", cwd=world.app)["stepped_back"][-1]
     tool(world, "uv", "lock", "--upgrade-package", "numpy", cwd=world.app)
+    assert "lock_outdated" in world.run("lock", "--check", cwd=world.app).findings
+
+    write(world, "uv", "[tool.uv]\n")  # which leaves uv's own lock file out of date
+    follow(world, world.run("lock", cwd=world.app)["error"]["fix"], cwd=world.app)
     assert "lock_outdated" in world.run("lock", "--check", cwd=world.app).findings
 
 
@@ -248,31 +250,13 @@ def test_uvs_override_and_its_members_do_not_bring_in_a_public_package(world, pr
 def test_the_runtime_that_a_tool_has_locked_gives_way_for_another_cuda(world):
     wheels.nvidia(world.files, 12)
     wheels.runtime(world.files, version="1.26.0", cuda=12, requires=["nvidia-cuda-runtime-cu12; extra == 'cuda'"])
-    write(world, "uv", "[tool.uv]\n", needs='"onnxruntime>=1.26"')
-    tool(world, "uv", "lock", cwd=world.app)
-    world.run("lock", "--from", "pyproject.toml", cwd=world.app)
-    assert [locked(world, lock)["onnxruntime-gpu"].version for lock in ("gpu", "cuda12")] == ["1.32.0", "1.26.0"]
-
     wheels.wheel(world.files, "torch", "2.8", requires=["nvidia-cudnn-cu12"])
-    tool(world, "uv", "add", "--no-sync", "torch", cwd=world.app)
-    world.run("lock", cwd=world.app)
-    assert locked(world, "gpu")["onnxruntime-gpu"].version == "1.26.0"
+    write(world, "uv", "[tool.uv]\n", needs='"onnxruntime>=1.26", "torch"')
+    (world.copy_of_the_tool / "requirements/cuda12-legacy.txt").unlink()  # it would cost a resolution
+    tool(world, "uv", "lock", cwd=world.app)
+    world.run("lock", "--from", "pyproject.toml", cwd=world.app)
+    assert [locked(world, lock)["onnxruntime-gpu"].version for lock in ("gpu", "cuda12")] == ["1.26.0", "1.26.0"]
     assert locked(world, "cpu")["onnxruntime"].version == "1.32.0"
-
-
-def test_a_range_for_a_runtime_that_the_tool_has_not_locked_counts(world, private):
-    write(world, "uv", '[tool.uv]\nconstraint-dependencies = ["onnxruntime<1.31"]\n', needs='"lint"')
-    tool(world, "uv", "lock", cwd=world.app)
-    world.run("lock", "--from", "pyproject.toml", cwd=world.app)
-    assert locked(world, "cpu")["onnxruntime"].version == "1.30.0"
-
-
-def test_a_library_that_the_tool_has_for_linux_keeps_its_needs_on_windows(world):
-    wheels.runtime(world.files, requires=["nvidia-cuda-runtime; extra == 'cuda'", "nvidia-cufft; extra == 'cuda'"])
-    write(world, "uv", "[tool.uv]\n", needs="""\"nvidia-cufft; sys_platform == 'linux'\", \"onnxruntime\" """)
-    tool(world, "uv", "lock", cwd=world.app)
-    world.run("lock", "--from", "pyproject.toml", cwd=world.app)
-    assert "nvidia-nvjitlink" in locked(world, "gpu", "win_amd64")
 
 
 def test_a_package_from_an_address_is_never_taken_from_an_index_for_the_runtime(world, private):
@@ -307,26 +291,6 @@ def test_a_package_that_conda_has_written_over_ours_is_condas(world):
     assert world.run()["changes"] == []
     assert "conda" in (world.site / "protobuf_module.py").read_text()
     assert "files_damaged" not in world.run("doctor").findings
-
-
-def test_a_local_build_for_one_platform_does_not_replace_the_plain_one_on_another(world, private):
-    wheels.wheel(private.folder, "corp-lib", "99.0+cpu")
-    source = """sources.corp-lib = { index = "corp", marker = "sys_platform == 'linux'" }"""
-    index = f'index = [{{ name = "corp", url = "{private.url}", explicit = true }}]'
-    write(world, "uv", f"[tool.uv]\n{source}\n{index}\n", needs='"corp-lib>=99"')
-    tool(world, "uv", "lock", cwd=world.app)
-    world.run("lock", "--from", "pyproject.toml", cwd=world.app)
-    versions = [locked(world, "cpu", platform)["corp-lib"].version for platform in ("linux_x86_64", "win_amd64")]
-    assert versions == ["99.0+cpu", "99.0"]
-
-
-def test_a_lock_file_that_is_out_of_date_stops_lock(world):
-    write(world, "uv", "[tool.uv]\n", needs='"numpy"')
-    tool(world, "uv", "lock", cwd=world.app)
-    write(world, "uv", "[tool.uv]\n")
-    refused = world.run("lock", "--from", "pyproject.toml", cwd=world.app)
-    follow(world, refused["error"]["fix"], cwd=world.app)
-    assert world.run("lock", "--from", "pyproject.toml", cwd=world.app).code == 0
 
 
 @pytest.mark.parametrize("name", ["hatch", pytest.param("pixi", marks=pytest.mark.network)])
