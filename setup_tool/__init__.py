@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from .version import __version__
+from .version import __version__ as __version__
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,18 +12,7 @@ if TYPE_CHECKING:
     from .errors import SetupError
     from .messages import Event, Reason
 
-__all__ = [
-    "Event",
-    "GpuRequiredError",
-    "Reason",
-    "Result",
-    "SetupError",
-    "Status",
-    "__version__",
-    "enable_gpu",
-    "ensure",
-    "status",
-]
+__all__ = ["Event", "GpuRequiredError", "Reason", "Result", "SetupError", "Status", "enable_gpu", "ensure", "status"]
 
 _MODULES = {
     "Event": "messages",

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .environment.access import prepared
 from .errors import file_errors
 from .install.memo import Memo
 from .messages import Progress, silent
-from .options import SMOKE_TIMEOUT, Options, parse_beside, parse_fallback, parse_placement, parse_profile, parse_without
+from .options import SMOKE_TIMEOUT, Options, parsed
 
 if TYPE_CHECKING:
     from .documents.runs import Result, Status
@@ -43,24 +42,9 @@ def ensure(
     progress: Progress | None = None,
 ) -> "Result":
     """Bring an environment to a profile, as `imprint-setup` does. `progress` is called on the calling thread."""
-    options = Options(
-        profile=None if profile is None else parse_profile(profile),
-        placement=None if placement is None else parse_placement(placement),
-        fallback=None if fallback is None else parse_fallback(fallback),
-        beside=None if beside is None else parse_beside(beside),
-        without=None if without is None else parse_without(without),
-        autoload=autoload,
-        **_paths(venv=venv, python=python, locks=locks, data_dir=data_dir, cache_dir=cache_dir, wheelhouse=wheelhouse),
-        index_url=index_url,
-        offline=offline,
-        retry_gpu=retry_gpu,
-        require_gpu=require_gpu,
-        repair=repair,
-        replace=replace,
-        smoke=smoke,
-        smoke_timeout=smoke_timeout,
-        dry_run=dry_run,
-    )
+    keywords = dict(locals())  # each but the callback is a field of Options
+    del keywords["progress"]
+    options = Options(**parsed(keywords))
     memo = Memo([repr(options)], options.cache_dir)
     kept = memo.recall()
     if kept:
@@ -89,11 +73,6 @@ def status(
     """What programs get, and whether its test still holds, as `imprint-setup status` gives it. Changes nothing."""
     from .commands.status import read_status
 
+    options = Options(**parsed({"venv": venv, "python": python, "locks": locks, "data_dir": data_dir}))
     with file_errors():
-        return read_status(
-            Options(**_paths(venv=venv, python=python, locks=locks, data_dir=data_dir)), progress or silent
-        )
-
-
-def _paths(**given: _Path) -> dict[str, Any]:
-    return {name: None if value is None else Path(value) for name, value in given.items()}
+        return read_status(options, progress or silent)

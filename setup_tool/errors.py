@@ -31,17 +31,11 @@ def file_errors(place: str | os.PathLike[str] = "a file") -> Iterator[None]:
     except OSError as error:
         path, cause = error.filename or os.fspath(place), error.strerror or error
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise SetupError(
-                "disk_full",
-                f"The disk filled up while writing {path}.",
-                "Free some space (`imprint-setup clean` may help) and run again.",
-            ) from error
+            fix = "Free some space (`imprint-setup clean` may help) and run again."
+            raise SetupError("disk_full", f"The disk filled up while writing {path}.", fix) from error
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-            raise SetupError(
-                "not_writable",
-                f"Cannot use {path}: {cause}.",
-                "Run as a user who may write there, or choose another folder (--venv, --data-dir, --cache-dir).",
-            ) from error
+            fix = "Run as a user who may write there, or choose another folder (--venv, --data-dir, --cache-dir)."
+            raise SetupError("not_writable", f"Cannot use {path}: {cause}.", fix) from error
         if error.errno == errno.EEXIST and os.path.islink(path) and not os.path.exists(path):
             message = f"{path} is a link to {os.readlink(path)}, which is missing."
             raise SetupError("file_error", message, "Mount its disk, or remove the link.") from error

@@ -1,9 +1,10 @@
 """What a caller can ask for. None means "as saved, or else the default"."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from .errors import SetupError
 from .packages import OPTIONAL
@@ -18,6 +19,8 @@ FALLBACK_WORDS = tuple(dict.fromkeys(provider.allowed_by for provider in FALLBAC
 FALLBACK_NAMES = tuple(dict.fromkeys([*FALLBACK_WORDS, *(provider.lock for provider in FALLBACKS), "all"]))
 SMOKE_TIMEOUT = 120
 SHIPPED = "shipped"  # in place of a folder of locks
+
+Word = TypeVar("Word", bound=str)
 
 
 @dataclass(frozen=True)
@@ -60,63 +63,62 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.require_gpu and not self.smoke:
-            raise SetupError(
-                "usage",
-                "--require-gpu asks for a proof, and --no-smoke skips it.",
-                "Use --no-smoke in the image build and --require-gpu on the real machine.",
-            )
+            fix = "Use --no-smoke in the image build and --require-gpu on the real machine."
+            raise SetupError("usage", "--require-gpu asks for a proof, and --no-smoke skips it.", fix)
 
 
 def parse_profile(value: object) -> Profile:
-    name = str(value).strip().lower()
-    if name not in PROFILES:
-        raise SetupError("usage", f"{value!r} is not a profile.", "Use auto, gpu or cpu.")
-    return name
+    return _one_of(PROFILES, value, "profile")
 
 
 def parse_placement(value: object) -> PlacementChoice:
-    name = str(value).strip().lower().replace("_", "-").replace(" ", "-")
-    if name not in PLACEMENTS:
-        raise SetupError("usage", f"{value!r} is not a placement.", "Use auto, overlay or in-place.")
-    return name
+    return _one_of(PLACEMENTS, value, "placement")
 
 
 def parse_without(value: object) -> tuple[str, ...]:
-    names = _names(value)
-    if unknown := sorted(names - set(OPTIONAL)):
-        raise SetupError(
-            "usage",
-            f"{unknown[0]!r} cannot be left out.",
-            f"--without takes {', '.join(OPTIONAL)} (with commas between them), or none.",
-        )
-    return tuple(sorted(names))
+    return _some_of(list(OPTIONAL), value, "library that can be left out")
 
 
 def parse_fallback(value: object) -> tuple[str, ...]:
-    names = _names(value)
-    if unknown := sorted(names.difference(FALLBACK_NAMES)):
-        raise SetupError(
-            "usage",
-            f"{unknown[0]!r} is not a fallback.",
-            f"--fallback takes {', '.join(FALLBACK_WORDS)} (with a comma between them), all or none.",
-        )
-    if "all" in names:
-        return tuple(sorted(FALLBACK_WORDS))
-    return tuple(sorted(names))
+    return _some_of(FALLBACK_NAMES, value, "fallback", all_means=FALLBACK_WORDS)
 
 
 def parse_beside(value: object) -> tuple[str, ...]:
-    names, known = _names(value), [provider.lock for provider in PLUGINS]
-    if unknown := sorted(names - {*known, "all"}):
-        raise SetupError(
-            "usage", f"{unknown[0]!r} is not a plugin.", f"--beside takes {', '.join(known)}, all or none."
-        )
-    if "all" in names:
-        return tuple(sorted(known))
-    return tuple(sorted(names))
+    plugins = [provider.lock for provider in PLUGINS]
+    return _some_of([*plugins, "all"], value, "plugin", all_means=plugins)
 
 
-def _names(value: object) -> set[str]:
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    "profile": parse_profile,
+    "placement": parse_placement,
+    "fallback": parse_fallback,
+    "beside": parse_beside,
+    "without": parse_without,
+    **dict.fromkeys(["venv", "python", "locks", "data_dir", "cache_dir", "wheelhouse"], Path),
+}
+
+
+def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are not None, each in the type of its field in `Options`."""
+    values = {name: value for name, value in given.items() if value is not None}
+    for name, parse in _PARSERS.items():
+        if name in values:
+            values[name] = parse(values[name])
+    return values
+
+
+def _one_of(known: Sequence[Word], value: object, noun: str) -> Word:
+    word = re.sub("[_ ]", "-", str(value).strip().lower())
+    if word not in known:
+        raise SetupError("usage", f"{value!r} is not a {noun}.", f"Use {', '.join(known[:-1])} or {known[-1]}.")
+    return known[known.index(word)]
+
+
+def _some_of(known: Sequence[str], value: object, noun: str, all_means: Sequence[str] = ()) -> tuple[str, ...]:
+    """From a list, or from a string with commas."""
     if isinstance(value, str) or not isinstance(value, Iterable):
         value = str(value).split(",")
-    return {str(part).strip().lower() for part in value} - {"", "none"}
+    words = {_one_of([*known, "none"], part, noun) for part in value if str(part).strip()}
+    if "all" in words:
+        words = set(all_means)
+    return tuple(sorted(words - {"none"}))

@@ -5,26 +5,27 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import platformdirs
 
 from .._plumbing.system import is_frozen
 from .._plumbing.words import amount
-from ..cli.console import Console
+from ..cli.console import Console, is_terminal
 from ..environment.access import prepared
 from ..environment.advice import for_an_application
 from ..errors import SetupError
 from ..install.memo import Memo
-from ..messages import Event, Progress, Reason
-from ..options import SHIPPED, Host, Options, parse_fallback, parse_profile, parse_without
+from ..messages import Progress, Reason, silent
+from ..options import SHIPPED, Host, Options, parsed
 from ..packages import CPU_RUNTIME
 
-_PARSERS = {"fallback": parse_fallback, "without": parse_without}
-_SHARED_WITH_STATUS = ("runtime", "onnxruntime", "device", "reason", "backend", "attempts", "placement", "driver")
+# The application's user has no command line of ours, so these options count as variables.
+_VARIABLES = ("profile", "data_dir", "cache_dir", "wheelhouse", "index_url", "offline")
 
 
 def set_up_application(
@@ -37,43 +38,28 @@ def set_up_application(
 ) -> dict[str, Any]:
     """The reply, as a document. Only a wrong argument is an error, since that is for the author to correct."""
     settings: dict[str, object] = {"placement": "overlay"}
-    for key, value in arguments.items():
-        if value is not None:
-            settings[key] = list(_PARSERS[key](value))
-    with Terminal(name) as terminal:
-        host = Host(settings, _refusal_of(name, script), consent or terminal.consent)
-        try:
-            return _set_up(_options(host), progress or terminal.progress, memo)
-        except SetupError as error:
-            reason = Reason(error.code, error.message, for_an_application(error.fix))
-            return _left_on_the_cpu(reason) | _gpu_from_before(host, reason)
-
-
-def _set_up(options: Options, progress: Progress, memo: Memo) -> dict[str, Any]:
+    for key, words in parsed(arguments).items():
+        settings[key] = list(words)
     if is_frozen() or not sys.executable:
         message = "This application is packed with its Python, so nothing can be installed beside it."
-        raise SetupError("python_unusable", message, "Install it with pipx or `uv tool` to use the GPU.")
-    with prepared(options, progress) as (environment, probe):
-        from ..install.set_up import set_up
+        return _on_the_cpu(Reason("python_unusable", message, "Install it with pipx or `uv tool` to use the GPU."))
+    with closing(Console(quiet=True)) as console:
+        host = Host(settings, _refusal_of(name, script), consent or partial(_ask, name, console))
+        progress = progress or console.progress
+        try:
+            options = _options(host)
+            with prepared(options, progress) as (environment, probe):
+                from ..install.set_up import set_up
 
-        return set_up(options, environment, probe, progress, memo).to_dict()
+                return set_up(options, environment, probe, progress, memo).to_dict()
+        except SetupError as error:
+            return _despite(Reason(error.code, error.message, for_an_application(error.fix)), host)
 
 
 def _options(host: Host) -> Options:
-    """The application's user has no command line of ours, so the variables that suit them count here."""
-    given: dict[str, Any] = {}
-    parsers: dict[str, Callable[[str], object]] = {
-        "profile": parse_profile,
-        "data_dir": Path,
-        "cache_dir": Path,
-        "wheelhouse": Path,
-        "index_url": str,
-        "offline": lambda value: value.lower() in ("1", "true", "yes", "on"),
-    }
-    for name, parse in parsers.items():
-        value = os.environ.get(f"IMPRINT_{name.upper()}")
-        if value:
-            given[name] = parse(value)
+    given = parsed({name: os.environ.get(f"IMPRINT_{name.upper()}") or None for name in _VARIABLES})
+    if "offline" in given:
+        given["offline"] = given["offline"].lower() in ("1", "true", "yes", "on")
     return Options(**given, python=Path(sys.executable), from_variables=tuple(given), host=host)
 
 
@@ -85,30 +71,46 @@ def _refusal_of(name: str, script: str) -> Path:
     return platformdirs.user_state_path("imprint-setup", appauthor=False) / "declined" / f"{file_name}.txt"
 
 
-def _gpu_from_before(host: Host, failure: Reason) -> dict[str, Any]:
-    """The fields that differ if an earlier start has set the GPU up: the hook gives it to this process all the same."""
+def _ask(application: str, console: Console, size: int) -> bool:
+    """Only where someone can answer. The console shows nothing until they have agreed."""
+    if not (is_terminal(sys.stdin) and is_terminal(sys.stderr)):
+        return True
+    what = amount(size) if size else "what it needs"
+    while True:
+        sys.stderr.write(f"{application} can run on your GPU. Download {what} for that, once? [Y/n] ")
+        sys.stderr.flush()
+        line = sys.stdin.readline()
+        if not line:  # which is no answer, and so is not remembered
+            sys.stderr.write("\n")
+            raise SetupError("download_declined", "The question got no answer.", "The next start asks again.")
+        if line.strip().lower() in ("n", "no"):
+            return False
+        if line.strip().lower() in ("", "y", "yes"):
+            console.quiet = False
+            return True
+
+
+def _despite(failure: Reason, host: Host) -> dict[str, Any]:
+    """If an earlier start has set the GPU up, the hook gives it to this process all the same."""
     from ..commands.status import read_status
 
-    if is_frozen() or not sys.executable:
-        return {}
-    try:
-        status = read_status(Options(python=Path(sys.executable), host=host), lambda event: None).to_dict()
-    except SetupError:
-        return {}
-    if status["device"] in (None, "cpu"):
-        return {}
-    fields = {name: status[name] for name in _SHARED_WITH_STATUS}
-    return fields | {"warnings": [f"{failure.message} {failure.fix}"], "next_step": None}
+    reply = _on_the_cpu(failure)
+    with suppress(SetupError):
+        status = read_status(Options(python=Path(sys.executable), host=host), silent).to_dict()
+        if status["device"] not in (None, "cpu"):
+            reply |= {name: status[name] for name in reply.keys() & status.keys()}
+            reply |= {"warnings": [f"{failure.message} {failure.fix}"], "next_step": None}
+    return reply
 
 
-def _left_on_the_cpu(reason: Reason) -> dict[str, Any]:
+def _on_the_cpu(reason: Reason) -> dict[str, Any]:
     """The reply of a run that could not be made."""
     from ..documents.runs import Attempt, DriverVersions, Result
 
     version = None
     with suppress(metadata.PackageNotFoundError):
         version = metadata.version(CPU_RUNTIME)
-    result = Result(
+    return Result(
         profile="auto",
         runtime="cpu",
         onnxruntime=version,
@@ -130,39 +132,4 @@ def _left_on_the_cpu(reason: Reason) -> dict[str, Any]:
         environment=sys.prefix,
         locks=SHIPPED,
         next_step=reason.fix,
-    )
-    return result.to_dict()
-
-
-class Terminal:
-    """It shows nothing until it has asked, and asks only where someone can answer."""
-
-    def __init__(self, application: str) -> None:
-        self._application = application
-        self._console = Console(quiet=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._console.__exit__()
-
-    def consent(self, size: int) -> bool:
-        if not all(stream and not stream.closed and stream.isatty() for stream in (sys.stdin, sys.stderr)):
-            return True
-        what = amount(size) if size else "what it needs"
-        while True:
-            sys.stderr.write(f"{self._application} can run on your GPU. Download {what} for that, once? [Y/n] ")
-            sys.stderr.flush()
-            line = sys.stdin.readline()
-            if not line:  # which is no answer, and so is not remembered
-                sys.stderr.write("\n")
-                raise SetupError("download_declined", "The question got no answer.", "The next start asks again.")
-            if line.strip().lower() in ("n", "no"):
-                return False
-            if line.strip().lower() in ("", "y", "yes"):
-                self._console.quiet = False
-                return True
-
-    def progress(self, event: Event) -> None:
-        self._console.progress(event)
+    ).to_dict()

@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
@@ -28,8 +29,7 @@ def enable_gpu(
     `consent(bytes)` is asked before a GPU download, and a no is remembered. Without it the user is asked in the
     terminal, if there is one. With no GPU, network, space or permission, the result says so and is on the CPU.
     """
-    caller = sys._getframe(1).f_globals
-    name, script = _name_of(caller), _script_of(caller)
+    name, script = _caller(sys._getframe(1).f_globals)
     arguments = {"fallback": _as_text(fallback), "without": _as_text(without)}
     request = ["enable_gpu", name, script, repr(arguments)]
     memo = Memo(request, os.environ.get("IMPRINT_CACHE_DIR"), for_any_folder=True)
@@ -45,19 +45,14 @@ def enable_gpu(
     return cast("Result", RecalledResult(reply))
 
 
-def _name_of(its_globals: dict[str, Any]) -> str:
-    """The calling package or script. It outlasts the environment, which an upgrade or `uvx` makes anew."""
-    spec = its_globals.get("__spec__")
-    if spec:
-        return str(spec.name).partition(".")[0]
-    script = os.path.basename(its_globals.get("__file__") or "python")
-    return script.removesuffix(".py")
+def _caller(its_globals: dict[str, Any]) -> tuple[str, str]:
+    """The calling package's or script's name, which outlasts an environment that an upgrade or `uvx` makes anew.
 
-
-def _script_of(its_globals: dict[str, Any]) -> str:
-    """The calling file, unless it is installed. Many programs that are not have the same name, such as `main`."""
-    file = its_globals.get("__file__") or ""
-    return "" if "site-packages" in file else file
+    And its file, unless it is installed: many programs that are not have the same name, such as `main`.
+    """
+    spec, file = its_globals.get("__spec__"), its_globals.get("__file__") or ""
+    name = spec.name.partition(".")[0] if spec else os.path.basename(file).removesuffix(".py")
+    return name or "python", "" if "site-packages" in file else file
 
 
 def _as_text(names: str | Iterable[str] | None) -> str | None:
@@ -82,12 +77,9 @@ def _is_too_late(reply: dict[str, Any]) -> bool:
 def _start_hook() -> None:
     """Does what the `.pth` file would have done, had it been there when Python started."""
     importlib.invalidate_caches()  # Python remembers which files site-packages had
-    if "onnxruntime" in sys.modules or _HOOK in sys.modules:
-        return
-    try:
-        importlib.import_module(_HOOK).install()
-    except ModuleNotFoundError:  # nothing could be set up
-        return
+    if "onnxruntime" not in sys.modules and _HOOK not in sys.modules:
+        with suppress(ModuleNotFoundError):  # nothing could be set up
+            importlib.import_module(_HOOK).install()
 
 
 class RecalledResult:

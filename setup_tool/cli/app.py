@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -18,17 +19,18 @@ from ..install.memo import Memo
 from ..messages import now, silent
 from ..options import Options
 from ..version import __version__
-from . import flags, locking, render, running, tuning
+from . import flags, locking, tuning
 from .console import Console, echo, one_line
 from .flags import GroupedOptions, examples, option, takes
 from .render import FAULT, NO_GPU, OK
 
+Reply = dict[str, Any]  # a document with its context, as the memo keeps it. `main` shows it.
 
-def run_command(memo: Memo) -> int:
+
+def run_command(memo: Memo) -> Reply | int:
+    """The reply of a command that the memo can repeat, or the exit code of any other."""
     try:
-        return int(
-            cli.main(prog_name="imprint-setup", standalone_mode=False, windows_expand_args=False, obj=memo) or OK
-        )
+        return cli.main(prog_name="imprint-setup", standalone_mode=False, windows_expand_args=False, obj=memo) or OK
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "imprint-setup"
         message = re.sub(r"\S*@\S*", "...", hide_addresses(error.format_message()))
@@ -41,9 +43,11 @@ def run_command(memo: Memo) -> int:
 class _Commands(GroupedOptions, click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Options before a command's name mean what they do after it."""
-        place = self._place_of_command(args)
-        if place is not None:
-            args = [args[place], *args[:place], *args[place + 1 :]]
+        valued = {name for p in self.params if isinstance(p, click.Option) and not p.is_flag for name in p.opts}
+        for place, word in enumerate(itertools.takewhile("--".__ne__, args)):
+            if word in self.commands and not (place and args[place - 1] in valued):
+                args = [word, *args[:place], *args[place + 1 :]]
+                break
         if args[:1] == ["install"]:  # for which click would suggest `uninstall`
             raise SetupError("usage", "There is no command `install`.", "To install, run `imprint-setup` by itself.")
         if args[:1] == ["run"]:
@@ -52,31 +56,15 @@ class _Commands(GroupedOptions, click.Group):
             ctx.obj.switch_off()
         return super().parse_args(ctx, args)
 
-    def _place_of_command(self, args: list[str]) -> int | None:
-        valued = {name for p in self.params if isinstance(p, click.Option) and not p.is_flag for name in p.opts}
-        for place, word in enumerate(itertools.takewhile("--".__ne__, args)):
-            if word in self.commands and not (place and args[place - 1] in valued):
-                return place
-        return None
-
     def list_commands(self, ctx: click.Context) -> list[str]:
-        others = [name for name in self.commands if name != "tune"]
-        return ["tune", *others]
+        return sorted(self.commands, key=lambda name: name != "tune")  # it first, and the others as they are defined
 
 
-def _memo(console: Console, options: Options) -> Memo:
+def _memo(console: Console, options: Options, **context: object) -> Memo:
     memo: Memo = click.get_current_context().obj
     output = {"as_json": console.as_json, "quiet": console.quiet, "verbose": console.verbose}
-    memo.context = {"console": output, "require_gpu": options.require_gpu}
+    memo.context = {"console": output, "require_gpu": options.require_gpu, **context}
     return memo
-
-
-def _set_up(console: Console, options: Options) -> int:
-    with prepared(options, console.progress) as (environment, probe):
-        from ..install.set_up import set_up
-
-        result = set_up(options, environment, probe, console.progress, _memo(console, options))
-    return render.show(console, result.to_dict(), options.require_gpu)
 
 
 @click.group(
@@ -94,39 +82,38 @@ def _set_up(console: Console, options: Options) -> int:
     ),
 )
 @takes(*flags.FLOW, *flags.ONE_RUN, click.version_option(__version__, message="%(prog)s %(version)s"))
-def cli(console: Console, options: Options) -> int:
+def cli(console: Console, options: Options) -> Reply:
     """Put the right ONNX Runtime into a Python environment, and prove that it works.
 
     With no command, set up the environment: on the GPU if that works, else on the CPU. Your own packages stay
     as they are. Every option is also an IMPRINT_<NAME> variable.
     """
-    return _set_up(console, options)
+    memo = _memo(console, options)
+    with prepared(options, console.progress) as (environment, probe):
+        from ..install.set_up import set_up
+
+        result = set_up(options, environment, probe, console.progress, memo)
+    return {**memo.context, "document": result.to_dict()}
 
 
-@cli.command(cls=GroupedOptions, hidden=True)
-@takes(*flags.FLOW, *flags.ONE_RUN)
-def setup(console: Console, options: Options) -> int:
-    """The same as giving no command."""
-    return _set_up(console, options)
-
-
-class _Run(GroupedOptions):
-    allow_interspersed_args = False  # what follows the command's first word is the command's
-
-
-@cli.command(cls=_Run, epilog=examples("run -- python app.py", "run --require-gpu -- uvicorn app:api"))
+@cli.command(
+    cls=GroupedOptions,
+    context_settings={"allow_interspersed_args": False},  # what follows the command's first word is the command's
+    epilog=examples("run -- python app.py", "run --require-gpu -- uvicorn app:api"),
+)
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 @takes(*flags.FLOW, flags.REQUIRE_GPU)
-def run(console: Console, options: Options, words: tuple[str, ...]) -> int:
+def run(console: Console, options: Options, words: tuple[str, ...]) -> Reply:
     """Set up if need be, then run a command in the environment.
 
     Its streams, signals and exit code are its own. With --require-gpu it does not start unless the GPU is proven, and
     a session that asks for the GPU and gets the CPU is an error.
     """
-    options = replace(options, command=tuple(running.require_command(words)))
+    if not words:
+        raise SetupError("usage", "run needs a command.", "For example: `imprint-setup run -- python app.py`.")
+    options = replace(options, command=words)
     signals.stay_interruptible()  # a request to stop must not be lost, and the command started after it
-    memo = _memo(console, options)
-    memo.context["command_starts_at"] = len(sys.argv) - len(words)
+    memo = _memo(console, options, command_starts_at=len(sys.argv) - len(words))
     is_in_our_cache = Path(memo.cache or "") == Path(options.cache_dir or "")  # and not in the command's --cache-dir
     with prepared(options, console.progress) as (environment, probe):
         from ..install.set_up import set_up_for_command
@@ -134,7 +121,7 @@ def run(console: Console, options: Options, words: tuple[str, ...]) -> int:
         result, activation = set_up_for_command(
             options, environment, probe, console.progress, memo if is_in_our_cache else None
         )
-    return running.report_and_start(console, result.to_dict(), options.require_gpu, activation, words)
+    return {**memo.context, "document": result.to_dict(), "activation": activation}
 
 
 @cli.command(epilog=examples("status", "status --json --require-gpu", "status --freeze > running.txt"))
@@ -146,20 +133,16 @@ def run(console: Console, options: Options, words: tuple[str, ...]) -> int:
     flags.CACHE_DIR,
     flags.REQUIRE_GPU,
 )
-def status(console: Console, options: Options, freeze: bool) -> int:
+def status(console: Console, options: Options, freeze: bool) -> Reply:
     """Show which runtime programs get, and why."""
     from ..commands.status import read_status
 
-    memo = _memo(console, options)
-    memo.context["freeze"] = freeze and not console.as_json  # whose document has the packages
-    document = read_status(options, console.progress, memo).to_dict()
-    if memo.context["freeze"]:
-        return render.show_packages(console, document, options.require_gpu)
-    return render.show(console, document, options.require_gpu)
+    memo = _memo(console, options, freeze=freeze and not console.as_json)  # whose document has the packages
+    return {**memo.context, "document": read_status(options, console.progress, memo).to_dict()}
 
 
 @cli.command(epilog=examples("doctor", "doctor --python ~/miniconda3/envs/app/bin/python"))
-@takes(*flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.SMOKE_TIMEOUT_FLAG)
+@takes(*flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.TEST_LIMIT)
 def doctor(console: Console, options: Options) -> int:
     """Diagnose any environment, and change nothing."""
     from ..commands.doctor import diagnose
@@ -230,13 +213,6 @@ def check(
     return OK if result.reason.code in ("gpu_faster", "gpu_no_faster") else FAULT
 
 
-@cli.command(cls=GroupedOptions, epilog=examples("update", "update --retry-gpu"))
-@takes(*flags.FLOW, *flags.ONE_RUN)
-def update(console: Console, options: Options) -> int:
-    """Run again with the saved profile and options."""
-    return _set_up(console, options)
-
-
 @cli.command(cls=GroupedOptions, epilog=examples("watch", "watch --interval 5 --json"))
 @takes(option("--interval", **flags.SECONDS, default=10, help="How often to look."), *flags.FLOW)
 def watch(console: Console, options: Options, interval: float) -> int:
@@ -293,5 +269,9 @@ def uninstall(console: Console, options: Options) -> int:
     return OK
 
 
+# Two more names for giving no command.
+_SAME: dict[str, Any] = {"callback": cli.callback, "params": cli.params, "epilog": examples("update --retry-gpu")}
+cli.add_command(GroupedOptions("update", help="Run again with the saved profile and options.", **_SAME))
+cli.add_command(GroupedOptions("setup", help="The same as giving no command.", hidden=True, **_SAME))
 for command in (tuning.tune, locking.lock, locking.audit, locking.bundle):
     cli.add_command(command)

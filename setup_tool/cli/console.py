@@ -9,7 +9,7 @@ import shutil
 import sys
 import textwrap
 import time
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, TextIO
 
 from .._plumbing.redaction import printable
 from .._plumbing.words import amount, sentences
@@ -34,20 +34,11 @@ class Console:
         self._download: str | None = None
         self._last_line = 0.0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._end_download()
-
-    @property
-    def shows_rows_to_a_person(self) -> bool:
-        are_terminals = all(stream and stream.isatty() for stream in (sys.stdout, sys.stderr))
-        return are_terminals and not (self.as_json or self.quiet)
-
-    def has_room_for(self, columns: int) -> bool:
-        """Whether a line of the result can be that long without being wrapped."""
-        return not (sys.stdout and sys.stdout.isatty()) or columns <= _columns()
+    def close(self) -> None:
+        """Takes a download's bar off the screen."""
+        if self._bar:
+            self._bar.stop()
+        self._bar = self._download = None
 
     def document(self, document: dict[str, Any]) -> None:
         if self.as_json:
@@ -55,53 +46,45 @@ class Console:
 
     def line(self, text: str = "", label: str = "", tone: str | None = None, width: int = 0) -> None:
         """A line of the result. Long ones wrap under their own start, after the label."""
-        self._end_download()
+        self.close()
         if not (self.as_json or (self.quiet and tone != "error")):
             _write(text, label, tone, width, err=False)
 
     def warn(self, *parts: str | None) -> None:
-        self._end_download()
-        _write(sentences(*parts), "warning:", "warning", 0, err=True)
+        self.close()
+        _write(sentences(*parts), "warning:", "warning")
 
     def fail(self, error: SetupError) -> None:
-        _write(error.message, "error:", "error", 0, err=True)
+        _write(error.message, "error:", "error")
         for line in error.fix.splitlines():
-            _write(line, "", None, len("error: "), err=True)
+            _write(line, width=len("error: "))
         self.document(error.to_dict())
 
     def progress(self, event: Event) -> None:
         if self.quiet or (event.kind == "detail" and not self.verbose):
             return
-        if event.kind != "download":
-            self._end_download()
-            _write(event.message, "", None, 2 if event.kind == "detail" else 0, err=True)
-            return
-        if self._download != event.message:
-            self._end_download()
-            self._start_download(event)
+        if event.message != self._download:
+            self.close()
+            _write(event.message, width=2 if event.kind == "detail" else 0)
+            if event.kind == "download":
+                self._start_download(event)
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=event.done)
-        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES and event.done != event.total:
+        elif self._download and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
-            _write(amount(event.done) + (f" of {amount(event.total)}" if event.total else ""), "", None, 2, err=True)
+            _write(f"{amount(event.done)} so far", width=2)
 
     def _start_download(self, event: Event) -> None:
-        _write(event.message, "", None, 0, err=True)
         self._download, self._last_line = event.message, time.monotonic()
-        if sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        if is_terminal(sys.stderr) and os.environ.get("TERM") != "dumb":
             from rich import console, progress
 
-            columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+            parts = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
             self._bar = progress.Progress(
-                *columns, progress.TimeRemainingColumn(), console=console.Console(stderr=True), transient=True
+                *parts, progress.TimeRemainingColumn(), console=console.Console(stderr=True), transient=True
             )
             self._bar.add_task("", total=event.total)
             self._bar.start()
-
-    def _end_download(self) -> None:
-        if self._bar:
-            self._bar.stop()
-        self._bar = self._download = None
 
 
 def echo(text: str, *, err: bool = False) -> None:
@@ -131,22 +114,26 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", " ")
 
 
-def _write(text: str, label: str, tone: str | None, width: int, *, err: bool) -> None:
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and not stream.closed and stream.isatty()
+
+
+def columns() -> int:
+    return min(shutil.get_terminal_size().columns, 120) - 1
+
+
+def _write(text: str, label: str = "", tone: str | None = None, width: int = 0, *, err: bool = True) -> None:
     stream = sys.stderr if err or Console.leaves_stdout_alone else sys.stdout
     text = one_line(text)
     indent = max(width, len(label) + 1 if label else 0)
     padding = " " * (indent - len(label))
-    if stream and stream.isatty():  # a log keeps one line for one message
-        room = max(20, _columns() - indent)
+    if is_terminal(stream):  # a log keeps one line for one message
+        room = max(20, columns() - indent)
         if len(text) > room:
             text = ("\n" + " " * indent).join(textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False))
         if tone and label and _has_colour():
             label = f"\x1b[1;{_COLOURS[tone]}m{label}\x1b[0m"
     echo(f"{label}{padding}{text}".rstrip(), err=err)
-
-
-def _columns() -> int:
-    return min(shutil.get_terminal_size().columns, 120) - 1
 
 
 def _has_colour() -> bool:

@@ -41,27 +41,35 @@ def main() -> NoReturn:
 def _run() -> int:
     gc.set_threshold(50_000)  # importing makes many objects, and no garbage
     memo = Memo.of_command_line()
-    kept = None if "_IMPRINT_SETUP_COMPLETE" in os.environ else memo.recall()
-    if kept:
-        return _repeat(kept)
-    from .app import run_command
+    reply = None if "_IMPRINT_SETUP_COMPLETE" in os.environ else memo.recall()
+    if not reply:
+        from .app import run_command
 
-    return run_command(memo)
+        reply = run_command(memo)
+    if isinstance(reply, int):
+        return reply
+    return _answer(reply)
 
 
-def _repeat(kept: dict[str, Any]) -> int:
-    console = Console(**kept["console"])
-    if "command_starts_at" in kept:
-        from ..environment.launch import Activation
-        from .running import report_and_start, require_command
+def _answer(reply: dict[str, Any]) -> int:
+    """Ends a run, `status` or `run`, whether its reply is new or repeated."""
+    console, document, require_gpu = Console(**reply["console"]), reply["document"], reply["require_gpu"]
+    if reply.get("freeze"):
+        return render.show_packages(console, document, require_gpu)
+    if "command_starts_at" not in reply:
+        return render.show(console, document, require_gpu)
 
-        Console.leaves_stdout_alone = True
-        command = require_command(sys.argv[kept["command_starts_at"] :])
-        activation = Activation(*kept["activation"])
-        return report_and_start(console, kept["document"], kept["require_gpu"], activation, command)
-    if kept.get("freeze"):
-        return render.show_packages(console, kept["document"], kept["require_gpu"])
-    return render.show(console, kept["document"], kept["require_gpu"])
+    from ..environment.launch import Activation, become
+
+    Console.leaves_stdout_alone = True
+    console.quiet |= not (document["changed"] or document["smoke_tested"] or console.verbose)
+    if render.show(console, document, require_gpu) == render.NO_GPU:
+        return render.NO_GPU
+    activation = Activation(*reply["activation"])
+    variables = activation.variables()
+    if require_gpu:
+        variables["IMPRINT_STRICT"] = "1"
+    return become(activation.resolved(sys.argv[reply["command_starts_at"] :], variables), variables)
 
 
 def _bug(error: Exception) -> SetupError:

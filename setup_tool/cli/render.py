@@ -1,18 +1,24 @@
 """The text and exit code of a run and of `status`. They take plain documents, as a repeated reply has no model."""
 
 import os
-from typing import Any, NamedTuple
+import sys
+from typing import Any
 
-from .._plumbing.words import amount, count, sentences, setting_in_words
+from .._plumbing.words import amount, sentences, setting_in_words
 from ..errors import SetupError
-from .console import Console, echo, one_line
+from .console import Console, columns, echo, is_terminal, one_line
 
 OK, FAULT, NO_GPU = 0, 1, 3
 WIDTH = 13
 
-_AS_EXPECTED = ("gpu_ok", "profile_cpu", "no_gpu", "platform_unsupported", "smoke_pending", "smoke_skipped")
+_NOT_TESTED = ("smoke_pending", "smoke_skipped")
+_AS_ASKED = ("gpu_ok", "profile_cpu", *_NOT_TESTED)
+_NO_GPU_HERE = ("no_gpu", "platform_unsupported")
+# No test has ruled the GPU out, so a GPU build may well use it, although `device` says `cpu`.
+_UNDECIDED = ("smoke_inconclusive", "runtime_shadowed", "no_autoload")
 _SOURCES = {
     "option": "from the command line",
+    "variable": "from IMPRINT_{variable}",
     "saved": "saved by an earlier run, in {file}",
     "project": "from {file}",
     "bundle": "from {file}",
@@ -21,66 +27,65 @@ _SOURCES = {
 }
 _KEY_PARTS = {"gpu": "the GPU", "driver": "the driver", "cuda": "the driver's CUDA", "python": "Python"}
 _BUILDS = {"cpu": "onnxruntime", "gpu": "onnxruntime-gpu"}
-_NOT_TESTED = ("smoke_pending", "smoke_skipped")
-# No test has ruled the GPU out, so a GPU build may well use it, although `device` says `cpu`.
-_UNDECIDED = ("smoke_inconclusive", "runtime_shadowed", "no_autoload")
+_PLACEMENTS = {"overlay": "overlay: your packages stay as they are", "in-place": "in place: in site-packages"}
+_TONES = {"Ready": "good", "Not tested": "info", "Dry run": "info"}
 
 
 def show(console: Console, document: dict[str, Any], require_gpu: bool) -> int:
-    lacks_gpu = require_gpu and document["device"] in (None, "cpu")
+    lacks_gpu = require_gpu and not _is_on_gpu(document)
     if "up_to_date" in document:
         _status(console, document)
     else:
-        if document["reason"]["code"] == "smoke_pending":  # a dry run, whose test may yet pass
-            lacks_gpu = False
-        _warnings(console, document, lacks_gpu)
-        _result(console, document)
+        lacks_gpu &= document["reason"]["code"] != "smoke_pending"  # a dry run, whose test may yet pass
+        _run(console, document, lacks_gpu)
     console.document(document)
     return NO_GPU if lacks_gpu else OK
 
 
 def show_packages(console: Console, status: dict[str, Any], require_gpu: bool) -> int:
     """`status --freeze`. Only the packages go to stdout."""
-    from ..messages import Event  # `dataclasses` is slow to import, and other repeated replies do without it
-
     if not os.path.isdir(status["environment"]):
         fix = "Install the project first, or name another environment with --venv or --python."
         raise SetupError("no_environment", f"There is no environment at {status['environment']}.", fix)
-    console.progress(Event("step", f"{count(len(status['packages']), 'package')} in {status['environment']}"))
     for warning in status["warnings"]:
         console.warn(warning)
     for name, version in status["packages"].items():
         echo(one_line(f"{name}=={version}"))
-    if require_gpu and status["device"] in (None, "cpu"):
-        return NO_GPU
-    return OK
+    return NO_GPU if require_gpu and not _is_on_gpu(status) else OK
 
 
-def describe_change(name: str, old: str | None, new: str | None, same: str = "again") -> str:
-    if not old:
-        return f"+ {name} {new}"
-    if not new:
-        return f"- {name} {old}"
-    if old == new:
-        return f"~ {name} {old} ({same})"
-    return f"~ {name} {old} -> {new}"
+def row(console: Console, label: str, *lines: str | None, tone: str | None = None) -> None:
+    """The label stands before the first line. With no lines, there is no row."""
+    for line in filter(None, lines):
+        console.line(line, label, tone, WIDTH)
+        label = ""
 
 
-def describe_changes(changes: list[dict[str, Any]]) -> list[str]:
-    """The packages, and then the start-up hook. It is no package, although the JSON lists it as one."""
+def table(console: Console, rows: list[list[str]]) -> None:
+    """In a terminal that is too narrow, each row's first cell gets a line of its own."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    is_too_wide = is_terminal(sys.stdout) and sum(widths) + 2 * (len(widths) - 1) > columns()
+    for cells in rows:
+        first, *others = map(str.ljust, cells, widths)
+        if is_too_wide:
+            console.line(first.rstrip())
+            first = ""
+        console.line("  ".join([first, *others]).rstrip())
+
+
+def describe_change(change: dict[str, Any]) -> str:
     from ..packages import HELPER  # which a repeated reply need not wait for
 
-    packages, hook = [], []
-    for change in changes:
-        if change["name"] != HELPER:
-            packages.append(describe_change(**change))
-        elif not change["old"]:
-            hook.append("+ the start-up hook")
-        elif not change["new"]:
-            hook.append("- the start-up hook")
-        else:
-            hook.append("~ the start-up hook")
-    return packages + hook
+    name, old, new = change["name"], change["old"], change["new"]
+    if not old:
+        sign, versions = "+", new
+    elif not new:
+        sign, versions = "-", old
+    else:
+        sign, versions = "~", f"{old} (same version)" if old == new else f"{old} -> {new}"
+    if name == HELPER:  # it is no package, although the JSON lists it as one
+        return f"{sign} the start-up hook"
+    return f"{sign} {name} {versions}"
 
 
 def describe_driver(version: str | None, cuda: str | None, mig: bool) -> str | None:
@@ -89,77 +94,33 @@ def describe_driver(version: str | None, cuda: str | None, mig: bool) -> str | N
     return f"{version or 'unknown'}, CUDA {cuda or 'unknown'}" + (", on a MIG slice" if mig else "")
 
 
-def row(console: Console, label: str, *lines: str | None, tone: str | None = None) -> None:
-    """The label stands before the first line. With no lines, there is no row."""
-    for line in lines:
-        if line is not None:
-            console.line(line, label, tone, WIDTH)
-            label = ""
-
-
-def table(console: Console, rows: list[list[str]]) -> None:
-    """In a terminal that is too narrow, each row's first cell gets a line of its own."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    gaps = 2 * (len(widths) - 1)
-    fits = console.has_room_for(sum(widths) + gaps)
-    for cells in rows:
-        first, *others = map(str.ljust, cells, widths)
-        if fits:
-            console.line("  ".join([first, *others]).rstrip())
-        else:
-            console.line(first.rstrip())
-            console.line("  ".join(["", *others]).rstrip())
-
-
-def _warnings(console: Console, run: dict[str, Any], lacks_gpu: bool) -> None:
-    """They come before the rows, so that the output ends with the result."""
-    reason = run["reason"]
+def _run(console: Console, run: dict[str, Any], lacks_gpu: bool) -> None:
+    """The warnings come before the rows, so that the output ends with the result."""
     for warning in run["warnings"]:
         console.warn(warning)
-    if not _is_expected(run) and not _has_a_why_row(console, run):
-        console.warn(reason["message"], reason["fix"], f"[{reason['code']}]")
+    reason, why = run["reason"], None
+    is_expected = reason["code"] in _NO_GPU_HERE and run["profile"] != "gpu" and not lacks_gpu
+    is_read_by_a_person = is_terminal(sys.stdout) and is_terminal(sys.stderr) and not (console.as_json or console.quiet)
+    if reason["code"] not in _AS_ASKED or lacks_gpu:
+        if is_expected or (is_read_by_a_person and not _is_on_gpu(run)):
+            why = f"{reason['message']} [{reason['code']}]"
+        else:
+            console.warn(reason["message"], reason["fix"], f"[{reason['code']}]")
     if lacks_gpu:
-        unsaid = reason["message"] if console.quiet and _is_expected(run) else None
-        console.warn("--require-gpu was given, and no GPU is proven.", unsaid)
+        console.warn("--require-gpu was given, and no GPU is proven.")
 
-
-def _result(console: Console, run: dict[str, Any]) -> None:
     _situation(console, run)
     if run["dry_run"] or console.verbose:
-        row(console, "Changes", *describe_changes(run["changes"]))
-
+        row(console, "Changes", *map(describe_change, run["changes"]))
     if run["dry_run"]:
-        label, sentence, tone = what_programs_would_get(run)
+        label, sentence = "Dry run", _what_programs_would_get(run)
     else:
-        label, sentence, tone = what_programs_get(run)
+        label, sentence = what_programs_get(run)
         if not (run["changed"] or run["smoke_tested"]):
             sentence += " Nothing changed."
-    row(console, label, sentence, tone=tone)
-    if _has_a_why_row(console, run):
-        row(console, "Why", _why(run))
+    row(console, label, sentence, tone=_TONES.get(label, "warning"))
+    row(console, "Why", why)
     row(console, "Next", run["next_step"])
-
-
-def _has_a_why_row(console: Console, run: dict[str, Any]) -> bool:
-    """In a terminal, a fault's cause is a row above Next. With redirected output, it is a warning on stderr."""
-    if _is_expected(run):
-        return run["reason"]["code"] in ("no_gpu", "platform_unsupported")
-    return run["device"] in (None, "cpu") and console.shows_rows_to_a_person
-
-
-def _why(run: dict[str, Any]) -> str:
-    reason = run["reason"]
-    if _is_expected(run):
-        return str(reason["message"])
-    return f"{reason['message']} [{reason['code']}]"
-
-
-def _is_expected(run: dict[str, Any]) -> bool:
-    """Whether the run's reason is an ordinary one."""
-    code = run["reason"]["code"]
-    if code == "platform_unsupported":
-        return bool(run["profile"] != "gpu")
-    return code in _AS_EXPECTED
 
 
 def _status(console: Console, now: dict[str, Any]) -> None:
@@ -167,99 +128,59 @@ def _status(console: Console, now: dict[str, Any]) -> None:
     _situation(console, now)
     row(console, "Driver", describe_driver(**now["driver"]))
     row(console, "GPU test", _last_test(now))
-    is_told_by_the_test = now["applies"] and now["verdict"] == "broken" and reason["code"] != "runtime_shadowed"
-    needs_a_run = not now["up_to_date"]
     row(console, "Models", *map(_model, now["models"]))
     for warning in now["warnings"]:
         row(console, "Note", warning, tone="warning")
-    label, sentence, tone = what_programs_get(now)
-    row(console, label, sentence, tone=tone)
-    if reason["code"] not in ("gpu_ok", "smoke_pending") and not is_told_by_the_test:
-        row(console, "Why", sentences(reason["message"], reason["fix"] if needs_a_run else None))
-    elif needs_a_run:
-        row(console, "To fix it", reason["fix"])
-    if needs_a_run:
-        row(console, "Next", now["next_step"], tone="warning")
-    else:
-        row(console, "Next", reason["fix"])
+    label, sentence = what_programs_get(now)
+    row(console, label, sentence, tone=_TONES.get(label, "warning"))
+    if reason["code"] not in ("gpu_ok", "smoke_pending"):
+        row(console, "Why", reason["message"])
+    row(console, "Next", reason["fix"], now["next_step"])
 
 
 def _situation(console: Console, document: dict[str, Any]) -> None:
     row(console, "Environment", document["environment"])
     row(console, "Settings", *_settings(document))
-    row(console, "Placement", _placement(document))
+    if document["pip_shows"]:
+        row(console, "Placement", f"{_PLACEMENTS['overlay']}, so `pip list` shows {document['pip_shows']}")
+    elif document["runtime"] == "gpu" or (document["runtime"] and document["backend"] != "cpu"):
+        row(console, "Placement", _PLACEMENTS[document["placement"]])
     row(console, "Passed over", *_passed_over(document))
     for plugin in document["beside"]:
         if plugin["outcome"] == "chosen":  # the warnings tell of the others
             row(console, "Beside", sentences(plugin["reason"]["message"], plugin["reason"]["fix"]))
 
 
-def _placement(document: dict[str, Any]) -> str | None:
-    """The text of the Placement row. None where programs get the plain CPU build, or no runtime."""
-    if document["pip_shows"]:
-        return f"overlay: your packages stay as they are, so `pip list` shows {document['pip_shows']}"
-    if document["runtime"] != "gpu" and document["backend"] == "cpu":
-        return None
-    if document["runtime"] is None:
-        return None
-    if document["placement"] == "overlay":
-        return "overlay: your packages stay as they are"
-    return "in place: in site-packages"
-
-
 def _settings(document: dict[str, Any]) -> list[str]:
-    """The profile, and each other setting that is not the default. Those of one origin share a line."""
-    by_origin: dict[str, list[str]] = {}
+    """The profile, and each other setting that is not the default."""
+    lines = {"profile": f"profile {document['profile']}"}
     for origin in document["origins"]:
-        name = origin["setting"].replace("_", "-")
-        by_origin.setdefault(_origin_in_words(origin), []).append(f"{name} {origin['value']}")
-    lines = [f"{', '.join(settings)} ({origin})" for origin, settings in by_origin.items()]
-    if all(origin["setting"] != "profile" for origin in document["origins"]):
-        lines.insert(0, f"profile {document['profile']}")
-    return lines
-
-
-def _origin_in_words(origin: dict[str, Any]) -> str:
-    setting = origin["setting"].upper()
-    if origin["source"] == "variable":
-        return "from IMPRINT_NO_AUTOLOAD" if setting == "AUTOLOAD" else f"from IMPRINT_{setting}"
-    return _SOURCES[origin["source"]].format(file=origin["file"])
+        name, value = origin["setting"], origin["value"]
+        variable = "NO_AUTOLOAD" if (name, value) == ("autoload", "off") else name.upper()
+        source = _SOURCES[origin["source"]].format(file=origin["file"], variable=variable)
+        lines[name] = f"{name.replace('_', '-')} {value} ({source})"
+    return list(lines.values())
 
 
 def _passed_over(document: dict[str, Any]) -> list[str]:
-    """Each cause once, and not the one that the reply's own reason gives."""
-    earlier = document["attempts"][:-1]
-    told = {document["reason"]["message"]}
-    if document["reason"]["code"] == "kept_previous":  # which says why the lock that would replace it did not
-        replacements = [attempt for attempt in earlier if attempt["backend"] == document["backend"]]
-        if document["device"] == "cuda" or not replacements:
-            replacements = earlier
-        told.add(replacements[0]["reason"]["message"])
-    lines = []
-    for attempt in earlier:
+    """Each cause once, and none that the reply's own reason gives."""
+    lines: dict[str, str] = {}
+    for attempt in document["attempts"][:-1]:
         message = attempt["reason"]["message"]
-        if message not in told:
-            lines.append(f"{attempt['backend']}: {message}")
-            told.add(message)
-    return lines
+        if message not in document["reason"]["message"]:
+            lines.setdefault(message, f"{attempt['backend']}: {message}")
+    return list(lines.values())
 
 
 def _last_test(now: dict[str, Any]) -> str:
     if not now["verdict"]:
         return "none has run here"
     result = "passed" if now["verdict"] == "ok" else "failed"
-    test = f"{result} on {now['recorded_key']['gpu'] or 'no GPU'}"
-    if now["verdict_time"]:
-        test += f", {now['verdict_time'][:10]}"
-    test += "."
-    if now["verdict"] != "ok":
-        test = sentences(test, now["verdict_reason"])
+    test = sentences(f"{result} on {now['recorded_key']['gpu'] or 'no GPU'}", (now["verdict_time"] or "")[:10]) + "."
+    if result == "failed" and (now["verdict_reason"] or "") not in now["reason"]["message"]:
+        test += f" {now['verdict_reason']}"
     if now["applies"] or not now["current_key"]:
         return test
-    return f"{test} That no longer counts: {_what_has_changed(now)}."
-
-
-def _what_has_changed(now: dict[str, Any]) -> str:
     changes = []
     for part in now["key_changes"]:
         if part == "runtime":
@@ -267,7 +188,7 @@ def _what_has_changed(now: dict[str, Any]) -> str:
         else:
             before, after = now["recorded_key"][part] or "unknown", now["current_key"][part] or "unknown"
             changes.append(f"{_KEY_PARTS[part]} was {before} and is {after}")
-    return "; ".join(changes) or "its cause may be gone"
+    return f"{test} That no longer counts: {'; '.join(changes) or 'its cause may be gone'}."
 
 
 def _model(saved: dict[str, Any]) -> str:
@@ -279,56 +200,44 @@ def _model(saved: dict[str, Any]) -> str:
     return f"{line} (out of date: run `imprint-setup check --save` again)"
 
 
-class Ending(NamedTuple):
-    label: str
-    sentence: str
-    tone: str
-
-
-def what_programs_get(document: dict[str, Any]) -> Ending:
-    """Only a proven GPU, or the CPU that was asked for, is called ready."""
-    code = document["reason"]["code"]
+def what_programs_get(document: dict[str, Any]) -> tuple[str, str]:
+    """A label and a sentence. Only a proven GPU, or the CPU that was asked for, is called ready."""
     if document["runtime"] is None:
-        return Ending("No runtime", "Programs get no usable ONNX Runtime.", "warning")
+        return "No runtime", "Programs get no usable ONNX Runtime."
     if document["onnxruntime"] is None:
-        return Ending("Not in use", "Programs do not get the runtime that was set up.", "warning")
+        return "Not in use", "Programs do not get the runtime that was set up."
 
-    gets = f"Programs get {_runtime(document)}"
-    if document["device"] not in (None, "cpu"):
-        return Ending("Ready", f"{gets}, which works on {_gpu(document)}.", "good")
-    if document["device"] is None and not document["warnings"]:  # which would name any damage
-        return Ending("Not tested", f"{gets}, which has yet to be tested here.", "info")
-    if document["device"] is None:
-        return Ending("Not proven", f"{gets}, which is not known to work.", "warning")
-    if document["runtime"] == "gpu" and code in _NOT_TESTED:
-        return Ending("Not tested", f"{gets}, which has yet to be tested on a GPU.", "info")
-    if document["runtime"] == "gpu" and code in _UNDECIDED:
-        return Ending("Not proven", f"{gets}, which is not proven on the GPU.", "warning")
+    gets = f"Programs get {_BUILDS[document['runtime']]} {document['onnxruntime']}"
+    code, is_gpu_build = document["reason"]["code"], document["runtime"] == "gpu"
+    if _is_on_gpu(document):
+        return "Ready", f"{gets}, which works on {_gpu(document)}."
+    if document["device"] is None and document["warnings"]:  # which name any damage
+        return "Not proven", f"{gets}, which is not known to work."
+    if document["device"] is None or (is_gpu_build and code in _NOT_TESTED):
+        return "Not tested", f"{gets}, which has yet to be tested."
+    if is_gpu_build and code in _UNDECIDED:
+        return "Not proven", f"{gets}, which is not proven on the GPU."
     if code == "profile_cpu":
-        return Ending("Ready", f"{gets}, which works on the CPU.", "good")
-    return Ending("CPU only", f"{gets}, and run on the CPU.", "warning")
+        return "Ready", f"{gets}, which works on the CPU."
+    return "CPU only", f"{gets}, and run on the CPU."
 
 
-def what_programs_would_get(dry_run: dict[str, Any]) -> Ending:
-    if dry_run["onnxruntime"] is None:
-        sentence = "Programs would not get the runtime that is set up."
-    elif dry_run["reason"]["code"] == "smoke_pending":
-        sentence = f"Programs would get {_runtime(dry_run)}, if it passes its test on the GPU."
-    elif dry_run["changes"]:
-        sentence = f"Programs would get {_runtime(dry_run)}."
-    else:
-        sentence = f"Programs would keep {_runtime(dry_run)}."
-
+def _what_programs_would_get(dry_run: dict[str, Any]) -> str:
+    sentence = "Programs would not get the runtime that is set up"
+    if dry_run["onnxruntime"]:
+        sentence = f"Programs would get {_BUILDS[dry_run['runtime']]} {dry_run['onnxruntime']}"
+    if dry_run["reason"]["code"] == "smoke_pending":
+        sentence += ", if it passes its test on the GPU"
     size = dry_run["would_download_bytes"]
     if size is None:
-        sentence += " The download's size is not known."
+        sentence += ". The download's size is not known"
     elif size:
-        sentence += f" The download is {amount(size)}."
-    return Ending("Dry run", f"{sentence} Nothing was written.", "info")
+        sentence += f". The download is {amount(size)}"
+    return f"{sentence}. Nothing was written."
 
 
-def _runtime(document: dict[str, Any]) -> str:
-    return f"{_BUILDS[document['runtime']]} {document['onnxruntime']}"
+def _is_on_gpu(document: dict[str, Any]) -> bool:
+    return document["device"] not in (None, "cpu")
 
 
 def _gpu(document: dict[str, Any]) -> str:

@@ -3,14 +3,16 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from .._plumbing.words import amount, count, duration, listed, quoted, sentences, setting_in_words
-from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, GpuSeen, Locked, Move, Output, Setting
+from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, Locked, Output, Setting
 from ..documents.runs import Attempt, Cleaned, Uninstalled
 from ..host.hardware import architecture, tables
 from ..messages import Finding
 from .console import Console
-from .render import FAULT, OK, describe_change, describe_changes, describe_driver, row, table
+from .render import FAULT, OK, describe_change, describe_driver, row, table
 
 _VERBS = {"chosen": "take", "skipped": "skip", "failed": "fail with"}
 _ANSWERS = {True: "right", False: "DIFFER", None: "-"}
@@ -18,14 +20,16 @@ _TONE_OF_ADVICE = {"gpu_faster": "good", "outputs_differ": "error", "model_fails
 
 
 def exit_code(findings: list[Finding]) -> int:
-    if any(finding.severity == "error" for finding in findings):
-        return FAULT
-    return OK
+    return FAULT if any(finding.severity == "error" for finding in findings) else OK
 
 
 def diagnosis(console: Console, found: Diagnosis) -> None:
     row(console, "Driver", describe_driver(found.driver.version, found.driver.cuda, found.driver.mig) or "no answer")
-    row(console, "GPUs", *_gpus(found.gpus))
+    gpus = []
+    for gpu, number in Counter(found.gpus).items():
+        family = architecture(gpu.capability or "") or "compute capability"
+        gpus.append(f"{number} x {gpu.name} ({family} {gpu.capability or 'unknown'})")
+    row(console, "GPUs", *gpus or ["none visible"])
     row(console, "Environment", found.environment, found.python)
     build = _with_versions(found.builds) or "none"
     if found.cuda_needed:
@@ -34,10 +38,10 @@ def diagnosis(console: Console, found: Diagnosis) -> None:
     row(console, "Placement", found.placement)
     row(console, "A run would", *map(_intention, found.attempts))
     row(console, "Beside it", *map(_intention, found.beside))
-    row(console, "NVIDIA", _with_versions(found.nvidia_wheels, dropping="nvidia-") or "no wheels")
+    row(console, "NVIDIA", _with_versions(found.nvidia_wheels).replace("nvidia-", "") or "no wheels")
     row(console, "Files", f"{found.files_hashed} checked by hash; damaged: {', '.join(found.damaged) or 'none'}")
-    row(console, "Loaded from", *_libraries_by_folder(found.libraries))
-    row(console, "Checks", *_checks_by_result(found.checks))
+    row(console, "Loaded from", *_grouped(map(os.path.split, found.libraries.values())))
+    row(console, "Checks", *_grouped(zip(found.checks.values(), found.checks, strict=True)))
     _findings(console, found.findings)
     console.document(found.to_dict())
 
@@ -71,8 +75,7 @@ def checked(console: Console, model: Checked) -> None:
 
 def cleaned(console: Console, done: Cleaned) -> None:
     _warn(console, done.warnings)
-    if done.removed:
-        row(console, "Packages", listed(done.removed))
+    row(console, "Packages", listed(done.removed))
     row(console, "Cache", f"{done.cache} ({amount(done.cache_bytes)})")
     row(console, "Would free" if done.dry_run else "Freed", amount(done.freed_bytes), tone="good")
     console.document(done.to_dict())
@@ -81,32 +84,25 @@ def cleaned(console: Console, done: Cleaned) -> None:
 def uninstalled(console: Console, done: Uninstalled) -> None:
     _warn(console, done.warnings)
     row(console, "Environment", done.environment)
-    row(console, "Changes", *describe_changes(done.to_dict()["changes"]))
+    row(console, "Changes", *map(describe_change, done.to_dict()["changes"]))
     if console.verbose:
         row(console, "Files", *done.removed)
+    stays = f"ONNX Runtime {done.onnxruntime}" if done.onnxruntime else "no ONNX Runtime"
     if not done.removed:
         row(console, "Done", "imprint-setup has left nothing here.", tone="good")
-    elif done.dry_run and done.onnxruntime is None:
-        row(console, "Dry run", "No ONNX Runtime would be left.", tone="info")
     elif done.dry_run:
-        row(console, "Dry run", f"ONNX Runtime {done.onnxruntime} would stay. Nothing was written.", tone="info")
-    elif done.onnxruntime is None:
-        row(console, "Done", "No ONNX Runtime is left.", tone="info")
+        row(console, "Dry run", f"Programs would get {stays}. Nothing was written.", tone="info")
     else:
-        row(console, "Done", f"Programs get ONNX Runtime {done.onnxruntime}, which stays installed.", tone="good")
-    if done.removed and not done.dry_run:
+        row(console, "Done", f"Programs get {stays}.", tone="good")
         row(console, "Next", "To free the disk of the downloads too, run `imprint-setup clean`.")
     console.document(done.to_dict())
 
 
 def audit(console: Console, report: Audit) -> None:
     row(console, "Locks", report.locks)
-    pins_by_lock = defaultdict(list)
-    for pin in report.coverage:
-        pins_by_lock[pin.lock].append(pin)
-    for lock, pins in pins_by_lock.items():
+    for lock, pins in groupby(report.coverage, attrgetter("lock")):
         console.line()
-        table(console, _coverage_table(f"{lock}.lock.txt", pins))
+        table(console, _coverage_table(f"{lock}.lock.txt", list(pins)))
     _findings(console, report.findings)
     console.document(report.to_dict())
 
@@ -114,7 +110,8 @@ def audit(console: Console, report: Audit) -> None:
 def locked(console: Console, done: Locked) -> None:
     """What moved and what needs attention. `audit` has the rest."""
     row(console, "Locks", f"{done.audit.locks}: {', '.join(done.audit.cudnn_exposure)}")
-    row(console, "Moved", *_moves_by_locks(done.moves))
+    moves = _grouped((move["lock"], describe_change(move)) for move in done.to_dict()["moves"])
+    row(console, "Moved", *moves or ["no pin"])
     row(console, "Note", *done.stepped_back)
     _findings(console, [finding for finding in done.findings if finding.severity != "info"])
     console.document(done.to_dict())
@@ -132,34 +129,20 @@ def bundle(console: Console, made: Bundle) -> None:
     console.document(made.to_dict())
 
 
-def _gpus(gpus: Sequence[GpuSeen]) -> list[str]:
-    lines = []
-    for gpu, number in Counter(gpus).items():
-        family = architecture(gpu.capability or "") or "compute capability"
-        lines.append(f"{number} x {gpu.name} ({family} {gpu.capability or 'unknown'})")
-    return lines or ["none visible"]
-
-
-def _with_versions(versions: Mapping[str, str], dropping: str = "") -> str:
-    return ", ".join(f"{name.removeprefix(dropping)} {version}" for name, version in versions.items())
+def _with_versions(versions: Mapping[str, str]) -> str:
+    return ", ".join(map(" ".join, versions.items()))
 
 
 def _intention(attempt: Attempt) -> str:
     return f"{_VERBS[attempt.outcome]} {attempt.backend} [{attempt.reason.code}]"
 
 
-def _libraries_by_folder(paths: Mapping[str, str]) -> list[str]:
-    stems = defaultdict(set)
-    for name, path in paths.items():
-        stems[os.path.dirname(path)].add(name.removeprefix("lib").partition(".")[0])
-    return [f"{folder}: {', '.join(sorted(names))}" for folder, names in stems.items()]
-
-
-def _checks_by_result(results: Mapping[str, str]) -> list[str]:
-    checks = defaultdict(list)
-    for check, result in results.items():
-        checks[result].append(check)
-    return [f"{result}: {', '.join(names)}" for result, names in checks.items()]
+def _grouped(pairs: Iterable[tuple[str, str]]) -> list[str]:
+    """A line for each heading, with the items that have it."""
+    groups = defaultdict(list)
+    for heading, item in pairs:
+        groups[heading].append(item)
+    return [f"{heading}: {listed(items)}" for heading, items in groups.items()]
 
 
 def _shapes(inputs: Mapping[str, list[int]]) -> str:
@@ -195,17 +178,6 @@ def _milliseconds(time: float | None) -> str:
     return f"{time:.2f} ms" if time >= 0.1 else f"{time:.3f} ms"
 
 
-def _moves_by_locks(moves: Sequence[Move]) -> list[str]:
-    """One line for each set of locks that share moves."""
-    locks_by_change = defaultdict(list)
-    for move in moves:
-        locks_by_change[describe_change(move.name, move.old, move.new, "new hashes")].append(move.lock)
-    changes_by_locks = defaultdict(list)
-    for change, locks in locks_by_change.items():
-        changes_by_locks[", ".join(locks)].append(change)
-    return [f"{locks}: {listed(changes)}" for locks, changes in changes_by_locks.items()] or ["no pin"]
-
-
 def _coverage_table(title: str, pins: Sequence[Coverage]) -> list[list[str]]:
     """A column for each platform that needs any of the pins, headed by its system and its machine."""
     systems, machines = [""], [title]
@@ -227,19 +199,12 @@ def _pythons_with_a_wheel(pin: Coverage, platform: str) -> str:
         return "-"
     missing = pin.missing.get(platform, [])
     pythons = [python for python in pin.needed[platform] if python not in missing]
-    if not pythons:
-        return "NONE"
-    if missing:
-        return f"{_as_range(pythons)} !"
-    return _as_range(pythons)
-
-
-def _as_range(pythons: list[str]) -> str:
-    known = tables().pythons
-    first, last = known.index(pythons[0]), known.index(pythons[-1])
-    if len(pythons) > 1 and pythons == known[first : last + 1]:
-        return f"{pythons[0]}-{pythons[-1]}"
-    return ",".join(pythons)
+    text = ",".join(pythons) or "NONE"
+    if len(pythons) > 1 and text in ",".join(tables().pythons):  # they have no gap
+        text = f"{pythons[0]}-{pythons[-1]}"
+    if pythons and missing:
+        text += " !"
+    return text
 
 
 def _warn(console: Console, warnings: Iterable[str]) -> None:

@@ -5,29 +5,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import combinations
 
+from .._plumbing.words import sentences
 from ..environment.advice import NEW_ENVIRONMENT, how_to_reinstall
-from ..environment.interpreter import Interpreter
+from ..environment.contents import Contents
 from ..environment.inventory import Distribution
-from ..host import advisories, driver_faults
+from ..environment.program import Program
+from ..host import advisories
 from ..host.driver import Driver
-from ..host.driver_faults import driver_fault
-from ..host.hardware import CudaBuild
+from ..host.driver_faults import driver_fault, in_container, seems_to_have_a_gpu
 from ..install.choose.refusals import vendor_build, vendor_fault
-from ..messages import Finding, Severity
+from ..messages import Finding, Reason, Severity
 from ..packages import GPU_RUNTIME, RUNTIMES, cuda_of_library, nvidia_library, share_files
 from ..providers import MAIN
-from ..smoke.causes import (
-    DRIVER_LIBRARIES,
-    SYSTEM_LIBRARIES,
-    SYSTEM_LIBRARIES_HERE,
-    defective_operators,
-    libcuda_off_the_path,
-    unloadable,
-)
+from ..smoke import causes
 from ..smoke.run import SmokeResult
-from ..state.current_runtime import Current
-from ..state.interference import Interference
+from ..state.current_runtime import Current, gpu_build
+from ..state.interference import find_interference
 from ..state.survey import Snapshot
+from ..state.tuned import TUNE_AGAIN, warnings_on_lapsed
 from ..user_python.imprint_runtime.cuda import cudnn_major_for
 from ..user_python.imprint_runtime.loading import HOW_TO_CLEAR, foreign_copies
 from ..user_python.imprint_runtime.records import is_on
@@ -37,39 +32,65 @@ _SET_UP = "Run `imprint-setup`."
 _REPAIR = "Run `imprint-setup --repair`."
 
 
-def machine_findings(driver: Driver, build: CudaBuild, python: Interpreter, has_gpu_build: bool) -> list[Finding]:
+def has_an_error(findings: list[Finding]) -> bool:
+    return any(finding.severity == "error" for finding in findings)
+
+
+def findings_before_the_test(
+    snapshot: Snapshot, now: Current, driver: Driver, program: Program | None, why_no_gpu: Reason | None
+) -> list[Finding]:
+    """`why_no_gpu` is what a run would say."""
+    machine = None if now.provider.plugin else _machine(snapshot, now, driver)  # a plugin needs no CUDA
+    if machine and why_no_gpu and why_no_gpu.code == machine.code.replace("no_driver", "no_gpu"):
+        machine = replace(machine, fix=why_no_gpu.fix or "")  # it names the fallback that would fit
+    findings = [machine] if machine else []
+    if not snapshot.environment.exists:
+        message = f"There is no environment at {snapshot.environment.root}."
+        fix = "Name one with --venv or --python, or run `imprint-setup`."
+        return [*findings, Finding("no_environment", "error" if snapshot.options.venv else "warning", message, fix)]
+
+    findings += _installed(snapshot, now, program)
+    has_cpu_build = now.build and now.provider.is_cpu and not vendor_build(snapshot.contents)
+    if has_cpu_build and not machine and not has_an_error(findings):
+        why = why_no_gpu or Reason("gpu_unused", "", "Run `imprint-setup --profile auto`.")
+        message = sentences("The GPU and its driver suit the GPU build, but it is not here.", why.message)
+        findings.append(Finding("gpu_unused", "warning", message, why.fix or ""))
+    return findings
+
+
+def _machine(snapshot: Snapshot, now: Current, driver: Driver) -> Finding | None:
     """With the CPU build, an unusable GPU is a missed chance. With the GPU build it is a fault."""
-    severity: Severity = "error" if has_gpu_build else "warning"
-    has_gpu = driver_faults.has_nvidia_hardware() or driver_faults.expects_gpu()
-    fault, gate = driver_fault(driver), build.gate(driver)
-    unfound = libcuda_off_the_path(python)
-    if unfound and not gate and driver.trouble in (None, "no_nvml"):
-        return [Finding(unfound.code, severity, unfound.message, unfound.fix)]
-    if driver_faults.in_container() and not gate and _is_cut_off(driver, has_gpu):
-        message = "This container was started without access to the GPU's compute functions, or has lost it."
-        fix = "Start it with --gpus all and NVIDIA_DRIVER_CAPABILITIES=compute,utility, or request nvidia.com/gpu."
-        return [Finding("container_without_gpu", severity, message, fix)]
+    severity: Severity = "error" if now.is_gpu_build else "warning"
+    fault, gate = driver_fault(driver), gpu_build(snapshot, now).gate(driver)
+    if not gate:
+        unfound = driver.trouble in (None, "no_nvml") and causes.libcuda_off_the_path(snapshot.machine.python)
+        if unfound:
+            return unfound.as_finding(severity)
+        if in_container() and _is_cut_off(driver):
+            message = "This container was started without access to the GPU's compute functions, or has lost it."
+            fix = "Start it with --gpus all and NVIDIA_DRIVER_CAPABILITIES=compute,utility, or request nvidia.com/gpu."
+            return Finding("container_without_gpu", severity, message, fix)
     if fault is None:
-        return [Finding(gate.code, severity, gate.message, gate.fix or "")] if gate else []
+        return gate.as_finding(severity) if gate else None
     message, fix = fault.message, fault.fix or ""
-    if driver.trouble == "mismatch":
-        return [Finding("driver_mismatch", "error", message, fix)]
+    if driver.state == "absent":
+        return Finding("no_driver", severity if now.is_gpu_build or seems_to_have_a_gpu() else "info", message, fix)
     if driver.trouble == "hidden":
-        return [Finding("gpu_hidden", severity, message, fix)]
+        return Finding("gpu_hidden", severity, message, fix)
     if driver.trouble == "no_mig_instance":
-        return [Finding("no_mig_instance", severity, message, fix)]
-    if driver.trouble:
-        return [Finding("driver_unavailable", "error", message, fix)]
-    return [Finding("no_driver", severity if has_gpu or has_gpu_build else "info", message, fix)]
+        return Finding("no_mig_instance", severity, message, fix)
+    if driver.trouble == "mismatch":
+        return Finding("driver_mismatch", "error", message, fix)
+    return fault.as_finding("error")
 
 
-def _is_cut_off(driver: Driver, has_gpu: bool) -> bool:
+def _is_cut_off(driver: Driver) -> bool:
     if driver.state == "answering":
         return driver.cuda is None
-    return has_gpu and (driver.state == "absent" or driver.trouble in ("error", "no_devices", "not_loaded"))
+    return driver.trouble in (None, "error", "no_devices", "not_loaded") and seems_to_have_a_gpu()
 
 
-def installed_findings(snapshot: Snapshot, now: Current, obstacle: Interference | None) -> list[Finding]:
+def _installed(snapshot: Snapshot, now: Current, program: Program | None) -> list[Finding]:
     if snapshot.has_unfinished_swap:  # whatever else looks wrong follows from it
         message = "A change to this environment is under way, or was cut short."
         return [Finding("swap_unfinished", "error", message, "Run `imprint-setup update`: it undoes it first.")]
@@ -77,8 +98,10 @@ def installed_findings(snapshot: Snapshot, now: Current, obstacle: Interference 
     findings = []
     explained: list[Distribution] = []  # the packages whose damage a clash accounts for
     inventory = snapshot.contents.inventory
-    clash = _clash_of_builds(snapshot, now)
+    clash = _clash_of_builds(snapshot.contents)
     if clash:
+        if now.overlay and clash.severity == "error":
+            clash = replace(clash, severity="warning", message=f"{clash.message} Programs get a whole copy for now.")
         findings.append(clash)
         explained += inventory.builds
     elif not (now.build or inventory.unlisted_version):
@@ -90,44 +113,38 @@ def installed_findings(snapshot: Snapshot, now: Current, obstacle: Interference 
             explained += [one, other]
     findings += _damage(snapshot, now, explained)
 
-    if obstacle and not (findings and obstacle.reason.code == "files_damaged"):  # which those have told
-        findings.append(Finding(obstacle.reason.code, "error", obstacle.reason.message, obstacle.reason.fix or ""))
-    findings += _system_libraries(snapshot, now)
-    if now.is_gpu_build and all(finding.severity != "error" for finding in findings):
-        findings += _unfit_libraries(snapshot, now)
-        findings += _foreign_libraries(snapshot)
+    interference = find_interference(snapshot, program, expects_gpu=not now.provider.is_cpu)
+    is_damage_told = findings or now.missing_libraries
+    if interference and not (interference.reason.code == "files_damaged" and is_damage_told):
+        findings.append(interference.reason.as_finding("error"))
+    if os.name == "nt" or "cudnn" in now.library_names:  # which needs zlib. The driver has a finding of its own.
+        names = [name for name in causes.SYSTEM_LIBRARIES_HERE if name not in causes.DRIVER_LIBRARIES]
+        missing = causes.unloadable(snapshot.machine.python, names)
+        if missing:
+            findings.append(causes.missing_libraries(missing).as_finding("error"))
+    if now.is_gpu_build and not has_an_error(findings):
+        findings += _nvidia_libraries(snapshot, now)
     if now.library_names and snapshot.is_hook_missing and all(each.code != "no_autoload" for each in findings):
         message = "A program that does not call onnxruntime.preload_dlls() will run on CPU, or on the system's CUDA."
         findings.append(Finding("no_autoload", "warning", message, "Run `imprint-setup --autoload`."))
     return findings
 
 
-def _clash_of_builds(snapshot: Snapshot, now: Current) -> Finding | None:
+def _clash_of_builds(contents: Contents) -> Finding | None:
     """What two builds that write one folder have done to it."""
-    contents, inventory = snapshot.contents, snapshot.contents.inventory
-    builds = {build.name: build for build in inventory.builds}
-    severity: Severity = "error"
-    for_now = ""
-    if now.overlay:
-        severity, for_now = "warning", " Programs get a whole copy from `.imprint` for now."
-
-    theirs = vendor_build(contents)
+    inventory, theirs = contents.inventory, vendor_build(contents)
     if theirs:
-        fault = vendor_fault(contents, theirs)
-        if fault and fault.severity == "error":
-            return replace(fault, severity=severity, message=fault.message + for_now)
-        return fault
-
+        return vendor_fault(contents, theirs)
+    builds = {build.name: build for build in inventory.builds}
     if not inventory.is_importable and (builds or os.path.isdir(inventory.folder)):
         message = "The onnxruntime package is hollow: uninstalling one build took the files that both shared."
-        return Finding("hollow_package", severity, message + for_now, _REPAIR)
+        return Finding("hollow_package", "error", message, _REPAIR)
     if set(builds) == set(RUNTIMES) and builds[GPU_RUNTIME] in contents.damaged:
         message = "The CPU build was installed over the GPU build, which silently removes CUDA."
-        return Finding("cpu_build_shadows_gpu", severity, message + for_now, _REPAIR)
+        return Finding("cpu_build_shadows_gpu", "error", message, _REPAIR)
     if len(inventory.builds) > 1:
         names = " and ".join(map(str, inventory.builds))
-        message = f"{names} share one folder, so removing or upgrading either breaks both."
-        return Finding("builds_clash", severity, message, _REPAIR)
+        return Finding("builds_clash", "error", f"{names} share one folder, so removing either breaks both.", _REPAIR)
     return None
 
 
@@ -137,10 +154,8 @@ def _clash_of_libraries(snapshot: Snapshot, now: Current, one: Distribution, oth
     if not (one.ours or other.ours):
         whole, overwritten = sorted([one, other], key=lambda package: package in contents.damaged)
         fix = how_to_reinstall(contents, whole, removing=[overwritten])
-    message = f"{one} and {other} have overwritten each other's files."
-    if now.is_gpu_build and not contents.active_overlay:
-        return Finding("nvidia_wheels_clash", "error", message, fix)
-    return Finding("nvidia_wheels_clash", "warning", message, fix)
+    severity: Severity = "error" if now.is_gpu_build and not contents.active_overlay else "warning"
+    return Finding("nvidia_wheels_clash", severity, f"{one} and {other} have overwritten each other's files.", fix)
 
 
 def _damage(snapshot: Snapshot, now: Current, explained: list[Distribution]) -> Iterator[Finding]:
@@ -156,20 +171,8 @@ def _damage(snapshot: Snapshot, now: Current, explained: list[Distribution]) -> 
             yield Finding("files_damaged", "error", f"{package.name} is damaged: {fault}.", fix)
 
 
-def _system_libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
-    """The driver's library has a finding of its own, and only cuDNN needs zlib."""
-    unneeded = list(DRIVER_LIBRARIES)
-    if "cudnn" not in now.library_names:
-        unneeded.append("libz.so.1")
-    names = [name for name in SYSTEM_LIBRARIES_HERE if name not in unneeded]
-    missing = unloadable(snapshot.machine.python, names) if names else []
-    if missing:
-        message = f"{', '.join(missing)} could not be loaded."
-        yield Finding("system_library_missing", "error", message, SYSTEM_LIBRARIES[missing[0]])
-
-
-def _unfit_libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
-    """Why the GPU build cannot use the NVIDIA wheels here. Where the system has CUDA, it may work all the same."""
+def _nvidia_libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
+    """Why the GPU build may not get the wheels' libraries. Where the system has CUDA, it may work all the same."""
     unused: dict[str | None, Distribution] = {}
     for package in snapshot.contents.inventory.nvidia:
         if nvidia_library(package.name) not in now.library_names:
@@ -186,64 +189,47 @@ def _unfit_libraries(snapshot: Snapshot, now: Current) -> Iterator[Finding]:
     elif cudnn and major(cudnn.version) != cudnn_major:
         message = f"{now.build} needs cuDNN {cudnn_major}, and the environment has {cudnn}."
         yield Finding("cudnn_major_mismatch", "error", message, _SET_UP)
-
-
-def _foreign_libraries(snapshot: Snapshot) -> Iterator[Finding]:
     foreign = foreign_copies(snapshot.decision.libraries)
     if foreign:
-        message = (
-            f"The library path has its own {', '.join(foreign[:3])}. "
-            "A program that loads it before it imports onnxruntime gets that copy, and not the tested one."
-        )
+        message = f"The library path has {', '.join(foreign[:3])}, which wins if it is loaded before onnxruntime."
         yield Finding("system_library_masks_wheel", "warning", message, HOW_TO_CLEAR)
 
 
-def with_known_defects(
-    earlier: list[Finding], snapshot: Snapshot, now: Current, driver: Driver, test: SmokeResult
-) -> list[Finding]:
-    """Adds the known defects to the findings. One that the smoke test has seen too is named once."""
-    accepted = _accepted_defects(snapshot)
+def notes_on(snapshot: Snapshot, now: Current, driver: Driver, test: SmokeResult) -> list[Finding]:
+    """What affects only some models or programs. A known defect that the smoke test has seen too is named once."""
+    warnings, findings = list(test.warnings), []
     capabilities = [gpu.capability for gpu in driver.gpus if gpu.capability]
-    seen = defective_operators(test.checks)
-    findings = list(earlier)
-    for package in _packages_on_the_gpu(now, driver):
-        told: set[str] = set()
-        for advisory in advisories.advisories_for(package.name, package.version, capabilities):
-            if seen.isdisjoint(advisory.operators):
-                continue
-            if advisory.name in accepted:  # then the test's own warning says all
-                told.update(advisory.operators)
-            else:  # it is an error, which says more than the warning
-                findings = [finding for finding in findings if finding.code != "average_pool_defect"]
-        for finding in advisories.findings_for({package.name: package.version}, capabilities, accepted, told):
+    for package in _packages_on_the_gpu(snapshot, now, driver):
+        for finding in advisories.findings_for({package.name: package.version}, capabilities, _accepted(snapshot)):
             findings.append(_if_pinned_by_another(finding, package, snapshot))
+        if advisories.wrong_results_in(package.name, package.version, causes.defective_operators(test.checks)):
+            warnings = [warning for warning in warnings if warning.code != "average_pool_defect"]
+    findings += [warning.as_finding("warning") for warning in warnings]
+    for lapsed in warnings_on_lapsed(snapshot.models):
+        findings.append(Finding("tuning_lapsed", "warning", lapsed, TUNE_AGAIN))
+    has_telemetry = now.build and (1, 29) <= release(now.build.version)[:2] <= (1, 32)
+    if has_telemetry and snapshot.machine.python.platform.startswith("linux") and not is_on("ORT_DISABLE_TELEMETRY"):
+        message = f"{now.build} has telemetry on. With that, a child of os.fork() hangs when it exits."
+        findings.append(Finding("telemetry_hang", "info", message, "If a program forks, set ORT_DISABLE_TELEMETRY=1."))
     return findings
 
 
-def telemetry_findings(now: Current, python: Interpreter) -> list[Finding]:
-    is_affected = now.build and (1, 29) <= release(now.build.version)[:2] <= (1, 32)
-    if not is_affected or not python.platform.startswith("linux") or is_on("ORT_DISABLE_TELEMETRY"):
-        return []
-    message = f"{now.build} has telemetry on. With that, a child of os.fork() hangs when it exits."
-    return [Finding("telemetry_hang", "info", message, "If your program forks, set ORT_DISABLE_TELEMETRY=1 for it.")]
-
-
-def _accepted_defects(snapshot: Snapshot) -> list[str]:
+def _accepted(snapshot: Snapshot) -> list[str]:
     """The names of the defects that the locks of the providers on offer accept."""
-    active = snapshot.active.document
+    active, accepted = snapshot.active.document, []
     locks = [snapshot.locks.get(active.backend or "") or snapshot.locks.get(MAIN.lock)]
     locks += [snapshot.locks.get(plugin.backend) for plugin in active.providers[1:]]
-    accepted = []
     for lock in filter(None, locks):
         accepted += lock.noted("accept")
     return accepted
 
 
-def _packages_on_the_gpu(now: Current, driver: Driver) -> list[Distribution]:
-    packages = []
+def _packages_on_the_gpu(snapshot: Snapshot, now: Current, driver: Driver) -> list[Distribution]:
+    """None of CUDA's for a GPU that is too old, since their own limits would only repeat that."""
+    packages, gate = [], gpu_build(snapshot, now).gate(driver)
     if now.provider.plugin:
         packages = [now.package_of(now.provider)]
-    elif now.is_gpu_build and driver.state == "answering":
+    elif now.is_gpu_build and driver.state == "answering" and not (gate and gate.code == "gpu_too_old"):
         packages = [now.build, *now.libraries]
     return list(filter(None, [*packages, *now.plugins_beside.values()]))
 

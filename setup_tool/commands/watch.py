@@ -1,9 +1,9 @@
 """`watch`: runs `update` at the start, and again whenever something that it rests on has changed."""
 
+import math
 import os
 import time
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 
 from .._plumbing.reads import Reads
 from .._plumbing.system import stamp
+from .._plumbing.words import sentences
 from ..documents.runs import Result, WatchEvent
 from ..environment import processes
 from ..environment.access import prepared
 from ..environment.contents import manager_of
 from ..environment.inventory import Inventory
-from ..environment.locate import Environment, locate, locate_unchecked
+from ..environment.locate import locate, locate_unchecked
 from ..errors import SetupError, file_errors
 from ..host.adapters import detect_graphics
 from ..host.driver import Probe, detect
@@ -31,109 +32,91 @@ from ..state.survey import survey, survey_unchecked
 _SETTLE = 1.0  # seconds without a change, before a lock or an environment counts as finished
 _LONGEST_PAUSE = 3600.0
 _UNDONE_LIMIT, _UNDONE_WINDOW = 3, 3600.0  # this many repairs within this many seconds is a tug of war
-State = dict[str, dict[str, Any]]  # for each topic, a value for each thing that can change
-
 _IDLE_PER_PROBE = 200  # asking the driver starts processes, so it gets half a percent of the time at most
 _LONGEST_BETWEEN_PROBES = 60.0
 
+State = dict[str, dict[str, Any]]  # for each topic, a value for each thing that can change
+
 
 class Watcher:
-    def __init__(
-        self,
-        options: Options,
-        interval: float,
-        log: Callable[[WatchEvent], None],
-    ) -> None:
+    def __init__(self, options: Options, interval: float, log: Callable[[WatchEvent], None]) -> None:
         self._options, self._interval, self._log = options, interval, log
         self._detector = ChangeDetector(options)
-        self._after_update: State = {}
         self._has_seen_environment = False
-        self._failures = 0
-        self._repairs: deque[float] = deque(maxlen=16)
+        self._failures = 0  # in a row
+        self._repairs: list[float] = []  # when each was made
 
     def run(self) -> NoReturn:
         self._say("started", f"Watching, every {self._interval:g} s (pid {os.getpid()})")
-        changes: list[str] = []
+        was_undone = False
         while True:
             self._wait_for_quiet()
             before = self._detector.read(probe=True)
-            retry, hold = self._attempt(changes)
-            changes = self._wait_for_change(as_an_update_saw_it(before, self._after_update), retry, hold)
+            if self._is_anothers_to_make():
+                self._say("waiting", f"Waiting for {self._detector.root} to be made. `imprint-setup` would make it.")
+                was_undone = self._wait_for_change(before)
+                continue
+            culprit = self._culprit() if was_undone else None
+            outcome = self._update()
+            seen = self._detector.after_an_update(before)  # first: whoever acts on the log must not be taken for us
+            was_undone = self._wait_for_change(seen, *self._report(outcome, culprit))
 
-    def _attempt(self, changes: list[str]) -> tuple[float | None, float]:
-        """Returns in how many seconds to try again unasked, and for how many to ignore the environment."""
-        culprit = self._culprit() if changes == ["environment"] else ""
-        try:
-            result = self._update()
-        except SetupError as error:
-            pause = self._back_off()
-            details = Reason(error.code, error.message, error.fix)
-            self._say("failed", f"{error} Trying again in {pause:g} s, or after a change.", error=details)
-            return pause, 0
-        if result is None:
-            self._say("waiting", f"Waiting for {self._detector.root} to be made. `imprint-setup` would make it.")
-            return None, 0
-        self._options = replace(self._options, retry_gpu=False)
-        words = [f"ONNX Runtime {result.onnxruntime} runs on {result.device}.", result.reason.message, *result.warnings]
-        self._say("updated" if result.changed else "unchanged", " ".join(words), result=result)
-        if result.reason.code == "smoke_inconclusive":
-            return self._back_off(), 0
-        self._failures = 0
-        if result.changed and changes == ["environment"]:
-            self._repairs.append(time.monotonic())
-            recent = sum(time.monotonic() - then < _UNDONE_WINDOW for then in self._repairs)
-            if recent >= _UNDONE_LIMIT:
-                hold = self._pause(recent)
-                self._say(
-                    "backing_off",
-                    f"Something has undone the runtime {recent} times, so the next repair waits {hold:g} s. " + culprit,
-                )
-                return None, hold
-        return None, 0
-
-    def _update(self) -> Result | None:
-        """None if there is no environment, and it is not for us to make one."""
-        before = self._detector.read()
-        try:
-            if self._is_anothers_to_make(locate_unchecked(self._options)):
-                self._after_update = before  # it may appear at this very moment
-                return None
-            with prepared(self._options, self._step) as (environment, probe):
-                self._has_seen_environment |= environment.exists
-                result = set_up(self._options, environment, probe, self._step)
-                self._has_seen_environment = True
-        except SetupError:
-            self._look_again()
-            raise
-        self._look_again()  # before it is logged: whoever acts on the log must not be taken for us
-        return result
-
-    def _look_again(self) -> None:
-        self._detector.survey()
-        self._after_update = self._detector.read()
-
-    def _is_anothers_to_make(self, environment: Environment) -> bool:
+    def _is_anothers_to_make(self) -> bool:
         """Whoever deletes an environment is about to make it again, with the Python that the project needs."""
+        try:
+            environment = locate_unchecked(self._options)
+        except SetupError:  # the update reports it
+            return False
         if environment.exists:
+            self._has_seen_environment = True
             return False
         return self._has_seen_environment or manager_of(environment, Inventory(environment)) is not None
 
-    def _back_off(self) -> float:
+    def _update(self) -> Result | SetupError:
+        try:
+            with prepared(self._options, self._step) as (environment, probe):
+                result = set_up(self._options, environment, probe, self._step)
+        except SetupError as error:
+            return error
+        self._has_seen_environment = True
+        self._options = replace(self._options, retry_gpu=False)
+        return result
+
+    def _report(self, outcome: Result | SetupError, culprit: str | None) -> tuple[float, float]:
+        """Returns in how many seconds to try again unasked, and for how many to ignore the environment."""
         self._failures += 1
-        return self._pause(self._failures)
+        retry = self._pause(self._failures)
+        if isinstance(outcome, SetupError):
+            self._say("failed", f"{outcome} Trying again in {retry:g} s, or after a change.", error=Reason.of(outcome))
+            return retry, 0
+        runs = f"ONNX Runtime {outcome.onnxruntime} runs on {outcome.device}."
+        message = sentences(runs, outcome.reason.message, *outcome.warnings)
+        self._say("updated" if outcome.changed else "unchanged", message, result=outcome)
+        if outcome.reason.code == "smoke_inconclusive":
+            return retry, 0
+        self._failures, hold = 0, 0.0
+        if outcome.changed and culprit:
+            self._repairs.append(time.monotonic())
+            times = sum(time.monotonic() - then < _UNDONE_WINDOW for then in self._repairs)
+            if times >= _UNDONE_LIMIT:
+                hold = self._pause(times)
+                message = f"Something has undone the runtime {times} times, so the next repair waits {hold:g} s."
+                self._say("backing_off", f"{message} {culprit}")
+        return math.inf, hold
 
     def _pause(self, times: int) -> float:
         return float(min(_LONGEST_PAUSE, max(1, self._interval) * 2 ** min(times, 20)))
 
-    def _wait_for_change(self, seen: State, retry: float | None, hold: float) -> list[str]:
+    def _wait_for_change(self, seen: State, retry: float = math.inf, hold: float = 0) -> bool:
+        """Returns whether it was the environment alone that changed, as when another installer undoes our work."""
         start = time.monotonic()
-        while retry is None or time.monotonic() - start < retry:
+        while time.monotonic() - start < retry:
             time.sleep(self._interval)
-            changes = [name for name, state in self._detector.read().items() if seen.get(name) != state]
+            changes = [topic for topic, state in self._detector.read().items() if seen[topic] != state]
             if changes and (changes != ["environment"] or time.monotonic() - start >= hold):
                 self._say("changed", f"Changed: {', '.join(changes)}")
-                return changes
-        return []
+                return changes == ["environment"]
+        return False
 
     def _wait_for_quiet(self) -> None:
         """Half a lock can be a valid lock, and half an install looks like damage."""
@@ -173,13 +156,20 @@ class ChangeDetector:
         self._reads: Reads = {}
         self._hardware: dict[str, Any] = {}
         self._next_probe = 0.0
-        self.survey()
+        self._survey()
 
     @property
     def lock_files(self) -> list[Path]:
         return [Path(path) for path, topic in self._reads.items() if topic == "locks"]
 
-    def survey(self) -> None:
+    def after_an_update(self, before: State) -> State:
+        """What the update did itself is no news. But a lock or a driver that changed while it ran is."""
+        self._survey()
+        state = self.read()
+        state["locks"] = {path: before["locks"].get(path, now) for path, now in state["locks"].items()}
+        return state | {"driver": before["driver"]}
+
+    def _survey(self) -> None:
         """Learns which files to look at. After an update they can be others."""
         reads: Reads = {}
         try:
@@ -221,9 +211,3 @@ def _as_installers_left_it(path: str) -> object:
         return frozenset(os.listdir(path)) - {"__pycache__"}
     except (OSError, ValueError):  # it is a file, or missing
         return stamp(path, with_change_time=False)
-
-
-def as_an_update_saw_it(before: Mapping[str, Mapping[str, Any]], after: State) -> State:
-    """What the update did itself is no news. But a lock or a driver that changed while it ran is."""
-    locks = {path: before["locks"].get(path, now) for path, now in after["locks"].items()}
-    return after | {"locks": locks, "driver": dict(before["driver"])}

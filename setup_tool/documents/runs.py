@@ -132,10 +132,8 @@ class GpuRequiredError(SetupError):
     """A GPU was required and is not proven. The run itself finished: see `result`."""
 
     def __init__(self, result: Result) -> None:
-        reason = result.reason
-        super().__init__(
-            "gpu_required", f"A GPU is required. {reason.message}", reason.fix or "Use the profile auto or gpu."
-        )
+        fix = result.reason.fix or "Use the profile auto or gpu."
+        super().__init__("gpu_required", f"A GPU is required. {result.reason.message}", fix)
         self.result = result
 
 

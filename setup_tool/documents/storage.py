@@ -47,11 +47,8 @@ class StoredFile(Generic[S]):
         if len(data) > self.megabytes * MEGABYTE // 2:
             data = json.dumps(content, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
         if len(data) > self.megabytes * MEGABYTE:
-            raise SetupError(
-                "file_too_large",
-                f"{self.path} would grow beyond {self.megabytes} MB, and could not be read again.",
-                "Take out what other programs no longer need, or move the file away.",
-            )
+            message = f"{self.path} would grow beyond {self.megabytes} MB, and could not be read again."
+            raise SetupError("file_too_large", message, "Take out what other programs no longer need, or move it away.")
         write_atomically(self.path, data, durable=self.durable)
         return warnings
 
@@ -80,11 +77,8 @@ def read(path: Path, kind: type[S], megabytes: int = 1) -> StoredFile[S]:
     if schema is None or _is_deeper(content, _DEEPEST):
         return empty("not a JSON object with a numeric schema")
     if schema > SCHEMA:
-        raise SetupError(
-            "schema_too_new",
-            f"{path} was written by a newer imprint-setup (schema {schema}; this one reads {SCHEMA}).",
-            "Upgrade imprint-setup. The file was left as it is.",
-        )
+        message = f"{path} was written by a newer imprint-setup (schema {schema}; this one reads {SCHEMA})."
+        raise SetupError("schema_too_new", message, "Upgrade imprint-setup. The file was left as it is.")
     flaw = "letters that are not Unicode" if "\ufffd" in text else None
     return StoredFile(path, _valid_part(content, kind), content, None, megabytes, flaw=flaw)
 
@@ -99,10 +93,9 @@ def _schema_of(content: object) -> float | None:
 
 
 def _is_deeper(value: object, depth: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_is_deeper(item, depth - 1) for item in items)
+    if isinstance(value, dict):
+        value = list(value.values())
+    return isinstance(value, list) and (depth == 0 or any(_is_deeper(item, depth - 1) for item in value))
 
 
 def _valid_part(content: dict[str, Any], kind: type[S]) -> S:
@@ -110,5 +103,6 @@ def _valid_part(content: dict[str, Any], kind: type[S]) -> S:
     try:
         return kind.model_validate(known)
     except ValidationError as error:
-        invalid = {problem["loc"][0] for problem in error.errors()}
-        return kind.model_validate({name: value for name, value in known.items() if name not in invalid})
+        for problem in error.errors():
+            known.pop(str(problem["loc"][0]), None)
+        return kind.model_validate(known)

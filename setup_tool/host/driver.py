@@ -6,32 +6,18 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from itertools import product
 from typing import Literal, NamedTuple
 
 from .._plumbing.children import Child, Finished, ask
 from .._plumbing.redaction import printable
-from .._plumbing.words import quoted
-
-Trouble = Literal[
-    "mismatch",
-    "not_loaded",
-    "no_devices",
-    "no_mig_instance",
-    "permission",
-    "blocked",
-    "no_nvml",
-    "hidden",
-    "timeout",
-    "crash",
-    "error",
-]
 
 NO_MIG_DEVICES = "No MIG devices found"
 # The last cell of a GPU's rows. A star marks a mode that is only pending, so the GPU is still in the other one.
 _IN_MIG_MODE = r"\|\s+(?:Enabled|Disabled\*)\s+\|"
 _BARE_UUID = r"[0-9A-Fa-f]{8}(-[0-9A-Fa-f]{4,12}){4}"  # a Jetson's
 
-_COMPLAINTS: dict[str, Trouble] = {
+_COMPLAINTS = {
     "version mismatch": "mismatch",
     "couldn't communicate": "not_loaded",
     "driver not loaded": "not_loaded",
@@ -45,7 +31,7 @@ TIMEOUT = 15.0
 
 _STUB_LIBRARY = 34  # the toolkit's link-time stand-in for the driver
 _NO_DEVICE = 100
-_INIT_ERRORS: dict[int | None, Trouble] = {None: "timeout", _NO_DEVICE: "no_devices", 803: "mismatch", 804: "mismatch"}
+_INIT_ERRORS: dict[int | None, str] = {None: "timeout", _NO_DEVICE: "no_devices", 803: "mismatch", 804: "mismatch"}
 _KNOWN_FOLDERS = (
     "/run/opengl-driver/lib",  # NixOS
     "/usr/local/nvidia/lib64",  # Kubernetes
@@ -73,21 +59,17 @@ class Gpu(NamedTuple):
 class Header(NamedTuple):
     driver: str | None = None
     cuda: str | None = None
-    trouble: Trouble | None = None
+    trouble: str | None = None  # a key of `driver_faults.TROUBLES`
     said: str = ""  # the first line of its complaint
     empty_mig_gpus: int = 0  # how many GPUs are in MIG mode, if none of them has an instance
     has_mig_instances: bool = False
 
 
 def locate() -> str | None:
+    elsewhere = "/usr/lib/wsl/lib:/usr/local/nvidia/bin"  # WSL, Kubernetes
     if os.name == "nt":
-        elsewhere = [
-            os.path.join(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32"),
-            os.path.join(os.environ.get("PROGRAMFILES", r"C:\Program Files"), "NVIDIA Corporation", "NVSMI"),
-        ]
-    else:
-        elsewhere = ["/usr/lib/wsl/lib", "/usr/local/nvidia/bin"]  # WSL, Kubernetes
-    return shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=os.pathsep.join(elsewhere))
+        elsewhere = os.path.expandvars(r"%SYSTEMROOT%\System32;%PROGRAMFILES%\NVIDIA Corporation\NVSMI")
+    return shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=elsewhere)
 
 
 def memory_query(gpu: Gpu | None) -> list[str] | None:
@@ -103,8 +85,9 @@ def read_header(run: Finished) -> Header:
     text = run.text
     driver, cuda = _version(text, "KMD|Driver"), _version(text, "CUDA UMD|CUDA")
     if driver or cuda:
-        has_instances = "MIG devices:" in text and NO_MIG_DEVICES not in text
-        return Header(driver, cuda, empty_mig_gpus=_empty_mig_gpus(text), has_mig_instances=has_instances)
+        if NO_MIG_DEVICES in text:
+            return Header(driver, cuda, empty_mig_gpus=max(1, len(re.findall(_IN_MIG_MODE, text))))
+        return Header(driver, cuda, has_mig_instances="MIG devices:" in text)
     if run.code is None:
         return Header(trouble="timeout")
     if run.code < 0 or run.code > 255:
@@ -118,8 +101,7 @@ def read_gpus(run: Finished) -> tuple[Gpu, ...]:
     """The rows of a `--query-gpu` answer. Errors share stdout with them, so each field is known by its shape."""
     gpus = []
     for line in run.text.splitlines():
-        fields = [field.strip() for field in line.split(",")]
-        fields = [re.sub(rf"^(?={_BARE_UUID}$)", "GPU-", field) for field in fields]
+        fields = [re.sub(rf"^(?={_BARE_UUID}$)", "GPU-", field.strip()) for field in line.split(",")]
         uuid = _first(fields, r"GPU-[0-9A-Fa-f-]+")
         capability = _first(fields, r"\d{1,2}\.\d")
         name = _first(fields, r"(?!GPU-|N/A$)[^\W\d].*")
@@ -128,19 +110,13 @@ def read_gpus(run: Finished) -> tuple[Gpu, ...]:
     return tuple(gpus)
 
 
-def _empty_mig_gpus(table: str) -> int:
-    if NO_MIG_DEVICES not in table:
-        return 0
-    return max(1, len(re.findall(_IN_MIG_MODE, table)))
-
-
 def _version(text: str, labels: str) -> str | None:
     match = re.search(rf"\b(?:{labels}) Version[ \t]*:[ \t]*(\d{{1,4}}(?:\.\d{{1,4}})+)", text, re.I | re.A)
     return match[1] if match else None
 
 
 def _first(fields: list[str], pattern: str) -> str | None:
-    return next((field for field in fields if re.fullmatch(pattern, field)), None)
+    return next(filter(re.compile(pattern).fullmatch, fields), None)
 
 
 class Driver(NamedTuple):
@@ -148,9 +124,9 @@ class Driver(NamedTuple):
     version: str | None = None
     cuda: str | None = None
     gpus: tuple[Gpu, ...] = ()  # the visible ones
-    trouble: Trouble | None = None
+    trouble: str | None = None  # a key of `driver_faults.TROUBLES`
     said: str = ""  # what nvidia-smi complained of
-    unfound_library: str | None = None  # the file that nvidia-smi missed, if that is only off the library path
+    unfound: str | None = None  # the file that nvidia-smi missed, if that is only off the library path
     is_mig: bool = False  # programs get a slice of the GPU
 
     @property
@@ -162,8 +138,10 @@ class Driver(NamedTuple):
         return {"CUDA_VISIBLE_DEVICES": gpu.uuid} if gpu and gpu.uuid and len(self.gpus) > 1 else {}
 
 
-class _Library(NamedTuple):
-    loaded: bool
+class Library(NamedTuple):
+    """What the driver's library says. `status` is that of cuInit(), or None if it crashed or hung there."""
+
+    loaded: bool = False
     cuda: str | None = None
     status: int | None = None
     gpus: tuple[Gpu, ...] = ()
@@ -172,49 +150,39 @@ class _Library(NamedTuple):
 class Probe(ExitStack):
     """One look at the driver. Asking is slow, so it can be started early. Leaving the `with` block ends it."""
 
-    answer: Driver | None = None
-    _program: str | None = None
-    _smi: tuple[Child, Child] | None = None
+    _answer: Driver | None = None
+    _smi: tuple[Child, Child] | None = None  # its table, and its list of GPUs
     _library: Child | None = None
 
     def start(self) -> None:
         if self._smi or self._library:
             return
-        self._program = locate()
-        if self._program:
+        program = locate()
+        if program:
             with suppress(OSError):
-                table = self.enter_context(Child([self._program], TIMEOUT, with_stderr=True))
+                table = self.enter_context(Child([program], TIMEOUT, with_stderr=True))
                 self._smi = table, self._query("uuid,name,compute_cap")
         if not self._smi:
             self._start_library()
 
     def driver(self) -> Driver:
-        if self.answer is None:
+        if self._answer is None:
             with self:
                 self.start()
-                self.answer = _complete(*self._read_smi(), self._read_library)
-            if self.answer.trouble == "no_nvml":
-                self.answer = self.answer._replace(unfound_library=self._find_nvml())
-        return self.answer
-
-    def _find_nvml(self) -> str | None:
-
-        copies = copies_off_the_path("libnvidia-ml.so.1", self._program)
-        return copies[0] if copies else None
+                self._answer = conclude(*self._read_smi(), self._read_library)
+        return self._answer
 
     def _query(self, fields: str) -> Child:
-        command = [str(self._program), f"--query-gpu={fields}", "--format=csv,noheader"]
-        return self.enter_context(Child(command, TIMEOUT))
+        return self.enter_context(Child([str(locate()), f"--query-gpu={fields}", "--format=csv,noheader"], TIMEOUT))
 
     def _read_smi(self) -> tuple[Header, tuple[Gpu, ...]]:
         if not self._smi:
-            return Header(trouble="error" if self._program else None), ()
+            return Header(trouble="error" if locate() else None), ()
         table, listing = self._smi
-        with listing:
-            header = read_header(table.wait())
-            if header.trouble:
-                return header, ()
-            rows = listing.wait()
+        header = read_header(table.wait())
+        if header.trouble:
+            return header, ()
+        rows = listing.wait()
         if rows.code and not read_gpus(rows):  # old drivers don't know compute_cap
             with suppress(OSError):
                 rows = self._query("uuid,name").wait()
@@ -225,17 +193,17 @@ class Probe(ExitStack):
             self._library = self.enter_context(ask(sys.executable, "drivers.nvidia_driver", {}, TIMEOUT, flags=["-S"]))
         return self._library
 
-    def _read_library(self) -> _Library:
-        reply = self._start_library().wait().reply() or {"loaded": False}
-        gpus = tuple(Gpu(printable(each["name"]), each["uuid"], each["capability"]) for each in reply.get("gpus", ()))
-        return _Library(reply["loaded"], reply.get("cuda"), reply.get("status"), gpus)
+    def _read_library(self) -> Library:
+        reply = self._start_library().wait().reply() or {}
+        gpus = tuple(Gpu(printable(each["name"]), each["uuid"], each["capability"]) for each in reply.pop("gpus", ()))
+        return Library(**reply, gpus=gpus)
 
 
 def detect() -> Driver:
     return Probe().driver()
 
 
-def _complete(header: Header, gpus: tuple[Gpu, ...], ask_library: Callable[[], _Library]) -> Driver:
+def conclude(header: Header, gpus: tuple[Gpu, ...], ask_library: Callable[[], Library]) -> Driver:
     """What nvidia-smi said, with the driver library's answer where it gave none, and less the hidden GPUs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if header.empty_mig_gpus and header.empty_mig_gpus >= len(gpus):
@@ -244,12 +212,17 @@ def _complete(header: Header, gpus: tuple[Gpu, ...], ask_library: Callable[[], _
         library = ask_library()
         if library.status == 0 and library.gpus:
             return Driver("answering", header.driver, library.cuda, library.gpus)
-        if not header.driver:
-            if not header.trouble and (not library.loaded or library.status == _STUB_LIBRARY):
+        if header.trouble:
+            unfound = None
+            if header.trouble == "no_nvml":
+                unfound = next(iter(copies_off_the_path("libnvidia-ml.so.1")), None)
+            return Driver("failing", cuda=library.cuda, trouble=header.trouble, said=header.said, unfound=unfound)
+        if not header.driver:  # there is no nvidia-smi
+            if not library.loaded or library.status == _STUB_LIBRARY:
                 return Driver("absent")
-            trouble = header.trouble or _INIT_ERRORS.get(library.status, "error")
-            hidden = visible is not None and library.status == _NO_DEVICE and not header.trouble
-            return Driver("failing", cuda=library.cuda, trouble="hidden" if hidden else trouble, said=header.said)
+            if library.status == _NO_DEVICE and visible is not None:
+                return Driver("failing", cuda=library.cuda, trouble="hidden")
+            return Driver("failing", cuda=library.cuda, trouble=_INIT_ERRORS.get(library.status, "error"))
         header = header._replace(cuda=library.cuda)
     if visible is not None:
         selected = _select(gpus, visible, ask_library)
@@ -265,7 +238,7 @@ def _complete(header: Header, gpus: tuple[Gpu, ...], ask_library: Callable[[], _
     return Driver("answering", header.driver, header.cuda, gpus, is_mig=is_mig)
 
 
-def _select(gpus: tuple[Gpu, ...], visible: str, ask_library: Callable[[], _Library]) -> tuple[Gpu, ...] | None:
+def _select(gpus: tuple[Gpu, ...], visible: str, ask_library: Callable[[], Library]) -> tuple[Gpu, ...] | None:
     """The GPUs that CUDA_VISIBLE_DEVICES leaves, or None if it hides them all. nvidia-smi ignores it."""
     entries = [entry.strip() for entry in visible.split(",")]
     mixed = len({gpu.name for gpu in gpus}) > 1
@@ -274,8 +247,8 @@ def _select(gpus: tuple[Gpu, ...], visible: str, ask_library: Callable[[], _Libr
     if not gpus and (entries[0].isdecimal() or "GPU-" in entries[0]):
         return ()  # we cannot tell which one it means, so the child inherits the variable
     in_smi_order = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    if mixed and entries[0].isdecimal() and not in_smi_order and (ordered := ask_library().gpus):
-        return ordered  # a number counts in CUDA's order, which only the library knows
+    if mixed and entries[0].isdecimal() and not in_smi_order and ask_library().gpus:
+        return ask_library().gpus  # a number counts in CUDA's order, which only the library knows
     chosen: list[Gpu] = []
     for entry in entries:
         if entry.isdecimal():
@@ -288,36 +261,19 @@ def _select(gpus: tuple[Gpu, ...], visible: str, ask_library: Callable[[], _Libr
     return tuple(chosen) or None
 
 
-def copies_off_the_path(library: str, smi_program: str | None) -> list[str]:
+def copies_off_the_path(library: str) -> list[str]:
     """The files of this name that LD_LIBRARY_PATH does not lead to. Those beside `nvidia-smi` come first.
 
     A CUDA toolkit's folders are left out: its `stubs` and `compat` are not the driver's.
     """
-    if os.name == "nt":
-        return []
-    folders = []
-    if smi_program:
-        for program in (os.path.realpath(smi_program), os.path.abspath(smi_program)):
-            for relative in _BESIDE_SMI:
-                folders.append(os.path.normpath(os.path.join(os.path.dirname(program), relative)))
-    folders += _KNOWN_FOLDERS
-
-    searched = [os.path.realpath(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
+    folders, smi = [], locate()
+    if smi:
+        for program, relative in product([os.path.realpath(smi), os.path.abspath(smi)], _BESIDE_SMI):
+            folders.append(os.path.normpath(os.path.join(os.path.dirname(program), relative)))
+    searched = set(map(os.path.realpath, filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))))
     copies = []
-    for folder in dict.fromkeys(folders):
+    for folder in dict.fromkeys([*folders, *_KNOWN_FOLDERS]):
         path = os.path.join(folder, library)
         if os.path.isfile(path) and os.path.realpath(folder) not in searched:
             copies.append(path)
     return copies
-
-
-def off_the_path(file: str) -> tuple[str, str]:
-    """The message and the fix for a library of the driver's that the loader does not find."""
-    folder, name = os.path.split(file)
-    message = f"The NVIDIA driver's {name} is in {folder}, which is not on the library path."
-    variable, value = "LD_LIBRARY_PATH", folder
-    if os.path.exists(os.path.join(folder, "libc.so.6")):  # it would replace the C library of a Python from Nix
-        variable, value = "LD_PRELOAD", file
-    command = f"export {variable}={quoted(value)}${{{variable}:+:${variable}}}"
-    fix = f"Run `{command}`, then `imprint-setup`. Programs need it too: set it in your profile, service or image."
-    return message, fix

@@ -1,5 +1,6 @@
 """What each build of ONNX Runtime needs of a platform, a driver and a GPU, from `data/hardware.toml`."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -92,17 +93,6 @@ def runtimes_for_cuda(major: int) -> str:
     return f">={cuda[major].first_runtime}"
 
 
-def oldest_gpu_of_cudnn(version: str) -> str | None:
-    reached = [oldest for first, oldest in tables().cudnn.items() if release(version) >= release(first)]
-    return max(reached, key=release, default=None)
-
-
-def lacks_kernels(version: str, platform: str, capability: str) -> bool:
-    """Whether this release of onnxruntime-gpu is known to have nothing that runs on such a GPU."""
-    kernels = tables().kernels.get(version, {}).get(platform)
-    return kernels is not None and not any(_runs_on(kernel, release(capability)) for kernel in kernels)
-
-
 def _runs_on(kernel: str, capability: tuple[int, ...]) -> bool:
     built_for = release(kernel.strip(ascii_lowercase))
     if kernel.endswith("a"):
@@ -137,27 +127,24 @@ class CudaBuild:
 
     def gate(self, driver: Driver) -> Reason | None:
         """The GPU comes first: no driver helps one that is too old."""
-        gpu = self.gpu_to_test(driver)
-        if gpu and self._misfit(gpu):
-            return self._misfit(gpu)
-        return self._old_driver(driver)
+        return self._misfit(self.gpu_to_test(driver)) or self._old_driver(driver)
 
-    def _misfit(self, gpu: Gpu) -> Reason | None:
-        if not gpu.capability:
+    def _misfit(self, gpu: Gpu | None) -> Reason | None:
+        if gpu is None or not gpu.capability:
             return None
-        has = f"{gpu.name} has compute capability {gpu.capability}"
-        if self._needs and release(gpu.capability) < release(self._needs.capability):
-            message = f"{has}, and CUDA {self._cuda} needs {self._needs.capability}."
-            return Reason("gpu_too_old", message, "A newer driver won't help.")
+        has, capability = f"{gpu.name} has compute capability {gpu.capability}", release(gpu.capability)
+        fix = "Another driver won't help."
+        if self._needs and capability < release(self._needs.capability):
+            return Reason("gpu_too_old", f"{has}, and CUDA {self._cuda} needs {self._needs.capability}.", fix)
+        kernels = tables().kernels.get(self._version, {}).get(self._platform)
         # The same release exists for other CUDA majors on other indexes, with other kernels.
         is_known_build = self._cuda is not None and self._cuda == cuda_of_runtime(self._version)
-        if is_known_build and lacks_kernels(self._version, self._platform, gpu.capability):
+        if is_known_build and kernels is not None and not any(_runs_on(kernel, capability) for kernel in kernels):
             message = f"{has}, for which {GPU_RUNTIME} {self._version} has no kernels on {self._platform}."
-            return Reason("no_kernel", message, "Another driver won't help.")
-        oldest = self._cudnn and oldest_gpu_of_cudnn(self._cudnn)
-        if oldest and release(gpu.capability) < release(oldest):
-            message = f"{has}, and cuDNN {self._cudnn} needs {oldest}."
-            return Reason("gpu_too_old", message, "A newer driver won't help.")
+            return Reason("no_kernel", message, fix)
+        for first, oldest in tables().cudnn.items():
+            if self._cudnn and release(self._cudnn) >= release(first) and capability < release(oldest):
+                return Reason("gpu_too_old", f"{has}, and cuDNN {self._cudnn} needs {oldest}.", fix)
         return None
 
     def _old_driver(self, driver: Driver) -> Reason | None:
@@ -168,16 +155,10 @@ class CudaBuild:
             message = f"{name} is too old for CUDA {self._cuda}, which the GPU build needs."
         else:
             return None
-        return Reason("driver_too_old", message, self._how_to_update(driver))
-
-    def _how_to_update(self, driver: Driver) -> str:
-        if any(map(_is_jetson, driver.gpus)):
-            return (
-                f"A Jetson's driver comes with JetPack: install one that has CUDA {self._cuda}, or NVIDIA's own "
-                f"{GPU_RUNTIME} for your JetPack. Then run `imprint-setup update`."
-            )
-        branch = f"{self._needs.driver} or later" if self._needs else f"one that supports CUDA {self._cuda}"
-        return f"Update the driver to {branch}, then run `imprint-setup update`."
+        update = f"the driver to {self._needs.driver} or later" if self._needs else "the driver"
+        if any(re.search("nvgpu|^(Orin|Xavier|Tegra)", gpu.name) for gpu in driver.gpus):
+            update = f"JetPack, which brings a Jetson's driver, to one that has CUDA {self._cuda}"
+        return Reason("driver_too_old", message, f"Update {update}, then run `imprint-setup update`.")
 
 
 def _cudnn_version(packages: Mapping[str, str], cuda_major: int) -> str | None:
@@ -186,7 +167,3 @@ def _cudnn_version(packages: Mapping[str, str], cuda_major: int) -> str | None:
         if nvidia_library(name) == "cudnn" and cuda_of_library(name) <= cuda_major:
             return packages[name]
     return None
-
-
-def _is_jetson(gpu: Gpu) -> bool:
-    return "nvgpu" in gpu.name or gpu.name.startswith(("Orin", "Xavier", "Tegra"))

@@ -18,30 +18,16 @@ from ..environment.program import Program, Question
 from ..host.driver import Driver, Probe
 
 FOLDER = "runs-v1"
-_VARIABLES = (
-    "IMPRINT_",
-    "CUDA_",
-    "CONDA_",
-    "VIRTUAL_ENV",
-    "UV_",
-    "PYTHON",
-    "PATH",
-    "LD_",
-    "HOME",
-    "VK_",
-    "ORT_",
-    "POETRY_",
-    "PDM_",
-    "PIPENV_",
-    "WORKON_HOME",
-    "PIXI_",
-    "HATCH_",
-    "XDG_",
-    "JPY_",
-    "MPLBACKEND",
-)
+# The starts of the names of the variables that a reply can rest on.
+_OF_THE_GPU = ("CUDA_", "VK_", "ORT_", "LD_")
+_OF_PYTHON = ("PYTHON", "PATH", "HOME", "XDG_", "VIRTUAL_ENV", "CONDA_")
+_OF_PROJECTS = ("UV_", "POETRY_", "PDM_", "PIPENV_", "WORKON_HOME", "PIXI_", "HATCH_")
+_OF_NOTEBOOKS = ("JPY_", "MPLBACKEND")
+_VARIABLES = ("IMPRINT_", *_OF_THE_GPU, *_OF_PYTHON, *_OF_PROJECTS, *_OF_NOTEBOOKS)
 _CLOCK_TICK = 20_000_000  # nanoseconds by which a file's time can lag the clock
 _MOST_KEPT = 64
+
+Stamps = dict[str, list[int] | None]
 
 
 class Asked(NamedTuple):
@@ -94,34 +80,26 @@ class Memo:
             with Probe() as probe:
                 if kept["driver"]:
                     probe.start()
-                if any(stamp(path) != before for path, before in kept["files"].items()):
-                    return None
-                if not _has_the_same_answer(**kept["asked"], for_any_folder=self._for_any_folder):
+                if not (_are_unchanged(kept["files"]) and self._has_the_same_answer(**kept["asked"])):
                     return None
                 if kept["driver"] is None or kept["driver"] == json.dumps(probe.driver()):
                     return kept["reply"]
         return None
 
-    def keep(
-        self, document: object, files: Iterable[str | os.PathLike[str]], driver: Driver | None, asked: Asked
-    ) -> None:
-        package = __name__.partition(".")[0]
-        code = [
-            getattr(module, "__file__", None) for name, module in list(sys.modules.items()) if name.startswith(package)
-        ]
-        stamps = {os.fspath(path): stamp(path) for path in (*files, *filter(None, code))}
-        if self._has_changed_meanwhile(stamps) or not self._path:
+    def keep(self, document: object, files: Iterable[str], driver: Driver | None, asked: Asked) -> None:
+        paths = list(files)
+        for name, module in list(sys.modules.items()):  # our own code, too
+            if name.startswith(__name__.partition(".")[0]) and getattr(module, "__file__", None):
+                paths.append(str(module.__file__))
+        stamps = self._stamps(paths)
+        if stamps is None or self._path is None:
             return
-        places = {path: stamp(path) for path in (os.path.dirname(asked.python), *asked.program.places_read)}
+        places = None if asked.always else self._stamps([os.path.dirname(asked.python), *asked.program.places_read])
         kept = {
             "reply": {**self.context, "document": document},
             "files": stamps,
             "driver": driver and json.dumps(driver),
-            "asked": {
-                "python": asked.python,
-                "answer": [asked.program.file, asked.program.hook_ran, asked.program.path],
-                "places": None if asked.always or self._has_changed_meanwhile(places) else places,
-            },
+            "asked": {"python": asked.python, "answer": _essentials(asked.program), "places": places},
         }
         content = json.dumps(kept).encode()
         with suppress(OSError):
@@ -133,8 +111,20 @@ class Memo:
                 file.write(hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
             os.replace(draft, self._path)
 
-    def _has_changed_meanwhile(self, stamps: dict[str, list[int] | None]) -> bool:
-        return any(max(each[:2]) > self._started - _CLOCK_TICK for each in stamps.values() if each)
+    def _stamps(self, paths: Iterable[str]) -> Stamps | None:
+        """None if a file has changed during this run, which may have read it before that."""
+        stamps = {path: stamp(path) for path in paths}
+        if any(each and max(each[:2]) > self._started - _CLOCK_TICK for each in stamps.values()):
+            return None
+        return stamps
+
+    def _has_the_same_answer(self, python: str, answer: list[object], places: Stamps | None) -> bool:
+        """The working folder is among the places, and changes often. So a change costs a question, and not a run."""
+        if places and _are_unchanged(places):
+            return True
+        with Question(python, for_any_folder=self._for_any_folder) as question:
+            program = question.answer()
+        return program is not None and _essentials(program) == answer
 
 
 def our_arguments() -> list[str]:
@@ -167,12 +157,9 @@ def _checked_content(path: str) -> bytes:
     return content if checksum == hashlib.sha256(content).hexdigest().encode() else b""
 
 
-def _has_the_same_answer(
-    python: str, answer: list[object], places: dict[str, list[int] | None] | None, for_any_folder: bool
-) -> bool:
-    """The working folder is among the places, and changes often. So a change costs only the question, not a run."""
-    if places and all(stamp(path) == before for path, before in places.items()):
-        return True
-    with Question(python, for_any_folder=for_any_folder) as question:
-        program = question.answer()
-    return program is not None and [program.file, program.hook_ran, program.path] == answer
+def _are_unchanged(stamps: Stamps) -> bool:
+    return all(stamp(path) == before for path, before in stamps.items())
+
+
+def _essentials(program: Program) -> list[object]:
+    return [program.file, program.hook_ran, program.path]
