@@ -147,31 +147,27 @@ def test_it_takes_nothing_from_the_current_folder_and_an_idle_start_is_light(wor
     assert idle["asked"] == []
 
 
-def test_a_start_that_fails_reports_the_gpu_that_it_has_from_before_and_a_variable_holds_for_one_start(world, start):
-    start()
-    failed = start(IMPRINT_PROFILE="fast")
-    assert failed["provider"] == "CUDA"
-    assert failed["device"] == "cuda"
-
-    start(IMPRINT_DATA_DIR=world.folder / "once")
-    assert world.run("status")["state_file"] == str(world.venv / ".imprint/gpu_state.json")
-
-
-def test_a_no_to_one_script_is_not_a_no_to_another_of_that_name(world, start):
+def test_from_a_no_to_a_late_start_and_a_failed_one(world, start):
+    """One installation serves them all, since making it takes longest."""
     for folder in ("first", "second"):
         script = world.folder / folder / "main.py"
         script.parent.mkdir()
         script.write_text("import setup_tool; setup_tool.enable_gpu(lambda size: print('asked'))")
-        assert world.text(script, command=[world.python]).out == "asked\n"
+        assert world.text(script, command=[world.python]).out == "asked\n", "another script of that name got the no"
 
-
-def test_a_restart_is_needed_only_by_the_start_that_imported_too_early(start):
     late = start(before="import onnxruntime")
     assert late["restart_needed"]
     assert late["provider"] == "CPU"
     again = start(before="import onnxruntime")
     assert not again["restart_needed"]
     assert again["provider"] == "CUDA"
+
+    failed = start(IMPRINT_PROFILE="fast")
+    assert failed["provider"] == "CUDA"
+    assert failed["device"] == "cuda", "it has the GPU from before"
+
+    start(IMPRINT_DATA_DIR=world.folder / "once")
+    assert world.run("status")["state_file"] == str(world.venv / ".imprint/gpu_state.json")
 
 
 def test_without_permission_space_network_or_gpu_it_goes_on_and_tries_again_later(world, start):

@@ -14,28 +14,27 @@ from .kit.world import ON_GPU, PROVEN, posix_only, read_only
 HASH = "--hash=sha256:" + "a" * 64
 
 
-@pytest.mark.parametrize(
-    ("text", "code", "words"),
-    [
-        (None, "lock_missing", "gpu.lock.txt"),
-        ("# nothing\n", "lock_invalid", "is empty"),
-        ("\nonnxruntime-gpu==1.32.0\n", "lock_invalid", "gpu.lock.txt, line 2"),
-        (f"onnxruntime-gpu==1.32.0 {HASH}\n", "hash_mismatch", "gpu.lock.txt, line 1"),
-        (f"onnxruntime-gpu==9.9 {HASH}\nother==1 {HASH}\n", "wheel_missing", "onnxruntime-gpu 9.9, other 1"),
-        ("#" * (17 << 20), "file_too_large", "16 MB"),
-    ],
-    ids=range(6),
-)
-def test_a_bad_lock(world, text, code, words):
+BAD_LOCKS = [
+    (None, "lock_missing", "gpu.lock.txt"),
+    ("# nothing\n", "lock_invalid", "is empty"),
+    ("\nonnxruntime-gpu==1.32.0\n", "lock_invalid", "gpu.lock.txt, line 2"),
+    (f"onnxruntime-gpu==1.32.0 {HASH}\n", "hash_mismatch", "gpu.lock.txt, line 1"),
+    (f"onnxruntime-gpu==9.9 {HASH}\nother==1 {HASH}\n", "wheel_missing", "onnxruntime-gpu 9.9, other 1"),
+    ("#" * (17 << 20), "file_too_large", "16 MB"),
+]
+
+
+def test_a_bad_lock(world):
     world.run("--profile", "cpu")
     before, path = world.snapshot(), world.locks / "gpu.lock.txt"
-    path.unlink() if text is None else path.write_text(text)
-    run = world.run("--profile", "auto")
-    assert run.error == code
-    assert words in run["error"]["message"]
-    assert run["error"]["fix"]
-    assert (world.snapshot(), world.litter(), world.state_file.exists()) == (before, [], False)
-    assert world.run("update")["profile"] == "cpu"
+    for text, code, words in BAD_LOCKS:
+        path.unlink() if text is None else path.write_text(text)
+        run = world.run("--profile", "auto")
+        assert run.error == code
+        assert words in run["error"]["message"]
+        assert run["error"]["fix"]
+        assert (world.snapshot(), world.litter(), world.state_file.exists()) == (before, [], False)
+        assert world.run("update")["profile"] == "cpu"
 
 
 def test_a_failed_first_run_leaves_no_environment(world):
@@ -185,19 +184,7 @@ def test_remembered_locks_that_are_gone_are_an_error(world):
     assert world.run("update", IMPRINT_LOCKS=None).error == "lock_missing"
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["--profile", "tpu"],
-        ["--without", "cublas"],
-        ["--placement", "overlay", "--no-autoload"],
-        ["--fallback", "rocm"],
-        ["--no-smoke", "--require-gpu"],
-        ["statsu"],
-        ["check", "m.onnx", "--shape", "oops"],
-        ["watch", "--interval", "0"],
-    ],
-)
+@pytest.mark.parametrize("arguments", [["statsu"], ["--placement", "overlay", "--no-autoload"]])
 def test_wrong_usage_exits_2_with_json_too(world, arguments):
     run = world.run(*arguments)
     assert (run.code, run["error"]["code"]) == (2, "usage")

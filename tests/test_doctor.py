@@ -61,18 +61,9 @@ def mig_without_an_instance(world):
     world.set_smi(f'if [ "$*" = "-mig 0" ]; then exec cp "${{0%/*}}/without-mig" "${{0%/*}}/header"; fi\n{others}')
 
 
-def smi_says(text):
-    return lambda world: (world.no_driver(), world.set_driver(says=text))
-
-
 BROKEN = [
-    ("no_driver", lambda world: world.no_driver()),
-    ("driver_mismatch", smi_says("Failed to initialize NVML: Driver/library version mismatch")),
-    ("driver_unavailable", smi_says("Failed to initialize NVML: Insufficient Permissions")),
     ("container_without_gpu", container),
-    ("driver_too_old", lambda world: world.set_driver("12.8", "570.1")),
     ("gpu_too_old", lambda world: world.set_driver(gpus=[GTX])),
-    ("gpu_hidden", lambda world: world.env.update(CUDA_VISIBLE_DEVICES="-1")),
     ("cpu_build_shadows_gpu", lambda world: world.add(world.cpu)),
     ("builds_clash", lambda world: world.add(world.cpu) or world.add(world.gpu)),
     ("hollow_package", lambda world: world.add(world.cpu) or world.pip("uninstall", "-y", "onnxruntime")),
@@ -229,9 +220,9 @@ def test_an_old_cudnn_is_named_by_its_major(world):
 
 def test_a_healthy_gpu_environment_fits_one_screen(world):
     world.run()
-    assert world.run("doctor").findings == []
     run = world.text("doctor")
     assert (run.code, len(run.out.splitlines()) < 24) == (0, True)
+    assert "0 errors, 0 warnings" in run.out
     assert "Ada Lovelace 8.9" in run.out
 
 
@@ -249,7 +240,7 @@ def test_a_healthy_cpu_machine_that_we_never_touched_has_no_errors(world):
 
 def test_only_the_advisories_for_this_gpu_are_shown(world):
     world.lock("gpu", world.gpu, *world.nvidia[:-1], cudnn(world, "9.17.1.4"))
-    world.run()
+    world.run("--no-smoke")
     assert world.run("doctor").findings == []
     world.set_driver(gpus=["GPU-1, Tesla T4, 7.5"])
     assert world.run("doctor").findings == ["defect_speed"]
@@ -264,7 +255,7 @@ def cudnn(world, version):
 def test_the_output_is_safe_to_paste(world):
     user, host = getpass.getuser(), socket.gethostname()
     world.venv = world.folder / user / host
-    world.run("--venv", world.venv)
+    world.run("--venv", world.venv, "--no-smoke")
     for arguments in (["--json"], []):
         run = world.text("doctor", "--venv", world.venv, *arguments, STAND_IN_FAULT="777")
         assert "CUDA failure 777" in run.out

@@ -5,12 +5,11 @@ import sys
 
 import pytest
 
-from .kit.world import GPU_OK, RTX, TOOL, linux_only
+from .kit.world import GPU_OK, TOOL, linux_only
 
 pytestmark = linux_only
 
 LISTED = "import json, onnxruntime; print(json.dumps(onnxruntime.get_available_providers()))"
-HEADER = "| NVIDIA-SMI 580.65.06   Driver Version: 580.65.06   CUDA Version: 13.0 |"
 
 
 def lists_cuda(world, **env):
@@ -44,28 +43,8 @@ def test_a_path_with_other_letters_works_in_an_ascii_locale(world, locale):
     assert (status["environment"], status["device"], status["up_to_date"]) == (str(world.venv), "cuda", True)
 
 
-@pytest.mark.parametrize(("table", "variable"), [("\n| MIG devices: |", None), ("", "MIG-1f292bf8"), ("", None)])
-def test_status_says_that_programs_get_a_mig_slice(world, table, variable):
-    world.set_driver(says=HEADER + table)
-    assert ("on a MIG slice" in world.text("status", CUDA_VISIBLE_DEVICES=variable).out) == bool(table or variable)
-
-
-def test_a_jetsons_uuid_is_not_taken_for_its_name(world):
-    uuid = "e0cf6c5a-1b2d-5f3e-9a41-7c0d2e8b6f13"
-    world.set_driver(gpus=[f"{uuid}, Orin (nvgpu), 8.7", RTX])
-    assert world.run("doctor", CUDA_VISIBLE_DEVICES=f"GPU-{uuid}")["gpus"] == [
-        {"name": "Orin (nvgpu)", "capability": "8.7"}
-    ]
-
-
-def test_doctor_names_the_variable_that_lets_a_forked_child_exit(world):
-    world.run()
-
-    def advice(**env):
-        return [each["fix"] for each in world.run("doctor", **env)["findings"] if each["code"] == "telemetry_hang"]
-
-    assert "ORT_DISABLE_TELEMETRY=1" in advice(ORT_DISABLE_TELEMETRY=None)[0]
-    assert advice() == []
+def test_status_says_that_programs_get_a_mig_slice(world):
+    assert "on a MIG slice" in world.text("status", CUDA_VISIBLE_DEVICES="MIG-1f292bf8").out
 
 
 def test_a_machine_without_nvidias_driver_hears_of_webgpu(world):

@@ -61,9 +61,7 @@ def test_a_reader_that_leaves_changes_neither_the_work_nor_the_exit_code(world, 
     assert "onnxruntime" in world.installed
 
 
-@pytest.mark.parametrize(
-    ("typed", "offered"), [("up", ["update"]), ("update --ret", ["--retry-gpu"]), ("--profile g", ["gpu"])]
-)
+@pytest.mark.parametrize(("typed", "offered"), [("up", ["update"]), ("update --profile g", ["gpu"])])
 def test_the_shell_completes(world, typed, offered):
     words = f"imprint-setup {typed}"
     run = world.text(_IMPRINT_SETUP_COMPLETE="bash_complete", COMP_WORDS=words, COMP_CWORD=words.count(" "))

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import venv
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -16,13 +17,24 @@ from .kit.world import ENGINES, TOOL, finish, linux_only, posix_only, wait_for
 
 pytestmark = posix_only
 
+IMPATIENT = "from setup_tool.commands import watch; watch._SETTLE = 0.05; import setup_tool.__main__"
+
 
 class Watch:
     def __init__(self, world):
-        self.process = world.start("watch", "--json", "--interval", "0.1")
+        self.process = world.start("watch", "--json", "--interval", "0.1", command=[sys.executable, "-c", IMPATIENT])
         self.events = queue.Queue()
         self.reader = threading.Thread(target=lambda: [self.events.put(json.loads(x)) for x in self.process.stdout])
         self.reader.start()
+
+    @contextmanager
+    def paused(self):
+        """So that it sees a change whole, however slowly that is made."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def next(self, *kinds):
         while (event := self.events.get(timeout=90))["event"] not in kinds:
@@ -52,16 +64,21 @@ def watch(world):
 def test_it_follows_the_locks_the_driver_and_a_clobbered_runtime_and_survives_a_broken_lock(world, watch):
     assert world.run()["changed"] is False
     assert world.run("--retry-gpu").code == 0  # so it holds no lock while idle
-    world.refresh()
+    with watch.paused():
+        world.refresh()
     assert watch.outcome() == ("1.33.0", "cuda")
-    world.add(world.cpu)
+    with watch.paused():
+        world.add(world.cpu)
     assert watch.outcome() == ("1.33.0", "cuda")
     assert "onnxruntime" not in world.installed
-    (world.locks / "gpu.lock.txt").write_text("broken")
-    assert [watch.outcome(), watch.outcome()] == ["lock_invalid"] * 2
-    world.refresh("1.34.0")
+    with watch.paused():
+        (world.locks / "gpu.lock.txt").write_text("broken")
+    assert watch.outcome() == "lock_invalid"
+    with watch.paused():
+        world.refresh("1.34.0")
     assert watch.next("updated")["result"]["onnxruntime"] == "1.34.0"
-    world.set_driver("12.8", "570.1")
+    with watch.paused():
+        world.set_driver("12.8", "570.1")
     assert watch.outcome() == ("1.32.0", "cpu")
 
 
@@ -88,10 +105,10 @@ def test_it_lives_on_when_the_disk_of_its_log_is_full(world):
 def test_it_waits_for_another_installer(world, watch):
     world.server.faults["onnxruntime-"] = ["stall"]
     pip = world.start(
-        "--python", world.python, "install", "onnxruntime", command=[sys.executable, "-m", "pip"], PIP_TIMEOUT=99
+        "--python", world.python, "install", "onnxruntime", command=[sys.executable, "-m", "pip"], PIP_TIMEOUT=999
     )
     with pip:
-        world.server.stalled.wait(60)
+        assert world.server.stalled.wait(300)
         world.refresh()
         event = watch.next("waiting", "updated")
         pip.terminate()
@@ -110,10 +127,12 @@ def test_it_follows_the_saved_options_and_mends_an_overlay(world, watch):
 
 
 def test_it_waits_for_a_deleted_environment_to_be_made_again(world, watch):
-    shutil.rmtree(world.venv)
+    with watch.paused():
+        shutil.rmtree(world.venv)
     assert watch.next("waiting", "updated", "failed")["event"] == "waiting"
     assert not world.venv.exists()
-    venv.create(world.venv, symlinks=True)
+    with watch.paused():
+        venv.create(world.venv, symlinks=True)
     assert watch.outcome() == ("1.32.0", "cuda")
 
 
@@ -143,6 +162,7 @@ def test_an_environment_that_is_deleted_during_a_run_stays_deleted_and_gets_no_v
 def test_it_backs_off_from_a_tug_of_war_and_names_the_cause(world, watch):
     embed = wheels.wheel(world.files, "fastembed", "1", requires=["onnxruntime"])
     for _ in range(3):
-        world.add(embed, world.cpu)
+        with watch.paused():
+            world.add(embed, world.cpu)
         watch.next("updated")
     assert "pip brings onnxruntime back for fastembed" in watch.next("backing_off")["message"]

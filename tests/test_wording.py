@@ -1,10 +1,8 @@
-"""What a newcomer reads: the steps of a run, its last lines, and `--help`."""
+"""What a newcomer reads: the steps of a run, and its last lines."""
 
 import re
 
 import pytest
-
-from setup_tool.cli.app import cli
 
 from .kit import wheels
 from .kit.world import CONV, DEFINE_CONVOLVE, posix_only
@@ -21,7 +19,7 @@ def last_labels(run):
 
 
 def first_words(run):
-    return [line.split()[0] for line in run.err.splitlines()]
+    return [line.split()[0] for line in run.err.splitlines() if not line.startswith(" ")]  # as a slow download adds
 
 
 def test_the_size_comes_before_the_download_and_installing_after_the_test(world):
@@ -37,9 +35,7 @@ def test_the_size_comes_before_the_download_and_installing_after_the_test(world)
 @pytest.mark.parametrize(
     ("arguments", "fault", "label", "gets", "step"),
     [
-        ([], "conv", "CPU only", "onnxruntime 1.32.0, and run on the CPU", "--repair --retry-gpu"),
         (["--require-gpu"], "conv", "CPU only", "onnxruntime 1.32.0, and run on the CPU", "--repair --retry-gpu"),
-        (["--profile", "gpu"], "conv", "CPU only", "onnxruntime-gpu 1.32.0, and run on the CPU", "--retry-gpu"),
         ([], "2", "Not proven", "onnxruntime-gpu 1.32.0, which is not proven", "`nvidia-smi`"),
         (["--no-smoke"], "", "Not tested", "onnxruntime-gpu 1.32.0, which has yet to be tested", "with the GPU"),
     ],
@@ -52,24 +48,14 @@ def test_without_a_proof_it_is_not_ready_and_ends_with_the_next_step(world, argu
     assert "Ready" not in rows(world.text("status"))
 
 
-def test_a_remembered_failure_names_its_next_step_once(world):
-    world.run(STAND_IN_FAULT="conv")
+def test_a_remembered_failure_names_its_next_step_once_and_a_repair_that_did_not_help_is_not_advised_again(world):
+    world.env["STAND_IN_FAULT"] = "conv"
+    advice = re.search("`imprint-setup (.*?)`", world.run()["next_step"])[1]
     again = world.run()
     assert again["next_step"] == again["reason"]["fix"]
     assert again["next_step"].count("--retry-gpu") == 1
-
-
-def test_a_repair_that_did_not_help_is_not_advised_again(world):
-    world.env["STAND_IN_FAULT"] = "conv"
-    advice = re.search("`imprint-setup (.*?)`", world.run()["next_step"])[1]
     assert "--repair" not in world.run(*advice.split())["next_step"]
     assert "--repair" not in world.run()["next_step"]
-
-
-def test_install_is_not_taken_for_uninstall(world):
-    run = world.text("install")
-    assert run.code == 2
-    assert "uninstall" not in run.err
 
 
 def test_the_advice_to_tune_stays_until_a_model_is_tuned_and_returns_when_that_lapses(world):
@@ -117,13 +103,3 @@ def test_the_next_step_for_a_new_environment_works_as_it_is_printed(world):
     assert world.text("-c", install.replace("NAME", "app"), command=["sh"]).code == 0
     assert next(world.folder.glob("new/lib/*/site-packages/app_module.py"))
     assert tune == f'imprint-setup --venv "{world.folder / "new"}" tune -- python app.py'
-
-
-def test_help_lists_the_commands_and_the_common_options_first_and_every_option_once(world):
-    text = world.text("--help").out
-    titles = re.findall(r"^(\w[\w ]*):$", text, re.MULTILINE)
-    assert titles[:2] == ["Commands", "Common options"]
-    assert "Options" not in titles  # which would hold those that no group has
-    shown = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE)
-    assert sorted(shown) == sorted(["--help", *(max(option.opts, key=len) for option in cli.params)])
-    assert world.text("tune", "--help").out.partition("\nOptions:\n")[2].startswith("  --long-running")

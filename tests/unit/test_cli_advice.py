@@ -10,8 +10,8 @@ from setup_tool.environment.advice import how_to_reinstall
 from setup_tool.errors import SetupError
 from setup_tool.host.advisories import findings_for
 
-from .kit.desk import Desk
-from .kit.world import posix_only
+from ..kit.desk import Desk
+from ..kit.world import posix_only
 
 TOOLS_PIP = f"`{quoted(sys.executable)} -m pip --python python install"
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from setup_tool.smoke.causes import Report, name_cause
+from setup_tool.smoke.causes import Cause, Report, name_cause
+from setup_tool.smoke.run import SmokeResult, judged_without_foreign_copies
 
 
 def cause(exit_code=0, windows=False, **report):
@@ -62,3 +63,31 @@ def test_every_library_that_did_not_load_is_named():
         "Failed to load libcublas.so.13: libcublas.so.13: cannot open shared object file: No such file\n"
     )
     assert cause(error="fallback", preload=preload).message == "libcublasLt.so.13, libcublas.so.13 could not be loaded."
+
+
+def test_under_a_limit_on_memory_only_what_the_limit_can_explain_is_put_down_to_it():
+    def code(error):
+        return name_cause(Report(error=error, finished=True), 0, windows=False, memory_limited=True).code
+
+    assert code("CUDA failure 2: out of memory") == code("a fault") == "memory_limit"
+    assert code("CUDA failure 209: no kernel image") == "no_kernel"
+
+
+WRONG, CRASHED = Cause("wrong_results", "", ""), Cause("smoke_crashed", "", "")
+FOREIGN = ["/system/libcudnn.so.9"]
+
+
+@pytest.mark.parametrize(
+    ("control", "code", "fails_with"),
+    [
+        (SmokeResult(), None, FOREIGN),
+        (SmokeResult(WRONG), "wrong_results", ()),
+        (SmokeResult(WRONG, foreign=FOREIGN), "foreign_library", FOREIGN),
+        (SmokeResult(CRASHED), "foreign_library", FOREIGN),
+    ],
+    ids=["passes", "fails alike", "still has the copy", "fails otherwise"],
+)
+def test_a_failure_with_a_foreign_copy_is_the_runtimes_only_if_it_recurs_without(control, code, fails_with):
+    judged = judged_without_foreign_copies(SmokeResult(WRONG, foreign=FOREIGN), lambda variables: control)
+    assert (judged.failure and judged.failure.code) == code
+    assert judged.fails_with == fails_with

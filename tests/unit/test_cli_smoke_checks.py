@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from setup_tool.providers import MAIN
 from setup_tool.smoke.causes import Report, name_cause
 from setup_tool.smoke.run import _warnings
 from setup_tool.user_python import smoke
@@ -55,7 +56,8 @@ def test_a_slightly_wrong_answer_is_caught(monkeypatch, check):
     assert [name for name, result in report.checks.items() if result != "passed"] == [check]
     cause = name_cause(report, 0, windows=False)
     if check.startswith("pool"):
-        assert (cause, [warning.code for warning in _warnings(report, [])]) == (None, ["average_pool_defect"])
+        assert cause is None
+        assert [warning.code for warning in _warnings(report, MAIN, [])] == ["average_pool_defect"]
     else:
         assert (cause.code, cause.lasting) == ("wrong_results", True)
 
