@@ -192,9 +192,10 @@ def test_without_permission_space_network_or_gpu_it_goes_on_and_tries_again_late
     assert start()["provider"] == "CUDA"
 
 
-def test_an_index_that_is_down_is_asked_once_and_the_fix_is_one_for_an_application(world, start):
+def test_an_index_that_is_down_is_asked_once_and_a_fix_works_without_the_command_on_path(world, start):
     world.fallbacks()
-    shutil.copy(world.locks / "cuda12.lock.txt", world.site / "setup_tool/_shipped/locks")
+    for lock in world.locks.glob("cuda12*"):
+        shutil.copy(lock, world.site / "setup_tool/_shipped/locks")
     world.server.refuses = 503
     world.server.requests.clear()
     run = start(PIP_RETRIES=5)
@@ -203,12 +204,8 @@ def test_an_index_that_is_down_is_asked_once_and_the_fix_is_one_for_an_applicati
     assert run["fix"].count("IMPRINT_WHEELHOUSE") == 1
     assert "--fallback" not in run["fix"]
 
-
-def test_a_fix_for_an_applications_user_works_without_the_command_on_path(world, start):
+    world.server.refuses = None
     world.set_driver("12.8")
-    world.fallbacks()
-    for lock in world.locks.glob("cuda12*"):
-        shutil.copy(lock, world.site / "setup_tool/_shipped/locks")
     world.env["PATH"] = f"{world.bin}{os.pathsep}{os.defpath}"
     [command] = [each for each in re.findall("`(.+?)`", start()["fix"]) if "--fallback" in each]
     followed = world.text("-c", f"{command} --json", command=["sh"], cwd="/")

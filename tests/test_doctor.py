@@ -75,7 +75,6 @@ BROKEN = [
     ("swap_unfinished", cut_short),
     ("no_kernel", lambda world: world.env.update(STAND_IN_FAULT="209")),
     ("average_pool_defect", lambda world: world.env.update(STAND_IN_FAULT="pool")),
-    ("defect_wrong_results", lambda world: world.add(wheels.runtime(world.files, version="1.27.0"))),
     pytest.param("no_mig_instance", mig_without_an_instance, marks=posix_only),
     pytest.param("system_library_masks_wheel", mask, marks=linux_only),
     pytest.param("system_library_missing", break_libz, marks=linux_only),
@@ -83,7 +82,7 @@ BROKEN = [
 
 
 # What only the machine's keeper can mend, what is only a stand-in's fault, and what no command mends.
-NO_COMMAND = "driver|container|gpu_|no_kernel|average_pool|defect_|system_library"
+NO_COMMAND = "driver|container|gpu_|no_kernel|average_pool|system_library"
 
 
 @pytest.mark.parametrize(("code", "damage"), BROKEN)

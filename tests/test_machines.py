@@ -1,9 +1,8 @@
 """Machines and locales that are less common than a desktop with one NVIDIA card."""
 
 import json
+import shutil
 import sys
-
-import pytest
 
 from .kit.world import GPU_OK, TOOL, linux_only
 
@@ -35,12 +34,13 @@ def test_under_the_profile_cpu_a_gpu_build_of_the_users_lists_no_cuda(world):
     assert lists_cuda(world)
 
 
-@pytest.mark.parametrize("locale", [{"LC_ALL": "C"}, {"LC_ALL": None, "LC_CTYPE": None, "LANG": "C"}], ids=str)
-def test_a_path_with_other_letters_works_in_an_ascii_locale(world, locale):
+def test_a_path_with_other_letters_works_in_an_ascii_locale(world):
     world.run("--data-dir", "données")
-    variables = {"PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", **locale}
-    status = world.run("status", command=[sys.executable, "-B", *TOOL[1:]], **variables)
-    assert (status["environment"], status["device"], status["up_to_date"]) == (str(world.venv), "cuda", True)
+    for locale in ({"LC_ALL": "C"}, {"LC_ALL": None, "LC_CTYPE": None, "LANG": "C"}):
+        variables = {"PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", **locale}
+        shutil.rmtree(world.folder / "cache")  # or the second would only repeat the reply
+        status = world.run("status", command=[sys.executable, "-B", *TOOL[1:]], **variables)
+        assert (status["environment"], status["device"], status["up_to_date"]) == (str(world.venv), "cuda", True)
 
 
 def test_status_says_that_programs_get_a_mig_slice(world):

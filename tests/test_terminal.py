@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from .kit.world import CONV, TOOL, posix_only
+from .kit.world import TOOL, posix_only
 
 COLOUR = re.compile(r"\x1b\[[\d;]*3\dm")
 
@@ -38,16 +38,6 @@ def test_a_terminal_gets_a_bar_colour_and_wrapped_lines_and_a_pipe_gets_none(wor
     piped = world.text("--venv", "other", "--cache-dir", "empty")
     assert "[driver_too_old]" in piped.err
     assert "Downloading" in piped.err and "\x1b" not in piped.out + piped.err
-
-
-@posix_only
-def test_a_table_keeps_its_columns_in_a_narrow_terminal(world):
-    (world.folder / "conv.onnx").write_bytes(CONV)
-    world.run()
-    lines = on_a_terminal(world, "check", "conv.onnx", COLUMNS="80", NO_COLOR="1").splitlines()
-    header = lines[lines.index("Median time") + 1]
-    on_cpu = lines[lines.index("CPU") + 1]
-    assert on_cpu.index("right") == header.index("Answers")
 
 
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])

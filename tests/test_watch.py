@@ -83,7 +83,7 @@ def test_it_follows_the_locks_the_driver_and_a_clobbered_runtime_and_survives_a_
 
 
 @linux_only
-def test_it_waits_for_a_lock_that_is_being_written(world, watch):
+def test_it_waits_for_a_lock_that_is_being_written_and_for_another_installer(world, watch):
     text = wheels.lock_text([wheels.runtime(world.files, version="1.33.0"), *world.common, *world.nvidia])
     with (world.locks / "gpu.lock.txt").open("w") as lock:
         lock.write(text[: text.index("numpy")])  # a valid lock by itself
@@ -91,6 +91,21 @@ def test_it_waits_for_a_lock_that_is_being_written(world, watch):
         assert f"pid {psutil.Process().pid}" in watch.next("waiting", "updated")["message"]
         lock.write(text[text.index("numpy") :])
     assert watch.outcome() == ("1.33.0", "cuda")
+
+    world.server.faults["onnxruntime-"] = ["stall"]
+    pip = world.start(
+        "--python", world.python, "install", "onnxruntime", command=[sys.executable, "-m", "pip"], PIP_TIMEOUT=999
+    )
+    with pip:
+        assert world.server.stalled.wait(300)
+        world.refresh("1.34.0")
+        event = watch.next("waiting", "updated")
+        pip.terminate()
+        for child in psutil.process_iter(["cmdline"]):
+            if world.python in (child.info["cmdline"] or ()) and "install" in child.info["cmdline"]:
+                child.terminate()
+    assert event["event"] == "waiting"
+    assert watch.outcome() == ("1.34.0", "cuda")
 
 
 @linux_only
@@ -102,31 +117,12 @@ def test_it_lives_on_when_the_disk_of_its_log_is_full(world):
     assert finish(process).code == 0
 
 
-def test_it_waits_for_another_installer(world, watch):
-    world.server.faults["onnxruntime-"] = ["stall"]
-    pip = world.start(
-        "--python", world.python, "install", "onnxruntime", command=[sys.executable, "-m", "pip"], PIP_TIMEOUT=999
-    )
-    with pip:
-        assert world.server.stalled.wait(300)
-        world.refresh()
-        event = watch.next("waiting", "updated")
-        pip.terminate()
-        for child in psutil.process_iter(["cmdline"]):
-            if world.python in (child.info["cmdline"] or ()) and "install" in child.info["cmdline"]:
-                child.terminate()
-    assert event["event"] == "waiting"
-    assert watch.outcome() == ("1.33.0", "cuda")
-
-
-def test_it_follows_the_saved_options_and_mends_an_overlay(world, watch):
+def test_it_follows_the_saved_options_mends_an_overlay_and_waits_for_a_deleted_environment(world, watch):
     (world.venv / ".imprint/profile.json").write_text('{"placement": "overlay"}')
     assert watch.next("updated")["result"]["placement"] == "overlay"
     (world.overlay / ENGINES).unlink()
     assert "Repaired nvidia-cudnn-cu13" in watch.next("updated")["message"]
 
-
-def test_it_waits_for_a_deleted_environment_to_be_made_again(world, watch):
     with watch.paused():
         shutil.rmtree(world.venv)
     assert watch.next("waiting", "updated", "failed")["event"] == "waiting"

@@ -65,8 +65,9 @@ def test_the_advice_to_tune_stays_until_a_model_is_tuned_and_returns_when_that_l
     assert "tune" in world.run()["next_step"]
     world.add_graph_tools()
     feeds = "dict.fromkeys('xw', numpy.arange(9, dtype='f').reshape(1, 1, 3, 3))"
-    program = f"{DEFINE_CONVOLVE}onnxruntime.InferenceSession(model).run(None, {feeds})"
-    world.text("tune", "--", "python", "-c", program, STAND_IN_SLOW="CPUExecutionProvider")
+    program = f"{DEFINE_CONVOLVE}s = onnxruntime.InferenceSession(model); [s.run(None, {feeds}) for _ in range(5)]"
+    tuned = world.text("tune", "--long-running", "--", "python", "-c", program, STAND_IN_SLOW="CPUExecutionProvider")
+    assert "Saved for 1 model" in tuned.out, tuned.out + tuned.err
     assert world.run()["next_step"] == "Run your program as you always do."
     world.refresh()
     assert "tune" in world.run()["next_step"]

@@ -1,9 +1,11 @@
 """The last lines of a run, and its exit code."""
 
+import sys
+
 import pytest
 
 from setup_tool.cli.console import Console
-from setup_tool.cli.render import describe_driver, show, what_programs_get
+from setup_tool.cli.render import describe_driver, show, table, what_programs_get
 
 
 def reply(code="gpu_ok", **fields):
@@ -91,3 +93,12 @@ def test_a_cause_is_told_once(capsys):
 
 def test_a_mig_slice_is_named():
     assert describe_driver("580.1", "13.0", mig=True) == "580.1, CUDA 13.0, on a MIG slice"
+
+
+def test_a_table_keeps_its_columns_in_a_narrow_terminal(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "40")
+    table(Console(), [["Median time", "One shape", "Answers"], ["CUDA cudnn_conv_algo_search", "1 ms", "right"]])
+    title, header, setting, cells = capsys.readouterr().out.splitlines()
+    assert (title, setting) == ("Median time", "CUDA cudnn_conv_algo_search")
+    assert cells.index("right") == header.index("Answers")
