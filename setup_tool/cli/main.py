@@ -46,9 +46,7 @@ def _run() -> int:
         from .app import run_command
 
         reply = run_command(memo)
-    if isinstance(reply, int):
-        return reply
-    return _answer(reply)
+    return reply if isinstance(reply, int) else _answer(reply)
 
 
 def _answer(reply: dict[str, Any]) -> int:

@@ -4,7 +4,6 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from operator import attrgetter
 
 from .._plumbing.words import amount, count, duration, listed, quoted, sentences, setting_in_words
 from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, Locked, Output, Setting
@@ -100,7 +99,7 @@ def uninstalled(console: Console, done: Uninstalled) -> None:
 
 def audit(console: Console, report: Audit) -> None:
     row(console, "Locks", report.locks)
-    for lock, pins in groupby(report.coverage, attrgetter("lock")):
+    for lock, pins in groupby(report.coverage, lambda pin: pin.lock):
         console.line()
         table(console, _coverage_table(f"{lock}.lock.txt", list(pins)))
     _findings(console, report.findings)

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -53,10 +54,8 @@ class StoredFile(Generic[S]):
         return warnings
 
     def _unused_name(self) -> Path:
-        number = 1
-        while self.path.with_name(f"{self.path.name}.unreadable-{number}").exists():
-            number += 1
-        return self.path.with_name(f"{self.path.name}.unreadable-{number}")
+        names = (self.path.with_name(f"{self.path.name}.unreadable-{number}") for number in count(1))
+        return next(filterfalse(Path.exists, names))
 
 
 def read(path: Path, kind: type[S], megabytes: int = 1) -> StoredFile[S]:

@@ -30,7 +30,7 @@ class Advisory:
     fixed: str | None = None
 
     def affects(self, version: str, capabilities: Sequence[str] | None) -> bool:
-        if version not in SpecifierSet(self.versions):
+        if ".".join(map(str, release(version))) not in SpecifierSet(self.versions):
             return False
         if capabilities is None or not self.capabilities:
             return True
@@ -47,11 +47,14 @@ def names() -> list[str]:
     return [advisory.name for advisory in _read()[0]]
 
 
+def advisory_named(name: str) -> Advisory:
+    return _read()[0][names().index(name)]
+
+
 def advisories_for(name: str, version: str, capabilities: Sequence[str] | None = None) -> list[Advisory]:
     """On GPUs of these compute capabilities, or with None, on any."""
     package = nvidia_library(name) or name
-    final = ".".join(map(str, release(version)))
-    return [each for each in _read()[0] if each.package == package and each.affects(final, capabilities)]
+    return [each for each in _read()[0] if each.package == package and each.affects(version, capabilities)]
 
 
 def wrong_results_in(name: str, version: str, operators: Set[str]) -> str | None:

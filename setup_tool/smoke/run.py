@@ -11,7 +11,7 @@ from .._plumbing.children import ask
 from .._plumbing.redaction import anonymous
 from .._plumbing.words import listed
 from ..environment.interpreter import Interpreter
-from ..host.advisories import advisories_for, how_to_avoid
+from ..host.advisories import advisory_named, how_to_avoid
 from ..messages import Reason
 from ..providers import Provider
 from ..user_python.imprint_runtime.decision import first_with_runtime
@@ -114,9 +114,11 @@ def _warnings(report: Report, provider: Provider, strays: list[str]) -> list[Rea
     warnings = []
     if report.finished and defective_operators(report.checks):
         fix = "`imprint-setup check MODEL` tells whether a model is affected."
-        for known in advisories_for(provider.distribution, report.version):
-            if provider.is_cuda and "AveragePool" in known.operators:
-                fix = f"{how_to_avoid(known, provider.distribution, report.version)} {fix}"
+        known, build = advisory_named("average-pool"), provider.distribution
+        if provider.is_cuda and known.affects(report.version, None):
+            fix = f"{how_to_avoid(known, build, report.version)} {fix}"
+        elif provider.is_cuda:
+            fix = f"The known defect was fixed in {known.fixed}, so this is a new one. {fix}"
         message = "AveragePool with unequal padding or dilation fails on the GPU, or returns wrong numbers."
         warnings.append(Reason("average_pool_defect", message, fix))
     if strays:
