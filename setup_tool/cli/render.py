@@ -176,7 +176,7 @@ def _last_test(now: dict[str, Any]) -> str:
     if not now["verdict"]:
         return "none has run here"
     result = "passed" if now["verdict"] == "ok" else "failed"
-    test = sentences(f"{result} on {now['recorded_key']['gpu'] or 'no GPU'}", (now["verdict_time"] or "")[:10]) + "."
+    test = f"{result} on {now['recorded_key']['gpu'] or 'no GPU'}, {(now['verdict_time'] or 'undated')[:10]}."
     if result == "failed" and (now["verdict_reason"] or "") not in now["reason"]["message"]:
         test += f" {now['verdict_reason']}"
     if now["applies"] or not now["current_key"]:
