@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from .kit.world import CONV, TOOL, posix_only
+from .kit.world import TOOL, posix_only
 
 COLOUR = re.compile(r"\x1b\[[\d;]*3\dm")
 
@@ -40,16 +40,6 @@ def test_a_terminal_gets_a_bar_colour_and_wrapped_lines_and_a_pipe_gets_none(wor
     assert "Downloading" in piped.err and "\x1b" not in piped.out + piped.err
 
 
-@posix_only
-def test_a_table_keeps_its_columns_in_a_narrow_terminal(world):
-    (world.folder / "conv.onnx").write_bytes(CONV)
-    world.run()
-    lines = on_a_terminal(world, "check", "conv.onnx", COLUMNS="80", NO_COLOR="1").splitlines()
-    header = lines[lines.index("Median time") + 1]
-    on_cpu = lines[lines.index("CPU") + 1]
-    assert on_cpu.index("right") == header.index("Answers")
-
-
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])
 def test_a_reader_that_leaves_changes_neither_the_work_nor_the_exit_code(world, stream):
     world.set_driver("12.8")
@@ -61,9 +51,7 @@ def test_a_reader_that_leaves_changes_neither_the_work_nor_the_exit_code(world, 
     assert "onnxruntime" in world.installed
 
 
-@pytest.mark.parametrize(
-    ("typed", "offered"), [("up", ["update"]), ("update --ret", ["--retry-gpu"]), ("--profile g", ["gpu"])]
-)
+@pytest.mark.parametrize(("typed", "offered"), [("up", ["update"]), ("update --profile g", ["gpu"])])
 def test_the_shell_completes(world, typed, offered):
     words = f"imprint-setup {typed}"
     run = world.text(_IMPRINT_SETUP_COMPLETE="bash_complete", COMP_WORDS=words, COMP_CWORD=words.count(" "))

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import venv
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -16,13 +17,24 @@ from .kit.world import ENGINES, TOOL, finish, linux_only, posix_only, wait_for
 
 pytestmark = posix_only
 
+IMPATIENT = "from setup_tool.commands import watch; watch._SETTLE = 0.05; import setup_tool.__main__"
+
 
 class Watch:
     def __init__(self, world):
-        self.process = world.start("watch", "--json", "--interval", "0.1")
+        self.process = world.start("watch", "--json", "--interval", "0.1", command=[sys.executable, "-c", IMPATIENT])
         self.events = queue.Queue()
         self.reader = threading.Thread(target=lambda: [self.events.put(json.loads(x)) for x in self.process.stdout])
         self.reader.start()
+
+    @contextmanager
+    def paused(self):
+        """So that it sees a change whole, however slowly that is made."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def next(self, *kinds):
         while (event := self.events.get(timeout=90))["event"] not in kinds:
@@ -52,21 +64,26 @@ def watch(world):
 def test_it_follows_the_locks_the_driver_and_a_clobbered_runtime_and_survives_a_broken_lock(world, watch):
     assert world.run()["changed"] is False
     assert world.run("--retry-gpu").code == 0  # so it holds no lock while idle
-    world.refresh()
+    with watch.paused():
+        world.refresh()
     assert watch.outcome() == ("1.33.0", "cuda")
-    world.add(world.cpu)
+    with watch.paused():
+        world.add(world.cpu)
     assert watch.outcome() == ("1.33.0", "cuda")
     assert "onnxruntime" not in world.installed
-    (world.locks / "gpu.lock.txt").write_text("broken")
-    assert [watch.outcome(), watch.outcome()] == ["lock_invalid"] * 2
-    world.refresh("1.34.0")
+    with watch.paused():
+        (world.locks / "gpu.lock.txt").write_text("broken")
+    assert watch.outcome() == "lock_invalid"
+    with watch.paused():
+        world.refresh("1.34.0")
     assert watch.next("updated")["result"]["onnxruntime"] == "1.34.0"
-    world.set_driver("12.8", "570.1")
+    with watch.paused():
+        world.set_driver("12.8", "570.1")
     assert watch.outcome() == ("1.32.0", "cpu")
 
 
 @linux_only
-def test_it_waits_for_a_lock_that_is_being_written(world, watch):
+def test_it_waits_for_a_lock_that_is_being_written_and_for_another_installer(world, watch):
     text = wheels.lock_text([wheels.runtime(world.files, version="1.33.0"), *world.common, *world.nvidia])
     with (world.locks / "gpu.lock.txt").open("w") as lock:
         lock.write(text[: text.index("numpy")])  # a valid lock by itself
@@ -74,6 +91,21 @@ def test_it_waits_for_a_lock_that_is_being_written(world, watch):
         assert f"pid {psutil.Process().pid}" in watch.next("waiting", "updated")["message"]
         lock.write(text[text.index("numpy") :])
     assert watch.outcome() == ("1.33.0", "cuda")
+
+    world.server.faults["onnxruntime-"] = ["stall"]
+    pip = world.start(
+        "--python", world.python, "install", "onnxruntime", command=[sys.executable, "-m", "pip"], PIP_TIMEOUT=999
+    )
+    with pip:
+        assert world.server.stalled.wait(300)
+        world.refresh("1.34.0")
+        event = watch.next("waiting", "updated")
+        pip.terminate()
+        for child in psutil.process_iter(["cmdline"]):
+            if world.python in (child.info["cmdline"] or ()) and "install" in child.info["cmdline"]:
+                child.terminate()
+    assert event["event"] == "waiting"
+    assert watch.outcome() == ("1.34.0", "cuda")
 
 
 @linux_only
@@ -85,35 +117,18 @@ def test_it_lives_on_when_the_disk_of_its_log_is_full(world):
     assert finish(process).code == 0
 
 
-def test_it_waits_for_another_installer(world, watch):
-    world.server.faults["onnxruntime-"] = ["stall"]
-    pip = world.start(
-        "--python", world.python, "install", "onnxruntime", command=[sys.executable, "-m", "pip"], PIP_TIMEOUT=99
-    )
-    with pip:
-        world.server.stalled.wait(60)
-        world.refresh()
-        event = watch.next("waiting", "updated")
-        pip.terminate()
-        for child in psutil.process_iter(["cmdline"]):
-            if world.python in (child.info["cmdline"] or ()) and "install" in child.info["cmdline"]:
-                child.terminate()
-    assert event["event"] == "waiting"
-    assert watch.outcome() == ("1.33.0", "cuda")
-
-
-def test_it_follows_the_saved_options_and_mends_an_overlay(world, watch):
+def test_it_follows_the_saved_options_mends_an_overlay_and_waits_for_a_deleted_environment(world, watch):
     (world.venv / ".imprint/profile.json").write_text('{"placement": "overlay"}')
     assert watch.next("updated")["result"]["placement"] == "overlay"
     (world.overlay / ENGINES).unlink()
     assert "Repaired nvidia-cudnn-cu13" in watch.next("updated")["message"]
 
-
-def test_it_waits_for_a_deleted_environment_to_be_made_again(world, watch):
-    shutil.rmtree(world.venv)
+    with watch.paused():
+        shutil.rmtree(world.venv)
     assert watch.next("waiting", "updated", "failed")["event"] == "waiting"
     assert not world.venv.exists()
-    venv.create(world.venv, symlinks=True)
+    with watch.paused():
+        venv.create(world.venv, symlinks=True)
     assert watch.outcome() == ("1.32.0", "cuda")
 
 
@@ -143,6 +158,7 @@ def test_an_environment_that_is_deleted_during_a_run_stays_deleted_and_gets_no_v
 def test_it_backs_off_from_a_tug_of_war_and_names_the_cause(world, watch):
     embed = wheels.wheel(world.files, "fastembed", "1", requires=["onnxruntime"])
     for _ in range(3):
-        world.add(embed, world.cpu)
+        with watch.paused():
+            world.add(embed, world.cpu)
         watch.next("updated")
     assert "pip brings onnxruntime back for fastembed" in watch.next("backing_off")["message"]
