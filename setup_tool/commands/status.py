@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from ..documents.runs import Device, ModelSetting, Status
-from ..documents.stored import Key, Verdict
-from ..environment.advice import NEW_ENVIRONMENT, for_this_environment, with_this_environment
+from ..environment.advice import NEW_ENVIRONMENT, for_this_environment
 from ..environment.inventory import Distribution
 from ..environment.locate import locate_to_look
 from ..environment.program import Program, Question
@@ -18,22 +18,15 @@ from ..install.choose.runtimes import choose
 from ..install.memo import Memo
 from ..install.prove.attempts import predict
 from ..install.prove.outcome import Outcome, Work
-from ..install.set_up import build_of, driver_versions, remember, what_programs_get_instead
+from ..install.set_up import remember
 from ..messages import Event, Progress
 from ..options import Options
-from ..packages import CPU_RUNTIME, GPU_RUNTIME, NEEDED_FOR
+from ..packages import NEEDED_FOR, RUNTIMES, versions_of
 from ..state.current_runtime import Current, current
 from ..state.interference import Interference, data_folder_warnings, find_interference
 from ..state.survey import Snapshot, survey
 from ..user_python.imprint_runtime.names import CPU
 from ..user_python.imprint_runtime.tuned.lookup import why_switched_off
-
-_PURPOSES = {  # of an update; the first that applies is named
-    Work.PACKAGES: "install what suits this machine",
-    Work.TEST: "test the runtime",
-    Work.SWITCH: "change the runtime that programs get",
-    Work.HOOK: "renew the start-up hook",
-}
 
 
 def read_status(options: Options, progress: Progress, memo: Memo | None = None) -> Status:
@@ -42,128 +35,89 @@ def read_status(options: Options, progress: Progress, memo: Memo | None = None) 
     with Probe() as probe, Question(environment.python.executable) as question:
         snapshot = survey(options, environment, probe)
         program = question.answer()
-    status = _status(snapshot)
-    if environment.exists:
-        status = _as_programs_get_it(status, snapshot, program)
+    status = _status(snapshot, program)
     if memo:
         remember(memo, status.to_dict(), snapshot, program)
     return status
 
 
-def _status(snapshot: Snapshot) -> Status:
-    settings, now = snapshot.settings, current(snapshot)
-    candidates = choose(snapshot)
+def _status(snapshot: Snapshot, program: Program | None = None) -> Status:
+    environment, now, candidates = snapshot.environment, current(snapshot), choose(snapshot)
     outcome = predict(snapshot, candidates, by_verdicts=True)
-    working = _working(candidates, outcome)
-    device = _device(snapshot, now, working, outcome)
+    working, build = _working(candidates, outcome), _one_build(snapshot, now)
+    device = _device(snapshot, now, working, outcome) if build else None
     is_up_to_date = device is not None and not outcome.work & ~Work.UPKEEP
-    next_step = _how_to_set_up(snapshot, outcome.work)
+    of_verdict = _verdict_fields(snapshot, candidates, outcome)
+    name, version = (build.name, build.version) if build else (None, None)
 
-    build = _one_build(snapshot, now)
     warnings = _warnings(snapshot, now) + summary.warnings_on_plugins(outcome)
     if working and working.verdict:
         warnings += working.verdict.warnings
-    warnings += summary.warnings_on_project(snapshot, build.name if build else "", build.version if build else None)
+    warnings += summary.warnings_on_project(snapshot, name, version)
+
     refusal = refusal_of_a_run(snapshot)
-    if refusal and not is_up_to_date:
+    if is_up_to_date:
+        next_step = None
+    elif refusal:
         warnings.append(refusal.message)
-        next_step = for_this_environment(refusal.fix, snapshot.environment)
-    verdict, key, applies = _verdict(snapshot, candidates, outcome)
-    placement = snapshot.active.document.placement or outcome.pointer.placement
-    assert placement
+        next_step = for_this_environment(refusal.fix, environment)
+    elif environment.is_the_systems_by_default and not snapshot.contents.inventory.builds:
+        next_step = NEW_ENVIRONMENT
+    else:
+        next_step = for_this_environment("Run `imprint-setup update` to bring it up to date.", environment)
+
+    interference = None
+    if environment.exists:
+        interference = find_interference(snapshot, program, expects_gpu=device not in (None, "cpu"))
+        if of_verdict["verdict"] and snapshot.active.document.backend != "cpu":
+            warnings += data_folder_warnings(snapshot)
+    if interference and (device or not snapshot.is_hook_missing):
+        device = "cpu"
+
+    listed, pip_shows = snapshot.contents.inventory.builds, None
+    if snapshot.contents.active_overlay and listed and str(listed[0]) != str(now.build):
+        pip_shows = str(listed[0])
+    situation = summary.situation(outcome, interference, name, version, pip_shows)
+    situation["placement"] = snapshot.active.document.placement or outcome.pointer.placement
     return Status(
-        profile=settings.profile,
-        runtime=build_of(build.name) if build else None,
-        onnxruntime=build.version if build else None,
+        **situation,
+        **of_verdict,
         device=device,
-        reason=with_this_environment(outcome.reason, snapshot.environment),
-        backend=summary.backend_of(outcome),
-        attempts=summary.attempts_of(outcome),
-        beside=summary.beside_of(outcome),
-        placement=placement,
-        pip_shows=_pip_shows(snapshot, now),
-        up_to_date=is_up_to_date,
-        next_step=None if is_up_to_date else next_step,
-        verdict=verdict.result if verdict else None,
-        verdict_reason=verdict.reason if verdict else None,
-        verdict_time=verdict.time if verdict else None,
-        applies=applies,
-        key_changes=verdict.key.differences(key) if verdict and key else [],
-        recorded_key=verdict.key if verdict else None,
-        current_key=key,
-        models=list(snapshot.models),
-        driver=driver_versions(snapshot),
         warnings=warnings,
-        without=settings.without,
-        fallback=settings.fallback,
-        environment=str(snapshot.environment.root),
-        locks=settings.locks_name,
-        origins=settings.origins,
-        packages=_packages(snapshot, now),
+        up_to_date=is_up_to_date,
+        next_step=next_step,
+        models=[_as_programs_get(setting, interference) for setting in snapshot.models],
+        packages=_packages(snapshot, now, interference),
         state_file=str(snapshot.verdicts.file.path),
     )
 
 
-def _how_to_set_up(snapshot: Snapshot, work: Work) -> str:
-    environment = snapshot.environment
-    if environment.is_the_systems_by_default and not snapshot.contents.inventory.builds:
-        return NEW_ENVIRONMENT
-    purpose = next((words for kind, words in _PURPOSES.items() if kind in work), "bring it up to date")
-    return for_this_environment(f"Run `imprint-setup update` to {purpose}.", environment)
-
-
-def _as_programs_get_it(status: Status, snapshot: Snapshot, program: Program | None) -> Status:
-    differences: dict[str, object] = {}
-    if status.verdict and snapshot.active.document.backend != "cpu":
-        differences["warnings"] = status.warnings + data_folder_warnings(snapshot)
-    obstacle = find_interference(snapshot, program, expects_gpu=status.device not in (None, "cpu"))
-    if obstacle:
-        differences |= what_programs_get_instead(obstacle, snapshot)
-        if obstacle.is_another_copy:
-            differences["packages"] = _packages_despite(obstacle, snapshot)
-        if status.device is None and snapshot.is_hook_missing:
-            differences["device"] = None
-    differences["models"] = [_as_programs_get(setting, obstacle) for setting in status.models]
-    return status.model_copy(update=differences)
-
-
-def _as_programs_get(setting: ModelSetting, obstacle: Interference | None) -> ModelSetting:
+def _as_programs_get(setting: ModelSetting, interference: Interference | None) -> ModelSetting:
     if not (setting.applies and setting.source == "tune"):
         return setting
-    if obstacle and obstacle.is_another_copy:
+    if interference and interference.is_another_copy:
         why_not: str | None = "programs import another copy of onnxruntime"
-    elif obstacle and obstacle.reason.code == "no_autoload":
+    elif interference and interference.reason.code == "no_autoload":
         why_not = "the start-up hook does not run"
     else:
         why_not = why_switched_off(setting.provider)
     return replace(setting, applies=why_not is None, lapsed=why_not)
 
 
-def _packages(snapshot: Snapshot, now: Current) -> dict[str, str]:
+def _packages(snapshot: Snapshot, now: Current, interference: Interference | None) -> dict[str, str]:
     """What programs can import. Of the builds of ONNX Runtime, only the one whose files they get."""
-    versions = _beside_the_runtime(snapshot)
-    for package in (*now.overlay_packages, *now.plugins_beside.values(), *now.libraries, now.build):
-        if package:
-            versions[package.name] = package.version
-    return dict(sorted(versions.items()))
-
-
-def _packages_despite(obstacle: Interference, snapshot: Snapshot) -> dict[str, str]:
-    """The same, where programs import another copy than the one that was set up."""
-    versions = _beside_the_runtime(snapshot)
-    if obstacle.version:
-        versions[GPU_RUNTIME if obstacle.runtime == "gpu" else CPU_RUNTIME] = obstacle.version
-    return dict(sorted(versions.items()))
-
-
-def _beside_the_runtime(snapshot: Snapshot) -> dict[str, str]:
     inventory = snapshot.contents.inventory
-    builds = {CPU_RUNTIME, GPU_RUNTIME, *(build.name for build in inventory.builds)}
+    builds = {*RUNTIMES, *versions_of(inventory.builds)}
     versions: dict[str, str] = {}
     for package in inventory.all:
         if package.version and package.name not in builds:
             versions.setdefault(package.name, package.version)
-    return versions
+    if not (interference and interference.is_another_copy):
+        packages = (*now.overlay_packages, *now.plugins_beside.values(), *now.libraries, now.build)
+        versions |= versions_of(filter(None, packages))
+    elif interference.version:
+        versions[interference.build] = interference.version
+    return dict(sorted(versions.items()))
 
 
 def _working(candidates: Sequence[Candidate], outcome: Outcome) -> Candidate | None:
@@ -179,39 +133,34 @@ def _working(candidates: Sequence[Candidate], outcome: Outcome) -> Candidate | N
 
 def _device(snapshot: Snapshot, now: Current, working: Candidate | None, outcome: Outcome) -> Device | None:
     """Where what programs get now is known to run."""
-    if _damaged(snapshot, now) or snapshot.has_unfinished_swap or _one_build(snapshot, now) is None:
-        return None
-    if now.overlay and snapshot.is_hook_missing:
+    if _damaged(snapshot, now) or snapshot.has_unfinished_swap or (now.overlay and snapshot.is_hook_missing):
         return None
     if working:
         return working.provider.device
     if snapshot.settings.profile == "cpu" and snapshot.decision.provider != CPU:  # until a run carries that profile out
         return now.provider.device
-    if now.overlay or _has_run_on_the_cpu(snapshot, outcome):
+    installed = fingerprint(snapshot.contents.inventory.versions(), snapshot.machine.python.version)
+    has_run_on_the_cpu = snapshot.settings.remembered.document.ran_on_cpu == installed
+    if now.overlay or has_run_on_the_cpu or outcome.chosen.parts[0].candidate.test is None:
         return "cpu"
     return None
 
 
-def _has_run_on_the_cpu(snapshot: Snapshot, outcome: Outcome) -> bool:
-    """Whether the runtime in site-packages has passed its test on the CPU."""
-    installed = fingerprint(snapshot.contents.inventory.versions(), snapshot.machine.python.version)
-    in_site = outcome.chosen.parts[0].candidate
-    return snapshot.settings.remembered.document.ran_on_cpu == installed or in_site.test is None
-
-
-def _verdict(
-    snapshot: Snapshot, candidates: Sequence[Candidate], outcome: Outcome
-) -> tuple[Verdict | None, Key | None, bool]:
-    """The verdict to show, the key that it would need to have, and whether it applies."""
+def _verdict_fields(snapshot: Snapshot, candidates: Sequence[Candidate], outcome: Outcome) -> dict[str, Any]:
+    """The chosen runtime's verdict, else the GPU lock's; else the one in force, with the key that it would need."""
     candidate = next((each for each in candidates if each.role == "main"), None)
     if outcome.chosen.verdict:
         candidate = outcome.chosen.candidate
-    if candidate and candidate.verdict:
-        return candidate.verdict, candidate.verdict.key, True
-    verdict = snapshot.verdicts.in_force
+    standing = candidate.verdict if candidate else None
+    verdict = standing or snapshot.verdicts.in_force
+    fields: dict[str, Any] = dict.fromkeys(["verdict", "verdict_reason", "verdict_time", "recorded_key", "current_key"])
+    fields.update(applies=bool(standing), key_changes=[])
+    if verdict:
+        fields.update(verdict=verdict.result, verdict_reason=verdict.reason, verdict_time=verdict.time)
+        fields.update(recorded_key=verdict.key)
     if verdict and candidate and candidate.key.runtime:
-        return verdict, candidate.key, False
-    return verdict, None, False
+        fields.update(current_key=candidate.key, key_changes=verdict.key.differences(candidate.key))
+    return fields
 
 
 def _one_build(snapshot: Snapshot, now: Current) -> Distribution | None:
@@ -222,37 +171,21 @@ def _one_build(snapshot: Snapshot, now: Current) -> Distribution | None:
     return None
 
 
-def _pip_shows(snapshot: Snapshot, now: Current) -> str | None:
-    builds = snapshot.contents.inventory.builds
-    if snapshot.contents.active_overlay and builds and str(builds[0]) != str(now.build):
-        return str(builds[0])
-    return None
-
-
 def _damaged(snapshot: Snapshot, now: Current) -> dict[str, str]:
     """The faults of what programs use, by package."""
-    contents = snapshot.contents
-    faults = {}
-    for package in (now.build, *now.libraries, *now.overlay_packages, *_our_other_damaged_packages(snapshot)):
-        if package and package in contents.damaged:
-            faults[package.name] = contents.damaged[package]
+    contents, faults = snapshot.contents, {}
+    in_use = [now.build, *now.libraries, *now.overlay_packages]
+    for package, fault in contents.damaged.items():
+        # Our other packages count too, such as numpy. But not NVIDIA's, or a build that an overlay covers.
+        is_covered = contents.active_overlay and package in contents.inventory.builds
+        may_be_unused = package.in_overlay or is_covered or package in contents.inventory.nvidia
+        if package in in_use or (package.ours and not may_be_unused):
+            faults[package.name] = fault
     for name in now.missing_libraries:
         faults[f"NVIDIA's {name}"] = "it is no longer installed"
     if snapshot.is_overlay_missing:
         faults["The overlay"] = "it is missing, or was made for another environment"
     return faults
-
-
-def _our_other_damaged_packages(snapshot: Snapshot) -> list[Distribution]:
-    """Our damaged packages that every program uses, such as numpy.
-
-    Not NVIDIA's, or a build that an overlay covers: programs may not use those.
-    """
-    contents = snapshot.contents
-    maybe_unused = list(contents.inventory.nvidia)
-    if contents.active_overlay:
-        maybe_unused += contents.inventory.builds
-    return [each for each in contents.damaged if each.ours and not each.in_overlay and each not in maybe_unused]
 
 
 def _warnings(snapshot: Snapshot, now: Current) -> list[str]:
@@ -264,7 +197,7 @@ def _warnings(snapshot: Snapshot, now: Current) -> list[str]:
     if tuned.flaw:
         warnings.append(f"{tuned.path} has {tuned.flaw}. Correct it, or run `imprint-setup tune --forget`.")
     if snapshot.has_unfinished_swap:
-        warnings.append("A change to this environment is under way, or was cut short. The next run undoes it.")
+        warnings.append(summary.UNFINISHED_CHANGE)
 
     builds = snapshot.contents.inventory.builds
     if len(builds) > 1:

@@ -1,10 +1,9 @@
 """One run, top to bottom.
 
-Snapshot  ->  choose  ->  Candidate  ->  stage, prove  ->  Attempt  ->  activate, record  ->  Outcome
+survey  ->  Snapshot  ->  choose  ->  Candidates  ->  prove  ->  Outcome  ->  apply
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 
 from .._plumbing import signals
@@ -18,12 +17,11 @@ from ..host.driver import Probe
 from ..messages import Event, Progress
 from ..options import Options
 from ..state.checked_files import has_news_for, write_checked_files
-from ..state.settings import require_usable
 from ..state.survey import Snapshot, survey, with_files_checked
 from .apply import records
 from .apply.activate import activated, superseded_overlays
 from .choose.candidate import Candidate
-from .choose.refusals import refuse_other_vendors, require_command
+from .choose.refusals import refusal_to_choose, require_command
 from .choose.runtimes import choose
 from .prove.attempts import execute, predict
 from .prove.outcome import Attempt, Outcome
@@ -35,25 +33,70 @@ def run(options: Options, environment: Environment, probe: Probe, progress: Prog
     idle = _if_there_is_nothing_to_do(options, environment, probe)
     if idle:
         return idle
-    with (
-        made_by_its_tool(environment, options, progress) as environment,
-        _locked(environment, progress) as environment,
-        Transaction(environment.home) as transaction,
-    ):
-        snapshot = survey(options, environment, probe)  # again, since another run may have come first
-        records.require_data_folder(snapshot)
-        outcome = _find_what_works(snapshot, transaction, progress)
-        with activated(outcome, transaction, progress) as warnings:
-            require_command(snapshot)
-            signals.past_undoing()
-            warnings += records.record(outcome)
-        _tidy_up(outcome)
-    return replace(outcome, warnings=warnings)
+    with made_by_its_tool(environment, options, progress) as environment:
+        is_read_only = environment.exists and not writable(environment.home)  # no run can change it, so none waits
+        lock = nullcontext(environment) if is_read_only else locked_and_created(environment, progress)
+        with lock as environment, Transaction(environment.home) as transaction:
+            snapshot = survey(options, environment, probe)  # again, since another run may have come first
+            records.require_data_folder(snapshot)
+            candidates = _choose(snapshot)
+            outcome = _prove(snapshot, candidates, transaction, progress)
+            return _apply(outcome, transaction, progress)
 
 
 def dry_run(snapshot: Snapshot) -> Outcome:
     """What a run does if every test passes."""
-    return predict(snapshot, _candidates(snapshot))
+    return predict(snapshot, _choose(snapshot))
+
+
+def _choose(snapshot: Snapshot) -> list[Candidate]:
+    """Lists the ways to run, best first, each with its plan."""
+    refusal = refusal_to_choose(snapshot)
+    if refusal:
+        raise refusal
+    return without_declined(snapshot, choose(snapshot))
+
+
+def _prove(snapshot: Snapshot, candidates: list[Candidate], transaction: Transaction, progress: Progress) -> Outcome:
+    """Stages and tests the candidates until one works. No program sees any of it yet."""
+    attempts: list[Attempt] = []
+    result: Outcome | SetupError
+    try:
+        result = execute(snapshot, candidates, Prover(snapshot, candidates, transaction, progress).attempt, attempts)
+    except SetupError as error:
+        result = error
+    finally:
+        require_unchanged(snapshot.environment)  # or what was tested, and why it failed, means nothing
+
+    if not snapshot.all_hashed and any(map(_may_be_down_to_damage, attempts)):
+        progress(Event("step", "Checking the installed files' hashes"))
+        hashed = with_files_checked(snapshot, all_hashed=True)
+        if hashed.contents.damaged != snapshot.contents.damaged:  # then the GPU is not to blame
+            return _prove(hashed, _choose(hashed), transaction, progress)
+    if isinstance(result, Outcome):
+        return result
+    if result.code != "runtime_broken":  # after a failed download, what the tests showed still holds
+        records.record_tests_of_a_failed_run(snapshot, attempts)
+    raise result
+
+
+def _may_be_down_to_damage(attempt: Attempt) -> bool:
+    """Whether it failed for good, on files of which some were trusted by their size and time."""
+    return attempt.has_failed_for_good and len(attempt.plan.to_unpack) < len(attempt.plan.lock.pins)
+
+
+def _apply(outcome: Outcome, transaction: Transaction, progress: Progress) -> Outcome:
+    """Gives programs the chosen runtime, writes the records, and removes the overlays that it supersedes."""
+    snapshot = outcome.snapshot
+    with activated(outcome, transaction, progress) as warnings:
+        require_command(snapshot)
+        signals.past_undoing()
+        warnings += records.record(outcome)
+    for overlay in superseded_overlays(outcome):
+        overlays.remove(overlay)
+    installed = [pin.name for pin in outcome.install]
+    write_checked_files(snapshot.checked_file, snapshot.checked, snapshot.contents, installed)
+    return replace(outcome, warnings=warnings)
 
 
 def _if_there_is_nothing_to_do(options: Options, environment: Environment, probe: Probe) -> Outcome | None:
@@ -72,63 +115,3 @@ def _if_there_is_nothing_to_do(options: Options, environment: Environment, probe
     if has_news_for(snapshot.checked_file, snapshot.checked):
         write_checked_files(snapshot.checked_file, snapshot.checked, snapshot.contents, installed=())
     return replace(outcome, was_idle=True)
-
-
-def _locked(environment: Environment, progress: Progress) -> AbstractContextManager[Environment]:
-    if environment.exists and not writable(environment.home):  # no run can change it, so none has to wait
-        return nullcontext(environment)
-    return locked_and_created(environment, progress)
-
-
-def _find_what_works(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> Outcome:
-    """Stages and tests the candidates. No program sees any of it yet."""
-    builds = snapshot.contents.inventory.builds
-    if len(builds) > 1 and not snapshot.contents.active_overlay:
-        progress(Event("step", f"Found {' and '.join(map(str, builds))}, which have overwritten each other"))
-    attempts, result = _try_candidates(snapshot, transaction, progress)
-    if not snapshot.all_hashed and any(map(_may_be_down_to_damage, attempts)):
-        progress(Event("step", "Checking the installed files' hashes"))
-        hashed = with_files_checked(snapshot, all_hashed=True)
-        if hashed.contents.damaged != snapshot.contents.damaged:  # then the GPU is not to blame
-            snapshot = hashed
-            attempts, result = _try_candidates(snapshot, transaction, progress)
-    if isinstance(result, Outcome):
-        return result
-    if result.code != "runtime_broken":  # after a failed download, what the tests showed still holds
-        records.record_tests_of_a_failed_run(snapshot, attempts)
-    raise result
-
-
-def _try_candidates(
-    snapshot: Snapshot, transaction: Transaction, progress: Progress
-) -> tuple[Sequence[Attempt], Outcome | SetupError]:
-    """The attempts that were made, and what they led to."""
-    candidates = _candidates(snapshot)
-    prover = Prover(snapshot, candidates, transaction, progress)
-    attempts: list[Attempt] = []
-    try:
-        return attempts, execute(snapshot, candidates, prover.attempt, attempts)
-    except SetupError as error:
-        return attempts, error
-    finally:
-        require_unchanged(snapshot.environment)  # or what was tested, and why it failed, means nothing
-
-
-def _candidates(snapshot: Snapshot) -> list[Candidate]:
-    require_usable(snapshot.settings, snapshot.options)
-    refuse_other_vendors(snapshot)
-    return without_declined(snapshot, choose(snapshot))
-
-
-def _may_be_down_to_damage(attempt: Attempt) -> bool:
-    """Whether it failed for good, on files of which some were trusted by their size and time."""
-    plan = attempt.plan
-    return attempt.has_failed_for_good and len(plan.to_unpack) < len(plan.lock.pins)
-
-
-def _tidy_up(outcome: Outcome) -> None:
-    snapshot = outcome.snapshot
-    for overlay in superseded_overlays(outcome):
-        overlays.remove(overlay)
-    installed = [pin.name for pin in outcome.install]
-    write_checked_files(snapshot.checked_file, snapshot.checked, snapshot.contents, installed)

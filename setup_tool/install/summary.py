@@ -1,47 +1,70 @@
 """What a reply says of an outcome: its attempts, its changes, its warnings and the next step."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 
 from .._plumbing import reads
-from .._plumbing.words import listed, quoted, sentences
+from .._plumbing.words import quoted, sentences
 from ..documents import runs
-from ..documents.runs import Change, Result
+from ..documents.runs import Change, DriverVersions, Result
 from ..documents.stored import Verdict
-from ..environment import processes
-from ..environment.advice import for_this_environment
+from ..environment.advice import for_this_environment, with_this_environment
 from ..environment.dependencies import accepts
-from ..environment.locate import python_on_path
-from ..environment.overlays import Overlay
+from ..environment.locate import Environment, python_on_path
 from ..environment.program import Question
 from ..errors import SetupError
 from ..host.advisories import advisories_for, how_to_avoid
 from ..messages import Note, Reason
 from ..options import SHIPPED
-from ..packages import HELPER, versions_of
+from ..packages import GPU_RUNTIME, HELPER, versions_of
 from ..project.pyproject import Pyproject
 from ..providers import ON_CPU
 from ..smoke.causes import defective_operators
 from ..state.folders import usual_locks
-from ..state.survey import Snapshot, layout_of
-from ..state.tuned import as_settings
-from ..user_python.imprint_runtime.decision import decide
+from ..state.interference import Interference
+from ..state.survey import Snapshot
 from ..version import __version__
-from .choose.plan import Plan, advice_on_pin
+from .choose.candidate import Candidate
+from .choose.plan import advice_on_pin
 from .prove.outcome import Attempt, Outcome, why_it_is_used
 
+UNFINISHED_CHANGE = "A change to this environment is under way, or was cut short. The next run undoes it."
 _TUNE = "`imprint-setup tune -- python app.py`"
 
 
-def backend_of(outcome: Outcome) -> str:
-    if outcome.is_on_gpu:
-        return outcome.chosen.candidate.backend
-    return ON_CPU.backend
+def situation(
+    outcome: Outcome, interference: Interference | None, build: str | None, version: str | None, pip_shows: str | None
+) -> dict[str, Any]:
+    """The fields that a run's reply shares with `status`. Programs get `build`, unless something interferes."""
+    snapshot, settings, driver = outcome.snapshot, outcome.snapshot.settings, outcome.snapshot.machine.driver
+    reason, attempts, beside = outcome.reason, attempts_of(outcome), beside_of(outcome)
+    if interference:  # the attempts stay, since they are about the runtime
+        reason, build, version = interference.reason, interference.build, interference.version
+        if interference.is_another_copy:
+            pip_shows, beside = None, []
+    return {
+        "profile": settings.profile,
+        "runtime": build and ("gpu" if build == GPU_RUNTIME else "cpu"),
+        "onnxruntime": version,
+        "pip_shows": pip_shows,
+        "reason": with_this_environment(reason, snapshot.environment),
+        "backend": attempts[-1].backend,
+        "attempts": attempts,
+        "beside": beside,
+        "placement": outcome.pointer.placement,
+        "driver": DriverVersions(driver.version, driver.cuda, driver.is_mig) if driver else DriverVersions(),
+        "without": settings.without,
+        "fallback": settings.fallback,
+        "environment": str(snapshot.environment.root),
+        "locks": settings.locks_name,
+        "origins": settings.origins,
+    }
 
 
 def attempts_of(outcome: Outcome) -> list[runs.Attempt]:
@@ -50,12 +73,13 @@ def attempts_of(outcome: Outcome) -> list[runs.Attempt]:
     for attempt in outcome.attempts:
         if attempt.candidate.is_gpu_runtime and attempt.why_not:
             reported.append(_passed_over(attempt, attempt.why_not))
-    return [*reported, runs.Attempt(backend_of(outcome), "chosen", outcome.reason)]
+    backend = outcome.chosen.candidate.backend if outcome.is_on_gpu else ON_CPU.backend
+    return [*reported, runs.Attempt(backend, "chosen", outcome.reason)]
 
 
 def beside_of(outcome: Outcome) -> list[runs.Attempt]:
     reported = []
-    for attempt in _attempts_beside(outcome):
+    for attempt in outcome.attempts_beside:
         if attempt.why_not:
             reported.append(_passed_over(attempt, attempt.why_not))
             continue
@@ -69,10 +93,16 @@ def beside_of(outcome: Outcome) -> list[runs.Attempt]:
     return list(dict.fromkeys(reported))
 
 
+def _passed_over(attempt: Attempt, reason: Reason) -> runs.Attempt:
+    if attempt.skipped:
+        return runs.Attempt(attempt.candidate.backend, "skipped", reason)
+    return runs.Attempt(attempt.candidate.backend, "failed", reason)
+
+
 def plugins_passed_over(outcome: Outcome) -> list[Reason]:
     """Why a plugin of --beside, or its lock's version of it, is not the one in use."""
     reasons: dict[str, Reason] = {}
-    for attempt in _attempts_beside(outcome):
+    for attempt in outcome.attempts_beside:
         title, why_not = attempt.candidate.provider.title, attempt.why_not
         if why_not:
             reasons.setdefault(title, replace(why_not, message=f"{title} was passed over. {why_not.message}"))
@@ -87,7 +117,16 @@ def changes_of(outcome: Outcome) -> list[Change]:
     if snapshot.is_writable:  # otherwise the plugins stay as they are
         before += snapshot.contents.plugin_overlays
         plans += [plugin.plan for plugin in outcome.plugins]
-    old, new = _overlay_changes(before, plans)
+    old: dict[str, str] = {}
+    new: dict[str, str] = {}
+    for overlay in before:
+        old |= versions_of(overlay.packages)
+    for plan in plans:
+        for name, version in versions_of(plan.overlay.packages if plan.overlay else plan.new_overlay).items():
+            if old.get(name) == version and name not in plan.repairs:
+                del old[name]
+            else:
+                new[name] = version
     old |= versions_of(outcome.remove)
     new |= versions_of(outcome.install)
     if outcome.hook_files or HELPER in old:
@@ -102,13 +141,37 @@ def warnings_of(outcome: Outcome) -> list[str]:
     notes: list[Note] = []
     for part in (*outcome.chosen.parts, *outcome.plugins):
         warnings += part.staged.warnings
-        notes += map(Note, part.plan.lock.skipped)
-        notes += part.plan.notes
-    for note in (*notes, *_notes_on_others_packages(outcome)):
+        notes += [*map(Note, part.plan.lock.skipped), *part.plan.notes]
+    successors = versions_of(outcome.install)
+    for package in outcome.remove:
+        if package.ours or package.name == HELPER:
+            continue
+        theirs = f"{package}, which {package.installed_by} installed"
+        if package.name in successors:
+            notes.append(Note(f"{theirs}, with {package.name} {successors[package.name]}.", "replace"))
+        else:
+            notes.append(Note(f"{theirs}.", "remove"))
+    for note in notes:
         warnings.append(note.sentence(dry_run=outcome.snapshot.options.dry_run))
     for attempt in (outcome.chosen, *outcome.plugins):
-        warnings += _warnings_once_proven(attempt)
+        if attempt.proof:
+            warnings += _warnings_once_proven(attempt.candidate, attempt.proof)
     return list(dict.fromkeys([*warnings, *warnings_on_plugins(outcome)]))
+
+
+def _warnings_once_proven(candidate: Candidate, proof: Verdict) -> list[str]:
+    provider, name = candidate.provider, candidate.provider.distribution
+    warning = provider.warning
+    if warning and provider.plugin and candidate.role != "beside":  # no program names it by itself, as many do CUDA
+        warning += " A program must ask for it, with providers=imprint_runtime.providers(), or be tuned."
+    warnings = [*proof.warnings, *filter(None, [candidate.warning, warning])]
+    version = candidate.plan.packages.get(name)
+    if version is None:
+        return warnings
+    for advisory in advisories_for(name, version):
+        if defective_operators(proof.checks).isdisjoint(advisory.operators):  # or the test has warned of it itself
+            warnings.append(f"In {name} {version}, {advisory.summary}. {how_to_avoid(advisory, name, version)}")
+    return warnings
 
 
 def warnings_on_plugins(outcome: Outcome) -> list[str]:
@@ -120,74 +183,7 @@ def warnings_on_plugins(outcome: Outcome) -> list[str]:
     return warnings
 
 
-def pip_shows(outcome: Outcome) -> str | None:
-    """The build in site-packages, if programs get another."""
-    in_site, plan = outcome.chosen.parts[0].plan, outcome.plan
-    if (in_site.build, in_site.version) == (plan.build, plan.version):
-        return None
-    return f"{in_site.build} {in_site.version}"
-
-
-def _attempts_beside(outcome: Outcome) -> list[Attempt]:
-    return [attempt for attempt in outcome.attempts if attempt.candidate.role == "beside"]
-
-
-def _passed_over(attempt: Attempt, reason: Reason) -> runs.Attempt:
-    if attempt.skipped:
-        return runs.Attempt(attempt.candidate.backend, "skipped", reason)
-    return runs.Attempt(attempt.candidate.backend, "failed", reason)
-
-
-def _overlay_changes(before: Sequence[Overlay], plans: Sequence[Plan]) -> tuple[dict[str, str], dict[str, str]]:
-    """The versions that programs lose with their overlays, and those that they gain with the plans'."""
-    old: dict[str, str] = {}
-    new: dict[str, str] = {}
-    repaired: set[str] = set()
-    for overlay in before:
-        old |= versions_of(overlay.packages)
-    for plan in plans:
-        new |= versions_of(plan.overlay.packages if plan.overlay else plan.new_overlay)
-        repaired.update(plan.repairs)
-    for name in list(old):
-        if old[name] == new.get(name) and name not in repaired:
-            del old[name], new[name]
-    return old, new
-
-
-def _notes_on_others_packages(outcome: Outcome) -> list[Note]:
-    successors = {pin.name: pin for pin in outcome.install}
-    notes = []
-    for package in outcome.remove:
-        if package.ours or package.name == HELPER:
-            continue
-        theirs = f"{package}, which {package.installed_by} installed"
-        if package.name in successors:
-            notes.append(Note(f"{theirs}, with {successors[package.name]}.", "replace"))
-        else:
-            notes.append(Note(f"{theirs}.", "remove"))
-    return notes
-
-
-def _warnings_once_proven(attempt: Attempt) -> list[str]:
-    if attempt.proof is None:
-        return []
-    return [*attempt.proof.warnings, *attempt.candidate.warnings, *_known_defects(attempt, attempt.proof)]
-
-
-def _known_defects(attempt: Attempt, proof: Verdict) -> list[str]:
-    """A warning for each known defect, but for one that the test has found and warned of itself."""
-    name = attempt.candidate.provider.distribution
-    version = attempt.plan.packages.get(name)
-    if version is None:
-        return []
-    warnings = []
-    for advisory in advisories_for(name, version):
-        if defective_operators(proof.checks).isdisjoint(advisory.operators):
-            warnings.append(f"In {name} {version}, {advisory.summary}. {how_to_avoid(advisory, name, version)}")
-    return warnings
-
-
-def next_step(result: Result, snapshot: Snapshot, *, is_new_environment: bool) -> str | None:
+def next_step(result: Result, snapshot: Snapshot, *, is_new_environment: bool, is_tuned: bool) -> str | None:
     is_on_gpu = result.device not in (None, "cpu")
     if result.reason.fix and not is_on_gpu:
         return result.reason.fix
@@ -203,36 +199,27 @@ def next_step(result: Result, snapshot: Snapshot, *, is_new_environment: bool) -
     if not snapshot.settings.autoload:
         step = "With no start-up hook, call imprint_runtime.preload() before you import onnxruntime."
     elif is_new_environment and not snapshot.has_own_locks:
-        then = "your program" if _has_a_tuned_model(snapshot) else _TUNE
-        step = f"Install your program's packages with `{_install_command(snapshot)}`, then run {then}."
-    elif _has_a_tuned_model(snapshot):
+        then = "your program" if is_tuned else _TUNE
+        step = f"Install your program's packages with `{_install_command(snapshot.environment)}`, then run {then}."
+    elif is_tuned:
         step = "Run your program as you always do."
     else:
         step = f"Most libraries stay on the CPU until you tune your program: {_TUNE}"
     return for_this_environment(step, snapshot.environment)
 
 
-def _has_a_tuned_model(before: Snapshot) -> bool:
-    """Reads the environment afresh, since the run may have made a setting lapse."""
-    models = before.settings.tuned.document.models
-    if not models:
-        return False
-    decision = decide(layout_of(before.environment, before.settings.data_dir))
-    return any(setting.applies for setting in as_settings(models, decision, before.settings.data_dir))
-
-
-def _install_command(snapshot: Snapshot) -> str:
-    environment = snapshot.environment
-    if environment.search and environment.search.tool:
-        return environment.search.tool.install_command()
-    python = Path(environment.python.executable)
-    if environment.search and environment.root.parent == Path(os.getcwd()):
+def _install_command(environment: Environment) -> str:
+    python, search, what = Path(environment.python.executable), environment.search, "NAME"
+    if search and search.tool:
+        return search.tool.install_command()
+    if search and environment.root.parent == Path(os.getcwd()):
         python = python.relative_to(environment.root.parent)
-    project = environment.search and environment.search.project
-    return f"{quoted(python)} -m pip install {f'-e {quoted(project.folder)}' if project else 'NAME'}"
+    if search and search.project:
+        what = f"-e {quoted(search.project.folder)}"
+    return f"{quoted(python)} -m pip install {what}"
 
 
-def warnings_on_project(snapshot: Snapshot, build: str, version: str | None) -> list[str]:
+def warnings_on_project(snapshot: Snapshot, build: str | None, version: str | None) -> list[str]:
     """For a run and for `status`. `build` and `version` are what programs get."""
     search, defaults = snapshot.environment.search, snapshot.settings.defaults
     warnings = [*(search.warnings if search else ()), *defaults.warnings, *_warnings_on_unused_locks(snapshot)]
@@ -267,18 +254,6 @@ def warnings_on_new_environment(snapshot: Snapshot) -> list[str]:
     ]
 
 
-def programs_to_restart(snapshot: Snapshot) -> list[str]:
-    """Those that are running in the environment. The hook starts with Python, so they keep what they had."""
-    environment = snapshot.environment
-    if snapshot.options.host or environment.is_the_systems:  # which runs many programs that are not the user's
-        return []
-    return processes.running_in(environment.root)
-
-
-def warning_on_running(programs: list[str]) -> str:
-    return f"Programs and notebook kernels that are running keep their old runtime. Restart {listed(programs)}."
-
-
 def _warnings_on_unused_locks(snapshot: Snapshot) -> list[str]:
     """An environment keeps the locks of its first run, and the project may have made its own since."""
     settings = snapshot.settings
@@ -293,16 +268,14 @@ def _warnings_on_unused_locks(snapshot: Snapshot) -> list[str]:
     return [f"{message} To use those, run `imprint-setup --locks {quoted(found)}`. Or give `--locks shipped` once."]
 
 
-def _on_the_runtime(file: Pyproject, snapshot: Snapshot) -> list[Requirement]:
+def _on_the_runtime(file: Pyproject, snapshot: Snapshot) -> Iterator[Requirement]:
     """What a project asks of ONNX Runtime on this machine."""
     if "onnxruntime" not in file.text.lower():
-        return []
-    from ..locking.toml_files import (
-        TomlFile,
-        ranges_for_the_runtime,  # most runs do without the resolver's modules
-    )
+        return
+    from ..locking.toml_files import TomlFile, ranges_for_the_runtime  # most runs do without the resolver's modules
 
     with suppress(SetupError):  # which its own tool reports
-        asked = [entry.requirement for entry in ranges_for_the_runtime(TomlFile(file.path, file.text))]
-        return [each for each in asked if not each.marker or each.marker.evaluate(snapshot.machine.python.markers)]
-    return []
+        for entry in ranges_for_the_runtime(TomlFile(file.path, file.text)):
+            marker = entry.requirement.marker
+            if marker is None or marker.evaluate(snapshot.machine.python.markers):
+                yield entry.requirement

@@ -1,4 +1,4 @@
-"""The packages behind the decision of what a program that starts now gets."""
+"""The runtime that a program gets if it starts now, as packages: for the commands that test or time it as it is."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from ..host.driver import Probe
 from ..host.hardware import CudaBuild
 from ..messages import Finding, Severity
 from ..options import SHIPPED, Options
-from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME
+from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME, versions_of
 from ..providers import MAIN, ON_CPU, PLUGINS, Provider, provider_named
 from ..smoke.run import View
 from ..user_python.imprint_runtime.cuda import by_name
@@ -45,7 +45,7 @@ class Current:
     @property
     def kernel_versions(self) -> dict[str, str]:
         """Of the packages that have the providers' kernels."""
-        return {package.name: package.version for package in (self.build, *self.plugins.values()) if package}
+        return versions_of(filter(None, [self.build, *self.plugins.values()]))
 
     def can_use(self, package: Distribution) -> bool:
         """Whether the package is in site-packages, or in an overlay that programs get."""
@@ -58,16 +58,26 @@ class Current:
 
 def current(snapshot: Snapshot) -> Current:
     """A runtime that is too damaged to be imported still counts, so that its damage is what gets reported."""
-    contents, decision = snapshot.contents, snapshot.decision
-    overlay = _overlay(snapshot)
-    if overlay:
-        build, view = overlay.build, View(overlay=str(overlay.folder), found=decision.root)
-    else:
-        build, view = contents.package_at(decision.build) or _listed_build(snapshot), View(found=decision.root)
+    contents, inventory, decision = snapshot.contents, snapshot.contents.inventory, snapshot.decision
+    overlay = next((each for each in contents.overlays if str(each.folder) == decision.root), None)
+    if decision.is_overlay_damaged:
+        overlay = contents.active_overlay
     offered = [plugin.folder for plugin in decision.beside if plugin.folder]
+    view = View(found=decision.root, plugins=offered)
+    if overlay:
+        build, view = overlay.build, replace(view, overlay=str(overlay.folder))
+    else:
+        listed = [inventory.get(GPU_RUNTIME), *inventory.builds, inventory.get(CPU_RUNTIME)]
+        build = contents.package_at(decision.build) or next(filter(None, listed), None)
+
+    provider = ON_CPU
+    if decision.plugin:
+        provider = provider_named(decision.plugin.name) or ON_CPU
+    elif build and build.name == GPU_RUNTIME:
+        provider = MAIN
     beside = _plugins([package for package in contents.in_overlays if package.site in offered])
-    now = Current(build, overlay, replace(view, plugins=offered), _provider(snapshot, build), plugins_beside=beside)
-    now = replace(now, plugins=_plugins([*now.overlay_packages, *contents.inventory.all]) | beside)
+    now = Current(build, overlay, view, provider, plugins_beside=beside)
+    now = replace(now, plugins=_plugins([*now.overlay_packages, *inventory.all]) | beside)
     if build is None or not now.is_gpu_build:
         return now
     libraries = by_name(decision.libraries, decision.cuda_major or 0)
@@ -79,29 +89,6 @@ def current(snapshot: Snapshot) -> Current:
         libraries=tuple(dict.fromkeys(packages)),
         missing_libraries=tuple(name for name in decision.required if name not in libraries),
     )
-
-
-def _overlay(snapshot: Snapshot) -> Overlay | None:
-    if snapshot.decision.is_overlay_damaged:
-        return snapshot.contents.active_overlay
-    for overlay in snapshot.contents.overlays:
-        if str(overlay.folder) == snapshot.decision.root:
-            return overlay
-    return None
-
-
-def _listed_build(snapshot: Snapshot) -> Distribution | None:
-    inventory = snapshot.contents.inventory
-    return inventory.get(GPU_RUNTIME) or next(iter(inventory.builds), None) or inventory.get(CPU_RUNTIME)
-
-
-def _provider(snapshot: Snapshot, build: Distribution | None) -> Provider:
-    plugin = snapshot.decision.plugin
-    if plugin:
-        return provider_named(plugin.name) or ON_CPU
-    if build and build.name == GPU_RUNTIME:
-        return MAIN
-    return ON_CPU
 
 
 def _plugins(packages: Sequence[Distribution]) -> dict[str, Distribution]:
@@ -132,8 +119,7 @@ def gpu_build(snapshot: Snapshot, now: Current) -> CudaBuild:
     """The GPU build that is installed, or else the GPU lock's."""
     platform, lock = snapshot.machine.python.platform, snapshot.locks.get(MAIN.lock)
     if now.build and now.is_gpu_build:
-        libraries = {package.name: package.version for package in now.libraries}
-        return CudaBuild(now.cuda_major, now.build.version, libraries, platform)
+        return CudaBuild(now.cuda_major, now.build.version, versions_of(now.libraries), platform)
     if lock and lock.runtime:
-        return CudaBuild(lock.cuda_major, lock.runtime.version, {pin.name: pin.version for pin in lock.pins}, platform)
+        return CudaBuild(lock.cuda_major, lock.runtime.version, versions_of(lock.pins), platform)
     return CudaBuild(None, "", {}, platform)

@@ -17,7 +17,7 @@ from ..documents.runs import Origin
 from ..documents.storage import StoredFile
 from ..documents.stored import Remembered, RememberedDefaults
 from ..environment.locate import Environment
-from ..options import SHIPPED, Host, Options
+from ..options import SHIPPED, Options
 from ..project.find import Project, project_around, project_in, start_folder
 from ..project.table import read_table
 
@@ -39,23 +39,23 @@ class Defaults:
 
 def find_defaults(options: Options, environment: Environment, earlier: RememberedDefaults | None) -> Defaults:
     """An environment remembers them, so that they are the same from any folder, and in an image without the file."""
-    defaults = _of_application(options.host, earlier) if options.host else _of_project(options, environment, earlier)
+    host = options.host
+    if host and earlier and earlier.file:  # its author's own environment keeps what it has from the project
+        defaults = Defaults({**earlier.values, **host.settings}, earlier.file, earlier)
+    elif host:
+        defaults = Defaults(host.settings, None, RememberedDefaults(file=None, values=dict(host.settings)))
+    else:
+        project = _project_of(options, environment, earlier)
+        defaults = _in_table_of(project)
+        if earlier and not defaults.file:
+            is_moved = project and project.folder == environment.root.parent
+            has_lost_its_table = earlier.file and (is_moved or Path(earlier.file).is_file())
+            if not has_lost_its_table:
+                defaults = replace(defaults, values=earlier.values, file=earlier.file, to_remember=earlier)
     return replace(defaults, heeds_current_folder=not environment.stands_apart)
 
 
-def _of_project(options: Options, environment: Environment, earlier: RememberedDefaults | None) -> Defaults:
-    project = _project_of(options, environment, earlier)
-    defaults = defaults_of(project)
-    if defaults.file:
-        return defaults
-    if earlier is None or (earlier.file and Path(earlier.file).is_file()):  # its table has been taken out
-        return defaults
-    if earlier.file and project and project.folder == environment.root.parent:  # and the project has been moved
-        return defaults
-    return replace(defaults, values=earlier.values, file=earlier.file, to_remember=earlier)
-
-
-def defaults_of(project: Project | None) -> Defaults:
+def _in_table_of(project: Project | None) -> Defaults:
     if project is None:
         return Defaults()
     table = read_table(project)
@@ -63,13 +63,6 @@ def defaults_of(project: Project | None) -> Defaults:
         return Defaults(project=project, warnings=table.warnings)
     stored = RememberedDefaults(file=str(table.path), values=dict(table.values))
     return Defaults(stored.values, stored.file, stored, project, table.warnings)
-
-
-def _of_application(host: Host, earlier: RememberedDefaults | None) -> Defaults:
-    """Its author's own environment keeps what it has from the project."""
-    if earlier and earlier.file:
-        return Defaults({**earlier.values, **host.settings}, earlier.file, earlier)
-    return Defaults(host.settings, None, RememberedDefaults(file=None, values=dict(host.settings)))
 
 
 def _project_of(options: Options, environment: Environment, earlier: RememberedDefaults | None) -> Project | None:
@@ -99,27 +92,30 @@ def _project_of(options: Options, environment: Environment, earlier: RememberedD
 
 @dataclass(frozen=True)
 class Folder:
-    path: Path
-    name: str  # the path, or "shipped"
+    name: str  # its absolute path, or "shipped"
     origin: Origin | None = None  # None for the default
     is_chosen: bool = False  # by the user
+
+    @property
+    def path(self) -> Path:
+        return shipped.LOCKS if self.name == SHIPPED else Path(self.name)
 
 
 def locks_folder(options: Options, remembered: StoredFile[Remembered], defaults: Defaults) -> Folder:
     if options.host:
-        return Folder(shipped.LOCKS, SHIPPED)
+        return Folder(SHIPPED)
     return _stated("locks", options, remembered, defaults) or usual_locks(options, defaults)
 
 
 def locks_of_current_project(options: Options) -> Folder:
     """For a command that is about locks, and about no environment."""
     nothing_remembered = StoredFile(Path(os.devnull), Remembered(), {})
-    return locks_folder(options, nothing_remembered, defaults_of(project_around(start_folder())))
+    return locks_folder(options, nothing_remembered, _in_table_of(project_around(start_folder())))
 
 
 def locks_in_table() -> Path | None:
     """The folder that the current project's table names, unless that is the shipped one."""
-    named = stored_path(defaults_of(project_around(start_folder())).values.get("locks"))
+    named = stored_path(_in_table_of(project_around(start_folder())).values.get("locks"))
     return None if named == Path(SHIPPED) else named
 
 
@@ -132,8 +128,8 @@ def data_folder(
     is_first_run = "locks" not in remembered.content
     if is_first_run and "locks" not in defaults.values and Path(locks.name) in _usual_places(options, defaults):
         path = locks.path.with_name("data")
-        return Folder(path, str(path), Origin("data_dir", str(path), "folder"))
-    return Folder(home, str(home), is_chosen="data_dir" in chosen_in(remembered.document))
+        return Folder(str(path), Origin("data_dir", str(path), "folder"))
+    return Folder(str(home), is_chosen="data_dir" in chosen_in(remembered.document))
 
 
 def chosen_in(remembered: Remembered) -> list[str]:
@@ -164,34 +160,34 @@ def _stated(setting: str, options: Options, remembered: StoredFile[Remembered], 
     is_variable = setting in options.from_variables
     # To name the project's own folder is no choice. `run` does so when it passes the data folder on.
     if given and of_project not in (given, Path(os.path.abspath(given))):
-        path, name = _path_and_name(setting, given)
-        return Folder(path, name, Origin(setting, name, "variable" if is_variable else "option"), is_chosen=True)
+        name = _name_of(setting, given)
+        return Folder(name, Origin(setting, name, "variable" if is_variable else "option"), is_chosen=True)
 
     before = stored_path(getattr(remembered.document, setting))
     is_chosen = setting in chosen_in(remembered.document) and not given
     if of_project and not is_chosen:
-        path, name = _path_and_name(setting, of_project)
-        return Folder(path, name, defaults.origin(setting, name))
+        name = _name_of(setting, of_project)
+        return Folder(name, defaults.origin(setting, name))
 
     earlier = remembered.document.defaults
     was_the_projects = earlier is not None and stored_path(earlier.values.get(setting)) == before
     if before is None or (was_the_projects and not is_chosen):
         return None
-    path, name = _path_and_name(setting, before)
-    return Folder(path, name, Origin(setting, name, "saved", str(remembered.path)), is_chosen)
+    name = _name_of(setting, before)
+    return Folder(name, Origin(setting, name, "saved", str(remembered.path)), is_chosen)
 
 
-def _path_and_name(setting: str, named: Path) -> tuple[Path, str]:
+def _name_of(setting: str, named: Path) -> str:
     if setting == "locks" and named == Path(SHIPPED):
-        return shipped.LOCKS, SHIPPED
-    return Path(os.path.abspath(named)), os.path.abspath(named)
+        return SHIPPED
+    return os.path.abspath(named)
 
 
 def usual_locks(options: Options, defaults: Defaults) -> Folder:
     for path in _usual_places(options, defaults):
         if reads.is_file(path / "cpu.lock.txt") and reads.is_file(path / "gpu.lock.txt"):
-            return Folder(path, str(path), Origin("locks", str(path), "folder"))
-    return Folder(shipped.LOCKS, SHIPPED)
+            return Folder(str(path), Origin("locks", str(path), "folder"))
+    return Folder(SHIPPED)
 
 
 def _usual_places(options: Options, defaults: Defaults) -> Iterator[Path]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from .._plumbing import reads
 from .._plumbing.files import is_newer, writable
@@ -29,13 +29,21 @@ from ..options import (
 from ..project.table import bad_value
 from ..providers import MAIN, ON_CPU, Provider, allowed_fallbacks, plugins_named
 from .bundle_copy import BUNDLE_FILE, find_copy
-from .folders import Defaults, Folder, data_folder, find_defaults, locks_folder, stored_path
+from .folders import Defaults, data_folder, find_defaults, locks_folder, stored_path
 from .tuned import plugins_in_use, read_tuned
-
-T = TypeVar("T")
 
 PROFILE_FILE = "profile.json"
 REMEMBERED_FILE = "environment.json"
+
+_DEFAULTS = {"profile": "auto", "placement": "auto", "fallback": (), "beside": (), "without": (), "autoload": True}
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "profile": parse_profile,
+    "placement": parse_placement,
+    "fallback": parse_fallback,
+    "beside": parse_beside,
+    "without": parse_without,
+    "autoload": lambda value: str(value).strip().lower() not in ("false", "no", "off", "0"),
+}
 
 
 @dataclass(frozen=True)
@@ -84,7 +92,10 @@ def resolve(options: Options, environment: Environment) -> Settings:
         if options.locks is None and not reads.is_file(lock_path(locks, "cpu")):
             locks = find_copy(home, remembered.document.locks_copy) or locks
     data = data_folder(options, remembered, defaults, named_locks, home)
-    moves_from = _earlier_data_folder(data, remembered, home)
+    # A teammate's change to the table must not cost this user their choices and their tuned settings.
+    moves_from: Path | None = stored_path(remembered.document.data_dir) or home
+    if data.is_chosen or moves_from == data.path or "locks" not in remembered.content:
+        moves_from = None
     with reads.about("profile"):
         saved = storage.read(data.path / PROFILE_FILE, SavedProfile)
         if moves_from and is_newer(moves_from / PROFILE_FILE, than=saved.path):  # which a run copies over it
@@ -96,34 +107,28 @@ def resolve(options: Options, environment: Environment) -> Settings:
             saved_files.append(storage.read(usual.path / PROFILE_FILE, SavedProfile))
         bundle = storage.read(locks / BUNDLE_FILE, BundleManifest)
 
-    layers = _Layers(options, saved_files, defaults, bundle)
-    profile: Profile = layers.setting("profile", parse_profile, "auto")
-    placement: PlacementChoice = layers.setting("placement", parse_placement, "auto")
-    nothing: tuple[str, ...] = ()
-    fallback = layers.setting("fallback", parse_fallback, nothing)
-    beside = set(layers.setting("beside", parse_beside, nothing))
-    without = layers.setting("without", parse_without, nothing)
-    autoload = layers.setting("autoload", _parse_switch, True)
+    values: dict[str, Any] = {}
+    origins = []
+    for name, default in _DEFAULTS.items():
+        values[name], origin = _first_stated(name, options, saved_files, defaults, bundle) or (default, None)
+        if origin and (values[name] != default or name in defaults.values):  # to override the project's is news too
+            origins.append(origin)
 
     tuned = read_tuned(data.path)
-    may_add_plugins = bool(beside) or (options.beside is None and _saved(saved, "beside", parse_beside) is None)
+    may_add_plugins = bool(values["beside"]) or (options.beside is None and _saved(saved, "beside") is None)
     if may_add_plugins:
-        chosen = {provider.lock for provider in allowed_fallbacks(fallback) if provider.plugin}
-        beside.update(chosen if options.try_plugins else chosen & plugins_in_use(tuned.document.models))
+        plugins = {provider.lock for provider in allowed_fallbacks(values["fallback"]) if provider.plugin}
+        if not options.try_plugins:
+            plugins &= plugins_in_use(tuned.document.models)
+        values["beside"] = tuple(sorted(plugins.union(values["beside"])))
 
-    origins = layers.origins
     if named_locks.origin and named_locks.name != SHIPPED:
         origins.append(named_locks.origin)
     if data.origin and data.path != home:
         origins.append(data.origin)
     return Settings(
-        profile=profile,
-        placement=placement,
-        fallback=fallback,
-        beside=tuple(sorted(beside)),
+        **values,
         may_add_plugins=may_add_plugins,
-        without=without,
-        autoload=autoload,
         locks=locks,
         named_locks=named_locks.path,
         locks_name=named_locks.name,
@@ -139,22 +144,6 @@ def resolve(options: Options, environment: Environment) -> Settings:
     )
 
 
-def require_usable(settings: Settings, options: Options) -> None:
-    """Stops a run whose settings are in doubt. The commands that only look go on with a warning."""
-    if settings.saved.unreadable and options.profile is None:  # it may well say `cpu`
-        raise SetupError(
-            "profile_invalid",
-            f"{settings.saved.path} cannot be read: {settings.saved.unreadable}.",
-            "Correct it; or give --profile, and the file is set aside.",
-        )
-    if settings.placement == "overlay" and not settings.autoload:
-        raise SetupError(
-            "usage",
-            "An overlay needs the start-up hook, which --no-autoload leaves out.",
-            "Add --autoload, or use `--placement in-place`.",
-        )
-
-
 def require_projects_locks(settings: Settings) -> None:
     """Names the key, if it is the project's table that points at a folder without locks."""
     for origin in settings.origins:
@@ -164,45 +153,29 @@ def require_projects_locks(settings: Settings) -> None:
             raise bad_value(origin.file, "locks", f"There is no cpu.lock.txt in {settings.locks}.", fix)
 
 
-class _Layers:
-    """Takes each setting from the first place that has it, and notes which that was."""
-
-    def __init__(
-        self,
-        options: Options,
-        saved: Sequence[StoredFile[SavedProfile]],
-        defaults: Defaults,
-        bundle: StoredFile[BundleManifest],
-    ) -> None:
-        self._options, self._saved, self._defaults, self._bundle = options, saved, defaults, bundle
-        self.origins: list[Origin] = []
-
-    def setting(self, name: str, parse: Callable[[object], T], default: T) -> T:
-        found = self._first(name, parse)
-        if found is None:
-            return default
-        value, origin = found
-        if value != default or name in self._defaults.values:  # a default that overrides the project's is news too
-            self.origins.append(origin)
-        return value
-
-    def _first(self, name: str, parse: Callable[[object], T]) -> tuple[T, Origin] | None:
-        value = getattr(self._options, name)
+def _first_stated(
+    name: str,
+    options: Options,
+    saved: Sequence[StoredFile[SavedProfile]],
+    defaults: Defaults,
+    bundle: StoredFile[BundleManifest],
+) -> tuple[Any, Origin] | None:
+    """A setting's value from the first place that has it, and which that was."""
+    value = getattr(options, name)
+    if value is not None:
+        return value, Origin(name, _in_words(value), "variable" if name in options.from_variables else "option")
+    for file in saved:
+        value = _saved(file, name)
         if value is not None:
-            is_variable = name in self._options.from_variables
-            return value, Origin(name, _in_words(value), "variable" if is_variable else "option")
-        for file in self._saved:
-            value = _saved(file, name, parse)
-            if value is not None:
-                return value, Origin(name, _in_words(value), "saved", str(file.path))
-        if name in self._defaults.values:
-            with suppress(SetupError):  # a table was checked when it was read, so this is a damaged copy
-                value = parse(self._defaults.values[name])
-                return value, self._defaults.origin(name, _in_words(value))
-        value = _saved(self._bundle, name, parse)
-        if value is not None:
-            return value, Origin(name, _in_words(value), "bundle", str(self._bundle.path))
-        return None
+            return value, Origin(name, _in_words(value), "saved", str(file.path))
+    if name in defaults.values:
+        with suppress(SetupError):  # a table was checked when it was read, so this is a damaged copy
+            value = _PARSERS[name](defaults.values[name])
+            return value, defaults.origin(name, _in_words(value))
+    value = _saved(bundle, name)
+    if value is not None:
+        return value, Origin(name, _in_words(value), "bundle", str(bundle.path))
+    return None
 
 
 def _in_words(value: object) -> str:
@@ -213,26 +186,14 @@ def _in_words(value: object) -> str:
     return str(value)
 
 
-def _earlier_data_folder(data: Folder, remembered: StoredFile[Remembered], home: Path) -> Path | None:
-    """A teammate's change to the table must not cost this user their choices and their tuned settings."""
-    earlier = stored_path(remembered.document.data_dir) or home
-    if data.is_chosen or earlier == data.path or "locks" not in remembered.content:
-        return None
-    return earlier
-
-
-def _parse_switch(value: object) -> bool:
-    return str(value).strip().lower() not in ("false", "no", "off", "0")
-
-
-def _saved(file: StoredFile[Any], name: str, parse: Callable[[object], T]) -> T | None:
+def _saved(file: StoredFile[Any], name: str) -> Any:
     """People edit these files, so a key can have capitals."""
     in_lower_case = {key.strip().lower(): value for key, value in file.content.items()}
     value = file.content.get(name, in_lower_case.get(name))
     if value is None:
         return None
     try:
-        return parse(value)
+        return _PARSERS[name](value)
     except SetupError as error:
         fix = f"{error.fix} Giving --{name} once corrects the file."
         raise SetupError("profile_invalid", f"{file.path}: {error.message[:300]}", fix) from None

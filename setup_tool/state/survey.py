@@ -27,6 +27,7 @@ from ..host.driver import Driver, Probe
 from ..host.hardware import tables
 from ..lockfile import REQUIRED_LOCKS, Lock, digest, locks_in, read_lock
 from ..options import Options
+from ..packages import versions_of
 from ..providers import PROVIDERS
 from ..smoke.causes import SYSTEM_LIBRARIES, unloadable
 from ..user_python.imprint_runtime import loading, records
@@ -44,7 +45,6 @@ class Machine:
     python: Interpreter
     driver: Driver | None = None  # None where it was not asked, as under the profile `cpu`
     graphics: Graphics | None = None  # likewise
-    insists: bool = False  # the profile `gpu` tests CUDA even where the driver does not answer
 
     @property
     def has_nvidia_gpu(self) -> bool:
@@ -94,8 +94,11 @@ def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot
 def survey_unchecked(options: Options, environment: Environment, probe: Probe, read: Reads) -> Snapshot:
     """No package counts as damaged yet. `read` is filled as it goes, and so also shows how far a failed survey came."""
     with reads.recording(read):
-        with reads.about("environment"):
-            _note_interpreter(environment)
+        with reads.about("environment"):  # what the interpreter's description of itself rests on
+            reads.note(environment.python.executable, environment.root / "pyvenv.cfg")
+            if environment.exists:
+                for site in environment.python.own_sites_first:
+                    reads.note(*Path(site).glob("*.pth"))
         reads.note(environment.home, *shipped.DATA.glob("*.toml"))
         tables()  # now, so that `choose` finds them read
         settings = resolve(options, environment)
@@ -113,8 +116,12 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
         with reads.about("environment"):
             cuda_majors = [lock.cuda_major for lock in locks.values()]
             contents = read_contents(environment, active.document, decision, cuda_majors)
-            _note_files_of(packages_to_check(contents, locks))
-            outdated_hook = _outdated_hook(environment, settings)
+            for package in packages_to_check(contents, locks):
+                reads.note(package.info, os.path.join(package.info, "RECORD"))
+                reads.note(*(line.path for line in package.record or () if not line.name.endswith(".pyc")))
+            outdated_hook = hook.wanted_files(environment, autoload=settings.autoload)
+            if environment.exists:  # otherwise those paths are the base Python's
+                outdated_hook = hook.outdated(outdated_hook)
         return Snapshot(
             options=options,
             settings=settings,
@@ -156,9 +163,9 @@ def with_files_checked(snapshot: Snapshot, *, all_hashed: bool) -> Snapshot:
 
 def packages_to_check(contents: Contents, locks: Mapping[str, Lock]) -> list[Distribution]:
     """The runtime's, those that a lock pins, and those in overlays."""
-    pinned: set[str] = set()
+    pinned: dict[str, str] = {}
     for lock in locks.values():
-        pinned.update(pin.name for pin in lock.pins)
+        pinned |= versions_of(lock.pins)
     packages = [*contents.inventory.builds, *contents.inventory.nvidia]
     for name in sorted(pinned):
         packages += contents.inventory.inside(name)
@@ -179,27 +186,13 @@ def layout_of(environment: Environment, data_dir: Path) -> Layout:
     )
 
 
-def _note_interpreter(environment: Environment) -> None:
-    """What its description of itself rests on."""
-    reads.note(environment.python.executable, environment.root / "pyvenv.cfg")
-    if environment.exists:
-        for site in environment.python.own_sites_first:
-            reads.note(*Path(site).glob("*.pth"))
-
-
-def _note_files_of(packages: Sequence[Distribution]) -> None:
-    for package in packages:
-        reads.note(package.info, os.path.join(package.info, "RECORD"))
-        reads.note(*(line.path for line in package.record or () if not line.name.endswith(".pyc")))
-
-
 def _is_worth_hashing(package: Distribution, snapshot: Snapshot) -> bool:
     """Someone else's gigabytes of NVIDIA libraries matter only where there is a GPU to use them."""
     inventory = snapshot.contents.inventory
     if package.ours:
         return True
     if package in inventory.nvidia or package in inventory.builds:
-        return snapshot.machine.insists or snapshot.machine.has_nvidia_gpu
+        return snapshot.settings.profile == "gpu" or snapshot.machine.has_nvidia_gpu
     return snapshot.has_own_locks
 
 
@@ -213,7 +206,7 @@ def _ask_machine(settings: Settings, environment: Environment, probe: Probe) -> 
     if settings.profile == "cpu":
         return Machine(environment.python)
     graphics = detect_graphics() if settings.needs_graphics else None
-    return Machine(environment.python, probe.driver(), graphics, settings.profile == "gpu")
+    return Machine(environment.python, probe.driver(), graphics)
 
 
 def _read_locks(settings: Settings, environment: Environment) -> dict[str, Lock]:
@@ -244,10 +237,3 @@ def _loads_now(verdicts: Verdicts, environment: Environment, settings: Settings)
     if not blamed or settings.profile == "cpu":
         return frozenset()
     return blamed.difference(unloadable(environment.python, sorted(blamed)))
-
-
-def _outdated_hook(environment: Environment, settings: Settings) -> dict[Path, bytes | None]:
-    files = hook.wanted_files(environment, autoload=settings.autoload)
-    if not environment.exists:  # then those paths are the base Python's
-        return files
-    return hook.outdated(files)

@@ -40,8 +40,10 @@ class Verdicts:
 
     def for_key(self, key: Key) -> Verdict | None:
         ours = next((verdict for verdict in reversed(self.history) if verdict.key == key), None)
-        theirs = self.in_force if self.in_force and self.in_force.key == key else None
-        if ours and theirs and (ours.result, theirs.result) == ("ok", "broken"):
+        theirs = self.in_force
+        if theirs is None or theirs.key != key:
+            return ours
+        if ours and (ours.result, theirs.result) == ("ok", "broken"):
             return None  # the application has seen it fail since we proved it
         return ours or theirs
 
@@ -71,7 +73,14 @@ class Verdicts:
         in_force = news.in_force
         if in_force and (news.verdicts or not _says_the_same(self.in_force, in_force)):
             changes |= {"ort_gpu": in_force.result, "ort_gpu_reason": in_force.reason, "ort_gpu_env": in_force.key}
-        changes |= self._changes_of_timeouts(news)
+        timeouts = self.file.document.timeouts  # those of one key are counted, until it gets a verdict
+        if news.timed_out:
+            count = 1
+            if timeouts and timeouts.key == news.timed_out:
+                count += timeouts.count
+            changes["timeouts"] = Timeouts(key=news.timed_out, count=count, time=now())
+        elif timeouts and any(verdict.key == timeouts.key for verdict in news.verdicts):
+            changes["timeouts"] = None
         if news.verdicts:
             changes["verdicts"] = self._history_with(news.verdicts)
         if news.fails_with:
@@ -79,18 +88,6 @@ class Verdicts:
             entries = [(digest, files) for digest, files in merged.items() if files]
             changes["fails_with"] = dict(entries[-_HISTORY:])
         return changes
-
-    def _changes_of_timeouts(self, news: News) -> dict[str, Timeouts | None]:
-        """Counts the timeouts of one key, until that gets a verdict."""
-        timeouts = self.file.document.timeouts
-        if news.timed_out:
-            count = 1
-            if timeouts and timeouts.key == news.timed_out:
-                count += timeouts.count
-            return {"timeouts": Timeouts(key=news.timed_out, count=count, time=now())}
-        if timeouts and any(verdict.key == timeouts.key for verdict in news.verdicts):
-            return {"timeouts": None}
-        return {}
 
     def _history_with(self, new: Sequence[Verdict]) -> list[Any]:
         """One entry for each key, the newest last."""
@@ -110,7 +107,7 @@ def read_verdicts(folder: Path) -> Verdicts:
     entries = file.content.get("verdicts") or []
     if not isinstance(entries, list):
         return Verdicts(StoredFile(file.path, GpuState(), {}, "`verdicts` is not a list"))
-    history = [verdict for verdict in map(_parse, entries) if verdict]
+    history = list(filter(None, map(_parse, entries)))
     return Verdicts(file, history, _in_force(file.document, history))
 
 

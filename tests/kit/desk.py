@@ -1,20 +1,29 @@
 """An environment on paper: folders and a made-up machine, with the real shipped locks. It starts no process."""
 
-from dataclasses import replace
+import base64
+import hashlib
+import shutil
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from setup_tool import shipped
 from setup_tool.documents.stored import GpuState, Verdict
 from setup_tool.environment.interpreter import Interpreter
 from setup_tool.environment.locate import Environment
+from setup_tool.environment.overlays import read_overlay
 from setup_tool.host.driver import Driver, Gpu
+from setup_tool.install.apply import records
 from setup_tool.install.choose.runtimes import choose
-from setup_tool.install.prove.attempts import predict
+from setup_tool.install.prove.attempts import execute, predict
+from setup_tool.install.prove.outcome import Attempt, offer_beside
 from setup_tool.lockfile import read_lock
 from setup_tool.locking.targets import Target
 from setup_tool.options import Options
 from setup_tool.state.survey import survey
 from setup_tool.state.verdicts import News
+
+BUILDS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino")
 
 
 def driver(cuda="13.0", *capabilities, version="580.65"):
@@ -39,13 +48,15 @@ class Desk:
     def driver(self):
         return self.answer
 
-    def add(self, name, version, by="pip", requires=(), sha256=None):
-        info = self.site / f"{name.replace('-', '_')}-{version}.dist-info"
+    def add(self, name, version, by="pip", requires=(), sha256=None, site=None):
+        site = site or self.site
+        info = site / f"{name.replace('-', '_')}-{version}.dist-info"
         info.mkdir()
-        file = self.site / ("onnxruntime/__init__.py" if name in ("onnxruntime", "onnxruntime-gpu") else f"{name}.so")
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(name)
-        (info / "RECORD").write_text(f"{file.relative_to(self.site).as_posix()},,{len(name)}\n")
+        file = "onnxruntime/__init__.py" if name in BUILDS else f"{name}.so"
+        (site / file).parent.mkdir(exist_ok=True)
+        (site / file).write_text(name)
+        checksum = base64.urlsafe_b64encode(hashlib.sha256(name.encode()).digest()).decode().rstrip("=")
+        (info / "RECORD").write_text(f"{file},sha256={checksum},{len(name)}\n")
         (info / "INSTALLER").write_text(by)
         (info / "METADATA").write_text("".join(f"Requires-Dist: {line}\n" for line in requires))
         if sha256:
@@ -53,8 +64,7 @@ class Desk:
         return self
 
     def install(self, lock):
-        for pin in read_lock(shipped.LOCKS, lock).select(self.markers).pins:
-            self.add(pin.name, pin.version, "imprint-setup", sha256=min(pin.hashes))
+        self._unpack(read_lock(shipped.LOCKS, lock).select(self.markers).pins, self.site)
         return self
 
     def own_locks(self):
@@ -64,12 +74,13 @@ class Desk:
             (folder / lock.name).write_text(f"{lock.read_text()}app==1 --hash=sha256:{'a' * 64}\n")
         return folder
 
+    @property
+    def environment(self):
+        return Environment(self.root, self.root / ".imprint", self.python, exists=True)
+
     def snapshot(self, **options):
-        environment = Environment(self.root, self.root / ".imprint", self.python, exists=True)
-        fallback = options.pop("fallback", ())  # WebGPU's probe is a process
-        found = survey(Options(**{"locks": Path("shipped"), **options}), environment, self)
-        machine = replace(found.machine, graphics=self.graphics)
-        return replace(found, machine=machine, settings=replace(found.settings, fallback=fallback))
+        with patch("setup_tool.state.survey.detect_graphics", lambda: self.graphics):  # the real one is a process
+            return survey(Options(**{"locks": Path("shipped"), **options}), self.environment, self)
 
     def choose(self, **options):
         return choose(self.snapshot(**options))
@@ -81,6 +92,34 @@ class Desk:
         snapshot = self.snapshot(**options)
         return predict(snapshot, choose(snapshot))
 
+    def run(self, failures=None, **options):
+        """A run whose wheels are on paper, and whose tests pass but for `failures`, which are by backend."""
+        snapshot = self.snapshot(**options)
+        outcome = execute(snapshot, choose(snapshot), partial(_attempt, failures or {}))
+        for package in outcome.remove:
+            shutil.rmtree(package.info)
+        self._unpack(outcome.install, self.site)
+        overlay = self._overlay_of(outcome.plan)
+        providers = [offer_beside(plugin, self._overlay_of(plugin.plan)) for plugin in outcome.plugins]
+        records.record(outcome)
+        place = {"overlay": overlay and overlay.name, "providers": [outcome.pointer.providers[0], *providers]}
+        snapshot.active.write(outcome.pointer.model_copy(update=place))
+        return outcome
+
+    def _unpack(self, pins, site):
+        for pin in pins:
+            self.add(pin.name, pin.version, "imprint-setup", sha256=min(pin.hashes), site=site)
+
+    def _overlay_of(self, plan):
+        if not plan.new_overlay:
+            return plan.overlay
+        overlays = self.root / ".imprint/overlays"
+        folder = overlays / f"{len(list(overlays.glob('*'))):08x}"
+        folder.mkdir(parents=True)
+        (folder / "in-use").touch()
+        self._unpack(plan.new_overlay, folder)
+        return read_overlay(self.environment, folder)
+
     def record(self, result):
         """A verdict on the GPU lock."""
         snapshot = self.snapshot()
@@ -88,6 +127,17 @@ class Desk:
         verdict = Verdict(key=main.key, result=result, packages=main.plan.packages)
         snapshot.verdicts.file.write(GpuState.model_construct(**snapshot.verdicts.changes(News([verdict], verdict))))
         return self
+
+
+def _attempt(failures, candidate, base):
+    failure = failures.get(candidate.backend) if candidate.test else None
+    if candidate.test != "gpu":
+        return Attempt(candidate, base, failure=failure, verdict=candidate.verdict, ran_on_cpu=failure is None)
+    verdict = None
+    if failure is None or failure.lasting:
+        result = "broken" if failure else "ok"
+        verdict = Verdict(key=candidate.key, result=result, backend=candidate.backend, packages=candidate.plan.packages)
+    return Attempt(candidate, base, failure=failure, verdict=verdict, tested_gpu=True)
 
 
 def main_of(candidates):

@@ -13,7 +13,7 @@ from ...host.hardware import CudaBuild, missing_build
 from ...messages import Reason
 from ...providers import ON_CPU, Provider
 from ...smoke.causes import REPAIR_AND_RETRY
-from ...state.survey import Machine, Snapshot
+from ...state.survey import Snapshot
 from .plan import Plan, fingerprint
 
 Role = Literal[
@@ -26,129 +26,93 @@ Role = Literal[
 ]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Candidate:
     role: Role
     provider: Provider
-    backend: str
     plan: Plan
     key: Key = field(default_factory=Key)  # of its verdict
     variables: Mapping[str, str] = field(default_factory=dict)  # that make a child use the GPU in `key`
-    warnings: tuple[str, ...] = ()  # that hold whenever it is chosen
+    warning: str | None = None  # that holds whenever it is chosen
 
     skipped: Reason | None = None
     verdict: Verdict | None = None  # an earlier one that still stands
     test: Literal["cpu", "gpu"] | None = None
-    is_paused: bool = False  # skipped because its test keeps timing out
     hint: str | None = None  # if it is the CPU's: a fallback that is not allowed, and would fit
+
+    @property
+    def backend(self) -> str:
+        return self.provider.backend_for(self.plan.cuda_major)
 
     @property
     def is_gpu_runtime(self) -> bool:
         return self.role in ("main", "fallback", "installed")
 
-    @property
-    def is_installed(self) -> bool:
-        return self.role in ("installed", "shared")
+
+def cpu_candidate(snapshot: Snapshot, role: Role, plan: Plan) -> Candidate:
+    return Candidate(role, ON_CPU, plan, skipped=plan.conflict, test=_cpu_test_for(snapshot, plan))
 
 
-def gpu_candidate(role: Role, provider: Provider, plan: Plan, machine: Machine) -> Candidate:
-    """Skipped if this machine cannot run it, or this environment cannot have it."""
-    hardware = hardware_for(provider, plan, machine)
-    return Candidate(
-        role=role,
-        provider=provider,
-        backend=provider.backend_for(plan.cuda_major),
-        plan=plan,
-        key=Key(hardware.gpu, hardware.driver, hardware.cuda, machine.python.version, plan.digest),
-        variables=hardware.variables,
-        warnings=(*hardware.warnings, *_warnings_on(provider, role)),
-        skipped=hardware.refusal or plan.conflict,
-    )
+def gpu_candidate(snapshot: Snapshot, role: Role, provider: Provider, plan: Plan) -> Candidate:
+    """Skipped if this machine cannot run it, or this environment cannot have it. What is unknown skips nothing."""
+    key = Key(python=snapshot.machine.python.version, runtime=plan.digest)
+    candidate = Candidate(role, provider, plan, key, skipped=plan.conflict)
+    if provider.gate == "nvidia-driver":
+        return _on_an_nvidia_gpu(snapshot, candidate)
+    if provider.gate == "graphics-adapter":
+        return _on_an_adapter(snapshot.machine.graphics or Graphics(), candidate)
+    return candidate
 
 
 def unavailable(snapshot: Snapshot, role: Role, provider: Provider) -> Candidate:
-    """The skipped candidate of a provider whose lock is missing, or has nothing for this interpreter.
-
-    Its plan is empty.
-    """
+    """The skipped candidate of a provider whose lock is missing, or has nothing for this interpreter."""
     lock = snapshot.locks.get(provider.lock)
     if lock:
-        lacking = provider.plugin.distribution if provider.plugin and lock.runtime else "GPU build"
-        message = f"{lock.path.name} has no {lacking} for {snapshot.machine.python}."
+        message = f"{lock.path.name} has no {provider.title} build for {snapshot.machine.python}."
         reason = Reason("platform_unsupported", message)
     else:
         message = f"There is no {provider.lock}.lock.txt in {snapshot.settings.locks}."
         reason = Reason("lock_missing", message, "`imprint-setup lock --from FILE` makes every lock.")
         lock = snapshot.locks[ON_CPU.lock]
-    nothing = Plan(lock=lock, build=provider.build, version="", digest="", packages={}, differs=True)
-    backend = provider.backend_for(lock.cuda_major)
-    return Candidate(role=role, provider=provider, backend=backend, plan=nothing, skipped=reason)
+    nothing = Plan(lock, provider.build, version="", digest="", packages={}, cuda_major=lock.cuda_major, differs=True)
+    return Candidate(role, provider, nothing, skipped=reason)
 
 
-def _warnings_on(provider: Provider, role: Role) -> list[str]:
-    how_to_use = None
-    if provider.plugin and role != "beside":  # no program names it by itself, as many do CUDA
-        how_to_use = "A program must ask for it, with providers=imprint_runtime.providers(), or be tuned."
-    if provider.warning:
-        return [sentences(provider.warning, how_to_use)]
-    return []
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """What a provider would run on."""
-
-    refusal: Reason | None = None  # why it cannot; what is unknown refuses nothing
-    gpu: str | None = None
-    driver: str | None = None
-    cuda: str | None = None
-    variables: Mapping[str, str] = field(default_factory=dict)  # that make a child use that GPU
-    warnings: tuple[str, ...] = ()
-
-
-def hardware_for(provider: Provider, plan: Plan, machine: Machine) -> Hardware:
-    if provider.gate == "nvidia-driver":
-        return _behind_nvidias_driver(provider, plan, machine)
-    if provider.gate == "graphics-adapter":
-        return _graphics_adapter(provider, machine.graphics or Graphics())
-    return Hardware()
-
-
-def _behind_nvidias_driver(provider: Provider, plan: Plan, machine: Machine) -> Hardware:
-    driver, python = machine.driver or Driver("absent"), machine.python
+def _on_an_nvidia_gpu(snapshot: Snapshot, candidate: Candidate) -> Candidate:
+    driver, python, plan = snapshot.machine.driver or Driver("absent"), snapshot.machine.python, candidate.plan
     build = CudaBuild(plan.cuda_major, plan.version, plan.packages, python.platform)
-    gpu = build.gpu_to_test(driver)
-
-    no_build = missing_build(provider.build, python.platform, python.glibc)
+    refusal = build.gate(driver)
+    if snapshot.settings.profile != "gpu":  # which tests CUDA even where the driver does not answer
+        refusal = driver_fault(driver) or refusal
+    no_build = missing_build(candidate.provider.build, python.platform, python.glibc)
     if no_build:
-        refusal: Reason | None = Reason("platform_unsupported", f"{no_build}.")
-    elif machine.insists:
-        refusal = build.gate(driver)
-    else:
-        refusal = driver_fault(driver) or build.gate(driver)
+        refusal = Reason("platform_unsupported", f"{no_build}.")
 
+    key = replace(candidate.key, driver=driver.version, cuda=driver.cuda)
+    candidate = replace(candidate, key=key, skipped=refusal or candidate.skipped)
+    gpu, warning = build.gpu_to_test(driver), None
     if gpu is None:
-        return Hardware(refusal, None, driver.version, driver.cuda)
-    warnings = []
+        return candidate
     if gpu.uuid and not driver.are_gpus_alike:
         advice = f"To use it, set CUDA_VISIBLE_DEVICES={gpu.uuid} or pass imprint_runtime.providers()."
-        warnings.append(f"Of this machine's different GPUs, {gpu.name} was tested. {advice}")
-    return Hardware(refusal, gpu.name, driver.version, driver.cuda, driver.selecting(gpu), tuple(warnings))
+        warning = f"Of this machine's different GPUs, {gpu.name} was tested. {advice}"
+    return replace(candidate, key=replace(key, gpu=gpu.name), variables=driver.selecting(gpu), warning=warning)
 
 
-def _graphics_adapter(provider: Provider, graphics: Graphics) -> Hardware:
+def _on_an_adapter(graphics: Graphics, candidate: Candidate) -> Candidate:
+    title, adapter = candidate.provider.title, graphics.adapter
     if not graphics.has_loader:
-        message = f"{provider.title} needs the Vulkan loader, libvulkan.so.1, which is missing."
+        message = f"{title} needs the Vulkan loader, libvulkan.so.1, which is missing."
         fix = "Install it (`apt install libvulkan1`, `dnf install vulkan-loader`), with your GPU's Vulkan driver."
-        return Hardware(Reason("vulkan_missing", message, fix))
-    if graphics.adapter:
-        return Hardware(None, graphics.adapter.name, graphics.adapter.driver)
+        return replace(candidate, skipped=Reason("vulkan_missing", message, fix))
+    if adapter:
+        return replace(candidate, key=replace(candidate.key, gpu=adapter.name, driver=adapter.driver))
+    message = f"{title} finds no graphics adapter."
     fix = "Install the GPU's graphics driver (in a container: NVIDIA_DRIVER_CAPABILITIES=all, or --device /dev/dri)."
     if graphics.adapters:
-        name = graphics.adapters[0].name
-        message = f"{provider.title} finds only {name}, which is software and no faster than the CPU."
-        return Hardware(Reason("no_adapter", message, f"{fix} {ALLOW_SOFTWARE}=1 allows it anyway."))
-    return Hardware(Reason("no_adapter", f"{provider.title} finds no graphics adapter.", fix))
+        message = f"{title} finds only {graphics.adapters[0].name}, which is software and no faster than the CPU."
+        fix += f" {ALLOW_SOFTWARE}=1 allows it anyway."
+    return replace(candidate, skipped=Reason("no_adapter", message, fix))
 
 
 def with_test_or_reason(snapshot: Snapshot, candidate: Candidate) -> Candidate:
@@ -161,9 +125,13 @@ def with_test_or_reason(snapshot: Snapshot, candidate: Candidate) -> Candidate:
     if candidate.skipped:
         return candidate
 
-    if verdict and verdict.result == "broken" and (trusts_verdicts or candidate.is_installed):
+    if verdict and verdict.result == "broken" and (trusts_verdicts or candidate.role == "installed"):
         message = sentences(f"{candidate.provider.title} failed its smoke test here before.", verdict.reason)
-        fix = sentences(verdict.fix, _how_to_test_again(verdict))
+        fix = verdict.fix
+        if verdict.blamed:
+            fix = sentences(fix, f"A run tests again once {verdict.blamed} loads.")
+        elif fix != REPAIR_AND_RETRY:
+            fix = sentences(fix, "To test again now, add --retry-gpu.")
         return replace(candidate, skipped=Reason("verdict_broken", message, fix))
 
     # An image that lacks the GPU lock's runtime was built wrongly, and staging makes that an error.
@@ -175,18 +143,18 @@ def with_test_or_reason(snapshot: Snapshot, candidate: Candidate) -> Candidate:
         return candidate
 
     if not options.smoke:
-        return replace(candidate, verdict=None, test=cpu_test_for(snapshot, plan))
+        return replace(candidate, verdict=None, test=_cpu_test_for(snapshot, plan))
 
     until = snapshot.verdicts.paused_until(candidate.key, snapshot.time)
     if until and trusts_verdicts and not options.retry_gpu:
         message = f"The smoke test keeps timing out, so it is not run again before {until:%Y-%m-%d %H:%M} UTC."
         fix = "Check the GPU with `nvidia-smi`. To test again now, add --retry-gpu."
-        return replace(candidate, skipped=Reason("smoke_inconclusive", message, fix), is_paused=True)
+        return replace(candidate, skipped=Reason("smoke_inconclusive", message, fix))
 
     return replace(candidate, test="gpu")
 
 
-def cpu_test_for(snapshot: Snapshot, plan: Plan) -> Literal["cpu"] | None:
+def _cpu_test_for(snapshot: Snapshot, plan: Plan) -> Literal["cpu"] | None:
     """The test that a plan needs without a GPU: whatever programs get must have run a model on the CPU once."""
     if plan.overlay and not plan.install:  # an overlay did before it got its name
         return None
@@ -199,20 +167,10 @@ def cpu_test_for(snapshot: Snapshot, plan: Plan) -> Literal["cpu"] | None:
     return "cpu"
 
 
-def _how_to_test_again(verdict: Verdict) -> str | None:
-    if verdict.blamed:
-        return f"A run tests again once {verdict.blamed} loads."
-    if verdict.fix == REPAIR_AND_RETRY:
-        return None
-    return "To test again now, add --retry-gpu."
-
-
 def _standing_verdict(snapshot: Snapshot, candidate: Candidate) -> Verdict | None:
     """None if we were told to forget it, or the libraries around the runtime are not those of its test."""
     verdict = snapshot.verdicts.for_key(candidate.key)
-    if verdict is None or snapshot.options.retry_gpu:
-        return None
-    if verdict.blamed in snapshot.loads_now:
+    if verdict is None or snapshot.options.retry_gpu or verdict.blamed in snapshot.loads_now:
         return None
     has_new_preloads = not set(snapshot.preloaded) <= set(verdict.preloaded)
     if verdict.result == "ok" and candidate.provider.is_cuda and has_new_preloads:

@@ -1,104 +1,30 @@
-"""A plan, what the planners for both placements share, and the packages that must stay for another's sake. Pure."""
+"""A plan, and what the planners for both placements share."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..._plumbing.words import count, quoted
 from ...environment.advice import how_to_reinstall
 from ...environment.contents import Contents
-from ...environment.dependencies import Neighbours
-from ...environment.inventory import Distribution, Inventory
+from ...environment.inventory import Distribution
 from ...environment.overlays import Overlay
 from ...lockfile import Lock, Pin, digest
 from ...messages import Note, Reason
-from ...packages import CPU_RUNTIME, CUDA_LIBRARIES, RUNTIMES, left_out, nvidia_library
-from ...versions import same_version
+from ...packages import CUDA_LIBRARIES, left_out, nvidia_library
 
 
 @dataclass(frozen=True)
 class Hold:
+    """A package that stays, although the lock pins another."""
+
     package: Distribution
     instead_of: Pin
     why: str
     is_expected: bool = False  # a guest leaves its host's packages alone, and need not say so
 
 
-def find_holds(
-    contents: Contents, lock: Lock, pins: Sequence[Pin], outgoing: Collection[str], exact: bool
-) -> dict[str, Hold]:
-    """`outgoing` names what the lock would replace: its requirements count only once it is held itself.
-
-    Unless the lock is to be followed `exact`ly, what others installed is held too, the runtime itself aside.
-    """
-    held: dict[str, Hold] = {}
-    while True:  # each new hold can bring another
-        ignoring, before = set(outgoing) - set(held), len(held)
-        for pin in pins:
-            for package in _others_in_place_of(pin, lock, contents.inventory):
-                if package.name in held:
-                    continue
-                why = _objection(package, pin, contents.neighbours, ignoring)
-                other_library = _held_library(held)
-                if why:
-                    held[package.name] = Hold(package, pin, why)
-                elif other_library and nvidia_library(pin.name):  # NVIDIA tests its libraries as a set
-                    held[package.name] = Hold(package, pin, other_library.why, other_library.is_expected)
-                elif not (exact or package.ours or pin == lock.runtime):
-                    held[package.name] = Hold(package, pin, f"{package.installed_by} installed {package}", True)
-        if len(held) == before:
-            return held
-
-
-def cudnn_hold(contents: Contents, lock: Lock, pins: Sequence[Pin], outgoing: Collection[str]) -> dict[str, Hold]:
-    """Someone else's cuDNN for an older CUDA has the same file names as the lock's, and serves in its place."""
-    cudnn = contents.libraries(lock.cuda_major).get("cudnn")
-    theirs = contents.package_of(cudnn) if cudnn else None
-    if theirs is None:
-        return {}
-    for pin in pins:
-        if nvidia_library(pin.name) != "cudnn" or pin.name == theirs.name:
-            continue
-        demands = contents.neighbours.demands(theirs.name, outgoing)
-        if demands:
-            return {theirs.name: Hold(theirs, pin, str(demands[0]))}
-        if not theirs.ours:
-            return {theirs.name: Hold(theirs, pin, f"{theirs.installed_by} installed it")}
-    return {}
-
-
-def _held_library(held: Mapping[str, Hold]) -> Hold | None:
-    return next((hold for name, hold in held.items() if nvidia_library(name)), None)
-
-
-def _others_in_place_of(pin: Pin, lock: Lock, inventory: Inventory) -> list[Distribution]:
-    present = list(filter(None, [inventory.get(pin.name)]))
-    if pin == lock.runtime:
-        present = inventory.builds
-    return [package for package in present if not _is_the_pin(package, pin)]
-
-
-def _is_the_pin(package: Distribution, pin: Pin) -> bool:
-    return package.inside and package.name == pin.name and same_version(package.version, pin.version)
-
-
-def _objection(package: Distribution, pin: Pin, neighbours: Neighbours, ignoring: set[str]) -> str | None:
-    """Why the pin must not replace the package: another tool owns it, or a neighbour accepts only the package."""
-    if package.owner:
-        return f"{package.owner} owns {package}"
-    names = [package.name]
-    if pin.name in RUNTIMES and package.name != CPU_RUNTIME:
-        names.append(CPU_RUNTIME)
-    for name in names:
-        for demand in neighbours.demands(name, ignoring):
-            # Either build serves a package that asks for plain onnxruntime.
-            is_served = name in (pin.name, CPU_RUNTIME) and demand.accepts(pin.version)
-            if demand.accepts(package.version) and not is_served:
-                return str(demand)
-    return None
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Plan:
     """What has to change for programs to get one runtime, and what they then have."""
 
@@ -168,12 +94,13 @@ def libraries_among(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(library for library in CUDA_LIBRARIES if library in present)
 
 
-def notes_on_repairs(repairs: Mapping[str, str]) -> list[Note]:
-    return [Note(f"{name}: {fault}.", "repair") for name, fault in repairs.items()]
-
-
 def conflict(message: str, ways: str = "Upgrade or remove that package") -> Reason:
     return Reason("conflict", f"{message}.", f"{ways}, or give ONNX Runtime an environment of its own with --venv.")
+
+
+def damaged_conflict(contents: Contents, package: Distribution, fault: str, why: str) -> Reason:
+    message = f"{package} is damaged ({fault}), and must stay at that version because {why}."
+    return Reason("conflict", message, how_to_reinstall(contents, package))
 
 
 def advice_on_pin(lock: Lock, project_file: Path | None) -> str:
@@ -185,8 +112,3 @@ def advice_on_pin(lock: Lock, project_file: Path | None) -> str:
     locks = quoted(lock.path.parent if lock.application else file.with_name("locks"))
     steps = f"`imprint-setup lock --from {quoted(file)} --locks {locks}`, then `imprint-setup --locks {locks}`"
     return f"For that version's GPU build, run {steps}."
-
-
-def damaged_conflict(contents: Contents, package: Distribution, fault: str, why: str) -> Reason:
-    message = f"{package} is damaged ({fault}), and must stay at that version because {why}."
-    return Reason("conflict", message, how_to_reinstall(contents, package))

@@ -1,15 +1,17 @@
 """Plans for site-packages: to follow a lock there, or to keep the runtime that is there.
 
-These decide what gets deleted. A package goes only by one of three rules:
+These decide what gets deleted. A package goes only by one of four rules:
 
 - a pin is installed in its place (`_replaced_by`);
-- it is our own library for another CUDA major, has the files of a pin, and nothing needs it (`_replaceable_rivals`);
-- it is our own library, is no longer wanted, and nothing needs it (`_unwanted_libraries`).
+- it is our own library for another CUDA major, has the files of a pin, and nothing needs it;
+- it is our own library, is no longer wanted, and nothing needs it (`_unwanted_libraries`);
+- it is our own build, and the one that stays has overwritten it.
 
-A package that is held for someone else's sake (`holds.py`) never goes.
+A package that is held for someone else's sake (`_holds`) never goes.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ...environment.advice import how_to_reinstall
 from ...environment.contents import Contents
@@ -23,12 +25,9 @@ from .plan import (
     Hold,
     Plan,
     conflict,
-    cudnn_hold,
     damaged_conflict,
-    find_holds,
     fingerprint,
     libraries_among,
-    notes_on_repairs,
     wanted_pins,
     with_unlisted_libraries,
 )
@@ -36,41 +35,34 @@ from .plan import (
 
 def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exact: bool) -> Plan:
     """Unless the lock is to be followed `exact`ly, what others installed stays, the runtime itself aside."""
-    inventory = contents.inventory
-    wanted = wanted_pins(lock, without)
-    rivals = _rivals_of(wanted, inventory)
+    assert lock.runtime
+    inventory, wanted = contents.inventory, wanted_pins(lock, without)
+    rivals = [library for library in inventory.nvidia if _shares_files(library, wanted)]  # for another CUDA major
 
     # What the lock would replace has no say in what must stay, unless it must stay itself.
-    outgoing = _names(wanted) | _names(inventory.builds) | _names(rivals)
-    held = find_holds(contents, lock, wanted, outgoing, exact) | cudnn_hold(contents, lock, wanted, outgoing)
+    outgoing = _names([*wanted, *inventory.builds, *rivals])
+    held = _holds(contents, lock, wanted, outgoing, exact) | _cudnn_hold(contents, lock, wanted, outgoing)
     outgoing -= set(held)
-    pins = _not_held(wanted, held)
+    stand_ins = {hold.instead_of: hold.package for hold in reversed(held.values())}
+    pins = [pin for pin in wanted if pin not in stand_ins]
     rivals = [rival for rival in rivals if rival.name not in held]
-    replaceable_rivals = _replaceable_rivals(contents, rivals, outgoing)
-    unwanted_libraries = _unwanted_libraries(contents, lock, without, held, outgoing)
+    replaced_rivals = contents.neighbours.unneeded([rival for rival in rivals if rival.ours], outgoing)
+    dropped = replaced_rivals + _unwanted_libraries(contents, lock, without, held, outgoing)
     repairs = _repairs(contents, pins, exact)
 
-    install: list[Pin] = []
-    remove: list[Distribution] = []
-    brings_another_version = False
+    install, remove = [], []
+    differs = bool(dropped or lock.runtime in stand_ins or contents.active_overlay)
     for pin in pins:
-        is_another_version = _is_another_version(pin, lock, inventory)
-        brings_another_version |= is_another_version
-        if (
-            is_another_version
-            or pin.name in repairs
-            or _is_missing_or_doubled(pin, lock, inventory)
-            or _shares_files(pin, replaceable_rivals)  # and so loses some when those go
-        ):
+        present, is_another_version = _replaced_by(pin, lock, inventory), _is_another_version(pin, lock, inventory)
+        is_missing_or_doubled, loses_files = len(present) != 1, _shares_files(pin, replaced_rivals)
+        differs |= is_another_version
+        if is_another_version or is_missing_or_doubled or loses_files or pin.name in repairs:
             install.append(pin)
-            remove += _replaced_by(pin, lock, inventory)
-    remove = list(dict.fromkeys([*remove, *replaceable_rivals, *unwanted_libraries]))
+            remove += present
+    remove = list(dict.fromkeys(remove + dropped))
 
-    assert lock.runtime
-    held_build = _held_instead_of(lock.runtime, held)
-    build = held_build or lock.runtime
-    overwritten_rivals = [rival for rival in rivals if rival not in remove and _shares_files(rival, install)]
-    drops_libraries = bool(replaceable_rivals or unwanted_libraries)
+    build = stand_ins.get(lock.runtime, lock.runtime)
+    overwritten = [rival for rival in rivals if rival not in remove and _shares_files(rival, install)]
     plan = Plan(
         lock=lock,
         build=build.name,
@@ -79,15 +71,14 @@ def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exa
         packages=_packages_after(inventory, install, remove),
         cuda_major=lock.cuda_major,
         libraries=libraries_among(_names(wanted)),
-        differs=bool(brings_another_version or drops_libraries or held_build or contents.active_overlay),
+        differs=differs,
         install=install,
         remove=remove,
         held=held,
         repairs=repairs,
-        conflict=rival_conflict(contents, overwritten_rivals, outgoing) or held_conflict(contents, lock, held),
-        notes=notes_on(contents, lock, install, held, repairs),
+        conflict=_rival_conflict(contents, overwritten, outgoing) or _held_conflict(contents, lock, held),
     )
-    return with_unlisted_libraries(plan, contents)
+    return with_unlisted_libraries(_with_notes(plan, contents), contents)
 
 
 def keep_runtime(
@@ -95,35 +86,35 @@ def keep_runtime(
 ) -> Plan:
     """Leaves this build and its libraries as they are. With no `build`, it is a folder that no package lists.
 
-    Around our own build, what is missing is filled in. Around someone else's, only what we installed is kept up.
-    `supply` has NVIDIA libraries to add for it.
+    Around our own build, what is missing is filled in, such as numpy. Around someone else's, only what we installed is
+    kept up. `supply` has NVIDIA libraries to add for it.
     """
     inventory = contents.inventory
     is_guest = not exact and not (build and build.ours)
-    pins = _pins_around_a_runtime(lock, inventory, only_ours=is_guest)
-    held = find_holds(contents, lock, pins, _names(pins), exact)
-    pins = _not_held(pins, held)
+    pins = []
+    for pin in lock.pins:
+        is_ours = any(package.ours for package in inventory.inside(pin.name))
+        if pin.name not in RUNTIMES and not nvidia_library(pin.name) and (is_ours or not is_guest):
+            pins.append(pin)
+    held = _holds(contents, lock, pins, _names(pins), exact)
+    pins = [pin for pin in pins if pin.name not in held]
     repairs = _repairs(contents, pins, exact)
 
-    install = []
+    install, remove = [], []
     for pin in pins:
-        is_outdated = is_guest and _is_another_version(pin, lock, inventory)
-        if is_outdated or pin.name in repairs or _is_missing_or_doubled(pin, lock, inventory):
+        present, is_outdated = inventory.inside(pin.name), is_guest and _is_another_version(pin, lock, inventory)
+        if is_outdated or len(present) != 1 or pin.name in repairs:
             install.append(pin)
+            remove += present
     install += supply
-    remove = []
-    for pin in install:
-        remove += inventory.inside(pin.name)
-    for other in inventory.builds:
-        if other.ours and other is not build:  # `build` has overwritten its files
-            remove.append(other)
+    remove += [other for other in inventory.builds if other.ours and other is not build]
 
     packages = _packages_after(inventory, install, remove)
     name, version, cuda_major = CPU_RUNTIME, inventory.unlisted_version or "unknown", None
     if build:
         name, version, cuda_major = build.name, build.version, build.cuda_major
         packages[name] = version
-    present = [f"nvidia-{library}" for library in contents.libraries(cuda_major)]
+    at_hand = [f"nvidia-{library}" for library in contents.libraries(cuda_major)]
     plan = Plan(
         lock=lock,
         build=name,
@@ -131,15 +122,74 @@ def keep_runtime(
         digest=fingerprint(packages, contents.environment.python.version),
         packages=packages,
         cuda_major=cuda_major,
-        libraries=libraries_among([*present, *_names(supply)]),
+        libraries=libraries_among([*at_hand, *_names(supply)]),
         differs=contents.active_overlay is not None,
         install=install,
         remove=remove,
         held=held,
         repairs=repairs,
-        notes=notes_on(contents, lock, install, held, repairs),
     )
-    return with_unlisted_libraries(plan, contents)
+    return with_unlisted_libraries(_with_notes(plan, contents), contents)
+
+
+def _holds(contents: Contents, lock: Lock, pins: Sequence[Pin], outgoing: set[str], exact: bool) -> dict[str, Hold]:
+    """`outgoing` names what the lock would replace: its requirements count only once it is held itself.
+
+    Unless the lock is to be followed `exact`ly, what others installed is held too, the runtime itself aside.
+    """
+    inventory, in_the_way = contents.inventory, []
+    for pin in pins:
+        present = list(filter(None, [inventory.get(pin.name)]))
+        if pin == lock.runtime:
+            present = inventory.builds
+        for package in present:
+            if not (package.inside and package.name == pin.name and same_version(package.version, pin.version)):
+                in_the_way.append((package, pin))
+
+    held: dict[str, Hold] = {}
+    while True:  # each new hold can bring another
+        ignoring, before = outgoing - set(held), len(held)
+        for package, pin in in_the_way:
+            if package.name in held:
+                continue
+            why, libraries = _objection(contents, package, pin, ignoring), list(filter(nvidia_library, held))
+            if why:
+                held[package.name] = Hold(package, pin, why)
+            elif libraries and nvidia_library(pin.name):  # NVIDIA tests its libraries as a set
+                held[package.name] = replace(held[libraries[0]], package=package, instead_of=pin)
+            elif not (exact or package.ours or pin == lock.runtime):
+                held[package.name] = Hold(package, pin, f"{package.installed_by} installed {package}", is_expected=True)
+        if len(held) == before:
+            return held
+
+
+def _objection(contents: Contents, package: Distribution, pin: Pin, ignoring: set[str]) -> str | None:
+    """Why the pin must not replace the package: another tool owns it, or a neighbour accepts only the package."""
+    if package.owner:
+        return f"{package.owner} owns {package}"
+    names = [package.name]
+    if pin.name in RUNTIMES:  # either build serves a package that asks for plain onnxruntime
+        names.append(CPU_RUNTIME)
+    for name in names:
+        for demand in contents.neighbours.demands(name, ignoring):
+            is_served = name in (pin.name, CPU_RUNTIME) and demand.accepts(pin.version)
+            if demand.accepts(package.version) and not is_served:
+                return str(demand)
+    return None
+
+
+def _cudnn_hold(contents: Contents, lock: Lock, pins: Sequence[Pin], outgoing: set[str]) -> dict[str, Hold]:
+    """Someone else's cuDNN for an older CUDA has the same file names as the lock's, and serves in its place."""
+    cudnn = contents.libraries(lock.cuda_major).get("cudnn")
+    theirs = contents.package_of(cudnn) if cudnn else None
+    for pin in pins:
+        if theirs and nvidia_library(pin.name) == "cudnn" and pin.name != theirs.name:
+            demands = contents.neighbours.demands(theirs.name, outgoing)
+            if demands:
+                return {theirs.name: Hold(theirs, pin, str(demands[0]))}
+            if not theirs.ours:
+                return {theirs.name: Hold(theirs, pin, f"{theirs.installed_by} installed it")}
+    return {}
 
 
 def _replaced_by(pin: Pin, lock: Lock, inventory: Inventory) -> list[Distribution]:
@@ -147,16 +197,6 @@ def _replaced_by(pin: Pin, lock: Lock, inventory: Inventory) -> list[Distributio
     if pin == lock.runtime:
         return inventory.builds
     return inventory.inside(pin.name)
-
-
-def _rivals_of(pins: Sequence[Pin], inventory: Inventory) -> list[Distribution]:
-    """The libraries for another CUDA major whose files these pins would overwrite."""
-    return [library for library in inventory.nvidia if _shares_files(library, pins)]
-
-
-def _replaceable_rivals(contents: Contents, rivals: Sequence[Distribution], outgoing: set[str]) -> list[Distribution]:
-    ours = [rival for rival in rivals if rival.ours]
-    return contents.neighbours.unneeded(ours, outgoing)
 
 
 def _unwanted_libraries(
@@ -173,38 +213,14 @@ def _unwanted_libraries(
     return contents.neighbours.unneeded(unwanted, outgoing)
 
 
-def _pins_around_a_runtime(lock: Lock, inventory: Inventory, *, only_ours: bool) -> list[Pin]:
-    """All pins but the build's and NVIDIA's, such as numpy's."""
-    pins = []
-    for pin in lock.pins:
-        if pin.name in RUNTIMES or nvidia_library(pin.name):
-            continue
-        if not only_ours or any(package.ours for package in inventory.inside(pin.name)):
-            pins.append(pin)
-    return pins
-
-
-def _not_held(pins: Sequence[Pin], held: Mapping[str, Hold]) -> list[Pin]:
-    return [pin for pin in pins if _held_instead_of(pin, held) is None]
-
-
-def _held_instead_of(pin: Pin, held: Mapping[str, Hold]) -> Distribution | None:
-    for hold in held.values():
-        if hold.instead_of == pin:
-            return hold.package
-    return None
-
-
 def _repairs(contents: Contents, pins: Sequence[Pin], exact: bool) -> dict[str, str]:
     """A guest repairs only its own packages and the runtime's: the user may have patched the others on purpose."""
     repairs = {}
     for pin in pins:
-        installed = contents.inventory.inside(pin.name)
-        if not installed or installed[0] not in contents.damaged:
-            continue
-        package = installed[0]
-        if exact or package.ours or package.name in RUNTIMES or nvidia_library(package.name):
-            repairs[package.name] = contents.damaged[package]
+        for package in contents.inventory.inside(pin.name)[:1]:
+            may_repair = exact or package.ours or package.name in RUNTIMES or nvidia_library(package.name)
+            if may_repair and package in contents.damaged:
+                repairs[package.name] = contents.damaged[package]
     return repairs
 
 
@@ -221,15 +237,11 @@ def _is_another_version(pin: Pin, lock: Lock, inventory: Inventory) -> bool:
     return is_another_wheel or not same_version(package.version, pin.version)
 
 
-def _is_missing_or_doubled(pin: Pin, lock: Lock, inventory: Inventory) -> bool:
-    return len(_replaced_by(pin, lock, inventory)) != 1
-
-
 def _shares_files(package: Pin | Distribution, others: Sequence[Pin | Distribution]) -> bool:
     return any(share_files(package.name, other.name) for other in others)
 
 
-def _names(packages: Collection[Pin | Distribution]) -> set[str]:
+def _names(packages: Sequence[Pin | Distribution]) -> set[str]:
     return {package.name for package in packages}
 
 
@@ -244,22 +256,20 @@ def _packages_after(inventory: Inventory, install: Sequence[Pin], remove: Sequen
     return packages
 
 
-def rival_conflict(contents: Contents, rivals: Sequence[Distribution], outgoing: set[str]) -> Reason | None:
+def _rival_conflict(contents: Contents, rivals: Sequence[Distribution], outgoing: set[str]) -> Reason | None:
     """`rivals` are libraries for another CUDA major that stay, and whose files the lock's would overwrite."""
     for rival in rivals:
         demands = contents.neighbours.demands(rival.name, outgoing)
+        why = f"{rival.installed_by} installed {rival}"
         if demands:
             why = str(demands[0])
-        elif rival.inside:
-            why = f"{rival.installed_by} installed {rival}"
-        else:  # a base environment's is only shadowed
-            continue
-        message = f"The GPU build would overwrite {rival.name}'s files with another CUDA version's, and {why}"
-        return conflict(message, "Use `--placement overlay`")
+        if demands or rival.inside:  # a base environment's is only shadowed
+            message = f"The GPU build would overwrite {rival.name}'s files with another CUDA version's, and {why}"
+            return conflict(message, "Use `--placement overlay`")
     return None
 
 
-def held_conflict(contents: Contents, lock: Lock, held: Mapping[str, Hold]) -> Reason | None:
+def _held_conflict(contents: Contents, lock: Lock, held: Mapping[str, Hold]) -> Reason | None:
     """A package that must stay, and with which the lock's runtime cannot work."""
     for hold in held.values():
         package, pin = hold.package, hold.instead_of
@@ -275,18 +285,35 @@ def held_conflict(contents: Contents, lock: Lock, held: Mapping[str, Hold]) -> R
     return None
 
 
-def notes_on(
-    contents: Contents, lock: Lock, install: Sequence[Pin], held: Mapping[str, Hold], repairs: Mapping[str, str]
-) -> list[Note]:
+def _with_notes(plan: Plan, contents: Contents) -> Plan:
     inventory, notes = contents.inventory, []
-    builds = {build.name for build in inventory.builds}
-    if lock.runtime in install and builds.issuperset(RUNTIMES):
-        notes.append(_note_on_overwritten_builds(contents, lock))
-        repairs = {name: fault for name, fault in repairs.items() if name not in builds}  # that is their fault
-    if lock.runtime in install and inventory.link_target:
+    replaces_runtime, builds = plan.lock.runtime in plan.install, _names(inventory.builds)
+    had_both_builds = replaces_runtime and builds.issuperset(RUNTIMES)
+    if had_both_builds:
+        text = f"the runtime: {CPU_RUNTIME} and {GPU_RUNTIME} had overwritten each other."
+        if plan.lock.build == GPU_RUNTIME:
+            text += f" {why_the_cpu_build_returns(contents)}"
+        notes.append(Note(text, "repair"))
+    if replaces_runtime and inventory.link_target:
         text = f"the link {inventory.folder}. What it led to, {inventory.link_target}, is untouched."
         notes.append(Note(text, "replace"))
-    return [*notes, *notes_on_repairs(repairs), *_notes_on_holds(contents, list(held.values()))]
+    for name, fault in plan.repairs.items():
+        if not (had_both_builds and name in builds):  # that is their fault
+            notes.append(Note(f"{name}: {fault}.", "repair"))
+
+    has_named_libraries = False
+    for name, hold in plan.held.items():
+        if hold.package in contents.damaged:
+            fix = how_to_reinstall(contents, hold.package)
+            notes.append(Note(f"{hold.package} is damaged ({contents.damaged[hold.package]}). {fix}"))
+        if hold.is_expected:
+            continue
+        if not nvidia_library(name):
+            notes.append(Note(f"{hold.package} instead of {hold.instead_of}, because {hold.why}.", "keep"))
+        elif not has_named_libraries:
+            notes.append(Note(f"the NVIDIA libraries that are installed, because {hold.why}.", "keep"))
+            has_named_libraries = True
+    return replace(plan, notes=notes)
 
 
 def why_the_cpu_build_returns(contents: Contents) -> str:
@@ -296,28 +323,3 @@ def why_the_cpu_build_returns(contents: Contents) -> str:
     if culprits:
         return f"pip brings {CPU_RUNTIME} back for {' and '.join(culprits)}. {advice}"
     return advice
-
-
-def _note_on_overwritten_builds(contents: Contents, lock: Lock) -> Note:
-    text = f"the runtime: {CPU_RUNTIME} and {GPU_RUNTIME} had overwritten each other."
-    if lock.build == GPU_RUNTIME:
-        text += f" {why_the_cpu_build_returns(contents)}"
-    return Note(text, "repair")
-
-
-def _notes_on_holds(contents: Contents, holds: Sequence[Hold]) -> list[Note]:
-    notes = []
-    for hold in holds:
-        package = hold.package
-        if package in contents.damaged:
-            fix = how_to_reinstall(contents, package)
-            notes.append(Note(f"{package} is damaged ({contents.damaged[package]}). {fix}"))
-    unexpected = [hold for hold in holds if not hold.is_expected]
-    libraries = [hold for hold in unexpected if nvidia_library(hold.package.name)]
-    is_a_set = len(libraries) > 1
-    if is_a_set:
-        notes.append(Note(f"the installed set of NVIDIA libraries, because {libraries[0].why}.", "keep"))
-    for hold in unexpected:
-        if not (is_a_set and hold in libraries):
-            notes.append(Note(f"{hold.package} instead of {hold.instead_of}, because {hold.why}.", "keep"))
-    return notes

@@ -7,48 +7,55 @@ from ...environment.contents import Contents
 from ...environment.inventory import Distribution
 from ...environment.overlays import Overlay
 from ...lockfile import Lock, Pin, digest
-from ...messages import Reason
+from ...messages import Note, Reason
 from ...packages import GPU_RUNTIME, RUNTIMES, is_part_of_runtime, nvidia_library, versions_of
 from ...providers import MAIN
 from ...versions import same_version
-from .plan import (
-    Plan,
-    advice_on_pin,
-    damaged_conflict,
-    fingerprint,
-    libraries_among,
-    notes_on_repairs,
-    wanted_pins,
-    with_unlisted_libraries,
-)
+from .plan import Plan, advice_on_pin, damaged_conflict, fingerprint, libraries_among, with_unlisted_libraries
 
 
-def overlay_of_lock(contents: Contents, lock: Lock, without: tuple[str, ...], base: Plan, *, exact: bool) -> Plan:
+def overlay_of_lock(contents: Contents, lock: Lock, wanted: Sequence[Pin], base: Plan, *, exact: bool) -> Plan:
     """`base` is the plan for the CPU runtime in site-packages, which the overlay rests on."""
     assert lock.runtime
-    wanted = wanted_pins(lock, without)
-    leaving = _our_libraries_in_site(contents)
-    pins, lenders = _own_and_borrowed(contents, lock, wanted, leaving)
+    inventory = contents.inventory
+    # The libraries of an earlier install in place move to the overlay, unless another package has come to need them.
+    leaving = contents.neighbours.unneeded([library for library in inventory.nvidia if library.ours], [GPU_RUNTIME])
+    available = contents.libraries(lock.cuda_major, leaving)
 
-    install = _only_in_this_lock(contents, wanted, base.lock) if exact else []
-    remove = list(leaving)
-    for pin in install:
-        remove += contents.inventory.inside(pin.name)
+    pins: list[Pin] = []
+    lenders: list[Distribution] = []  # the environment's packages that have the other libraries
+    install, remove = [], list(leaving)
+    for pin in wanted:
+        library = available.get(nvidia_library(pin.name) or "")
+        if library:
+            lenders += filter(None, [contents.package_of(library)])
+        elif is_part_of_runtime(pin.name):
+            pins.append(pin)
+        elif exact and not base.lock.pin(pin.name):  # what an application's lock adds for the GPU, such as CuPy
+            present = inventory.get(pin.name)
+            if not present or not same_version(present.version, pin.version) or present in contents.damaged:
+                install.append(pin)
+                remove += inventory.inside(pin.name)
+
+    conflict = _version_conflict(contents, lock.runtime, lock)
+    for lender in lenders:
+        if lender in contents.damaged and not conflict:
+            why = f"{lender.installed_by} installed it"
+            conflict = damaged_conflict(contents, lender, contents.damaged[lender], why)
 
     around = _around(contents, base, leaving)
-    relied_on = versions_of(lenders) | {"numpy": around.get("numpy", "none")}
     plan = Plan(
         lock=lock,
         build=lock.build,
         version=lock.runtime.version,
-        digest=digest(pins, relied_on),
+        digest=digest(pins, versions_of(lenders) | {"numpy": around.get("numpy", "none")}),
         packages=around | versions_of(pins),
         cuda_major=lock.cuda_major,
-        libraries=libraries_among(pin.name for pin in wanted),
+        libraries=libraries_among(versions_of(wanted)),
         differs=not (contents.active_overlay and _holds_exactly(contents.active_overlay, pins)),
         install=install,
         remove=remove,
-        conflict=_version_conflict(contents, lock.runtime, lock) or _lender_conflict(contents, lenders),
+        conflict=conflict,
     )
     return with_unlisted_libraries(_with_an_overlay_of(pins, plan, contents), contents)
 
@@ -70,34 +77,17 @@ def keep_overlay(contents: Contents, overlay: Overlay, libraries: Sequence[str],
     return with_unlisted_libraries(plan, contents)
 
 
-def overlay_of_plugin(contents: Contents, lock: Lock, plugin: Pin, runtime: Plan) -> Plan:
-    """An overlay with the plugin alone, so that it comes and goes without a change to the runtime that it is for."""
-    relied_on = _under_a_plugin(runtime)
-    plan = Plan(
-        lock=lock,
-        build=runtime.build,
-        version=runtime.version,
-        digest=digest([plugin], relied_on),
-        packages=relied_on | versions_of([plugin]),
-    )
+def overlay_of_plugin(contents: Contents, lock: Lock, plugin: Pin | Overlay, runtime: Plan) -> Plan:
+    """An overlay with the plugin alone, so that it comes and goes without a change to the runtime that it is for.
+
+    `plugin` is the lock's, or the overlay of one that is to stay.
+    """
+    under = {runtime.build: runtime.version, "numpy": runtime.packages.get("numpy", "none")}
+    if isinstance(plugin, Overlay):
+        packages = under | versions_of(plugin.packages)
+        return Plan(lock, runtime.build, runtime.version, digest([], packages), packages, overlay=plugin)
+    plan = Plan(lock, runtime.build, runtime.version, digest([plugin], under), under | versions_of([plugin]))
     return _with_an_overlay_of([plugin], plan, contents)
-
-
-def keep_plugin(overlay: Overlay, runtime: Plan) -> Plan:
-    packages = _under_a_plugin(runtime) | versions_of(overlay.packages)
-    return Plan(
-        lock=runtime.lock,
-        build=runtime.build,
-        version=runtime.version,
-        digest=digest([], packages),
-        packages=packages,
-        overlay=overlay,
-    )
-
-
-def _under_a_plugin(runtime: Plan) -> dict[str, str]:
-    """The versions that a plugin's test rests on."""
-    return {runtime.build: runtime.version, "numpy": runtime.packages.get("numpy", "none")}
 
 
 def _with_an_overlay_of(pins: Sequence[Pin], plan: Plan, contents: Contents) -> Plan:
@@ -111,42 +101,8 @@ def _with_an_overlay_of(pins: Sequence[Pin], plan: Plan, contents: Contents) -> 
         for package in overlay.packages:
             if package in contents.damaged:
                 repairs[package.name] = contents.damaged[package]
-    return replace(plan, new_overlay=pins, repairs=repairs, notes=notes_on_repairs(repairs))
-
-
-def _own_and_borrowed(
-    contents: Contents, lock: Lock, wanted: Sequence[Pin], leaving: Sequence[Distribution]
-) -> tuple[list[Pin], list[Distribution]]:
-    """The pins that the overlay holds, and the environment's packages that lend it the other libraries."""
-    available = contents.libraries(lock.cuda_major, leaving)
-    pins: list[Pin] = []
-    lenders: list[Distribution] = []
-    for pin in wanted:
-        library = available.get(nvidia_library(pin.name) or "")
-        if library:
-            lenders += filter(None, [contents.package_of(library)])
-        elif is_part_of_runtime(pin.name):
-            pins.append(pin)
-    return pins, lenders
-
-
-def _our_libraries_in_site(contents: Contents) -> list[Distribution]:
-    """What an earlier install in place left. They move to the overlay, unless another package has come to need them."""
-    ours = [library for library in contents.inventory.nvidia if library.ours]
-    return contents.neighbours.unneeded(ours, [GPU_RUNTIME])
-
-
-def _only_in_this_lock(contents: Contents, pins: Sequence[Pin], cpu_lock: Lock) -> list[Pin]:
-    """What an application's lock adds for the GPU, such as CuPy, has to be importable."""
-    in_cpu_lock = versions_of(cpu_lock.pins)
-    missing = []
-    for pin in pins:
-        if is_part_of_runtime(pin.name) or pin.name in in_cpu_lock:
-            continue
-        present = contents.inventory.get(pin.name)
-        if not (present and same_version(present.version, pin.version) and contents.is_intact([present])):
-            missing.append(pin)
-    return missing
+    notes = [Note(f"{name}: {fault}.", "repair") for name, fault in repairs.items()]
+    return replace(plan, new_overlay=pins, repairs=repairs, notes=notes)
 
 
 def _holds_exactly(overlay: Overlay, pins: Sequence[Pin]) -> bool:
@@ -168,16 +124,8 @@ def _version_conflict(contents: Contents, build: Pin | Distribution, lock: Lock)
         for demand in contents.neighbours.demands(name, RUNTIMES):
             if not demand.accepts(build.version):
                 fix = advice_on_pin(lock, contents.project_file)
-                is_a_fallback = lock.path.name != f"{MAIN.lock}.lock.txt" and isinstance(build, Pin)
+                is_a_fallback = lock.name != MAIN.lock and isinstance(build, Pin)
                 if is_a_fallback and demand.asks_for_newer_than(build.version):  # no lock could give that
                     fix = f"Let {demand.by.name} allow {name} {build.version}, install it again, and repeat this run."
                 return Reason("conflict", f"Programs would get {build}, but {demand}.", fix)
-    return None
-
-
-def _lender_conflict(contents: Contents, lenders: Sequence[Distribution]) -> Reason | None:
-    for package in lenders:
-        if package in contents.damaged:
-            why = f"{package.installed_by} installed it"
-            return damaged_conflict(contents, package, contents.damaged[package], why)
     return None

@@ -1,32 +1,18 @@
-"""Lists the candidates, in the order in which they are tried. Pure: all that it needs is in the snapshot.
-
-Pure.
-"""
+"""Lists the candidates, in the order in which they are tried. All that it needs is in the snapshot."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...environment.inventory import Distribution, Inventory
-from ...environment.overlays import Overlay
-from ...lockfile import Lock, Pin
-from ...messages import Note
+from ...environment.inventory import Distribution
+from ...messages import Note, Reason
 from ...options import Placement
-from ...packages import (
-    CPU_RUNTIME,
-    CUDA_LIBRARIES,
-    CUDNN_OPTIONAL_FROM,
-    GPU_RUNTIME,
-    HELPER,
-    RUNTIMES,
-    nvidia_library,
-    share_files,
-)
+from ...packages import CPU_RUNTIME, CUDA_LIBRARIES, GPU_RUNTIME, HELPER, RUNTIMES, nvidia_library, share_files
 from ...providers import FALLBACKS, MAIN, ON_CPU, Provider, allowed_fallbacks
 from ...state.survey import Snapshot
-from .candidate import Candidate, Role, cpu_test_for, gpu_candidate, unavailable, with_test_or_reason
+from .candidate import Candidate, Role, cpu_candidate, gpu_candidate, unavailable, with_test_or_reason
 from .plan import Plan, wanted_pins
 from .plan_in_place import follow_lock, keep_runtime
-from .plan_overlay import keep_overlay, overlay_of_lock
+from .plan_overlay import keep_overlay, overlay_of_lock, overlay_of_plugin
 from .refusals import optional_libraries_allowed, require_support
 
 _ALWAYS_THERE = ("pip", "setuptools", HELPER)
@@ -35,143 +21,140 @@ _ALWAYS_THERE = ("pip", "setuptools", HELPER)
 def choose(snapshot: Snapshot) -> list[Candidate]:
     """The GPU's runtimes, best first, and then the CPU's."""
     require_support(snapshot)
-    plans = cpu_plans(snapshot)
-    on_cpu = [_on_cpu(snapshot, "cpu", plan) for plan in plans]
+    plans = _cpu_plans(snapshot)
+    on_cpu = [cpu_candidate(snapshot, "cpu", plan) for plan in plans]
     if snapshot.settings.profile == "cpu":
         return on_cpu
 
-    base = likely_base(plans)
+    # The CPU runtime that an overlay will rest on. One without numpy will fail its test, and the next be taken.
+    base = next((plan for plan in plans if "numpy" in plan.packages), plans[0])
     main = _of_lock(snapshot, "main", MAIN, base)
     on_gpu = [main]
     for provider in allowed_fallbacks(snapshot.settings.fallback):
         on_gpu.append(_of_lock(snapshot, "fallback", provider, base))
 
-    cuda_build = installed_cuda(snapshot, base)
-    if cuda_build:
-        installed = installed_cuda(snapshot, base, libraries_to_supply(snapshot, cuda_build))
-    else:
-        installed = installed_plugin(snapshot, base)
+    installed = _installed(snapshot, base)
+    if installed and installed.provider.is_cuda:
+        # A GPU build runs on the CPU too. A login node shares it with GPU nodes, and an image cannot change.
+        is_paused = main.skipped and main.skipped.code == "smoke_inconclusive"
+        if is_paused or not snapshot.is_writable or not snapshot.machine.has_nvidia_gpu:
+            on_cpu.insert(0, cpu_candidate(snapshot, "shared", installed.plan))
     if installed and all(candidate.plan.differs for candidate in on_gpu):  # otherwise it is a lock's candidate
-        installed = with_test_or_reason(snapshot, _under_its_last_key(snapshot, installed))
+        installed = _with_lacking_libraries(snapshot, installed)
+        earlier = snapshot.verdicts.for_packages(installed.plan.packages, installed.key)
+        if earlier:  # whose key can be that of the lock that brought it
+            installed = replace(installed, key=earlier.key)
+        installed = with_test_or_reason(snapshot, installed)
         on_gpu.insert(_place_of(snapshot, installed, on_gpu), installed)
-    if cuda_build and _keeps_a_gpu_build_without_a_gpu(snapshot, main):
-        on_cpu.insert(0, _on_cpu(snapshot, "shared", cuda_build.plan))
 
-    hint = _hint(snapshot, base)
+    hint = _hint(snapshot, main, base)
     return on_gpu + [replace(candidate, hint=hint) for candidate in on_cpu]
 
 
-def _on_cpu(snapshot: Snapshot, role: Role, plan: Plan) -> Candidate:
-    test = cpu_test_for(snapshot, plan)
-    return Candidate(role=role, provider=ON_CPU, backend=ON_CPU.backend, plan=plan, skipped=plan.conflict, test=test)
+def choose_beside(snapshot: Snapshot, provider: Provider, runtime: Plan, *, is_on_gpu: bool) -> list[Candidate]:
+    """A plugin of --beside: its lock's version, and then the one that is installed, if that is whole and another.
+
+    A plugin is proven with the runtime that it will run in, so that has to be chosen first.
+    """
+
+    def beside(plan: Plan) -> Candidate:
+        candidate = gpu_candidate(snapshot, "beside", provider, plan)
+        if not is_on_gpu:
+            message = f"{provider.title} is offered only beside a runtime that works on a GPU."
+            fix = f"`--fallback {provider.allowed_by}` tries it by itself."
+            candidate = replace(candidate, skipped=Reason("no_gpu_runtime", message, fix))
+        elif not snapshot.options.smoke:  # an image is built on a machine without the GPU
+            candidate = replace(candidate, skipped=None)
+        return with_test_or_reason(snapshot, candidate)
+
+    contents, lock = snapshot.contents, snapshot.locks.get(provider.lock)
+    pin = lock.pin(provider.distribution) if lock else None
+    if lock and pin:
+        of_lock = beside(overlay_of_plugin(contents, lock, pin, runtime))
+    else:
+        of_lock = unavailable(snapshot, "beside", provider)
+
+    for overlay in contents.plugin_overlays:
+        is_whole = _is_just(overlay.packages, provider.distribution) and contents.is_intact(overlay.packages)
+        if is_whole and overlay != of_lock.plan.overlay:
+            plan = overlay_of_plugin(contents, runtime.lock, overlay, runtime)
+            for listed in snapshot.active.document.providers:
+                if listed.packages == plan.packages:  # its verdict is under the digest of the lock that brought it
+                    plan = replace(plan, digest=listed.digest)
+            return [of_lock, beside(plan)]
+    return [of_lock]
+
+
+def placement_for(snapshot: Snapshot) -> Placement:
+    """The first rule that fits wins."""
+    settings, contents, inventory = snapshot.settings, snapshot.contents, snapshot.contents.inventory
+    if settings.placement != "auto":
+        return settings.placement
+    was_overlay = snapshot.active.document.placement == "overlay"
+    is_ours = inventory.is_importable and len(inventory.builds) == 1 and inventory.builds[0].ours
+    # Nothing has overwritten the runtime that we installed in place, or has a reason to.
+    is_undisturbed = is_ours and not was_overlay and not contents.has_a_projects_tool
+    if not settings.autoload:
+        return "in-place"
+    if is_undisturbed and all(demand.by.ours for demand in contents.neighbours.demands(CPU_RUNTIME)):
+        return "in-place"
+    if contents.manager:
+        return "overlay"
+    if snapshot.has_own_locks:
+        return "in-place"
+    theirs = [each for each in inventory.all if each.inside and not each.ours and each.name not in _ALWAYS_THERE]
+    # Whichever tool a project's user takes up may remove what the project does not name.
+    is_in_project = settings.defaults.project and settings.defaults.project.folder == snapshot.environment.root.parent
+    if was_overlay or theirs or inventory.unlisted_version or is_in_project:
+        return "overlay"
+    return "in-place"
 
 
 def _of_lock(snapshot: Snapshot, role: Role, provider: Provider, base: Plan) -> Candidate:
-    """`base` is the plan for the CPU runtime that an overlay would rest on."""
     lock = snapshot.locks.get(provider.lock)
     if lock is None or lock.runtime is None:
         return unavailable(snapshot, role, provider)
-    plan = _plan_of_lock(snapshot, lock, base)
-    return with_test_or_reason(snapshot, gpu_candidate(role, provider, plan, snapshot.machine))
-
-
-def _plan_of_lock(snapshot: Snapshot, lock: Lock, base: Plan) -> Plan:
     without, notes = snapshot.settings.without, []
     if without and not optional_libraries_allowed(lock):
-        text = f"--without does not apply to {lock.runtime}: those libraries are optional from {CUDNN_OPTIONAL_FROM}."
-        without, notes = (), [Note(text)]
+        without, notes = (), [Note(f"--without does not apply to {lock.runtime}, which needs those libraries.")]
     if placement_for(snapshot) == "overlay":
-        plan = overlay_of_lock(snapshot.contents, lock, without, base, exact=snapshot.has_own_locks)
+        plan = overlay_of_lock(snapshot.contents, lock, wanted_pins(lock, without), base, exact=snapshot.has_own_locks)
     else:
         plan = follow_lock(snapshot.contents, lock, without, exact=snapshot.has_own_locks)
-    return replace(plan, notes=[*plan.notes, *notes])
+    plan = replace(plan, notes=[*plan.notes, *notes])
+    return with_test_or_reason(snapshot, gpu_candidate(snapshot, role, provider, plan))
 
 
-def _under_its_last_key(snapshot: Snapshot, installed: Candidate) -> Candidate:
-    """Gives the installed runtime the key of its latest verdict, which can be that of the lock that brought it."""
-    earlier = snapshot.verdicts.for_packages(installed.plan.packages, installed.key)
-    if earlier:
-        return replace(installed, key=earlier.key)
-    return installed
-
-
-def _place_of(snapshot: Snapshot, installed: Candidate, of_locks: Sequence[Candidate]) -> int:
-    """Someone else's GPU build comes first. Any other comes after the GPU lock, and the lock that would upgrade it."""
-    if _is_theirs_to_keep(snapshot, installed, main=of_locks[0]):
-        return 0
-    place = 1
-    for number, candidate in enumerate(of_locks):
-        if candidate.backend == installed.backend:
-            place = number + 1
-    return place
-
-
-def _is_theirs_to_keep(snapshot: Snapshot, installed: Candidate, main: Candidate) -> bool:
-    build = snapshot.contents.gpu_build
-    if build is None or build.ours or installed.plan.has_overlay:
-        return False
-    if snapshot.has_own_locks or snapshot.options.replace:  # the user has asked for the lock's
-        return False
-    if installed.verdict or installed.test == "gpu":
-        return True
-    # Under --no-smoke nothing shows that their build finds its libraries, unless it has all that the lock has.
-    return set(main.plan.libraries) <= set(installed.plan.libraries)
-
-
-def _keeps_a_gpu_build_without_a_gpu(snapshot: Snapshot, main: Candidate) -> bool:
-    """A GPU build runs on the CPU too. A login node shares it with GPU nodes, and an image cannot change."""
-    return main.is_paused or not snapshot.is_writable or not snapshot.machine.has_nvidia_gpu
-
-
-def _hint(snapshot: Snapshot, base: Plan) -> str | None:
+def _hint(snapshot: Snapshot, main: Candidate, base: Plan) -> str | None:
     """Names the first fallback that is not allowed, and would fit."""
     allowed = snapshot.settings.fallback
     for provider in FALLBACKS:
-        if provider.hint and provider.allowed_by not in allowed and _would_fit(snapshot, provider, base):
-            words = ",".join(sorted([*allowed, provider.allowed_by]))
-            return provider.hint.format(command=f"imprint-setup --fallback {words}")
+        if not provider.hint or provider.allowed_by in allowed or provider.lock not in snapshot.locks:
+            continue
+        if provider.gate == "nvidia-driver":  # no graphics driver was asked, and nearly every desktop has one
+            if not snapshot.machine.has_nvidia_gpu:
+                continue
+            # A requirement that only the fallback misses is usually the `onnxruntime>=...` that `uv add` writes.
+            # A run with the fallback says how to lower it.
+            skipped = _of_lock(snapshot, "fallback", provider, base).skipped
+            if skipped and (skipped.code != "conflict" or main.plan.conflict):
+                continue
+        words = ",".join(sorted([*allowed, provider.allowed_by]))
+        return provider.hint.format(command=f"imprint-setup --fallback {words}")
     return None
 
 
-def _would_fit(snapshot: Snapshot, provider: Provider, base: Plan) -> bool:
-    machine = snapshot.machine
-    if provider.lock not in snapshot.locks:
-        return False
-    if provider.gate == "nvidia-driver":
-        return machine.has_nvidia_gpu and _fits_or_can_be_made_to(snapshot, provider, base)
-    return True  # no graphics driver was asked, and nearly every desktop has one
-
-
-def _fits_or_can_be_made_to(snapshot: Snapshot, provider: Provider, base: Plan) -> bool:
-    """Whether the fallback fits, or is blocked only by a version requirement that the main GPU lock meets.
-
-    That is usually the `onnxruntime>=...` that `uv add` writes. A run with the fallback says how to lower it.
-    """
-    skipped = _of_lock(snapshot, "fallback", provider, base).skipped
-    if skipped is None:
-        return True
-    return skipped.code == "conflict" and _of_lock(snapshot, "main", MAIN, base).plan.conflict is None
-
-
-def cpu_plans(snapshot: Snapshot) -> list[Plan]:
+def _cpu_plans(snapshot: Snapshot) -> list[Plan]:
     """What others installed stays if it works. Only then comes the lock, and last the lock to the letter."""
     contents, lock = snapshot.contents, snapshot.locks[ON_CPU.lock]
     to_the_letter = follow_lock(contents, lock, (), exact=True)
     if snapshot.has_own_locks:
         return [to_the_letter]
     as_a_guest = follow_lock(contents, lock, (), exact=False)
-    plans = [as_a_guest]
+    plans = list(filter(None, [_keeping_their_runtime(snapshot), as_a_guest]))
     if as_a_guest.install != to_the_letter.install:
         plans.append(to_the_letter)
-    theirs = _keeping_their_runtime(snapshot)
-    if theirs:
-        plans.insert(0, theirs)
     return plans
-
-
-def likely_base(plans: Sequence[Plan]) -> Plan:
-    """The CPU runtime that an overlay will rest on. One without numpy will fail its test, and the next be taken."""
-    return next((plan for plan in plans if "numpy" in plan.packages), plans[0])
 
 
 def _keeping_their_runtime(snapshot: Snapshot) -> Plan | None:
@@ -179,10 +162,10 @@ def _keeping_their_runtime(snapshot: Snapshot) -> Plan | None:
     inventory = contents.inventory
     if inventory.unlisted_version and not options.replace:
         return keep_runtime(contents, lock, None, exact=False)
-    theirs = _their_builds(inventory)
-    if not theirs:
-        return None
-    if options.replace and any(build.name != CPU_RUNTIME for build in theirs):
+    theirs = [build for build in inventory.builds if inventory.is_importable and not build.ours]
+    if not inventory.builds:  # then programs import a base environment's
+        theirs = list(filter(None, map(inventory.get, RUNTIMES)))
+    if not theirs or (options.replace and any(build.name != CPU_RUNTIME for build in theirs)):
         return None
     is_sound = len(theirs) == 1 and contents.is_intact(theirs)
     may_repair = options.repair or any(build.ours for build in inventory.builds)
@@ -192,73 +175,46 @@ def _keeping_their_runtime(snapshot: Snapshot) -> Plan | None:
     return keep_runtime(contents, lock, whole_if_any, exact=False)
 
 
-def _their_builds(inventory: Inventory) -> list[Distribution]:
-    """Others' builds that programs can import: the environment's own, else a base environment's."""
-    if not inventory.builds:
-        return list(filter(None, map(inventory.get, RUNTIMES)))
-    if not inventory.is_importable:
-        return []
-    return [build for build in inventory.builds if not build.ours]
-
-
-def installed_cuda(snapshot: Snapshot, base: Plan, supply: Sequence[Pin] = ()) -> Candidate | None:
-    """None unless programs get a CUDA build, and it is whole. `supply` has NVIDIA's libraries to add for it."""
+def _installed(snapshot: Snapshot, base: Plan) -> Candidate | None:
+    """The GPU runtime that programs get now, if it is whole: a CUDA build, or a plugin that is still allowed."""
     contents, overlay = snapshot.contents, snapshot.contents.active_overlay
     build = overlay.build if overlay else contents.gpu_build
-    if build is None or build.name != GPU_RUNTIME:
+    if build is None and overlay is None and len(contents.inventory.builds) == 1:
+        [build] = contents.inventory.builds
+    provider = _provider_of(snapshot, build) if build else None
+    if not (build and provider and _is_whole(snapshot, build, provider)):
         return None
-    cuda_major = build.cuda_major
     if overlay:
-        if not _has_whole_libraries(snapshot, overlay, cuda_major):
-            return None
         plan = keep_overlay(contents, overlay, snapshot.active.document.libraries, base)
     else:
-        if not contents.is_intact([build, *contents.inventory.libraries_for(cuda_major)]):
-            return None
-        plan = keep_runtime(contents, base.lock, build, exact=snapshot.has_own_locks, supply=supply)
-    return gpu_candidate("installed", _provider_of(snapshot, build, cuda_major), plan, snapshot.machine)
+        plan = keep_runtime(contents, base.lock, build, exact=snapshot.has_own_locks)
+    return gpu_candidate(snapshot, "installed", provider, plan)
 
 
-def installed_plugin(snapshot: Snapshot, base: Plan) -> Candidate | None:
-    """None unless programs get a plugin that is still allowed, on the CPU build, and both are whole."""
-    contents, overlay = snapshot.contents, snapshot.contents.active_overlay
-    for provider in allowed_fallbacks(snapshot.settings.fallback):
-        if provider.plugin is None or provider.backend != snapshot.active.document.backend:
+def _provider_of(snapshot: Snapshot, build: Distribution) -> Provider | None:
+    """The fallback that we installed it as, if we did: two of them can be for one CUDA major. None for the CPU."""
+    for provider in FALLBACKS:
+        if provider.backend != snapshot.active.document.backend or provider.build != build.name:
             continue
-        if overlay:
-            packages = list(overlay.packages)
-        else:
-            packages = [*contents.inventory.builds, *contents.inventory.inside(provider.distribution)]
-        names = [package.name for package in packages]
-        if len(names) != 2 or provider.distribution not in names or not contents.is_intact(packages):
-            return None
-        if overlay and overlay.build:
-            plan = keep_overlay(contents, overlay, (), base)
-        else:
-            plan = keep_runtime(contents, base.lock, packages[0], exact=snapshot.has_own_locks)
-        return gpu_candidate("installed", provider, plan, snapshot.machine)
+        if provider.plugin and provider in allowed_fallbacks(snapshot.settings.fallback):
+            return provider
+        if provider.is_cuda and build.ours and provider.backend.startswith(MAIN.backend_for(build.cuda_major)):
+            return provider
+    if build.name == GPU_RUNTIME:
+        return MAIN
     return None
 
 
-def libraries_to_supply(snapshot: Snapshot, installed: Candidate) -> list[Pin]:
-    """The NVIDIA libraries that someone else's GPU build lacks, from the first lock for its CUDA major."""
-    build = snapshot.contents.gpu_build
-    if build is None or build.ours or installed.plan.has_overlay or installed.skipped:
-        return []
-    lacking = set(_libraries_needed(snapshot, installed)) - set(installed.plan.libraries)
-    for provider in (MAIN, *allowed_fallbacks(snapshot.settings.fallback)):
-        lock = snapshot.locks.get(provider.lock)
-        if lock and lock.cuda_major == installed.plan.cuda_major:
-            pins = [pin for pin in wanted_pins(lock, snapshot.settings.without) if nvidia_library(pin.name) in lacking]
-            return [pin for pin in pins if not _would_overwrite_a_package(snapshot, pin)]
-    return []
-
-
-def _has_whole_libraries(snapshot: Snapshot, overlay: Overlay, cuda_major: int | None) -> bool:
-    """Whether the overlay is whole, and so are the environment's libraries that it was proven with."""
-    contents = snapshot.contents
+def _is_whole(snapshot: Snapshot, build: Distribution, provider: Provider) -> bool:
+    """Whether the build is, and so is its plugin, or each library that it was proven with."""
+    contents, overlay = snapshot.contents, snapshot.contents.active_overlay
+    if provider.plugin:
+        packages = overlay.packages if overlay else (build, *contents.inventory.inside(provider.distribution))
+        return _is_just(packages, build.name, provider.distribution) and contents.is_intact(packages)
+    if overlay is None:
+        return contents.is_intact([build, *contents.inventory.libraries_for(build.cuda_major)])
     in_overlay = {nvidia_library(package.name) for package in overlay.packages}
-    in_environment = contents.libraries(cuda_major)
+    in_environment = contents.libraries(build.cuda_major)
     for name in snapshot.active.document.libraries:
         if name in in_environment:
             if contents.package_of(in_environment[name]) in contents.damaged:
@@ -268,62 +224,47 @@ def _has_whole_libraries(snapshot: Snapshot, overlay: Overlay, cuda_major: int |
     return contents.is_intact(overlay.packages)
 
 
-def _provider_of(snapshot: Snapshot, build: Distribution, cuda_major: int | None) -> Provider:
-    """The fallback that we installed it as, if we did. Two of them can be for one CUDA major."""
-    recorded = snapshot.active.document.backend
-    for provider in FALLBACKS:
-        is_for_this_major = provider.backend.startswith(MAIN.backend_for(cuda_major))
-        if build.ours and provider.is_cuda and provider.backend == recorded and is_for_this_major:
-            return provider
-    return MAIN
+def _is_just(packages: Sequence[Distribution], *names: str) -> bool:
+    return sorted(package.name for package in packages) == sorted(names)
 
 
-def _libraries_needed(snapshot: Snapshot, installed: Candidate) -> list[str]:
-    """The libraries that programs have had until now, so none on a first run: the system's CUDA may do.
+def _with_lacking_libraries(snapshot: Snapshot, installed: Candidate) -> Candidate:
+    """Adds the NVIDIA libraries that someone else's GPU build lacks, from the first lock for its CUDA major."""
+    contents, settings, plan = snapshot.contents, snapshot.settings, installed.plan
+    build, inventory = contents.gpu_build, contents.inventory
+    if build is None or build.ours or plan.has_overlay or installed.skipped:
+        return installed
+    # It needs those that programs have had until now, so none on a first run: the system's CUDA may do.
+    needed: Sequence[str] = snapshot.active.document.libraries
+    is_untested = snapshot.verdicts.for_packages(plan.packages, installed.key) is None
+    if is_untested and not snapshot.options.smoke and settings.placement != "overlay":
+        needed = CUDA_LIBRARIES  # no test will show whether it does
+    lacking = set(needed) - set(plan.libraries)
 
-    But all of them where no test will show whether it does.
-    """
-    is_untested = snapshot.verdicts.for_packages(installed.plan.packages, installed.key) is None
-    if is_untested and not snapshot.options.smoke and snapshot.settings.placement != "overlay":
-        return list(CUDA_LIBRARIES)
-    return snapshot.active.document.libraries
-
-
-def _would_overwrite_a_package(snapshot: Snapshot, pin: Pin) -> bool:
-    inventory = snapshot.contents.inventory
-    return bool(inventory.inside(pin.name)) or any(share_files(each.name, pin.name) for each in inventory.nvidia)
-
-
-def placement_for(snapshot: Snapshot) -> Placement:
-    """The first rule that fits wins."""
-    settings = snapshot.settings
-    if settings.placement != "auto":
-        return settings.placement
-    if not settings.autoload or _is_ours_and_undisturbed(snapshot):
-        return "in-place"
-    if snapshot.contents.manager:
-        return "overlay"
-    if snapshot.has_own_locks:
-        return "in-place"
-    if snapshot.active.document.placement == "overlay" or _holds_others_packages(snapshot):
-        return "overlay"
-    if settings.defaults.project and settings.defaults.project.folder == snapshot.environment.root.parent:
-        # Whichever tool its user takes up may remove what the project does not name.
-        return "overlay"
-    return "in-place"
+    for provider in (MAIN, *allowed_fallbacks(settings.fallback)):
+        lock = snapshot.locks.get(provider.lock)
+        if lock and lock.cuda_major == plan.cuda_major:
+            supply = []
+            for pin in wanted_pins(lock, settings.without):
+                has_rival = any(share_files(library.name, pin.name) for library in inventory.nvidia)
+                if nvidia_library(pin.name) in lacking and not has_rival and not inventory.inside(pin.name):
+                    supply.append(pin)
+            plan = keep_runtime(contents, plan.lock, build, exact=snapshot.has_own_locks, supply=supply)
+            return gpu_candidate(snapshot, "installed", installed.provider, plan)
+    return installed
 
 
-def _is_ours_and_undisturbed(snapshot: Snapshot) -> bool:
-    """We installed the runtime in place, and no other installer has overwritten it or has a reason to."""
-    inventory, neighbours = snapshot.contents.inventory, snapshot.contents.neighbours
-    if snapshot.active.document.placement == "overlay" or not inventory.is_importable:
-        return False
-    if [build.ours for build in inventory.builds] != [True] or snapshot.contents.has_a_projects_tool:
-        return False
-    return all(demand.by.ours for demand in neighbours.demands(CPU_RUNTIME))
-
-
-def _holds_others_packages(snapshot: Snapshot) -> bool:
-    inventory = snapshot.contents.inventory
-    theirs = [each for each in inventory.all if each.inside and not each.ours and each.name not in _ALWAYS_THERE]
-    return bool(theirs or inventory.unlisted_version)
+def _place_of(snapshot: Snapshot, installed: Candidate, of_locks: Sequence[Candidate]) -> int:
+    """Someone else's GPU build comes first. Any other comes after the GPU lock, and the lock that would upgrade it."""
+    build = snapshot.contents.gpu_build
+    is_theirs = build and not build.ours and not installed.plan.has_overlay
+    wants_the_locks = snapshot.has_own_locks or snapshot.options.replace
+    # Under --no-smoke nothing shows that their build finds its libraries, unless it has all that the lock has.
+    has_libraries = set(of_locks[0].plan.libraries) <= set(installed.plan.libraries)
+    if is_theirs and not wants_the_locks and (installed.verdict or installed.test == "gpu" or has_libraries):
+        return 0
+    place = 1
+    for number, candidate in enumerate(of_locks):
+        if candidate.backend == installed.backend:
+            place = number + 1
+    return place

@@ -12,9 +12,8 @@ from ...environment.inventory import Distribution
 from ...environment.overlays import Overlay
 from ...lockfile import Pin
 from ...messages import Reason
-from ...options import Placement
 from ...packages import GPU_RUNTIME, HELPER
-from ...providers import MAIN, ON_CPU, Provider
+from ...providers import MAIN, ON_CPU
 from ...smoke.causes import Cause
 from ...state.survey import Snapshot
 from ...user_python.imprint_runtime.folders import is_binary
@@ -50,17 +49,31 @@ class Attempt:
         return [self]
 
     @property
+    def works(self) -> bool:
+        """As far as is known: it need not be proven."""
+        return not (self.skipped or self.failure)
+
+    @property
     def is_on_gpu(self) -> bool:
-        """A GPU runtime that nothing has ruled out, proven or not."""
-        return self.candidate.is_gpu_runtime and self.why_not is None
+        return self.candidate.is_gpu_runtime and self.works
 
     @property
     def has_failed_for_good(self) -> bool:
         return self.failure is not None and self.failure.lasting
 
     @property
+    def has_failed_for_now(self) -> bool:
+        return self.failure is not None and not self.failure.lasting
+
+    @property
+    def blamed(self) -> str | None:
+        """The system library that did not load, in this run's test or in its verdict's."""
+        if self.failure:
+            return self.failure.blamed
+        return self.verdict.blamed if self.verdict else None
+
+    @property
     def why_not(self) -> Reason | None:
-        """None if it works, as far as is known."""
         failure = self.failure
         if failure is None:
             return self.skipped
@@ -71,7 +84,7 @@ class Attempt:
     @property
     def proof(self) -> Verdict | None:
         """The verdict, if it is known to work on a GPU."""
-        if self.verdict and self.verdict.result == "ok" and not self.why_not:
+        if self.verdict and self.verdict.result == "ok" and self.works:
             return self.verdict
         return None
 
@@ -112,6 +125,10 @@ class Outcome:
         return self.chosen.plan
 
     @property
+    def attempts_beside(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.candidate.role == "beside"]
+
+    @property
     def to_unpack(self) -> list[Pin]:
         pins = [*self.install, *self.plan.new_overlay]
         for plugin in self.plugins:
@@ -131,26 +148,18 @@ class Outcome:
             work |= Work.HOOK
         if self.pointer.overlay != active.overlay:
             work |= Work.SWITCH
-        if any(map(_awaits_its_test, [*self.chosen.parts, *self.plugins])):
-            work |= Work.TEST
+        for attempt in (*self.chosen.parts, *self.plugins):
+            test = attempt.candidate.test
+            if not attempt.skipped and (test == "cpu" or (test == "gpu" and attempt.verdict is None)):
+                work |= Work.TEST
         if not self.snapshot.is_writable:  # programs can do without the rest, so it is not owed
             return work
         if self.pointer.providers[1:] != active.providers[1:]:
             work |= Work.PLUGINS
-        if _differs(self.pointer, active) or (self.needs_spare and self.spare is None):
+        differs = any(getattr(self.pointer, name) != getattr(active, name) for name in self.pointer.model_fields_set)
+        if differs or (self.needs_spare and self.spare is None):
             work |= Work.UPKEEP
         return work
-
-
-def _awaits_its_test(attempt: Attempt) -> bool:
-    if attempt.skipped:
-        return False
-    test = attempt.candidate.test
-    return test == "cpu" or (test == "gpu" and attempt.verdict is None)
-
-
-def _differs(pointer: ActiveRuntime, active: ActiveRuntime) -> bool:
-    return any(getattr(pointer, name) != getattr(active, name) for name in pointer.model_fields_set)
 
 
 def outcome_of(snapshot: Snapshot, attempts: Sequence[Attempt], chosen: Attempt) -> Outcome:
@@ -159,23 +168,18 @@ def outcome_of(snapshot: Snapshot, attempts: Sequence[Attempt], chosen: Attempt)
     for part in chosen.parts:
         install += part.plan.install
         remove += part.plan.remove
-
-    plugins = plugins_to_list(attempts, chosen)
-
-    hook_files = {}
-    needs_spare = False
+    plugins, hook_files, needs_spare = _plugins_to_list(attempts, chosen), {}, False
     if snapshot.is_writable:
         hook_files = dict(snapshot.outdated_hook)
         remove += snapshot.contents.inventory.inside(HELPER)  # release 0.1.0 installed the hook as a package
         # Only the hook can lead programs to the spare.
-        needs_spare = _is_our_gpu_build_in_site(snapshot, chosen.plan) and snapshot.settings.autoload
-
+        needs_spare = snapshot.settings.autoload and _is_our_build_in_site(snapshot, chosen.plan)
     return Outcome(
         snapshot=snapshot,
         attempts=attempts,
         chosen=chosen,
         plugins=plugins,
-        reason=reason_for(chosen, attempts),
+        reason=_reason_for(chosen, attempts),
         install=install,
         remove=list(dict.fromkeys(remove)),
         hook_files=hook_files,
@@ -185,21 +189,32 @@ def outcome_of(snapshot: Snapshot, attempts: Sequence[Attempt], chosen: Attempt)
     )
 
 
-def _is_our_gpu_build_in_site(snapshot: Snapshot, plan: Plan) -> bool:
+def _plugins_to_list(attempts: Sequence[Attempt], runtime: Attempt) -> list[Attempt]:
+    """One version of each, the last that may stay. Programs are offered it only while its verdict is `ok`.
+
+    One that is installed stays, as other machines may share the environment. One that failed for now is tested again.
+    """
+    if runtime.candidate.role == "cpu":
+        return []
+    listed = {}
+    for attempt in attempts:
+        if attempt.candidate.role == "beside" and (attempt.works or attempt.plan.overlay or attempt.has_failed_for_now):
+            listed[attempt.candidate.backend] = attempt
+    return list(listed.values())
+
+
+def _is_our_build_in_site(snapshot: Snapshot, plan: Plan) -> bool:
+    """Whether the plan leaves a GPU build of ours in site-packages."""
     if plan.has_overlay or plan.build != GPU_RUNTIME:
         return False
-    if plan.lock.runtime in plan.install:
-        return True
     build = snapshot.contents.inventory.gpu_build
-    return build is not None and build.ours
+    return plan.lock.runtime in plan.install or (build is not None and build.ours)
 
 
 def _usable_spare(snapshot: Snapshot, plan: Plan) -> Overlay | None:
     """The recorded one, if it is a whole copy of the build that stays."""
-    if plan.lock.runtime in plan.install:
-        return None
     for overlay in snapshot.contents.overlays:
-        if overlay.name != snapshot.active.document.spare or overlay.build is None:
+        if overlay.name != snapshot.active.document.spare or overlay.build is None or plan.lock.runtime in plan.install:
             continue
         if overlay.build.version == plan.version and snapshot.contents.is_intact(overlay.packages):
             return overlay
@@ -210,7 +225,7 @@ def _pointer(
     snapshot: Snapshot, chosen: Attempt, plugins: Sequence[Attempt], remove: Sequence[Distribution]
 ) -> ActiveRuntime:
     """What `runtime.json` is to say."""
-    candidate, plan, active = chosen.candidate, chosen.plan, snapshot.active.document
+    candidate, plan, contents, active = chosen.candidate, chosen.plan, snapshot.contents, snapshot.active.document
     provider, backend = candidate.provider, candidate.backend
     digest, packages = candidate.key.runtime or plan.digest, plan.packages
     if candidate.role == "shared":  # other machines go on using it on their GPUs, by the verdict that they have
@@ -218,41 +233,39 @@ def _pointer(
         digest, packages = active.digest or digest, active.packages or packages
         if backend != ON_CPU.backend:
             provider = MAIN
-    providers = [own_offer(provider, backend, digest)]
+
+    own = None  # a plugin that is the runtime's own provider lies with the runtime
+    if provider.plugin:
+        own = OfferedPlugin(distribution=provider.plugin.distribution, module=provider.plugin.module)
+    providers = [OfferedProvider(name=provider.name, title=provider.title, backend=backend, digest=digest, plugin=own)]
     for plugin in plugins:
         if plugin.plan.overlay:  # a new one has no name yet
             providers.append(offer_beside(plugin, plugin.plan.overlay))
+
+    placement = placement_for(snapshot)  # without a GPU runtime of ours: where one would go
+    listed_as = cpu_build = covers = None
+    if plan.has_overlay:
+        assert chosen.base
+        placement, cpu_build, covers = "overlay", chosen.base.plan.version, _covered_builds(snapshot, remove)
+    elif contents.gpu_build and contents.gpu_build not in plan.remove:
+        listed_as = os.path.basename(contents.gpu_build.info)
+    if _is_our_build_in_site(snapshot, plan):
+        placement = "in-place"
+
     return ActiveRuntime(
-        placement=_placement(snapshot, plan),
+        placement=placement,
         backend=backend,
         digest=digest,
         providers=providers,
         overlay=plan.overlay.name if plan.overlay else None,
-        listed_as=_listed_as(snapshot, plan),
+        listed_as=listed_as,
         libraries=list(plan.libraries),
         packages=packages,
         python=snapshot.machine.python.version,
         swap=None,
-        cpu_build=chosen.base.plan.version if plan.has_overlay and chosen.base else None,
-        covers=_covered_builds(snapshot, remove) if plan.has_overlay else None,
+        cpu_build=cpu_build,
+        covers=covers,
     )
-
-
-def _placement(snapshot: Snapshot, plan: Plan) -> Placement:
-    """Where the GPU runtime is; or without one of ours, where it would go."""
-    if plan.has_overlay:
-        return "overlay"
-    if _is_our_gpu_build_in_site(snapshot, plan):
-        return "in-place"
-    return placement_for(snapshot)
-
-
-def _listed_as(snapshot: Snapshot, plan: Plan) -> str | None:
-    """The dist-info folder of a GPU build that is in site-packages already, and that programs are to get."""
-    build = snapshot.contents.gpu_build
-    if build is None or plan.has_overlay or build in plan.remove:
-        return None
-    return os.path.basename(build.info)
 
 
 def _covered_builds(snapshot: Snapshot, remove: Sequence[Distribution]) -> list[str]:
@@ -266,78 +279,51 @@ def _covered_builds(snapshot: Snapshot, remove: Sequence[Distribution]) -> list[
     return sorted(covered)
 
 
-def own_offer(provider: Provider, backend: str, digest: str) -> OfferedProvider:
-    """The runtime's own provider. If that is a plugin, it lies with the runtime."""
-    plugin = None
-    if provider.plugin:
-        plugin = OfferedPlugin(distribution=provider.plugin.distribution, module=provider.plugin.module)
-    return OfferedProvider(name=provider.name, title=provider.title, backend=backend, digest=digest, plugin=plugin)
-
-
 def offer_beside(attempt: Attempt, overlay: Overlay) -> OfferedProvider:
     candidate, plugin = attempt.candidate, attempt.candidate.provider.plugin
     assert plugin
-    files = _binaries_in(overlay)
+    sizes = {}  # which the hook compares, since loading a library that is cut short can kill a program
+    for package in overlay.packages:
+        for line in package.record or ():
+            if line.is_in_site and is_binary(line.name) and line.size is not None:
+                sizes[line.name] = line.size
     return OfferedProvider(
         name=candidate.provider.name,
         title=candidate.provider.title,
         backend=candidate.backend,
         digest=attempt.plan.digest,
         packages=attempt.plan.packages,
-        plugin=OfferedPlugin(distribution=plugin.distribution, module=plugin.module, folder=overlay.name, files=files),
+        plugin=OfferedPlugin(distribution=plugin.distribution, module=plugin.module, folder=overlay.name, files=sizes),
     )
 
 
-def plugins_to_list(attempts: Sequence[Attempt], runtime: Attempt) -> list[Attempt]:
-    """One version of each plugin beside the runtime. Programs are offered it only while its verdict is `ok`."""
-    if runtime.candidate.role == "cpu":
-        return []
-    versions: dict[str, list[Attempt]] = {}
-    for attempt in attempts:
-        if attempt.candidate.role == "beside":
-            versions.setdefault(attempt.candidate.backend, []).append(attempt)
-    return list(filter(None, map(_version_to_list, versions.values())))
+def main_attempt(attempts: Sequence[Attempt]) -> Attempt | None:
+    """The GPU lock's. None under the profile `cpu`, and where someone else's GPU build came first and works."""
+    return next((attempt for attempt in attempts if attempt.candidate.role == "main"), None)
 
 
-def _version_to_list(attempts: Sequence[Attempt]) -> Attempt | None:
-    for attempt in attempts:
-        if attempt.why_not is None:
-            return attempt
-    for attempt in reversed(attempts):  # what is installed stays: other machines may share the environment
-        if attempt.plan.overlay:
-            return attempt
-    for attempt in attempts:
-        if attempt.failure and not attempt.failure.lasting:  # the next run tests it again
-            return attempt
-    return None
-
-
-def _binaries_in(overlay: Overlay) -> dict[str, int]:
-    """The size of each library. The hook compares them, since loading one that is cut short can kill a program."""
-    sizes = {}
-    for package in overlay.packages:
-        for line in package.record or ():
-            if line.is_in_site and is_binary(line.name) and line.size is not None:
-                sizes[line.name] = line.size
-    return sizes
-
-
-def reason_for(chosen: Attempt, attempts: Sequence[Attempt]) -> Reason:
+def _reason_for(chosen: Attempt, attempts: Sequence[Attempt]) -> Reason:
+    """On the CPU, it is why the GPU lock's runtime was passed over, with the way to a fallback."""
     if chosen.candidate.is_gpu_runtime:
         return chosen.why_not or why_it_is_used(chosen, attempts)
-    why_not = _why_not_the_gpu_lock(attempts) or Reason("profile_cpu", "The profile is cpu.")
-    if any(map(_lacks_a_system_library, attempts)):  # no fallback is the cure for that
+    main = main_attempt(attempts)
+    why_not = main.why_not if main else None
+    if not why_not:
+        return Reason("profile_cpu", "The profile is cpu.")
+    if why_not.code in _NOT_ABOUT_THE_RUNTIME or any(attempt.blamed for attempt in attempts):  # no fallback cures those
         return why_not
-    if why_not.code in _NOT_ABOUT_THE_RUNTIME:
-        return why_not
-    fix = sentences(why_not.fix, _how_to_unblock_a_fallback(attempts, why_not) or chosen.candidate.hint)
-    return replace(why_not, fix=fix or None)
+    hint = chosen.candidate.hint
+    for attempt in reversed(attempts):  # a fallback can fit the machine, and yet conflict with a package's requirement
+        role, skipped = attempt.candidate.role, attempt.skipped
+        if role == "fallback" and skipped and skipped.code == "conflict" and why_not.code != "conflict":
+            hint = f"Or, to get {attempt.candidate.backend}: {skipped.fix}"
+    return replace(why_not, fix=sentences(why_not.fix, hint) or None)
 
 
 def why_it_is_used(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason:
     """The reason of an attempt on a GPU that has not failed."""
     candidate, title = attempt.candidate, attempt.candidate.provider.title
-    why_not_a_lock = _why_not_replaced(attempt, attempts)
+    why_not_a_lock = _why_not_replaced(candidate, attempts)
     if attempt.verdict and why_not_a_lock:
         kept = f"Kept {attempt.plan.build} {attempt.plan.version}, which works here, instead of ours."
         return Reason("kept_previous", f"{kept} {why_not_a_lock.message}", why_not_a_lock.fix)
@@ -349,41 +335,13 @@ def why_it_is_used(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason:
     return why_not_a_lock or Reason("smoke_skipped", message, "Run `imprint-setup update` on the machine with the GPU.")
 
 
-def main_attempt(attempts: Sequence[Attempt]) -> Attempt | None:
-    """The GPU lock's. None under the profile `cpu`, and where someone else's GPU build came first and works."""
-    return next((attempt for attempt in attempts if attempt.candidate.role == "main"), None)
-
-
-def _how_to_unblock_a_fallback(attempts: Sequence[Attempt], why_not: Reason) -> str | None:
-    """Advice for a fallback that fits the machine, but conflicts with another package's requirement."""
-    if why_not.code == "conflict":
-        return None
-    for attempt in attempts:
-        if attempt.candidate.role == "fallback" and attempt.skipped and attempt.skipped.code == "conflict":
-            return f"Or, to get {attempt.candidate.backend}: {attempt.skipped.fix}"
-    return None
-
-
-def _lacks_a_system_library(attempt: Attempt) -> bool:
-    if attempt.failure:
-        return attempt.failure.blamed is not None
-    return attempt.verdict is not None and attempt.verdict.blamed is not None
-
-
-def _why_not_the_gpu_lock(attempts: Sequence[Attempt]) -> Reason | None:
-    main = main_attempt(attempts)
-    if main is None:
-        return None
-    return main.why_not
-
-
-def _why_not_replaced(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason | None:
+def _why_not_replaced(candidate: Candidate, attempts: Sequence[Attempt]) -> Reason | None:
     """Why the lock that would replace an installed runtime was passed over, if one was."""
-    candidate = attempt.candidate
-    if not candidate.is_installed:
+    if candidate.role != "installed":
         return None
     if candidate.provider.plugin:  # the GPU lock was passed over when this was first chosen, too
         for other in attempts:
             if other.candidate.provider == candidate.provider and other.why_not:
                 return other.why_not
-    return _why_not_the_gpu_lock(attempts)
+    main = main_attempt(attempts)
+    return main.why_not if main else None

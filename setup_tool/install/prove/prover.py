@@ -38,7 +38,7 @@ class Prover:
             is_for_an_application = candidate.is_gpu_runtime and self._snapshot.options.host is not None
             if candidate.role != "beside" and not is_for_an_application:
                 raise
-            return Attempt(candidate, base, skipped=Reason(error.code, error.message, error.fix))
+            return Attempt(candidate, base, skipped=Reason.of(error))
         if candidate.test == "gpu":
             return self._tested_on_the_gpu(attempt)
         if candidate.test == "cpu":
@@ -52,25 +52,23 @@ class Prover:
             raise read_only(self._snapshot, listed(plan.to_unpack or plan.remove))
         if not plan.to_unpack:
             return Staged()
-        also_find = self._way_back_from(candidate)
+        also_find: Sequence[Pin] = ()
+        if candidate.is_gpu_runtime and self._snapshot.settings.is_bundle:
+            # A bundle without the CPU's wheels is incomplete now, and not only once the GPU has failed.
+            also_find = next(each.plan.install for each in self._candidates if each.role == "cpu")
         return self._stager.stage(plan, also_find, is_for_a_gpu=candidate.role != "cpu")
-
-    def _way_back_from(self, candidate: Candidate) -> Sequence[Pin]:
-        """A bundle without the CPU's wheels is incomplete now, and not only once the GPU has failed."""
-        if not candidate.is_gpu_runtime or not self._snapshot.settings.is_bundle:
-            return ()
-        return next(each.plan.install for each in self._candidates if each.role == "cpu")
 
     def _tested_on_the_gpu(self, attempt: Attempt) -> Attempt:
         candidate = attempt.candidate
         result = self._test_gpu(attempt)
-        attempt = replace(
-            attempt,
-            failure=result.failure,
-            ran_on_cpu=result.ran_on_cpu,
-            tested_gpu=True,
-            fails_with=self._foreign_copies_to_blame(candidate, result),
-        )
+        # A foreign copy of a library stays blamed until a test passes with it.
+        before = self._snapshot.verdicts.file.document.fails_with.get(str(candidate.key.runtime), [])
+        cleared = set() if result.failure else set(result.foreign)
+        blamed = sorted((set(before) - cleared).union(result.fails_with))
+        if blamed != before:
+            attempt = replace(attempt, fails_with=blamed)
+
+        attempt = replace(attempt, failure=result.failure, ran_on_cpu=result.ran_on_cpu, tested_gpu=True)
         if result.failure is None or result.failure.lasting:
             return replace(attempt, verdict=self._verdict(candidate, result))
         # A temporary failure is no verdict, and the runtime stays if it works on the CPU.
@@ -78,10 +76,10 @@ class Prover:
             return replace(attempt, ran_on_cpu=True)
         return replace(attempt, ran_on_cpu=self._test_cpu(attempt).failure is None)
 
-    def _gpu_test_of(self, candidate: Candidate) -> SmokeTest:
-        snapshot = self._snapshot
+    def _test_gpu(self, attempt: Attempt) -> SmokeResult:
+        snapshot, candidate, view = self._snapshot, attempt.candidate, _view_of(attempt)
         is_left_out = "cudnn" in snapshot.settings.without and "cudnn" not in candidate.plan.libraries
-        return SmokeTest(
+        test = SmokeTest(
             snapshot.machine.python,
             candidate.provider,
             snapshot.options.smoke_timeout,
@@ -89,9 +87,6 @@ class Prover:
             env=candidate.variables,
             write_bytecode=self._may_write_bytecode,
         )
-
-    def _test_gpu(self, attempt: Attempt) -> SmokeResult:
-        candidate, view, test = attempt.candidate, _view_of(attempt), self._gpu_test_of(attempt.candidate)
         step = f"Testing {candidate.provider.title}"
         if candidate.key.gpu:
             step += f" on {candidate.key.gpu}"
@@ -114,17 +109,6 @@ class Prover:
         timeout = max(60, self._snapshot.options.smoke_timeout)
         python = self._snapshot.machine.python
         return SmokeTest(python, ON_CPU, timeout, write_bytecode=self._may_write_bytecode).run(_view_of(attempt))
-
-    def _foreign_copies_to_blame(self, candidate: Candidate, result: SmokeResult) -> list[str] | None:
-        """None if they are the same as before. A copy stays blamed until a test passes with it."""
-        before = self._snapshot.verdicts.file.document.fails_with.get(str(candidate.key.runtime), [])
-        blamed = set(before)
-        if result.failure is None:
-            blamed -= set(result.foreign)
-        after = sorted(blamed.union(result.fails_with))
-        if after == before:
-            return None
-        return after
 
     def _verdict(self, candidate: Candidate, result: SmokeResult) -> Verdict:
         machine = self._snapshot.machine
