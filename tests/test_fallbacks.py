@@ -19,6 +19,7 @@ def attempts(run):
 
 
 @pytest.mark.parametrize("placement", ["in-place", "overlay"])
+@pytest.mark.sampled(2)
 def test_an_old_driver_reaches_cuda_12_and_a_new_one_moves_back_up(world, placement):
     world.fallbacks()
     world.set_driver("12.8", "570.1")
@@ -34,25 +35,6 @@ def test_an_old_driver_reaches_cuda_12_and_a_new_one_moves_back_up(world, placem
     world.set_driver()
     assert (world.run("update")["backend"], world.gets()) == ("cuda13", ("1.32.0", "CUDA", True))
     assert len(world.state["verdicts"]) == 3
-
-
-def test_a_floor_that_rules_cuda_12_out_is_named_with_the_way_past_it(world):
-    world.fallbacks()
-    world.ship()
-    world.set_driver("12.8", "570.1")
-    world.add(*world.common, world.cpu, wheels.wheel(world.files, "ocr", "1", requires=["onnxruntime>=1.32.0"]))
-    assert "--fallback cuda12" in world.run()["next_step"]
-    assert "Let ocr allow onnxruntime 1.26.0" in world.run("--fallback", "cuda12")["next_step"]
-    world.add(wheels.wheel(world.files, "ocr", "2", requires=["onnxruntime>=1.26.0"]))
-    assert world.run()["backend"] == "cuda12"
-
-
-def test_a_failed_candidate_gives_way_to_the_next_and_is_not_tried_again(world):
-    world.fallbacks()
-    world.refresh(fault="209")
-    first, second = (world.run("--fallback", "cuda12") for _ in range(2))
-    assert attempts(first) == [("cuda13", "failed", "smoke_failed"), ("cuda12", "chosen", "gpu_ok")]
-    assert (attempts(second)[0][2], second["smoke_tested"], world.state["ort_gpu"]) == ("verdict_broken", False, "ok")
 
 
 def test_a_bundle_has_a_fallback_only_when_asked_and_then_uses_it(world):
@@ -112,7 +94,8 @@ def test_webgpu_as_0_2_0_recorded_it(machine, shared):
 
 
 @pytest.mark.network
-@pytest.mark.parametrize("placement", ["in-place", "overlay"])
+@pytest.mark.parametrize("placement", ["overlay", "in-place"])
+@pytest.mark.sampled(2)
 def test_webgpu_for_real(machine, placement):
     arguments = ["--fallback", "webgpu", "--placement", placement]
     assert attempts(machine.run(*arguments, "--dry-run"))[1] == ("webgpu", "skipped", "no_adapter")

@@ -169,16 +169,13 @@ def test_a_full_gpu_records_no_verdict_and_is_tested_again(world):
     assert world.run().outcome == GPU_OK
 
 
-def test_auto_backs_off_after_three_timeouts_and_gpu_does_not(world):
+def test_auto_backs_off_after_three_timeouts(world):
     world.run(STAND_IN_FAULT="2")
     world.env |= {"STAND_IN_FAULT": "hang", "IMPRINT_SMOKE_TIMEOUT": "0.5"}
     runs = [world.run() for _ in range(4)]
     assert {run.outcome for run in runs} == {("gpu", "cpu", "smoke_inconclusive")}
     assert [run["smoke_tested"] for run in runs] == [True, True, True, False]
     assert "ort_gpu" not in world.state
-    assert world.run("--profile", "gpu")["smoke_tested"]
-    world.state_file.write_text(world.state_file.read_text().replace('"time": "20', '"time": "19'))
-    assert world.run("--profile", "auto")["smoke_tested"]
 
 
 def test_a_login_node_keeps_the_gpu_build_unless_it_is_damaged(world):

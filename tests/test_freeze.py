@@ -3,6 +3,7 @@
 from packaging.requirements import Requirement
 
 from .kit import wheels
+from .kit.desk import unzip_into
 from .kit.world import posix_only
 
 
@@ -16,7 +17,7 @@ def frozen(world, **env):
 @posix_only
 def test_it_has_the_overlay_in_place_of_the_cpu_build_and_follows_a_change(world):
     world.ship()
-    world.add(*world.common, wheels.runtime(world.files, "onnxruntime", "1.30.0"))
+    unzip_into(world.site, *world.common, wheels.runtime(world.files, "onnxruntime", "1.30.0"))
     as_pip_sees_it = world.installed
     assert frozen(world) == as_pip_sees_it
 
@@ -30,5 +31,5 @@ def test_it_has_the_overlay_in_place_of_the_cpu_build_and_follows_a_change(world
     assert world.run("status")["packages"] == expected
     assert frozen(world, IMPRINT_OVERLAY=0) == as_pip_sees_it
 
-    world.add(wheels.wheel(world.files, "Late_Comer", "2"))
+    unzip_into(world.site, wheels.wheel(world.files, "Late_Comer", "2"))
     assert frozen(world) == expected | {"late-comer": "2"}

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from .kit import wheels
+from .kit.desk import unzip_into
 from .kit.world import CONVOLVE, DEFINE_CONVOLVE, GPU_OK, ON_GPU, PROVEN, linux_only
 
 pytestmark = linux_only
@@ -129,7 +130,7 @@ def assert_is_true_of_programs(reply, world):
 
 
 @pytest.mark.parametrize("layout", list(generated(seed=int(os.environ.get("LAYOUT_SEED", "0")))), ids=str)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_reports_equal_what_a_program_gets(world, layout):
     world.lock("gpu", wheels.runtime(world.files, fault=layout.fault), *world.nvidia)
     if layout.came == "before":
@@ -158,7 +159,7 @@ def test_reports_equal_what_a_program_gets(world, layout):
 
 
 def test_a_gpu_build_that_the_user_installs_later_is_kept_and_one_that_was_there_stays_covered(world):
-    world.add(*world.common, wheels.runtime(world.files, version="1.29.0", fault="209"))
+    unzip_into(world.site, *world.common, wheels.runtime(world.files, version="1.29.0", fault="209"))
     assert world.run().outcome == GPU_OK
     assert world.gets() == ON_GPU
     world.add(wheels.runtime(world.files, CPU_BUILD, THEIRS))
@@ -203,7 +204,7 @@ def test_a_hook_that_fails_and_an_import_that_finds_nothing_are_no_gpu(world):
 
 
 def test_an_overlay_is_proven_with_the_numpy_that_it_will_rest_on(world):
-    world.add(wheels.runtime(world.files, CPU_BUILD, THEIRS))
+    unzip_into(world.site, wheels.runtime(world.files, CPU_BUILD, THEIRS))
     assert world.run().outcome == GPU_OK
     assert world.run("status")["device"] == "cuda"
 

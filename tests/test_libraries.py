@@ -3,6 +3,7 @@
 import pytest
 
 from .kit import wheels
+from .kit.desk import unzip_into
 from .kit.world import GPU_OK, ON_CPU, ON_GPU, PROVEN, linux_only
 
 pytestmark = linux_only
@@ -81,6 +82,7 @@ def test_a_cudnn_in_the_environments_lib_comes_before_ours(world, placement):
 
 
 @pytest.mark.parametrize("placement", ["overlay", "in-place"])
+@pytest.mark.sampled(2)
 def test_a_cudnn_that_comes_into_the_environments_lib_later_is_tested(world, placement):
     world.run("--placement", placement)
     lib = another_cudnn(world.venv / "lib", **{"libcudnn_engines_precompiled.so.9": b"bad engines"})
@@ -93,26 +95,25 @@ def test_a_cudnn_that_comes_into_the_environments_lib_later_is_tested(world, pla
 
 def test_an_empty_placeholder_is_no_library(world):
     world.ship()
-    world.add(wheels.wheel(world.files, "nvidia-cuda-runtime-cu13", "0.0.0a0"))
+    unzip_into(world.site, wheels.wheel(world.files, "nvidia-cuda-runtime-cu13", "0.0.0a0"))
     assert world.run().outcome == GPU_OK
     assert str(world.overlay) in world.program("import onnxruntime as o; print(o._library('libcudart'))").out
 
 
-@pytest.mark.parametrize(("cuda", "version"), [(13, "1.30.0"), (12, "1.32.0")])
-def test_an_image_with_their_bare_gpu_build_gets_the_libraries_without_a_test(world, cuda, version):
+def test_an_image_with_their_bare_gpu_build_gets_the_libraries_without_a_test(world):
     world.ship()
     world.no_driver()
-    world.add(*world.common, wheels.runtime(world.files, version="1.30.0", cuda=cuda))
+    unzip_into(world.site, *world.common, wheels.runtime(world.files, version="1.30.0"))
     runs = [world.run("--profile", "gpu", "--no-smoke") for _ in range(2)]
     assert [run["reason"]["code"] for run in runs] == ["smoke_skipped"] * 2
     assert not runs[1]["changed"]
-    assert world.gets() == (version, "CUDA", True)
+    assert world.gets() == ("1.30.0", "CUDA", True)
 
 
 def test_the_nvrtc_that_the_hook_loads_can_open_its_builtins(world):
     builtins = "libnvrtc-builtins.so.13.99"
     files = {f"nvidia/cu13/lib/{name}": wheels.shared_library(name, "13.99") for name in ("libnvrtc.so.13", builtins)}
-    world.add(wheels.wheel(world.folder / "theirs", "nvidia-cuda-nvrtc", "13.99", files))
+    unzip_into(world.site, wheels.wheel(world.folder / "theirs", "nvidia-cuda-nvrtc", "13.99", files))
     assert world.run().outcome == GPU_OK
     by_name = world.program(f"import ctypes, onnxruntime; ctypes.CDLL({builtins!r})")
     assert by_name.code == 0, by_name.err

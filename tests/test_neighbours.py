@@ -2,9 +2,8 @@
 
 import venv
 
-import pytest
-
 from .kit import wheels
+from .kit.desk import unzip_into
 from .kit.world import GPU_OK, posix_only
 
 
@@ -29,7 +28,7 @@ def pytorch(world):
 
 
 def test_beside_pytorch_only_the_runtime_is_downloaded(world):
-    world.add(*pytorch(world))
+    unzip_into(world.site, *pytorch(world))
     before = world.installed
     run = world.run()
     assert (run.outcome, world.server.fetched) == (GPU_OK, ["onnxruntime_gpu"])
@@ -47,7 +46,7 @@ def test_beside_pytorch_only_the_runtime_is_downloaded(world):
 
 @posix_only
 def test_pytorch_in_a_base_environment_is_used_and_never_changed(world):
-    world.add(*pytorch(world))
+    unzip_into(world.site, *pytorch(world))
     base = world.venv.rename(world.folder / "base")
     venv.create(world.venv, symlinks=True)
     (world.site / "base.pth").write_text(
@@ -59,7 +58,7 @@ def test_pytorch_in_a_base_environment_is_used_and_never_changed(world):
 
 
 def test_a_damaged_library_of_pytorchs_is_reported_and_not_blamed_on_the_gpu(world):
-    world.add(*pytorch(world))
+    unzip_into(world.site, *pytorch(world))
     (world.site / "nvidia/cudnn/lib/libcudnn_engines_precompiled.so.9").unlink()
     run = world.run()
     assert run.outcome == ("cpu", "cpu", "conflict")
@@ -67,10 +66,8 @@ def test_a_damaged_library_of_pytorchs_is_reported_and_not_blamed_on_the_gpu(wor
     assert not world.state_file.exists()
 
 
-@pytest.mark.parametrize("ours_first", [False, True])
-def test_in_place_the_cudnn_of_pytorch_for_cuda_12_stays_and_serves(world, ours_first):
-    if ours_first:
-        world.run()
+def test_in_place_the_cudnn_that_pytorch_for_cuda_12_wrote_over_ours_stays_and_serves(world):
+    world.run()
     world.add(*wheels.nvidia(world.files, 12), needs(world, "torch", "nvidia-cudnn-cu12==9.29.0"))
     theirs = (world.site / "nvidia/cudnn/lib/libcudnn.so.9").read_bytes()
     run = world.run("--profile", "gpu")
@@ -79,7 +76,7 @@ def test_in_place_the_cudnn_of_pytorch_for_cuda_12_stays_and_serves(world, ours_
 
 
 def test_a_requirement_of_the_runtime_that_a_neighbour_rules_out_is_a_warning(world):
-    world.add(wheels.wheel(world.files, "protobuf", "3.0"), needs(world, "app", "protobuf<4"))
+    unzip_into(world.site, wheels.wheel(world.files, "protobuf", "3.0"), needs(world, "app", "protobuf<4"))
     run = world.run()
     assert (run.outcome, world.installed["protobuf"]) == (GPU_OK, "3.0")
     assert "asks for protobuf>=4, but app 2.11 requires protobuf<4" in run.warnings
@@ -89,17 +86,11 @@ def test_a_requirement_of_the_runtime_that_a_neighbour_rules_out_is_a_warning(wo
     assert (world.run().error, world.snapshot()) == ("conflict", before)
 
 
-def test_a_package_that_needs_the_gpu_build_keeps_it(world):
-    world.run()
-    world.add(needs(world, "fastembed-gpu", "onnxruntime-gpu"))
-    run = world.run("--profile", "cpu")
-    assert run.outcome == ("gpu", "cpu", "profile_cpu")
-    assert "fastembed-gpu" in run.warnings
-
-
 def test_another_vendors_build_is_replaced_only_on_request(world):
-    world.add(
-        wheels.runtime(world.files, "onnxruntime-openvino"), wheels.wheel(world.files, "onnxruntime-extensions", "1")
+    unzip_into(
+        world.site,
+        wheels.runtime(world.files, "onnxruntime-openvino"),
+        wheels.wheel(world.files, "onnxruntime-extensions", "1"),
     )
     before = world.snapshot()
     assert world.run().error == "other_vendor"

@@ -3,6 +3,7 @@
 import pytest
 
 from .kit import wheels
+from .kit.desk import unzip_into
 
 KEPT = ("gpu", "cuda", "kept_previous")
 
@@ -10,10 +11,12 @@ KEPT = ("gpu", "cuda", "kept_previous")
 @pytest.fixture
 def cuda_12(world):
     """A runtime for the older CUDA, as a user installs it."""
-    world.add(*world.common, wheels.runtime(world.files, version="1.26.0", cuda=12), *wheels.nvidia(world.files, 12))
+    runtime = wheels.runtime(world.files, version="1.26.0", cuda=12)
+    unzip_into(world.site, *world.common, runtime, *wheels.nvidia(world.files, 12))
 
 
 @pytest.mark.parametrize("profile", ["auto", "gpu"])
+@pytest.mark.sampled(2)
 def test_a_bad_lock_is_rolled_back(world, profile):
     world.run("--profile", profile)
     before, key = world.snapshot(), world.state["ort_gpu_env"]
@@ -37,12 +40,6 @@ def test_a_rebuilt_wheel_of_the_same_version_is_another_runtime(world):
     world.run()
     world.refresh("1.32.0", fault="abort")
     assert [world.run().outcome for _ in range(2)] == [KEPT, KEPT]
-
-
-def test_an_inconclusive_test_puts_the_proven_runtime_back(world):
-    world.run()
-    world.refresh(fault="2")
-    assert [(run.outcome, run["smoke_tested"]) for run in (world.run(), world.run())] == [(KEPT, True)] * 2
 
 
 def test_the_users_cuda_12_runtime_stays_on_an_old_driver(world, cuda_12):
@@ -72,12 +69,6 @@ def test_a_busy_gpu_is_no_reason_to_remove_it(world, cuda_12):
     assert world.installed["onnxruntime-gpu"] == "1.26.0"
 
 
-@pytest.mark.parametrize(("cuda", "code"), [("12.8", "driver_too_old"), ("13.0", "smoke_failed")])
-def test_a_previous_runtime_that_is_broken_too_goes(world, cuda_12, cuda, code):
-    world.set_driver(cuda)
-    assert world.run(STAND_IN_FAULT="209").outcome == ("cpu", "cpu", code)
+def test_a_previous_runtime_that_is_broken_too_goes(world, cuda_12):
+    assert world.run(STAND_IN_FAULT="209").outcome == ("cpu", "cpu", "smoke_failed")
     assert world.run(STAND_IN_FAULT="209")["smoke_tested"] is False
-
-
-def test_the_cpu_profile_replaces_it(world, cuda_12):
-    assert world.run("--profile", "cpu").outcome == ("cpu", "cpu", "profile_cpu")

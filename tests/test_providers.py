@@ -45,10 +45,10 @@ def plugin_overlay(world):
     return home / json.loads((home / "runtime.json").read_text())["providers"][1]["plugin"]["folder"]
 
 
-@pytest.mark.parametrize(("placement", "name"), [("overlay", "onnxruntime-ep-acme"), ("in-place", "acme-ep")])
-def test_a_plugin_is_installed_proven_offered_shown_timed_and_uninstalled(world, placement, name):
+def test_a_plugin_is_installed_proven_offered_shown_timed_and_uninstalled(world):
+    name = "acme-ep"  # which is not named as ONNX Runtime's own plugins are
     add_acme(world, name)
-    run = world.run("--beside", "acme", "--placement", placement)
+    run = world.run("--beside", "acme", "--placement", "in-place")
     assert run.outcome == GPU_OK
     assert beside(run) == {"acme": "chosen: gpu_ok"}
     assert name in changes(run)
@@ -76,11 +76,10 @@ def test_a_plugin_is_installed_proven_offered_shown_timed_and_uninstalled(world,
     assert check["best"]["provider"] == ACME
     assert world.gets("__import__('imprint_runtime').providers('m.onnx')") == ON_ACME
 
-    if placement == "overlay":
-        world.run("--beside", "none")
-        assert world.gets("__import__('imprint_runtime').providers('m.onnx')") == ON_GPU
-        assert not world.run("status")["models"][0]["applies"]
-        world.run("--beside", "all")
+    world.run("--beside", "none")
+    assert world.gets("__import__('imprint_runtime').providers('m.onnx')") == ON_GPU
+    assert not world.run("status")["models"][0]["applies"]
+    world.run("--beside", "all")
 
     assert name in changes(world.run("uninstall"))
     assert not (world.venv / ".imprint").exists()
@@ -173,10 +172,9 @@ def test_a_plugin_that_works_stays_until_its_successor_does(world):
     assert [each["reason"]["code"] for each in run["beside"]] == ["wheel_missing", "gpu_ok"]
 
     aside.rename(newer)
-    for fault, code in (("full", "smoke_inconclusive"), ("wrong", "smoke_failed")):
-        run = world.run(STAND_IN_PLUGIN_FAULT=fault)
-        assert [each["reason"]["code"] for each in run["beside"]] == [code, "gpu_ok"]
-        assert run["changes"] == []
+    run = world.run(STAND_IN_PLUGIN_FAULT="wrong")
+    assert [each["reason"]["code"] for each in run["beside"]] == ["smoke_failed", "gpu_ok"]
+    assert run["changes"] == []
     assert world.gets([ACME, CPU]) == ON_ACME
     assert world.run("--retry-gpu")["changes"] == [{"name": "onnxruntime-ep-acme", "old": "1.0", "new": "2.0"}]
 
@@ -192,10 +190,12 @@ def test_a_login_node_leaves_the_plugin_to_the_gpu_nodes(world):
     assert world.gets([ACME, CPU]) == ON_ACME
 
 
-def test_a_plugin_is_a_fallback_too(world):
+@pytest.mark.parametrize("placement", ["in-place", "overlay"])
+@pytest.mark.sampled(2)
+def test_a_plugin_is_a_fallback_too(world, placement):
     add_acme(world)
     world.set_driver("12.8")
-    run = world.run("--fallback", "acme", "--beside", "acme", "--placement", "overlay", "--require-gpu")
+    run = world.run("--fallback", "acme", "--beside", "acme", "--placement", placement, "--require-gpu")
     assert run.code == 0
     assert run.outcome == ("cpu", "acme", "gpu_ok")
     assert run["beside"] == []

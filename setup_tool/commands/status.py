@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from ..documents.runs import Device, ModelSetting, Status
+from ..documents.stored import Key, Verdict
 from ..environment.advice import NEW_ENVIRONMENT, for_this_environment
 from ..environment.inventory import Distribution
 from ..environment.locate import locate_to_look
@@ -47,7 +47,7 @@ def _status(snapshot: Snapshot, program: Program | None = None) -> Status:
     working, build = _working(candidates, outcome), _one_build(snapshot, now)
     device = _device(snapshot, now, working, outcome) if build else None
     is_up_to_date = device is not None and not outcome.work & ~Work.UPKEEP
-    of_verdict = _verdict_fields(snapshot, candidates, outcome)
+    verdict, key, applies = _verdict(snapshot, candidates, outcome)
     name, version = (build.name, build.version) if build else (None, None)
 
     warnings = _warnings(snapshot, now) + summary.warnings_on_plugins(outcome)
@@ -69,7 +69,7 @@ def _status(snapshot: Snapshot, program: Program | None = None) -> Status:
     interference = None
     if environment.exists:
         interference = find_interference(snapshot, program, expects_gpu=device not in (None, "cpu"))
-        if of_verdict["verdict"] and snapshot.active.document.backend != "cpu":
+        if verdict and snapshot.active.document.backend != "cpu":
             warnings += data_folder_warnings(snapshot)
     if interference and (device or not snapshot.is_hook_missing):
         device = "cpu"
@@ -81,11 +81,17 @@ def _status(snapshot: Snapshot, program: Program | None = None) -> Status:
     situation["placement"] = snapshot.active.document.placement or outcome.pointer.placement
     return Status(
         **situation,
-        **of_verdict,
         device=device,
         warnings=warnings,
         up_to_date=is_up_to_date,
         next_step=next_step,
+        verdict=verdict.result if verdict else None,
+        verdict_reason=verdict.reason if verdict else None,
+        verdict_time=verdict.time if verdict else None,
+        applies=applies,
+        key_changes=verdict.key.differences(key) if verdict and key else [],
+        recorded_key=verdict.key if verdict else None,
+        current_key=key,
         models=[_as_programs_get(setting, interference) for setting in snapshot.models],
         packages=_packages(snapshot, now, interference),
         state_file=str(snapshot.verdicts.file.path),
@@ -146,21 +152,19 @@ def _device(snapshot: Snapshot, now: Current, working: Candidate | None, outcome
     return None
 
 
-def _verdict_fields(snapshot: Snapshot, candidates: Sequence[Candidate], outcome: Outcome) -> dict[str, Any]:
-    """The chosen runtime's verdict, else the GPU lock's; else the one in force, with the key that it would need."""
+def _verdict(
+    snapshot: Snapshot, candidates: Sequence[Candidate], outcome: Outcome
+) -> tuple[Verdict | None, Key | None, bool]:
+    """The verdict to show, the key that it would need to have, and whether it applies."""
     candidate = next((each for each in candidates if each.role == "main"), None)
     if outcome.chosen.verdict:
         candidate = outcome.chosen.candidate
-    standing = candidate.verdict if candidate else None
-    verdict = standing or snapshot.verdicts.in_force
-    fields: dict[str, Any] = dict.fromkeys(["verdict", "verdict_reason", "verdict_time", "recorded_key", "current_key"])
-    fields.update(applies=bool(standing), key_changes=[])
-    if verdict:
-        fields.update(verdict=verdict.result, verdict_reason=verdict.reason, verdict_time=verdict.time)
-        fields.update(recorded_key=verdict.key)
+    if candidate and candidate.verdict:
+        return candidate.verdict, candidate.verdict.key, True
+    verdict = snapshot.verdicts.in_force
     if verdict and candidate and candidate.key.runtime:
-        fields.update(current_key=candidate.key, key_changes=verdict.key.differences(candidate.key))
-    return fields
+        return verdict, candidate.key, False
+    return verdict, None, False
 
 
 def _one_build(snapshot: Snapshot, now: Current) -> Distribution | None:

@@ -3,7 +3,9 @@
 import base64
 import hashlib
 import shutil
-from functools import partial
+import zipfile
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -64,7 +66,15 @@ class Desk:
         return self
 
     def install(self, lock):
-        self._unpack(read_lock(shipped.LOCKS, lock).select(self.markers).pins, self.site)
+        self._unpack(self._read_lock(shipped.LOCKS, lock).pins, self.site)
+        return self
+
+    def damage(self, name):
+        """Cuts every copy of this package's file short."""
+        files = list(self.root.rglob("onnxruntime/__init__.py" if name in BUILDS else f"{name}.so"))
+        assert files
+        for file in files:
+            file.write_text("x")
         return self
 
     def own_locks(self):
@@ -78,9 +88,20 @@ class Desk:
     def environment(self):
         return Environment(self.root, self.root / ".imprint", self.python, exists=True)
 
-    def snapshot(self, **options):
-        with patch("setup_tool.state.survey.detect_graphics", lambda: self.graphics):  # the real one is a process
-            return survey(Options(**{"locks": Path("shipped"), **options}), self.environment, self)
+    def snapshot(self, own=False, **options):
+        """With `own`, the shipped locks count as the user's own, and so are followed exactly."""
+        with (
+            patch("setup_tool.state.survey.detect_graphics", lambda: self.graphics),  # the real one is a process
+            patch("setup_tool.state.survey.read_lock", self._read_lock),
+            patch("setup_tool.environment.hook.wanted_files", lambda environment, autoload: {}),  # paper has no hook
+        ):
+            found = survey(Options(**{"locks": Path("shipped"), **options}), self.environment, self)
+        return replace(found, has_own_locks=own or found.has_own_locks)
+
+    def _read_lock(self, folder, name):
+        if folder == shipped.LOCKS:
+            return _shipped_lock(name, tuple(self.markers.items()))
+        return read_lock(folder, name)
 
     def choose(self, **options):
         return choose(self.snapshot(**options))
@@ -129,6 +150,13 @@ class Desk:
         return self
 
 
+@cache
+def _shipped_lock(name, markers):
+    """Parsing the locks would be most of a test's time."""
+    lock = read_lock(shipped.LOCKS, name).select(dict(markers))
+    return replace(lock, pins=tuple(replace(pin, marker=None) for pin in lock.pins))
+
+
 def _attempt(failures, candidate, base):
     failure = failures.get(candidate.backend) if candidate.test else None
     if candidate.test != "gpu":
@@ -142,3 +170,18 @@ def _attempt(failures, candidate, base):
 
 def main_of(candidates):
     return next(candidate for candidate in candidates if candidate.role == "main")
+
+
+def names(packages):
+    return sorted(each.name for each in packages)
+
+
+def unzip_into(site, *wheels):
+    """Leaves what pip would where these packages are new, without the second that it takes."""
+    for path in wheels:
+        with zipfile.ZipFile(path) as wheel:
+            wheel.extractall(site)
+        info = site / f"{'-'.join(path.name.split('-')[:2])}.dist-info"
+        (info / "INSTALLER").write_text("pip\n")
+        with (info / "RECORD").open("a") as record:
+            record.write(f"{info.name}/INSTALLER,,\n")

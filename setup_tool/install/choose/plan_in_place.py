@@ -301,18 +301,16 @@ def _with_notes(plan: Plan, contents: Contents) -> Plan:
         if not (had_both_builds and name in builds):  # that is their fault
             notes.append(Note(f"{name}: {fault}.", "repair"))
 
-    has_named_libraries = False
-    for name, hold in plan.held.items():
+    libraries = [hold for name, hold in plan.held.items() if nvidia_library(name) and not hold.is_expected]
+    is_a_set = len(libraries) > 1
+    if is_a_set:
+        notes.append(Note(f"the installed set of NVIDIA libraries, because {libraries[0].why}.", "keep"))
+    for hold in plan.held.values():
         if hold.package in contents.damaged:
             fix = how_to_reinstall(contents, hold.package)
             notes.append(Note(f"{hold.package} is damaged ({contents.damaged[hold.package]}). {fix}"))
-        if hold.is_expected:
-            continue
-        if not nvidia_library(name):
+        if not hold.is_expected and not (is_a_set and hold in libraries):
             notes.append(Note(f"{hold.package} instead of {hold.instead_of}, because {hold.why}.", "keep"))
-        elif not has_named_libraries:
-            notes.append(Note(f"the NVIDIA libraries that are installed, because {hold.why}.", "keep"))
-            has_named_libraries = True
     return replace(plan, notes=notes)
 
 

@@ -90,13 +90,13 @@ def placement_for(snapshot: Snapshot) -> Placement:
     settings, contents, inventory = snapshot.settings, snapshot.contents, snapshot.contents.inventory
     if settings.placement != "auto":
         return settings.placement
-    was_overlay = snapshot.active.document.placement == "overlay"
-    is_ours = inventory.is_importable and len(inventory.builds) == 1 and inventory.builds[0].ours
-    # Nothing has overwritten the runtime that we installed in place, or has a reason to.
-    is_undisturbed = is_ours and not was_overlay and not contents.has_a_projects_tool
     if not settings.autoload:
         return "in-place"
-    if is_undisturbed and all(demand.by.ours for demand in contents.neighbours.demands(CPU_RUNTIME)):
+    was_overlay = snapshot.active.document.placement == "overlay"
+    is_ours = inventory.is_importable and len(inventory.builds) == 1 and inventory.builds[0].ours and not was_overlay
+    demands = contents.neighbours.demands(CPU_RUNTIME)
+    # The runtime that we installed in place stays there, while no other installer has a reason to overwrite it.
+    if is_ours and not contents.has_a_projects_tool and all(demand.by.ours for demand in demands):
         return "in-place"
     if contents.manager:
         return "overlay"

@@ -1,22 +1,24 @@
-"""The choice, the placement and the plans, as tables. No test here starts a process."""
+"""Which runtime a run tries, in which order, and which it ends with."""
 
 import json
+import re
+import shutil
 from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
-from setup_tool import SetupError
+from setup_tool import SetupError, shipped
 from setup_tool.documents.stored import GpuState, Timeouts, Verdict
 from setup_tool.host.adapters import Adapter, Graphics
 from setup_tool.host.driver import Driver, Gpu
 from setup_tool.install.choose.runtimes import choose, placement_for
 from setup_tool.install.prove.attempts import execute, predict
 from setup_tool.install.prove.outcome import Attempt
-from setup_tool.install.summary import attempts_of, backend_of
+from setup_tool.install.summary import attempts_of, beside_of, changes_of
 from setup_tool.smoke.causes import Cause
 
-from .kit.desk import Desk, driver, main_of
+from ..kit.desk import Desk, driver, main_of, names
 
 ALL = ("cuda12", "webgpu")
 RADEON = Graphics(adapters=(Adapter("Radeon", "0x1", False),))
@@ -28,11 +30,7 @@ def desk(tmp_path):
 
 
 def summary(outcome):
-    return backend_of(outcome), outcome.reason.code, outcome.plan.build
-
-
-def names(packages):
-    return sorted(each.name for each in packages)
+    return attempts_of(outcome)[-1].backend, outcome.reason.code, outcome.plan.build
 
 
 PENDING, CPU = ("cuda13", "smoke_pending", "onnxruntime-gpu"), "onnxruntime"
@@ -201,7 +199,8 @@ def test_the_pause_after_timeouts_doubles_up_to_a_day(desk, count, hours):
     snapshot.verdicts.file.write(GpuState(timeouts=Timeouts(key=key, count=count, time=start.isoformat())))
     snapshot = desk.snapshot()
     for minutes, is_paused in ((hours * 60 - 1, hours > 0), (hours * 60 + 1, False)):
-        assert main_of(choose(replace(snapshot, time=start + timedelta(minutes=minutes)))).is_paused == is_paused
+        main = main_of(choose(replace(snapshot, time=start + timedelta(minutes=minutes))))
+        assert (main.skipped and main.skipped.code) == ("smoke_inconclusive" if is_paused else None)
 
 
 def in_project(name):
@@ -215,115 +214,33 @@ def in_project(name):
         (lambda d: d.add("pip", "25").add("setuptools", "80"), {}, "in-place"),
         (lambda d: d.add("numpy", "1.26.4"), {}, "overlay"),
         (lambda d: d.add("numpy", "1.26.4"), {"autoload": False}, "in-place"),
-        (lambda d: d.add("numpy", "1.26.4"), {"locks": "own"}, "in-place"),
+        (lambda d: d.add("numpy", "1.26.4"), {"own": True}, "in-place"),
         (lambda d: d.install("gpu").add("requests", "2"), {}, "in-place"),
         (lambda d: d.install("gpu").add("fastembed", "1", requires=["onnxruntime"]), {}, "overlay"),
         (lambda d: d.install("gpu").add("onnxruntime", "1.30"), {}, "overlay"),
-        *((in_project(name), {"locks": "own"}, "overlay") for name in ("uv.lock", "poetry.lock", "pdm.lock")),
+        *((in_project(name), {"own": True}, "overlay") for name in ("uv.lock", "poetry.lock", "pdm.lock")),
         (lambda d: (d.root / "conda-meta").mkdir(), {}, "overlay"),
-        (lambda d: d.add("numpy", "2", by="Poetry 2.5"), {"locks": "own"}, "overlay"),
+        (lambda d: d.add("numpy", "2", by="Poetry 2.5"), {"own": True}, "overlay"),
         (in_project("uv.lock"), {"placement": "in-place"}, "in-place"),
     ],
 )
 def test_the_placement(desk, prepare, options, placement):
     prepare(desk)
-    options = options | ({"locks": desk.own_locks()} if "locks" in options else {})
     assert placement_for(desk.snapshot(**options)) == placement
 
 
-def torch_for(cuda, desk, cudnn="9.10.2"):
-    suffix = "-cu12" if cuda == 12 else ""
-    versions = {"cublas": f"{cuda}.1", "cuda-runtime": f"{cuda}.0", "cuda-nvrtc": f"{cuda}.0", "nvjitlink": f"{cuda}.0"}
-    versions |= {"cufft": f"{cuda - 1}.0", "curand": "10.3"}
-    pins = {f"nvidia-{name}{suffix}": version for name, version in versions.items()} | {f"nvidia-cudnn-cu{cuda}": cudnn}
-    for name, version in pins.items():
-        desk.add(name, version)
-    desk.add("torch", "2.10", requires=[f"{name}=={version}" for name, version in pins.items()]).add("numpy", "2.0")
-
-
-CUDA_13_ONLY = [f"nvidia-{name}" for name in ("cublas", "cuda-nvrtc", "cuda-runtime", "cufft", "nvjitlink")]
-
-
 @pytest.mark.parametrize(
-    ("cuda", "cudnn", "answer", "backend", "libraries"),
-    [
-        (13, "9.19", driver(), "cuda13", []),
-        (12, "9.10", driver(), "cuda13", CUDA_13_ONLY),
-        (12, "8.9", driver(), "cuda13", sorted([*CUDA_13_ONLY, "nvidia-cudnn-cu13"])),
-        (12, "9.10", driver("12.8"), "cuda12", []),
-        (12, "9.10", driver("12.8", "6.1"), "cuda12", []),
-    ],
-)
-def test_beside_pytorch_an_overlay_holds_only_what_is_lacking(desk, cuda, cudnn, answer, backend, libraries):
-    torch_for(cuda, desk, cudnn)
-    desk.answer = answer
-    chosen = desk.outcome(fallback=("cuda12",)).chosen
-    assert chosen.candidate.backend == backend
-    assert names(chosen.plan.new_overlay) == [*libraries, "onnxruntime-gpu"]
-    assert chosen.plan.install == []
-    assert chosen.plan.remove == []
-    assert chosen.base.plan.remove == []
-
-
-@pytest.mark.parametrize(
-    ("packages", "own", "held", "removed"),
-    [
-        ([("numpy", "1.26.4")], False, ["numpy"], []),
-        ([("numpy", "1.26.4")], True, [], ["numpy"]),
-        ([("numpy", "1.26.4", "imprint-setup")], False, [], ["numpy"]),
-        ([("numpy", "1.26.4", "conda")], True, ["numpy"], []),
-        ([("numpy", "1.26.4", "debian")], True, ["numpy"], []),
-        ([("protobuf", "5"), ("app2", "1", "pip", ["protobuf<6; python_version > '3'"])], True, ["protobuf"], []),
-        ([("protobuf", "5"), ("app2", "1", "pip", ["protobuf<6; python_version < '3'"])], True, [], ["protobuf"]),
-        ([("onnxruntime", "1.22")], False, [], ["onnxruntime"]),
-        ([("nvidia-cudnn-cu12", "9.1")], False, ["nvidia-cudnn-cu12"], []),
-        ([("nvidia-cudnn-cu12", "9.1")], True, ["nvidia-cudnn-cu12"], []),
-        ([("nvidia-cudnn-cu12", "9.1", "imprint-setup")], True, [], ["nvidia-cudnn-cu12"]),
-        (
-            [("nvidia-cublas", "13.1"), ("nvidia-cufft", "12.0"), ("torch", "2", "pip", ["nvidia-cublas==13.1"])],
-            True,
-            ["nvidia-cublas", "nvidia-cufft"],
-            [],
-        ),
-    ],
-)
-def test_what_is_held_in_place(desk, packages, own, held, removed):
-    for package in packages:
-        desk.add(*package)
-    plan = desk.main(placement="in-place", **{"locks": desk.own_locks()} if own else {}).plan
-    assert sorted(plan.held) == held
-    assert names(plan.remove) == removed
-    assert plan.conflict is None
-
-
-@pytest.mark.parametrize(
-    "packages",
-    [
-        [("nvidia-cudnn-cu12", "8.9")],
-        [("onnxruntime", "1.30", "conda")],
-        [("onnxruntime", "1.20"), ("app", "1", "pip", ["onnxruntime<1.21"])],
-        [("nvidia-cublas", "14.0")],
-    ],
-)
-def test_what_cannot_be_had_in_place(desk, packages):
-    for package in packages:
-        desk.add(*package)
-    assert desk.main(placement="in-place").skipped.code == "conflict"
-
-
-@pytest.mark.parametrize(
-    ("options", "is_first"), [({}, True), ({"replace": True}, False), ({"locks": "own"}, False)], ids=str
+    ("options", "is_first"), [({}, True), ({"replace": True}, False), ({"own": True}, False)], ids=str
 )
 def test_their_gpu_build_comes_first_with_the_shipped_locks(desk, options, is_first):
     desk.add("onnxruntime-gpu", "1.26.0")
-    options = options | ({"locks": desk.own_locks()} if "locks" in options else {})
     roles = [candidate.role for candidate in desk.choose(**options) if candidate.is_gpu_runtime]
     assert roles == (["installed", "main"] if is_first else ["main", "installed"])
 
 
 def test_without_a_test_their_cuda_12_build_stays_on_an_old_driver(desk):
     desk.add("onnxruntime-gpu", "1.26.0").answer = driver("12.8")
-    plan = desk.outcome(smoke=False, locks=desk.own_locks()).plan
+    plan = desk.outcome(smoke=False, own=True).plan
     assert plan.version == "1.26.0"
     assert plan.remove == []
 
@@ -356,3 +273,142 @@ def test_a_python_without_wheels_stops_the_run_first(tmp_path, python, words):
         Desk(tmp_path, python=python).choose()
     assert error.value.code == "python_unsupported"
     assert words in error.value.fix
+
+
+LASTING, BUSY = Cause("wrong_results", "", ""), Cause("gpu_busy", "", "", lasting=False)
+PLACEMENTS = pytest.mark.parametrize("placement", ["in-place", "overlay"])
+
+
+def attempts(outcome):
+    return [(each.backend, each.outcome, each.reason.code) for each in attempts_of(outcome)]
+
+
+def newer(desk, name, version):
+    """Locks in which this package has another version, with other hashes."""
+    locks = shutil.copytree(shipped.LOCKS, desk.root.parent / "newer")
+    for lock in locks.iterdir():
+        pin = f"{name}=={version} --hash=sha256:{'b' * 64}\n"
+        lock.write_text(re.sub(rf"(?m)^{name}(\[.*\])?==(.*\\\n)+.*\n", pin, lock.read_text()))
+    return locks
+
+
+def test_a_failed_candidate_gives_way_to_the_next_and_is_not_tried_again(desk):
+    first = desk.run({"cuda13": LASTING}, fallback=("cuda12",))
+    assert attempts(first) == [("cuda13", "failed", "smoke_failed"), ("cuda12", "chosen", "gpu_ok")]
+    second = desk.run()
+    assert attempts(second) == [("cuda13", "skipped", "verdict_broken"), ("cuda12", "chosen", "gpu_ok")]
+    assert not any(attempt.tested_gpu for attempt in second.attempts)
+    assert desk.snapshot().verdicts.in_force.result == "ok"
+
+
+@PLACEMENTS
+def test_a_run_follows_the_driver_and_the_gpu_down_and_up(desk, placement):
+    machines = {"cuda12": driver("12.8"), "cuda12-legacy": driver("13.0", "6.1"), "cuda13": driver()}
+    for backend, desk.answer in machines.items():
+        assert summary(desk.run(placement=placement, fallback=("cuda12",)))[:2] == (backend, "gpu_ok")
+
+
+def test_a_floor_that_rules_cuda_12_out_is_named_with_the_way_past_it(desk):
+    desk.add(CPU, "1.32.0").add("ocr", "1", requires=["onnxruntime>=1.32.0"]).answer = driver("12.8")
+    assert "--fallback cuda12" in desk.outcome().reason.fix
+    assert "Let ocr allow onnxruntime 1.26.0" in desk.outcome(fallback=("cuda12",)).reason.fix
+
+
+@pytest.mark.parametrize(
+    ("profile", "placement", "failure"),
+    [("auto", "overlay", LASTING), ("gpu", "in-place", LASTING), ("auto", "in-place", BUSY)],
+)
+def test_a_runtime_that_works_is_not_given_up_for_a_lock_that_fails(desk, profile, placement, failure):
+    before = desk.run(profile=profile, placement=placement)
+    snapshot = desk.snapshot(locks=newer(desk, "onnxruntime-gpu", "1.33.0"))
+
+    def attempt(candidate, base):
+        if candidate.role == "main":
+            return Attempt(candidate, base, failure=failure)
+        return Attempt(candidate, base, verdict=candidate.verdict)
+
+    outcome = execute(snapshot, choose(snapshot), attempt)
+    assert (outcome.reason.code, outcome.plan.version) == ("kept_previous", "1.32.0")
+    assert outcome.chosen.candidate.test == ("gpu" if profile == "gpu" else None)
+    assert outcome.pointer.digest == before.pointer.digest
+    assert (outcome.remove, outcome.plan.new_overlay) == ([], ())
+
+
+@pytest.mark.parametrize(
+    ("cuda", "failure", "options", "ends"),
+    [
+        ("12.8", BUSY, {}, ("cpu", "smoke_inconclusive", "onnxruntime-gpu")),
+        ("12.8", LASTING, {}, ("cpu", "driver_too_old", CPU)),
+        ("13.0", LASTING, {}, ("cpu", "smoke_failed", CPU)),
+        ("13.0", None, {"profile": "cpu"}, ("cpu", "profile_cpu", CPU)),
+    ],
+)
+def test_their_gpu_build_goes_only_if_it_is_broken_or_not_wanted(desk, cuda, failure, options, ends):
+    desk.add("onnxruntime-gpu", "1.26.0").answer = driver(cuda)
+    outcome = desk.run({"cuda12": failure, "cuda13": failure}, own=True, **options)
+    assert summary(outcome) == ends
+    assert names(outcome.remove) == (["onnxruntime-gpu"] if ends[2] == CPU else [])
+
+
+def test_a_package_that_needs_the_gpu_build_keeps_it(desk):
+    outcome = desk.install("gpu").add("fastembed-gpu", "1", requires=["onnxruntime-gpu"]).outcome(profile="cpu")
+    assert summary(outcome) == ("cpu", "profile_cpu", "onnxruntime-gpu")
+    assert outcome.remove == []
+    assert "fastembed-gpu" in outcome.plan.notes[0].text
+
+
+@PLACEMENTS
+def test_a_login_node_keeps_the_gpu_build_and_its_pointer_while_it_is_whole(desk, placement):
+    on_gpu = desk.run(placement=placement).pointer
+    desk.answer = Driver("absent")
+    shared = desk.outcome()
+    assert summary(shared) == ("cpu", "no_gpu", "onnxruntime-gpu")
+    assert (shared.pointer.backend, shared.pointer.digest) == (on_gpu.backend, on_gpu.digest)
+    assert summary(desk.damage("nvidia-cublas").outcome()) == ("cpu", "no_gpu", CPU)
+
+
+def test_a_cpu_test_that_could_not_decide_replaces_nothing(desk):
+    snapshot, tried = desk.add(CPU, "1.30").snapshot(profile="cpu"), []
+    with pytest.raises(SetupError, match="does not work on CPU"):
+        execute(snapshot, choose(snapshot), lambda candidate, base: Attempt(candidate, failure=BUSY), tried)
+    assert [attempt.plan.version for attempt in tried] == ["1.30"]
+
+
+def test_a_pause_holds_neither_for_the_profile_gpu_nor_for_a_retry(desk):
+    snapshot = desk.snapshot()
+    timeouts = Timeouts(key=main_of(choose(snapshot)).key, count=3, time=snapshot.time.isoformat())
+    snapshot.verdicts.file.write(GpuState(timeouts=timeouts))
+    for options, test in (({}, None), ({"profile": "gpu"}, "gpu"), ({"retry_gpu": True}, "gpu")):
+        assert main_of(choose(replace(desk.snapshot(**options), time=snapshot.time))).test == test
+
+
+@pytest.mark.parametrize(("version", "kept"), [("1.30.0", "1.30.0"), ("1.26.0", "1.32.0")])
+def test_without_a_test_their_bare_gpu_build_gets_the_libraries_if_a_lock_has_its_cuda(desk, version, kept):
+    desk.add("onnxruntime-gpu", version).add("numpy", "2.0").answer = Driver("absent")
+    plan = desk.outcome(profile="gpu", smoke=False).plan
+    assert plan.version == kept
+    assert "nvidia-cublas" in names(plan.to_unpack)
+
+
+@PLACEMENTS
+def test_a_plugin_that_is_the_runtime_stays_while_it_is_allowed_and_whole(desk, placement):
+    desk.answer, desk.graphics = Driver("absent"), RADEON
+    desk.run(fallback=("webgpu",), placement=placement)
+    locks = newer(desk, "onnxruntime-ep-webgpu", "99")
+    assert [each.role for each in desk.choose(locks=locks)] == ["main", "fallback", "installed", "cpu"]
+    assert "installed" not in [each.role for each in desk.choose(fallback=())]
+    assert "installed" not in [each.role for each in desk.damage("onnxruntime-ep-webgpu").choose(locks=locks)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "failure", "codes"),
+    [(Driver("absent"), None, ["no_gpu_runtime"]), (driver(), BUSY, ["smoke_inconclusive", "gpu_ok"])],
+)
+def test_a_plugin_beside_stays_on_offer_until_its_successor_works(desk, answer, failure, codes):
+    desk.graphics = RADEON
+    desk.run(beside=("webgpu",))
+    offered, desk.answer = desk.snapshot().active.document.providers[1], answer
+    outcome = desk.run({"webgpu": failure}, locks=newer(desk, "onnxruntime-ep-webgpu", "99"))
+    assert [each.reason.code for each in beside_of(outcome)] == codes
+    assert outcome.pointer.providers[1:] == [offered]
+    assert "onnxruntime-ep-webgpu" not in names(changes_of(outcome))
