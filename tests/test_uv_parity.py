@@ -9,9 +9,11 @@ import pytest
 
 from setup_tool.errors import SetupError
 from setup_tool.lockfile import parse_lock, read_lock
+from setup_tool.locking.catalogue import ApplicationCatalogue
 from setup_tool.locking.export import export_of
+from setup_tool.locking.needs import Demand, Need, allowed_by, why_unmet
 from setup_tool.locking.requirements import Requirements
-from setup_tool.locking.solve import ApplicationCatalogue, solve
+from setup_tool.locking.solve import solve
 from setup_tool.locking.targets import Target
 from setup_tool.options import Options
 from setup_tool.wheels.index import Index
@@ -135,8 +137,11 @@ class Lab:
             raise sources.problems[0]
         with Index(sources) as asked:
             catalogue = ApplicationCatalogue(asked, None, self.wanted)
-            roots = [(by, each) for by, each in self.wanted.roots if each.name != "onnxruntime"]
-            return catalogue.pin("corp-lib", catalogue.closure(roots, [LINUX], {}, {}, {})["corp-lib"].version)
+            demands = [Demand(entry, each, "") for entry, each in self.wanted.roots if each.name == "corp-lib"]
+            version = catalogue.newest("corp-lib", allowed_by(demands), [LINUX])
+            if version is None:
+                raise why_unmet(Need("corp-lib", {LINUX: demands}), catalogue)
+            return catalogue.pin("corp-lib", version)
 
     def solved(self, *targets):
         with Index(self.sources()) as asked:
@@ -345,7 +350,7 @@ def test_a_text_under_another_strategy_is_for_uv_to_resolve(lab):
 
 REFUSED = {
     "there is no uv.lock": Case(None, source('{ git = "https://me:SECRET@127.0.0.1:9/lib" }')),
-    "No release of corp-lib": Case(None, source('{ path = "../lib" }'), given=TEXT),
+    "No index has corp-lib": Case(None, source('{ path = "../lib" }'), given=TEXT),
     "`index` is missing or has a value": Case(None, '[tool.uv]\nindex = "https://me:SECRET@corp.example"', given=TEXT),
     "not valid TOML": Case(None, files={USER: 'index-url = "https://me:SECRET@corp.example'}),
     "neither a valid": Case(None, env={"UV_INDEX": "me:SECRET@corp.example/simple"}),

@@ -271,6 +271,7 @@ def _warnings_on_unused_locks(snapshot: Snapshot) -> list[str]:
 def _on_the_runtime(file: Pyproject, snapshot: Snapshot) -> Iterator[Requirement]:
     """What a project asks of ONNX Runtime on this machine."""
     if "onnxruntime" not in file.text.lower():
+<<<<<<< ours
         return
     from ..locking.toml_files import TomlFile, ranges_for_the_runtime  # most runs do without the resolver's modules
 
@@ -279,3 +280,12 @@ def _on_the_runtime(file: Pyproject, snapshot: Snapshot) -> Iterator[Requirement
             marker = entry.requirement.marker
             if marker is None or marker.evaluate(snapshot.machine.python.markers):
                 yield entry.requirement
+=======
+        return []
+    from ..locking.toml_files import ranges_for_the_runtime  # most runs do without the resolver's modules
+
+    with suppress(SetupError):  # which its own tool reports
+        asked = [entry.requirement for entry in ranges_for_the_runtime(file)]
+        return [each for each in asked if not each.marker or each.marker.evaluate(snapshot.machine.python.markers)]
+    return []
+>>>>>>> theirs

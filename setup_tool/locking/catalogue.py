@@ -66,18 +66,6 @@ class Catalogue:
                 by_extra.setdefault(extra, []).append(requirement)
         return by_extra
 
-    def closure(self, roots: list[tuple[Entry, Requirement]], targets: list[Target], *_: object) -> dict[str, Offer]:
-        """A wheel of the newest release of all that the roots bring in. Nothing is resolved, so only tests use it."""
-        wheels, waiting = {}, list(dict(roots).values())
-        for requirement in waiting:
-            version = self.newest(requirement.name, requirement.specifier, targets)
-            if version is None:
-                raise SetupError("wheel_missing", f"No release of {requirement} has a wheel.", "Check the index.")
-            if requirement.name not in wheels:
-                wheels[requirement.name] = self.releases(requirement.name)[version][0]
-                waiting += self.requires(requirement.name, version, targets[0]).get("", [])
-        return wheels
-
     def _listed(self, name: str) -> dict[Version, list[Offer]]:
         found: dict[Version, list[Offer]] = {}
         for offer in served(self.index, name):

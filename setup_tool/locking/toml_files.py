@@ -22,7 +22,6 @@ from .targets import marker_for, targets_of
 
 # For each line such as `requires-python`, the platforms and Pythons that it allows.
 Scopes = dict[Line, set[tuple[str, str]]]
-TomlFile = Pyproject.parse  # the name by which `install/summary.py` knows it
 
 _AGAIN = "Make it again with the tool that wrote it."
 
