@@ -156,63 +156,6 @@ def doctor(console: Console, options: Options) -> int:
     return reports.exit_code(result.findings)
 
 
-def _shapes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
-    shapes = {}
-    for value in (part for each in values for part in re.split(r"(?<=\d),(?=[^,=]*[^\d,=][^,=]*=)", each)):
-        match = re.fullmatch(r"(.+)[=:](\d{1,9}(?:[x,]\d{1,9})*)", value)
-        if not match:
-            raise click.BadParameter(f"{value!r} is neither INPUT=1x3x224x224 nor DIMENSION=32.")
-        shapes[match[1]] = [int(size) for size in re.split("[x,]", match[2])]
-    return shapes
-
-
-@cli.command(
-    epilog=examples(
-        "check model.onnx --save",
-        "check model.onnx --shape batch_size=32",
-        "check model.onnx --inputs short.npz --inputs long.npz",
-    )
-)
-@click.argument("model", type=click.Path(path_type=Path))
-@takes(
-    option(
-        "--shape",
-        "shapes",
-        multiple=True,
-        metavar="NAME=SIZE",
-        callback=_shapes,
-        help="An input's shape (pixels=1x3x224x224) or a dynamic dimension (batch=32). Repeatable.",
-    ),
-    option(
-        "--inputs", multiple=True, type=click.Path(path_type=Path), metavar="FILE.npz", help="Real inputs. Repeatable."
-    ),
-    option("--save", help="Keep the best setting, for imprint_runtime.providers(model)."),
-    option("--timeout", **flags.SECONDS, default=900, help="How long it may take; it does fewer runs to fit."),
-    *flags.ENVIRONMENT,
-    flags.DATA_DIR,
-)
-def check(
-    console: Console,
-    options: Options,
-    model: Path,
-    shapes: dict[str, list[int]],
-    inputs: tuple[Path, ...],
-    save: bool,
-    timeout: float,
-) -> int:
-    """Test a model on the GPU, and find its best setting."""
-    from ..commands.check import Request, check
-    from . import reports
-
-    if shapes and inputs:
-        raise SetupError("usage", "--inputs already has shapes, so --shape has nothing to set.", "Give only one.")
-    result = check(Request(model, inputs, shapes, timeout, save), options, console.progress)
-    reports.checked(console, result)
-    if len(result.settings) == 1:
-        return NO_GPU
-    return OK if result.reason.code in ("gpu_faster", "gpu_no_faster") else FAULT
-
-
 @cli.command(cls=GroupedOptions, epilog=examples("watch", "watch --interval 5 --json"))
 @takes(option("--interval", **flags.SECONDS, default=10, help="How often to look."), *flags.FLOW)
 def watch(console: Console, options: Options, interval: float) -> int:
@@ -273,5 +216,5 @@ def uninstall(console: Console, options: Options) -> int:
 _SAME: dict[str, Any] = {"callback": cli.callback, "params": cli.params, "epilog": examples("update --retry-gpu")}
 cli.add_command(GroupedOptions("update", help="Run again with the saved profile and options.", **_SAME))
 cli.add_command(GroupedOptions("setup", help="The same as giving no command.", hidden=True, **_SAME))
-for command in (tuning.tune, locking.lock, locking.audit, locking.bundle):
+for command in (tuning.tune, tuning.check, locking.lock, locking.audit, locking.bundle):
     cli.add_command(command)

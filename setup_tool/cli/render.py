@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from .._plumbing.words import amount, sentences, setting_in_words
+from .._plumbing.words import amount, sentences
 from ..errors import SetupError
 from .console import Console, columns, echo, is_terminal, one_line
 
@@ -192,7 +192,9 @@ def _last_test(now: dict[str, Any]) -> str:
 
 
 def _model(saved: dict[str, Any]) -> str:
-    line = f"{saved['model']}: {setting_in_words(saved['provider'], saved['options'])}"
+    from ..user_python.imprint_runtime.tuned.setting import Setting  # which most repeated replies need not wait for
+
+    line = f"{saved['model']}: {Setting.of(saved)}"
     if saved["lapsed"]:
         return f"{line} (tuned, and lapsed: {saved['lapsed']}. Tune its program again)"
     if saved["applies"]:

@@ -1,11 +1,11 @@
-"""The text of the commands that report: `doctor`, `check`, `clean`, `uninstall`, `audit`, `lock` and `bundle`."""
+"""The text of the commands that report: `doctor`, `clean`, `uninstall`, `audit`, `lock` and `bundle`."""
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
-from .._plumbing.words import amount, count, duration, listed, quoted, sentences, setting_in_words
+from .._plumbing.words import amount, count, duration, listed, quoted, sentences
 from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, Locked, Output, Timing
 from ..documents.runs import Attempt, Cleaned, Uninstalled
 from ..host.hardware import architecture, tables
@@ -14,8 +14,6 @@ from .console import Console
 from .render import FAULT, OK, describe_change, describe_driver, row, table
 
 _VERBS = {"chosen": "take", "skipped": "skip", "failed": "fail with"}
-_ANSWERS = {True: "right", False: "DIFFER", None: "-"}
-_TONE_OF_ADVICE = {"gpu_faster": "good", "outputs_differ": "error", "model_fails_on_cuda": "error"}
 
 
 def exit_code(findings: list[Finding]) -> int:
@@ -43,33 +41,6 @@ def diagnosis(console: Console, found: Diagnosis) -> None:
     row(console, "Checks", *_grouped(zip(found.checks.values(), found.checks, strict=True)))
     _findings(console, found.findings)
     console.document(found.to_dict())
-
-
-def checked(console: Console, model: Checked) -> None:
-    _warn(console, model.warnings)
-    row(console, "Model", f"{model.model} ({model.precision})")
-    row(console, "Inputs", _shapes(model.inputs))
-    row(console, "GPU", model.gpu)
-    if model.cpu_operators is not None:
-        operators = ", ".join(f"{name} x{number}" for name, number in model.cpu_operators.items())
-        row(console, "Left on CPU", operators or "nothing")
-    row(console, "Outputs", *map(_agreement, model.outputs))
-    if model.needs_cudnn is not None:
-        row(console, "cuDNN", "needed" if model.needs_cudnn else "not needed")
-
-    cells = [["Median time", "One shape", "Changing", "First answer", "GPU memory", "Answers", ""]]
-    for setting in model.settings:
-        cells.append(_cells_of_setting(setting, is_best=setting == model.best))
-    console.line()
-    table(console, cells)
-    console.line()
-
-    tone = _TONE_OF_ADVICE.get(model.reason.code, "warning")
-    row(console, "Advice", sentences(model.recommendation, model.reason.fix), tone=tone)
-    row(console, "Use", f"providers={model.providers}")
-    if model.saved:
-        row(console, "Saved", "imprint_runtime.providers(model_path) now returns that.")
-    console.document(model.to_dict())
 
 
 def cleaned(console: Console, done: Cleaned) -> None:
@@ -142,39 +113,6 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> list[str]:
     for heading, item in pairs:
         groups[heading].append(item)
     return [f"{heading}: {listed(items)}" for heading, items in groups.items()]
-
-
-def _shapes(inputs: Mapping[str, list[int]]) -> str:
-    shapes = []
-    for name, shape in inputs.items():
-        sizes = "x".join(map(str, shape))
-        shapes.append(f"{name} {sizes or 'scalar'}")
-    return ", ".join(shapes)
-
-
-def _agreement(output: Output) -> str:
-    line = f"{output.name}: {'agrees' if output.agrees else 'DIFFERS'}"
-    if output.cosine is not None:
-        line += f" (largest error {output.max_error:.2g}, cosine {output.cosine:.6f})"
-    return line
-
-
-def _cells_of_setting(setting: Timing, is_best: bool) -> list[str]:
-    return [
-        setting_in_words(setting.provider, setting.options),
-        _milliseconds(setting.ms),
-        _milliseconds(setting.changing_ms),
-        duration(setting.first_answer_ms),
-        amount(setting.gpu_memory_bytes) if setting.gpu_memory_bytes else "-",
-        "fails" if setting.error else _ANSWERS[setting.agrees],
-        "<- best" if is_best else "",
-    ]
-
-
-def _milliseconds(time: float | None) -> str:
-    if time is None:
-        return "-"
-    return f"{time:.2f} ms" if time >= 0.1 else f"{time:.3f} ms"
 
 
 def _coverage_table(title: str, pins: Sequence[Coverage]) -> list[list[str]]:

@@ -1,12 +1,14 @@
-"""The command `tune`, and its text."""
+"""The commands `tune` and `check`, and their text."""
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from .._plumbing.words import amount, count, duration, sentences, setting_in_words
+from .._plumbing.words import amount, count, duration, sentences, shapes_in_words
 from ..errors import SetupError
 from ..options import Options
 from ..providers import ON_CPU, provider_named
@@ -16,8 +18,11 @@ from .flags import GroupedOptions, examples, option, takes
 from .render import FAULT, NO_GPU, OK, row, table
 
 if TYPE_CHECKING:
+    from ..documents.reports import Checked, Output, Timing
     from ..documents.tuning import Forgotten, ModelResult, Tuned, Verification
 
+_ANSWERS = {True: "right", False: "DIFFER", None: "-"}
+_TONE_OF_ADVICE = {"gpu_faster": "good", "outputs_differ": "error", "model_fails_on_cuda": "error"}
 _LIBRARIES = {"cudnn": "cuDNN", "cufft": "cuFFT"}
 
 
@@ -61,7 +66,7 @@ def tune(
     Every program in the environment then gets that for this model.
     """
     if forget:
-        from ..commands.forget import forget as forget_models
+        from ..tune.forget import forget as forget_models
 
         _show_forgotten(console, forget_models(words, options))
         return OK
@@ -79,6 +84,62 @@ def tune(
     if reply.verification and not reply.verification.ended_as_before:
         return FAULT
     return OK
+
+
+def _shapes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
+    shapes = {}
+    for value in (part for each in values for part in re.split(r"(?<=\d),(?=[^,=]*[^\d,=][^,=]*=)", each)):
+        match = re.fullmatch(r"(.+)[=:](\d{1,9}(?:[x,]\d{1,9})*)", value)
+        if not match:
+            raise click.BadParameter(f"{value!r} is neither INPUT=1x3x224x224 nor DIMENSION=32.")
+        shapes[match[1]] = [int(size) for size in re.split("[x,]", match[2])]
+    return shapes
+
+
+@click.command(
+    epilog=examples(
+        "check model.onnx --save",
+        "check model.onnx --shape batch_size=32",
+        "check model.onnx --inputs short.npz --inputs long.npz",
+    )
+)
+@click.argument("model", type=click.Path(path_type=Path))
+@takes(
+    option(
+        "--shape",
+        "shapes",
+        multiple=True,
+        metavar="NAME=SIZE",
+        callback=_shapes,
+        help="An input's shape (pixels=1x3x224x224) or a dynamic dimension (batch=32). Repeatable.",
+    ),
+    option(
+        "--inputs", multiple=True, type=click.Path(path_type=Path), metavar="FILE.npz", help="Real inputs. Repeatable."
+    ),
+    option("--save", help="Keep the best setting, for imprint_runtime.providers(model)."),
+    option("--timeout", **flags.SECONDS, default=900, help="How long it may take; it does fewer runs to fit."),
+    *flags.ENVIRONMENT,
+    flags.DATA_DIR,
+)
+def check(
+    console: Console,
+    options: Options,
+    model: Path,
+    shapes: dict[str, list[int]],
+    inputs: tuple[Path, ...],
+    save: bool,
+    timeout: float,
+) -> int:
+    """Test a model on the GPU, and find its best setting."""
+    from ..tune.check import Request, check
+
+    if shapes and inputs:
+        raise SetupError("usage", "--inputs already has shapes, so --shape has nothing to set.", "Give only one.")
+    result = check(Request(model, inputs, shapes, timeout, save), options, console.progress)
+    _show_checked(console, result)
+    if len(result.settings) == 1:
+        return NO_GPU
+    return OK if result.reason.code in ("gpu_faster", "gpu_no_faster") else FAULT
 
 
 def _show(console: Console, reply: Tuned) -> None:
@@ -139,7 +200,7 @@ def _cells(name: str, model: ModelResult) -> list[str]:
 def _place(name: str) -> str:
     provider = provider_named(name)
     if provider is None or provider.is_cpu:
-        return setting_in_words(name, {})
+        return name.removesuffix("ExecutionProvider")
     return f"GPU ({provider.title})"
 
 
@@ -189,3 +250,58 @@ def _show_forgotten(console: Console, reply: Forgotten) -> None:
     if not reply.forgotten:
         row(console, "Done", "No model is tuned here.", tone="good")
     console.document(reply.to_dict())
+
+
+def _show_checked(console: Console, model: Checked) -> None:
+    for warning in model.warnings:
+        console.warn(warning)
+    row(console, "Model", f"{model.model} ({model.precision})")
+    row(console, "Inputs", shapes_in_words(model.inputs))
+    row(console, "GPU", model.gpu)
+    if model.cpu_operators is not None:
+        operators = ", ".join(f"{name} x{number}" for name, number in model.cpu_operators.items())
+        row(console, "Left on CPU", operators or "nothing")
+    row(console, "Outputs", *map(_agreement, model.outputs))
+    if model.needs_cudnn is not None:
+        row(console, "cuDNN", "needed" if model.needs_cudnn else "not needed")
+
+    cells = [["Median time", "One shape", "Changing", "First answer", "GPU memory", "Answers", ""]]
+    for setting in model.settings:
+        cells.append(_cells_of_setting(setting, is_best=setting == model.best))
+    console.line()
+    table(console, cells)
+    console.line()
+
+    tone = _TONE_OF_ADVICE.get(model.reason.code, "warning")
+    row(console, "Advice", sentences(model.recommendation, model.reason.fix), tone=tone)
+    row(console, "Use", f"providers={model.providers}")
+    if model.saved:
+        row(console, "Saved", "imprint_runtime.providers(model_path) now returns that.")
+    console.document(model.to_dict())
+
+
+def _agreement(output: Output) -> str:
+    line = f"{output.name}: {'agrees' if output.agrees else 'DIFFERS'}"
+    if output.cosine is not None:
+        line += f" (largest error {output.max_error:.2g}, cosine {output.cosine:.6f})"
+    return line
+
+
+def _cells_of_setting(setting: Timing, is_best: bool) -> list[str]:
+    return [
+        str(setting.setting),
+        _milliseconds(setting.ms),
+        _milliseconds(setting.changing_ms),
+        duration(setting.first_answer_ms),
+        amount(setting.gpu_memory_bytes) if setting.gpu_memory_bytes else "-",
+        "fails" if setting.error else _ANSWERS[setting.agrees],
+        "<- best" if is_best else "",
+    ]
+
+
+def _milliseconds(time: float | None) -> str:
+    if time is None:
+        return "-"
+    return f"{time:.2f} ms" if time >= 0.1 else f"{time:.3f} ms"
+
+

@@ -107,7 +107,7 @@ def _as_programs_get(setting: ModelSetting, interference: Interference | None) -
         why_not = "the start-up hook does not run"
     else:
         why_not = why_switched_off(setting.provider)
-    return replace(setting, applies=why_not is None, lapsed=why_not)
+    return setting.model_copy(update={"applies": why_not is None, "lapsed": why_not})
 
 
 def _packages(snapshot: Snapshot, now: Current, interference: Interference | None) -> dict[str, str]:

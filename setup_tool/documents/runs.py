@@ -10,7 +10,7 @@ from ..messages import Reason
 from ..options import Placement, Profile
 from ..providers import DEVICES
 from .base import Document, about, plain
-from .stored import Key
+from .stored import Key, SettingFields
 
 Device = Annotated[str, WithJsonSchema({"enum": list(DEVICES), "type": "string"})]
 Build = Literal["cpu", "gpu"]
@@ -43,16 +43,13 @@ class Attempt:
     reason: Reason
 
 
-@dataclass(frozen=True)
-class ModelSetting:
-    """What `check --save` or `tune` stored for a model. `lapsed` says why one of `tune`'s no longer applies."""
+class ModelSetting(SettingFields):
+    """What `check --save` or `tune` stored for a model."""
 
     model: str
-    provider: str
-    options: dict[str, str]
     applies: bool
     source: Literal["check", "tune"] = "check"
-    lapsed: str | None = None
+    lapsed: str | None = about("Why one of `tune`'s no longer applies.", default=None)
 
 
 @dataclass(frozen=True)

@@ -271,21 +271,11 @@ def _warnings_on_unused_locks(snapshot: Snapshot) -> list[str]:
 def _on_the_runtime(file: Pyproject, snapshot: Snapshot) -> Iterator[Requirement]:
     """What a project asks of ONNX Runtime on this machine."""
     if "onnxruntime" not in file.text.lower():
-<<<<<<< ours
         return
-    from ..locking.toml_files import TomlFile, ranges_for_the_runtime  # most runs do without the resolver's modules
-
-    with suppress(SetupError):  # which its own tool reports
-        for entry in ranges_for_the_runtime(TomlFile(file.path, file.text)):
-            marker = entry.requirement.marker
-            if marker is None or marker.evaluate(snapshot.machine.python.markers):
-                yield entry.requirement
-=======
-        return []
     from ..locking.toml_files import ranges_for_the_runtime  # most runs do without the resolver's modules
 
     with suppress(SetupError):  # which its own tool reports
-        asked = [entry.requirement for entry in ranges_for_the_runtime(file)]
-        return [each for each in asked if not each.marker or each.marker.evaluate(snapshot.machine.python.markers)]
-    return []
->>>>>>> theirs
+        for entry in ranges_for_the_runtime(file):
+            marker = entry.requirement.marker
+            if marker is None or marker.evaluate(snapshot.machine.python.markers):
+                yield entry.requirement

@@ -34,7 +34,7 @@ from ..user_python.imprint_runtime import loading, records
 from ..user_python.imprint_runtime.decision import Decision, Layout, decide, first_with_runtime
 from .checked_files import read_checked_files
 from .settings import Settings, require_projects_locks, resolve
-from .tuned import as_settings, read_model_settings
+from .tuned import as_settings, as_checked_settings
 from .verdicts import Verdicts, read_verdicts
 
 ACTIVE_FILE = "runtime.json"
@@ -82,7 +82,7 @@ class Snapshot:
     @property
     def is_overlay_missing(self) -> bool:
         named = self.active.document.overlay
-        if not named or self.has_unfinished_swap:  # programs may be on its bridge
+        if not named or self.has_unfinished_swap:  # programs may be on its temporary overlay
             return False
         return all(overlay.name != named for overlay in self.contents.overlays)
 
@@ -132,7 +132,7 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             decision=decision,
             verdicts=verdicts,
             models=[
-                *read_model_settings(settings.data_dir, decision, contents.inventory),
+                *as_checked_settings(settings.tuned.document.checked, decision, contents.inventory),
                 *as_settings(settings.tuned.document.models if environment.exists else [], decision, settings.data_dir),
             ],
             loads_now=_loads_now(verdicts, environment, settings),

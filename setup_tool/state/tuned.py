@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from .._plumbing import reads
 from ..documents import storage
@@ -15,9 +16,10 @@ from ..environment.inventory import Inventory
 from ..errors import file_errors
 from ..providers import PLUGINS, provider_named
 from ..user_python.imprint_runtime.decision import Decision
+from ..user_python.imprint_runtime.names import CPU, CUDA
 from ..user_python.imprint_runtime.records import TUNED_FILE, as_list
 from ..user_python.imprint_runtime.tuned import identity, store
-from ..user_python.imprint_runtime.tuned.lookup import is_checked_for, why_lapsed
+from ..user_python.imprint_runtime.tuned.lookup import plugins_of, is_checked_for, why_lapsed
 
 TUNE_AGAIN = "Tune its program again, or run `imprint-setup tune --forget`."
 MODELS_FILE = store.MODELS_FILE
@@ -70,7 +72,8 @@ def as_settings(models: Sequence[TunedModel], decision: Decision, data_dir: Path
     digests, settings = identity.Digests(str(data_dir), may_write=False), []
     for model in models:
         lapsed = why_lapsed(model.entry, decision) or _why_replaced(model, digests)
-        settings.append(ModelSetting(model.model, model.provider, model.options, lapsed is None, "tune", lapsed))
+        state: dict[str, Any] = {"applies": lapsed is None, "source": "tune", "lapsed": lapsed}
+        settings.append(ModelSetting(model=model.model, **model.setting._asdict(), **state))
     return settings
 
 
@@ -97,21 +100,13 @@ def _why_replaced(model: TunedModel, digests: identity.Digests) -> str | None:
     return None
 
 
-def read_model_settings(data_dir: Path, decision: Decision, inventory: Inventory) -> list[ModelSetting]:
+def as_checked_settings(models: Sequence[SavedModel], decision: Decision, inventory: Inventory) -> list[ModelSetting]:
+    """Those of `check --save`. Its plugin can go while the verdict stays, and can be one that the user installed."""
+    on_offer = [CPU, CUDA, decision.provider, *plugins_of(decision)]
+    on_offer += [plugin.name for plugin in PLUGINS if inventory.get(plugin.distribution)]
     settings = []
-    for saved in read_tuned(data_dir).document.checked:
+    for saved in models:
         reads.note(saved.model)
-        applies = is_checked_for(saved.model_dump(), saved.model, decision)
-        applies = applies and _can_be_named(saved.provider, decision, inventory)
-        settings.append(ModelSetting(saved.model, saved.provider, saved.options, applies))
+        applies = saved.provider in on_offer and is_checked_for(saved.model_dump(), saved.model, decision)
+        settings.append(ModelSetting(model=saved.model, **saved.setting._asdict(), applies=applies))
     return settings
-
-
-def _can_be_named(name: str, decision: Decision, inventory: Inventory) -> bool:
-    """Whether programs still have this provider. Only a plugin can go while the verdict stays."""
-    provider = provider_named(name)
-    if provider is None:
-        return False
-    if provider.plugin is None or inventory.get(provider.distribution):
-        return True
-    return name == decision.provider or any(plugin.name == name for plugin in decision.beside)

@@ -15,7 +15,7 @@ from ...state.bundle_copy import copy_of, remove_copies
 from ...state.folders import chosen_in
 from ...state.settings import PROFILE_FILE, Settings
 from ...state.survey import Snapshot
-from ...state.tuned import MODELS_FILE
+from ...state.tuned import MODELS_FILE, awaits_migration, read_tuned, write_tuned
 from ...state.verdicts import News, read_verdicts
 from ...user_python.imprint_runtime.records import TUNED_FILE
 from ..choose.plan import fingerprint
@@ -33,6 +33,10 @@ def record(outcome: Outcome) -> list[str]:
         with data_folder_locked(snapshot):
             current = storage.read(snapshot.settings.saved.path, SavedProfile)
             warnings += current.write(SavedProfile(**_unsaved_options(snapshot)))
+    if awaits_migration(snapshot.settings.tuned):
+        with data_folder_locked(snapshot):
+            tuned = read_tuned(snapshot.settings.data_dir)
+            warnings += write_tuned(tuned, tuned.document)
     for path, content in _bundle_copy(snapshot)[1].items():  # before the record that names it
         write_atomically(path, content or b"")
     changes = _to_remember(outcome)
@@ -56,6 +60,8 @@ def has_news(outcome: Outcome) -> bool:
     """Whether `record` would write anything."""
     snapshot = outcome.snapshot
     if _changes_gpu_state(snapshot, _news_of(outcome)) or snapshot.settings.saved.unreadable:
+        return True
+    if awaits_migration(snapshot.settings.tuned) and writable(snapshot.settings.data_dir):
         return True
     return bool(_unsaved_options(snapshot) or _to_remember(outcome) or _bundle_copy(snapshot)[1])
 

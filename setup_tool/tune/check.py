@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._plumbing.files import writable
+from .._plumbing.words import shapes_in_words
 from ..documents.reports import Checked
 from ..environment.advice import for_this_environment, with_this_environment
 from ..environment.locate import locate_to_look
@@ -20,12 +21,12 @@ from ..providers import MAIN, ON_CPU, PLUGINS, Provider
 from ..smoke.run import SmokeResult, SmokeTest
 from ..state.current_runtime import gpu_build, tolerant_survey
 from ..state.survey import Snapshot
-from ..tune import save
-from ..tune.choose.advice import Advice, as_argument
-from ..tune.measure.bench import Bench, Measured
-from ..tune.measure.graphs import Graphs
-from ..tune.measure.series import Series
-from ..tune.record.calls import made_up_recording, recording_folder, unusable
+from . import save
+from .choose.advice import Advice, as_argument
+from .measure.bench import Bench, Measured
+from .measure.graphs import Graphs
+from .measure.series import Series
+from .record.calls import made_up_recording, recording_folder, unusable
 from ..user_python.imprint_runtime.names import CUDA
 from ..user_python.imprint_runtime.records import as_key
 from ..user_python.imprint_runtime.tuned.lookup import stamp_for_check
@@ -128,10 +129,6 @@ def _record_and_measure(
         for provider in providers:
             series.measure_candidates(provider)
     return series
-
-
-def shapes_in_words(inputs: dict[str, list[int]]) -> str:
-    return ", ".join(f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in inputs.items())
 
 
 def _why_no_cuda(snapshot: Snapshot, driver: Driver, bench: Bench) -> Reason | None:

@@ -11,8 +11,8 @@ from ..host.driver import Probe
 from ..options import Options
 from ..state.survey import survey
 from ..state.tuned import as_settings
-from ..tune.record.calls import delete_abandoned
-from ..tune.save import changing
+from .record.calls import delete_abandoned
+from .save import changing
 from ..user_python.imprint_runtime.tuned.identity import Digests, Source, matching
 from ..wheels.cache import Cache
 
