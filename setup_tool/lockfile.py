@@ -7,11 +7,14 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from packaging.markers import Marker
-from packaging.version import InvalidVersion, Version
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from ._plumbing import reads
 from ._plumbing.files import read_text
@@ -27,9 +30,6 @@ BUILD_OF_LOCK = {provider.lock: provider.build for provider in PROVIDERS.values(
 GRAPH_LOCK = "graph"  # no way to run: it has the packages with which `check` and `tune` read a model's graph
 BUILD_OF_LOCK[GRAPH_LOCK] = ON_CPU.build
 REQUIRED_LOCKS = (ON_CPU.lock, MAIN.lock)
-REMAKE = "Make the lock again with `imprint-setup lock`, or with `pip-compile --generate-hashes`."
-_PIN = re.compile(r"([A-Za-z0-9][\w.-]*+)\s*+(?:\[[\w\s,.-]*+\])?\s*+(.*)", re.ASCII | re.DOTALL)
-_EXACT = re.compile(r"\(?\s*===?\s*([\w.!+-]+)\s*\)?", re.ASCII)
 _HASH = re.compile(r"(sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}|md5:[0-9a-f]{32})")
 _SHORT = {"-i": "--index-url", "-f": "--find-links"}
 _SOURCES = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host")
@@ -50,7 +50,7 @@ _OTHER_FORMATS = {
         "Run `uv pip compile --universal setup.py -o pins.txt`, then `imprint-setup lock --from pins.txt`.",
     ),
 }
-_COMMENT = re.compile(r"(?:^|(?<=\s))#.*")
+_COMMENT = re.compile(r"#(?<!\S#).*")  # at the start of a word
 _NOTE = re.compile(r"^[ \t]*#[ \t]*(accept|targets|inputs|from):[ \t]*(.*?)[ \t]*$", re.MULTILINE | re.IGNORECASE)
 
 
@@ -71,17 +71,11 @@ class Pin:
         try:
             return Marker(self.marker).evaluate({**markers, "extra": ""})
         except (ValueError, KeyError) as error:
-            raise SetupError(
-                "lock_invalid",
-                f"{self.origin}: the marker of {self.name} cannot be evaluated ({error}).",
-                "Correct the marker, or make the lock again with `imprint-setup lock`.",
-            ) from error
+            raise _invalid(f"{self.origin}: the marker of {self.name} cannot be evaluated ({error}).") from error
 
     def require_hash(self) -> None:
         if not self.hashes:
-            raise SetupError(
-                "lock_invalid", f"{self.origin}: `{self.name}=={self.version}` has no sha256 hash.", REMAKE
-            )
+            raise _invalid(f"{self.origin}: `{self.name}=={self.version}` has no sha256 hash.")
 
 
 @dataclass(frozen=True)
@@ -132,26 +126,18 @@ class Lock:
             pin.require_hash()
             other = chosen.get(pin.name, pin)
             if not same_version(other.version, pin.version):
-                raise SetupError(
-                    "lock_invalid",
-                    f"{pin.origin}: {pin.name} is pinned twice, to {other.version} and {pin.version}.",
-                    "Remove one of the two pins.",
-                )
+                raise _invalid(f"{pin.origin}: {pin.name} is pinned twice, to {other.version} and {pin.version}.")
             chosen[pin.name] = replace(other, hashes=other.hashes | pin.hashes)
         return replace(self, pins=tuple(chosen.values()), set_aside=())
 
 
 def digest(pins: Iterable[Pin], installed: Mapping[str, str]) -> str:
     """Identifies a runtime: the pins that apply, and the versions that stay as `installed` instead."""
-    lines = [f"{pin.name} {_shortest(pin.version)} {','.join(sorted(pin.hashes))}" for pin in pins]
-    lines += [f"{name} {version} installed" for name, version in installed.items()]
+    lines = [f"{name} {version} installed" for name, version in installed.items()]
+    for pin in pins:
+        shortest = re.sub(r"(\.0)+$", "", pin.version)
+        lines.append(f"{pin.name} {shortest} {','.join(sorted(pin.hashes))}")
     return "sha256:" + hashlib.sha256("\n".join(sorted(lines)).encode()).hexdigest()
-
-
-def _shortest(version: str) -> str:
-    while version.endswith(".0"):
-        version = version[:-2]
-    return version
 
 
 class LineError(Exception):
@@ -169,47 +155,45 @@ def locks_in(folder: Path) -> list[str]:
 
 def read_lock(folder: Path, name: str, *, unhashed_ok: bool = False) -> Lock:
     path = lock_path(folder, name)
-    if not os.path.isfile(path):
-        raise _missing(path)
     with file_errors(path):
-        text = read_text(path, megabytes=16)
-    return parse_lock(path, name, text, unhashed_ok=unhashed_ok)
+        if os.path.isfile(path):
+            return parse_lock(path, name, read_text(path, megabytes=16), unhashed_ok=unhashed_ok)
+        if os.path.isfile(folder):  # --locks names a file
+            refuse_other_formats(folder, read_text(folder, megabytes=16))
+    fix = "Point --locks at a folder with cpu.lock.txt and gpu.lock.txt, make them with `imprint-setup lock`, "
+    raise SetupError("lock_missing", f"There is no lock at {path}.", fix + "or use `--locks shipped`.")
 
 
 def parse_lock(path: Path, name: str, text: str, *, unhashed_ok: bool = False) -> Lock:
     refuse_other_formats(path, text)
-    pins: list[Pin] = []
-    set_aside: list[Pin] = []
-    options: list[tuple[str, str]] = []
-    skipped = []
+    build = BUILD_OF_LOCK[name]
+    pins, set_aside, options, skipped = [], [], [], []
     for number, line in logical_lines(text):
         origin = f"{path}, line {number}"
         try:
             if PROJECT_ITSELF.fullmatch(line):
                 skipped.append(f"{origin}: `{safe_line(line)}` was skipped. Install your own project as you always do.")
-            elif line.startswith("-"):
+                continue
+            if line.startswith("-"):
                 options += read_options(line, path.parent)
-            else:
-                pin = _pin(line, origin)
-                if _applies_nowhere(pin):
-                    set_aside.append(pin)
-                    continue
-                if not unhashed_ok:
-                    pin.require_hash()
-                pins.append(pin)
+                continue
+            pin = _pin(line, origin)
         except LineError as error:
-            raise SetupError("lock_invalid", f"{origin}: `{safe_line(line)}` {error}.", REMAKE) from None
-    build = BUILD_OF_LOCK[name]
-    _check_runtime(pins, set_aside, path, build)
-    return Lock(
-        path,
-        name,
-        pins=_without_the_other_build(pins, build),
-        options=tuple(options),
-        notes=tuple(notes_in(text)),
-        skipped=tuple(skipped),
-        set_aside=_without_the_other_build(set_aside, build),
-    )
+            raise _invalid(f"{origin}: `{safe_line(line)}` {error}.") from None
+        if pin.name in RUNTIMES and pin.name != build:
+            if build == CPU_RUNTIME and not _applies_nowhere(pin):
+                raise _invalid(f"{origin}: a CPU lock cannot pin {GPU_RUNTIME}.")
+            continue  # other tools add the CPU build for the packages that depend on it. Either build serves them
+        if _applies_nowhere(pin):
+            set_aside.append(pin)
+            continue
+        if not unhashed_ok:
+            pin.require_hash()
+        pins.append(pin)
+    # Someone's own lock may be for a platform or a Python that we don't know.
+    if not any(pin.name == build and (pin.hashes or pin in pins) for pin in pins + set_aside):
+        raise _invalid(f"{path} is empty, or does not pin {build}.")
+    return Lock(path, name, tuple(pins), tuple(options), tuple(notes_in(text)), tuple(skipped), tuple(set_aside))
 
 
 def refuse_other_formats(path: Path, text: str) -> None:
@@ -219,83 +203,43 @@ def refuse_other_formats(path: Path, text: str) -> None:
             raise SetupError("lock_invalid", message, fix)
 
 
-def _missing(path: Path) -> SetupError:
-    if os.path.isfile(path.parent):  # --locks names a file
-        with file_errors(path.parent):
-            refuse_other_formats(path.parent, read_text(path.parent, megabytes=16))
-    return SetupError(
-        "lock_missing",
-        f"There is no lock at {path}.",
-        "Point --locks at a folder with cpu.lock.txt and gpu.lock.txt, make them with "
-        "`imprint-setup lock`, or use `--locks shipped`.",
-    )
+def _invalid(message: str) -> SetupError:
+    fix = "Correct it, or make the lock again with `imprint-setup lock` or `pip-compile --generate-hashes`."
+    return SetupError("lock_invalid", message, fix)
 
 
 def _applies_nowhere(pin: Pin) -> bool:
     """uv keeps a package that an override has removed, without a hash, under a marker that never holds."""
-    if pin.marker is None:
-        return False
-    for platform in tables().platforms:
-        for python in tables().pythons:
-            try:
-                if pin.applies(markers_of(platform, python)):
-                    return False
-            except SetupError:  # a real interpreter's values decide
-                return False
-    return True
-
-
-def _check_runtime(pins: list[Pin], set_aside: list[Pin], path: Path, build: str) -> None:
-    # Someone's own lock may be for a platform or a Python that we don't know.
-    installable = pins + [pin for pin in set_aside if pin.hashes]
-    if not installable:
-        raise SetupError("lock_invalid", f"{path} is empty: it pins nothing.", REMAKE)
-    if all(pin.name != build for pin in installable):
-        raise SetupError("lock_invalid", f"{path} does not pin {build}.", REMAKE)
-    for pin in pins:
-        if build == CPU_RUNTIME and pin.name == GPU_RUNTIME:
-            raise SetupError("lock_invalid", f"{pin.origin}: a CPU lock cannot pin {GPU_RUNTIME}.", REMAKE)
-
-
-def _without_the_other_build(pins: list[Pin], build: str) -> tuple[Pin, ...]:
-    """Other tools add the CPU build to a GPU lock for packages that depend on it. Either build serves them."""
-    return tuple(pin for pin in pins if pin.name == build or pin.name not in RUNTIMES)
+    if pin.marker:
+        with suppress(SetupError):  # then a real interpreter's values decide
+            return not any(pin.applies(markers_of(*each)) for each in product(tables().platforms, tables().pythons))
+    return False
 
 
 def _pin(line: str, origin: str) -> Pin:
-    requirement, *tail = re.split(r"\s(?=--)", line, maxsplit=1)
-    requirement, _, marker = requirement.partition(";")
-    parts = _PIN.fullmatch(requirement.strip())
-    if "://" in requirement or "@" in requirement:
+    text, *options = re.split(r"\s(?=--)", line, maxsplit=1)
+    if re.match(r"[^;]*(://|@)", text):
         raise LineError("names a URL or a path, and only `name==version` pins can be honoured")
-    if not parts or (parts[2] and parts[2][0] not in "=<>~!("):
-        raise LineError("is not a requirement")
-    exact = _EXACT.fullmatch(parts[2])
-    if not exact:
-        raise LineError("is not pinned to one version with ==")
     try:
+        requirement = Requirement(text.strip().removesuffix(";"))
+        exact = re.fullmatch(r"===?([\w.!+-]+)", str(requirement.specifier))
+        if not exact:
+            raise LineError("is not pinned to one version with ==")
         version = str(Version(exact[1]))
-    except (InvalidVersion, ValueError):
-        raise LineError("has a version that is not valid") from None
-    return Pin(canonical(parts[1]), version, _hashes("".join(tail)), _marker(marker), origin)
+        marker = str(requirement.marker) if requirement.marker else None
+    except (ValueError, SyntaxError, RecursionError):
+        raise LineError("is not a requirement, or its version or its marker is not valid") from None
+    return Pin(canonical(requirement.name), version, _hashes("".join(options)), marker, origin)
 
 
 def _hashes(options: str) -> frozenset[str]:
     words = options.lower().replace("=", " ").split()
-    if stray := next((word for word in words[::2] if word != "--hash"), None):
-        raise LineError(f"has the option {safe_line(stray)[:40]}, which cannot be honoured")
-    if len(words) % 2 or not all(_HASH.fullmatch(word) for word in words[1::2]):
+    for option in words[::2]:
+        if option != "--hash":
+            raise LineError(f"has the option {safe_line(option)[:40]}, which cannot be honoured")
+    if len(words) % 2 or not all(map(_HASH.fullmatch, words[1::2])):
         raise LineError("has a hash that is cut off or malformed")
     return frozenset(word.removeprefix("sha256:") for word in words[1::2] if word.startswith("sha256:"))
-
-
-def _marker(text: str) -> str | None:
-    if not text.strip():
-        return None
-    try:
-        return str(Marker(text.strip()))
-    except (ValueError, SyntaxError, RecursionError):
-        raise LineError("has a marker that is not valid") from None
 
 
 def read_options(line: str, folder: Path) -> list[tuple[str, str]]:
@@ -325,8 +269,9 @@ def logical_lines(text: str) -> Iterator[tuple[int, str]]:
     parts: list[str] = []
     first = 0
     for number, physical in enumerate([*text.split("\n"), ""], start=1):
-        line = (_COMMENT.sub("", physical) if "#" in physical else physical).strip()
-        first = first if parts else number
+        line = _COMMENT.sub("", physical).strip()
+        if not parts:
+            first = number
         parts.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
             if joined := " ".join(parts).strip():

@@ -73,29 +73,8 @@ class Child:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._process.poll() is None:
-            self._kill()
-
-    def wait(self) -> Finished:
-        with self:
-            while self._reader.is_alive() and self._process.poll() is None and self._time_left():
-                self._reader.join(0.1)
-            while self._process.poll() is None and self._time_left():
-                time.sleep(0.001)  # Popen.wait() with a timeout sleeps for up to 50 ms at a time
-            code = self._process.poll()
-        self._reader.join(0.5)
-        return Finished(b"".join(self._chunks.copy()), code)
-
-    def _time_left(self) -> float:
-        return max(0.0, self._deadline - time.monotonic())
-
-    def _read(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as pipe:
-            while chunk := pipe.read(1 << 16):
-                self._chunks.append(chunk)
-
-    def _kill(self) -> None:
+        if self._process.poll() is not None:
+            return
         import psutil
 
         with suppress(psutil.Error):
@@ -105,6 +84,21 @@ class Child:
         with suppress(OSError, subprocess.TimeoutExpired):
             self._process.kill()
             self._process.wait(1)
+
+    def wait(self) -> Finished:
+        with self:
+            while self._process.poll() is None and time.monotonic() < self._deadline:
+                self._reader.join(0.1)  # Popen.wait() with a timeout would notice its end up to 50 ms late
+                time.sleep(0.001)
+            code = self._process.poll()
+        self._reader.join(0.5)
+        return Finished(b"".join(self._chunks.copy()), code)
+
+    def _read(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as pipe:
+            while chunk := pipe.read(1 << 16):
+                self._chunks.append(chunk)
 
 
 def ask(

@@ -33,11 +33,8 @@ def read_text(path: Path, megabytes: int) -> str:
     with path.open("rb") as file:
         data = file.read(megabytes * MEGABYTE + 1)
     if len(data) > megabytes * MEGABYTE:
-        raise SetupError(
-            "file_too_large",
-            f"{path} is over {megabytes} MB, far more than such a file ever holds.",
-            "Check that it is the right file; if it is damaged, move it away and run again.",
-        )
+        fix = "Check that it is the right file; if it is damaged, move it away and run again."
+        raise SetupError("file_too_large", f"{path} is over {megabytes} MB, far more than such a file ever holds.", fix)
     text = data.decode(json.detect_encoding(data), errors="replace")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Joined files have a byte order mark in the middle; DOS tools end a file with Ctrl-Z.

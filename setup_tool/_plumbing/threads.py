@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -36,25 +35,18 @@ def run_all(
     Not a ThreadPoolExecutor: that joins its threads at exit, so one stalled socket would hold up Ctrl-C.
     """
     stop = stop or Stop()
-    waiting = deque(enumerate(items))
+    waiting = enumerate(items)  # which the threads share
     results: dict[int, R] = {}
     errors: list[Exception] = []
 
-    def work() -> None:
-        while not stop.is_set():
-            try:
-                number, item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                results[number] = job(item)
-            except Exception as error:
-                errors.append(error)
-                stop.set()
-
-    def work_and_say_so(done: threading.Event) -> None:
+    def work(done: threading.Event) -> None:
         try:
-            work()
+            for number, item in waiting:
+                stop.check()
+                results[number] = job(item)
+        except Exception as error:
+            errors.append(error)
+            stop.set()
         finally:
             done.set()
 
@@ -63,7 +55,7 @@ def run_all(
     try:
         for _ in range(min(workers, len(items))):
             started.append(threading.Event())
-            threading.Thread(target=work_and_say_so, args=[started[-1]], daemon=True).start()
+            threading.Thread(target=work, args=[started[-1]], daemon=True).start()
         for done in started:
             while not (errors or done.wait(0.1)):
                 tick()

@@ -1,23 +1,28 @@
-"""The download cache, which all environments share: finished wheels by hash, and partial ones."""
+"""The download cache, which all environments share: wheels by hash, partial ones, and the runs' claims on it."""
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import compress
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 from filelock import FileLock, Timeout
-from packaging.tags import Tag
 from packaging.utils import parse_wheel_filename
 
-from .._plumbing.files import delete_listed, is_link, make_folder, move, share_like
+from .._plumbing.files import delete_listed, has_hash, is_link, make_folder, move, share_like
 from .._plumbing.system import default_cache_folder
 from .._plumbing.threads import Stop, run_all
 from ..lockfile import Pin
 from ..versions import same_version
 
-_FOLDER = "claims-v1"
-_GATE = "gate.lock"  # `clean` holds it throughout, and a run while it makes its claim
+if TYPE_CHECKING:
+    from .index import Offer
+
+W = TypeVar("W", Path, "Offer")
+
+_CLAIMS = "claims-v1"
 
 
 class Cache:
@@ -25,9 +30,10 @@ class Cache:
         self.folder = Path(os.path.abspath(folder or default_cache_folder()))
         self._wheels = self.folder / "wheels-v1"
 
-    def wheels(self, hashes: frozenset[str]) -> list[Path]:
-        """The wheels that were stored under these hashes. They may have been damaged since."""
-        return [path for sha256 in sorted(hashes) for path in (self._wheels / sha256).glob("*.whl")]
+    def wheels(self, pin: Pin, tags: Sequence[str]) -> list[Path]:
+        """Those that were stored under the pin's hashes, and suit the tags. They may have been damaged since."""
+        stored = [path for sha256 in sorted(pin.hashes) for path in (self._wheels / sha256).glob("*.whl")]
+        return best_first(stored, pin, tags)
 
     def partial(self, key: str) -> Path:
         return self._wheels / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.part"
@@ -38,60 +44,43 @@ class Cache:
         move(partial, path)
         return path
 
-    @contextmanager
-    def exclusive(self, partial: Path, stop: Stop) -> Iterator[None]:
-        """One download of a wheel at a time, across processes."""
-        self._wheels.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(partial.with_suffix(".lock"))
-        while not lock.is_locked:
-            stop.check()
-            with suppress(Timeout):
-                lock.acquire(timeout=0.2)
-        try:
-            yield
-        finally:
-            lock.release()
-
     def stored_files(self) -> list[str]:
         """Partial downloads, and the wheels that have the hash that their folder is named for."""
-        files = list(filter(_is_the_start_of_a_wheel, self._wheels.glob(f"{'[0-9a-f]' * 32}.part")))
-        wheels = list(self._wheels.glob(f"{'[0-9a-f]' * 64}/*.whl"))
-        stop = Stop()
-        for path, is_ours in zip(wheels, run_all(lambda each: _is_as_stored(each, stop), wheels, 8, stop), strict=True):
-            if is_ours:
-                files.append(path)
-        return [str(path) for path in files if path.is_file() and not path.is_symlink()]
+        found = [*self._wheels.glob(f"{'[0-9a-f]' * 32}.part"), *self._wheels.glob(f"{'[0-9a-f]' * 64}/*.whl")]
+        return list(map(str, compress(found, run_all(_is_ours, found, 8))))
 
     def delete(self, files: list[str]) -> None:
         for path in map(Path, files):
             if path.suffix == ".whl":
                 delete_listed(path.parent, [str(path)])
             else:
-                with suppress(Timeout), FileLock(path.with_suffix(".lock"), timeout=0):  # a download is under way
+                with suppress(Timeout), lock_of(path, timeout=0):  # a download is under way
                     path.unlink(missing_ok=True)
 
 
-def _is_the_start_of_a_wheel(path: Path) -> bool:
-    if not path.is_file():
+def lock_of(partial: Path, timeout: float = -1) -> FileLock:
+    """One download of a wheel at a time, across processes."""
+    return FileLock(partial.with_suffix(".lock"), timeout=timeout)
+
+
+def _is_ours(path: Path) -> bool:
+    if not os.path.isfile(path) or is_link(path):
         return False
+    if path.suffix == ".whl":
+        return not is_link(path.parent) and has_hash(path, f"sha256={path.parent.name}")
     with path.open("rb") as file:
         return b"PK\x03\x04".startswith(file.read(4))
 
 
-def _is_as_stored(wheel: Path, stop: Stop) -> bool:
-    try:
-        return wheel.is_file() and not is_link(wheel.parent) and sha256_of(wheel, stop).hexdigest() == wheel.parent.name
-    except OSError:
-        return False
-
-
-def tags_of(filename: str, pin: Pin) -> frozenset[Tag]:
-    """None, unless this is a wheel of that pin."""
-    with suppress(ValueError):
-        name, version, _, tags = parse_wheel_filename(filename)
-        if name == pin.name and same_version(str(version), pin.version):
-            return tags
-    return frozenset()
+def best_first(wheels: Iterable[W], pin: Pin, tags: Sequence[str]) -> list[W]:
+    """Those whose names are of this pin and have one of the tags, in the order of the tags."""
+    ranks = {}
+    for wheel in wheels:
+        with suppress(ValueError):  # it is no wheel, or none of its tags is there
+            name, version, _, its_tags = parse_wheel_filename(wheel.name)
+            if name == pin.name and same_version(str(version), pin.version):
+                ranks[wheel] = min(tags.index(tag) for tag in map(str, its_tags) if tag in tags)
+    return sorted(ranks, key=lambda wheel: ranks[wheel])
 
 
 def sha256_of(path: Path, stop: Stop) -> "hashlib._Hash":
@@ -105,13 +94,13 @@ def sha256_of(path: Path, stop: Stop) -> "hashlib._Hash":
 
 @contextmanager
 def claimed(cache: Path) -> Iterator[None]:
-    folder = cache / _FOLDER
-    path = folder / f"run-{os.urandom(8).hex()}.lock"
+    """Keeps `clean` from emptying the cache until the block ends."""
+    path = cache / _CLAIMS / f"run-{os.urandom(8).hex()}.lock"
     claim = FileLock(path)
     try:
-        with suppress(OSError), _gate(folder):  # a run can read from a cache that it may not write
+        with suppress(OSError), _gate(path.parent):  # a run can read from a cache that it may not write
             claim.acquire()
-            share_like(path, folder.stat())
+            share_like(path, path.parent.stat())
         yield
     finally:
         claim.release()
@@ -122,31 +111,24 @@ def claimed(cache: Path) -> Iterator[None]:
 @contextmanager
 def alone(cache: Path, *, dry_run: bool) -> Iterator[bool]:
     """Yields whether no run uses the cache. Unless it is a dry run, none starts to before the block ends."""
-    folder = cache / _FOLDER
-    with ExitStack() as stack:
-        if cache.is_dir() and not dry_run:
-            stack.enter_context(_gate(folder))
+    with nullcontext() if dry_run or not cache.is_dir() else _gate(cache / _CLAIMS):
         is_alone = True
-        for path in folder.glob(f"run-{'[0-9a-f]' * 16}.lock"):
-            if _is_held(path):
+        for path in (cache / _CLAIMS).glob(f"run-{'[0-9a-f]' * 16}.lock"):
+            try:
+                with FileLock(path, timeout=0):
+                    pass
+                if not dry_run:  # its run was killed
+                    path.unlink(missing_ok=True)
+            except OSError:  # filelock's Timeout is one; and another user's claim cannot be tried
                 is_alone = False
-            elif not dry_run:  # its run was killed
-                path.unlink(missing_ok=True)
         yield is_alone
 
 
 @contextmanager
-def _gate(folder: Path) -> Iterator[None]:
-    make_folder(folder)
-    with FileLock(folder / _GATE):
+def _gate(claims: Path) -> Iterator[None]:
+    """`clean` holds it throughout, and a run while it makes its claim."""
+    make_folder(claims)
+    with FileLock(claims / "gate.lock"):
         with suppress(OSError):
-            share_like(folder / _GATE, folder.stat())
+            share_like(claims / "gate.lock", claims.stat())
         yield
-
-
-def _is_held(path: Path) -> bool:
-    try:
-        with FileLock(path, timeout=0):
-            return False
-    except OSError:  # filelock's Timeout is one; and another user's claim cannot be tried
-        return True

@@ -13,61 +13,55 @@ from requests.auth import AuthBase
 from requests.utils import get_netrc_auth
 
 from .._plumbing.children import Child
+from .source import Source
 
 
 class Credentials(AuthBase):
-    def __init__(self, addresses: Sequence[str], anonymous: Sequence[str] = ()) -> None:
-        """Nothing under one of the `anonymous` addresses gets a password."""
-        self._anonymous = tuple(without_credentials(each).rstrip("/") + "/" for each in anonymous)
-        self._addresses = addresses
-        self._from_keyring: dict[str, tuple[str, str] | None] = {}
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._sources = sources
+        self._from_keyring: dict[str, tuple[str, str] | None] = {}  # by host
         self._asking = threading.Lock()
 
     def __call__(self, request: PreparedRequest) -> PreparedRequest:
-        url = str(request.url)
-        request.url = without_credentials(url)
-        found = self.find(url)
-        if found:
-            request.headers["Authorization"] = _basic_authorization(found)
+        login = ":".join(self.find(str(request.url)) or ())
+        request.url = without_credentials(str(request.url))
+        if login:
+            encoded = login.encode("latin-1" if max(login) <= "\xff" else "utf-8", "replace")
+            request.headers["Authorization"] = f"Basic {base64.b64encode(encoded).decode()}"
         return request
+
+    def find(self, url: str) -> tuple[str, str] | None:
+        """The user and password for this address, if there are any."""
+        if any(source.authenticate == "never" and _lies_under(url, source.url) for source in self._sources):
+            return None
+        if self._from_keyring.get(_host(url)):
+            return self._from_keyring[_host(url)]
+        token = None  # a user without a password, which counts only if .netrc has nothing
+        for parts in (urlsplit(url), urlsplit(self._source_of(url))):
+            if parts.password is not None:
+                return unquote(parts.username or ""), unquote(parts.password)
+            if parts.username and not token:
+                token = (unquote(parts.username), "")
+        return get_netrc_auth(url) or token
 
     def ask_keyring(self, url: str) -> bool:
         """Looks up the host's login after a refusal, once. Says whether the keyring has one to try."""
-        host = _host(url)
+        host, source = _host(url), self._source_of(url)
+        user = unquote(urlsplit(source).username or urlsplit(url).username or "")
         with self._asking:
             if host not in self._from_keyring:
-                source = self._source_of(url)
-                user = unquote(urlsplit(source).username or urlsplit(url).username or "")
                 index = without_credentials(source).rstrip("/") + "/"
                 self._from_keyring[host] = _keyring(index, user) or _keyring(host, user)
         return self._from_keyring[host] is not None
 
-    def find(self, url: str) -> tuple[str, str] | None:
-        """The user and password for this address, if there are any."""
-        if without_credentials(url).startswith(self._anonymous):
-            return None
-        from_keyring = self._from_keyring.get(_host(url))
-        if from_keyring:
-            return from_keyring
-        token = None  # a user without a password, which counts only if .netrc has nothing
-        for parts in (urlsplit(url), urlsplit(self._source_of(url))):
-            if parts.username is None:
-                continue
-            if parts.password is not None:
-                return unquote(parts.username), unquote(parts.password)
-            if token is None:
-                token = (unquote(parts.username), "")
-        return get_netrc_auth(url) or token
-
     def _source_of(self, url: str) -> str:
         """The nearest configured address that this one lies under; else the first on its host that names a user."""
-        same_host = [address for address in self._addresses if _host(address) == _host(url)]
-        above = [address for address in same_host if _lies_under(url, address)]
+        above = [source.url for source in self._sources if _lies_under(url, source.url)]
         if above:
             return max(above, key=lambda address: len(urlsplit(address).path))
-        for address in same_host:
-            if urlsplit(address).username:
-                return address
+        for source in self._sources:
+            if _host(source.url) == _host(url) and urlsplit(source.url).username:
+                return source.url
         return url
 
 
@@ -76,14 +70,8 @@ def without_credentials(url: str) -> str:
     return urlunsplit(parts._replace(netloc=parts.netloc.rpartition("@")[2]))
 
 
-def _basic_authorization(login: tuple[str, str]) -> str:
-    pair = ":".join(login)
-    encoding = "latin-1" if max(pair) <= "\xff" else "utf-8"
-    return "Basic " + base64.b64encode(pair.encode(encoding, "replace")).decode()
-
-
 def _lies_under(url: str, address: str) -> bool:
-    return urlsplit(url).path.startswith(urlsplit(address).path.rstrip("/") + "/")
+    return _host(url) == _host(address) and urlsplit(url).path.startswith(urlsplit(address).path.rstrip("/") + "/")
 
 
 def _host(url: str) -> str:

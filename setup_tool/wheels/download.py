@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from .cache import sha256_of
-from .index import Index
+from .index import Index, Offer
 from .network import NetworkError
 from .unpack import EarlyInflation
 
@@ -12,8 +12,9 @@ LARGEST_WHEEL = 8 << 30  # where nothing announces a size
 
 
 class Download:
-    def __init__(self, index: Index, url: str, size: int | None, partial: Path, early: EarlyInflation) -> None:
-        self._index, self._url, self._size, self._partial, self._early = index, url, size, partial, early
+    def __init__(self, index: Index, offer: Offer, partial: Path, early: EarlyInflation) -> None:
+        self._index, self._url, self._size, self._partial = index, offer.url, index.size(offer), partial
+        self._early = early
         self._digest = hashlib.sha256()
         self.position = 0
         self.received = 0  # over the network, in this run

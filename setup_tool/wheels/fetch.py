@@ -1,19 +1,17 @@
 """Turns pins into wheels whose hashes the lock lists: from the cache, a folder or the network."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, TypeVar
-
-from packaging.tags import Tag
+from typing import NamedTuple, TypeVar
 
 from .._plumbing.threads import run_all
 from .._plumbing.words import amount, count, listed
 from ..errors import SetupError, file_errors
 from ..lockfile import Pin
 from ..messages import Event, Progress
-from .cache import Cache, sha256_of, tags_of
+from .cache import Cache, best_first, lock_of, sha256_of
 from .download import Download
 from .index import Index, Offer
 from .network import NetworkError
@@ -25,59 +23,41 @@ T = TypeVar("T")
 _WORKERS = 16
 
 
-@dataclass
-class Wanted:
-    """A pin, and the first of the places where its wheel may be."""
+class Wanted(NamedTuple):
+    """A pin whose wheel has been found. A size is None if its source does not tell."""
 
     pin: Pin
-    first: Path | Offer | None
-    others: Iterator[Path | Offer]
-    size: int | None = None
-    to_download: int | None = 0
-    downloads: list[Download] = field(default_factory=list)
-
-    @property
-    def position(self) -> int:
-        """How many bytes of the wheel its latest download has, or an earlier run has left."""
-        if self.downloads:
-            return self.downloads[-1].position
-        return (self.size or 0) - (self.to_download or 0)
+    size: int | None
+    to_download: int | None
 
 
-class Fetcher:
+class Fetcher(Index):
     def __init__(self, sources: Sources, cache: Cache, tags: Sequence[str], target: str, progress: Progress) -> None:
         """`tags` are the ones that the target accepts, best first; `target` names it in messages."""
-        self._index = Index(sources)
-        self._cache = cache
-        self._target = target
-        self._progress = progress
-        self._ranks: dict[str, int] = {}
-        for rank, tag in enumerate(tags):
-            self._ranks.setdefault(tag, rank)
-        self.downloaded = 0
+        super().__init__(sources)
+        self._cache, self._tags, self._target, self._progress = cache, tags, target, progress
+        self._downloads: list[Download] = []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._index.network.close()
+    @property
+    def downloaded(self) -> int:
+        return sum(download.received for download in self._downloads)
 
     def find(self, pins: Sequence[Pin]) -> list[Wanted]:
-        """Where each pin's wheel is, largest first; or one error that names all that are missing."""
-        wanted = run_all(self._find, pins, _WORKERS, self._index.stop)
-        missing = [each.pin for each in wanted if each.first is None]
+        """Each pin's wheel, largest first; or one error that names all that are missing."""
+        found = run_all(self._find, pins, _WORKERS, self.stop)
+        missing = [pin for pin, wanted in zip(pins, found, strict=True) if not wanted]
         if missing:
             raise self._not_found(missing)
-        return sorted(wanted, key=lambda each: -(each.size or 0))
+        return sorted(filter(None, found), key=lambda wanted: -(wanted.size or 0))
+
+    @staticmethod
+    def to_download(wanted: Iterable[Wanted]) -> int | None:
+        sizes = [each.to_download for each in wanted]
+        return None if None in sizes else sum(filter(None, sizes))
 
     def wheels(self, wanted: Sequence[Wanted]) -> list[Path]:
         """The paths of the verified wheels, downloaded where needed."""
-
-        def fetch(each: Wanted) -> Path:
-            path, _ = self._verified(each, EarlyInflation(None, self._index.stop))
-            return path
-
-        return self._for_each(wanted, fetch)
+        return self._for_each(wanted, lambda each: self._verified(each.pin, EarlyInflation(None, self.stop))[0])
 
     def unpack(
         self, wanted: Sequence[Wanted], scratch: Callable[[Pin], Path], use: Callable[[Pin, Unpacked, str], None]
@@ -87,11 +67,10 @@ class Fetcher:
         def fetch_and_unpack(each: Wanted) -> None:
             folder = scratch(each.pin)
             folder.mkdir()
-            early = EarlyInflation(folder, self._index.stop)
+            early = EarlyInflation(folder, self.stop)
             try:
-                path, sha256 = self._verified(each, early)
-                unpacked = unpack(path, sha256, folder / "files", early, self._index.stop)
-                use(each.pin, unpacked, path.name)
+                path, sha256 = self._verified(each.pin, early)
+                use(each.pin, unpack(path, sha256, folder / "files", early, self.stop), path.name)
             finally:
                 early.abandon()
 
@@ -99,82 +78,54 @@ class Fetcher:
 
     def _for_each(self, wanted: Sequence[Wanted], job: Callable[[Wanted], T]) -> list[T]:
         """Runs the jobs on threads, and reports the progress of their downloads."""
-        remote = [each for each in wanted if isinstance(each.first, Offer)]
-        total = _total_size(remote)
+        remote, total = [each for each in wanted if each.to_download != 0], self.to_download(wanted)
         title = f"Downloading {count(len(remote), 'wheel')}"
         if total:
             title += f" ({amount(total)})"
 
         def tick() -> None:
             if remote:
-                done = sum(each.position for each in remote)
-                self._progress(Event("download", title, done, total))
+                done = self.downloaded  # which passes the total if a download had to start again
+                self._progress(Event("download", title, min(done, total or done), total))
 
-        try:
-            tick()
-            results = run_all(job, wanted, _WORKERS, self._index.stop, tick)
-            tick()
-            return results
-        finally:
-            for each in wanted:
-                for download in each.downloads:
-                    self.downloaded += download.received
+        tick()
+        results = run_all(job, wanted, _WORKERS, self.stop, tick)
+        tick()
+        return results
 
-    def _find(self, pin: Pin) -> Wanted:
-        places = self._places(pin)
-        wanted = Wanted(pin, next(places, None), places)
-        if isinstance(wanted.first, Path):
+    def _find(self, pin: Pin) -> Wanted | None:
+        place = next(self._places(pin), None)
+        if place is None:
+            return None
+        if isinstance(place, Path):
             with file_errors():
-                wanted.size = wanted.first.stat().st_size
-        elif wanted.first:
-            wanted.size = self._index.size(wanted.first)
-            wanted.to_download = wanted.size
-            with suppress(OSError):
-                partial_size = self._partial(pin, wanted.first).stat().st_size
-                if wanted.size:
-                    wanted.to_download = max(0, wanted.size - partial_size)
-        return wanted
+                return Wanted(pin, place.stat().st_size, 0)
+        size, at_hand = self.size(place), 0
+        with suppress(OSError):
+            at_hand = self._partial(pin, place).stat().st_size
+        return Wanted(pin, size, size and max(0, size - at_hand))
 
     def _places(self, pin: Pin) -> Iterator[Path | Offer]:
         """Where the pin's wheel may be, in the order to try: the cache, then each source."""
-        yield from self._cached(pin)
-        for offers in self._index.by_source(pin.name, pin.version):
-            may_be_locked = [offer for offer in offers if offer.link.sha256 in (None, *pin.hashes)]
-            for offer in self._suitable(may_be_locked):
-                yield offer.path or offer
+        yield from self._cache.wheels(pin, self._tags)
+        for offers in self.by_source(pin.name, pin.version):
+            for offer in best_first(offers, pin, self._tags):
+                if offer.link.sha256 in (None, *pin.hashes):
+                    yield offer.path or offer
 
-    def _cached(self, pin: Pin) -> list[Path]:
-        return self._best_first(self._cache.wheels(pin.hashes), lambda path: tags_of(path.name, pin))
-
-    def _suitable(self, offers: Iterable[Offer]) -> list[Offer]:
-        return self._best_first(offers, lambda offer: offer.tags)
-
-    def _best_first(self, wheels: Iterable[T], tags_of_wheel: Callable[[T], frozenset[Tag]]) -> list[T]:
-        """The wheels that suit the target, ordered by their best tags."""
-        ranked = []
-        for wheel in wheels:
-            ranks = [self._ranks[str(tag)] for tag in tags_of_wheel(wheel) if str(tag) in self._ranks]
-            if ranks:
-                ranked.append((min(ranks), wheel))
-        ranked.sort(key=lambda pair: pair[0])
-        return [wheel for _, wheel in ranked]
-
-    def _verified(self, wanted: Wanted, early: EarlyInflation) -> tuple[Path, str]:
+    def _verified(self, pin: Pin, early: EarlyInflation) -> tuple[Path, str]:
         """The path and hash of the first wheel that the lock accepts; or the last place's error."""
-        place = wanted.first
         problem = None
-        while place:
+        for place in self._places(pin):
             try:
                 if isinstance(place, Offer):
-                    return self._download(wanted, place, early)
-                return self._check(wanted.pin, place, early)
+                    return self._download(pin, place, early)
+                return self._check(pin, place, early)
             except SetupError as error:
                 if error.code not in ("hash_mismatch", "download_failed"):
                     raise
                 problem = error
-            place = next(wanted.others, None)
-        assert problem
-        raise problem
+        raise problem or self._not_found([pin])
 
     def _check(self, pin: Pin, path: Path, early: EarlyInflation) -> tuple[Path, str]:
         """Verifies a local wheel. One in the cache that has the wrong hash is deleted."""
@@ -182,101 +133,72 @@ class Fetcher:
         with file_errors(path):
             if path.is_file():
                 early.begin(path, path.stat().st_size)
-                sha256 = sha256_of(path, self._index.stop).hexdigest()
+                sha256 = sha256_of(path, self.stop).hexdigest()
         if sha256 not in pin.hashes:
             early.abandon()
-            if path.is_relative_to(self._cache.folder) and path.parent.name in pin.hashes:
+            if path in self._cache.wheels(pin, self._tags):
                 with suppress(OSError):
                     path.unlink()
             raise _mismatch(pin, str(path), sha256)
         early.finish()
         return path, sha256
 
-    def _download(self, wanted: Wanted, offer: Offer, early: EarlyInflation) -> tuple[Path, str]:
+    def _download(self, pin: Pin, offer: Offer, early: EarlyInflation) -> tuple[Path, str]:
         """Downloads a wheel, verifies it, and keeps it in the cache."""
-        pin = wanted.pin
-        name = offer.link.filename
         partial = self._partial(pin, offer)
-        size = wanted.size if offer is wanted.first else self._index.size(offer)
-        download = Download(self._index, offer.url, size, partial, early)
-        wanted.downloads.append(download)
-        with file_errors(self._cache.folder), self._cache.exclusive(partial, self._index.stop):
-            for path in self._cached(pin):  # another run may have fetched it while we waited
+        with file_errors(self._cache.folder), lock_of(partial):
+            self.stop.check()
+            for path in self._cache.wheels(pin, self._tags):  # another run may have fetched it while we waited
                 with suppress(SetupError):
-                    download.position = size or 0
                     return self._check(pin, path, early)
+            download = Download(self, offer, partial, early)
+            self._downloads.append(download)
             try:
                 sha256 = download.run(pin.hashes)
             except NetworkError as error:
-                raise SetupError(
-                    "download_failed",
-                    f"Could not download {name}: {error}.",
-                    "Check the network and run again; the download goes on from where it stopped.",
-                ) from None
+                fix = "Check the network and run again; the download goes on from where it stopped."
+                raise SetupError("download_failed", f"Could not download {offer.name}: {error}.", fix) from None
             if sha256 not in pin.hashes:
                 early.abandon()
                 partial.unlink()
-                raise _mismatch(pin, name, sha256)
+                raise _mismatch(pin, offer.name, sha256)
             early.finish()
-            return self._cache.keep(partial, sha256, name), sha256
+            return self._cache.keep(partial, sha256, offer.name), sha256
 
     def _partial(self, pin: Pin, offer: Offer) -> Path:
-        return self._cache.partial(f"{offer.link.filename} {offer.link.sha256 or sorted(pin.hashes)}")
+        return self._cache.partial(f"{offer.name} {offer.link.sha256 or sorted(pin.hashes)}")
 
     def _not_found(self, missing: list[Pin]) -> SetupError:
         """The error names every missing pin, and takes its cause from the first."""
         pin = missing[0]
-        offers = self._index.everything(pin.name, pin.version, pin.hashes)
-        suitable = self._suitable(offers)
-        if suitable:  # so it was passed over for its hash
-            link = suitable[0].link
-            return _mismatch(pin, link.filename, str(link.sha256)[:64])
-        looked = ", ".join(dict.fromkeys(["the cache", *map(str, self._index.sources.places)]))
-        message = f"Found no wheel of {listed(missing)} for {self._target} in {looked}."
-        return SetupError("wheel_missing", message, self._fix_for_missing(pin, offers))
-
-    def _fix_for_missing(self, pin: Pin, offers: list[Offer]) -> str:
-        if self._index.sources.offline:
-            return "Add what is missing to the wheelhouse (`imprint-setup bundle` makes a whole one)."
-        glibc = _oldest_glibc(offers, self._ranks)
-        if glibc:
-            return (
-                f"{pin} needs glibc {glibc} or later. Use a newer system or container image, or pin an older release."
-            )
-        if offers:
-            return "That release has wheels for other platforms or Pythons only: `imprint-setup audit` shows which."
-        return "Check --index-url and `pip config debug`, or refresh the lock with `imprint-setup lock`."
+        offers = self.everything(pin.name, pin.version, pin.hashes)
+        for offer in best_first(offers, pin, self._tags):  # so it was passed over for its hash
+            return _mismatch(pin, offer.name, str(offer.link.sha256)[:64])
+        glibc = _glibc_needed(offers, self._tags)
+        if self.sources.offline:
+            fix = "Add what is missing to the wheelhouse (`imprint-setup bundle` makes a whole one)."
+        elif glibc:
+            fix = f"{pin} needs glibc 2.{glibc} or later. Use a newer system or image, or pin an older release."
+        elif offers:
+            fix = "That release has wheels for other platforms or Pythons only: `imprint-setup audit` shows which."
+        else:
+            fix = "Check --index-url and `pip config debug`, or refresh the lock with `imprint-setup lock`."
+        looked = ", ".join(dict.fromkeys(["the cache", *map(str, self.sources.places)]))
+        return SetupError("wheel_missing", f"Found no wheel of {listed(missing)} for {self._target} in {looked}.", fix)
 
 
-def _total_size(wanted: Iterable[Wanted]) -> int | None:
-    """The sum of their sizes, or None if one is unknown."""
-    total = 0
-    for each in wanted:
-        if each.size is None:
-            return None
-        total += each.size
-    return total
-
-
-def _oldest_glibc(offers: Iterable[Offer], accepted_tags: Container[str]) -> str | None:
-    """The oldest glibc needed by one of the wheels that would suit the target if its glibc were newer."""
+def _glibc_needed(offers: Iterable[Offer], tags: Sequence[str]) -> int | None:
+    """The minor version of the oldest glibc with which one of these wheels would suit the target."""
     minors = []
     for offer in offers:
         for tag in offer.tags:
-            if not tag.platform.startswith("manylinux_2_"):
-                continue
-            minor, _, machine = tag.platform.removeprefix("manylinux_2_").partition("_")
-            if minor.isdecimal() and f"{tag.interpreter}-{tag.abi}-linux_{machine}" in accepted_tags:
-                minors.append(int(minor))
-    if not minors:
-        return None
-    return f"2.{min(minors)}"
+            parts = re.fullmatch(r"(.+)-manylinux_2_(\d+)_(.+)", str(tag))
+            if parts and f"{parts[1]}-linux_{parts[3]}" in tags:
+                minors.append(int(parts[2]))
+    return min(minors, default=None)
 
 
 def _mismatch(pin: Pin, file: str, sha256: str) -> SetupError:
-    return SetupError(
-        "hash_mismatch",
-        f"The hash of {file} (sha256 {sha256}) is not one that the lock lists for {pin} ({pin.origin}).",
-        "The file is damaged or was replaced. Fetch it from a source you trust; "
-        "refresh the lock only if you expected the change.",
-    )
+    message = f"The hash of {file} (sha256 {sha256}) is not one that the lock lists for {pin} ({pin.origin})."
+    fix = "It is damaged or was replaced. Fetch it from a source you trust; refresh the lock only if you expected that."
+    return SetupError("hash_mismatch", message, fix)

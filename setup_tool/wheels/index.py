@@ -3,16 +3,14 @@
 import json
 import os
 import re
-import stat
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from html.parser import HTMLParser
 from pathlib import Path
-from typing import Any, Self
-from urllib.parse import quote, unquote, urldefrag, urljoin, urlsplit
+from typing import Any, NamedTuple, Self
+from urllib.parse import parse_qsl, quote, unquote, urldefrag, urljoin, urlsplit
 
 from packaging.tags import Tag
 from packaging.utils import parse_wheel_filename
@@ -28,13 +26,10 @@ from .sources import Sources
 
 JSON = "application/vnd.pypi.simple.v1+json"
 _LARGEST_PAGE = 100 << 20
-_LARGEST_WHEEL = 1 << 40
+_LARGEST_SIZE = 1 << 40  # that a source is believed
 _NO_PAGE = "its answer is not a package index page (does the network want you to sign in?)"
-_same_version = lru_cache(maxsize=1024)(same_version)
-
-
-class PageError(Exception):
-    """This is no index page."""
+_SIGN_IN = re.compile(rb"<form|<script|http-equiv|log ?in|sign ?in", re.IGNORECASE)
+_WHEEL_NAME = re.compile(r"(?=.{,250}$)([\w.]+)-([\w.+!]+)-[\w.+!-]+\.whl", re.ASCII)  # it will name a file of ours
 
 
 @dataclass(frozen=True)
@@ -52,79 +47,25 @@ class Link:
         return unquote(self.href.partition("#")[0].partition("?")[0].rpartition("/")[2])
 
 
-def read_page(content: bytes, kind: str, url: str) -> list[Link]:
-    try:
-        if kind.lower().startswith(JSON):
-            files = json.loads(content)["files"]
-            return [_from_json(file, url) for file in files if isinstance(file, dict) and _text(file, "url")]
-        parser = _Anchors(url)
-        parser.feed(content.decode(errors="replace"))
-        return [_from_html(anchor, parser.base) for anchor in parser.anchors if anchor.get("href")]
-    except (ValueError, TypeError, KeyError, RecursionError, AssertionError):
-        raise PageError from None
-
-
-def _from_json(file: dict[str, Any], url: str) -> Link:
-    hashes, size = file.get("hashes"), file.get("size")
-    sha256 = _text(hashes, "sha256") if isinstance(hashes, dict) else ""
-    return Link(
-        base=url,
-        href=file["url"],
-        sha256=sha256.lower() or None,
-        size=size if isinstance(size, int) and 0 < size < 1 << 40 else None,
-        requires_python=_text(file, "requires-python"),
-        is_yanked=bool(file.get("yanked")),
-        has_metadata=bool(file.get("core-metadata") or file.get("dist-info-metadata")),
-    )
-
-
-def _from_html(anchor: dict[str, str | None], base: str) -> Link:
-    href = _text(anchor, "href")
-    algorithm, _, value = href.partition("#")[2].partition("&")[0].partition("=")
-    return Link(
-        base=base,
-        href=href,
-        sha256=value.lower() if algorithm == "sha256" and value else None,
-        requires_python=_text(anchor, "data-requires-python"),
-        is_yanked="data-yanked" in anchor,
-        has_metadata=bool(anchor.get("data-core-metadata") or anchor.get("data-dist-info-metadata")),
-    )
-
-
-def _text(values: dict[str, Any], name: str) -> str:
-    value = values.get(name)
-    return value if isinstance(value, str) else ""
-
-
-class _Anchors(HTMLParser):
-    def __init__(self, url: str) -> None:
-        super().__init__()
-        self.base = url
-        self.anchors: list[dict[str, str | None]] = []
-
-    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        if tag == "a":
-            self.anchors.append(dict(attrs))
-        elif tag == "base":
-            self.base = dict(attrs).get("href") or self.base
-
-
 @dataclass(frozen=True)
 class Offer:
+    """A link to a wheel that may be followed."""
+
     link: Link
     url: str
     version: Version
     tags: frozenset[Tag]
 
     @property
+    def name(self) -> str:
+        return self.link.filename
+
+    @property
     def path(self) -> Path | None:
-        if self.url.startswith("file:"):
-            return local_path(self.url)
-        return None
+        return local_path(self.url) if self.url.startswith("file:") else None
 
 
-@dataclass(frozen=True)
-class Page:
+class Page(NamedTuple):
     """What one source says about one name."""
 
     links: list[Link]
@@ -132,37 +73,40 @@ class Page:
 
 
 class Index:
+    """All the sources as one. Each page is read once, and a source that is down is not asked again."""
+
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self.stop = Stop()
         self.network = Network(sources, self.stop)
-        self._down: dict[Source, NetworkError] = {}  # not asked again
+        self._down: dict[Source, Page] = {}
         self._pages: dict[str, Page] = {}
+        self._sizes: dict[str, int | None] = {}
         self._reading: dict[str, threading.Lock] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.network.close()
+        self.network.session.close()
 
     def by_source(self, name: str, version: str | None = None) -> Iterator[list[Offer]]:
         """Each source's wheels in turn. A source is asked only when the caller gets that far."""
         for source in self.sources.in_order_for(name):
-            yield self._offers(source, name, version)
+            yield self.reachable(offers_in(self.page(source, name).links, name, version))
 
     def everything(self, name: str, version: str, hashes: Collection[str]) -> list[Offer]:
         """A pin's wheels, from any source; or an error, where a partial list would mislead."""
         offers: list[Offer] = []
         asked = []
-        found = False
+        found = False  # a wheel that the pin may accept
         for source in self.sources.in_order_for(name):
             if found and source.role is Role.SPARE and source not in self.sources.named_by(name):
                 continue
             asked.append(source)
-            offers += self._offers(source, name, version)
+            offers += self.reachable(offers_in(self.page(source, name).links, name, version))
             claimed = {offer.link.sha256 for offer in offers}
-            found = _may_include_locked_wheel(claimed, hashes)
+            found = bool(claimed & {None, *hashes} if hashes else claimed)
             if hashes and claimed.issuperset(hashes):
                 break
         if found:  # then it does not matter that an index for other packages is down
@@ -175,179 +119,148 @@ class Index:
 
         A refusal counts only then, since some indexes say 403 for what they lack.
         """
-        failures = []
-        for source in asked:
+        for source in sorted(asked, key=lambda source: source not in self._down):
             error = self.page(source, name).error
-            if error and error.status not in (404, 410, *source.ignored_statuses):
-                failures.append((source, error))
-        for source, error in failures:
-            if source in self._down:
+            counts = source in self._down or not found
+            if error and counts and error.status not in (404, 410, *source.ignored_statuses):
                 raise unreachable(source, error)
-        if found:
-            return
-        if failures:
-            raise unreachable(*failures[0])
-        if self.sources.malformed:
-            raise SetupError(  # not quoted: a malformed address can hide a password anywhere
-                "pip_config_invalid",
-                "An index or find-links address is neither a valid http, https or file URL, nor a folder.",
-                "Check --index-url and `pip config debug`. Special characters in a password need %-encoding.",
-            )
+        if self.sources.malformed and not found:
+            message = "An index or find-links address is neither a valid http, https or file URL, nor a folder."
+            fix = "Check --index-url and `pip config debug`. Special characters in a password need %-encoding."
+            raise SetupError("pip_config_invalid", message, fix)
 
     def reachable(self, offers: list[Offer]) -> list[Offer]:
         """All of them; or with --offline, the local ones."""
         return [offer for offer in offers if offer.path or not self.sources.offline]
 
     def size(self, offer: Offer) -> int | None:
-        if offer.link.size:
-            return offer.link.size
+        """As its page or its server announces it."""
         headers = {"Accept-Encoding": "identity"}
-        with suppress(NetworkError, KeyError, ValueError), self.network.open(offer.url, 5, headers, "HEAD") as response:
-            size = int(response.headers["Content-Length"])
-            if 0 < size < _LARGEST_WHEEL:
-                return size
-        return None
+        if offer.url not in self._sizes and not offer.link.size:
+            self._sizes[offer.url] = None
+            with suppress(NetworkError, KeyError, ValueError), self.network.open(offer.url, 5, headers, "HEAD") as head:
+                self._sizes[offer.url] = _plausible(int(head.headers["Content-Length"]))
+        return offer.link.size or self._sizes[offer.url]
 
     def page(self, source: Source, name: str) -> Page:
-        """The source's page for a name. Each is read once, and a source that is down is not asked again."""
-        url = source.url
-        if source.is_index:
-            url = f"{url.rstrip('/')}/{name}/"
+        url = f"{source.url.rstrip('/')}/{name}/" if source.is_index else source.url
         with self._reading.setdefault(url, threading.Lock()):
             if url not in self._pages:
-                if source in self._down:
-                    return Page([], self._down[source])
-                self._pages[url] = self._read_page(source, url)
-            page = self._pages[url]
-            if page.error and _is_down(source, page.error):
-                self._down[source] = page.error
-            return page
+                self._pages[url] = self._down.get(source) or self._read(source, url)
+            return self._pages[url]
 
-    def _read_page(self, source: Source, url: str) -> Page:
+    def _read(self, source: Source, url: str) -> Page:
         try:
-            if source.is_local:
-                return Page(_local_links(url))
-            return Page(self._remote_links(source, url))
+            if urlsplit(url).path.endswith(".whl"):
+                return Page([Link(url, url)])
+            return Page(_local_links(url) if source.is_local else self._remote_links(source, url))
         except NetworkError as error:
+            is_for_any_name = error.temporary or error.status in (0, 401)
+            if is_for_any_name and not source.is_local and error.status not in source.ignored_statuses:
+                self._down[source] = Page([], error)
             return Page([], error)
 
-    def _offers(self, source: Source, name: str, version: str | None) -> list[Offer]:
-        return self.reachable(offers_in(self.page(source, name).links, name, version))
-
     def _remote_links(self, source: Source, url: str) -> list[Link]:
-        if not (source.is_uvs or self.network.may_list_from(url)):  # uv has no rule against plain HTTP
+        network, credentials = self.network, self.network.credentials
+        if not (source.is_uvs or network.may_list_from(url)):  # uv has no rule against plain HTTP
             raise NetworkError("it is plain HTTP, and its host is not among pip's trusted hosts")
-        if source.needs_login and not self.network.can_log_in(url):
+        if source.authenticate == "always" and not (credentials.find(url) or credentials.ask_keyring(url)):
             raise NetworkError('it has `authenticate = "always"`, and no password was found', status=401)
-        if urlsplit(url).path.endswith(".whl"):
-            return [Link(url, url)]
 
-        def fetch(timeout: float) -> tuple[bytes, str, str]:
-            with self.network.open(url, timeout, {"Accept": f"{JSON}, text/html; q=0.1"}) as response:
-                content = b"".join(self.network.blocks(response, timeout, _LARGEST_PAGE))
-                return content, response.headers.get("Content-Type", ""), response.url
+        def fetch(timeout: float) -> list[Link]:
+            with network.open(url, timeout, {"Accept": f"{JSON}, text/html; q=0.1"}) as response:
+                content = b"".join(network.blocks(response, timeout, _LARGEST_PAGE))
+            links = read_page(content, response.headers.get("Content-Type", ""), response.url)
+            if not any(link.filename.endswith((".whl", ".gz", ".zip")) for link in links) and _SIGN_IN.search(content):
+                raise NetworkError(_NO_PAGE, status=200)
+            return links
 
-        content, kind, final_url = self.network.persist(fetch)
-        try:
-            links = read_page(content, kind, final_url)
-        except PageError:
-            raise NetworkError(_NO_PAGE) from None
-        if _looks_like_sign_in_page(content, links):
-            raise NetworkError(_NO_PAGE)
-        return links
-
-
-def _may_include_locked_wheel(claimed: set[str | None], locked: Collection[str]) -> bool:
-    """Whether wheels with these hashes may include one that the pin accepts. None is a hash that was not given."""
-    if not claimed:
-        return False
-    if not locked or None in claimed:
-        return True
-    return not claimed.isdisjoint(locked)
-
-
-def _looks_like_sign_in_page(content: bytes, links: list[Link]) -> bool:
-    if any(link.filename.endswith((".whl", ".gz", ".zip")) for link in links):
-        return False
-    return re.search(rb"<form|<script|http-equiv|log ?in|sign ?in", content, re.IGNORECASE) is not None
-
-
-def _is_down(source: Source, error: NetworkError) -> bool:
-    """Whether the source would fail for any other name too."""
-    if source.is_local or error.status in source.ignored_statuses:
-        return False
-    if error.temporary or error.status == 401:
-        return True
-    return not error.status and str(error) != _NO_PAGE
+        return network.persist(fetch)
 
 
 def _local_links(url: str) -> list[Link]:
+    """Those of a page; or the files in a folder, and the links of its index.html."""
     path = local_path(url)
-    if path.suffix == ".whl":
-        return [Link(url, url)]
     try:
-        links = []
-        page = path
-        if stat.S_ISDIR(path.stat().st_mode):
-            folder = f"{path.as_uri()}/"
-            page = path / "index.html"
-            links = [Link(folder, f"./{quote(os.fsencode(entry))}") for entry in sorted(os.listdir(path))]
-        if page.is_file():
-            links += read_page(page.read_bytes(), "text/html", page.as_uri())
+        if path.is_file():
+            return read_page(path.read_bytes(), "text/html", url)
+        folder = f"{path.as_uri()}/"
+        links = [Link(folder, f"./{quote(os.fsencode(entry))}") for entry in sorted(os.listdir(path))]
+        if (path / "index.html").is_file():
+            links += _local_links(f"{folder}index.html")
+        return links
     except (FileNotFoundError, NotADirectoryError, ValueError):
         raise NetworkError("there is nothing at its path", status=404) from None
     except OSError as error:
         raise NetworkError(str(error.strerror)) from None
-    except PageError:
-        raise NetworkError("its page is not valid HTML") from None
-    return links
+
+
+def read_page(content: bytes, kind: str, url: str) -> list[Link]:
+    try:
+        if kind.lower().startswith(JSON):
+            return [_link(file, url) for file in json.loads(content)["files"]]
+        page = _HtmlPage(url)
+        page.feed(content.decode(errors="replace"))
+        return page.links
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, AssertionError):
+        raise NetworkError(_NO_PAGE, status=200) from None
+
+
+class _HtmlPage(HTMLParser):
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self.base = url
+        self.links: list[Link] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        href = dict(attrs).get("href")
+        if href and tag == "base":
+            self.base = href
+        elif href and tag == "a":  # its `data-` attributes have the names of a JSON page's keys
+            file: dict[str, Any] = {name.removeprefix("data-"): value for name, value in attrs}
+            file |= {"url": href, "hashes": dict(parse_qsl(href.partition("#")[2])), "yanked": "yanked" in file}
+            self.links.append(_link(file, self.base))
+
+
+def _link(file: dict[str, Any], base: str) -> Link:
+    sha256 = (file.get("hashes") or {}).get("sha256")
+    return Link(
+        base=base,
+        href=str(file.get("url")),
+        sha256=str(sha256 or "").lower() or None,
+        size=_plausible(file.get("size")),
+        requires_python=str(file.get("requires-python") or ""),
+        is_yanked=bool(file.get("yanked")),
+        has_metadata=bool(file.get("core-metadata") or file.get("dist-info-metadata")),
+    )
+
+
+def _plausible(size: object) -> int | None:
+    return size if isinstance(size, int) and 0 < size < _LARGEST_SIZE else None
 
 
 def offers_in(links: list[Link], name: str, version: str | None = None) -> list[Offer]:
     """The wheels of this package among the links; with a `version`, only those of that release."""
     offers = []
     for link in links:
-        offer = _offer(link, name, version)
-        if offer:
-            offers.append(offer)
+        parts = _WHEEL_NAME.fullmatch(link.filename)
+        if not parts or canonical(parts[1]) != name or (version and not same_version(parts[2], version)):
+            continue
+        with suppress(ValueError):
+            url = urldefrag(urljoin(link.base, link.href)).url
+            _, release, _, tags = parse_wheel_filename(link.filename)
+            # Only a local page may link to a local file.
+            if url.startswith(("http:", "https:")) or (url.startswith("file:") and link.base.startswith("file:")):
+                offers.append(Offer(link, url, release, tags))
     return offers
 
 
-def _offer(link: Link, name: str, version: str | None) -> Offer | None:
-    filename = link.filename
-    parts = filename.split("-")
-    if len(parts) < 5 or canonical(parts[0]) != name:
-        return None
-    if version and not _same_version(parts[1], version):
-        return None
-    try:
-        url = urldefrag(urljoin(link.base, link.href)).url
-        _, parsed_version, _, tags = parse_wheel_filename(filename)
-    except ValueError:
-        return None
-    if not _may_link_to(link.base, url):
-        return None
-    if not re.fullmatch(r"[\w.+!-]{1,250}", filename, re.ASCII):
-        return None
-    return Offer(link, url, parsed_version, tags)
-
-
-def _may_link_to(page_url: str, url: str) -> bool:
-    """Only a local page may link to a local file."""
-    if url.startswith("file:"):
-        return page_url.startswith("file:")
-    return url.startswith(("http:", "https:"))
-
-
 def unreachable(source: Source, error: NetworkError) -> SetupError:
-    if source.is_uvs and error.status in (401, 403):
+    settings = "uv's configuration" if source.is_uvs else "`pip config debug`"
+    fix = f"Check the network, and the index, proxy and certificates in {settings}; or use --offline --wheelhouse DIR."
+    if error.status in (401, 403) and source.is_uvs:
         fix = "Check UV_INDEX_<NAME>_USERNAME and UV_INDEX_<NAME>_PASSWORD, or .netrc. "
         fix += f"If the index answers so for what it lacks, give it `ignore-error-codes = [{error.status}]`."
-    elif source.is_uvs:
-        fix = "Check the network, and that index in uv's configuration; or use --offline --wheelhouse DIR."
     elif error.status in (401, 403):
         fix = "Check the credentials in pip's configuration or in .netrc."
-    else:
-        fix = "Check the network and pip's index, proxy and certificate settings (`pip config debug`), "
-        fix += "or use --offline --wheelhouse DIR."
     return SetupError("index_unreachable", f"Could not read the index at {source}: {error}.", fix)

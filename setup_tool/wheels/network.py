@@ -1,42 +1,39 @@
 """HTTP as pip does it, on the libraries that pip uses, and the policy for trying again."""
 
-import email.utils
-import http
+import http.client
 import ipaddress
 import os
 import ssl
 import sys
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import certifi
 import requests
 import urllib3
-from requests import PreparedRequest
 from requests.adapters import HTTPAdapter
-from urllib3.exceptions import InsecureRequestWarning
+from urllib3.exceptions import HTTPError, InsecureRequestWarning
 
 from .._plumbing.threads import Stop
 from ..errors import SetupError
 from ..version import __version__
 from .credentials import Credentials
 from .sources import Sources
+from .uv_config import is_on
 
 T = TypeVar("T")
 
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 12, 1 << 20
+_BLOCK = 1 << 18
 _SLOWEST = 500  # bytes a second
-_LONGEST_RETRY_AFTER = 300
-_IMPATIENT_TIMEOUT = 5
 
 
 class NetworkError(Exception):
-    """A request failed. The text says how, and holds no address."""
+    """A request failed. The text says how, and holds no address. With no answer, `status` is 0."""
 
     def __init__(self, cause: str, *, temporary: bool = False, status: int = 0, retry_after: float = 0) -> None:
         super().__init__(cause)
@@ -46,25 +43,20 @@ class NetworkError(Exception):
 class Network:
     def __init__(self, sources: Sources, stop: Stop) -> None:
         self._sources, self._stop = sources, stop
-        self._credentials = Credentials(
-            [place.url for place in sources.places], [source.url for source in sources.places if source.refuses_login]
-        )
-        self._quiet_until: dict[str | None, float] = {}  # by host, after a Retry-After
-        self._has_had_an_answer = False
-        self._session = session = requests.Session()
+        self._is_impatient = sources.is_impatient  # until a server has answered
+        self.credentials = Credentials(sources.places)
+        self.session = session = requests.Session()
         session.headers["User-Agent"] = f"imprint-setup/{__version__}"
-        session.auth, session.trust_env = self._credentials, sources.proxy_variables
-        if sources.proxy:
-            session.proxies = {"http": sources.proxy, "https": sources.proxy}
-        verifying, trusting = Adapter(sources, verify=True), Adapter(sources, verify=False)
+        session.auth = self.credentials
+        session.trust_env = not ("proxy" in sources.pip or is_on(sources.pip, "no-proxy-env"))
+        if "proxy" in sources.pip:
+            session.proxies = dict.fromkeys(("http", "https"), sources.pip["proxy"])
+        verifying, trusting = _Adapter(sources.pip, verify=True), _Adapter(sources.pip, verify=False)
         session.mount("http://", verifying)
         session.mount("https://", verifying)
         for host in sources.trusted_hosts:
             session.mount(f"https://{host}/", trusting)
             session.mount(f"https://{host}:", trusting)
-
-    def close(self) -> None:
-        self._session.close()
 
     def may_list_from(self, url: str) -> bool:
         """Plain HTTP is for this machine and for trusted hosts."""
@@ -72,112 +64,79 @@ class Network:
         with suppress(ValueError):
             if ipaddress.ip_address(parts.hostname or "").is_loopback:
                 return True
-        trusted = {"localhost", *(host.lower() for host in self._sources.trusted_hosts)}
+        trusted = {"localhost", *map(str.lower, self._sources.trusted_hosts)}
         return parts.scheme == "https" or bool(trusted & {parts.hostname, f"{parts.hostname}:{parts.port}"})
-
-    def can_log_in(self, url: str) -> bool:
-        return self._credentials.find(url) is not None or self._credentials.ask_keyring(url)
 
     @contextmanager
     def open(
         self, url: str, timeout: float, headers: dict[str, str], method: str = "GET"
     ) -> Iterator[requests.Response]:
         """A successful response, whose body is not read yet. Anything else is a NetworkError."""
+        self._stop.check()
         if self._sources.offline:
             raise NetworkError("--offline was given")
+        send = partial(self.session.request, method, url, headers=headers, timeout=timeout, stream=True)
         try:
-            response = self._send(method, url, timeout, headers)
-            if response.status_code == 401 and self._credentials.ask_keyring(url):
+            response = send()
+            if response.status_code == 401 and self.credentials.ask_keyring(url):
                 response.close()
-                response = self._send(method, url, timeout, headers)
-        except (OSError, urllib3.exceptions.HTTPError, ValueError) as error:
+                response = send()
+        except (OSError, HTTPError, ValueError) as error:
             raise _from_exception(error) from None
         with response:
             if response.status_code >= 300:
-                refusal = _from_status(response)
-                self._quiet_until[urlsplit(url).hostname] = time.monotonic() + refusal.retry_after
-                raise refusal
-            self._has_had_an_answer = True
+                raise from_status(response.status_code, response.headers.get("Retry-After", ""))
+            self._is_impatient = False
             yield response
 
     def blocks(self, response: requests.Response, timeout: float, most: int) -> Iterator[bytes]:
-        """The body, of at most `most` bytes. Blocks grow on a fast link, where each costs a trip through Python."""
-        received, size, done, dripping = 0, _SMALLEST_BLOCK, threading.Event(), threading.Event()
-
-        def watch() -> None:
-            before = 0
-            while not done.wait(2 * timeout):
-                if received - before < 2 * timeout * _SLOWEST:
-                    dripping.set()
-                    with suppress(ValueError, RuntimeError, OSError):
-                        response.raw.shutdown()
-                before = received
-
-        threading.Thread(target=watch, daemon=True).start()
+        """The body as it arrives, of at most `most` bytes."""
+        deadline = time.monotonic() + 2 * timeout
         try:
-            start = time.monotonic()
-            while block := response.raw.read(size, decode_content="Content-Encoding" in response.headers):
+            while block := response.raw.read1(_BLOCK, decode_content="Content-Encoding" in response.headers):
                 self._stop.check()
-                received += len(block)
-                if received > most:
+                most -= len(block)
+                if most < 0:
                     raise NetworkError("the server sent more than was announced")
-                was_quick = time.monotonic() - start < 0.1
-                size = min(_LARGEST_BLOCK, size * 4) if was_quick else max(_SMALLEST_BLOCK, size // 2)
+                # Each byte buys a little time, so a server that drips runs out of it.
+                deadline = min(deadline + len(block) / _SLOWEST, time.monotonic() + 2 * timeout)
+                if time.monotonic() > deadline:
+                    raise NetworkError("the server sends too slowly", temporary=True)
                 yield block
-                start = time.monotonic()
-        except (OSError, urllib3.exceptions.HTTPError) as error:
-            if not dripping.is_set():
-                raise _from_exception(error) from None
-        finally:
-            done.set()
-        if dripping.is_set():
-            raise NetworkError("the server sends too slowly", temporary=True)
+        except (OSError, HTTPError) as error:
+            raise _from_exception(error) from None
 
     def persist(self, attempt: Callable[[float], T], progress: Callable[[], int] = lambda: 0) -> T:
-        """Call `attempt(timeout)` until it works. A try that got well beyond any before it is not counted.
+        """Calls `attempt(timeout)` until it works. A try that got well beyond any before it is not counted.
 
         The timeout starts short, so that a stall is noticed, and grows to pip's, so that a slow mirror is not.
-        Until a server has answered, an impatient caller gets one short try.
+        An impatient caller gets one short try.
         """
-        if self._sources.is_impatient and not self._has_had_an_answer:
-            try:
-                return attempt(min(self._sources.timeout, _IMPATIENT_TIMEOUT))
-            except NetworkError as error:
-                if not (error.temporary and self._has_had_an_answer):
-                    raise
         failures, furthest = 0, progress()
         while True:
-            is_last = failures >= self._sources.retries
+            timeout = self._sources.timeout
+            if self._is_impatient:
+                timeout = min(timeout, 5)
+            elif failures < self._sources.retries:
+                timeout = min(timeout, 15 * 2**failures)
             try:
-                return attempt(self._sources.timeout if is_last else min(self._sources.timeout, 15 * 2**failures))
+                return attempt(timeout)
             except NetworkError as error:
                 failures += 1
-                if progress() > furthest + 16 * _SMALLEST_BLOCK:
+                if progress() > furthest + 65536:
                     failures, furthest = 0, progress()
-                if not error.temporary or failures > self._sources.retries:
+                if not error.temporary or failures > self._sources.retries or self._is_impatient:
                     raise
-            self._stop.sleep(min(30, 0.125 * 2**failures))
-
-    def _send(self, method: str, url: str, timeout: float, headers: dict[str, str]) -> requests.Response:
-        self._stop.sleep(max(0, self._quiet_until.get(urlsplit(url).hostname, 0) - time.monotonic()))
-        return self._session.request(method, url, headers=headers, timeout=timeout, stream=True)
+                self._stop.sleep(max(error.retry_after, min(30, 0.125 * 2**failures)))
 
 
-def _from_status(response: requests.Response) -> NetworkError:
-    status, cause = response.status_code, f"HTTP {response.status_code}"
-    with suppress(ValueError):  # not the server's own phrase, which could say anything
-        cause += f" {http.HTTPStatus(status).phrase}"
-    temporary = status >= 500 or status in (408, 429) or (status == 413 and "Retry-After" in response.headers)
-    pause = min(_LONGEST_RETRY_AFTER, _seconds(response.headers.get("Retry-After", ""))) if temporary else 0
-    return NetworkError(cause, temporary=temporary, status=status, retry_after=pause)
-
-
-def _seconds(retry_after: str) -> float:
-    with suppress(ValueError, OverflowError):
-        if retry_after.strip().isdecimal():
-            return float(retry_after)
-        return email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time()
-    return 0
+def from_status(status: int, retry_after: str) -> NetworkError:
+    phrase = http.client.responses.get(status, "")  # not the server's own, which could say anything
+    temporary = status >= 500 or status in (408, 429) or (status == 413 and bool(retry_after))
+    pause = 0.0
+    with suppress(HTTPError, ValueError, OverflowError):
+        pause = min(300, urllib3.Retry().parse_retry_after(retry_after))
+    return NetworkError(f"HTTP {status} {phrase}".strip(), temporary=temporary, status=status, retry_after=pause)
 
 
 def _from_exception(error: BaseException) -> NetworkError:
@@ -199,63 +158,59 @@ def _from_exception(error: BaseException) -> NetworkError:
     return NetworkError(f"the connection broke off{through}", temporary=True)
 
 
-class Adapter(HTTPAdapter):
+class _Adapter(HTTPAdapter):
     """One TLS context for all connections. It is made on first use, since loading the authorities is slow."""
 
-    def __init__(self, sources: Sources, *, verify: bool) -> None:
+    def __init__(self, pip: Mapping[str, str], *, verify: bool) -> None:
         super().__init__(pool_maxsize=32)
-        self._sources, self._verify = sources, verify
-        self._context: ssl.SSLContext | None = None
-        self._making = threading.Lock()
+        self._pip, self._verify = pip, verify
 
-    def build_connection_pool_key_attributes(
-        self, request: PreparedRequest, verify: Any, cert: Any = None
-    ) -> tuple[Any, Any]:
+    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> tuple[Any, Any]:
         host, settings = super().build_connection_pool_key_attributes(request, self._verify)
         if host["scheme"] == "https":
-            settings["ssl_context"] = self._tls()
+            settings["ssl_context"] = self._tls
         return host, settings
 
     def proxy_manager_for(self, proxy: str, **settings: Any) -> Any:
         if proxy.lower().startswith("https:"):
-            settings["proxy_ssl_context"] = self._tls()
+            settings["proxy_ssl_context"] = self._tls
         return super().proxy_manager_for(proxy, **settings)  # type: ignore[no-untyped-call, unused-ignore]
 
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
         """The context has it all. The base class would load the authorities again for each connection."""
 
+    @cached_property
     def _tls(self) -> ssl.SSLContext:
-        with self._making:
-            if self._context is None:
-                try:
-                    self._context = _new_context(self._sources, self._verify)
-                except (OSError, ValueError) as error:
-                    raise SetupError(
-                        "pip_config_invalid",
-                        f"The configured certificate cannot be used ({type(error).__name__}).",
-                        "Check `pip config debug` and the REQUESTS_CA_BUNDLE variable.",
-                    ) from error
-            return self._context
+        try:
+            if self._verify:
+                named = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE", "")
+                context = _verifying_context(os.path.expanduser(self._pip.get("cert", named)))
+            else:
+                warnings.simplefilter("ignore", InsecureRequestWarning)
+                context = urllib3.util.create_urllib3_context(cert_reqs=ssl.CERT_NONE)
+            if "client-cert" in self._pip:
+                context.load_cert_chain(os.path.expanduser(self._pip["client-cert"]))
+        except (OSError, ValueError) as error:
+            message = f"The configured certificate cannot be used ({type(error).__name__})."
+            fix = "Check `pip config debug` and the REQUESTS_CA_BUNDLE variable."
+            raise SetupError("pip_config_invalid", message, fix) from error
+        return context
 
 
-def _new_context(sources: Sources, verify: bool) -> ssl.SSLContext:
+def _verifying_context(authority: str) -> ssl.SSLContext:
+    """It trusts certifi's authorities, the system's, and the one in this file or folder."""
     # Not create_default_context(): from Python 3.13 it refuses company authorities that pip accepts.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if not verify:
-        warnings.simplefilter("ignore", InsecureRequestWarning)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    system = ssl.get_default_verify_paths()
+    if sys.platform == "linux" and (system.cafile or system.capath):
+        context.set_default_verify_paths()  # truststore would read them for each connection
     else:
-        places = [certifi.where(), os.path.expanduser(sources.cert or "")]
-        system = ssl.get_default_verify_paths()
-        if sys.platform == "linux" and (system.cafile or system.capath):
-            places += [system.cafile, system.capath]  # truststore would read them for each connection
-        else:
-            import truststore
+        import truststore
 
-            context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        for place in dict.fromkeys(os.path.realpath(place) for place in places if place):
-            is_folder = os.path.isdir(place)
-            context.load_verify_locations(None if is_folder else place, place if is_folder else None)
-    if sources.client_cert:
-        context.load_cert_chain(os.path.expanduser(sources.client_cert))
+        context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.load_verify_locations(certifi.where())
+    if os.path.isdir(authority):
+        context.load_verify_locations(capath=authority)
+    elif authority:
+        context.load_verify_locations(authority)
     return context

@@ -6,8 +6,11 @@ from importlib import metadata
 from pathlib import Path
 
 from .. import shipped
+from .._plumbing.threads import Stop
 from ..errors import SetupError
 from ..packages import INSTALLER
+from .cache import sha256_of
+from .unpack import EarlyInflation, Unpacked, unpack
 
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: imprint-setup\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 _WRITTEN_ON_INSTALL = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json", "WHEEL")
@@ -28,7 +31,7 @@ def pack(folder: Path, name: str, version: str, files: Mapping[str, bytes]) -> P
     return path
 
 
-def pack_pip(folder: Path) -> Path:
+def unpacked_pip(folder: Path) -> Unpacked:
     """Our own pip, for a new environment: far quicker than ensurepip, which some Pythons lack."""
     pip = own_distribution("pip")
     files = {
@@ -37,7 +40,8 @@ def pack_pip(folder: Path) -> Path:
         if file.parts[0].startswith("pip") and file.suffix != ".pyc"
         if not (file.parent.suffix == ".dist-info" and file.name in _WRITTEN_ON_INSTALL)
     }
-    return pack(folder, "pip", pip.version, files)
+    wheel, stop = pack(folder, "pip", pip.version, files), Stop()
+    return unpack(wheel, sha256_of(wheel, stop).hexdigest(), folder / "pip", EarlyInflation(None, stop), stop)
 
 
 def pack_tool(folder: Path) -> Path:
@@ -56,8 +60,6 @@ def own_distribution(name: str) -> metadata.Distribution:
     try:
         return metadata.distribution(name)
     except metadata.PackageNotFoundError:
-        raise SetupError(
-            "tool_incomplete",
-            f"{name} is not installed in the environment that imprint-setup runs from.",
-            "Install imprint-setup with pip, pipx or uv, together with its dependencies.",
-        ) from None
+        message = f"{name} is not installed in the environment that imprint-setup runs from."
+        fix = "Install imprint-setup with pip, pipx or uv, together with its dependencies."
+        raise SetupError("tool_incomplete", message, fix) from None

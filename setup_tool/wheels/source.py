@@ -1,6 +1,7 @@
 """One place that wheels come from, and the part that it plays among the others."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -20,45 +21,41 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Source:
-    url: str
+    url: str  # empty for a malformed address, which is never shown: it can hide a password anywhere
     is_index: bool  # otherwise a folder or a page of links
     role: Role
     is_uvs: bool = False
-    needs_login: bool = False
-    refuses_login: bool = False  # no password may be sent to it
+    authenticate: str = "auto"  # or uv's `always` or `never`
     ignored_statuses: tuple[int, ...] = ()  # they mean what 404 does
     name: str | None = field(default=None, compare=False)  # in uv's configuration
 
     def __str__(self) -> str:
-        if self.is_local and os.path.exists(local_path(self.url)):
-            return str(local_path(self.url))
-        place = "a folder that does not exist" if self.is_local else safe_address(self.url)
-        return f"{place} ({printable(self.name)[:40]})" if self.name else place
+        if self.is_local:
+            path = local_path(self.url)
+            return str(path) if os.path.exists(path) else "a folder that does not exist"
+        if self.name:
+            return f"{safe_address(self.url)} ({printable(self.name)[:40]})"
+        return safe_address(self.url)
 
     @property
     def is_local(self) -> bool:
         return self.url.startswith("file:")
 
 
-def as_url(location: str, is_index: bool) -> str | None:
-    """None if it is neither an address nor a path."""
-    try:
-        if is_path(location):
-            path = os.path.abspath(os.path.expanduser(location))
-            is_likely = os.path.exists(path) or not (is_index or "@" in location)
-            return Path(path).as_uri() if is_likely else None
-        parts = urlsplit(location)
-        if parts.scheme == "file":
+def as_url(location: str, is_index: bool, folder: str | Path = "") -> str | None:
+    """None if it is neither an address nor a path. A relative path starts at `folder`."""
+    with suppress(ValueError, OSError):
+        if location.startswith("file:"):
             return local_path(location).absolute().as_uri()
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return location
-    except (ValueError, OSError):
-        pass
+        if "://" in location:
+            parts = urlsplit(location)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                return location
+        elif location.strip():
+            path = os.path.abspath(os.path.join(folder, os.path.expanduser(location)))
+            if os.path.exists(path) or not (is_index or "@" in location):
+                return Path(path).as_uri()
     return None
-
-
-def is_path(location: str) -> bool:
-    return "://" not in location and not location.startswith("file:")
 
 
 def local_path(url: str) -> Path:

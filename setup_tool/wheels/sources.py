@@ -3,23 +3,20 @@
 import configparser
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
 import platformdirs
 
-from .._plumbing.files import read_text
 from ..errors import SetupError
 from ..messages import Finding
 from ..options import Options
 from .credentials import without_credentials
 from .source import Role, Source, as_url
 from .uv_config import UvConfig, is_on
-
-_MOST_RETRIES = 1000
-_LONGEST_TIMEOUT = 86400
 
 
 @dataclass(frozen=True)
@@ -28,11 +25,8 @@ class Sources:
     named: Mapping[str, Sequence[Source]] = field(default_factory=dict)  # by the packages in `[tool.uv.sources]`
     only_uv_can_rank: bool = False  # as under an `index-strategy`
     offline: bool = False
+    pip: Mapping[str, str] = field(default_factory=dict)  # its settings, which name the proxy and the certificates
     trusted_hosts: tuple[str, ...] = ()
-    proxy: str | None = None
-    proxy_variables: bool = True
-    cert: str | None = None
-    client_cert: str | None = None
     timeout: float = 15.0
     retries: int = 5
     is_impatient: bool = False  # an application's start is waiting, and may have no network
@@ -62,159 +56,136 @@ def configured_sources(
     application: Path | None = None,
     for_locking: bool = False,
 ) -> Sources:
-    """`file_options` are those of a lock or a requirements file. `application` is what `--from` named.
+    """`file_options` are those of a lock or a requirements file. `application` is what `--from` named."""
+    pip, uv = pip_settings(prefix), UvConfig(application, reads_current_folder=options.host is None)
+    file = defaultdict(list)
+    for name, value in file_options:
+        file[name].append(value)
+    if for_locking:  # the sources decide what is pinned, so the folders that only this machine knows are left out
+        remote = [url for url in pip.get("extra-index-url", "").split() if url.startswith(("http:", "https:"))]
+        pip |= {"extra-index-url": " ".join(remote), "find-links": ""}
+        uv.machines_links.clear()
+    else:  # the hashes decide what is installed, so the file's index is only one more place to look in
+        file["extra-index-url"] = file.pop("index-url", []) + file["extra-index-url"]
 
-    To install, the file's sources come last: the hashes decide what is installed. `for_locking`, the sources decide
-    what is pinned. So the file's index replaces pip's, and the folders that only this machine knows are left out.
-    """
-    pip = pip_settings(prefix)
-    uv = UvConfig(application, reads_current_folder=options.host is None)
-    file = {name: [value for option, value in file_options if option == name] for name, _ in file_options}
-
-    found: list[Source | None] = []  # None stands for a malformed address
+    found = _wheelhouse(options.wheelhouse) + _parsed(pip.get("find-links", "").split(), Role.LINKS)
     warnings: list[Finding] = []
-    if options.wheelhouse:
-        found += _parsed([str(_existing(options.wheelhouse))], Role.WHEELHOUSE)
-    if not for_locking:
-        found += _parsed(pip.get("find-links", "").split(), Role.LINKS)
-    extras = ([] if for_locking else file.get("index-url", [])) + file.get("extra-index-url", [])
     if options.index_url or not ("no-index" in file or is_on(pip, "no-index")):
-        files_index = file.get("index-url", [])[-1:] if for_locking else []
-        default, warnings = _default(options.index_url, files_index, pip, uv, for_locking)
+        default, losers, warnings = _strongest(_defaults(options.index_url, file["index-url"], pip, uv))
         found += uv.ranked
-        if for_locking and (uv.ranked or any(each and each.is_uvs and each.role is not Role.SPARE for each in default)):
-            found += _parsed(extras, Role.RANKED)  # to uv, any extra index precedes the default
-        found += [*default, *_parsed(extras, Role.MERGED), *uv.spare]
-    elif "no-index" not in file:
-        found += _parsed(extras, Role.MERGED)
-    found += _parsed(file.get("find-links", []), Role.LINKS)
-    found += uv.projects_links if for_locking else [*uv.projects_links, *uv.machines_links]
+        if for_locking and (uv.ranked or any(source.is_uvs for source in default)):
+            found += _parsed(file["extra-index-url"], Role.RANKED)  # to uv, any extra index precedes the default
+        found += default + losers + uv.spare
+    if options.index_url or "no-index" not in file:
+        found += _parsed(file["extra-index-url"], Role.MERGED)
+    found += _parsed(file["find-links"], Role.LINKS) + uv.projects_links + uv.machines_links
 
-    insecure_hosts = [host.rpartition("://")[2].partition("/")[0] for host in uv.insecure_hosts]
     return Sources(
-        places=_usable_places(found, offline=options.offline),
+        places=_usable(found, offline=options.offline),
         named=uv.named,
         only_uv_can_rank=uv.has_an_order_of_its_own,
         offline=options.offline,
-        trusted_hosts=(*pip.get("trusted-host", "").split(), *file.get("trusted-host", []), *insecure_hosts),
-        proxy=pip.get("proxy"),
-        proxy_variables=not (pip.get("proxy") or is_on(pip, "no-proxy-env")),
-        cert=pip.get("cert") or os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"),
-        client_cert=pip.get("client-cert"),
-        timeout=_number(pip, "timeout", 15, _LONGEST_TIMEOUT) or 15,
-        retries=int(_number(pip, "retries", 5, _MOST_RETRIES)),
+        pip=pip,
+        trusted_hosts=(*pip.get("trusted-host", "").split(), *file["trusted-host"], *uv.insecure_hosts),
+        timeout=_number(pip, "timeout", 15) or 15,
+        retries=int(_number(pip, "retries", 5)),
         is_impatient=options.host is not None,
-        malformed=None in found,
+        malformed=not all(source.url for source in found),
         problems=tuple(uv.problems),
         passed_over=tuple(warnings),
     )
 
 
-def _usable_places(found: Sequence[Source | None], *, offline: bool) -> tuple[Source, ...]:
+def _defaults(flag: str | None, in_file: list[str], pip: Mapping[str, str], uv: UvConfig) -> dict[str, list[Source]]:
+    """Each default index that is set, the strongest first, by the words for it. pip's extra indexes go with pip's."""
+    extras = [] if in_file else pip.get("extra-index-url", "").split()
+    if flag:
+        return {"--index-url": _parsed([flag, *extras], Role.MERGED)}
+    defaults = {}
+    if uv.default is not None and uv.is_default_chosen:
+        defaults["uv's default index"] = uv.default
+    if in_file:
+        defaults["the requirements' --index-url"] = _parsed(in_file[-1:], Role.MERGED)
+    elif "index-url" in pip:
+        defaults["pip's index"] = _parsed([pip["index-url"], *extras], Role.MERGED)
+    elif uv.default is None:
+        from pip._internal.models.index import PyPI  # pip has no public way to ask for it
+
+        defaults["pip's index"] = _parsed([PyPI.simple_url, *extras], Role.MERGED)
+    if uv.default is not None:
+        defaults.setdefault("uv's default index", uv.default)
+    if extras and "pip's index" not in defaults:
+        defaults["pip's extra index"] = _parsed(extras, Role.MERGED)
+    return defaults
+
+
+def _strongest(defaults: Mapping[str, list[Source]]) -> tuple[list[Source], list[Source], list[Finding]]:
+    """The default that wins; the others, as spare sources; and a warning for each of those that is elsewhere."""
+    winner, *others = defaults
+    losers, warnings = [], []
+    for other in others:
+        losers += [replace(source, role=Role.SPARE) for source in defaults[other]]
+        if _addresses(defaults[other]).isdisjoint(_addresses(defaults[winner])):
+            message = f"Packages were looked for at {winner}, and not at {other}."
+            warnings.append(Finding("index_ignored", "warning", message, "To use that one, give it to --index-url."))
+    return defaults[winner], losers, warnings
+
+
+def _addresses(sources: Iterable[Source]) -> set[str]:
+    return {without_credentials(source.url).rstrip("/") for source in sources if source.url}
+
+
+def _usable(found: Iterable[Source], *, offline: bool) -> tuple[Source, ...]:
     """The sources that may be asked, with the spare ones last. Each counts once, in its first role."""
     places: dict[tuple[str, bool], Source] = {}
-    for source in sorted(filter(None, found), key=lambda source: source.role is Role.SPARE):
-        if source.is_local or not offline:
+    for source in sorted(found, key=lambda source: source.role is Role.SPARE):
+        if source.url and (source.is_local or not offline):
             places.setdefault((source.url, source.is_index), source)
     return tuple(places.values())
 
 
-def _default(
-    flag: str | None, files_index: list[str], pip: dict[str, str], uv: UvConfig, for_locking: bool
-) -> tuple[list[Source | None], list[Finding]]:
-    """The default index with pip's extra ones, and a warning for each other default, which becomes a spare source."""
-    extras = [] if files_index else pip.get("extra-index-url", "").split()
-    if for_locking:
-        extras = [url for url in extras if url.startswith(("http:", "https:"))]
-    if flag:
-        return _parsed([flag, *extras], Role.MERGED), []
-
-    defaults: dict[str, Sequence[Source | None]] = {}  # the strongest first
-    if uv.default is not None and uv.is_default_chosen:
-        defaults["uv's default index"] = uv.default
-    if files_index:
-        defaults["the requirements' --index-url"] = _parsed(files_index, Role.MERGED)
-    elif "index-url" in pip:
-        defaults["pip's index"] = _parsed([pip["index-url"], *extras], Role.MERGED)
-    if uv.default is not None:
-        defaults.setdefault("uv's default index", uv.default)
-    if not defaults:
-        return _parsed([_default_index(), *extras], Role.MERGED), []
-    if extras and "pip's index" not in defaults:
-        defaults["pip's extra index"] = _parsed(extras, Role.MERGED)
-
-    winner, *others = defaults
-    sources, warnings = list(defaults[winner]), []
-    for other in others:
-        sources += [source and replace(source, role=Role.SPARE) for source in defaults[other]]
-        if _addresses(defaults[other]).isdisjoint(_addresses(defaults[winner])):
-            message = f"Packages were looked for at {winner}, and not at {other}."
-            warnings.append(Finding("index_ignored", "warning", message, "To use that one, give it to --index-url."))
-    return sources, warnings
+def _parsed(locations: Iterable[str], role: Role) -> list[Source]:
+    is_index = role is not Role.LINKS
+    return [Source(as_url(location, is_index) or "", is_index, role) for location in locations]
 
 
-def _addresses(sources: Sequence[Source | None]) -> set[str]:
-    return {without_credentials(source.url).rstrip("/") for source in sources if source}
+def _wheelhouse(folder: Path | None) -> list[Source]:
+    if folder is None:
+        return []
+    if not folder.is_dir():
+        fix = "Point --wheelhouse at a folder of wheels, such as one that `imprint-setup bundle` made."
+        raise SetupError("wheelhouse_missing", f"There is no folder {folder}.", fix)
+    return [Source(Path(os.path.abspath(folder)).as_uri(), False, Role.WHEELHOUSE)]
 
 
-def _parsed(locations: list[str], role: Role) -> list[Source | None]:
-    """A source for each location, or None for one that is neither an address nor a path."""
-    is_index = role not in (Role.WHEELHOUSE, Role.LINKS)
-    urls = [as_url(location, is_index) for location in locations]
-    return [Source(url, is_index, role) if url else None for url in urls]
-
-
-def _default_index() -> str:
-    from pip._internal.models.index import PyPI  # pip has no public way to ask for it
-
-    return str(PyPI.simple_url)
-
-
-def _existing(wheelhouse: Path) -> Path:
-    if not wheelhouse.is_dir():
-        raise SetupError(
-            "wheelhouse_missing",
-            f"There is no folder {wheelhouse}.",
-            "Point --wheelhouse at a folder of wheels, such as one that `imprint-setup bundle` made.",
-        )
-    return wheelhouse
-
-
-def _number(pip: dict[str, str], name: str, default: float, most: float) -> float:
+def _number(pip: Mapping[str, str], name: str, default: float) -> float:
     try:
-        return min(most, max(0.0, float(pip.get(name, default))))
+        return min(1000, max(0.0, float(pip.get(name, default))))
     except ValueError:
-        raise SetupError(
-            "pip_config_invalid", f"pip's `{name}` is not a number.", "Find it with `pip config debug`."
-        ) from None
+        raise _invalid(f"pip's `{name}` is not a number.") from None
+
+
+def _invalid(message: str) -> SetupError:
+    return SetupError("pip_config_invalid", message, "Correct it. `pip config debug` shows where each setting is.")
 
 
 def pip_settings(prefix: str) -> dict[str, str]:
-    """An empty value undoes what a weaker file set in the same section."""
-    sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
+    """Those of `pip install` in that environment.
+
+    `pip config list` cannot tell them: it sorts the files by name, which hides the one that wins, and obeys `quiet`.
+    """
+    files = configparser.RawConfigParser(strict=False)
+    files.optionxform = _normal  # type: ignore[assignment, method-assign]
     for path in filter(os.path.isfile, _pip_files(prefix)):
-        parser = configparser.RawConfigParser(strict=False)
         try:
-            parser.read_string(_text_of(path))
-        except PermissionError:
-            continue
-        except configparser.Error:  # its text would quote the line, password and all
-            raise SetupError(
-                "pip_config_invalid", f"{path} is not a valid pip configuration.", "Correct or remove it."
-            ) from None
-        for section in filter(parser.has_section, sections):
-            sections[section].update({_normal(name): value for name, value in parser.items(section)})
-    variables = {_normal(name[4:]): value for name, value in os.environ.items() if name.startswith("PIP_")}
-    settings = {}
-    for layer in (sections["global"], sections["install"], variables):
-        settings.update({name: value.strip() for name, value in layer.items() if value.strip()})
-    return settings
-
-
-def _text_of(path: Path) -> str:
-    if os.name == "nt":  # pip reads it in the ANSI code page, so that is how a path in it is spelled
-        return path.read_text(encoding="locale", errors="replace")
-    return read_text(path, megabytes=1)
+            files.read(path)
+        except (configparser.Error, UnicodeError):  # its text would quote the line, password and all
+            raise _invalid(f"{path} is not a valid pip configuration.") from None
+    settings = []
+    for section in filter(files.has_section, ("global", "install")):
+        settings += files.items(section)
+    settings += [(_normal(name[4:]), value) for name, value in os.environ.items() if name.startswith("PIP_")]
+    return {name: value.strip() for name, value in settings if value.strip()}
 
 
 def _normal(name: str) -> str:
@@ -223,16 +194,16 @@ def _normal(name: str) -> str:
 
 def _pip_files(prefix: str) -> list[Path]:
     """pip's documented configuration files, weakest first."""
-    named = os.environ.get("PIP_CONFIG_FILE")
+    named = os.environ.get("PIP_CONFIG_FILE", "")
     if named == os.devnull:
         return []
-    name, home = "pip.ini" if os.name == "nt" else "pip.conf", Path(os.path.expanduser("~"))
-    folders = [*map(Path, platformdirs.site_config_dir("pip", False, multipath=True).split(os.pathsep))]
+    name, legacy = ("pip.ini", "~/pip") if os.name == "nt" else ("pip.conf", "~/.pip")
+    folders = platformdirs.site_config_dir("pip", False, multipath=True).split(os.pathsep)
     if sys.platform == "linux":
-        folders.append(Path("/etc"))
-    if not (named and os.path.exists(named)):
-        folders.append(home / ("pip" if os.name == "nt" else ".pip"))
+        folders.append("/etc")
+    if not os.path.exists(named):
+        folders.append(os.path.expanduser(legacy))
         if sys.platform == "darwin":
-            folders.append(home / ".config" / "pip")
-        folders.append(platformdirs.user_config_path("pip", False, roaming=True))
-    return [folder / name for folder in (*folders, Path(prefix))] + ([Path(named)] if named else [])
+            folders.append(os.path.expanduser("~/.config/pip"))
+        folders.append(platformdirs.user_config_dir("pip", False, roaming=True))
+    return [Path(folder, name) for folder in (*folders, prefix)] + [Path(named)]

@@ -19,7 +19,7 @@ from zlib import error as ZlibError
 from installer.exceptions import InstallerError
 from installer.records import InvalidRecordEntry, parse_record_file
 from installer.sources import WheelFile
-from installer.utils import copyfileobj_with_hashing, make_file_executable
+from installer.utils import copyfileobj_with_hashing
 
 from .._plumbing.threads import Stop
 from ..errors import SetupError, file_errors
@@ -195,7 +195,8 @@ def unpack(wheel: Path, sha256: str, folder: Path, early: EarlyInflation, stop: 
     with refusing_malformed(wheel.name), file_errors(folder), zipfile.ZipFile(wheel) as archive:
         members = [each for each in archive.infolist() if not each.is_dir() and "__pycache__/" not in each.filename]
         parents = {os.path.dirname(inside(member.filename)) for member in members}
-        lines = filter(None, WheelFile(archive).read_dist_info("RECORD").splitlines())
+        record, _, _ = map(WheelFile(archive).read_dist_info, ("RECORD", "METADATA", "WHEEL"))  # all must be there
+        lines = filter(None, record.splitlines())
         recorded = {inside(path): (hash_, size) for path, hash_, size in parse_record_file(lines)}
         for parent in parents:
             os.makedirs(folder / parent, exist_ok=True)
@@ -212,7 +213,7 @@ def unpack(wheel: Path, sha256: str, folder: Path, early: EarlyInflation, stop: 
                     hash_ = "sha256=" + copyfileobj_with_hashing(cast(BinaryIO, source), file, "sha256")[0]
             mode = member.external_attr >> 16
             if stat.S_ISREG(mode) and mode & 0o111:
-                make_file_executable(path)
+                path.chmod(path.stat().st_mode | 0o111)
             files[member.filename] = hash_, member.file_size
     return Unpacked(sha256, folder, files)
 

@@ -6,28 +6,20 @@ import shutil
 import stat
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 
-from .._plumbing.files import (
-    MARKER,
-    delete_listed,
-    draft_of,
-    files_under,
-    has_hash,
-    is_link,
-    listed_files,
-    move,
-    remove_emptied,
-    size_of,
-)
+from .._plumbing.files import MARKER, delete_listed, files_under, has_hash, is_link, listed_files, remove_emptied
 from .._plumbing.system import boot_id, is_as_hashed
 from .._plumbing.threads import run_all
 from ..documents import storage
 from ..documents.stored import UnpackedFile, UnpackedWheel
 from ..errors import SetupError
+from ..lockfile import Pin
+from .cache import best_first
 from .unpack import Unpacked
 
 _MANIFEST = "wheel.json"
@@ -48,22 +40,32 @@ class UnpackedCache:
         finally:
             _remove_scratch(folder)
 
-    def wheel_name(self, sha256: str) -> str:
-        """Empty if there is no such entry."""
-        return _manifest(self._folder / sha256).wheel
+    def find(self, pin: Pin, tags: Sequence[str]) -> str | None:
+        """The hash of an entry for that pin, whose wheel suits the tags."""
+        for sha256 in sorted(pin.hashes):
+            if best_first([Path(_manifest(self._folder / sha256).wheel)], pin, tags):
+                return sha256
+        return None
 
     def get(self, sha256: str, *, by_hash: bool) -> Unpacked | None:
-        """None if the entry is damaged, and then it is evicted."""
+        """None if the entry is damaged, or an overlay has changed its owner or mode. It is then evicted."""
         entry = self._folder / sha256
         manifest, folder = _manifest(entry), entry / "files"
         if not manifest.files:
             return None
-        wheel = Unpacked(sha256, folder, {p: (f.hash, f.size) for p, f in manifest.files.items()}, "overlays")
+        wheel = Unpacked(sha256, folder, {}, "overlays")
+        is_fit = len(_files_of(entry, manifest.files)) == len(manifest.files)  # none is outside the entry
         doubtful = []
-        for path, file in manifest.files.items():
-            if by_hash or not _is_as_left(folder / path, file, manifest.boot):
-                doubtful.append(path)
-        if not all(run_all(lambda path: _make_sound(folder, path, manifest.files[path]), doubtful, 8)):
+        for name, file in manifest.files.items():
+            wheel.files[name] = file.hash, file.size
+            try:
+                status = (folder / name).stat()
+                is_fit &= _may_be_shared(status)
+                if by_hash or not is_as_hashed(status, file.size, file.modified, manifest.boot):
+                    doubtful.append((folder / name, file.hash))
+            except (OSError, ValueError):
+                is_fit = False
+        if not (is_fit and all(run_all(lambda file: has_hash(*file), doubtful, 8))):
             self._evict(entry, manifest.files)
             return None
         if doubtful:
@@ -74,10 +76,11 @@ class UnpackedCache:
     def keep(self, wheel: Unpacked, name: str) -> Unpacked:
         """`wheel` is in the folder `files`, in a folder of its own in a scratch folder."""
         entry = self._folder / wheel.sha256
-        for path in wheel.files:
-            _set_usual_mode(wheel.folder / path)
+        for path in map(wheel.folder.joinpath, wheel.files):
+            with suppress(PermissionError):  # a file system without modes
+                path.chmod(0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644)
         _describe(wheel, name, boot_id())
-        if os.path.lexists(entry) and _is_trusted(entry) and not _manifest(entry).files:
+        if _is_trusted(entry) and not _manifest(entry).files:
             self._evict(entry, wheel.files)  # its manifest is unreadable, but this wheel has the same files
         try:
             os.rename(wheel.folder.parent, entry)
@@ -92,20 +95,19 @@ class UnpackedCache:
         """
         released = Counter(os.stat(path).st_ino for path in going)
         freed = 0
-        for entry in sorted(self._folder.glob("*")):
-            if is_link(entry):
-                continue
+        for entry in filterfalse(is_link, self._folder.glob("*")):
             if entry.name.startswith("scratch-") and os.path.isfile(entry / MARKER):
-                freed += size_of(files_under(entry))
+                freed += sum(os.lstat(path).st_size for path in files_under(entry))
                 if not dry_run:
                     _remove_scratch(entry)
             elif _ENTRY.fullmatch(entry.name) and (names := _manifest(entry).files):
-                files = [os.lstat(path) for path in _files_of(entry, names) if os.path.lexists(path)]
-                if all(file.st_nlink - released[file.st_ino] == 1 for file in files):
-                    freed += sum(file.st_size for file in files)
+                files = _files_of(entry, names)
+                found = list(map(os.lstat, filter(os.path.lexists, [*files, str(entry / _MANIFEST)])))
+                if all(file.st_nlink - released[file.st_ino] == 1 for file in found):
+                    freed += sum(file.st_size for file in found)
                     if not dry_run:
                         with suppress(OSError):  # on Windows, a program has loaded one
-                            _delete(entry, names)
+                            delete_listed(entry, files, [str(entry / _MANIFEST)])
         return freed
 
     def _evict(self, entry: Path, names: Iterable[str]) -> None:
@@ -113,16 +115,11 @@ class UnpackedCache:
         with suppress(OSError):
             evicted = entry.rename(self._folder / f"evicted-{os.urandom(4).hex()}")
             if not is_link(evicted):
-                _delete(evicted, names)
+                delete_listed(evicted, _files_of(evicted, names), [str(evicted / _MANIFEST)])
 
 
 def _files_of(entry: Path, names: Iterable[str]) -> list[str]:
-    return listed_files(entry, [*(f"files/{name}" for name in names), _MANIFEST])
-
-
-def _delete(entry: Path, names: Iterable[str]) -> None:
-    *files, manifest = _files_of(entry, names)
-    delete_listed(entry, files, [manifest])
+    return listed_files(entry, [f"files/{name}" for name in names])
 
 
 def _remove_scratch(folder: Path) -> None:
@@ -152,37 +149,9 @@ def _may_be_shared(status: os.stat_result) -> bool:
     return sys.platform == "win32" or (status.st_uid in (0, os.geteuid()) and status.st_mode & 0o466 == 0o444)
 
 
-def _is_as_left(path: Path, file: UnpackedFile, boot: str | None) -> bool:
-    try:
-        status = path.stat()
-    except (OSError, ValueError):
-        return False
-    return is_as_hashed(status, file.size, file.modified, boot) and _may_be_shared(status)
-
-
-def _make_sound(folder: Path, name: str, file: UnpackedFile) -> bool:
-    """Says whether its content is right. If an overlay has changed its owner or mode, that overlay keeps it alone."""
-    try:
-        [path] = listed_files(folder, [name])
-        if not _may_be_shared(os.stat(path)):
-            draft = draft_of(path)
-            shutil.copy(path, draft)  # with a new time, so that it stays in doubt until it has been hashed
-            _set_usual_mode(Path(draft))
-            move(draft, path)
-    except (OSError, ValueError):
-        return False
-    return has_hash(path, file.hash)
-
-
-def _set_usual_mode(path: Path) -> None:
-    with suppress(PermissionError):  # a file system without modes
-        path.chmod(0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644)
-
-
 def _describe(wheel: Unpacked, name: str, boot: str | None) -> None:
-    files = {
-        path: UnpackedFile(hash=hash_, size=size, modified=(wheel.folder / path).stat().st_mtime_ns)
-        for path, (hash_, size) in wheel.files.items()
-    }
+    files = {}
+    for path, (hash_, size) in wheel.files.items():
+        files[path] = UnpackedFile(hash=hash_, size=size, modified=(wheel.folder / path).stat().st_mtime_ns)
     manifest = storage.StoredFile(wheel.folder.parent / _MANIFEST, UnpackedWheel(), {}, megabytes=16, durable=False)
     manifest.write(UnpackedWheel(wheel=name, files=files, boot=boot))

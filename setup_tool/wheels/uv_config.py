@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote, urlsplit
@@ -21,7 +20,7 @@ from ..project.find import Project, project_around, start_folder
 from ..project.pyproject import NAME, Pyproject, read_pyproject
 from ..project.tools import UV, tools_of
 from .credentials import without_credentials
-from .source import Role, Source, as_url, is_path
+from .source import Role, Source, as_url
 
 
 class _Table(BaseModel):
@@ -53,6 +52,12 @@ class _Settings(_Table):
     sources: dict[str, dict[str, object] | list[dict[str, object]]] = {}
     pip: "_Settings | None" = None
 
+    def indexes(self) -> list[_Index]:
+        indexes = self.index + [_Index(url=url) for url in self.extra_index_url]
+        if self.index_url:
+            indexes.append(_Index(url=self.index_url, default=True))
+        return [] if self.no_index else indexes
+
 
 class UvConfig:
     """What uv finds from the folder of `application`; or from the current folder, if there is nothing of uv's there.
@@ -60,7 +65,7 @@ class UvConfig:
     A file that cannot be read counts as empty, and leaves an error in `problems`.
     """
 
-    def __init__(self, application: Path | None, *, reads_current_folder: bool = True) -> None:
+    def __init__(self, application: Path | None, *, reads_current_folder: bool) -> None:
         self.problems: list[SetupError] = []
         self.ranked: list[Source] = []
         self.spare: list[Source] = []
@@ -69,74 +74,39 @@ class UvConfig:
         self.projects_links: list[Source] = []
         self.machines_links: list[Source] = []
         self.named: dict[str, list[Source]] = {}  # by the packages in `[tool.uv.sources]`
-        self.insecure_hosts = os.environ.get("UV_INSECURE_HOST", "").split()
+        self.insecure_hosts: list[str] = []
         self.has_an_order_of_its_own = False
-        self._strategy = os.environ.get("UV_INDEX_STRATEGY")
+        self._strategy: str | None = None
 
         nearest, project = _nearest(application, reads_current_folder)
-        self._read_variables()
-        if named := os.environ.get("UV_CONFIG_FILE"):
-            self._read(Path(os.path.abspath(os.path.expanduser(named))), of_project=True)
-        elif not is_on(os.environ, "UV_NO_CONFIG"):
-            for path in filter(None, [nearest, *_files_of_the_machine()]):
-                self._read(path, of_project=path == nearest)
+        self._add(self._variables(), None, is_chosen=True)
+        for path, is_chosen in _files(nearest).items():
+            settings = self._read(path)
+            for table in filter(None, [settings.pip, settings]):
+                self._add(table, path, is_chosen=is_chosen)
         for file in project.files if project else ():
-            self._read_sources(file.path)
+            self._add_named(self._read(file.path), file.path)
             self.is_default_chosen |= UV in tools_of(file)
         self.has_an_order_of_its_own |= bool(self.ranked) and self._strategy not in (None, "first-index")
 
-    def _read_variables(self) -> None:
+    def _variables(self) -> _Settings:
+        settings = _Settings()
         for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):
             value, is_default = os.environ.get(variable, "").strip(), variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
-            for word in filter(None, [value] if is_default else value.split()):
+            for word in [value] if is_default else value.split():
                 named = re.fullmatch(r"(?:([\w.-]+)=)?(.+)", word, re.DOTALL)
                 if re.fullmatch(r"\w[\w-]*", word):  # the name of an index in the files, which it moves up
                     self.has_an_order_of_its_own = True
                 elif named:
-                    self._add(_Index(name=named[1], url=named[2], default=is_default), None, is_chosen=True)
-        for word in filter(None, os.environ.get("UV_FIND_LINKS", "").split(",")):
-            self.machines_links += self._sources(_Index(url=word.strip(), format="flat"), None, Role.LINKS)
+                    settings.index.append(_Index(name=named[1], url=named[2], default=is_default))
+        settings.find_links = list(filter(None, map(str.strip, os.environ.get("UV_FIND_LINKS", "").split(","))))
+        settings.allow_insecure_host = os.environ.get("UV_INSECURE_HOST", "").split()
+        settings.index_strategy = os.environ.get("UV_INDEX_STRATEGY")
+        return settings
 
-    def _read(self, path: Path, *, of_project: bool) -> None:
-        top = self._settings_in(path)
-        for settings in filter(None, [top.pip, top]):
-            indexes = [*settings.index, *(_Index(url=url) for url in settings.extra_index_url)]
-            if settings.index_url:
-                indexes.append(_Index(url=settings.index_url, default=True))
-            for index in [] if settings.no_index else indexes:
-                self._add(index, path, is_chosen=of_project)
-            if settings.no_index and self.default is None:
-                self.default, self.is_default_chosen = [], of_project
-            links = self.projects_links if of_project else self.machines_links
-            for url in settings.find_links:
-                links += self._sources(_Index(url=url, format="flat"), path, Role.LINKS)
-            self.insecure_hosts += settings.allow_insecure_host
-            self._strategy = self._strategy or settings.index_strategy
-
-    def _add(self, index: _Index, path: Path | None, *, is_chosen: bool) -> None:
-        if index.default and self.default is None:
-            self.default = [] if index.explicit else self._sources(index, path, Role.MERGED)
-            self.is_default_chosen = is_chosen
-        if index.default or index.explicit:
-            self.spare += self._sources(index, path, Role.SPARE)
-        else:
-            self.ranked += self._sources(index, path, Role.RANKED)
-
-    def _read_sources(self, path: Path) -> None:
-        """uv reads these from every file of the project, whatever its settings are."""
-        settings = self._settings_in(path)
-        for index in settings.index:
-            self.spare += self._sources(index, path, Role.SPARE)
-        for package, tables in settings.sources.items():
-            names = [table.get("index") for table in (tables if isinstance(tables, list) else [tables])]
-            named = [source for source in (*self.ranked, *self.spare) if source.name and source.name in names]
-            self.named.setdefault(canonical(package), []).extend(named)
-
-    def _settings_in(self, path: Path) -> _Settings:
+    def _read(self, path: Path) -> _Settings:
         file = read_pyproject(path)
-        cause = file.fault
-        if not (os.path.exists(path) or path.name == NAME):
-            cause = "there is no such file"
+        cause = file.fault if os.path.exists(path) else "there is no such file"
         try:
             settings = _Settings.model_validate((file.get("tool.uv") or {}) if path.name == NAME else file.content)
         except ValidationError as error:  # its text would quote the value, password and all
@@ -147,21 +117,44 @@ class UvConfig:
             self._complain(f"Cannot read uv's configuration in {path}: {cause}.")
         return settings
 
+    def _add(self, settings: _Settings, path: Path | None, *, is_chosen: bool) -> None:
+        """What was added earlier is stronger. The variables have no `path`."""
+        for index in settings.indexes():
+            if index.default and self.default is None:
+                self.default = [] if index.explicit else self._sources(index, path, Role.MERGED)
+                self.is_default_chosen = is_chosen
+            if index.default or index.explicit:
+                self.spare += self._sources(index, path, Role.SPARE)
+            else:
+                self.ranked += self._sources(index, path, Role.RANKED)
+        if settings.no_index and self.default is None:
+            self.default, self.is_default_chosen = [], is_chosen
+        links = self.projects_links if path and is_chosen else self.machines_links
+        for url in settings.find_links:
+            links += self._sources(_Index(url=url, format="flat"), path, Role.LINKS)
+        for host in settings.allow_insecure_host:
+            self.insecure_hosts.append(host.rpartition("://")[2].partition("/")[0])
+        self._strategy = self._strategy or settings.index_strategy
+
+    def _add_named(self, settings: _Settings, path: Path) -> None:
+        """uv reads `sources`, and the indexes that they name, from every file of the project."""
+        for index in settings.index:
+            self.spare += self._sources(index, path, Role.SPARE)
+        for package, tables in settings.sources.items():
+            names = [table.get("index") for table in (tables if isinstance(tables, list) else [tables])]
+            named = [source for source in (*self.ranked, *self.spare) if source.name and source.name in names]
+            self.named.setdefault(canonical(package), []).extend(named)
+
     def _sources(self, index: _Index, path: Path | None, role: Role) -> list[Source]:
         """The source for an index; or none, if it has no usable address."""
-        is_index, location = index.format == "simple", index.url
-        if path and is_path(location):
-            location = str(path.parent / os.path.expanduser(location))
-        url = as_url(location, is_index) if index.url.strip() else None
+        is_index = index.format == "simple"
+        url = as_url(index.url, is_index, path.parent if path else "")
         if url is None:  # not quoted: a malformed address can hide a password anywhere
             place = path or "uv's variables"
             self._complain(f"An index in {place} is neither a valid http, https or file URL, nor a folder.")
             return []
-        source = Source(_with_credentials(url, index.name), is_index, role, is_uvs=True, name=index.name)
-        source = replace(
-            source, needs_login=index.authenticate == "always", refuses_login=index.authenticate == "never"
-        )
-        return [replace(source, ignored_statuses=tuple(index.ignore_error_codes))]
+        url, ignored = _with_credentials(url, index.name), tuple(index.ignore_error_codes)
+        return [Source(url, is_index, role, True, index.authenticate, ignored, index.name)]
 
     def _complain(self, message: str) -> None:
         fix = "Correct it: it decides where packages come from. Special characters in a password need %-encoding."
@@ -193,18 +186,21 @@ def is_on(settings: Mapping[str, str], name: str) -> bool:
     return settings.get(name, "").lower() in ("1", "true", "yes", "on", "y", "t")
 
 
-def _files_of_the_machine() -> list[Path]:
-    """The user's uv.toml and the system's, where they exist."""
+def _files(nearest: Path | None) -> dict[Path, bool]:
+    """The files that uv reads, the strongest first, and whether each was chosen for this project."""
+    if os.environ.get("UV_CONFIG_FILE"):
+        return {Path(os.path.abspath(os.path.expanduser(os.environ["UV_CONFIG_FILE"]))): True}
+    if is_on(os.environ, "UV_NO_CONFIG"):
+        return {}
     if os.name == "nt":
-        user = os.environ.get("APPDATA", "")
-        system = [os.environ.get("PROGRAMDATA", "")]
+        folders = [os.environ.get("APPDATA", ""), os.environ.get("PROGRAMDATA", "")]
     else:
-        user = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-        system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
+        folders = [os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")]
+        folders += [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
     if is_on(os.environ, "UV_NO_SYSTEM_CONFIG"):
-        system = []
-    paths = [Path(folder, "uv", "uv.toml") for folder in (user, *system) if folder]
-    return [path for path in paths if os.path.isfile(path)]
+        del folders[1:]
+    paths = [Path(folder, "uv", "uv.toml") for folder in folders if folder]
+    return {path: path == nearest for path in (nearest, *paths) if path and os.path.isfile(path)}
 
 
 def _with_credentials(url: str, name: str | None) -> str:

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING
 from ..._plumbing import reads
 from ..._plumbing.files import write_atomically
 from ...environment.integrity import checked_lines
-from ...environment.inventory import Distribution
 from ...errors import SetupError
 from ...lockfile import Lock, Pin
 from ...messages import Progress, Reason, silent
 from ...options import Host
 from ...packages import WHEEL_HASH_FILE, is_part_of_runtime
 from ...state.survey import Snapshot
-from ...wheels.cache import Cache, tags_of
+from ...wheels.cache import Cache
 from ...wheels.unpack import Unpacked
 from ...wheels.unpacked_cache import UnpackedCache
 from ..choose.candidate import Candidate
@@ -39,9 +38,8 @@ class Supply:
     def sources(self, lock: Lock) -> "Sources":
         from ...wheels.sources import configured_sources  # it imports the HTTP libraries, as the fetcher does
 
-        snapshot = self._snapshot
-        root = str(snapshot.environment.root)
-        return configured_sources(snapshot.options, root, lock.options, application=lock.application)
+        root = str(self._snapshot.environment.root)
+        return configured_sources(self._snapshot.options, root, lock.options, application=lock.application)
 
     def fetcher(self, sources: "Sources", progress: Progress = silent) -> "Fetcher":
         from ...wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import
@@ -49,35 +47,26 @@ class Supply:
         return Fetcher(sources, self.cache, self._tags, str(self._snapshot.machine.python), progress)
 
     def size_to_download(self, pins: Sequence[Pin], lock: Lock) -> int | None:
-        """The bytes that a run would fetch.
-
-        This is for a dry run, so it does not wait for a source. None if one does not tell; an error if none has a
-        wheel.
-        """
+        """For a dry run, so it waits for no source. None if one does not tell; an error if none has a wheel."""
         lacking = self.lacking(pins)
         if not lacking:
             return 0
         with self.fetcher(replace(self.sources(lock), retries=0, timeout=5)) as fetcher:
-            sizes = [each.to_download for each in fetcher.find(lacking)]
-        if None in sizes:
-            return None
-        return sum(filter(None, sizes))
+            return fetcher.to_download(fetcher.find(lacking))
 
     def lacking(self, pins: Sequence[Pin]) -> list[Pin]:
         """Those whose files are not on this machine yet."""
-        return [pin for pin in pins if not (self.in_cache(pin) or self.installed_copy(pin))]
+        return [pin for pin in pins if not (self._in_cache(pin) or self._installed_copy(pin))]
 
-    def in_cache(self, pin: Pin) -> str | None:
-        """The hash of its wheel, if that is unpacked in the cache."""
-        if not is_part_of_runtime(pin.name):
-            return None
-        for sha256 in sorted(pin.hashes):
-            tags = tags_of(self.unpacked_cache.wheel_name(sha256), pin)
-            if tags and not set(map(str, tags)).isdisjoint(self._tags):
-                return sha256
-        return None
+    def at_hand(self, pin: Pin, *, by_hash: bool) -> Unpacked | None:
+        """The pin's files, if they are on this machine and whole."""
+        sha256 = self._in_cache(pin)
+        return (sha256 and self.unpacked_cache.get(sha256, by_hash=by_hash)) or self._installed_copy(pin)
 
-    def installed_copy(self, pin: Pin) -> Unpacked | None:
+    def _in_cache(self, pin: Pin) -> str | None:
+        return self.unpacked_cache.find(pin, self._tags) if is_part_of_runtime(pin.name) else None
+
+    def _installed_copy(self, pin: Pin) -> Unpacked | None:
         """Our own whole copy, so that a move between placements or a repair from the spare downloads nothing."""
         if not is_part_of_runtime(pin.name):
             return None
@@ -85,18 +74,12 @@ class Supply:
         for package in (*contents.in_overlays, *contents.inventory.inside(pin.name)):
             sha256 = package.wheel_hash
             if sha256 and sha256 in pin.hashes and package.ours and package not in contents.damaged:
-                files = _files_of_its_wheel(package)
+                files = {}
+                for line in checked_lines(package):  # without the files that we added, and the scripts that we made
+                    if line.is_in_site and not line.name.endswith(("/INSTALLER", f"/{WHEEL_HASH_FILE}")):
+                        files[line.name] = line.hash, line.size or 0
                 return Unpacked(sha256, Path(package.site), files, "overlays" if package.in_overlay else "site")
         return None
-
-
-def _files_of_its_wheel(package: Distribution) -> dict[str, tuple[str, int]]:
-    """The hash and size of each, without those that we added and the scripts that we made."""
-    files = {}
-    for line in checked_lines(package):
-        if line.is_in_site and not line.name.endswith(("/INSTALLER", f"/{WHEEL_HASH_FILE}")):
-            files[line.name] = line.hash, line.size or 0
-    return files
 
 
 def require_consent(host: Host, size: int) -> None:
@@ -106,8 +89,7 @@ def require_consent(host: Host, size: int) -> None:
             return
         with suppress(SetupError):  # then the question comes again
             write_atomically(host.refusal, b"The GPU download was declined. Delete this file to be asked again.\n")
-    reason = _declined(host)
-    raise SetupError(reason.code, reason.message, reason.fix or "")
+    raise _declined(host).as_error()
 
 
 def without_declined(snapshot: Snapshot, candidates: Sequence[Candidate]) -> list[Candidate]:
