@@ -35,21 +35,11 @@ _SHORT = {"-i": "--index-url", "-f": "--find-links"}
 _SOURCES = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host")
 _ALWAYS_TRUE = ("--only-binary", "--prefer-binary", "--require-hashes", "--pre", "--use-feature")
 PROJECT_ITSELF = re.compile(r"(?:-e|--editable)[=\s]*\.[\w./-]*(?:\[.*\])?(?:\s*;.*)?")
-# By a line that only such a file has: what it is, and how to lock from it. The first that fits counts.
-_OTHER_FORMATS = {
-    r"""^lock-version ?= ?["']1\.\d+["'](?!\s+python-versions)""": (  # Poetry's has that key too
-        "pylock.toml, as `uv export` or `pip lock` writes it",
-        "Name it pylock.toml, and run `imprint-setup lock --from pylock.toml`.",
-    ),
-    r'^version = \d+$|^content_hash = "|^\[\[package\]\]$|^\[packages\]|^\s*"pipfile-spec":|^environments:$': (
-        "uv.lock, pdm.lock, poetry.lock, pixi.lock, Pipfile or Pipfile.lock",
-        "In its project, run `imprint-setup lock --from pyproject.toml`; for Pipenv, with Pipfile.",
-    ),
-    r"^(from|import) setuptools\b": (
-        "setup.py",
-        "Run `uv pip compile --universal setup.py -o pins.txt`, then `imprint-setup lock --from pins.txt`.",
-    ),
-}
+_OF_ANOTHER_FORMAT = re.compile(  # a line that only a project tool's file or setup.py has
+    r'^(lock-version ?=|version = \d+$|content_hash = "|\[\[package\]\]$|\[packages\]|\s*"pipfile-spec":'
+    r"|environments:$|(from|import) setuptools\b)",
+    re.MULTILINE,
+)
 _COMMENT = re.compile(r"#(?<!\S#).*")  # at the start of a word
 _NOTE = re.compile(r"^[ \t]*#[ \t]*(accept|targets|inputs|from):[ \t]*(.*?)[ \t]*$", re.MULTILINE | re.IGNORECASE)
 
@@ -197,10 +187,13 @@ def parse_lock(path: Path, name: str, text: str, *, unhashed_ok: bool = False) -
 
 
 def refuse_other_formats(path: Path, text: str) -> None:
-    for pattern, (name, fix) in _OTHER_FORMATS.items():
-        if re.search(pattern, text, re.MULTILINE):
-            message = f"{path} is in the format of {name}, and not in pip's requirements format."
-            raise SetupError("lock_invalid", message, fix)
+    if _OF_ANOTHER_FORMAT.search(text):
+        raise SetupError(
+            "lock_invalid",
+            f"{path} is another tool's file, such as uv.lock or pylock.toml, and not in pip's requirements format.",
+            "In its project, run `imprint-setup lock --from pyproject.toml`; for Pipenv, with Pipfile. Is it a pylock? "
+            "Name it pylock.toml, and lock from that. For setup.py, lock from what `uv pip compile --universal` gives.",
+        )
 
 
 def _invalid(message: str) -> SetupError:

@@ -2,10 +2,12 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
 
+import pip
 import pytest
 
 from .kit.world import ROOT, World, linux_only, with_mounts
@@ -37,11 +39,15 @@ def test_the_playbook_reports_each_host_and_changes_nothing_the_second_time(worl
         }
         for name, host in hosts.items()
     }
+    python = world.bin / "python-that-lends-its-pip"  # ensurepip would take a fifth of this test's time
+    lend = shlex.join(["ln", "-s", *map(str, Path(pip.__file__).parents[1].glob("pip-[0-9]*")), *pip.__path__])
+    python.write_text(f'#!/bin/sh\n{shlex.quote(sys.executable)} "$@" --without-pip && {lend} tool/lib/*/site-packages')
+    python.chmod(0o755)
     shared = {
         "ansible_connection": "local",
         "ansible_python_interpreter": sys.executable,
         "ansible_pipelining": True,
-        "imprint_python": sys.executable,
+        "imprint_python": str(python),
         "imprint_wheel": str(next(bundle.glob("imprint_setup-*.whl"))),
         "imprint_locks": str(world.locks),
     }

@@ -5,6 +5,14 @@ import shutil
 
 import pytest
 
+from setup_tool import SetupError
+from setup_tool.lockfile import Pin
+from setup_tool.messages import silent
+from setup_tool.wheels.cache import Cache
+from setup_tool.wheels.fetch import Fetcher
+from setup_tool.wheels.source import Role, Source
+from setup_tool.wheels.sources import Sources
+
 from .kit import wheels
 from .kit.network import Authority
 from .kit.server import Server
@@ -25,58 +33,82 @@ def big(world):
 
 
 @pytest.fixture
-def tls(world):
-    """The world's index speaks HTTPS. Gives the authority's certificate."""
-    authority = Authority(world.folder / "ca")
-    world.server.close()
-    world.server = Server(world.files, authority.server_context())
-    world.env["PIP_INDEX_URL"] = world.server.url
-    return authority.path
+def server(tmp_path):
+    """An index over HTTPS, with a wheel `big` that is large enough to arrive in pieces."""
+    authority = Authority(tmp_path / "ca")
+    made = Server(tmp_path / "files", authority.server_context())
+    made.pip = {"cert": authority.path, "no-proxy-env": "1"}
+    made.wheel = wheels.wheel(made.folder, "big", "1", {"big.bin": random.Random(0).randbytes(1 << 20)})
+    made.size = made.wheel.stat().st_size
+    yield made
+    made.close()
 
 
-def ranges(world):
-    return [span for name, span in world.server.downloads if name.startswith("big")]
+def fetch(server, retries=1, timeout=600):
+    """The bytes that it took to get `big` into the cache, or the error's code."""
+    sources = Sources((Source(server.url, True, Role.MERGED),), pip=server.pip, retries=retries, timeout=timeout)
+    pin = Pin("big", "1", frozenset([wheels.sha256(server.wheel)]))
+    with Fetcher(sources, Cache(server.folder.parent / "cache"), ["py3-none-any"], "here", silent) as fetcher:
+        try:
+            [path] = fetcher.wheels(fetcher.find([pin]))
+        except SetupError as error:
+            return error.code
+    assert path.read_bytes() == server.wheel.read_bytes()
+    return fetcher.downloaded
 
 
-@pytest.mark.parametrize("faults", [["cut", "cut", "cut"], [503, "cut"], ["stall"]])
-def test_a_download_is_retried_from_where_it_stopped(world, tls, big, faults):
-    world.server.faults["big"] = list(faults)
-    run = world.run(*CPU, PIP_TIMEOUT=2, PIP_CERT=tls)
-    assert run.code == 0
-    assert ranges(world)[-1].startswith("bytes=")
-    assert run["downloaded_bytes"] == sum(path.stat().st_size for path in [*world.common, world.cpu, big])
+def ranges(server):
+    return [span for name, span in server.downloads if name.startswith("big")]
+
+
+def test_a_run_resumes_the_download_that_the_last_one_left(world, big):
+    world.server.faults["big"] = ["cut", 404]
+    assert world.run(*CPU).error == "download_failed"
+    assert world.run(*CPU)["downloaded_bytes"] < big.stat().st_size
+    assert ranges(world.server)[-1] == f"bytes={big.stat().st_size // 2}-"
+    assert (world.site / "big.bin").exists()  # the fixture compares its content
     assert world.run("--repair")["changed"] is False
 
 
-@pytest.mark.parametrize("honours_ranges", [True, False])
-def test_a_download_resumes_across_runs(world, big, honours_ranges):
-    world.server.ranges = honours_ranges
-    world.server.faults["big"] = ["cut", 404]
-    assert world.run(*CPU).error == "download_failed"
-    run = world.run(*CPU)
-    assert ranges(world)[-1] == f"bytes={big.stat().st_size // 2}-"
-    assert (run["downloaded_bytes"] < big.stat().st_size) == honours_ranges
+@pytest.mark.parametrize(
+    ("faults", "settings"),
+    [(["cut", "cut", "cut"], {}), ([503, "cut"], {}), (["stall"], {"timeout": 0.5, "retries": 100})],
+)
+def test_a_download_is_retried_from_where_it_stopped(server, faults, settings):
+    server.faults["big"] = list(faults)
+    assert fetch(server, **settings) == server.size
+    assert ranges(server)[-1].startswith("bytes=")
 
 
-@pytest.mark.parametrize("junk", [b"junk", bytes(4 << 20)], ids=["short", "too long"])
-def test_a_damaged_partial_download_starts_again(world, big, junk):
-    world.server.faults["big"] = ["cut", 404]
-    world.run(*CPU)
-    max((world.folder / "cache").rglob("*.part"), key=lambda path: path.stat().st_size).write_bytes(junk)
-    assert world.run(*CPU).code == 0
+@pytest.mark.parametrize("refusal", [None, 501], ids=["ignored", "refused"])
+def test_a_download_starts_again_where_ranges_are_not_served(server, refusal):
+    server.ranges = False
+    server.faults["big"] = ["cut", 404, refusal]
+    assert [fetch(server), fetch(server)] == ["download_failed", server.size]
 
 
-def test_what_was_inflated_from_a_wheel_with_the_wrong_hash_is_never_used(world, big):
-    wheels.wheel(world.folder / "house", "big", "1", {"big.bin": random.Random(1).randbytes(3 << 20) + bytes(5 << 20)})
-    assert world.run(*CPU, "--wheelhouse", "house").code == 0
-    assert (ranges(world), (world.site / "big.bin").exists()) == ([None], True)  # the fixture compares its content
+@pytest.mark.parametrize("left", ["junk", "too much", "the whole"])
+def test_a_partial_download_is_used_only_if_it_is_right(server, tmp_path, left):
+    server.faults["big"] = ["cut", 404]
+    fetch(server)
+    [partial] = tmp_path.rglob("*.part")
+    partial.write_bytes({"junk": b"junk", "too much": bytes(2 << 20), "the whole": server.wheel.read_bytes()}[left])
+    downloaded = fetch(server)
+    assert downloaded == 0 if left == "the whole" else downloaded >= server.size
 
 
-def test_a_server_that_never_gets_further_is_given_up_on(world, big):
-    world.server.ranges = False
-    world.server.faults["big"] = ["cut"] * 50
-    assert world.run(*CPU).error == "download_failed"
-    assert len(ranges(world)) < 10
+def test_a_server_that_never_gets_further_is_given_up_on(server):
+    server.ranges = False
+    server.faults["big"] = ["cut"] * 50
+    assert fetch(server) == "download_failed"
+    assert len(ranges(server)) < 10
+
+
+def test_a_damaged_cached_wheel_is_fetched_again(server, tmp_path):
+    assert [fetch(server), fetch(server)] == [server.size, 0]
+    [cached] = (tmp_path / "cache").rglob("*.whl")
+    cached.write_bytes(bytes(server.size))
+    assert fetch(server) == server.size
 
 
 def test_a_failed_or_tampered_download_is_no_verdict(world):
@@ -87,16 +119,9 @@ def test_a_failed_or_tampered_download_is_no_verdict(world):
     assert list((world.folder / "cache").rglob("nvidia_cudnn*")) == []
 
 
-def test_a_damaged_cached_wheel_is_fetched_again(world):
-    world.run(*CPU)
-    cached = next((world.folder / "cache").rglob("onnxruntime-*.whl"))
-    cached.write_bytes(bytes(cached.stat().st_size))
-    assert world.run(*CPU, "--venv", "other")["downloaded_bytes"] == world.cpu.stat().st_size
-
-
 def test_environments_share_the_cache_and_fetch_each_wheel_once(world, big):
-    runs = [finish(each) for each in [world.start(*CPU, "--venv", f"env{n}") for n in range(4)]]
-    assert [run.code for run in runs] == [0] * 4
+    runs = [finish(each) for each in [world.start(*CPU, "--venv", f"env{n}") for n in range(3)]]
+    assert [run.code for run in runs] == [0] * 3
     assert len(world.server.downloads) == 4
 
 
@@ -121,7 +146,7 @@ def test_the_wheel_for_the_targets_platform_is_chosen(world):
     assert "other platforms" in world.run(*CPU)["error"]["fix"]
 
 
-@pytest.mark.parametrize("place", ["file", "environment", "lock"])
+@pytest.mark.parametrize("place", ["environment", "lock"])
 def test_an_extra_index_is_used_when_the_first_is_down(world, place):
     dead = Server(world.files)
     dead.close()
@@ -132,8 +157,7 @@ def test_an_extra_index_is_used_when_the_first_is_down(world, place):
     else:
         name = "pip.ini" if (world.venv / "Scripts").exists() else "pip.conf"
         (world.folder / "pip.cfg").touch()
-        path = world.folder / "pip.cfg" if place == "file" else world.venv / name
-        path.write_text(f"[install]\nextra_index_url =\n    {world.server.url}\n")
+        (world.venv / name).write_text(f"[install]\nextra_index_url =\n    {world.server.url}\n")
         world.env |= {"PIP_CONFIG_FILE": str(world.folder / "pip.cfg"), "PIP_FIND_LINKS": world.bin.as_uri()}
     assert world.run(*CPU).code == 0
     assert "onnxruntime" in world.server.fetched

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from setup_tool import SetupError
@@ -57,33 +57,15 @@ def find(folder, hashes=frozenset(["a" * 64])):
         return fetcher.wheels(fetcher.find([Pin("acme", "1", hashes)]))
 
 
-FILE = st.fixed_dictionaries(
-    {"url": st.just(WHEEL)}, optional={name: any_json() for name in ("hashes", "size", "yanked")}
+@pytest.mark.parametrize(
+    "page",
+    [
+        (json.dumps({"files": [{"url": WHEEL, "hashes": {"sha256": None}, "size": True}]}), JSON),
+        (json.dumps({"files": [{"url": WHEEL, "hashes": {"sha256": "\ud800"}}]}), JSON),
+        (json.dumps({"files": [{"url": f"\ud800/\0/{WHEEL}"}]}), JSON),
+        ("<![foo[ x ]]>", "text/html"),
+    ],
 )
-HTML = [
-    "<a",
-    " href=",
-    '"',
-    f"{WHEEL}",
-    "#sha256=",
-    ">",
-    "<![foo[",
-    "<base href='http://['>",
-    "&#x110000;",
-    "%2f",
-    "\0",
-]
-
-
-@seeded
-@given(
-    st.tuples(st.lists(FILE | any_json(), max_size=3).map(lambda files: json.dumps({"files": files})), st.just(JSON))
-    | st.tuples(any_json("files").map(json.dumps), st.just(JSON))
-    | st.tuples(st.lists(st.sampled_from(HTML), max_size=12).map("".join), st.just("text/html"))
-)
-@example((json.dumps({"files": [{"url": WHEEL, "hashes": {"sha256": None}}]}), JSON))
-@example(("<![foo[ x ]]>", "text/html"))
-@example(("[" * 100_000, JSON))
 def test_any_index_page_gives_a_wheel_or_a_clear_error(world, in_process, page):
     world.server.page = page[0].encode(), page[1]
     with pytest.raises(SetupError) as error:

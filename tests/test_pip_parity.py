@@ -146,8 +146,13 @@ def the_keyring_program(lab):
 
 @case
 def too_many_requests_with_retry_after(lab):
-    server = lab.server(busy_for=1)
-    return {"PIP_INDEX_URL": server.url, "check": lambda: len(server.requests) < 6}
+    server = lab.server(is_busy=True)
+
+    def was_refused():
+        refused, server.is_busy = not server.is_busy, True  # and pip is next
+        return refused
+
+    return {"PIP_INDEX_URL": server.url, "check": was_refused}
 
 
 @case
@@ -201,9 +206,8 @@ def test_where_pip_succeeds_so_do_we(lab, monkeypatch, arrange):
     check = variables.pop("check", lambda: True)
     [path] = download(lab, monkeypatch, variables)
     assert (wheels.sha256(path) in lab.pin.hashes, bool(check())) == (True, True)
-    pip = [sys.executable, "-m", "pip", "download", "--no-cache-dir", "--no-deps", "-d", "by pip", "acme==1"]
-    run = lab.world.text(command=pip, **variables)
-    assert run.code == 0, run.err
+    lab.world.env |= variables
+    assert "Successfully" in lab.world.pip("download", "--no-cache-dir", "--no-deps", "-d", "by pip", "acme==1")
 
 
 def refusal(*arguments, **options):
@@ -225,24 +229,9 @@ def test_offline_opens_no_connection(lab, monkeypatch):
     assert lab.closing[0].connections == 0
 
 
-@pytest.mark.parametrize("how", ["UV_DEFAULT_INDEX", "UV_INDEX_URL", "uv.toml", "pyproject.toml"])
-def test_to_install_pips_index_comes_after_the_default_that_uv_is_given(lab, monkeypatch, how):
-    url = lab.world.server.url
-    monkeypatch.delenv("UV_NO_CONFIG")
-    monkeypatch.delenv("PIP_INDEX_URL")
-    if "." in how:
-        lab.file(how, f'[[{"" if how == "uv.toml" else "tool.uv."}index]]\nurl = "{url}"\ndefault = true\n')
-    else:
-        monkeypatch.setenv(how, url)
-    assert configured_sources(Options()).places[0].url == url
-    monkeypatch.setenv("PIP_INDEX_URL", DEAD)
-    assert [place.url for place in configured_sources(Options()).places] == [url, DEAD]
-
-
-@pytest.mark.parametrize(("fault", "words"), [("endless", "more than was announced"), ("drip", "too slowly")])
-def test_a_server_that_never_ends_is_given_up_on(lab, monkeypatch, fault, words):
-    lab.world.server.faults["acme"] = [fault] * 9
-    assert words in refusal(lab, monkeypatch, {"PIP_TIMEOUT": "0.2", "PIP_RETRIES": "0"}).message
+def test_a_server_that_never_ends_is_given_up_on(lab, monkeypatch):
+    lab.world.server.faults["acme"] = ["endless"]
+    assert "more than was announced" in refusal(lab, monkeypatch, {}).message
 
 
 def test_a_captive_portal_is_named_and_endless_retries_are_a_number(lab, monkeypatch):

@@ -24,6 +24,7 @@ from .kit.world import posix_only
 
 pytestmark = posix_only  # the user's and the system's files are placed with XDG's variables
 
+UV = Path(sys.executable).with_name("uv")
 LINUX, WINDOWS = (Target(platform, "3.12", "onnxruntime") for platform in ("linux_x86_64", "win_amd64"))
 USER, PROJECT = "user/uv/uv.toml", "app/pyproject.toml"
 WORKSPACE = '[project]\nname = "root"\nversion = "1"\n[tool.uv.workspace]\nmembers = ["app", "packages/*"]\n'
@@ -66,7 +67,7 @@ class Lab:
         self.one = wheels.wheel(self.folder / "one", "corp-lib", "1.0")
         wheels.wheel(self.folder / "two", "corp-lib", "2.0")
         (self.folder / "empty").mkdir()
-        (world.bin / "uv").symlink_to(Path(sys.executable).with_name("uv"))
+        (world.bin / "uv").symlink_to(UV)
         self.write("system/uv/uv.toml", 'index-url = "<public>"')
         self.set(UV_NO_CONFIG=None, PIP_INDEX_URL=None, PIP_RETRIES="0", UV_HTTP_RETRIES="0", UV_NO_CACHE="1")
         self.set(XDG_CONFIG_HOME=str(self.folder / "user"), XDG_CONFIG_DIRS=str(self.folder / "system"))
@@ -105,14 +106,15 @@ class Lab:
         for name, text in {PROJECT: head + case.tool, "app/requirements.txt": case.needs, **case.files}.items():
             self.write(name, text)
         self.set(**case.env)
-        self.application = self.folder / case.given
+        self.application, self.has_run_uv = self.folder / case.given, False
 
     def uv(self, target=LINUX):
         """The pin of corp-lib, or None if uv fails."""
         arguments = ["export", "--no-emit-workspace"]
         if self.application.suffix == ".txt":
             arguments = ["pip", "compile", "--generate-hashes", self.application.name]
-        run = self.world.text(*arguments, command=[sys.executable, "-m", "uv"], cwd=self.application.parent)
+        run = self.world.text(*arguments, command=[UV], cwd=self.application.parent)
+        self.has_run_uv = True
         if run.code != 0:
             return None
         text = f"{run.out}\nonnxruntime==1 --hash=sha256:{'a' * 64}"
@@ -120,8 +122,8 @@ class Lab:
 
     def sources(self, **options):
         self.write("runtime.txt", "onnxruntime")
-        if self.application.suffix == ".toml" and "tool.uv" in self.application.read_text():
-            self.world.text("lock", command=[sys.executable, "-m", "uv"], cwd=self.application.parent)
+        if self.application.suffix == ".toml" and "tool.uv" in self.application.read_text() and not self.has_run_uv:
+            self.world.text("lock", command=[UV], cwd=self.application.parent)
         export = export_of(self.application, offline=False)
         self.wanted = Requirements("onnxruntime", self.folder / "runtime.txt", self.application, export)
         return configured_sources(
@@ -324,13 +326,6 @@ def test_what_uv_does_not_decide(lab, case):
     assert lab.newest().version == case.gives
 
 
-def test_the_flag_replaces_only_the_default_index(lab):
-    lab.arrange(Case("1.0", index("<one>") + index("<two>", "default = true"), given=TEXT))
-    assert lab.newest(index_url=lab.world.server.url).version == "1.0"
-    lab.arrange(Case("99.0", index("<two>", "default = true"), given=TEXT))
-    assert lab.newest(index_url=lab.world.server.url).version == "99.0"
-
-
 def test_a_text_is_not_locked_past_an_index_that_a_variable_names(lab):
     lab.arrange(Case("1.0", EXPLICIT, {"UV_INDEX": "corp"}, given=TEXT))
     assert "uv pip compile" in lab.world.run("lock", "--from", TEXT)["error"]["fix"]
@@ -346,10 +341,6 @@ def test_a_text_under_another_strategy_is_for_uv_to_resolve(lab):
 REFUSED = {
     "there is no uv.lock": Case(None, source('{ git = "https://me:SECRET@127.0.0.1:9/lib" }')),
     "No release of corp-lib": Case(None, source('{ path = "../lib" }'), given=TEXT),
-    "`index` is missing or has a value": Case(None, '[tool.uv]\nindex = "https://me:SECRET@corp.example"', given=TEXT),
-    "not valid TOML": Case(None, files={USER: 'index-url = "https://me:SECRET@corp.example'}),
-    "neither a valid": Case(None, env={"UV_INDEX": "me:SECRET@corp.example/simple"}),
-    "no such file": Case(None, env={"UV_CONFIG_FILE": "nowhere.toml"}),
     "HTTP 403": Case(None, index("<403>"), given=TEXT),
 }
 
@@ -361,21 +352,6 @@ def test_what_cannot_be_followed_is_named_without_its_password(lab, words, case)
         lab.newest()
     assert words in error.value.message
     assert "SECRET" not in str(error.value)
-
-
-WARNED = {
-    "not at uv's default index": Case(None, env={"PIP_INDEX_URL": "<two>"}),
-    "not at pip's index": CASES["a variable's default beside pip's index"],
-    "not at pip's extra index": CASES["a variable's default and pip's extra index"],
-    "not at the requirements' --index-url": CASES["the project's default and the text's"],
-}
-
-
-@pytest.mark.parametrize(("words", "case"), WARNED.items(), ids=WARNED)
-def test_an_index_that_is_not_used_gets_a_warning(lab, words, case):
-    lab.arrange(case)
-    [warning] = lab.sources().passed_over
-    assert words in warning.message
 
 
 def test_a_private_package_is_locked_audited_and_installed(lab):

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from ..errors import SetupError, file_errors
@@ -219,25 +220,17 @@ def writable(folder: Path) -> bool:
 
 
 def nearest_existing(path: Path) -> Path:
-    for place in (path, *path.parents):
-        if os.path.exists(place):
-            return place
-    return path
+    return next(filter(os.path.exists, (path, *path.parents)), path)
 
 
 def listed_files(folder: Path, names: Iterable[str]) -> list[str]:
     """The paths of these names, without those that `..` or a link would put outside the folder."""
     real_folder = os.path.realpath(folder)
-    is_inside: dict[str, bool] = {}
+    is_inside = cache(lambda parent: Path(os.path.realpath(parent)).is_relative_to(real_folder))
     paths = []
     for name in names:
-        if "\0" in name:
-            continue
         path = os.path.normpath(os.path.join(folder, name))
-        parent = os.path.dirname(path)
-        if parent not in is_inside:
-            is_inside[parent] = Path(os.path.realpath(parent)).is_relative_to(real_folder)
-        if is_inside[parent]:
+        if "\0" not in name and is_inside(os.path.dirname(path)):
             paths.append(path)
     return paths
 
@@ -256,12 +249,11 @@ def delete_listed(folder: Path, files: Sequence[str], records: Sequence[str] = (
 
 def _delete(files: Sequence[str]) -> list[OSError]:
     errors = []
-    for path in files:
-        for each in filter(is_file_or_link, (draft_of(path), path)):
-            try:
-                Path(each).unlink(missing_ok=True)
-            except OSError as error:
-                errors.append(error)
+    for path in filter(is_file_or_link, [*map(draft_of, files), *files]):
+        try:
+            Path(path).unlink(missing_ok=True)
+        except OSError as error:
+            errors.append(error)
     return errors
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 
 _ADDRESS = re.compile(r"\b(?:https?|socks\w*|git\+\w+|ssh)://\S+", re.IGNORECASE)
 _PARTS = re.compile(r"(?P<scheme>[\w+]+)://(?:[^/?#]*@)?(?P<host>[\w.-]+|\[[\da-fA-F:]+\])(?::\d+)?(?:[/?#][^@]*)?")
@@ -49,18 +50,12 @@ def anonymous(text: str) -> str:
     home = os.path.expanduser("~")
     if len(home) > 3:
         text = re.sub(re.escape(home) + r"(?![\w.-])", "~", text, flags=re.IGNORECASE)
-    try:
-        user = getpass.getuser()
-    except (OSError, KeyError, ImportError):  # a container's user often has no name
-        user = ""
-    text = _replace_in_paths(text, socket.gethostname().partition(".")[0], "<host>")
-    return _replace_in_paths(text, user, "<user>")
-
-
-def _replace_in_paths(text: str, name: str, label: str) -> str:
-    """Only inside paths: a user or host called "gpu" or "nvidia" must not censor the prose."""
-    if not name:
-        return text
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", re.IGNORECASE)
-    parts = re.split(r"(\s+)", text)
-    return "".join(word.sub(label, part) if "/" in part or "\\" in part else part for part in parts)
+    names = {socket.gethostname().partition(".")[0]: "<host>"}
+    with suppress(OSError, KeyError, ImportError):  # a container's user often has no name
+        names.setdefault(getpass.getuser(), "<user>")
+    words = re.split(r"(\s+)", text)
+    for name in filter(None, names):
+        whole_name = re.compile(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", re.IGNORECASE)
+        # Only inside paths: a user or host called "gpu" or "nvidia" must not censor the prose.
+        words = [whole_name.sub(names[name], word) if "/" in word or "\\" in word else word for word in words]
+    return "".join(words)

@@ -18,10 +18,6 @@ class Stop(threading.Event):
         if self.is_set():
             raise CancelledError
 
-    def sleep(self, seconds: float) -> None:
-        self.wait(seconds)
-        self.check()
-
 
 def run_all(
     job: Callable[[T], R],

@@ -27,14 +27,14 @@ def count(number: int, noun: str) -> str:
 
 
 def listed(items: Iterable[object]) -> str:
-    names = [str(item) for item in items]
+    names = list(map(str, items))
     if len(names) > _MOST_NAMED:
         return f"{', '.join(names[:_MOST_NAMED])} and {len(names) - _MOST_NAMED} more"
     return ", ".join(names)
 
 
 def sentences(*parts: str | None) -> str:
-    return " ".join(part for part in parts if part)
+    return " ".join(filter(None, parts))
 
 
 def quoted(path: object) -> str:

@@ -8,7 +8,7 @@ from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from packaging.utils import parse_wheel_filename
 
 from .._plumbing.files import delete_listed, has_hash, is_link, make_folder, move, share_like
@@ -38,6 +38,11 @@ class Cache:
     def partial(self, key: str) -> Path:
         return self._wheels / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.part"
 
+    def exclusive(self, partial: Path) -> FileLock:
+        """One download of a wheel at a time, across processes."""
+        self._wheels.mkdir(parents=True, exist_ok=True)  # filelock would make it behind a link whose disk is missing
+        return FileLock(partial.with_suffix(".lock"))
+
     def keep(self, partial: Path, sha256: str, filename: str) -> Path:
         path = self._wheels / sha256 / filename
         path.parent.mkdir(exist_ok=True)
@@ -50,17 +55,9 @@ class Cache:
         return list(map(str, compress(found, run_all(_is_ours, found, 8))))
 
     def delete(self, files: list[str]) -> None:
-        for path in map(Path, files):
-            if path.suffix == ".whl":
-                delete_listed(path.parent, [str(path)])
-            else:
-                with suppress(Timeout), lock_of(path, timeout=0):  # a download is under way
-                    path.unlink(missing_ok=True)
-
-
-def lock_of(partial: Path, timeout: float = -1) -> FileLock:
-    """One download of a wheel at a time, across processes."""
-    return FileLock(partial.with_suffix(".lock"), timeout=timeout)
+        """No run may be using the cache."""
+        for path in files:
+            delete_listed(Path(path).parent, [path])
 
 
 def _is_ours(path: Path) -> bool:
@@ -84,12 +81,9 @@ def best_first(wheels: Iterable[W], pin: Pin, tags: Sequence[str]) -> list[W]:
 
 
 def sha256_of(path: Path, stop: Stop) -> "hashlib._Hash":
-    digest = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 20):
-            stop.check()
-            digest.update(block)
-    return digest
+    stop.check()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256")
 
 
 @contextmanager

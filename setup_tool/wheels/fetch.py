@@ -11,7 +11,7 @@ from .._plumbing.words import amount, count, listed
 from ..errors import SetupError, file_errors
 from ..lockfile import Pin
 from ..messages import Event, Progress
-from .cache import Cache, best_first, lock_of, sha256_of
+from .cache import Cache, best_first, sha256_of
 from .download import Download
 from .index import Index, Offer
 from .network import NetworkError
@@ -146,7 +146,7 @@ class Fetcher(Index):
     def _download(self, pin: Pin, offer: Offer, early: EarlyInflation) -> tuple[Path, str]:
         """Downloads a wheel, verifies it, and keeps it in the cache."""
         partial = self._partial(pin, offer)
-        with file_errors(self._cache.folder), lock_of(partial):
+        with file_errors(self._cache.folder), self._cache.exclusive(partial):
             self.stop.check()
             for path in self._cache.wheels(pin, self._tags):  # another run may have fetched it while we waited
                 with suppress(SetupError):
@@ -174,28 +174,16 @@ class Fetcher(Index):
         offers = self.everything(pin.name, pin.version, pin.hashes)
         for offer in best_first(offers, pin, self._tags):  # so it was passed over for its hash
             return _mismatch(pin, offer.name, str(offer.link.sha256)[:64])
-        glibc = _glibc_needed(offers, self._tags)
         if self.sources.offline:
             fix = "Add what is missing to the wheelhouse (`imprint-setup bundle` makes a whole one)."
-        elif glibc:
-            fix = f"{pin} needs glibc 2.{glibc} or later. Use a newer system or image, or pin an older release."
         elif offers:
-            fix = "That release has wheels for other platforms or Pythons only: `imprint-setup audit` shows which."
+            platforms = listed(sorted({tag.platform for offer in offers for tag in offer.tags}))
+            platforms = re.sub(r"manylinux_(\d+)_(\d+)_", r"glibc \1.\2 on ", platforms)
+            fix = f"It has wheels for other platforms or Pythons only ({platforms}). Use one, or pin another release."
         else:
             fix = "Check --index-url and `pip config debug`, or refresh the lock with `imprint-setup lock`."
         looked = ", ".join(dict.fromkeys(["the cache", *map(str, self.sources.places)]))
         return SetupError("wheel_missing", f"Found no wheel of {listed(missing)} for {self._target} in {looked}.", fix)
-
-
-def _glibc_needed(offers: Iterable[Offer], tags: Sequence[str]) -> int | None:
-    """The minor version of the oldest glibc with which one of these wheels would suit the target."""
-    minors = []
-    for offer in offers:
-        for tag in offer.tags:
-            parts = re.fullmatch(r"(.+)-manylinux_2_(\d+)_(.+)", str(tag))
-            if parts and f"{parts[1]}-linux_{parts[3]}" in tags:
-                minors.append(int(parts[2]))
-    return min(minors, default=None)
 
 
 def _mismatch(pin: Pin, file: str, sha256: str) -> SetupError:

@@ -43,7 +43,7 @@ class NetworkError(Exception):
 class Network:
     def __init__(self, sources: Sources, stop: Stop) -> None:
         self._sources, self._stop = sources, stop
-        self._is_impatient = sources.is_impatient  # until a server has answered
+        self._is_impatient = sources.is_impatient  # until a server has answered, a request gets one short try
         self.credentials = Credentials(sources.places)
         self.session = session = requests.Session()
         session.headers["User-Agent"] = f"imprint-setup/{__version__}"
@@ -107,27 +107,18 @@ class Network:
             raise _from_exception(error) from None
 
     def persist(self, attempt: Callable[[float], T], progress: Callable[[], int] = lambda: 0) -> T:
-        """Calls `attempt(timeout)` until it works. A try that got well beyond any before it is not counted.
-
-        The timeout starts short, so that a stall is noticed, and grows to pip's, so that a slow mirror is not.
-        An impatient caller gets one short try.
-        """
+        """Calls `attempt(timeout)` until it works. A try that got well beyond any before it is not counted."""
         failures, furthest = 0, progress()
         while True:
-            timeout = self._sources.timeout
-            if self._is_impatient:
-                timeout = min(timeout, 5)
-            elif failures < self._sources.retries:
-                timeout = min(timeout, 15 * 2**failures)
             try:
-                return attempt(timeout)
+                return attempt(min(self._sources.timeout, 5) if self._is_impatient else self._sources.timeout)
             except NetworkError as error:
                 failures += 1
                 if progress() > furthest + 65536:
                     failures, furthest = 0, progress()
                 if not error.temporary or failures > self._sources.retries or self._is_impatient:
                     raise
-                self._stop.sleep(max(error.retry_after, min(30, 0.125 * 2**failures)))
+                self._stop.wait(max(error.retry_after, min(30, 0.125 * 2**failures)))
 
 
 def from_status(status: int, retry_after: str) -> NetworkError:

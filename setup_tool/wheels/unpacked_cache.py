@@ -80,7 +80,7 @@ class UnpackedCache:
             with suppress(PermissionError):  # a file system without modes
                 path.chmod(0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644)
         _describe(wheel, name, boot_id())
-        if _is_trusted(entry) and not _manifest(entry).files:
+        if os.path.exists(entry) and _is_trusted(entry.stat()) and not _manifest(entry).files:
             self._evict(entry, wheel.files)  # its manifest is unreadable, but this wheel has the same files
         try:
             os.rename(wheel.folder.parent, entry)
@@ -131,22 +131,19 @@ def _remove_scratch(folder: Path) -> None:
 
 def _manifest(entry: Path) -> UnpackedWheel:
     """Empty if another user could have written it: the files' hashes are checked against nothing else."""
-    with suppress(SetupError):
-        if _is_trusted(entry / _MANIFEST):
+    with suppress(SetupError, OSError):
+        if _is_trusted((entry / _MANIFEST).stat()):
             return storage.read(entry / _MANIFEST, UnpackedWheel, megabytes=16).document
     return UnpackedWheel()
 
 
-def _is_trusted(path: Path) -> bool:
-    try:
-        return sys.platform == "win32" or path.stat().st_uid in (0, os.geteuid())
-    except OSError:
-        return False
+def _is_trusted(status: os.stat_result) -> bool:
+    return sys.platform == "win32" or status.st_uid in (0, os.geteuid())
 
 
 def _may_be_shared(status: os.stat_result) -> bool:
     """Whether any environment may link to it: it is ours or root's, all may read it, and no one else may change it."""
-    return sys.platform == "win32" or (status.st_uid in (0, os.geteuid()) and status.st_mode & 0o466 == 0o444)
+    return sys.platform == "win32" or (_is_trusted(status) and status.st_mode & 0o466 == 0o444)
 
 
 def _describe(wheel: Unpacked, name: str, boot: str | None) -> None:

@@ -13,7 +13,6 @@ from urllib.parse import quote, urlsplit
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from .._plumbing.redaction import printable
 from ..errors import SetupError
 from ..packages import canonical
 from ..project.find import Project, project_around, start_folder
@@ -51,12 +50,6 @@ class _Settings(_Table):
     allow_insecure_host: list[str] = []
     sources: dict[str, dict[str, object] | list[dict[str, object]]] = {}
     pip: "_Settings | None" = None
-
-    def indexes(self) -> list[_Index]:
-        indexes = self.index + [_Index(url=url) for url in self.extra_index_url]
-        if self.index_url:
-            indexes.append(_Index(url=self.index_url, default=True))
-        return [] if self.no_index else indexes
 
 
 class UvConfig:
@@ -110,16 +103,18 @@ class UvConfig:
         try:
             settings = _Settings.model_validate((file.get("tool.uv") or {}) if path.name == NAME else file.content)
         except ValidationError as error:  # its text would quote the value, password and all
-            keys = [str(key) for key in error.errors()[0]["loc"] if "[" not in str(key)]
-            cause = f"`{printable('.'.join(keys))[:80]}` is missing or has a value that uv does not take"
-            settings = _Settings()
+            key = (*error.errors()[0]["loc"], "tool.uv")[0]
+            settings, cause = _Settings(), f"`{key}` has a value that uv does not take"
         if cause and (path.name != NAME or _is_for_uv(file)):
             self._complain(f"Cannot read uv's configuration in {path}: {cause}.")
         return settings
 
     def _add(self, settings: _Settings, path: Path | None, *, is_chosen: bool) -> None:
         """What was added earlier is stronger. The variables have no `path`."""
-        for index in settings.indexes():
+        indexes = settings.index + [_Index(url=url) for url in settings.extra_index_url]
+        if settings.index_url:
+            indexes.append(_Index(url=settings.index_url, default=True))
+        for index in [] if settings.no_index else indexes:
             if index.default and self.default is None:
                 self.default = [] if index.explicit else self._sources(index, path, Role.MERGED)
                 self.is_default_chosen = is_chosen

@@ -5,7 +5,6 @@ import gzip
 import json
 import re
 import threading
-import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -28,7 +27,7 @@ class Server(ThreadingHTTPServer):
         self.login = None  # user:password
         self.page = None  # what to answer in place of every listing: the body and its type
         self.refuses = None  # the status for every request
-        self.busy_for, self.busy_until = 0, None  # seconds of 429, from the first request
+        self.is_busy = False  # for its next request
         self.compresses, self.suffix_ranges = False, True
         self.connections = 0
         self.yanked = set()
@@ -68,9 +67,9 @@ class _Handler(BaseHTTPRequestHandler):
         kind, _, name = urlsplit(self.path).path.strip("/").partition("/")
         if server.refuses:
             return self._send(server.refuses)
-        server.busy_until = server.busy_until or time.monotonic() + server.busy_for
-        if time.monotonic() < server.busy_until:
-            return self._send(429, headers={"Retry-After": str(server.busy_for)})
+        if server.is_busy:
+            server.is_busy = False
+            return self._send(429, headers={"Retry-After": "0"})
         if kind == "moved":
             return self._send(301, headers={"Location": f"/simple/{name}/"})
         return self._listing(name) if kind == "simple" else self._file(name)
@@ -112,8 +111,8 @@ class _Handler(BaseHTTPRequestHandler):
             )
         if isinstance(fault, int):
             return self._send(fault)
-        if fault in ("endless", "drip"):
-            return self._never_end(fault)
+        if fault == "endless":
+            return self._never_end()
         data = bytes(len(data)) if fault == "tamper" else data
         span = server.ranges and re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers["Range"] or "")
         if not span:
@@ -126,13 +125,11 @@ class _Handler(BaseHTTPRequestHandler):
             206, data[start:end], fault=fault, headers={"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"}
         )
 
-    def _never_end(self, fault):
+    def _never_end(self):
         self.send_response(200)
         self.end_headers()
         for _ in range(2000):  # which is as good as never
-            self.wfile.write(bytes(1 << 16 if fault == "endless" else 1))
-            if self.server.closing.wait(0.05 if fault == "drip" else 0):
-                return
+            self.wfile.write(bytes(1 << 16))
 
     def _send(self, status, body=b"", kind="application/octet-stream", fault=None, headers=()):
         self.send_response(status)

@@ -21,7 +21,7 @@ from ...packages import RUNTIMES, canonical, is_part_of_runtime, left_out
 from ...state.survey import Snapshot
 from ...user_python.imprint_runtime.decision import IN_USE
 from ...wheels.cache import claimed
-from ...wheels.pack import unpacked_pip
+from ...wheels.pack import own_pip
 from ...wheels.place import Transfer, link_across_disks, place
 from ...wheels.unpack import Unpacked
 from ..choose.plan import Plan, conflict
@@ -44,9 +44,9 @@ class Stager:
 
     def stage(self, plan: Plan, also_find: Sequence[Pin], *, is_for_a_gpu: bool) -> Staged:
         """Unpacks a plan's pins. The wheels of `also_find` must be available too, but are not fetched."""
-        scratch, site = self._transaction.new_folder(), self._transaction.new_folder()
+        site = self._transaction.new_folder()
         staged = Staged(site)
-        with file_errors(scratch), claimed(self._supply.cache.folder):
+        with file_errors(site), claimed(self._supply.cache.folder):
             if plan.new_overlay:
                 staged.overlay = self._transaction.new_folder()
                 (staged.overlay / IN_USE).touch()  # without which it is no overlay, also to the smoke test
@@ -58,16 +58,16 @@ class Stager:
                 else:
                     missing.append(pin)
             if missing or also_find:
-                self._fetch(missing, also_find, plan, staged, scratch, is_for_a_gpu)
+                self._fetch(missing, also_find, plan, staged, is_for_a_gpu)
             if self._needs_pip(plan):
-                staged.files |= place(unpacked_pip(scratch), self._snapshot.machine.python, site)
+                pip = own_pip()
+                if pip.files:  # a distributor's has no RECORD to tell them
+                    staged.files |= place(pip, self._snapshot.machine.python, site)
         return staged
 
-    def _fetch(
-        self, pins: list[Pin], also_find: Sequence[Pin], plan: Plan, staged: Staged, scratch: Path, is_for_a_gpu: bool
-    ) -> None:
+    def _fetch(self, pins: list[Pin], also_find: Sequence[Pin], plan: Plan, staged: Staged, is_for_a_gpu: bool) -> None:
         """An overlay's wheels are unpacked in the cache, for it and later ones to link to."""
-        supply, host = self._supply, self._snapshot.options.host
+        supply, host, scratch = self._supply, self._snapshot.options.host, self._transaction.new_folder()
         to_keep = set(pins) & set(plan.new_overlay) if writable(supply.cache.folder) else set()
 
         def use(pin: Pin, wheel: Unpacked, filename: str) -> None:

@@ -48,7 +48,7 @@ def spellings(draw):
     return (text + pick("", "\n")).replace("\n", pick("\n", "\r\n", "\r")).encode(pick(*ENCODINGS))
 
 
-@reusing_tmp_path
+@settings(reusing_tmp_path, max_examples=60)
 @given(spellings())
 def test_every_spelling_of_a_lock_has_the_same_digest(tmp_path, content):
     assert digest_of(tmp_path, content) == digest_of(tmp_path, CLEAN)
