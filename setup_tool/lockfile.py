@@ -145,13 +145,11 @@ def locks_in(folder: Path) -> list[str]:
 
 def read_lock(folder: Path, name: str, *, unhashed_ok: bool = False) -> Lock:
     path = lock_path(folder, name)
+    if not os.path.isfile(path):
+        fix = "Point --locks at a folder of locks, make one with `imprint-setup lock`, or use `--locks shipped`."
+        raise SetupError("lock_missing", f"There is no lock at {path}.", fix)
     with file_errors(path):
-        if os.path.isfile(path):
-            return parse_lock(path, name, read_text(path, megabytes=16), unhashed_ok=unhashed_ok)
-        if os.path.isfile(folder):  # --locks names a file
-            refuse_other_formats(folder, read_text(folder, megabytes=16))
-    fix = "Point --locks at a folder with cpu.lock.txt and gpu.lock.txt, make them with `imprint-setup lock`, "
-    raise SetupError("lock_missing", f"There is no lock at {path}.", fix + "or use `--locks shipped`.")
+        return parse_lock(path, name, read_text(path, megabytes=16), unhashed_ok=unhashed_ok)
 
 
 def parse_lock(path: Path, name: str, text: str, *, unhashed_ok: bool = False) -> Lock:
@@ -267,6 +265,6 @@ def logical_lines(text: str) -> Iterator[tuple[int, str]]:
             first = number
         parts.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
-            if joined := " ".join(parts).strip():
-                yield first, joined
+            if any(parts):
+                yield first, " ".join(parts).strip()
             parts = []

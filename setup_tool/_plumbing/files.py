@@ -194,16 +194,13 @@ def files_under(folder: str | Path) -> list[str]:
 
 def compiled_files(paths: Iterable[str]) -> list[str]:
     """The bytecode that Python has cached for these files."""
-    stems: dict[str, set[str]] = {}
-    for folder, name in map(os.path.split, paths):
-        if name.endswith(".py"):
-            stems.setdefault(os.path.join(folder, "__pycache__"), set()).add(name[:-3])
-    return [
-        os.path.join(cache, name)
-        for cache in filter(os.path.isdir, stems)
-        for name in os.listdir(cache)
-        if name.partition(".")[0] in stems[cache]
-    ]
+    modules, found = set(map(os.path.split, paths)), []
+    for folder in {folder for folder, name in modules if name.endswith(".py")}:
+        with suppress(OSError):
+            for entry in list(os.scandir(os.path.join(folder, "__pycache__"))):
+                if (folder, entry.name.partition(".")[0] + ".py") in modules:
+                    found.append(entry.path)
+    return sorted(found)
 
 
 def is_newer(path: Path, than: Path) -> bool:

@@ -35,7 +35,8 @@ class Cache:
         stored = [path for sha256 in sorted(pin.hashes) for path in (self._wheels / sha256).glob("*.whl")]
         return best_first(stored, pin, tags)
 
-    def partial(self, key: str) -> Path:
+    def partial(self, pin: Pin, offer: "Offer") -> Path:
+        key = f"{offer.name} {offer.link.sha256 or sorted(pin.hashes)}"
         return self._wheels / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.part"
 
     def exclusive(self, partial: Path) -> FileLock:

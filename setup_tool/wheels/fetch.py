@@ -102,7 +102,7 @@ class Fetcher(Index):
                 return Wanted(pin, place.stat().st_size, 0)
         size, at_hand = self.size(place), 0
         with suppress(OSError):
-            at_hand = self._partial(pin, place).stat().st_size
+            at_hand = self._cache.partial(pin, place).stat().st_size
         return Wanted(pin, size, size and max(0, size - at_hand))
 
     def _places(self, pin: Pin) -> Iterator[Path | Offer]:
@@ -145,7 +145,7 @@ class Fetcher(Index):
 
     def _download(self, pin: Pin, offer: Offer, early: EarlyInflation) -> tuple[Path, str]:
         """Downloads a wheel, verifies it, and keeps it in the cache."""
-        partial = self._partial(pin, offer)
+        partial = self._cache.partial(pin, offer)
         with file_errors(self._cache.folder), self._cache.exclusive(partial):
             self.stop.check()
             for path in self._cache.wheels(pin, self._tags):  # another run may have fetched it while we waited
@@ -164,9 +164,6 @@ class Fetcher(Index):
                 raise _mismatch(pin, offer.name, sha256)
             early.finish()
             return self._cache.keep(partial, sha256, offer.name), sha256
-
-    def _partial(self, pin: Pin, offer: Offer) -> Path:
-        return self._cache.partial(f"{offer.name} {offer.link.sha256 or sorted(pin.hashes)}")
 
     def _not_found(self, missing: list[Pin]) -> SetupError:
         """The error names every missing pin, and takes its cause from the first."""

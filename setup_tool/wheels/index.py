@@ -22,7 +22,7 @@ from ..packages import canonical
 from ..versions import same_version
 from .network import Network, NetworkError
 from .source import Role, Source, local_path
-from .sources import Sources
+from .sources import Sources, invalid_setting
 
 JSON = "application/vnd.pypi.simple.v1+json"
 _LARGEST_PAGE = 100 << 20
@@ -126,8 +126,7 @@ class Index:
                 raise unreachable(source, error)
         if self.sources.malformed and not found:
             message = "An index or find-links address is neither a valid http, https or file URL, nor a folder."
-            fix = "Check --index-url and `pip config debug`. Special characters in a password need %-encoding."
-            raise SetupError("pip_config_invalid", message, fix)
+            raise invalid_setting(f"{message} Special characters in a password need %-encoding.")
 
     def reachable(self, offers: list[Offer]) -> list[Offer]:
         """All of them; or with --offline, the local ones."""
@@ -258,9 +257,8 @@ def offers_in(links: list[Link], name: str, version: str | None = None) -> list[
 def unreachable(source: Source, error: NetworkError) -> SetupError:
     settings = "uv's configuration" if source.is_uvs else "`pip config debug`"
     fix = f"Check the network, and the index, proxy and certificates in {settings}; or use --offline --wheelhouse DIR."
-    if error.status in (401, 403) and source.is_uvs:
-        fix = "Check UV_INDEX_<NAME>_USERNAME and UV_INDEX_<NAME>_PASSWORD, or .netrc. "
-        fix += f"If the index answers so for what it lacks, give it `ignore-error-codes = [{error.status}]`."
-    elif error.status in (401, 403):
-        fix = "Check the credentials in pip's configuration or in .netrc."
+    if error.status in (401, 403):
+        fix = f"Check its login in {settings} or in .netrc."
+        if source.is_uvs:
+            fix += " It can be in UV_INDEX_<NAME>_USERNAME and _PASSWORD. `ignore-error-codes` passes over a refusal."
     return SetupError("index_unreachable", f"Could not read the index at {source}: {error}.", fix)

@@ -20,10 +20,9 @@ from requests.adapters import HTTPAdapter
 from urllib3.exceptions import HTTPError, InsecureRequestWarning
 
 from .._plumbing.threads import Stop
-from ..errors import SetupError
 from ..version import __version__
 from .credentials import Credentials
-from .sources import Sources
+from .sources import Sources, invalid_setting
 from .uv_config import is_on
 
 T = TypeVar("T")
@@ -182,9 +181,8 @@ class _Adapter(HTTPAdapter):
             if "client-cert" in self._pip:
                 context.load_cert_chain(os.path.expanduser(self._pip["client-cert"]))
         except (OSError, ValueError) as error:
-            message = f"The configured certificate cannot be used ({type(error).__name__})."
-            fix = "Check `pip config debug` and the REQUESTS_CA_BUNDLE variable."
-            raise SetupError("pip_config_invalid", message, fix) from error
+            cause = type(error).__name__
+            raise invalid_setting(f"A certificate of pip's or in REQUESTS_CA_BUNDLE is unusable ({cause}).") from error
         return context
 
 

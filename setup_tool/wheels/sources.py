@@ -162,11 +162,11 @@ def _number(pip: Mapping[str, str], name: str, default: float) -> float:
     try:
         return min(1000, max(0.0, float(pip.get(name, default))))
     except ValueError:
-        raise _invalid(f"pip's `{name}` is not a number.") from None
+        raise invalid_setting(f"pip's `{name}` is not a number.") from None
 
 
-def _invalid(message: str) -> SetupError:
-    return SetupError("pip_config_invalid", message, "Correct it. `pip config debug` shows where each setting is.")
+def invalid_setting(message: str) -> SetupError:
+    return SetupError("pip_config_invalid", message, "Correct it. `pip config debug` shows where pip's settings are.")
 
 
 def pip_settings(prefix: str) -> dict[str, str]:
@@ -180,7 +180,7 @@ def pip_settings(prefix: str) -> dict[str, str]:
         try:
             files.read(path)
         except (configparser.Error, UnicodeError):  # its text would quote the line, password and all
-            raise _invalid(f"{path} is not a valid pip configuration.") from None
+            raise invalid_setting(f"{path} is not a valid pip configuration.") from None
     settings = []
     for section in filter(files.has_section, ("global", "install")):
         settings += files.items(section)

@@ -207,7 +207,5 @@ def _with_credentials(url: str, name: str | None) -> str:
     password = quote(os.fsencode(os.environ.get(f"{prefix}_PASSWORD", "")), safe="")
     if not (user or password):
         return url
-    login = user or urlsplit(url).username or ""
-    if password:
-        login += f":{password}"
+    login = f"{user or urlsplit(url).username or ''}:{password}".removesuffix(":")
     return without_credentials(url).replace("://", f"://{login}@", 1)

@@ -107,7 +107,7 @@ def test_uvs_export_is_read_as_it_is(tmp_path):
 def test_another_tools_format_is_named_with_the_command_that_locks_from_it(tmp_path, text, name):
     with pytest.raises(SetupError, match=f"{name}.*lock --from"):
         read(tmp_path, text + "[[package]]\n")
-    with pytest.raises(SetupError, match=name):
+    with pytest.raises(SetupError, match="Point --locks at a folder"):
         read_lock(tmp_path / "gpu.lock.txt", "cpu")
 
 
