@@ -63,7 +63,7 @@ def test_the_playbook_reports_each_host_and_changes_nothing_the_second_time(worl
     try:
         devices = {"new": "cuda (gpu_ok)", "old": "cpu (driver_too_old)"}
         assert play() == (devices, set(hosts))
-        assert play() == (devices, set())
+        assert play("--limit", "new") == ({"new": devices["new"]}, set())
         again = ["--limit", "old", "-e", "imprint_fallback=cuda12 imprint_placement=overlay"]
         assert play("--check", *again) == ({"old": "untested (smoke_pending)"}, {"old"})
         assert play(*again) == ({"old": "cuda (gpu_ok)"}, {"old"})

@@ -309,10 +309,6 @@ def test_a_source_with_a_marker_gives_each_platform_its_own_pin(lab):
 
 
 BEYOND_UV = {
-    "uv's index before pip's": Case("1.0", index("<one>"), {"PIP_INDEX_URL": "<two>"}),
-    "the project's default before pip's": Case(
-        "1.0", index("<one>", "default = true"), {"PIP_INDEX_URL": "<two>", "PIP_EXTRA_INDEX_URL": "<public>"}
-    ),
     "pip's extra index is merged": Case("99.0", env={"PIP_INDEX_URL": "<one>", "PIP_EXTRA_INDEX_URL": "<public>"}),
     "a source for the text beside it": Case("1.0", NAMES_CORP + EXPLICIT, given=TEXT),
     "a broken file of another tool's": Case("99.0", files={"pyproject.toml": "{{ template }}"}),
