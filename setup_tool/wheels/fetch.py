@@ -1,8 +1,10 @@
 """Turns pins into wheels whose hashes the lock lists: from the cache, a folder or the network."""
 
 import re
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -12,15 +14,16 @@ from ..errors import SetupError, file_errors
 from ..lockfile import Pin
 from ..messages import Event, Progress
 from .cache import Cache, best_first, sha256_of
-from .download import Download
+from .download import download
 from .index import Index, Offer
 from .network import NetworkError
 from .sources import Sources
-from .unpack import EarlyInflation, Unpacked, unpack
+from .unpack import Unpacked, unpack
 
 T = TypeVar("T")
 
 _WORKERS = 16
+_LARGE = 30e6  # bytes
 
 
 class Wanted(NamedTuple):
@@ -36,11 +39,13 @@ class Fetcher(Index):
         """`tags` are the ones that the target accepts, best first; `target` names it in messages."""
         super().__init__(sources)
         self._cache, self._tags, self._target, self._progress = cache, tags, target, progress
-        self._downloads: list[Download] = []
+        self._received: Counter[Path] = Counter()
+        # Large wheels come two at a time, so that the largest are being unpacked while the others still arrive.
+        self._turns = threading.Semaphore(2)
 
     @property
     def downloaded(self) -> int:
-        return sum(download.received for download in self._downloads)
+        return self._received.total()
 
     def find(self, pins: Sequence[Pin]) -> list[Wanted]:
         """Each pin's wheel, largest first; or one error that names all that are missing."""
@@ -57,31 +62,29 @@ class Fetcher(Index):
 
     def wheels(self, wanted: Sequence[Wanted]) -> list[Path]:
         """The paths of the verified wheels, downloaded where needed."""
-        return self._for_each(wanted, lambda each: self._verified(each.pin, EarlyInflation(None, self.stop))[0])
+        return self._for_each(wanted, lambda pin, path, sha256: path)
 
     def unpack(
         self, wanted: Sequence[Wanted], scratch: Callable[[Pin], Path], use: Callable[[Pin, Unpacked, str], None]
     ) -> None:
         """Unpacks each wheel into `files` in its `scratch` folder, and calls `use` with it and its file name."""
 
-        def fetch_and_unpack(each: Wanted) -> None:
-            folder = scratch(each.pin)
-            folder.mkdir()
-            early = EarlyInflation(folder, self.stop)
-            try:
-                path, sha256 = self._verified(each.pin, early)
-                use(each.pin, unpack(path, sha256, folder / "files", early, self.stop), path.name)
-            finally:
-                early.abandon()
+        def unpack_and_use(pin: Pin, path: Path, sha256: str) -> None:
+            use(pin, unpack(path, sha256, scratch(pin) / "files", self.stop), path.name)
 
-        self._for_each(wanted, fetch_and_unpack)
+        self._for_each(wanted, unpack_and_use)
 
-    def _for_each(self, wanted: Sequence[Wanted], job: Callable[[Wanted], T]) -> list[T]:
-        """Runs the jobs on threads, and reports the progress of their downloads."""
+    def _for_each(self, wanted: Sequence[Wanted], then: Callable[[Pin, Path, str], T]) -> list[T]:
+        """Fetches the wheels on threads, hands each on with its hash, and reports the progress."""
         remote, total = [each for each in wanted if each.to_download != 0], self.to_download(wanted)
         title = f"Downloading {count(len(remote), 'wheel')}"
         if total:
             title += f" ({amount(total)})"
+
+        def fetch(each: Wanted) -> T:
+            with self._turns if (each.to_download or 0) > _LARGE else nullcontext():
+                path, sha256 = self._verified(each.pin)
+            return then(each.pin, path, sha256)
 
         def tick() -> None:
             if remote:
@@ -89,7 +92,7 @@ class Fetcher(Index):
                 self._progress(Event("download", title, min(done, total or done), total))
 
         tick()
-        results = run_all(job, wanted, _WORKERS, self.stop, tick)
+        results = run_all(fetch, wanted, _WORKERS, self.stop, tick)
         tick()
         return results
 
@@ -113,56 +116,49 @@ class Fetcher(Index):
                 if offer.link.sha256 in (None, *pin.hashes):
                     yield offer.path or offer
 
-    def _verified(self, pin: Pin, early: EarlyInflation) -> tuple[Path, str]:
+    def _verified(self, pin: Pin) -> tuple[Path, str]:
         """The path and hash of the first wheel that the lock accepts; or the last place's error."""
         problem = None
         for place in self._places(pin):
             try:
                 if isinstance(place, Offer):
-                    return self._download(pin, place, early)
-                return self._check(pin, place, early)
+                    return self._download(pin, place)
+                return self._check(pin, place)
             except SetupError as error:
                 if error.code not in ("hash_mismatch", "download_failed"):
                     raise
                 problem = error
         raise problem or self._not_found([pin])
 
-    def _check(self, pin: Pin, path: Path, early: EarlyInflation) -> tuple[Path, str]:
+    def _check(self, pin: Pin, path: Path) -> tuple[Path, str]:
         """Verifies a local wheel. One in the cache that has the wrong hash is deleted."""
         sha256 = "nothing"
         with file_errors(path):
             if path.is_file():
-                early.begin(path, path.stat().st_size)
                 sha256 = sha256_of(path, self.stop).hexdigest()
         if sha256 not in pin.hashes:
-            early.abandon()
             if path in self._cache.wheels(pin, self._tags):
                 with suppress(OSError):
                     path.unlink()
             raise _mismatch(pin, str(path), sha256)
-        early.finish()
         return path, sha256
 
-    def _download(self, pin: Pin, offer: Offer, early: EarlyInflation) -> tuple[Path, str]:
+    def _download(self, pin: Pin, offer: Offer) -> tuple[Path, str]:
         """Downloads a wheel, verifies it, and keeps it in the cache."""
         partial = self._cache.partial(pin, offer)
         with file_errors(self._cache.folder), self._cache.exclusive(partial):
             self.stop.check()
             for path in self._cache.wheels(pin, self._tags):  # another run may have fetched it while we waited
                 with suppress(SetupError):
-                    return self._check(pin, path, early)
-            download = Download(self, offer, partial, early)
-            self._downloads.append(download)
+                    return self._check(pin, path)
             try:
-                sha256 = download.run(pin.hashes)
+                sha256 = download(self, offer, partial, pin.hashes, self._received)
             except NetworkError as error:
                 fix = "Check the network and run again; the download goes on from where it stopped."
                 raise SetupError("download_failed", f"Could not download {offer.name}: {error}.", fix) from None
             if sha256 not in pin.hashes:
-                early.abandon()
                 partial.unlink()
                 raise _mismatch(pin, offer.name, sha256)
-            early.finish()
             return self._cache.keep(partial, sha256, offer.name), sha256
 
     def _not_found(self, missing: list[Pin]) -> SetupError:

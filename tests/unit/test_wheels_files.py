@@ -3,6 +3,7 @@
 import csv
 import os
 import random
+import zlib
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from setup_tool import SetupError
 from setup_tool._plumbing.files import has_hash, link_or_copy
 from setup_tool.lockfile import Pin
 from setup_tool.messages import silent
+from setup_tool.wheels import unpack
 from setup_tool.wheels.cache import Cache, alone, claimed
 from setup_tool.wheels.fetch import Fetcher
 from setup_tool.wheels.place import place
@@ -61,22 +63,37 @@ def test_a_wheel_with_another_hash_is_never_unpacked(tmp_path):
     wrong = wheels.wheel(tmp_path / "wrong", "acme", "1", {"a.py": "wrong"})
     with pytest.raises(SetupError) as error:
         unpacked(tmp_path / "one", pin_of(right), wrong.parent)
-    assert (error.value.code, list((tmp_path / "one").iterdir())) == ("hash_mismatch", [])
+    assert (error.value.code, (tmp_path / "one").exists()) == ("hash_mismatch", False)
     assert (
         unpacked(tmp_path / "two", pin_of(right), wrong.parent, right.parent).folder / "a.py"
     ).read_text() == "right"
     assert wrong.exists()  # only one in the cache is deleted
 
 
-def test_large_files_come_out_whole_and_with_their_hashes(tmp_path):
+@pytest.mark.parametrize("inflater", [unpack.fast_zlib, zlib], ids=["fastest", "zlib"])
+def test_large_files_come_out_whole_and_with_their_hashes(tmp_path, monkeypatch, inflater):
+    monkeypatch.setattr(unpack, "fast_zlib", inflater)
     noise = random.Random(0).randbytes(1 << 19)
-    files = {"zeros.bin": bytes(3 << 20), "mixed.bin": noise + bytes(2 << 20) + noise, "small.py": b"x"}
+    files = {"zeros.bin": bytes(9 << 20), "mixed.bin": noise + bytes(2 << 20) + noise, "small.py": b"x"}
     path = wheels.wheel(tmp_path / "house", "acme", "1", files)
     wheel = unpacked(tmp_path / "scratch", pin_of(path), path.parent)
     for name, content in files.items():
         assert (wheel.folder / name).read_bytes() == content
         assert has_hash(wheel.folder / name, wheel.files[name][0])
         assert wheel.files[name][1] == len(content)
+
+
+@pytest.mark.parametrize("place_of_damage", [100, 100_000])
+def test_a_large_file_that_its_publisher_damaged_is_refused(tmp_path, place_of_damage):
+    path = wheels.wheel(
+        tmp_path / "house", "acme", "1", {"a.bin": random.Random(0).randbytes(1 << 18) + bytes(2 << 20)}
+    )
+    with path.open("r+b") as file:
+        file.seek(place_of_damage)
+        file.write(b"damage")
+    with pytest.raises(SetupError) as error:
+        unpacked(tmp_path / "scratch", pin_of(path), path.parent)
+    assert error.value.code == "wheel_invalid"
 
 
 def test_the_record_lists_every_file_where_it_will_be(wheel, python, tmp_path):
