@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 from programs import KOKORO_VOICE, MAIN_PROGRAMS, PROGRAMS
 
-from setup_tool._plumbing.words import setting_in_words
 from setup_tool.environment.locate import venv_python
 from setup_tool.providers import MAIN, ON_CPU, PLUGINS
+from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 
 SCRIPT = str(Path(__file__).with_name("programs.py"))
 FILES = {
@@ -137,10 +137,10 @@ class Bench:
             try:
                 run = self.run(program, *flags)
             except (RuntimeError, subprocess.TimeoutExpired) as error:
-                print(f"forced to {setting_in_words(provider, options)}: {error}")
+                print(f"forced to {str(Setting(provider, options))}: {error}")
                 continue
             ratio = sum(run.items[1:]) / sum(tuned.items[1 : len(run.items)])
-            row.forced[setting_in_words(provider, options)] = ratio * tuned.ms
+            row.forced[str(Setting(provider, options))] = ratio * tuned.ms
 
     def try_a_bad_token_id(self) -> None:
         """MiniLM is tuned here in a program that names no provider, so that it moves to the GPU."""
@@ -173,7 +173,7 @@ def difference(one: Run, other: Run) -> str:
 
 def comparison_of(model: dict[str, Any]) -> str:
     """What `tune` chose for a model, and on how many calls it compared a GPU's answers."""
-    setting = setting_in_words(model["provider"], model["options"])
+    setting = str(Setting(model["provider"], model["options"]))
     if model["compared"]:
         return f"{setting} (compared on {model['compared_calls']} calls)"
     was_compared = any(each["agrees"] is not None for each in model["settings"][1:])

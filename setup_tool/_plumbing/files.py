@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from ..errors import SetupError, file_errors
@@ -33,11 +34,8 @@ def read_text(path: Path, megabytes: int) -> str:
     with path.open("rb") as file:
         data = file.read(megabytes * MEGABYTE + 1)
     if len(data) > megabytes * MEGABYTE:
-        raise SetupError(
-            "file_too_large",
-            f"{path} is over {megabytes} MB, far more than such a file ever holds.",
-            "Check that it is the right file; if it is damaged, move it away and run again.",
-        )
+        fix = "Check that it is the right file; if it is damaged, move it away and run again."
+        raise SetupError("file_too_large", f"{path} is over {megabytes} MB, far more than such a file ever holds.", fix)
     text = data.decode(json.detect_encoding(data), errors="replace")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     # Joined files have a byte order mark in the middle; DOS tools end a file with Ctrl-Z.
@@ -196,16 +194,13 @@ def files_under(folder: str | Path) -> list[str]:
 
 def compiled_files(paths: Iterable[str]) -> list[str]:
     """The bytecode that Python has cached for these files."""
-    stems: dict[str, set[str]] = {}
-    for folder, name in map(os.path.split, paths):
-        if name.endswith(".py"):
-            stems.setdefault(os.path.join(folder, "__pycache__"), set()).add(name[:-3])
-    return [
-        os.path.join(cache, name)
-        for cache in filter(os.path.isdir, stems)
-        for name in os.listdir(cache)
-        if name.partition(".")[0] in stems[cache]
-    ]
+    modules, found = set(map(os.path.split, paths)), []
+    for folder in {folder for folder, name in modules if name.endswith(".py")}:
+        with suppress(OSError):
+            for entry in list(os.scandir(os.path.join(folder, "__pycache__"))):
+                if (folder, entry.name.partition(".")[0] + ".py") in modules:
+                    found.append(entry.path)
+    return sorted(found)
 
 
 def is_newer(path: Path, than: Path) -> bool:
@@ -222,25 +217,17 @@ def writable(folder: Path) -> bool:
 
 
 def nearest_existing(path: Path) -> Path:
-    for place in (path, *path.parents):
-        if os.path.exists(place):
-            return place
-    return path
+    return next(filter(os.path.exists, (path, *path.parents)), path)
 
 
 def listed_files(folder: Path, names: Iterable[str]) -> list[str]:
     """The paths of these names, without those that `..` or a link would put outside the folder."""
     real_folder = os.path.realpath(folder)
-    is_inside: dict[str, bool] = {}
+    is_inside = cache(lambda parent: Path(os.path.realpath(parent)).is_relative_to(real_folder))
     paths = []
     for name in names:
-        if "\0" in name:
-            continue
         path = os.path.normpath(os.path.join(folder, name))
-        parent = os.path.dirname(path)
-        if parent not in is_inside:
-            is_inside[parent] = Path(os.path.realpath(parent)).is_relative_to(real_folder)
-        if is_inside[parent]:
+        if "\0" not in name and is_inside(os.path.dirname(path)):
             paths.append(path)
     return paths
 
@@ -259,12 +246,11 @@ def delete_listed(folder: Path, files: Sequence[str], records: Sequence[str] = (
 
 def _delete(files: Sequence[str]) -> list[OSError]:
     errors = []
-    for path in files:
-        for each in filter(is_file_or_link, (draft_of(path), path)):
-            try:
-                Path(each).unlink(missing_ok=True)
-            except OSError as error:
-                errors.append(error)
+    for path in filter(is_file_or_link, [*map(draft_of, files), *files]):
+        try:
+            Path(path).unlink(missing_ok=True)
+        except OSError as error:
+            errors.append(error)
     return errors
 
 

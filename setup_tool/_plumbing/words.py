@@ -27,14 +27,14 @@ def count(number: int, noun: str) -> str:
 
 
 def listed(items: Iterable[object]) -> str:
-    names = [str(item) for item in items]
+    names = list(map(str, items))
     if len(names) > _MOST_NAMED:
         return f"{', '.join(names[:_MOST_NAMED])} and {len(names) - _MOST_NAMED} more"
     return ", ".join(names)
 
 
 def sentences(*parts: str | None) -> str:
-    return " ".join(part for part in parts if part)
+    return " ".join(filter(None, parts))
 
 
 def quoted(path: object) -> str:
@@ -42,8 +42,8 @@ def quoted(path: object) -> str:
     return f'"{path}"' if " " in str(path) else str(path)
 
 
-def setting_in_words(provider: str, options: Mapping[str, str]) -> str:
-    """A provider with its options, such as `CUDA use_tf32=0`."""
-    words = [provider.removesuffix("ExecutionProvider")]
-    words += [f"{name}={value}" for name, value in options.items()]
-    return " ".join(words)
+def shapes_in_words(inputs: Mapping[str, list[int]]) -> str:
+    shapes = []
+    for name, shape in inputs.items():
+        shapes.append(f"{name} {'x'.join(map(str, shape)) or 'scalar'}")
+    return ", ".join(shapes)

@@ -22,7 +22,7 @@ from ..version import __version__
 from . import flags, locking, tuning
 from .console import Console, echo, one_line
 from .flags import GroupedOptions, examples, option, takes
-from .render import FAULT, NO_GPU, OK
+from .render import OK
 
 Reply = dict[str, Any]  # a document with its context, as the memo keeps it. `main` shows it.
 

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
-from .._plumbing.words import amount, count, duration, listed, quoted, sentences
-from ..documents.reports import Audit, Bundle, Checked, Coverage, Diagnosis, Locked, Output, Timing
+from .._plumbing.words import amount, count, listed, quoted
+from ..documents.reports import Audit, Bundle, Coverage, Diagnosis, Locked
 from ..documents.runs import Attempt, Cleaned, Uninstalled
 from ..host.hardware import architecture, tables
 from ..messages import Finding

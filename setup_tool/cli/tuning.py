@@ -303,5 +303,3 @@ def _milliseconds(time: float | None) -> str:
     if time is None:
         return "-"
     return f"{time:.2f} ms" if time >= 0.1 else f"{time:.3f} ms"
-
-

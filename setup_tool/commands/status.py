@@ -1,7 +1,6 @@
 """`status`: what programs get, whether its test still holds, and what a run would do."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ..documents.runs import Device, ModelSetting, Status
 from ..documents.stored import Key, Verdict

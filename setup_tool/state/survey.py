@@ -34,7 +34,7 @@ from ..user_python.imprint_runtime import loading, records
 from ..user_python.imprint_runtime.decision import Decision, Layout, decide, first_with_runtime
 from .checked_files import read_checked_files
 from .settings import Settings, require_projects_locks, resolve
-from .tuned import as_settings, as_checked_settings
+from .tuned import as_checked_settings, as_settings
 from .verdicts import Verdicts, read_verdicts
 
 ACTIVE_FILE = "runtime.json"

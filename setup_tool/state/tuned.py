@@ -14,12 +14,12 @@ from ..documents.storage import StoredFile
 from ..documents.stored import SavedModel, SavedModels, TunedModel, TunedModels
 from ..environment.inventory import Inventory
 from ..errors import file_errors
-from ..providers import PLUGINS, provider_named
+from ..providers import PLUGINS
 from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import CPU, CUDA
 from ..user_python.imprint_runtime.records import TUNED_FILE, as_list
 from ..user_python.imprint_runtime.tuned import identity, store
-from ..user_python.imprint_runtime.tuned.lookup import plugins_of, is_checked_for, why_lapsed
+from ..user_python.imprint_runtime.tuned.lookup import is_checked_for, plugins_of, why_lapsed
 
 TUNE_AGAIN = "Tune its program again, or run `imprint-setup tune --forget`."
 MODELS_FILE = store.MODELS_FILE

@@ -11,10 +11,10 @@ from ..host.driver import Probe
 from ..options import Options
 from ..state.survey import survey
 from ..state.tuned import as_settings
-from .record.calls import delete_abandoned
-from .save import changing
 from ..user_python.imprint_runtime.tuned.identity import Digests, Source, matching
 from ..wheels.cache import Cache
+from .record.calls import delete_abandoned
+from .save import changing
 
 
 def forget(names: Sequence[str], options: Options) -> Forgotten:
