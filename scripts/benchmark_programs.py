@@ -137,7 +137,7 @@ class Bench:
             try:
                 run = self.run(program, *flags)
             except (RuntimeError, subprocess.TimeoutExpired) as error:
-                print(f"forced to {str(Setting(provider, options))}: {error}")
+                print(f"forced to {Setting(provider, options)}: {error}")
                 continue
             ratio = sum(run.items[1:]) / sum(tuned.items[1 : len(run.items)])
             row.forced[str(Setting(provider, options))] = ratio * tuned.ms

@@ -154,6 +154,7 @@ def test_providers_starts_no_cuda_and_names_a_device_only_among_different_cards(
 
     world.set_driver(gpus=[RTX, RTX.replace("GPU-0", "GPU-1")])
     world.run()
+    started.unlink(missing_ok=True)  # by the smoke test's child
     assert json.loads(world.program(ask, CUDA_VISIBLE_DEVICES="1,0").out)[1] == "CUDAExecutionProvider"
     assert not started.exists()
 

@@ -6,6 +6,7 @@ import ctypes
 import platform
 import struct
 import sys
+from contextlib import suppress
 from typing import Any
 
 from .imprint_runtime.devices import driver_library, names_and_uuids
@@ -32,6 +33,14 @@ def nvidia_driver() -> dict[str, object]:
         gpus.append({"name": name, "uuid": uuid, "capability": capability})
     cuda = f"{version // 1000}.{version % 1000 // 10}" if version else None
     return {"loaded": True, "cuda": cuda, "status": status, "gpus": gpus}
+
+
+def start() -> None:
+    """Makes the context that CUDA's first call would make. A fault shows again at that call, and is reported there."""
+    with suppress(OSError, AttributeError):
+        library = driver_library()
+        if library.cuInit(0) == 0:
+            library.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
 
 
 def _integer(library: ctypes.CDLL, function: str, *arguments: int) -> int:

@@ -6,9 +6,10 @@ import glob
 import io
 import os
 import sys
+import threading
 from typing import TYPE_CHECKING, Any, Sequence
 
-from . import graph, libraries
+from . import drivers, graph, libraries
 from .imprint_runtime import loading, plugins
 from .imprint_runtime.names import CPU, CUDA
 from .parent import exit_with
@@ -29,6 +30,8 @@ def answer(
     system_libraries: list[str],
 ) -> dict[str, Any]:
     exit_with(parent)
+    if provider == CUDA:  # the driver takes as long to start as the runtime does to be imported
+        threading.Thread(target=drivers.start, daemon=True).start()
     report: dict[str, Any] = {"provider": provider, "checks": {}, "stage": "import", "load_errors": {}}
     complaints = sys.stderr = io.StringIO()
     try:

@@ -1,10 +1,9 @@
 """Turns pins into wheels whose hashes the lock lists: from the cache, a folder or the network."""
 
 import re
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -23,7 +22,6 @@ from .unpack import Unpacked, unpack
 T = TypeVar("T")
 
 _WORKERS = 16
-_LARGE = 30e6  # bytes
 
 
 class Wanted(NamedTuple):
@@ -40,8 +38,6 @@ class Fetcher(Index):
         super().__init__(sources)
         self._cache, self._tags, self._target, self._progress = cache, tags, target, progress
         self._received: Counter[Path] = Counter()
-        # Large wheels come two at a time, so that the largest are being unpacked while the others still arrive.
-        self._turns = threading.Semaphore(2)
 
     @property
     def downloaded(self) -> int:
@@ -81,18 +77,13 @@ class Fetcher(Index):
         if total:
             title += f" ({amount(total)})"
 
-        def fetch(each: Wanted) -> T:
-            with self._turns if (each.to_download or 0) > _LARGE else nullcontext():
-                path, sha256 = self._verified(each.pin)
-            return then(each.pin, path, sha256)
-
         def tick() -> None:
             if remote:
                 done = self.downloaded  # which passes the total if a download had to start again
                 self._progress(Event("download", title, min(done, total or done), total))
 
         tick()
-        results = run_all(fetch, wanted, _WORKERS, self.stop, tick)
+        results = run_all(lambda each: then(each.pin, *self._verified(each.pin)), wanted, _WORKERS, self.stop, tick)
         tick()
         return results
 
