@@ -43,8 +43,8 @@ def break_libz(world):
 
 
 def cut_short(world):
-    (world.venv / ".imprint/swap-1").mkdir()
-    (world.venv / ".imprint/swap-1/journal.json").write_text('{"schema": 1, "swaps": []}')
+    (world.venv / ".imprint/swap-000001").mkdir()
+    (world.venv / ".imprint/swap-000001/journal.json").write_text('{"schema": 1, "swaps": []}')
 
 
 def container(world):

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from setup_tool.environment import overlays, recovery
+from setup_tool.environment import journal, overlays
 
 from .kit import steps, wheels
 from .kit.world import DEFINE_CONVOLVE, ENGINES, EXHAUSTIVE, ON_CPU, ON_GPU, PROVEN, linux_only, snapshot
@@ -108,7 +108,7 @@ def test_a_kill_at_every_operation(world, change):
         if state not in seen:
             assert_a_program_works(world, change, copy, copy.name)
         seen.add(state)
-        recovery.recover(copy / ".imprint")
+        journal.recover(copy / ".imprint")
         assert snapshot(copy) in (before, after), copy.name
         assert not pointer_of(copy).get("swap"), copy.name
     assert len(seen) > (10 if EXHAUSTIVE else 3)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from setup_tool.environment import recovery
+from setup_tool.environment import journal
 
 from .kit import wheels
 from .kit.world import ENGINES, GPU_OK, ON_GPU, TOOL, linux_only, posix_only, snapshot, wait_for, with_mounts
@@ -60,7 +60,7 @@ def test_recovery_leaves_what_pip_has_installed_since(world):
     assert world.text(command=[sys.executable, "-c", KILLED_BEFORE_ITS_RECORDS]).code == 9
     assert "cut short" in world.run("status").warnings
     world.add(wheels.wheel(world.files, "protobuf", "8.0"))
-    recovery.recover(world.venv / ".imprint")
+    journal.recover(world.venv / ".imprint")
     assert world.installed == {"protobuf": "8.0"}
     assert ("8.0" in (world.site / "protobuf_module.py").read_text(), (world.site / "only_in_5.py").exists()) == (
         True,

@@ -15,7 +15,7 @@ from setup_tool._plumbing.redaction import hide_addresses, safe_address
 from setup_tool.commands.status import _status
 from setup_tool.documents import storage
 from setup_tool.documents.stored import ActiveRuntime, GpuState
-from setup_tool.environment import recovery
+from setup_tool.environment import journal
 from setup_tool.environment.locate import Environment
 from setup_tool.install.apply.records import record
 from setup_tool.install.run import dry_run
@@ -25,8 +25,8 @@ from setup_tool.messages import silent
 from setup_tool.options import Options
 from setup_tool.smoke.causes import Cause
 from setup_tool.state.survey import layout_of
-from setup_tool.user_python.imprint_runtime import records
 from setup_tool.user_python.imprint_runtime.decision import decide
+from setup_tool.user_python.imprint_runtime.tuned import store
 from setup_tool.wheels.cache import Cache
 from setup_tool.wheels.fetch import Fetcher
 from setup_tool.wheels.index import JSON
@@ -135,7 +135,8 @@ STORED = {
     "runtime.json": list(ActiveRuntime.model_fields),
     "files.json": ["packages"],
     "models.json": ["models"],
-    "swap-1/journal.json": ["schema", "swaps"],
+    "tuned.json": ["models", "checked"],
+    "swap-000001/journal.json": ["schema", "swaps"],
 }
 
 
@@ -155,10 +156,10 @@ def test_any_stored_file_is_read_or_refused_and_foreign_keys_survive(tmp_path, m
     )
     monkeypatch.chdir(tmp_path)
     decide(layout_of(Environment(desk.root, home, desk.python, exists=True), home))
-    records.saved_setting(str(home), __file__, None)
+    store.checked_in(str(home))
     with suppress(SetupError):
-        recovery.recover(home)
-        _status(desk.snapshot(locks=None, data_dir=home)).to_dict()
+        journal.recover(home)
+        _status(desk.snapshot(locks=None, data_dir=home), None).to_dict()
         outcome = dry_run(desk.snapshot(profile="auto", data_dir=home))
         timed_out = replace(outcome.chosen, tested_gpu=True, failure=Cause("smoke_timeout", "", "", lasting=False))
         record(replace(outcome, attempts=[timed_out]))

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from setup_tool import shipped
-from setup_tool.environment import recovery
+from setup_tool.environment import journal
 from setup_tool.host import driver
 from setup_tool.user_python import graph
 
@@ -144,7 +144,7 @@ def test_a_kill_while_nvidias_packages_move_leaves_a_whole_runtime(machine, star
             assert machine.gets(PROVEN)[1:] == ("CUDA", True), operation
         if run.code == 0:
             break
-        assert recovery.recover(machine.venv / ".imprint")
+        assert journal.recover(machine.venv / ".imprint")
     print(operation // 59, "kills")
     assert operation > 59
     assert machine.litter() == []

@@ -16,7 +16,7 @@ import pytest
 
 import setup_tool
 from setup_tool._plumbing.threads import Stop, run_all
-from setup_tool.environment import recovery
+from setup_tool.environment import journal
 
 from .kit import saboteur, wheels
 from .kit.saboteur import sabotage
@@ -67,7 +67,7 @@ def test_kill_9_at_seeded_points_is_always_recovered(world, start, placement):
         if placement == "overlay":  # a program that starts now gets one runtime or the other, whole
             assert world.gets() in (ON_CPU, ON_GPU), point
         if point % 2:  # recovery alone, which the next run would otherwise paper over
-            recovery.recover(world.venv / ".imprint")
+            journal.recover(world.venv / ".imprint")
             assert world.snapshot() in (before, after), point
         else:
             assert world.run(*arguments).code == 0

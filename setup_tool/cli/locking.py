@@ -46,7 +46,7 @@ def _targets(ctx: click.Context, parameter: click.Parameter, values: tuple[str, 
 def lock(console: Console, options: Options, only_check: bool, requirements: Path | None, **asked: Any) -> int:
     """Make an application's locks, then audit them."""
     from ..commands.lock import Request, check_locks, make_locks
-    from ..state.folders import locks_in_table
+    from ..state.settings import locks_in_table
     from . import reports
 
     locks = options.locks
@@ -69,7 +69,7 @@ def lock(console: Console, options: Options, only_check: bool, requirements: Pat
 def audit(console: Console, options: Options) -> int:
     """Check the locks' platform coverage and known defects."""
     from ..commands.audit import audit
-    from ..state.folders import locks_of_current_project
+    from ..state.settings import locks_of_current_project
     from . import reports
 
     result = audit(locks_of_current_project(options).path, options, console.progress)

@@ -18,8 +18,7 @@ from .flags import GroupedOptions, examples, option, takes
 from .render import FAULT, NO_GPU, OK, row, table
 
 if TYPE_CHECKING:
-    from ..documents.reports import Checked, Output, Timing
-    from ..documents.tuning import Forgotten, ModelResult, Tuned, Verification
+    from ..documents.reports import Checked, Forgotten, ModelResult, Output, Timing, Tuned, Verification
 
 _ANSWERS = {True: "right", False: "DIFFER", None: "-"}
 _TONE_OF_ADVICE = {"gpu_faster": "good", "outputs_differ": "error", "model_fails_on_cuda": "error"}

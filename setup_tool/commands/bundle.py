@@ -23,8 +23,8 @@ from ..install.choose.refusals import optional_libraries_allowed
 from ..lockfile import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin, lock_path, read_lock
 from ..locking.catalogue import Catalogue
 from ..locking.entries import Line, entry_on, for_build
-from ..locking.group import Group
 from ..locking.needs import Unmet
+from ..locking.solve import Group
 from ..locking.targets import Target
 from ..messages import Event, Progress
 from ..options import Options

@@ -10,8 +10,7 @@ from ..documents.runs import Cleaned
 from ..documents.stored import ActiveRuntime
 from ..environment import overlays
 from ..environment.access import locked
-from ..environment.dependencies import Neighbours
-from ..environment.inventory import Distribution, Inventory
+from ..environment.inventory import Distribution, Inventory, Neighbours
 from ..environment.journal import Transaction
 from ..environment.locate import Environment
 from ..errors import file_errors
@@ -21,10 +20,8 @@ from ..messages import Progress
 from ..options import Options
 from ..packages import GPU_RUNTIME, nvidia_library
 from ..state.survey import ACTIVE_FILE
-from ..tune.record.calls import delete_abandoned
-from ..wheels import cache as claims
-from ..wheels.cache import Cache
-from ..wheels.unpacked_cache import UnpackedCache
+from ..tune.record import delete_abandoned
+from ..wheels.cache import Cache, UnpackedCache, alone
 
 
 class Unused:
@@ -81,7 +78,7 @@ def clean(options: Options, environment: Environment, progress: Progress) -> Cle
 
     cache = Cache(options.cache_dir)
     cached = delete_abandoned(cache.folder, dry_run=dry_run)
-    with file_errors(cache.folder), claims.alone(cache.folder, dry_run=dry_run) as is_alone:
+    with file_errors(cache.folder), alone(cache.folder, dry_run=dry_run) as is_alone:
         if is_alone:
             wheels = cache.stored_files()
             cached += size_of(wheels)

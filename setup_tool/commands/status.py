@@ -21,11 +21,10 @@ from ..install.set_up import remember
 from ..messages import Event, Progress
 from ..options import Options
 from ..packages import NEEDED_FOR, RUNTIMES, versions_of
-from ..state.current_runtime import Current, current
-from ..state.interference import Interference, data_folder_warnings, find_interference
+from ..state.current_runtime import Current, Interference, current, data_folder_warnings, find_interference
 from ..state.survey import Snapshot, survey
 from ..user_python.imprint_runtime.names import CPU
-from ..user_python.imprint_runtime.tuned.lookup import why_switched_off
+from ..user_python.imprint_runtime.tuned.store import why_switched_off
 
 
 def read_status(options: Options, progress: Progress, memo: Memo | None = None) -> Status:
@@ -40,7 +39,7 @@ def read_status(options: Options, progress: Progress, memo: Memo | None = None) 
     return status
 
 
-def _status(snapshot: Snapshot, program: Program | None = None) -> Status:
+def _status(snapshot: Snapshot, program: Program | None) -> Status:
     environment, now, candidates = snapshot.environment, current(snapshot), choose(snapshot)
     outcome = predict(snapshot, candidates, by_verdicts=True)
     working, build = _working(candidates, outcome), _one_build(snapshot, now)

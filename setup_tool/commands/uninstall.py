@@ -11,7 +11,7 @@ from .._plumbing.files import draft_of, files_under, is_link, prune
 from .._plumbing.words import listed
 from ..documents import storage, stored
 from ..documents.runs import Change, Uninstalled
-from ..environment import hook, overlays, recovery
+from ..environment import hook, journal, overlays
 from ..environment.access import LOCK_FILE, locked
 from ..environment.inventory import Distribution
 from ..environment.journal import Transaction
@@ -21,10 +21,9 @@ from ..host.driver import Probe
 from ..install.apply.activate import swap_site, write_files
 from ..install.apply.records import DATA_LOCK
 from ..install.choose.runtimes import choose
-from ..install.prove.attempts import execute, predict
+from ..install.prove.attempts import Prover, execute, predict
 from ..install.prove.outcome import Outcome
-from ..install.prove.prover import Prover
-from ..install.prove.supply import Supply
+from ..install.prove.stage import Supply
 from ..install.summary import changes_of
 from ..lockfile import lock_path
 from ..messages import Progress
@@ -82,7 +81,7 @@ def uninstall(options: Options, environment: Environment, progress: Progress) ->
                 signals.past_undoing()
                 transaction.commit()
             obstacles = list(filter(None, map(overlays.remove, overlays.removable(environment))))
-            obstacles += [f"A running program still uses {folder}." for folder in recovery.leftovers(home)]
+            obstacles += [f"A running program still uses {folder}." for folder in journal.leftovers(home)]
             bundle_copy.remove_copies(home)
             for path in _own_records(snapshot):
                 path.unlink()
@@ -158,7 +157,7 @@ def _reply(
     environment, home, data_dir = snapshot.environment, snapshot.environment.home, snapshot.settings.data_dir
     changes = {change.name: change for change in in_site if change.name != HELPER}
     ours = bundle_copy.copies_in(home)  # what goes from `.imprint`, each with its files
-    for path in [*_own_records(snapshot), *_own_lock_files(home), *recovery.leftovers(home)]:
+    for path in [*_own_records(snapshot), *_own_lock_files(home), *journal.leftovers(home)]:
         ours[path] = [str(path)]
     for overlay in overlays.removable(environment):  # also those that no program gets
         ours[overlay.folder] = overlays.files_of(overlay)

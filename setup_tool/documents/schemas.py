@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from ..options import FALLBACK_NAMES, PlacementChoice, Profile
 from ..packages import OPTIONAL
-from . import reports, runs, stored, tuning
+from . import reports, runs, stored
 from .base import Model, about
 
 _Folder = Annotated[Any, WithJsonSchema({"type": "string", "minLength": 1})]
@@ -45,8 +45,8 @@ _DOCUMENTS: dict[str, type[Model]] = {
     "uninstall": runs.Uninstalled,
     "doctor": reports.Diagnosis,
     "check": reports.Checked,
-    "tune": tuning.Tuned,
-    "forget": tuning.Forgotten,
+    "tune": reports.Tuned,
+    "forget": reports.Forgotten,
     "audit": reports.Audit,
     "lock": reports.Locked,
     "bundle-reply": reports.Bundle,

@@ -17,7 +17,7 @@ from ..host.driver import Probe
 from ..messages import Event, Progress
 from ..options import Options
 from ..project.tools import POETRY, ToolError
-from . import recovery
+from . import journal
 from .interpreter import describe
 from .locate import UNFINISHED, Environment, config_stamp, of_interpreter, venv_python
 from .locate_command import locate_for_run
@@ -43,7 +43,7 @@ def recovered(options: Options, progress: Progress) -> Environment:
     if environment.exists and environment.python.externally_managed:
         message = f"{environment.python.executable} is managed by its distributor (EXTERNALLY-MANAGED)."
         raise SetupError("externally_managed", message, "Use a virtual environment: --venv DIR creates one.")
-    if recovery.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
+    if journal.leftovers(environment.home) and writable(environment.home) and not options.dry_run:
         with locked(environment, progress):
             return locate_for_run(options)
     return environment
@@ -105,7 +105,7 @@ def locked(environment: Environment, progress: Progress) -> Iterator[None]:
     try:
         with suppress(OSError):
             share_like(home / LOCK_FILE, home.stat())
-        if recovery.recover(home):
+        if journal.recover(home):
             progress(Event("step", "Undid the changes of a run that was cut short"))
         yield
     finally:

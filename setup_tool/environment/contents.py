@@ -13,8 +13,7 @@ from ..project.tools import TOOLS, tools_of
 from ..user_python.imprint_runtime.cuda import Copies, Library, Sources
 from ..user_python.imprint_runtime.decision import Decision, plugin_folders
 from ..user_python.imprint_runtime.folders import special_build_in
-from .dependencies import Neighbours
-from .inventory import Distribution, Inventory
+from .inventory import Distribution, Inventory, Neighbours
 from .locate import Environment
 from .overlays import Overlay, read_overlays
 

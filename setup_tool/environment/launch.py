@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._plumbing import children, signals
+from .._plumbing.words import quoted
 from ..errors import SetupError
 
 if TYPE_CHECKING:
@@ -78,10 +79,15 @@ class Activation(NamedTuple):
                 raise SetupError("command_missing", f"There is no script {arguments[0]}.", "Check its path.")
             uv = shutil.which("uv") if self.is_a_scripts else None  # which installs what the script has come to need
             return [uv, "run", "--quiet", "--script", *arguments] if uv else [self.python, *arguments]
+        if name.endswith(".ipynb"):
+            fix = f"Give `jupyter execute {quoted(name)}` as the command."
+            raise SetupError("command_missing", f"{name!r} is a notebook.", fix)
         program = shutil.which(name, path=variables["PATH"])
         if program is None:
-            message = f"{name!r} is no script here, and no program in {self.root} or on PATH."
-            fix = "After `--`, start with a program, such as `python` or `jupyter execute`. Set variables beforehand."
+            message = f"{name!r} is no Python script here, and no executable program in {self.root} or on PATH."
+            fix = (
+                "After `--`, start with a program, such as `python` or `./serve.sh`. Set variables before our command."
+            )
             raise SetupError("command_missing", message, fix)
         return [program, *command[1:]]
 

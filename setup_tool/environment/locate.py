@@ -12,9 +12,8 @@ from .._plumbing.reads import Reads
 from .._plumbing.words import quoted
 from ..errors import SetupError, file_errors
 from ..options import Options
-from ..project.find import project_in
 from ..project.pyproject import why_not_allowed
-from ..project.search import Search, python_in, search_from_here
+from ..project.search import Search, project_in, python_in, search_from_here
 from ..project.tools import PIXI, UV, followed
 from ..user_python.imprint_runtime.decision import is_same_folder
 from ..user_python.interpreter import HOME

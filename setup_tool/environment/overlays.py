@@ -25,8 +25,8 @@ from ..user_python.imprint_runtime.decision import IN_USE, plugin_folders
 from ..user_python.imprint_runtime.folders import text_of
 from .integrity import make_fit
 from .inventory import Distribution
+from .journal import try_to_lock, withdraw
 from .locate import Environment
-from .recovery import try_to_lock, withdraw
 
 FOLDER = "overlays"
 

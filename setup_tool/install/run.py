@@ -23,10 +23,9 @@ from .apply.activate import activated, superseded_overlays
 from .choose.candidate import Candidate
 from .choose.refusals import refusal_to_choose, require_command
 from .choose.runtimes import choose
-from .prove.attempts import execute, predict
+from .prove.attempts import Prover, execute, predict
 from .prove.outcome import Attempt, Outcome
-from .prove.prover import Prover
-from .prove.supply import without_declined
+from .prove.stage import without_declined
 
 
 def run(options: Options, environment: Environment, probe: Probe, progress: Progress) -> Outcome:

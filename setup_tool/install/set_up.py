@@ -7,7 +7,7 @@ from dataclasses import replace
 from .._plumbing.files import is_another_users
 from .._plumbing.words import listed
 from ..documents.runs import ModelSetting, Result
-from ..environment import hook, processes, recovery
+from ..environment import hook, journal, processes
 from ..environment.access import require_unchanged
 from ..environment.advice import for_an_application
 from ..environment.launch import Activation
@@ -19,14 +19,14 @@ from ..messages import Progress
 from ..options import Options
 from ..packages import GPU_RUNTIME
 from ..smoke.causes import DRIVER_LIBRARIES
-from ..state.interference import data_folder_warnings, find_copy_in_front, find_interference
+from ..state.current_runtime import data_folder_warnings, find_copy_in_front, find_interference
 from ..state.survey import Snapshot, layout_of, survey
 from ..state.tuned import TUNE_AGAIN, as_settings, warnings_on_lapsed
 from ..user_python.imprint_runtime.decision import decide
 from . import summary
 from .memo import Asked, Memo
 from .prove.outcome import Outcome, Work
-from .prove.supply import Supply
+from .prove.stage import Supply
 from .run import dry_run, run
 
 
@@ -160,7 +160,7 @@ def remember(memo: Memo, reply: object, snapshot: Snapshot, program: Program | N
         return
     if state.fails_with or blamed or machine.graphics:  # only a child can tell of these
         return
-    if not program or not environment.exists or options.repair or recovery.leftovers(environment.home):
+    if not program or not environment.exists or options.repair or journal.leftovers(environment.home):
         return
     if not _depends_on_the_active_python(snapshot):
         asked = Asked(machine.python.executable, program, always=options.require_gpu)

@@ -15,7 +15,7 @@ from ..documents import runs
 from ..documents.runs import Change, DriverVersions, Result
 from ..documents.stored import Verdict
 from ..environment.advice import for_this_environment, with_this_environment
-from ..environment.dependencies import accepts
+from ..environment.inventory import accepts
 from ..environment.locate import Environment, python_on_path
 from ..environment.program import Question
 from ..errors import SetupError
@@ -26,8 +26,8 @@ from ..packages import GPU_RUNTIME, HELPER, versions_of
 from ..project.pyproject import Pyproject
 from ..providers import ON_CPU
 from ..smoke.causes import defective_operators
-from ..state.folders import usual_locks
-from ..state.interference import Interference
+from ..state.current_runtime import Interference
+from ..state.settings import usual_locks
 from ..state.survey import Snapshot
 from ..version import __version__
 from .choose.candidate import Candidate

@@ -15,8 +15,8 @@ from .._plumbing.words import quoted
 from ..errors import SetupError
 from ..lockfile import logical_lines
 from ..packages import RUNTIMES, canonical
-from ..project.find import Project, project_in
 from ..project.pyproject import NAME, Pyproject, read_pyproject
+from ..project.search import Project, project_in
 from ..project.tools import HATCH, PIPENV, PIXI, TOOLS, UV, Tool, ToolError, ask, tools_of
 from .entries import Entry, Line, entry_on, invalid, names_of
 from .targets import without

@@ -20,7 +20,7 @@ from packaging.version import Version
 from ..errors import SetupError
 from ..packages import canonical
 from ..wheels.cache import sha256_of
-from ..wheels.download import LARGEST_WHEEL
+from ..wheels.fetch import LARGEST_WHEEL
 from ..wheels.index import Index, Link, Offer, offers_in, unreachable
 from ..wheels.network import NetworkError
 from ..wheels.source import Role, Source, local_path

@@ -1,19 +1,27 @@
-"""Finds one lock's pins. Its targets get the same versions, and are split into groups only where they must be."""
+"""Finds one lock's pins. Its targets get the same versions, and are split into groups only where they must be.
 
-from collections.abc import Mapping, Sequence
+pip-compile knows nothing of targets. So its choice is checked on each, a release that does not suit is hidden from
+it, and it resolves again. Each round hides a release that was chosen, so that ends.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from ..host.hardware import cuda_of_runtime, runtimes_for_cuda, tables
 from ..lockfile import Pin
+from ..packages import GPU_RUNTIME, nvidia_library
 from ..wheels.index import Index
 from .catalogue import ApplicationCatalogue, Catalogue, MetadataCache
-from .group import Group, Split
-from .needs import Demand, Need, Unmet, allowed_by, named
+from .entries import Entry, cuda_of_package
+from .needs import Demand, Need, Unmet, allowed_by, named, needs_of, why_unmet
+from .pip_compile import Conflict, Stubs, resolve
 from .requirements import Requirements
-from .targets import Target, marker_for, targets_of, without
+from .targets import Target, describe, marker_for, targets_of, without
 
 
 @dataclass
@@ -90,3 +98,142 @@ def _with_markers(needs: Mapping[Pin, Need], served: Sequence[Target], build: st
             among.update(targets_of(build))
         pins.append((replace(pin, marker=marker_for(needs[pin].on, among)), needs[pin].via))
     return pins
+
+
+class Split(Exception):
+    """These targets need other versions than the rest of the group, or can have none."""
+
+    def __init__(self, targets: Collection[Target]) -> None:
+        self.targets = targets
+
+
+class Group:
+    """After `solve`, `needs` and `chosen` have the result, and `notes` say why newer releases were passed over."""
+
+    def __init__(self, entries: Mapping[Target, Sequence[Entry]], catalogue: Catalogue) -> None:
+        self.needs = needs_of(entries, {}, catalogue)
+        self.chosen: dict[str, Version] = {}
+        self.notes: list[str] = []
+        self._entries, self._catalogue = entries, catalogue
+        self._direct = list(self.needs)
+        self._is_an_applications = isinstance(catalogue, ApplicationCatalogue)
+        self._hidden: set[tuple[str, Version]] = set()
+        self._if_hiding_fails: Split | Unmet | None = None
+
+    def solve(self, preferred: Mapping[str, Version], scratch: Path) -> None:
+        """Raises `Split` or `Unmet` where no one choice suits every target."""
+        self._require_common_releases()  # most causes show in the files, at no cost of a resolution
+        while True:
+            self.chosen = self._resolve(preferred, scratch)
+            versions = {name: [version] for name, version in self.chosen.items()}
+            self.needs = needs_of(self._entries, versions, self._catalogue)
+            if self._step_back():  # first, since an older release may need other packages
+                continue
+            self._require_common_releases()
+            if not self._step_to_one_cuda():
+                return
+
+    def _resolve(self, preferred: Mapping[str, Version], scratch: Path) -> dict[str, Version]:
+        """Keeps the `preferred` versions, but for those that take part in a conflict."""
+        kept = dict(preferred.items() - self._hidden)
+        while True:
+            stubs = Stubs(self._catalogue, list(self._entries), self._hidden)
+            try:
+                return resolve(self._entries, kept, stubs, scratch)
+            except Conflict as conflict:
+                need = needs_of(self._entries, stubs.made, self._catalogue).get(conflict.name, Need(conflict.name))
+                involved = conflict.involved
+                for demands in need.on.values():
+                    for demand in list(demands):
+                        if demand.version in (None, conflict.parents.get(demand.by)):
+                            involved.add(demand.entry.name)
+                        else:  # of a release that pip has tried, and given up
+                            demands.remove(demand)
+            if involved.isdisjoint(kept):
+                raise self._if_hiding_fails or self._obstacle(need)
+            for name in involved:
+                kept.pop(name, None)
+
+    def _step_back(self) -> bool:
+        """Hides each chosen release for which a better one exists. Says whether there was any."""
+        for name, need in self.needs.items():
+            version, allowed = self.chosen[name], allowed_by(need.demands)
+            releases = self._catalogue.releases(name)
+            lacking = self._catalogue.lacking(name, version, need.on)
+            if lacking and self._catalogue.newest(name, allowed, need.on):
+                self.notes.append(f"Stepped back from {name} {version}: it has no wheel for {describe(lacking)}.")
+                self._if_hiding_fails = Split(lacking)
+                for other in releases:  # all at once, since each round costs a resolution
+                    if self._catalogue.lacking(name, other, need.on):
+                        self._hidden.add((name, other))
+            stand_in = releases[version][0].version  # another, where only the runtime's other build has this number
+            for clause in allowed:
+                if clause.operator == "!=" and not clause.contains(stand_in, prereleases=True):
+                    self._hidden.add((name, version))
+        return not self._hidden.isdisjoint(self.chosen.items())
+
+    def _require_common_releases(self) -> None:
+        for name, need in self.needs.items():
+            if name in tables().other_builds:
+                self._split_unless_on_all(need)
+                message = f"{name} would overwrite ONNX Runtime, as another build of it: {named(need.demands)}."
+                raise Unmet(message, "Require onnxruntime there instead.")
+            if not self._catalogue.newest(name, allowed_by(need.demands), need.on):
+                raise self._obstacle(need)
+        if not self._is_an_applications:
+            return
+        # A cap under a marker holds no other target back, if it is on the runtime or a package that a file names.
+        for name in self._direct:
+            caps = {}
+            for target, demands in self.needs[name].on.items():
+                caps[target] = max(allowed_by(demands).filter(self._catalogue.releases(name)))
+            if len(set(caps.values())) > 1:
+                raise Split(_having(caps, min(caps.values())))
+
+    def _obstacle(self, need: Need) -> Split | Unmet:
+        """A package's trouble is the whole group's only if each target could get the same, and asks the same."""
+        allowed, newest = {}, {}
+        for target, demands in need.on.items():
+            allowed[target] = allowed_by(demands)
+            newest[target] = self._catalogue.newest(need.name, allowed[target], [target])
+        for target in _having(newest, None) or need.on:  # those that can get nothing are split off first
+            for alike in (_having(newest, newest[target]), _having(allowed, allowed[target])):
+                if len(alike) < len(self._entries):
+                    return Split(alike)
+        return why_unmet(need, self._catalogue)
+
+    def _split_unless_on_all(self, need: Need) -> None:
+        if len(need.on) < len(self._entries):
+            raise Split(need.on)
+
+    def _step_to_one_cuda(self) -> bool:
+        """Hides the runtime's CUDA, or else the other one that a package such as PyTorch brings in.
+
+        Two majors' cuDNN write the same files. Says whether there was anything to hide.
+        """
+        if not self._is_an_applications or GPU_RUNTIME not in self.needs:
+            return False
+        runtime, version = self.needs[GPU_RUNTIME], self.chosen[GPU_RUNTIME]
+        ours = cuda_of_runtime(str(version))
+        for name, need in self.needs.items():
+            theirs = cuda_of_package(name, str(self.chosen[name]))
+            if nvidia_library(name) not in ("cudnn", "cuda-runtime") or theirs is None or theirs == ours:
+                continue
+            self._split_unless_on_all(need)
+            message = f"One lock cannot hold CUDA {theirs} and CUDA {ours}: {named(need.demands)}"
+            self._if_hiding_fails = Unmet(f"{message}; {named(runtime.demands)}.", "Choose releases for the same CUDA.")
+            suitable = SpecifierSet(runtimes_for_cuda(theirs) if theirs in tables().cuda else "<0")
+            if self._catalogue.newest(GPU_RUNTIME, suitable & allowed_by(runtime.demands), runtime.on):
+                self.notes.append(f"Stepped back to {GPU_RUNTIME} for CUDA {theirs}: {named(need.demands)}.")
+                for release in self._catalogue.releases(GPU_RUNTIME):
+                    if cuda_of_runtime(str(release)) != theirs:
+                        self._hidden.add((GPU_RUNTIME, release))
+            else:
+                self.notes.append(f"Stepped back from what needs CUDA {theirs}, for {GPU_RUNTIME} {version}.")
+                self._hidden.update(product([name], self._catalogue.releases(name)))
+            return True
+        return False
+
+
+def _having(values: Mapping[Target, object], value: object) -> list[Target]:
+    return [target for target in values if values[target] == value]

@@ -10,7 +10,7 @@ from typing import Any
 from .._plumbing.redaction import printable
 from ..errors import SetupError
 from ..options import SHIPPED, parse_fallback, parse_placement, parse_profile, parse_without
-from .find import Project
+from .search import Project
 
 TABLE = "tool.imprint-setup"
 KEYS = ("profile", "placement", "fallback", "without", "locks", "data-dir")

@@ -15,7 +15,7 @@ from ..documents import storage
 from ..documents.runs import ModelSetting
 from ..documents.storage import StoredFile
 from ..documents.stored import ActiveRuntime, CheckedFiles, CheckedPackage
-from ..environment import hook, recovery
+from ..environment import hook, journal
 from ..environment.contents import Contents, read_contents
 from ..environment.integrity import misfits, verify
 from ..environment.interpreter import Interpreter
@@ -141,7 +141,7 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             outdated_hook=outdated_hook,
             is_hook_missing=not settings.autoload or hook.is_missing(outdated_hook),
             is_writable=_is_writable(environment),
-            has_unfinished_swap=recovery.half_done(environment.home),
+            has_unfinished_swap=journal.half_done(environment.home),
             time=datetime.now(UTC),
             machine=_ask_machine(settings, environment, probe),  # last, to give the driver its time
             reads=read,

@@ -19,7 +19,7 @@ from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import CPU, CUDA
 from ..user_python.imprint_runtime.records import TUNED_FILE, as_list
 from ..user_python.imprint_runtime.tuned import identity, store
-from ..user_python.imprint_runtime.tuned.lookup import is_checked_for, plugins_of, why_lapsed
+from ..user_python.imprint_runtime.tuned.store import is_checked_for, plugins_of, why_lapsed
 
 TUNE_AGAIN = "Tune its program again, or run `imprint-setup tune --forget`."
 MODELS_FILE = store.MODELS_FILE

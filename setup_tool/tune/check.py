@@ -23,15 +23,15 @@ from ..state.current_runtime import gpu_build, tolerant_survey
 from ..state.survey import Snapshot
 from ..user_python.imprint_runtime.names import CUDA
 from ..user_python.imprint_runtime.records import as_key
-from ..user_python.imprint_runtime.tuned.lookup import stamp_for_check
 from ..user_python.imprint_runtime.tuned.setting import Setting
+from ..user_python.imprint_runtime.tuned.store import stamp_for_check
 from ..wheels.cache import Cache
 from . import save
 from .choose.advice import Advice, as_argument
 from .measure.bench import Bench, Measured
 from .measure.graphs import Graphs
 from .measure.series import Series
-from .record.calls import made_up_recording, recording_folder, unusable
+from .record import made_up_recording, recording_folder, unusable
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from ..documents.reports import Forgotten
 from ..documents.stored import TunedModel
-from ..documents.tuning import Forgotten
 from ..environment.locate import locate_to_look
 from ..errors import SetupError
 from ..host.driver import Probe
@@ -13,7 +13,7 @@ from ..state.survey import survey
 from ..state.tuned import as_settings
 from ..user_python.imprint_runtime.tuned.identity import Digests, Source, matching
 from ..wheels.cache import Cache
-from .record.calls import delete_abandoned
+from .record import delete_abandoned
 from .save import changing
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .._plumbing.words import amount, count, duration, listed
+from ..documents.reports import ModelResult, Verification
 from ..documents.stored import SettingFields, TunedModel
-from ..documents.tuning import ModelResult, Verification
 from ..environment.launch import Ended
 from ..messages import Reason
 from ..packages import OPTIONAL
@@ -14,7 +14,7 @@ from ..user_python.imprint_runtime.decision import Decision, is_same_folder
 from ..user_python.imprint_runtime.record import copies
 from .choose.choice import Finding
 from .measure.bench import Measured
-from .record.recordings import Recording
+from .record import Recording
 from .save import harmless_run, is_ended_by, unneeded_libraries
 
 _BOUNDS = {

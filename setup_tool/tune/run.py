@@ -10,8 +10,8 @@ from pathlib import Path
 
 from .._plumbing import signals
 from .._plumbing.words import count
+from ..documents.reports import Tuned, Verification
 from ..documents.stored import TunedModel, TunedModels
-from ..documents.tuning import Tuned, Verification
 from ..environment import launch, overlays
 from ..environment.advice import with_this_environment
 from ..errors import SetupError
@@ -23,16 +23,14 @@ from ..state.survey import Snapshot, layout_of
 from ..state.tuned import read_tuned
 from ..user_python.imprint_runtime.decision import decide
 from ..user_python.imprint_runtime.names import CUDA
-from ..user_python.imprint_runtime.tuned.lookup import packages_in_force, why_lapsed
+from ..user_python.imprint_runtime.tuned.store import packages_in_force, why_lapsed
 from ..wheels.cache import Cache
 from . import reply, save
 from .choose.choice import Finding, choose
-from .measure.gpus import Gpus
 from .measure.graphs import Graphs
-from .measure.replay import replay, why_not_replayed
+from .measure.replay import Gpus, replay, why_not_replayed
 from .measure.series import Series
-from .record.calls import delete_abandoned, record, recording_folder
-from .record.recordings import Recording
+from .record import Recording, delete_abandoned, record, recording_folder
 
 _MOST_MODELS = 32
 _SHARE_FOR_SECOND_MEASUREMENTS = 0.2  # of --timeout

@@ -14,12 +14,12 @@ from ..state.tuned import read_tuned, write_tuned
 from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import ON_CUDA
 from ..user_python.imprint_runtime.tuned import identity
-from ..user_python.imprint_runtime.tuned.lookup import gpu_in_force, packages_in_force, why_lapsed
 from ..user_python.imprint_runtime.tuned.setting import Setting
+from ..user_python.imprint_runtime.tuned.store import gpu_in_force, packages_in_force, why_lapsed
 from .choose.choice import Finding
 from .measure.bench import Measured
 from .measure.series import Series
-from .record.recordings import Recording
+from .record import Recording
 
 _NEEDS_CUFFT = ("DFT", "STFT", "Rfft", "Irfft")
 

@@ -1,9 +1,11 @@
-"""What NVIDIA's library and any vendor's graphics drivers say. Asked in a child: a sick one can crash its caller."""
+"""What the GPUs' drivers say, and which libraries load. Asked in a child: a sick driver can crash its caller."""
 
 from __future__ import annotations
 
 import ctypes
+import os
 import platform
+import re
 import struct
 import sys
 from contextlib import suppress
@@ -15,6 +17,7 @@ from .protocol import reply
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _VULKAN_CPU, _VULKAN_DISCRETE = 4, 2
 _DISPLAY_CLASS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
+_CUDA = re.compile(r"(lib)?(cublas|cudart|cudnn|cufft|curand|nvrtc|nvjitlink).*\.(so|dll)", re.IGNORECASE)
 
 
 def nvidia_driver() -> dict[str, object]:
@@ -94,3 +97,53 @@ def _from_the_registry() -> list[dict[str, Any]]:
                 continue
             adapters.append({"name": name, "driver": driver, "software": name.startswith("Microsoft")})
     return adapters
+
+
+def unloadable(names: list[str]) -> dict[str, str]:
+    """The loader's complaint about each library that does not load."""
+    errors = {}
+    for name in names:
+        try:
+            ctypes.CDLL(name)
+        except OSError as error:
+            errors[name] = str(error)
+    return errors
+
+
+def loaded(chosen: list[str]) -> dict[str, str]:
+    """The path of each CUDA library in this process, by file name. Of two copies, the one that we did not choose."""
+    expected = {os.path.realpath(path) for path in chosen}
+    paths: dict[str, str] = {}
+    for path in _modules():
+        name = os.path.basename(path)
+        if _CUDA.match(name) and (name not in paths or os.path.realpath(path) not in expected):
+            paths[name] = path
+    return paths
+
+
+def free_gpu_memory() -> int | None:
+    """The free bytes, if this process has a CUDA context."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    try:
+        failed = driver_library().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    except (OSError, AttributeError):
+        return None
+    return None if failed else free.value
+
+
+def _modules() -> list[str]:
+    if sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32")
+        handles, size = (ctypes.c_void_p * 4096)(), ctypes.c_ulong()
+        kernel.K32EnumProcessModules(ctypes.c_void_p(-1), handles, ctypes.sizeof(handles), ctypes.byref(size))
+        name = ctypes.create_unicode_buffer(32768)
+        return [
+            name.value
+            for handle in filter(None, handles)
+            if kernel.GetModuleFileNameW(ctypes.c_void_p(handle), name, len(name))
+        ]
+    try:
+        with open("/proc/self/maps", "rb") as maps:
+            return [os.fsdecode(line[line.index(b"/") :].rstrip(b"\n")) for line in maps if b"/" in line]
+    except OSError:
+        return []

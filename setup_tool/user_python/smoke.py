@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any, Sequence
 
-from . import drivers, graph, libraries
+from . import drivers, graph
 from .imprint_runtime import loading, plugins
 from .imprint_runtime.names import CPU, CUDA
 from .parent import exit_with
@@ -40,11 +40,11 @@ def answer(
         report["error"] = f"{type(error).__name__}: {error}"
         if report["stage"] == "import":  # numpy explains a mismatch there, and the exception has no text
             report["error"] += " " + complaints.getvalue()[-2000:]
-        report["free_memory"] = libraries.free_gpu_memory() if provider == CUDA else None
-        report["load_errors"].update(libraries.unloadable(system_libraries))
+        report["free_memory"] = drivers.free_gpu_memory() if provider == CUDA else None
+        report["load_errors"].update(drivers.unloadable(system_libraries))
         if provider == CUDA and "fallback to CPU EP" in str(error):
             _explain_loading(report)
-    return {**report, "libraries": libraries.loaded(report.get("chosen", [])), "finished": True}
+    return {**report, "libraries": drivers.loaded(report.get("chosen", [])), "finished": True}
 
 
 def _run(
@@ -118,4 +118,4 @@ def _explain_loading(report: dict[str, Any]) -> None:
     reply(report)  # loading a provider by hand can crash
     folder = glob.escape(os.path.join(report.get("package", os.devnull), "capi"))
     for name in ("shared", "cuda"):
-        report["load_errors"].update(libraries.unloadable(glob.glob(f"{folder}/*onnxruntime_providers_{name}.*")))
+        report["load_errors"].update(drivers.unloadable(glob.glob(f"{folder}/*onnxruntime_providers_{name}.*")))

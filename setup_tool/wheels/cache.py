@@ -1,21 +1,42 @@
-"""The download cache, which all environments share: wheels by hash, partial ones, and the runs' claims on it."""
+"""The cache that all environments share: wheels by hash, partial ones, and the unpacked files that overlays link to."""
 
 import hashlib
 import os
+import re
+import shutil
+import stat
+import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from itertools import compress
+from dataclasses import replace
+from itertools import compress, filterfalse
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from filelock import FileLock
 from packaging.utils import parse_wheel_filename
 
-from .._plumbing.files import delete_listed, has_hash, is_link, make_folder, move, share_like
-from .._plumbing.system import default_cache_folder
+from .._plumbing.files import (
+    MARKER,
+    delete_listed,
+    files_under,
+    has_hash,
+    is_link,
+    listed_files,
+    make_folder,
+    move,
+    remove_emptied,
+    share_like,
+)
+from .._plumbing.system import boot_id, default_cache_folder, is_as_hashed
 from .._plumbing.threads import Stop, run_all
+from ..documents import storage
+from ..documents.stored import UnpackedFile, UnpackedWheel
+from ..errors import SetupError
 from ..lockfile import Pin
 from ..versions import same_version
+from .unpack import Unpacked
 
 if TYPE_CHECKING:
     from .index import Offer
@@ -23,6 +44,8 @@ if TYPE_CHECKING:
 W = TypeVar("W", Path, "Offer")
 
 _CLAIMS = "claims-v1"
+_MANIFEST = "wheel.json"
+_ENTRY = re.compile("[0-9a-f]{64}|evicted-[0-9a-f]{8}")
 
 
 class Cache:
@@ -127,3 +150,131 @@ def _gate(claims: Path) -> Iterator[None]:
         with suppress(OSError):
             share_like(claims / "gate.lock", claims.stat())
         yield
+
+
+class UnpackedCache:
+    def __init__(self, cache: Path) -> None:
+        self._folder = cache / "unpacked-v1"
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        folder = self._folder / f"scratch-{os.urandom(4).hex()}"
+        folder.mkdir(parents=True)
+        try:
+            (folder / MARKER).touch()
+            yield folder
+        finally:
+            _remove_scratch(folder)
+
+    def find(self, pin: Pin, tags: Sequence[str]) -> str | None:
+        """The hash of an entry for that pin, whose wheel suits the tags."""
+        for sha256 in sorted(pin.hashes):
+            if best_first([Path(_manifest(self._folder / sha256).wheel)], pin, tags):
+                return sha256
+        return None
+
+    def get(self, sha256: str, *, by_hash: bool) -> Unpacked | None:
+        """None if the entry is damaged, or an overlay has changed its owner or mode. It is then evicted."""
+        entry = self._folder / sha256
+        manifest, folder = _manifest(entry), entry / "files"
+        if not manifest.files:
+            return None
+        wheel = Unpacked(sha256, folder, {}, "overlays")
+        is_fit = len(_files_of(entry, manifest.files)) == len(manifest.files)  # none is outside the entry
+        doubtful = []
+        for name, file in manifest.files.items():
+            wheel.files[name] = file.hash, file.size
+            try:
+                status = (folder / name).stat()
+                is_fit &= _may_be_shared(status)
+                if by_hash or not is_as_hashed(status, file.size, file.modified, manifest.boot):
+                    doubtful.append((folder / name, file.hash))
+            except (OSError, ValueError):
+                is_fit = False
+        if not (is_fit and all(run_all(lambda file: has_hash(*file), doubtful, 8))):
+            self._evict(entry, manifest.files)
+            return None
+        if doubtful:
+            with suppress(SetupError):  # then they are hashed again next time
+                _describe(wheel, manifest.wheel, manifest.boot if manifest.boot == boot_id() else None)
+        return wheel
+
+    def keep(self, wheel: Unpacked, name: str) -> Unpacked:
+        """`wheel` is in the folder `files`, in a folder of its own in a scratch folder."""
+        entry = self._folder / wheel.sha256
+        for path in map(wheel.folder.joinpath, wheel.files):
+            with suppress(PermissionError):  # a file system without modes
+                path.chmod(0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644)
+        _describe(wheel, name, boot_id())
+        if os.path.exists(entry) and _is_trusted(entry.stat()) and not _manifest(entry).files:
+            self._evict(entry, wheel.files)  # its manifest is unreadable, but this wheel has the same files
+        try:
+            os.rename(wheel.folder.parent, entry)
+        except OSError:  # another run was first, or the entry is another user's
+            return self.get(wheel.sha256, by_hash=False) or wheel
+        return replace(wheel, folder=entry / "files", users="overlays")
+
+    def clear(self, *, dry_run: bool, going: list[str]) -> int:
+        """Delete the entries that no overlay links to, but for the files in `going`. Returns the bytes freed.
+
+        No run may be using the cache.
+        """
+        released = Counter(os.stat(path).st_ino for path in going)
+        freed = 0
+        for entry in filterfalse(is_link, self._folder.glob("*")):
+            if entry.name.startswith("scratch-") and os.path.isfile(entry / MARKER):
+                freed += sum(os.lstat(path).st_size for path in files_under(entry))
+                if not dry_run:
+                    _remove_scratch(entry)
+            elif _ENTRY.fullmatch(entry.name) and (names := _manifest(entry).files):
+                files = _files_of(entry, names)
+                found = list(map(os.lstat, filter(os.path.lexists, [*files, str(entry / _MANIFEST)])))
+                if all(file.st_nlink - released[file.st_ino] == 1 for file in found):
+                    freed += sum(file.st_size for file in found)
+                    if not dry_run:
+                        with suppress(OSError):  # on Windows, a program has loaded one
+                            delete_listed(entry, files, [str(entry / _MANIFEST)])
+        return freed
+
+    def _evict(self, entry: Path, names: Iterable[str]) -> None:
+        """Renamed first, so that no run finds half an entry."""
+        with suppress(OSError):
+            evicted = entry.rename(self._folder / f"evicted-{os.urandom(4).hex()}")
+            if not is_link(evicted):
+                delete_listed(evicted, _files_of(evicted, names), [str(evicted / _MANIFEST)])
+
+
+def _files_of(entry: Path, names: Iterable[str]) -> list[str]:
+    return listed_files(entry, [f"files/{name}" for name in names])
+
+
+def _remove_scratch(folder: Path) -> None:
+    with suppress(OSError):
+        for each in folder.iterdir():
+            shutil.rmtree(each, ignore_errors=True)
+        remove_emptied(folder)
+
+
+def _manifest(entry: Path) -> UnpackedWheel:
+    """Empty if another user could have written it: the files' hashes are checked against nothing else."""
+    with suppress(SetupError, OSError):
+        if _is_trusted((entry / _MANIFEST).stat()):
+            return storage.read(entry / _MANIFEST, UnpackedWheel, megabytes=16).document
+    return UnpackedWheel()
+
+
+def _is_trusted(status: os.stat_result) -> bool:
+    return sys.platform == "win32" or status.st_uid in (0, os.geteuid())
+
+
+def _may_be_shared(status: os.stat_result) -> bool:
+    """Whether any environment may link to it: it is ours or root's, all may read it, and no one else may change it."""
+    return sys.platform == "win32" or (_is_trusted(status) and status.st_mode & 0o466 == 0o444)
+
+
+def _describe(wheel: Unpacked, name: str, boot: str | None) -> None:
+    files = {}
+    for path, (hash_, size) in wheel.files.items():
+        files[path] = UnpackedFile(hash=hash_, size=size, modified=(wheel.folder / path).stat().st_mtime_ns)
+    manifest = storage.StoredFile(wheel.folder.parent / _MANIFEST, UnpackedWheel(), {}, megabytes=16, durable=False)
+    manifest.write(UnpackedWheel(wheel=name, files=files, boot=boot))

@@ -15,8 +15,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..errors import SetupError
 from ..packages import canonical
-from ..project.find import Project, project_around, start_folder
 from ..project.pyproject import NAME, Pyproject, read_pyproject
+from ..project.search import Project, project_around, start_folder
 from ..project.tools import UV, tools_of
 from .credentials import without_credentials
 from .source import Role, Source, as_url

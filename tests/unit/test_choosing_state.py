@@ -9,7 +9,7 @@ from setup_tool import SetupError
 from setup_tool.environment.program import Program
 from setup_tool.install.summary import situation
 from setup_tool.options import Options
-from setup_tool.state.interference import find_copy_in_front, find_interference
+from setup_tool.state.current_runtime import find_copy_in_front, find_interference
 from setup_tool.state.settings import resolve
 
 from ..kit.desk import Desk

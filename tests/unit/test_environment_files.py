@@ -11,9 +11,8 @@ import pytest
 
 from setup_tool.commands.clean import Unused
 from setup_tool.environment import integrity, overlays
-from setup_tool.environment.dependencies import Neighbours
 from setup_tool.environment.interpreter import Interpreter
-from setup_tool.environment.inventory import Inventory
+from setup_tool.environment.inventory import Inventory, Neighbours
 from setup_tool.environment.locate import Environment
 from setup_tool.errors import SetupError
 from setup_tool.install.apply.activate import files_to_remove

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from setup_tool.environment import journal, recovery
+from setup_tool.environment import journal
 
 from ..kit.saboteur import sabotage
 from ..kit.world import EXHAUSTIVE, snapshot
@@ -54,10 +54,10 @@ def test_recovery_survives_a_crash_at_every_step_of_the_swap_and_of_itself(tmp_p
             with sabotage(first, crash) as changes, suppress(Crash):
                 run()
             with sabotage(second, crash) as undone, suppress(Crash):
-                recovery.recover(root / ".imprint")
-            recovery.recover(root / ".imprint")
+                journal.recover(root / ".imprint")
+            journal.recover(root / ".imprint")
             assert snapshot(root) == before, (first, second)
-            assert recovery.leftovers(root / ".imprint") == []
+            assert journal.leftovers(root / ".imprint") == []
             cases += 1
             shutil.rmtree(root)
             if len(undone) < second:
@@ -82,20 +82,20 @@ def test_an_undo_that_is_interrupted_finishes_first(tmp_path):
         transaction.swap([str(root / "b"), str(root / "c")], {str(root / "a"): str(staged)}, [])
         with sabotage(point, interrupt), suppress(KeyboardInterrupt), transaction:
             pass
-        assert (snapshot(root), recovery.leftovers(root / ".imprint")) == (before, []), point
+        assert (snapshot(root), journal.leftovers(root / ".imprint")) == (before, []), point
 
 
 @pytest.mark.parametrize("path", ["../precious", "ABSOLUTE"])
 def test_a_journal_cannot_reach_outside(tmp_path, path):
-    precious, swap = tmp_path / "precious", tmp_path / "env/.imprint/swap-1"
+    precious, swap = tmp_path / "precious", tmp_path / "env/.imprint/swap-000001"
     precious.write_text("mine")
     swap.mkdir(parents=True)
-    placed = [[".imprint/swap-1/staged", path.replace("ABSOLUTE", str(precious))]]
+    placed = [[".imprint/swap-000001/staged", path.replace("ABSOLUTE", str(precious))]]
     (swap / "journal.json").write_text(
         json.dumps({"schema": 1, "swaps": [{"displaced": [], "placed": placed, "folders": []}]})
     )
     with pytest.raises(Exception, match="damaged"):
-        recovery.recover(swap.parent)
+        journal.recover(swap.parent)
     assert precious.read_text() == "mine"
 
 
@@ -130,7 +130,7 @@ def test_a_placed_file_that_someone_has_written_over_stays(tmp_path):
     killed_after_replacing(tmp_path, {}, {"site/a.py": "ours", "site/b.py": "ours"})
     (tmp_path / "site/a.py").write_text("mine")
     os.utime(tmp_path / "site/a.py", (5, 5))
-    recovery.recover(tmp_path / ".imprint")
+    journal.recover(tmp_path / ".imprint")
     assert files_in(tmp_path) == {"site/a.py": "mine"}
 
 
@@ -141,7 +141,7 @@ def test_a_package_is_put_back_unless_another_installer_has_installed_it_since(t
     old, theirs = package("onnxruntime", "1", "ort/old.py"), package(name, "3", "theirs.py")
     killed_after_replacing(tmp_path, old, {})
     write(tmp_path, theirs)
-    recovery.recover(tmp_path / ".imprint")
+    journal.recover(tmp_path / ".imprint")
     assert files_in(tmp_path) == (theirs | old if is_put_back else theirs)
 
 
@@ -150,4 +150,4 @@ def test_only_a_folder_that_shows_itself_to_be_a_transactions_is_one(tmp_path):
     write(tmp_path, ours | {"swap-000003/notes": "", "swap-trades/journal.json": "[]", "swap-000004": ""})
     for name in ("swap-000005", "swap-empty", "photos"):
         (tmp_path / name).mkdir()
-    assert [folder.name for folder in recovery.leftovers(tmp_path)] == ["swap-000001", "swap-000002", "swap-000005"]
+    assert [folder.name for folder in journal.leftovers(tmp_path)] == ["swap-000001", "swap-000002", "swap-000005"]

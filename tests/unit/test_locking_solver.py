@@ -14,7 +14,6 @@ from packaging.version import Version
 from setup_tool import shipped
 from setup_tool.errors import SetupError
 from setup_tool.lockfile import Pin
-from setup_tool.locking import group
 from setup_tool.locking.entries import Line, entry_on
 from setup_tool.locking.export import Export
 from setup_tool.locking.pip_compile import Conflict
@@ -119,7 +118,7 @@ class Shop:
 
 @pytest.fixture
 def shop(tmp_path, monkeypatch):
-    monkeypatch.setattr(group, "resolve", resolve)
+    monkeypatch.setattr("setup_tool.locking.solve.resolve", resolve)
     return Shop(tmp_path)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from setup_tool.documents.schemas import schemas
 from setup_tool.errors import SetupError
-from setup_tool.project.find import project_in
+from setup_tool.project.search import project_in
 from setup_tool.project.table import KEYS, read_table
 
 from ..kit.projects import write_project

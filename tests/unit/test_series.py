@@ -13,7 +13,7 @@ from setup_tool.tune.choose.advice import Advice
 from setup_tool.tune.choose.choice import Finding, choose
 from setup_tool.tune.measure.bench import Measured
 from setup_tool.tune.measure.series import Series, candidates
-from setup_tool.tune.record.recordings import KeptCall, MadeUp, Recording
+from setup_tool.tune.record import KeptCall, MadeUp, Recording
 from setup_tool.tune.reply import verification
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 

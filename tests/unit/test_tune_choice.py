@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, strategies
 
 from setup_tool.providers import MAIN, ON_CPU, PLUGINS
-from setup_tool.tune.choose import choice, costs, judge
+from setup_tool.tune.choose import choice, judge
 from setup_tool.tune.choose.advice import Advice
-from setup_tool.tune.choose.costs import Costs
+from setup_tool.tune.choose.choice import Costs
 from setup_tool.tune.measure.bench import Fault, Measured
 from setup_tool.tune.measure.series import Series
-from setup_tool.tune.record.recordings import KeptCall, MadeUp, Recording
+from setup_tool.tune.record import KeptCall, MadeUp, Recording
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 from setup_tool.user_python.measure.made_up import generated
 
@@ -178,5 +178,5 @@ def test_sharing_a_start_never_makes_a_program_slower(models):
             gain for gain, each in zip(gains, providers, strict=True) if each == "gpu"
         )
 
-    shares = costs.settled(costs.lowest_shares(["gpu"], own), choose)
+    shares = choice.settled(choice.lowest_shares(["gpu"], own), choose)
     assert time(choose(shares)) <= time(own) + 1e-9

@@ -14,12 +14,11 @@ from setup_tool._plumbing.files import has_hash, link_or_copy
 from setup_tool.lockfile import Pin
 from setup_tool.messages import silent
 from setup_tool.wheels import unpack
-from setup_tool.wheels.cache import Cache, alone, claimed
+from setup_tool.wheels.cache import Cache, UnpackedCache, alone, claimed
 from setup_tool.wheels.fetch import Fetcher
 from setup_tool.wheels.place import place
 from setup_tool.wheels.source import Role, Source
 from setup_tool.wheels.sources import Sources
-from setup_tool.wheels.unpacked_cache import UnpackedCache
 
 from ..kit import wheels
 

@@ -12,8 +12,7 @@ from ...documents import storage
 from ...documents.stored import GpuState, Remembered, SavedProfile, Verdict
 from ...errors import SetupError, file_errors
 from ...state.bundle_copy import copy_of, remove_copies
-from ...state.folders import chosen_in
-from ...state.settings import PROFILE_FILE, Settings
+from ...state.settings import PROFILE_FILE, Settings, chosen_in
 from ...state.survey import Snapshot
 from ...state.tuned import MODELS_FILE, awaits_migration, read_tuned, write_tuned
 from ...state.verdicts import News, read_verdicts

@@ -1,19 +1,28 @@
-"""The one loop: tries the candidates in order until one works. What trying means is the caller's to say.
+"""Tries the candidates in order until one works: for real, by staging and testing each, or by what is known of it.
 
 A run stages and tests each (`prover.py`). `--dry-run`, `status` and `doctor` go by what is known (`predict`).
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 
+from ..._plumbing.files import is_another_users
+from ..._plumbing.words import listed
+from ...documents.stored import Verdict
+from ...environment.journal import Transaction
 from ...errors import SetupError
-from ...messages import Reason
-from ...providers import plugins_named
-from ...smoke.causes import DRIVER_LIBRARIES, Cause
+from ...lockfile import Pin
+from ...messages import Event, Progress, Reason, now
+from ...providers import ON_CPU, plugins_named
+from ...smoke.causes import DRIVER_LIBRARIES, REPAIR_AND_RETRY, Cause, unloadable
+from ...smoke.run import SmokeResult, SmokeTest, View, judged_without_foreign_copies
 from ...state.survey import Snapshot
 from ..choose.candidate import Candidate
+from ..choose.refusals import read_only
 from ..choose.runtimes import choose_beside
 from .outcome import Attempt, Outcome, outcome_of
+from .stage import Staged, Stager
 
 Trying = Callable[[Candidate, Attempt | None], Attempt]  # given a candidate, and the base that it rests on
 
@@ -105,3 +114,136 @@ def _would_fail_the_same_way(candidate: Candidate, earlier: Sequence[Attempt]) -
         if attempt.skipped and lacks_driver:  # and the survey could not load it
             return attempt.why_not
     return None
+
+
+class Prover:
+    def __init__(
+        self, snapshot: Snapshot, candidates: Sequence[Candidate], transaction: Transaction, progress: Progress
+    ) -> None:
+        self._snapshot, self._candidates, self._progress = snapshot, candidates, progress
+        self._stager = Stager(snapshot, transaction, progress)
+        # Not as root in someone else's environment: its owner could not remove the bytecode.
+        self._may_write_bytecode = not is_another_users(snapshot.environment.root.stat())
+
+    def attempt(self, candidate: Candidate, base: Attempt | None) -> Attempt:
+        try:
+            attempt = Attempt(candidate, base, staged=self._stage(candidate))
+        except SetupError as error:
+            # A plugin that cannot be had must not keep the runtime from being installed or repaired. Nor must a GPU
+            # runtime keep an application from starting.
+            is_for_an_application = candidate.is_gpu_runtime and self._snapshot.options.host is not None
+            if candidate.role != "beside" and not is_for_an_application:
+                raise
+            return Attempt(candidate, base, skipped=Reason.of(error))
+        if candidate.test == "gpu":
+            return self._tested_on_the_gpu(attempt)
+        if candidate.test == "cpu":
+            failure = self._test_cpu(attempt).failure
+            return replace(attempt, failure=failure, ran_on_cpu=failure is None)
+        return replace(attempt, verdict=candidate.verdict)
+
+    def _stage(self, candidate: Candidate) -> Staged:
+        plan = candidate.plan
+        if plan.changes_packages and not self._snapshot.is_writable:
+            raise read_only(self._snapshot, listed(plan.to_unpack or plan.remove))
+        if not plan.to_unpack:
+            return Staged()
+        also_find: Sequence[Pin] = ()
+        if candidate.is_gpu_runtime and self._snapshot.settings.is_bundle:
+            # A bundle without the CPU's wheels is incomplete now, and not only once the GPU has failed.
+            also_find = next(each.plan.install for each in self._candidates if each.role == "cpu")
+        return self._stager.stage(plan, also_find, is_for_a_gpu=candidate.role != "cpu")
+
+    def _tested_on_the_gpu(self, attempt: Attempt) -> Attempt:
+        candidate = attempt.candidate
+        result = self._test_gpu(attempt)
+        # A foreign copy of a library stays blamed until a test passes with it.
+        before = self._snapshot.verdicts.file.document.fails_with.get(str(candidate.key.runtime), [])
+        cleared = set() if result.failure else set(result.foreign)
+        blamed = sorted((set(before) - cleared).union(result.fails_with))
+        if blamed != before:
+            attempt = replace(attempt, fails_with=blamed)
+
+        attempt = replace(attempt, failure=result.failure, ran_on_cpu=result.ran_on_cpu, tested_gpu=True)
+        if result.failure is None or result.failure.lasting:
+            return replace(attempt, verdict=self._verdict(candidate, result))
+        # A temporary failure is no verdict, and the runtime stays if it works on the CPU.
+        if result.ran_on_cpu or not candidate.plan.changes_packages:
+            return replace(attempt, ran_on_cpu=True)
+        return replace(attempt, ran_on_cpu=self._test_cpu(attempt).failure is None)
+
+    def _test_gpu(self, attempt: Attempt) -> SmokeResult:
+        snapshot, candidate, view = self._snapshot, attempt.candidate, _view_of(attempt)
+        is_left_out = "cudnn" in snapshot.settings.without and "cudnn" not in candidate.plan.libraries
+        test = SmokeTest(
+            snapshot.machine.python,
+            candidate.provider,
+            snapshot.options.smoke_timeout,
+            cudnn=not (candidate.provider.is_cuda and is_left_out),
+            env=candidate.variables,
+            write_bytecode=self._may_write_bytecode,
+        )
+        step = f"Testing {candidate.provider.title}"
+        if candidate.key.gpu:
+            step += f" on {candidate.key.gpu}"
+        self._progress(Event("step", step))
+
+        result = test.run(view)
+        if result.failure and result.failure.is_unexplained:
+            result = test.run(view)
+        result = judged_without_foreign_copies(result, lambda variables: test.run(view, variables))
+        if result.failure and result.failure.fix == REPAIR_AND_RETRY and self._snapshot.options.repair:
+            fix = "The files are whole, so check the GPU with `nvidia-smi`, and update its driver."
+            result = replace(result, failure=replace(result.failure, fix=fix))
+        for check, finding in (result.checks | result.libraries).items():
+            self._progress(Event("detail", f"{check}: {finding}"))
+        return result
+
+    def _test_cpu(self, attempt: Attempt) -> SmokeResult:
+        self._progress(Event("step", f"Testing {attempt.plan.build} {attempt.plan.version} on the CPU"))
+        # --smoke-timeout may have been cut short for a GPU that hangs; a cold disk still needs its time.
+        timeout = max(60, self._snapshot.options.smoke_timeout)
+        python = self._snapshot.machine.python
+        return SmokeTest(python, ON_CPU, timeout, write_bytecode=self._may_write_bytecode).run(_view_of(attempt))
+
+    def _verdict(self, candidate: Candidate, result: SmokeResult) -> Verdict:
+        machine = self._snapshot.machine
+        uuid = candidate.variables.get("CUDA_VISIBLE_DEVICES")
+        verdict = Verdict(
+            key=candidate.key,
+            result="ok",
+            backend=candidate.backend,
+            reason="Every check passed.",
+            time=now(),
+            checks=result.checks,
+            packages=candidate.plan.packages,
+            libraries=result.libraries,
+            warnings=[f"{warning.message} {warning.fix}" for warning in result.warnings],
+            preloaded=list(self._snapshot.preloaded),
+            uuid=uuid,
+            gpus_alike=bool(uuid and machine.driver and machine.driver.are_gpus_alike),
+        )
+        failure = result.failure
+        if failure is None:
+            return verdict
+        broken = {"result": "broken", "reason": failure.message, "cause": failure.code, "fix": failure.fix}
+        # To blame a library that loads by itself would make every run try again.
+        if failure.blamed and unloadable(machine.python, [failure.blamed]):
+            broken["blamed"] = failure.blamed
+        return verdict.model_copy(update=broken)
+
+
+def _view_of(attempt: Attempt) -> View:
+    """The environment as it will be if this attempt is chosen."""
+    sites, leaving, plugins = [], [], []
+    runtime_overlay = None
+    for part in attempt.parts:
+        if part.staged.site:
+            sites.append(str(part.staged.site))
+        leaving += [package.info for package in part.plan.remove]
+        folder = part.plan.overlay.folder if part.plan.overlay else part.staged.overlay
+        if part.candidate.role == "beside":
+            plugins.append(str(folder))
+        elif folder:
+            runtime_overlay = str(folder)
+    return View(sites, runtime_overlay, leaving, plugins=plugins)

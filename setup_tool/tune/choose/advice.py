@@ -7,8 +7,7 @@ from typing import Literal
 from ...messages import Reason
 from ...user_python.imprint_runtime.tuned.setting import Setting
 from ..measure.bench import Measured
-from ..record.calls import TUNE_INSTEAD
-from ..record.recordings import MadeUp
+from ..record import TUNE_INSTEAD, MadeUp
 from . import judge
 
 Time = Literal["ms", "changing_ms"]

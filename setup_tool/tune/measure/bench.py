@@ -16,8 +16,7 @@ from ...smoke.causes import essence
 from ...state.current_runtime import current, gpu_build
 from ...state.survey import Snapshot
 from ...user_python.imprint_runtime.tuned.setting import Setting
-from ..record.calls import disk_full
-from ..record.recordings import Recording
+from ..record import Recording, disk_full
 
 # reference: the CPU, which gives the answers. compare: a setting against those. unoptimised: the same for the CPU
 # with graph optimisations off. time: a second measurement, with no comparison.

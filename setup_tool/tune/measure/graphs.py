@@ -14,14 +14,14 @@ from ... import shipped
 from ..._plumbing import reads
 from ..._plumbing.children import ask
 from ...errors import SetupError, file_errors
-from ...install.prove.supply import Supply
+from ...install.prove.stage import Supply
 from ...lockfile import GRAPH_LOCK, Lock, Pin, lock_path, read_lock
 from ...messages import Progress
 from ...providers import Provider
 from ...state.survey import Snapshot
 from ...wheels.cache import claimed
 from ...wheels.unpack import Unpacked
-from ..record.calls import disk_full
+from ..record import disk_full
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ...providers import ON_CPU, PROVIDERS_BY_NAME, Provider
 from ...state.current_runtime import is_cudnn_optional
 from ...user_python.imprint_runtime.names import CUDA
 from ...user_python.imprint_runtime.tuned.setting import Setting
-from ..record.recordings import Recording
+from ..record import Recording
 from . import answers
 from .bench import Bench, Calls, Measured, Trial
 from .graphs import Graph, GraphError, Graphs

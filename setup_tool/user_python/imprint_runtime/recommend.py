@@ -9,7 +9,7 @@ from . import importing, policies, records, sessions
 from .decision import Decision
 from .names import CPU, CUDA
 from .output import short_command
-from .tuned import identity, lookup, store
+from .tuned import identity, store
 from .tuned.setting import Setting
 
 
@@ -28,7 +28,7 @@ def recommended_providers(model_path: str | os.PathLike[str] | None) -> list[Any
     policies.why_providers_gave_the_cpu = why_not
     if why_not:
         return [CPU]
-    return lookup.on_tested_gpu(setting, decision).providers
+    return store.on_tested_gpu(setting, decision).providers
 
 
 def _saved_setting(model: str | os.PathLike[str], decision: Decision, data_folder: str) -> tuple[str, Setting | None]:
@@ -39,11 +39,11 @@ def _saved_setting(model: str | os.PathLike[str], decision: Decision, data_folde
     folder = records.folder_of_settings(importing.HOME)
     if folder and isinstance(model, (str, bytes, os.PathLike)):
         source, digests = identity.Source(os.fspath(model)), identity.Digests(data_folder)
-        tuned, _ = lookup.entry_for(store.entries_in(folder), source, {}, decision, digests)
+        tuned, _ = store.entry_for(store.entries_in(folder), source, {}, decision, digests)
         if tuned and tuned["provider"] in (CPU, CUDA):
             return "tune", Setting.of(tuned)
     for entry in store.checked_in(data_folder):
-        if lookup.is_checked_for(entry, model, decision):
+        if store.is_checked_for(entry, model, decision):
             return "check --save", Setting.of(entry)
     return "", None
 

@@ -15,7 +15,7 @@ from ..decision import Decision
 from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CUDA
 from ..sessions import NEVER_TUNED, Policy, Request
-from ..tuned import gpu_use, handlers, identity, lookup, session_options, store
+from ..tuned import gpu_use, handlers, identity, session_options, store
 from ..tuned.session_options import NotCopiedError
 from . import tallies
 from .copies import BoundReachedError, Copies, plain
@@ -53,7 +53,7 @@ class Record(Policy):
         started = time.perf_counter()
         with ignoring(Exception):
             session_options.inherit(session, request.options)
-            source = lookup.source_of(request)
+            source = store.source_of(request)
             if source and not vars(session).get(NEVER_TUNED) and (source.content or os.path.isfile(source.path or "")):
                 self._begin(request, session, source, started)
 
@@ -101,7 +101,7 @@ class Record(Policy):
     def _begin(self, request: Request, session: Any, source: identity.Source, started: float) -> None:
         left_alone, copy = None, session_options.nothing()
         try:
-            copy = lookup.copy_of(request, session, self._onnxruntime, self._decision)
+            copy = store.copy_of(request, session, self._onnxruntime, self._decision)
         except NotCopiedError as error:
             left_alone = str(error)
         use = self._use_of(request, source, copy)
@@ -126,17 +126,17 @@ class Record(Policy):
         if not self._decision.is_recorded:
             return "its program imports another copy of onnxruntime than the proven one"
         has_fallen_back = request.may_fall_back and not vars(session).get("_enable_fallback")
-        if lookup.lacks_a_provider(request, self._onnxruntime):
+        if store.lacks_a_provider(request, self._onnxruntime):
             return "a provider that it names did not load"
         if has_fallen_back and not records.is_on("IMPRINT_STRICT"):
-            return lookup.IS_REFUSED
+            return store.IS_REFUSED
         if not all(map(store.is_inside, use["identity"]["data_files"])):
             return "its external data is not beside its file"
         return None
 
     def _use_of(self, request: Request, source: identity.Source, copy: dict[str, Any]) -> dict[str, Any]:
         """Describes one way of making sessions of a model."""
-        provider, options = next(each for each in request.granted() if each[0] != lookup.TAKES_NO_NODES)
+        provider, options = next(each for each in request.granted() if each[0] != store.TAKES_NO_NODES)
         its_identity = identity.identity_of(source, self._digests)
         use = {
             "model": _name_for(its_identity),

@@ -167,9 +167,7 @@ def _size_of_values(array: Any) -> int:
 
 
 def _arrays_in(value: Any) -> Iterator[Any]:
-    from ..tuned.guarded_session import (
-        as_array,  # with numpy, which the tool lacks when it imports this module to read a recording
-    )
+    from ..tuned.guarded_session import as_array
 
     if hasattr(value, "values") and callable(value.values):
         value = list(value.values())

@@ -10,7 +10,7 @@ from ..decision import Decision
 from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CUDA
 from ..sessions import NEVER_TUNED, Policy, Request
-from . import gpu_use, handlers, identity, lookup, session_options
+from . import gpu_use, handlers, identity, session_options, store
 from .guarded_session import GuardedSession
 from .identity import Source
 from .own_session import ModelFiles, OwnSession, what_its_providers_tell
@@ -34,11 +34,11 @@ class ApplyTunedSetting(Policy):
 
     def before(self, request: Request) -> None:
         chooses_devices = hasattr(request.options, "has_providers") and request.options.has_providers()
-        if chooses_devices or any(name in request.asked for name in lookup.plugins_of(self._decision)):
+        if chooses_devices or any(name in request.asked for name in store.plugins_of(self._decision)):
             gpu_use.leave_plugins_to_the_program()
 
     def make(self, request: Request, session: Any) -> bool:
-        source = lookup.source_of(request)
+        source = store.source_of(request)
         if source is None or vars(session).get(NEVER_TUNED):
             return False
         alike = identity.of_this_size(self._entries, source)
@@ -54,13 +54,13 @@ class ApplyTunedSetting(Policy):
         session_options.inherit(session, request.options)
 
     def _tune(self, request: Request, session: Any, source: Source, alike: list[dict[str, Any]]) -> None:
-        copy = lookup.copy_of(request, session, self._onnxruntime, self._decision)
+        copy = store.copy_of(request, session, self._onnxruntime, self._decision)
         conditions = session_options.conditions_of(copy, request.copied_providers())
         files = None
         with ignoring(OSError):  # the session that the program asked for will say what is wrong with its file
             # Their stamps are taken before their digests, and checked again after they are loaded.
             files = ModelFiles(source, {name for entry in alike for name in entry.get("data_files", ())})
-        entry, why_not = lookup.entry_for(alike, source, conditions, self._decision, self._digests)
+        entry, why_not = store.entry_for(alike, source, conditions, self._decision, self._digests)
         if why_not:
             raise _NotTunedError(why_not)
         if entry and files:
@@ -77,7 +77,7 @@ class ApplyTunedSetting(Policy):
         setting = Setting.of(entry)
         setting = setting.over(Setting(setting.provider, dict(request.granted()).get(setting.provider, {})))
         try:
-            inner = self._session_with(lookup.on_tested_gpu(setting, self._decision), entry, files.source, copy)
+            inner = self._session_with(store.on_tested_gpu(setting, self._decision), entry, files.source, copy)
         except Exception as error:
             if is_from_a_signal_handler(error):
                 raise
@@ -98,7 +98,7 @@ class ApplyTunedSetting(Policy):
         if entry in self._failed:
             return "it has failed in this process"
         if entry["is_random"] and session_options.SET_SEED in session_options.functions_called:
-            return lookup.IS_SEEDED
+            return store.IS_SEEDED
         is_a_move = entry["provider"] not in [name for name, _ in request.providers]
         if is_a_move and not entry["moves"]:
             return f"it is only for sessions that name {entry['provider']}"
@@ -115,10 +115,10 @@ class ApplyTunedSetting(Policy):
         except Exception as error:
             if is_from_a_signal_handler(error):
                 raise
-            raise _NotTunedError(lookup.IS_REFUSED) from None
+            raise _NotTunedError(store.IS_REFUSED) from None
         request.got = list(told["_providers"])
-        if lookup.lacks_a_provider(request, self._onnxruntime):
-            raise _NotTunedError(lookup.IS_REFUSED)
+        if store.lacks_a_provider(request, self._onnxruntime):
+            raise _NotTunedError(store.IS_REFUSED)
         return told
 
     def _session_with(

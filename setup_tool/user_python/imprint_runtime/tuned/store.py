@@ -1,11 +1,18 @@
-"""Reads `tuned.json`, the one store of settings. Programs and `status` both go by this, and so agree."""
+"""Reads `tuned.json`, the one store of settings, and says which of them hold. Programs and `status` both go by this."""
 
 from __future__ import annotations
 
 import os
 from typing import Any
 
-from .. import records
+from .. import folders, records
+from ..decision import Decision
+from ..interruptions import ignoring
+from ..names import CPU, CUDA
+from ..records import as_dict, as_key, as_text, is_tuning_off
+from ..sessions import Request
+from . import identity, session_options
+from .session_options import NotCopiedError
 from .setting import Setting
 
 MODELS_FILE = "models.json"
@@ -23,6 +30,11 @@ _CURRENT_ENTRY = {
     "is_random": bool,
     "fork_signs": [str],
 }
+TAKES_NO_NODES = "AzureExecutionProvider"  # every CPU build lists it
+IS_SEEDED = "it draws random numbers from a fixed seed, and another provider would draw others"
+IS_REFUSED = "ONNX Runtime does not grant its `providers`, which must be a list of names or of (name, options) tuples"
+_TIED_TO_THE_DEVICE = ("user_compute_stream", "enable_cuda_graph", "gpu_external_alloc", "enableGraphCapture")
+_SESSIONS_OWN_STEPS = ("_create_inference_session", "_reset_session", "_bind_session", "_validate_input")
 
 
 def entries_in(folder: str) -> list[dict[str, Any]]:
@@ -90,3 +102,170 @@ def _has_form(value: Any, form: Any) -> bool:
     if str in form:
         return all(_has_form(item, form[str]) for item in value.values())
     return all(_has_form(value.get(name), its_form) for name, its_form in form.items())
+
+
+def packages_in_force(decision: Decision) -> dict[str, str]:
+    """The versions of the runtime, its libraries and its plugins."""
+    packages = dict(as_dict(decision.verdict.get("packages")))
+    if decision.build:
+        name, version = folders.name_and_version(decision.build)
+        packages[name] = version
+    for plugin in decision.beside:
+        packages = {**plugin.packages, **packages}
+    return packages
+
+
+def gpu_in_force(decision: Decision) -> str | None:
+    return as_text(as_key(verdict_here(decision).get("key")).get("gpu")) or None
+
+
+def verdict_here(decision: Decision) -> dict[str, Any]:
+    """Where machines with different GPUs share the data folder, the latest run may have been another's."""
+    if len(decision.verdicts_by_gpu) < 2 or not decision.verdict:
+        return decision.verdict
+    if decision.installed_gpus is None:
+        from ..devices import installed_gpus
+
+        decision.installed_gpus = installed_gpus()
+    names = decision.installed_gpus
+    if as_key(decision.verdict.get("key")).get("gpu") in names:
+        return decision.verdict
+    return next((verdict for gpu, verdict in decision.verdicts_by_gpu.items() if gpu in names), decision.verdict)
+
+
+def plugins_of(decision: Decision) -> list[str]:
+    return [plugin.name for plugin in (decision.plugin, *decision.beside) if plugin]
+
+
+def why_lapsed(entry: dict[str, Any], decision: Decision) -> str | None:
+    """A new driver is no cause, and neither is a change to a package that the model does not run on."""
+    if "sha256" not in entry:
+        return "it was tuned by release 0.3.0, whose checks were looser"
+    if decision.verdict.get("result") != "ok" or verdict_here(decision).get("result") != "ok":
+        return "no GPU is proven here"
+    if entry["gpu"] != gpu_in_force(decision):
+        return f"it was tuned on another GPU ({entry['gpu']})"
+    offered = [CPU, decision.provider, *(plugin.name for plugin in decision.beside if not plugin.is_damaged)]
+    if entry["provider"] not in offered:
+        return f"{entry['provider']} is no longer on offer"
+    packages = packages_in_force(decision)
+    for name, version in entry["packages"].items():
+        if packages.get(name) != version:
+            return f"it was tuned with {name} {version}"
+    return None
+
+
+def is_checked_for(entry: dict[str, Any], model: str | os.PathLike[str], decision: Decision) -> bool:
+    """Whether an entry of `check --save` is about this very file, under the verdict in force."""
+    with ignoring(OSError, TypeError, ValueError):
+        is_the_file = all(entry[name] == value for name, value in stamp_for_check(model).items())
+        return is_the_file and as_key(entry.get("key")) == as_key(decision.verdict.get("key"))
+    return False
+
+
+def stamp_for_check(model: str | os.PathLike[str]) -> dict[str, Any]:
+    """Changes with the model, and takes no longer for a large one."""
+    status = os.stat(model)
+    return {"model": os.path.realpath(model), "size": status.st_size, "modified": status.st_mtime_ns}
+
+
+def why_switched_off(provider: str) -> str | None:
+    """Why this process's variables keep it from a setting."""
+    if is_tuning_off():
+        return "IMPRINT_TUNED is off"
+    if provider != CPU and os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every GPU"
+    return None
+
+
+def entry_for(
+    entries: list[dict[str, Any]],
+    source: identity.Source,
+    conditions: dict[str, str],
+    decision: Decision,
+    digests: identity.Digests,
+) -> tuple[dict[str, Any] | None, str | None]:
+    """The entry for a session; or why it has none, although a model of its size has. Only a live one costs a digest."""
+    live, why_not = [], None
+    for entry in identity.of_this_size(entries, source):
+        why_not = why_switched_off(entry["provider"]) or why_lapsed(entry, decision)
+        if why_not is None:
+            live.append(entry)
+    if not live:
+        return None, why_not
+    its_own = identity.matching(live, source, digests)
+    for entry in its_own:
+        # A program may name the setting itself, as `imprint_runtime.providers()` gives it.
+        as_named = {f"{entry['provider']} {name}": value for name, value in entry["options"].items()}
+        if conditions in (entry["conditions"], {**entry["conditions"], **as_named}):
+            return entry, None
+    return None, "it was tuned with other options" if its_own else None
+
+
+def on_tested_gpu(setting: Setting, decision: Decision) -> Setting:
+    """On a machine with different GPUs, its options name one like the tested one."""
+    if setting.provider != CUDA or "device_id" in setting.options:
+        return setting
+    device: Any = _tested_device(decision)
+    return setting.with_options({"device_id": device}) if device else setting
+
+
+def source_of(request: Request) -> identity.Source | None:
+    """None for what is no model."""
+    with ignoring(OSError):  # the working folder has been deleted
+        if isinstance(request.model, str):
+            return identity.Source(request.model)
+        if request.content:
+            return identity.Source(request.content, session_options.data_folder_of(request.options))
+    return None
+
+
+def copy_of(request: Request, session: Any, onnxruntime: Any, decision: Decision) -> dict[str, Any]:
+    """The session's options. Raises NotCopiedError if it must stay as it is. `tune` and programs both go by this."""
+    why = _why_its_providers_forbid(request, onnxruntime, decision) or _why_its_class_forbids(type(session))
+    if request.model and session_options.data_folder_of(request.options):
+        why = "its external data is not beside its file"
+    if why:
+        raise NotCopiedError(why)
+    return session_options.copy_of(onnxruntime, request.options, request.named)
+
+
+def lacks_a_provider(request: Request, onnxruntime: Any) -> bool:
+    """Whether one that it named, and that is on offer, did not load."""
+    available = onnxruntime.get_available_providers()
+    return any(name in available and name not in request.got for name, _ in request.providers)
+
+
+def _why_its_providers_forbid(request: Request, onnxruntime: Any, decision: Decision) -> str | None:
+    if request.is_malformed:
+        return IS_REFUSED
+    ours = [CPU, CUDA, TAKES_NO_NODES, *plugins_of(decision)]
+    for name, options in request.copied_providers():
+        if name not in ours and name in onnxruntime.get_available_providers():
+            return f"it runs on {name}, which imprint-setup does not provide"
+        for option in _TIED_TO_THE_DEVICE:
+            if options.get(option, "0").lower() not in ("0", "false"):
+                return f"its provider has the option {option}"
+        if name == CUDA and "device_id" in options:
+            tested = _tested_device(decision)
+            if tested is not None and options["device_id"] != str(tested):
+                return "it names another GPU than the tested one"
+    return None
+
+
+def _why_its_class_forbids(kind: type) -> str | None:
+    for each in kind.__mro__:
+        is_onnxruntimes = each.__module__.startswith("onnxruntime.capi")
+        if not is_onnxruntimes and not vars(each).keys().isdisjoint(_SESSIONS_OWN_STEPS):
+            return f"its class, {each.__name__}, makes or checks it in a way of its own"
+    return None
+
+
+def _tested_device(decision: Decision) -> int | None:
+    """None where any of the machine's GPUs will do."""
+    verdict = verdict_here(decision)
+    if not verdict.get("uuid") or verdict.get("gpus_alike"):
+        return None
+    from ..devices import device_id
+
+    return device_id(verdict["uuid"])
