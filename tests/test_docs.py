@@ -65,6 +65,13 @@ def test_the_architecture_page_accounts_for_every_top_level_module():
     assert [name for name in names if f"`{name}" not in page("architecture.md")] == []
 
 
+def test_every_file_that_the_architecture_page_or_a_docstring_names_exists():
+    files = [path.as_posix() for name in ("setup_tool", "scripts", "tests") for path in (ROOT / name).rglob("*.py")]
+    texts = [page("architecture.md"), *(path.read_text("utf-8") for path in (ROOT / "setup_tool").rglob("*.py"))]
+    named = set(re.findall(r"`([\w/]+\.py)`", "\n".join(texts))) - {"sitecustomize.py", "setup.py", "app.py"}
+    assert [name for name in sorted(named) if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 def anchors_in(path):
     headings = re.findall(r"^#+ (.+)", path.read_text(encoding="utf-8"), re.MULTILINE)
     return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]

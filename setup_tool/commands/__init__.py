@@ -1,1 +1,1 @@
-"""One module for each command. Each returns a document, and none prints."""
+"""The commands besides the installer and `tune`, one module each. Each returns a document, and none prints."""

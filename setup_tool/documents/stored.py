@@ -197,7 +197,7 @@ class SavedModel(SettingFields):
     model: str = about("Its real path.")
     size: int
     modified: int = about("Its modification time in nanoseconds.")
-    key: dict[str, Any] | None = about("The key of the verdict under which it was measured.", default=None)
+    key: Key | dict[str, Any] | None = about("The key of the verdict under which it was measured.", default=None)
     time: str
 
 

@@ -70,7 +70,7 @@ def is_missing(outdated_files: dict[Path, bytes | None]) -> bool:
     missing = {path.name for path, content in outdated_files.items() if content and not path.is_file()}
     for path in outdated_files:
         if path.parts[-2:] == (PACKAGE, "__init__.py") and path.is_file():
-            return PTH in missing
+            return PTH in missing or AUTOLOAD in missing
     return bool(missing)
 
 

@@ -1,12 +1,12 @@
 """Changes an environment by renames, each of which is written down first, so that any run can undo them.
 
 A transaction is a folder `swap-*` with the staged files, the displaced files and `journal.json`. Deleting the
-journal commits it. `recovery.py` undoes one that was not committed, last step first.
+journal commits it. One that was not committed is undone, last step first.
 
-It needs no record of how far the swap came: a displaced file was moved if its backup exists, and a placed file is
+Undoing needs no record of how far the swap came: a displaced file was moved if its backup exists, and a placed file is
 ours if it still has the size and time that the journal gives. Whatever another installer has written since, stays.
 
-It imports no third-party library: if we live in the environment, a killed swap may have moved that away.
+This file imports no third-party library: if we live in the environment, a killed swap may have moved that away.
 """
 
 import csv

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from .._plumbing import signals
 from .._plumbing.files import writable
+from .._plumbing.words import listed
 from ..environment import overlays
 from ..environment.access import locked_and_created, made_by_its_tool, require_unchanged
 from ..environment.journal import Transaction
@@ -58,6 +59,9 @@ def _choose(snapshot: Snapshot) -> list[Candidate]:
 
 def _prove(snapshot: Snapshot, candidates: list[Candidate], transaction: Transaction, progress: Progress) -> Outcome:
     """Stages and tests the candidates until one works. No program sees any of it yet."""
+    builds = snapshot.contents.inventory.builds
+    if len(builds) > 1 and not snapshot.contents.active_overlay:
+        progress(Event("step", f"Found {listed(builds)}, which have overwritten each other"))
     attempts: list[Attempt] = []
     result: Outcome | SetupError
     try:

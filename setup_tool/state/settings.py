@@ -1,7 +1,7 @@
 """What applies to this run: an option, else a variable, else what the user chose before, else the project's.
 
-An environment remembers both whatever their origin, since its programs need to know them. So it also remembers which
-the user chose, because only those come before the project's.
+An environment remembers the folders of its locks and its data whatever their origin, since its programs need to know
+them. So it also remembers which the user chose, because only those come before the project's.
 """
 
 import os

@@ -1,6 +1,6 @@
-"""Tries the candidates in order until one works: for real, by staging and testing each, or by what is known of it.
+"""The one loop: tries the candidates in order until one works.
 
-A run stages and tests each (`prover.py`). `--dry-run`, `status` and `doctor` go by what is known (`predict`).
+A run stages and tests each (`Prover`). `--dry-run`, `status` and `doctor` go by what is known (`predict`).
 """
 
 from collections.abc import Callable, Sequence
