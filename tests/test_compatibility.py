@@ -133,6 +133,7 @@ def test_its_spare_and_its_saved_model_still_serve(world, old):
     today(world)
     assert list(world.venv.glob(".imprint/overlays/*")) == overlays
     assert world.run("status")["models"][0]["applies"]
+    assert not (world.venv / ".imprint/models.json").exists()
     assert world.gets("__import__('imprint_runtime').providers('m.onnx')") == ON_CPU
     world.add(world.cpu)
     assert world.gets() == ON_GPU

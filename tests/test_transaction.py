@@ -42,6 +42,19 @@ def test_a_full_disk_anywhere_in_a_run_is_undone(world, in_process):
     assert step > 40
 
 
+def test_a_hook_that_is_to_go_serves_programs_until_the_swap_is_over(world, in_process, monkeypatch):
+    world.run("--profile", "cpu")
+    hook, swap, had_hook = world.site / "imprint_runtime.pth", journal.Transaction.swap, []
+
+    def watched(*arguments):
+        had_hook.append(hook.exists())
+        return swap(*arguments)
+
+    monkeypatch.setattr(journal.Transaction, "swap", watched)
+    setup_tool.ensure("gpu", smoke=False, autoload=False, offline=True, wheelhouse=world.files, **in_process)
+    assert (had_hook, hook.exists()) == ([True], False)
+
+
 @pytest.mark.parametrize(
     ("start", "placement"),
     [("cpu", "in-place"), ("cpu", "overlay"), ("auto", "overlay")],
@@ -91,6 +104,7 @@ from setup_tool.options import Options
 recovered(Options(), print)
 print(*sorted({name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names))
 """
+STARTING_AN_APPLICATION = "import sys, setup_tool.application.setting_up; print(*sys.modules)"
 
 
 def test_recovery_needs_no_library_that_a_killed_swap_may_have_moved(world):
@@ -100,6 +114,8 @@ def test_recovery_needs_no_library_that_a_killed_swap_may_have_moved(world):
     undid, imported = world.text("-c", RECOVERING, command=[sys.executable]).out.splitlines()
     assert "Undid" in undid
     assert [name for name in imported.split() if not name.startswith("_")] == ["filelock", "setup_tool"]
+    imported = world.text("-c", STARTING_AN_APPLICATION, command=[sys.executable]).out.split()
+    assert {"packaging", "pydantic"}.isdisjoint(imported), "an application's own packages are the ones that move"
 
 
 def test_a_journal_of_schema_1_is_undone(world):

@@ -52,7 +52,9 @@ def _caller(its_globals: dict[str, Any]) -> tuple[str, str]:
     """
     spec, file = its_globals.get("__spec__"), its_globals.get("__file__") or ""
     name = spec.name.partition(".")[0] if spec else os.path.basename(file).removesuffix(".py")
-    return name or "python", "" if "site-packages" in file else file
+    if "site-packages" in file:
+        file = ""
+    return name or "python", file
 
 
 def _as_text(names: str | Iterable[str] | None) -> str | None:
@@ -83,7 +85,10 @@ def _start_hook() -> None:
 
 
 class RecalledResult:
-    """It answers from the document where that has the field's own type, and else becomes the model."""
+    """A `Result` that delays importing pydantic, which takes longer than the rest of an idle start.
+
+    It answers from the document where that has the field's own type, and else becomes the model.
+    """
 
     def __init__(self, document: dict[str, Any]) -> None:
         self._document = document

@@ -144,7 +144,7 @@ def _options(values: dict[str, Any]) -> Options:
         if field not in Options.__dataclass_fields__:
             continue
         del values[name]
-        if value in (None, False):
+        if value is None or value is False:
             continue
         if field in shared:
             raise SetupError("usage", f"--{field} and --no-{field} contradict each other.", "Give only one.")

@@ -137,7 +137,8 @@ def _pythons_with_a_wheel(pin: Coverage, platform: str) -> str:
     missing = pin.missing.get(platform, [])
     pythons = [python for python in pin.needed[platform] if python not in missing]
     text = ",".join(pythons) or "NONE"
-    if len(pythons) > 1 and text in ",".join(tables().pythons):  # they have no gap
+    has_no_gap = text in ",".join(tables().pythons)
+    if len(pythons) > 1 and has_no_gap:
         text = f"{pythons[0]}-{pythons[-1]}"
     if pythons and missing:
         text += " !"

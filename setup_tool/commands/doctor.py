@@ -21,7 +21,7 @@ from ..host import advisories
 from ..host.driver import Driver, Probe
 from ..host.driver_faults import driver_fault, in_container, seems_to_have_a_gpu
 from ..install import summary
-from ..install.choose.refusals import read_only, refusal_of_a_run, vendor_build, vendor_fault
+from ..install.choose.refusals import read_only, refusal_of_a_run, require_support, vendor_build, vendor_fault
 from ..install.choose.runtimes import choose
 from ..install.prove.attempts import predict
 from ..install.prove.outcome import Outcome
@@ -98,6 +98,7 @@ def diagnose(options: Options, progress: Progress) -> Diagnosis:
 def _what_a_run_would_do(snapshot: Snapshot) -> tuple[Outcome | None, Reason | None]:
     """Its outcome, unless it would stop with an error. And why it would bring no GPU, if it would look for one."""
     try:
+        require_support(snapshot)
         refusal = refusal_of_a_run(snapshot)
         if refusal:
             raise refusal

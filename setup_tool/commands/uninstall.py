@@ -172,7 +172,10 @@ def _reply(
         is_searched = entry.name == overlays.FOLDER or entry.name.startswith("locks-")  # the user's own may be vast
         staying.update(files_under(entry) if is_searched else [str(entry)])
     staying.difference_update(*ours.values())
-    removed += [home] if home.is_dir() and not is_link(home) and not staying else ours
+    if home.is_dir() and not is_link(home) and not staying:
+        removed.append(home)
+    else:
+        removed.extend(ours)
     warnings = list(notes)
     if data_dir != home and data_dir.is_dir():
         warnings.append(f"The data folder {data_dir} stays: an application or other environments may use it.")

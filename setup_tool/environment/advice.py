@@ -4,6 +4,8 @@ This is the one place where a message is edited. Advice is also stored in verdic
 environment it is about is known only when it is shown.
 """
 
+from __future__ import annotations
+
 import os
 import re
 import shutil
@@ -11,13 +13,16 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from .._plumbing.words import listed, quoted
 from ..messages import Reason
 from ..user_python.imprint_runtime.decision import is_same_folder
-from .contents import Contents
-from .inventory import Distribution
 from .locate import Environment
+
+if TYPE_CHECKING:  # they need libraries, which a killed swap may have moved in an application's own environment
+    from .contents import Contents
+    from .inventory import Distribution
 
 NEW_ENVIRONMENT = "Run `imprint-setup --venv .venv` for a virtual environment, and start programs from that."
 

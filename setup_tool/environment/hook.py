@@ -4,6 +4,7 @@ No package owns them, so `pip freeze` does not list them and `uv sync` does not 
 """
 
 import hashlib
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def compile_files(environment: Environment) -> Child:
     return Child([environment.python.executable, "-I", "-S", "-m", "compileall", "-q", *sources], timeout=60)
 
 
-def outdated(files: dict[Path, bytes | None]) -> dict[Path, bytes | None]:
+def outdated(files: Mapping[Path, bytes | None]) -> dict[Path, bytes | None]:
     return {path: content for path, content in files.items() if content_of(path) != content}
 
 

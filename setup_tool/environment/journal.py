@@ -200,13 +200,13 @@ def withdraw(overlay: Path) -> bool:
             marker.unlink(missing_ok=True)
         return not marker.exists()
     with suppress(FileNotFoundError), marker.open("rb+") as file:
-        if try_to_lock(file):  # also if the file system has no locks, since then no one can tell
+        if lock_or_error(file):  # also if the file system has no locks, since then no one can tell
             return False
         marker.unlink()  # under the lock: a program that was waiting for it then finds no marker, and looks again
     return True
 
 
-def try_to_lock(file: BinaryIO, *, shared: bool = False) -> OSError | None:
+def lock_or_error(file: BinaryIO, *, shared: bool = False) -> OSError | None:
     """Returns the error, if any: another process has the lock, or it is a network file system that has none."""
     if sys.platform != "win32":
         import fcntl

@@ -25,7 +25,7 @@ from ..user_python.imprint_runtime.decision import IN_USE, plugin_folders
 from ..user_python.imprint_runtime.folders import text_of
 from .integrity import make_fit
 from .inventory import Distribution
-from .journal import try_to_lock, withdraw
+from .journal import lock_or_error, withdraw
 from .locate import Environment
 
 FOLDER = "overlays"
@@ -196,7 +196,7 @@ def held(overlay: str | None) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(OSError):
             if overlay:
-                try_to_lock(stack.enter_context(Path(overlay, IN_USE).open("rb")), shared=True)
+                lock_or_error(stack.enter_context(Path(overlay, IN_USE).open("rb")), shared=True)
         yield
 
 
@@ -213,5 +213,5 @@ def then_waiting_for_readers(pointer: Path) -> Iterator[None]:
                 old = stack.enter_context(pointer.open("rb+"))
         yield
         deadline = time.monotonic() + _LONGEST_WAIT
-        while old and isinstance(try_to_lock(old), BlockingIOError) and time.monotonic() < deadline:
+        while old and isinstance(lock_or_error(old), BlockingIOError) and time.monotonic() < deadline:
             time.sleep(0.02)

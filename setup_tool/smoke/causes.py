@@ -249,6 +249,6 @@ def libcuda_off_the_path(python: Interpreter) -> Cause | None:
 
 def unloadable(python: Interpreter, names: Sequence[str]) -> list[str]:
     """Which of these system libraries the target cannot load."""
-    child = ask(python.executable, "libraries.unloadable", {"names": names}, timeout=30, flags=["-S", "-B"])
+    child = ask(python.executable, "drivers.unloadable", {"names": names}, timeout=30, flags=["-S", "-B"])
     errors = child.wait().reply()
     return list(names if errors is None else errors)

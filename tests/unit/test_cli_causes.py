@@ -1,13 +1,21 @@
 """The naming of a failed smoke test's cause."""
 
+import sys
+
 import pytest
 
-from setup_tool.smoke.causes import Cause, Report, name_cause
+from setup_tool.environment.interpreter import describe
+from setup_tool.smoke.causes import Cause, Report, name_cause, unloadable
 from setup_tool.smoke.run import SmokeResult, judged_without_foreign_copies
 
 
 def cause(exit_code=0, windows=False, **report):
     return name_cause(Report(**{"stage": "mul", "finished": "error" in report} | report), exit_code, windows=windows)
+
+
+def test_only_the_libraries_that_do_not_load_are_unloadable():
+    present = {"linux": "libm.so.6", "darwin": "libSystem.dylib", "win32": "kernel32.dll"}[sys.platform]
+    assert unloadable(describe(sys.executable), [present, "no-such-library"]) == ["no-such-library"]
 
 
 @pytest.mark.parametrize(

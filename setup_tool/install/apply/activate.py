@@ -7,7 +7,7 @@ At every moment a program finds one whole runtime. So the steps have an order, w
    be in place, that is a temporary one in the transaction's folder.
 3. Site-packages changes.
 4. The caller writes the records, with the verdict that programs will go by.
-5. The pointer takes its final form.
+5. The pointer takes its final form. Under --no-autoload the hook goes only now.
 """
 
 import os
@@ -58,11 +58,13 @@ def activated(outcome: Outcome, transaction: Transaction, progress: Progress) ->
                 assert plugins_overlay
                 providers.append(offer_beside(plugin, plugins_overlay))
             outcome = replace(outcome, pointer=outcome.pointer.model_copy(update={"providers": providers}))
-            write_files(outcome.hook_files, transaction)
+            hook_arriving = {path: content for path, content in outcome.hook_files.items() if content is not None}
+            write_files(hook_arriving, transaction)
             warnings = swap_site(outcome, overlay, transaction)
             place = _place(outcome, overlay, transaction)
             yield warnings
             _point(outcome, place, transaction)
+            write_files(hook.outdated(outcome.hook_files), transaction)
             transaction.commit()
     except BaseException:
         uninterrupted(lambda: _undo(snapshot, transaction))

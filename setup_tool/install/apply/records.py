@@ -32,7 +32,7 @@ def record(outcome: Outcome) -> list[str]:
         with data_folder_locked(snapshot):
             current = storage.read(snapshot.settings.saved.path, SavedProfile)
             warnings += current.write(SavedProfile(**_unsaved_options(snapshot)))
-    if awaits_migration(snapshot.settings.tuned):
+    if _can_migrate(snapshot):
         with data_folder_locked(snapshot):
             tuned = read_tuned(snapshot.settings.data_dir)
             warnings += write_tuned(tuned, tuned.document)
@@ -60,9 +60,9 @@ def has_news(outcome: Outcome) -> bool:
     snapshot = outcome.snapshot
     if _changes_gpu_state(snapshot, _news_of(outcome)) or snapshot.settings.saved.unreadable:
         return True
-    if awaits_migration(snapshot.settings.tuned) and writable(snapshot.settings.data_dir):
-        return True
-    return bool(_unsaved_options(snapshot) or _to_remember(outcome) or _bundle_copy(snapshot)[1])
+    return bool(
+        _can_migrate(snapshot) or _unsaved_options(snapshot) or _to_remember(outcome) or _bundle_copy(snapshot)[1]
+    )
 
 
 def require_data_folder(snapshot: Snapshot) -> None:
@@ -81,6 +81,11 @@ def data_folder_locked(snapshot: Snapshot) -> Iterator[None]:
             with suppress(OSError):
                 share_like(folder / DATA_LOCK, folder.stat())
             yield
+
+
+def _can_migrate(snapshot: Snapshot) -> bool:
+    """A read-only environment keeps its hook, and an earlier release's finds these entries only in `models.json`."""
+    return awaits_migration(snapshot.settings.tuned) and snapshot.is_writable and writable(snapshot.settings.data_dir)
 
 
 def _news_of(outcome: Outcome) -> News:
