@@ -25,6 +25,7 @@ from ..locking.targets import describe, platforms_and_pythons
 from ..messages import Event, Finding, Progress, worst_first
 from ..options import Options
 from ..project.pyproject import pinned_python
+from ..versions import release
 from ..wheels.cache import Cache
 from ..wheels.index import Index
 from ..wheels.sources import Sources, configured_sources
@@ -167,7 +168,7 @@ def _require_the_targets_in_use(recipe: Recipe, solution: Solution, options: Opt
         return
     here = locate_unchecked(options).python
     python = ".".join((pinned_python(recipe.wanted.application.parent) or here.version).split(".")[:2])
-    lost = set(recipe.narrowing).difference(*solution.targets)
+    lost = set(recipe.narrowing).difference(*(target.machine for target in solution.targets))
     for error, targets in reversed(solution.left_out.items()):
         for target in targets:
             if not lost.isdisjoint(target.machine):
@@ -188,7 +189,8 @@ def _moves(lock: str, old: Sequence[Pin], new: Sequence[Pin]) -> Iterator[Move]:
     for name in sorted({pin.name for pin in (*old, *new)}):
         before = {(pin.version, pin.hashes) for pin in old if pin.name == name}
         after = {(pin.version, pin.hashes) for pin in new if pin.name == name}
-        for removed, added in zip_longest(sorted(before - after), sorted(after - before), fillvalue=(None, None)):
+        gone, come = (sorted(pins, key=lambda pin: release(pin[0])) for pins in (before - after, after - before))
+        for removed, added in zip_longest(gone, come, fillvalue=(None, None)):
             yield Move(lock, name, removed[0], added[0])
 
 

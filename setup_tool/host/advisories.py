@@ -107,7 +107,7 @@ def _finding(
     if advisory.kind == "unsupported":  # a limit of the lock, and a fault only on such a GPU
         severity = "error" if here else "info"
     elif advisory.name in accepted:
-        fix = "It is accepted in the requirements. `imprint-setup check MODEL` tells whether a model is affected."
+        fix = "The lock accepts it. `imprint-setup check MODEL` tells whether a model is affected."
     elif advisory.kind == "wrong_results":
         severity = "error"
         if not here:

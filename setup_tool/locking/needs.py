@@ -9,11 +9,12 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from .._plumbing.words import listed
 from ..errors import SetupError
 from ..packages import canonical
 from .catalogue import FROM_AN_ADDRESS, Catalogue
 from .entries import Entry
-from .releases import has_only_source_code
+from .releases import has_only_source_code, only_indexes_for
 from .targets import Target, describe, without
 
 
@@ -73,8 +74,9 @@ def needs_of(
                     for requirement in catalogue.requires(name, version, target).get(extra, []):
                         waiting.append(Demand(demand.entry, requirement, name, version))
         for line in lines:
-            if line.entry.is_constraint and line.entry.name in needs:
-                needs[line.entry.name].on.get(target, []).append(line)
+            need = needs.get(line.entry.name)
+            if line.entry.is_constraint and need and target in need.on:
+                need.on[target].append(line)
     return needs
 
 
@@ -123,4 +125,7 @@ def why_unmet(need: Need, catalogue: Catalogue) -> Unmet:
     fix = "Check its name, and the index."
     if releases:
         fix = f"Check its version, and the index. The newest there is {max(releases)}."
+    only = only_indexes_for(catalogue.index, name)
+    if only is not None:
+        fix += f" By uv's configuration, {name} comes only from {listed(only) or 'a source that is no index'}."
     return Unmet(f"No index has {wanted}: {lines}.", fix)

@@ -60,24 +60,26 @@ def has_only_source_code(index: Index, name: str, versions: SpecifierSet) -> boo
     return bool(published) and published.isdisjoint(with_wheels)
 
 
+def only_indexes_for(index: Index, name: str) -> list[Source] | None:
+    """Those that keep the others from serving this name: the ones that it names, or the first of uv's that has it."""
+    if name in index.sources.named:
+        return index.sources.named_by(name)
+    for source in index.sources.having(Role.RANKED):
+        if _listing(index, source, name) is not None:
+            return [source]
+    return None
+
+
 def _links(index: Index, name: str) -> list[Link]:
-    """Beside the folders, only one kind of index serves a name: those that it names, the first of uv's, or the rest."""
-    sources = index.sources
+    sources, only = index.sources, only_indexes_for(index, name)
     asked = sources.having(Role.WHEELHOUSE)
-    claimed: list[Link] = []
-    if name in sources.named:
-        for source in sources.named_by(name):
-            claimed += _listing(index, source, name) or []
-    else:
+    if name not in sources.named:
         asked += sources.having(Role.LINKS)
-        for source in sources.having(Role.RANKED):
-            listing = _listing(index, source, name)
-            if listing is not None:
-                claimed = listing
-                break
-        else:
-            asked += sources.having(Role.MERGED)
-    links = [link for source in asked for link in index.page(source, name).links] + claimed
+    if only is None:
+        asked += sources.having(Role.MERGED)
+    links = [link for source in asked for link in index.page(source, name).links]
+    for source in only or ():
+        links += _listing(index, source, name) or []
     index.raise_unless_answered(asked, name, found=bool(offers_in(links, name)))
     return links
 

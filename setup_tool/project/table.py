@@ -1,5 +1,6 @@
 """The settings of a project's `[tool.imprint-setup]`, which hold for everyone who clones it."""
 
+import difflib
 import os
 import re
 from collections.abc import Mapping
@@ -35,8 +36,9 @@ def read_table(project: Project) -> Table:
         if file.fault and re.search(r"tool\W+imprint-setup|^\s*imprint-setup\s*[=.]", file.text, re.MULTILINE):
             message = f"Cannot read {file.path}: {file.fault}."
             raise SetupError("project_invalid", message, f"Correct it: its [{TABLE}] decides what is installed.")
-        if file.has("tool.imprint_setup"):
-            warnings.append(f"{file.path}: [tool.imprint_setup] is ignored. The table's name is [{TABLE}].")
+        for name in file.table("tool").keys() - {"imprint-setup"}:
+            if difflib.get_close_matches(name.lower(), ["imprint-setup"], cutoff=0.85):
+                warnings.append(f"{file.path}: [tool.{name}] is ignored. The table's name is [{TABLE}].")
         if file.has(TABLE):
             with_table.append(file)
     if not with_table:

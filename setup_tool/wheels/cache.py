@@ -20,6 +20,7 @@ from packaging.utils import parse_wheel_filename
 from .._plumbing.files import (
     MARKER,
     delete_listed,
+    draft_of,
     files_under,
     has_hash,
     is_link,
@@ -174,7 +175,7 @@ class UnpackedCache:
         return None
 
     def get(self, sha256: str, *, by_hash: bool) -> Unpacked | None:
-        """None if the entry is damaged, or an overlay has changed its owner or mode. It is then evicted."""
+        """None if the entry is damaged. It is then evicted."""
         entry = self._folder / sha256
         manifest, folder = _manifest(entry), entry / "files"
         if not manifest.files:
@@ -186,7 +187,8 @@ class UnpackedCache:
             wheel.files[name] = file.hash, file.size
             try:
                 status = (folder / name).stat()
-                is_fit &= _may_be_shared(status)
+                if is_fit and not _may_be_shared(status):
+                    status = _replace_with_a_copy(folder / name)
                 if by_hash or not is_as_hashed(status, file.size, file.modified, manifest.boot):
                     doubtful.append((folder / name, file.hash))
             except (OSError, ValueError):
@@ -203,8 +205,7 @@ class UnpackedCache:
         """`wheel` is in the folder `files`, in a folder of its own in a scratch folder."""
         entry = self._folder / wheel.sha256
         for path in map(wheel.folder.joinpath, wheel.files):
-            with suppress(PermissionError):  # a file system without modes
-                path.chmod(0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644)
+            _set_usual_mode(path)
         _describe(wheel, name, boot_id())
         if os.path.exists(entry) and _is_trusted(entry.stat()) and not _manifest(entry).files:
             self._evict(entry, wheel.files)  # its manifest is unreadable, but this wheel has the same files
@@ -270,6 +271,19 @@ def _is_trusted(status: os.stat_result) -> bool:
 def _may_be_shared(status: os.stat_result) -> bool:
     """Whether any environment may link to it: it is ours or root's, all may read it, and no one else may change it."""
     return sys.platform == "win32" or (_is_trusted(status) and status.st_mode & 0o466 == 0o444)
+
+
+def _replace_with_a_copy(path: Path) -> os.stat_result:
+    """The overlay that has changed its owner or mode keeps it alone. The copy has a new time, so it will be hashed."""
+    draft = Path(shutil.copy(path, draft_of(path)))
+    _set_usual_mode(draft)
+    move(draft, path)
+    return path.stat()
+
+
+def _set_usual_mode(path: Path) -> None:
+    with suppress(PermissionError):  # a file system without modes
+        path.chmod(0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644)
 
 
 def _describe(wheel: Unpacked, name: str, boot: str | None) -> None:

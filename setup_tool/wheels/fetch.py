@@ -78,14 +78,14 @@ class Fetcher(Index):
         if total:
             title += f" ({amount(total)})"
 
-        def tick() -> None:
+        def tick(at_least: int = 0) -> None:
             if remote:
-                done = self.downloaded  # which passes the total if a download had to start again
+                done = max(at_least, self.downloaded)  # which passes the total if a download had to start again
                 self._progress(Event("download", title, min(done, total or done), total))
 
         tick()
         results = run_all(lambda each: then(each.pin, *self._verified(each.pin)), wanted, _WORKERS, self.stop, tick)
-        tick()
+        tick(total or 0)  # another run may have fetched some
         return results
 
     def _find(self, pin: Pin) -> Wanted | None:
@@ -157,8 +157,9 @@ class Fetcher(Index):
         """The error names every missing pin, and takes its cause from the first."""
         pin = missing[0]
         offers = self.everything(pin.name, pin.version, pin.hashes)
-        for offer in best_first(offers, pin, self._tags):  # so it was passed over for its hash
-            return _mismatch(pin, offer.name, str(offer.link.sha256)[:64])
+        suitable = best_first(offers, pin, self._tags)
+        if suitable:  # so it was passed over for its hash
+            return _mismatch(pin, suitable[0].name, str(suitable[0].link.sha256)[:64])
         if self.sources.offline:
             fix = "Add what is missing to the wheelhouse (`imprint-setup bundle` makes a whole one)."
         elif offers:
@@ -182,15 +183,20 @@ def download(index: Index, offer: Offer, partial: Path, accepted: frozenset[str]
     partial.touch()
     digest = sha256_of(partial, index.stop)
 
-    def attempt(timeout: float) -> None:
+    def start_again() -> None:
         nonlocal digest
+        partial.write_bytes(b"")
+        digest = hashlib.sha256()
+
+    def attempt(timeout: float) -> None:
         start, headers = partial.stat().st_size, {"Accept-Encoding": "identity"}
         if start:
             headers["Range"] = f"bytes={start}-"
         try:
             with index.network.open(offer.url, timeout, headers) as response:
                 if response.status_code != 206:  # it ignores ranges
-                    start, digest = partial.write_bytes(b""), hashlib.sha256()
+                    start = 0
+                    start_again()
                 elif not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
                     raise NetworkError("the server sent a range that was not asked for", temporary=True, status=416)
                 is_bounded = "Content-Length" in response.headers and "Content-Encoding" not in response.headers
@@ -202,8 +208,7 @@ def download(index: Index, offer: Offer, partial: Path, accepted: frozenset[str]
         except NetworkError as error:
             if not (start and error.status in (400, 416, 501)):  # it refuses that range, or any
                 raise
-            partial.write_bytes(b"")
-            digest = hashlib.sha256()
+            start_again()
             attempt(timeout)
 
     size, old_part = index.size(offer), partial.stat().st_size

@@ -150,6 +150,8 @@ class Index:
 
     def _read(self, source: Source, url: str) -> Page:
         try:
+            if not (source.is_local or source.is_uvs or self.network.may_list_from(url)):  # uv has no such rule
+                raise NetworkError("it is plain HTTP, and its host is not among pip's trusted hosts")
             if urlsplit(url).path.endswith(".whl"):
                 return Page([Link(url, url)])
             return Page(_local_links(url) if source.is_local else self._remote_links(source, url))
@@ -161,8 +163,6 @@ class Index:
 
     def _remote_links(self, source: Source, url: str) -> list[Link]:
         network, credentials = self.network, self.network.credentials
-        if not (source.is_uvs or network.may_list_from(url)):  # uv has no rule against plain HTTP
-            raise NetworkError("it is plain HTTP, and its host is not among pip's trusted hosts")
         if source.authenticate == "always" and not (credentials.find(url) or credentials.ask_keyring(url)):
             raise NetworkError('it has `authenticate = "always"`, and no password was found', status=401)
 
@@ -197,7 +197,7 @@ def _local_links(url: str) -> list[Link]:
 def read_page(content: bytes, kind: str, url: str) -> list[Link]:
     try:
         if kind.lower().startswith(JSON):
-            return [_link(file, url) for file in json.loads(content)["files"]]
+            return [_link(file, url) for file in json.loads(content)["files"] if isinstance(file, dict)]
         page = _HtmlPage(url)
         page.feed(content.decode(errors="replace"))
         return page.links
@@ -222,7 +222,8 @@ class _HtmlPage(HTMLParser):
 
 
 def _link(file: dict[str, Any], base: str) -> Link:
-    sha256 = (file.get("hashes") or {}).get("sha256")
+    hashes = file.get("hashes")
+    sha256 = hashes.get("sha256") if isinstance(hashes, dict) else None
     return Link(
         base=base,
         href=str(file.get("url")),

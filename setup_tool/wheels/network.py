@@ -106,11 +106,19 @@ class Network:
             raise _from_exception(error) from None
 
     def persist(self, attempt: Callable[[float], T], progress: Callable[[], int] = lambda: 0) -> T:
-        """Calls `attempt(timeout)` until it works. A try that got well beyond any before it is not counted."""
+        """Calls `attempt(timeout)` until it works. A try that got well beyond any before it is not counted.
+
+        The timeout starts short, so that a stall is noticed, and grows to pip's, so that a slow mirror is not.
+        """
         failures, furthest = 0, progress()
         while True:
+            timeout = self._sources.timeout
+            if self._is_impatient:
+                timeout = min(timeout, 5)
+            elif failures < self._sources.retries:
+                timeout = min(timeout, 15 * 2**failures)
             try:
-                return attempt(min(self._sources.timeout, 5) if self._is_impatient else self._sources.timeout)
+                return attempt(timeout)
             except NetworkError as error:
                 failures += 1
                 if progress() > furthest + 65536:

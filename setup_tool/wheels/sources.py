@@ -179,7 +179,12 @@ def pip_settings(prefix: str) -> dict[str, str]:
     files.optionxform = _normal  # type: ignore[assignment, method-assign]
     for path in filter(os.path.isfile, _pip_files(prefix)):
         try:
-            files.read_string(read_text(path, megabytes=1))
+            if os.name == "nt":  # pip reads it in the ANSI code page, so that is how a path in it is spelled
+                files.read_string(path.read_text(encoding="locale", errors="replace"))
+            else:
+                files.read_string(read_text(path, megabytes=1))
+        except PermissionError:  # pip skips it too. Such a file often holds root's password
+            continue
         except (configparser.Error, UnicodeError):  # its text would quote the line, password and all
             raise invalid_setting(f"{path} is not a valid pip configuration.") from None
     settings = []

@@ -66,8 +66,8 @@ def test_the_schema_has_every_key():
 
 
 def test_an_unknown_key_or_a_misspelt_table_is_a_warning_with_the_right_name(tmp_path):
-    of_table, of_key = table_of(tmp_path, 'data_dir = "x"\n[tool.imprint_setup]').warnings
-    assert "[tool.imprint_setup] is ignored" in of_table
+    of_table, of_key = table_of(tmp_path, 'data_dir = "x"\n[tool.Imprint_setup]').warnings
+    assert "[tool.Imprint_setup] is ignored" in of_table
     assert "`data_dir` is ignored" in of_key
     assert "data-dir" in of_key
 

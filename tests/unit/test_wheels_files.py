@@ -151,7 +151,6 @@ def change_in_secret(path):
         (lambda path: path.unlink(), False),
         (lambda path: path.write_text("longer"), False),
         (change_in_secret, True),
-        pytest.param(lambda path: path.chmod(0o666), False, marks=pytest.mark.skipif(os.name == "nt", reason="modes")),
     ],
 )
 def test_a_damaged_entry_is_evicted(kept, damage, by_hash):
@@ -159,6 +158,21 @@ def test_a_damaged_entry_is_evicted(kept, damage, by_hash):
     damage(wheel.folder / "acme/a.py")
     assert cache.get(wheel.sha256, by_hash=by_hash) is None
     assert list(wheel.folder.parents[1].iterdir()) == []
+
+
+@pytest.mark.skipif(os.name == "nt", reason="modes")
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_an_overlay_that_changes_a_mode_keeps_that_file_to_itself(kept, tmp_path, is_edited):
+    cache, wheel = kept
+    shared, own = wheel.folder / "acme/a.py", tmp_path / "own.py"
+    os.link(shared, own)
+    own.chmod(0o666)
+    if is_edited:
+        change_in_secret(own)
+        assert cache.get(wheel.sha256, by_hash=False) is None
+    else:
+        assert cache.get(wheel.sha256, by_hash=False) == wheel
+        assert (shared.samefile(own), shared.stat().st_mode & 0o777) == (False, 0o644)
 
 
 def test_an_entry_stays_while_an_overlay_links_to_it(kept, tmp_path):

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from setup_tool.lockfile import Pin
 from setup_tool.wheels import network
 from setup_tool.wheels.cache import best_first
-from setup_tool.wheels.index import JSON, Link, offers_in, read_page
+from setup_tool.wheels.index import JSON, Index, Link, offers_in, read_page
 from setup_tool.wheels.network import Network, NetworkError, from_status
+from setup_tool.wheels.source import Role, Source
 from setup_tool.wheels.sources import Sources
 
 PAGE, WHEEL = "https://a.example/simple/acme/", "acme-1-py3-none-any.whl"
@@ -65,6 +66,30 @@ def test_any_page_gives_sound_offers_or_is_no_page(page):
             assert (offer.name, offer.url[:8]) == (WHEEL, "https://")
             assert offer.link.size is None or offer.link.size > 0
             assert offer.link.sha256 is None or isinstance(offer.link.sha256, str)
+
+
+def test_an_odd_entry_does_not_hide_the_rest_of_a_page():
+    page = json.dumps({"files": [None, {"url": WHEEL, "hashes": ["sha256"]}]})
+    assert read_page(page.encode(), JSON, PAGE) == [Link(PAGE, WHEEL)]
+
+
+def test_a_single_wheel_over_plain_http_needs_a_trusted_host_too():
+    source = Source(f"http://a.example/{WHEEL}", False, Role.LINKS)
+    assert "plain HTTP" in str(Index(Sources((source,))).page(source, "acme").error)
+    assert Index(Sources((source,), trusted_hosts=("a.example",))).page(source, "acme").links
+
+
+def test_the_timeout_starts_short_and_grows_to_pips():
+    timeouts = []
+
+    def stalling(timeout):
+        timeouts.append(timeout)
+        raise NetworkError("it timed out", temporary=True)
+
+    stop = SimpleNamespace(wait=lambda seconds: None)
+    with pytest.raises(NetworkError):
+        Network(Sources((), timeout=600, retries=3), stop).persist(stalling)
+    assert timeouts == [15, 30, 60, 600]
 
 
 def test_wheels_are_taken_in_the_order_of_the_targets_tags():

@@ -1,6 +1,7 @@
 """Which sources pip's and uv's settings give, in what order, and which password each gets."""
 
 import os
+from pathlib import Path
 
 import pytest
 
@@ -158,3 +159,15 @@ def test_a_password_goes_only_to_its_own_host_and_to_the_nearest_index_there():
     assert credentials.find("https://b.example/files/x.whl") == ("TOKEN", "")
     for elsewhere in ("https://a.example/public/x/", "https://a.example:444/", "https://c.example/team/simple/x/"):
         assert credentials.find(elsewhere) is None
+
+
+@pytest.mark.skipif(os.name == "nt", reason="it is read with another call")
+def test_a_pip_conf_that_only_root_may_read_is_skipped(arrange, tmp_path, monkeypatch):
+    (tmp_path / "pip.conf").write_text(f"[global]\nindex-url = {A}")
+    arrange(PIP_CONFIG_FILE=tmp_path / "pip.conf", PIP_TIMEOUT=3)
+
+    def denied(path, mode):  # a mode would not stop root
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "open", denied)
+    assert pip_settings(str(tmp_path)) == {"config-file": str(tmp_path / "pip.conf"), "timeout": "3"}
