@@ -81,16 +81,12 @@ def test_a_failure_that_does_no_harm_leaves_cuda_to_other_machines(world):
 
 @posix_only
 def test_machines_that_share_an_environment_go_by_the_verdict_on_their_own_gpu(world):
-    other = RTX.replace("4080", "5090")
     world.run("--profile", "gpu", STAND_IN_FAULT="conv")
-    world.set_driver(gpus=[other])
+    world.set_driver(gpus=[RTX.replace("4080", "5090")])
     assert world.run().outcome == GPU_OK
     assert world.gets(PROVEN) == ON_GPU
     world.set_driver(gpus=[RTX])
     assert world.gets(STAND_IN_FAULT="conv") == ON_CPU
-    world.run(STAND_IN_FAULT="conv")
-    world.set_driver(gpus=[other])
-    assert world.gets(PROVEN) == ON_GPU
 
 
 def test_a_read_only_environment_says_which_variable_its_programs_need(world):

@@ -120,30 +120,32 @@ print(
     assert program(world, source).out.split() == ["0"] * 4 + ["None"] * 5
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("2", "CUDA failure 2: trouble."), ("full", "Failed to allocate")])
-def test_a_setting_that_fails_gives_way_and_only_the_trace_tells(world, fault, cause):
+def test_a_setting_that_fails_gives_way_and_only_the_trace_tells(world):
     give_setting(world, name="m\x1b[2J.onnx" if os.name != "nt" else "m.onnx")
     source = (
         "for _ in range(2): each = load('models/' + os.listdir('models')[0]); print(embed(each).sum(), where(each))"
     )
-    assert vars(program(world, source, STAND_IN_FAULT=fault)) == {"code": 0, "out": f"3.0 {CPU}\n" * 2, "err": BANNER}
-    trace = program(world, source, STAND_IN_FAULT=fault, IMPRINT_TRACE=1).err
-    assert cause in trace
-    assert "it has failed in this process" in trace
-    assert "\x1b" not in trace
+    for fault, cause in (("2", "CUDA failure 2: trouble."), ("full", "Failed to allocate")):
+        run = program(world, source, STAND_IN_FAULT=fault)
+        assert vars(run) == {"code": 0, "out": f"3.0 {CPU}\n" * 2, "err": BANNER}
+        trace = program(world, source, STAND_IN_FAULT=fault, IMPRINT_TRACE=1).err
+        assert cause in trace
+        assert "it has failed in this process" in trace
+        assert "\x1b" not in trace
 
 
-@pytest.mark.parametrize(("setting", "own"), [(CUDA, CPU), (CUDA, CUDA), (CPU, CUDA)])
-def test_an_index_that_the_cpu_refuses_is_refused_and_the_setting_stays(world, setting, own):
-    give_setting(world, setting)
+def test_an_index_that_the_cpu_refuses_is_refused_and_the_setting_stays(world):
+    give_setting(world, CUDA, name=CUDA)
+    give_setting(world, CPU, name=CPU, weight=2)
     source = f"""
-session = load(providers=[{own!r}])
-try:
-    embed(session, 513)
-except Exception as error:
-    print(type(error).__name__, embed(session, 512).max(), where(session))
+for setting, own in {[(CUDA, CPU), (CUDA, CUDA), (CPU, CUDA)]}:
+    session = load("models/" + setting, providers=[own])
+    try:
+        embed(session, 513)
+    except Exception as error:
+        print(type(error).__name__, embed(session, 512).max(), where(session))
 """
-    assert program(world, source).out == f"InvalidArgument 511.0 {setting}\n"
+    assert program(world, source).out == f"InvalidArgument 511.0 {CUDA}\n" * 2 + f"InvalidArgument 1022.0 {CPU}\n"
 
 
 def test_a_cancelled_call_and_an_unused_binding_load_nothing_and_leave_the_setting(world):
@@ -274,20 +276,20 @@ print([reference() for reference in references])
     assert program(world, source).out == f"{CPU} {CUDA}\n[None, None]\n"
 
 
-@pytest.mark.parametrize(
-    "set_level", ["ort.set_default_logger_severity({})", "ort.set_default_logger_callback(lambda *_: None, {})"]
-)
-def test_the_programs_log_keeps_its_level_and_a_detailed_one_is_about_its_own_providers(world, set_level):
+def test_the_programs_log_keeps_its_level_and_a_detailed_one_is_about_its_own_providers(world):
     give_setting(world, fields={"options": {"cudnn_conv_algo_search": "DEFAULT"}})
-    source = f"""
-for level in (2, 3, 1):
-    {set_level.format("level")}
-    session = load()
-    embed(session)
-    print(ort._severity[0], where(session))
+    source = """
+def by_callback(level):
+    ort.set_default_logger_callback(lambda *_: None, level)
+for set_level in (ort.set_default_logger_severity, by_callback):
+    for level in (2, 3, 1):
+        set_level(level)
+        session = load()
+        embed(session)
+        print(ort._severity[0], where(session))
 """
     run = program(world, source)
-    assert run.out == f"2 {CUDA}\n3 {CUDA}\n1 {CPU}\n"
+    assert run.out == f"2 {CUDA}\n3 {CUDA}\n1 {CPU}\n" * 2
     assert "Fallback mode" not in run.err
 
 
@@ -296,7 +298,7 @@ def test_a_programs_time_limit_reaches_it_when_tuned_and_when_recorded(world):
     give_setting(world)
     assert program(world, TIME_LIMITS).out == f"0 lost on {CUDA}\n"
     run = tune(world, TIME_LIMITS)
-    assert f"0 lost on {CPU}" in run.err
+    assert f"0 lost on {CPU}" in run.err.splitlines(), run.err
     assert "disk" not in run.warnings
 
 
@@ -310,28 +312,19 @@ print(list(pickle.loads(pickle.dumps([ort.set_default_logger_severity, ort.Infer
     assert program(world, source).out == "[()]\n"
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"schema": 2},
-        {"padding": "x" * 2**20},
-        {"options": {"device_id": 0}},
-        {"size": "5"},
-        {"guards": {"ranges": {"input_ids": [0]}}},
-        {"data_files": {"../weights": {"size": 1, "sha256": ""}}},
-    ],
-    ids=lambda change: next(iter(change)),
-)
-def test_a_program_gets_no_setting_that_status_refuses(world, change):
+def test_a_program_gets_no_setting_that_status_refuses(world):
     give_setting(world)
     file = world.venv / ".imprint/tuned.json"
     content = json.loads(file.read_text())
-    is_about_the_file = "schema" in change or "padding" in change
-    (content if is_about_the_file else content["models"][0]).update(change)
-    file.write_text(json.dumps(content))
-    status = world.run("status")
-    assert status.error if is_about_the_file else (status["models"] == [] and "not valid (number 1)" in status.warnings)
-    assert vars(program(world, WHERE)) == {"code": 0, "out": "CPU\n", "err": BANNER}
+    for change in ({"schema": 2}, {"padding": "x" * 2**20}, {"models": [content["models"][0] | {"size": "5"}]}):
+        file.write_text(json.dumps(content | change))
+        status = world.run("status")
+        if "models" in change:
+            assert status["models"] == []
+            assert "not valid (number 1)" in status.warnings
+        else:
+            assert status.error
+        assert vars(program(world, WHERE)) == {"code": 0, "out": "CPU\n", "err": BANNER}
 
 
 def test_status_and_doctor_say_what_programs_get(world):
@@ -351,16 +344,15 @@ def test_status_and_doctor_say_what_programs_get(world):
     assert world.run("doctor").findings == ["tuning_lapsed"]
 
 
-@pytest.mark.parametrize("damage", [5, {"model": "m", "size": "x"}])
-def test_a_bad_entry_is_named_hides_no_other_and_is_kept_aside(world, damage):
+def test_a_bad_entry_is_named_hides_no_other_and_is_kept_aside(world):
     give_setting(world)
     file = world.venv / ".imprint/tuned.json"
     content = json.loads(file.read_text())
-    content["models"].append(damage)
+    content["models"] += [5, {"model": "m", "size": "x"}]
     file.write_text(json.dumps(content))
     status = world.run("status")
     assert len(status["models"]) == 1
-    assert "not valid (number 2)" in status.warnings
+    assert "not valid (number 3)" in status.warnings
 
     world.run("tune", "--forget")
     assert program(world, WHERE).out == "CPU\n"

@@ -33,9 +33,7 @@ class _Finder:
         is_plugin = name.startswith(_PLUGIN) and "." not in name
         if not (name == "onnxruntime" or is_plugin) or _thread.get_ident() in self._searching:
             return None
-        spec = self._ask_other_finders(name, None)
-        if spec is None:
-            spec = self._ask_other_finders(name, _recorded_folders())
+        spec = self._ask_other_finders(name, None) or self._ask_other_finders(name, _recorded_folders())
         if spec is None:  # a run may have finished its swap between the two questions
             spec = self._ask_other_finders(name, None)
         if type(spec) is ModuleSpec:

@@ -7,12 +7,9 @@ comes before one that we installed.
 from __future__ import annotations
 
 import os
+from collections.abc import Collection, Iterable
 
 from . import folders
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Collection, Iterable
 
 # The stems of each library's main files. Both are in the order of loading: each can need those before it.
 STEMS = {
@@ -65,7 +62,7 @@ def find(roots: Iterable[str], major: int, leaving: Collection[str] = ()) -> lis
     cudnn = choose("cudnn", major)
     if cudnn and cudnn.cuda != major:  # it looks for its own CUDA's
         found += [choose("cuda-nvrtc", cudnn.cuda), choose("cublas", cudnn.cuda)]
-    return [library for library in (*found, cudnn) if library]
+    return list(filter(None, [*found, cudnn]))
 
 
 def by_name(libraries: list[Library], major: int) -> dict[str, Library]:

@@ -41,6 +41,7 @@ def device_id(tested_uuid: object) -> int:
     return 0
 
 
+@functools.lru_cache(maxsize=None)
 def installed_gpus() -> set[str]:
     """The GPUs' names, as a verdict's key has them."""
     listing = output_of(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])

@@ -12,6 +12,10 @@ def is_site(path: object) -> bool:
     return isinstance(path, str) and path.rstrip("/\\").endswith("-packages")
 
 
+def has_runtime(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder, PACKAGE, "__init__.py"))
+
+
 def entries(folder: str) -> list[str]:
     try:
         return sorted(os.listdir(folder))
@@ -84,12 +88,12 @@ def build_in(root: str) -> str | None:
         for info in builds:
             if all(has_size(path, size) for path, size in recorded_binaries(info).items()):
                 return info
-    return builds[0] if builds else None
+    return next(iter(builds), None)
 
 
 def special_build_in(root: str) -> str | None:
     """A name for the build in this folder, unless that is the plain CPU build or there is none."""
-    if not os.path.isfile(os.path.join(root, PACKAGE, "__init__.py")):
+    if not has_runtime(root):
         return None
     info = build_in(root)
     if info:

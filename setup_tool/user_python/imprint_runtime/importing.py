@@ -1,40 +1,36 @@
 """What happens at `import onnxruntime`: the decision is made once for this process, and carried out.
 
-The start-up hook calls this module.
+The start-up hook calls `redirect`, `complete` and `find_distributions`.
 """
 
 from __future__ import annotations
 
 import os
 import sys
-from functools import partial
+from functools import lru_cache, partial
 from importlib.machinery import PathFinder, SourceFileLoader
 
 from . import folders, loading, policies, records, sessions
 from .decision import IN_USE, Decision, Layout, decide, first_with_runtime, is_same_folder
 from .folders import PACKAGE, is_site
+from .logs import command, print_to_stderr, warn
 from .names import CUDA
-from .output import advice, print_to_stderr, warn
+from .records import HOME
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .decision import Decision
-
 _OWN_LOADER = "_imprint_loader"  # where the hook's finder keeps a spec's loader
 
-_loaded: Decision | None = None  # whose libraries are loaded
-_is_prepared = False
-HOME = records.find_home()
-
 _decided: tuple[Layout, Decision] | None = None
+_is_prepared = False
 
 
 def redirect(spec: Any) -> None:
     """Points a provisional spec at the folder that programs get."""
     found = _folder_of(spec)
-    root = decision_for(found).root if spec.name == PACKAGE else _root_of_plugin(spec.name, found)
+    root = _decision_for(found).root if spec.name == PACKAGE else _root_of_plugin(spec.name, found)
     if found and root is None:  # the overlay is damaged, and there is no other copy
         vars(spec)[_OWN_LOADER].exec_module = _refuse
     elif root and root != found:
@@ -43,14 +39,15 @@ def redirect(spec: Any) -> None:
 
 def complete(spec: Any) -> None:
     """Redirects a provisional spec and loads the libraries. The rest follows once onnxruntime's own code has run."""
-    decision = decision_for(_folder_of(spec)) if spec.name == PACKAGE else None
+    found = _folder_of(spec)
     redirect(spec)
     loader = vars(spec).pop(_OWN_LOADER)
-    if decision is None:
+    if spec.name != PACKAGE:
         return
+    decision = _decision_for(found)
     _never_failing(_load_libraries, decision)  # first, because some builds (1.27) link the CUDA runtime
     if decision.root and hasattr(loader, "exec_module"):
-        loader.exec_module = partial(_execute, loader, vars(loader).get("exec_module"))
+        loader.exec_module = partial(_execute, loader, vars(loader).get("exec_module"), decision)
 
 
 def find_distributions(name: str) -> list[Any]:
@@ -66,13 +63,102 @@ def find_distributions(name: str) -> list[Any]:
 
 def import_runtime() -> Any:
     """onnxruntime with its libraries loaded, with or without the hook."""
+    global _decided
     import onnxruntime
 
     if not _is_prepared:
-        decision = decision_without_the_hook(_folder_of(onnxruntime.__spec__))
+        imported_from = _folder_of(onnxruntime.__spec__)
+        layout = _layout(imported_from)
+        if not is_same_folder(decide(layout).root, imported_from):  # it is too late for another copy
+            layout.is_users_choice = True
+        decision = decide(layout)
+        _decided = layout, decision
         _load_libraries(decision)
         _prepare(onnxruntime, decision)
     return onnxruntime
+
+
+def decision_by_the_latest_verdict() -> Decision:
+    """A run may have tested this process's runtime since it was imported."""
+    assert _decided
+    layout = _decided[0]
+    layout.state = records.gpu_state(records.data_folder(HOME))
+    return decide(layout)
+
+
+def _decision_for(found: str | None) -> Decision:
+    """`found` is the folder from which Python would import onnxruntime without us."""
+    global _decided
+    if found and _is_overlay(found):  # the hook's own provisional answer
+        found = None
+    if _decided and found in (None, _decided[0].found, _decided[1].root):
+        return _decided[1]
+    # This has a run wait for a moment before it changes site-packages under the program. The record is read after it.
+    if sys.platform != "win32":
+        _hold(os.path.join(HOME, "runtime.json"), may_wait=False)
+    while True:
+        layout = _layout(found)
+        decision = decide(layout)
+        if _hold_overlays(decision) or layout.record == records.active(HOME):  # otherwise a run has just replaced it
+            _decided = layout, decision
+            return decision
+
+
+def _layout(found: str | None) -> Layout:
+    sites = list(map(os.path.abspath, filter(is_site, sys.path)))
+    data_folder = records.data_folder(HOME)
+    return Layout(
+        data_folder=data_folder,
+        home=HOME,
+        record=records.active(HOME),
+        state=records.gpu_state(data_folder),
+        python="{}.{}".format(*sys.version_info),
+        sites=list(dict.fromkeys([*sites, records.SITE])),
+        found=found or first_with_runtime(sites),  # a run may have put one there since Python looked
+        is_users_choice=found is not None and not _is_filled_by_an_installer(found),
+        is_overlay_off=os.environ.get("IMPRINT_OVERLAY") == "0",
+    )
+
+
+def _is_filled_by_an_installer(folder: str) -> bool:
+    """Python puts such folders after the standard library. A user who puts one before it has chosen its copy."""
+    if is_same_folder(folder, records.SITE):
+        return True
+    if not is_site(folder):
+        return False
+    prefix = os.path.dirname(os.path.dirname(os.path.dirname(folder)))
+    if is_same_folder(prefix, os.path.dirname(HOME)):
+        return True
+    standard_library = os.path.dirname(getattr(os, "__file__", ""))
+    for entry in sys.path:
+        if entry == standard_library or (is_site(entry) and is_same_folder(entry, folder)):
+            return entry == standard_library
+    return False
+
+
+def _hold_overlays(decision: Decision) -> bool:
+    """Keeps a run from deleting them. False if one of them is damaged, or a run has come first."""
+    are_held = not decision.is_overlay_damaged
+    if decision.overlay:
+        are_held = _hold(os.path.join(decision.overlay, IN_USE))
+    for plugin in decision.beside:
+        if plugin.is_damaged or not _hold(os.path.join(plugin.folder, IN_USE)):
+            are_held = False
+    return are_held
+
+
+def _hold(path: str, may_wait: bool = True) -> bool:
+    """Keeps a file open and locked until the process ends. Returns whether it is still there."""
+    try:
+        if os.path.isfile(path):  # a pipe would never open
+            descriptor = os.open(path, os.O_RDONLY)
+            if sys.platform != "win32":  # there, the open file is enough
+                import fcntl
+
+                fcntl.flock(descriptor, fcntl.LOCK_SH if may_wait else fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:  # a run has just replaced it, or the file system has no locks
+        pass
+    return os.path.isfile(path)
 
 
 def _folder_of(spec: Any) -> str | None:
@@ -83,23 +169,29 @@ def _folder_of(spec: Any) -> str | None:
     return str(os.path.dirname(folder) if spec.submodule_search_locations else folder)
 
 
+def _is_overlay(path: str) -> bool:
+    return path.startswith(HOME + os.sep)
+
+
 def _overlays_in_use() -> list[str]:
-    """The runtime's, and those of the plugins beside it."""
+    """The runtime's, and those of the plugins that this process is offered beside it."""
     from importlib.util import find_spec
 
     spec = getattr(sys.modules.get(PACKAGE), "__spec__", None) or find_spec(PACKAGE)
     file = getattr(spec and spec.loader, "path", "")  # asking for `origin` would load the libraries
-    overlays = overlays_of_plugins()
-    if is_overlay(file):
-        overlays.insert(0, os.path.dirname(os.path.dirname(file)))
+    overlays = []
+    if _is_overlay(file):
+        overlays.append(os.path.dirname(os.path.dirname(file)))
+    if _decided:
+        overlays += [plugin.folder for plugin in _decided[1].beside if not plugin.is_damaged]
     return overlays
 
 
 def _root_of_plugin(name: str, found: str | None) -> str | None:
     """An overlay's copy comes before one that an installer put there, and after one that the user put on the path."""
-    if found and is_overlay(found):
+    if found and _is_overlay(found):
         found = None
-    if found and not is_filled_by_an_installer(found):
+    if found and not _is_filled_by_an_installer(found):
         return found
     for overlay in _overlays_in_use():
         if PathFinder.find_spec(name, [overlay]):
@@ -125,30 +217,27 @@ def _refuse(module: Any) -> None:
     raise ModuleNotFoundError(f"No module named {module.__name__!r}", name=module.__name__)
 
 
-def _execute(loader: Any, earlier_patch: Any, module: Any) -> None:
+def _execute(loader: Any, earlier_patch: Any, decision: Decision, module: Any) -> None:
     """Stands in for the loader's `exec_module` once, and leaves the loader as it was."""
     if earlier_patch:
         loader.exec_module = earlier_patch
     else:
         del loader.exec_module
     loader.exec_module(module)
-    if module.__name__ == PACKAGE and _loaded:
-        _never_failing(_prepare, module, _loaded)
+    if module.__name__ == PACKAGE:
+        _never_failing(_prepare, module, decision)
 
 
 def _never_failing(step: Any, *arguments: Any) -> None:
     try:
         step(*arguments)
     except Exception as error:
-        warn(f"Could not prepare the GPU ({error!r}). {advice('doctor', HOME)}")
+        warn(f"Could not prepare the GPU ({error!r}). Run {command('doctor')}.")
 
 
+@lru_cache(maxsize=1)  # a program may look the spec up many times, and is warned once
 def _load_libraries(decision: Decision) -> None:
-    global _loaded
-    if decision is _loaded:
-        return
-    _loaded = decision
-    update = advice("update", HOME)
+    update = f"Run {command('update')}."
     if decision.is_overlay_damaged:
         warn(f"The GPU is off: files of its runtime are missing or changed. {update}")
     if decision.older_build:
@@ -166,131 +255,14 @@ def _prepare(onnxruntime: Any, decision: Decision) -> None:
     if not hasattr(onnxruntime, "InferenceSession"):  # the user's own module of that name
         return
     has_cuda = CUDA in onnxruntime.get_available_providers()  # first, since the wrapped one may load TensorRT
-    sessions.wrap(onnxruntime, policies.for_program(onnxruntime, decision, HOME))
+    sessions.wrap(onnxruntime, policies.for_program(onnxruntime, decision))
     if has_cuda and not decision.withheld:
         for line in loading.preload_dlls(onnxruntime).splitlines():
             if "torch" not in line.lower():  # its advice on PyTorch's CUDA version does not hold here
                 print_to_stderr(line)
     if decision.is_recorded and (decision.cuda_major or decision.plugin):
         sessions.keep_stdout_clean(onnxruntime)
-    for plugin in filter(None, [decision.plugin, *decision.beside]):
+    for plugin in decision.plugins:
         from . import plugins
 
-        plugins.offer(onnxruntime, plugin, HOME)
-
-
-def decision_for(found: str | None) -> Decision:
-    """`found` is the folder from which Python would import onnxruntime without us."""
-    global _decided
-    if _decided and found and found == _decided[1].root:
-        return _decided[1]
-    if found and is_overlay(found):  # the hook's own provisional answer
-        found = None
-    if _decided and found in (None, _decided[0].found):
-        return _decided[1]
-    _announce()
-    while True:
-        layout = _layout(found)
-        decision = decide(layout)
-        if _hold_overlays(decision) or layout.record == records.active(HOME):  # otherwise a run has just replaced it
-            _decided = layout, decision
-            return decision
-
-
-def decision_without_the_hook(imported_from: str | None) -> Decision:
-    """For a program that has imported onnxruntime already, so that it is too late for another copy."""
-    global _decided
-    layout = _layout(imported_from)
-    if not is_same_folder(decide(layout).root, imported_from):
-        layout.is_users_choice = True
-    _decided = layout, decide(layout)
-    return _decided[1]
-
-
-def decision_by_the_latest_verdict() -> Decision:
-    """A run may have tested this process's runtime since it was imported."""
-    assert _decided
-    layout = _decided[0]
-    layout.state = records.gpu_state(records.data_folder(HOME))
-    return decide(layout)
-
-
-def overlays_of_plugins() -> list[str]:
-    """The overlays of the plugins that this process is offered beside its runtime."""
-    beside = _decided[1].beside if _decided else []
-    return [plugin.folder for plugin in beside if plugin.folder and not plugin.is_damaged]
-
-
-def is_overlay(folder: str) -> bool:
-    return folder.startswith(HOME + os.sep)
-
-
-def is_filled_by_an_installer(folder: str) -> bool:
-    """Python puts such folders after the standard library. A user who puts one before it has chosen its copy."""
-    if not is_site(folder):
-        return is_same_folder(folder, records.SITE)
-    prefix = os.path.dirname(os.path.dirname(os.path.dirname(folder)))
-    if is_same_folder(folder, records.SITE) or is_same_folder(prefix, os.path.dirname(HOME)):
-        return True
-    standard_library = os.path.dirname(getattr(os, "__file__", ""))
-    for entry in sys.path:
-        if entry == standard_library:
-            return True
-        if is_site(entry) and is_same_folder(entry, folder):
-            return False
-    return False
-
-
-def _layout(found: str | None) -> Layout:
-    sites = [os.path.abspath(path) for path in sys.path if is_site(path)]
-    data_folder = records.data_folder(HOME)
-    return Layout(
-        data_folder=data_folder,
-        home=HOME,
-        record=records.active(HOME),
-        state=records.gpu_state(data_folder),
-        python="{}.{}".format(*sys.version_info),
-        sites=list(dict.fromkeys([*sites, records.SITE])),
-        found=found or first_with_runtime(sites),  # a run may have put one there since Python looked
-        is_users_choice=found is not None and not is_filled_by_an_installer(found),
-        is_overlay_off=os.environ.get("IMPRINT_OVERLAY") == "0",
-    )
-
-
-def _announce() -> None:
-    """Has a run wait for a moment before it changes site-packages under this program. Read the record after this."""
-    pointer = os.path.join(HOME, "runtime.json")
-    if sys.platform != "win32" and os.path.isfile(pointer):
-        import fcntl
-
-        try:
-            fcntl.flock(os.open(pointer, os.O_RDONLY), fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError:  # a run has just replaced it, or the file system has no locks
-            return
-
-
-def _hold_overlays(decision: Decision) -> bool:
-    """False if one of them is damaged or gone."""
-    are_held = not decision.is_overlay_damaged and _hold(decision.overlay)
-    for plugin in decision.beside:
-        if plugin.is_damaged or not _hold(plugin.folder):
-            are_held = False
-    return are_held
-
-
-def _hold(overlay: str | None) -> bool:
-    """Keeps a run from deleting the overlay. False if one has done so first."""
-    if overlay is None:
-        return True
-    try:
-        descriptor = os.open(os.path.join(overlay, IN_USE), os.O_RDONLY)
-    except OSError:
-        return False
-    if sys.platform != "win32":  # there, the open file is enough
-        import fcntl
-
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-        except OSError:  # some network file systems have no locks
-            return True
-    return os.path.isfile(os.path.join(overlay, IN_USE))
+        plugins.offer(onnxruntime, plugin)

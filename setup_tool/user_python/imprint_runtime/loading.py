@@ -22,7 +22,9 @@ def load(libraries: list[Library]) -> dict[str, str]:
 
     errors = {}
     for library in libraries:
-        for path in sorted(_files_to_load(library), key=_rank):
+        paths = _files_to_load(library)
+        first = [path for part in _FIRST for path in paths if part in os.path.basename(path)]
+        for path in dict.fromkeys([*first, *paths]):
             try:
                 if not is_loaded(os.path.basename(path)):
                     ctypes.CDLL(path)
@@ -75,22 +77,18 @@ def stem_of(path: str) -> str:
 
 def is_loaded(name_or_path: str) -> bool:
     """Given a name, whether any copy is. Given a path, whether that very file is."""
-    import ctypes
-
     if sys.platform == "win32":
+        import ctypes
+
         return bool(ctypes.WinDLL("kernel32").GetModuleHandleW(name_or_path))
-    try:
-        ctypes.CDLL(name_or_path, mode=os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True
+    return can_load(name_or_path, os.RTLD_NOLOAD)
 
 
-def can_load(name_or_path: str) -> bool:
+def can_load(name_or_path: str, mode: int = 0) -> bool:
     import ctypes
 
     try:
-        ctypes.CDLL(name_or_path, winmode=0)  # which on Windows searches PATH, as ONNX Runtime does
+        ctypes.CDLL(name_or_path, mode, winmode=0)  # which on Windows searches PATH, as ONNX Runtime does
     except OSError:
         return False
     return True
@@ -125,13 +123,6 @@ def _would_mix_with_another(cudnn: Library, main_files: list[str]) -> bool:
 def _is_needed_on_windows(name: str) -> bool:
     is_versioned = name.endswith(".dll") and name[: -len(".dll")][-1:].isdecimal()
     return is_versioned and not name.startswith(("cufftw", "nvblas"))
-
-
-def _rank(path: str) -> int:
-    for rank, part in enumerate(_FIRST):
-        if part in os.path.basename(path):
-            return rank
-    return len(_FIRST)
 
 
 def _library_path() -> list[str]:

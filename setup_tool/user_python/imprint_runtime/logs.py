@@ -1,16 +1,17 @@
-"""Keeps out of ONNX Runtime's default log what only a tuned setting would write there.
+"""What a program's stderr gets because of us. Its stdout gets nothing, since that may carry a protocol.
 
-A tuned session's own log is off. But some kernels, and a GPU that fails, write to the default log, so that is off too
-while a tuned session is made or runs on a GPU.
+It gets our own lines, and nothing that only a tuned setting would make ONNX Runtime write. A tuned session's own log is
+off. But some kernels, and a GPU that fails, write to the default log, so that is off too while one is made or runs.
 """
 
 from __future__ import annotations
 
 import _thread
 import os
-from contextlib import ExitStack, contextmanager
+import sys
+from contextlib import contextmanager
 
-from .interruptions import ignoring
+from .records import HOME, SITE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,6 +25,32 @@ _set_level: Any = None
 _lock = _thread.RLock()
 _silent: set[int] = set()  # the threads that are at a tuned session's work
 _heard: set[int] = set()  # those that are making the program's sessions, which keep the level of that moment
+
+
+def print_to_stderr(*values: object, **_: object) -> None:
+    """Has the signature of `print`, so that it can stand in for it in one of ONNX Runtime's modules."""
+    try:
+        sys.stderr.write(" ".join(map(str, values)) + "\n")
+    except (AttributeError, OSError, ValueError):  # a program may have no stderr
+        return
+
+
+def warn(message: str) -> None:
+    """A model's name can hold anything, and must not steer a terminal."""
+    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in message)
+    print_to_stderr(f"imprint-setup: {text}")
+
+
+def command(words: str) -> str:
+    """One of our commands, for our environment. Under `uv run --with`, the program's own is a temporary one."""
+    environment, python = os.path.dirname(HOME), sys.executable
+    if os.path.isfile(os.path.join(environment, "pyvenv.cfg")):
+        python = os.path.join(environment, "Scripts\\python.exe" if sys.platform == "win32" else "bin/python")
+    if " " in python:
+        python = f'"{python}"'
+    if os.path.isdir(os.path.join(SITE, "setup_tool")):  # an application's install does not put the command on PATH
+        return f"`{python} -m setup_tool {words} --python {python}`"
+    return f"`imprint-setup {words} --python {python}`"
 
 
 def start(set_level: Any) -> None:
@@ -66,19 +93,6 @@ def at_the_programs_level() -> Iterator[None]:
         yield
     finally:
         _heard.discard(thread)
-
-
-@contextmanager
-def without_stderr() -> Iterator[None]:
-    """A plugin's own libraries write there as they start. Where other threads may be writing too, nothing is hidden."""
-    with ExitStack() as stack:
-        if not _thread._count():
-            with ignoring(OSError):
-                stderr = os.dup(2)
-                stack.callback(os.close, stderr)
-                stack.callback(os.dup2, stderr, 2)
-                os.dup2(stack.enter_context(open(os.devnull, "wb")).fileno(), 2)
-        yield
 
 
 def _apply() -> None:

@@ -10,7 +10,7 @@ from importlib.util import find_spec, module_from_spec
 from typing import Any
 
 from .decision import Plugin
-from .output import advice, warn
+from .logs import command, warn
 
 
 def register(onnxruntime: Any, provider: str, module: str, folder: str | None = None) -> str:
@@ -26,22 +26,15 @@ def is_registered(onnxruntime: Any, provider: str) -> bool:
     return any(device.ep_name == provider for device in onnxruntime.get_ep_devices())
 
 
-def usual_module_of(provider: str) -> str:
-    """By ONNX Runtime's convention, AcmeExecutionProvider is in `onnxruntime_ep_acme`."""
-    return "onnxruntime_ep_" + provider.replace("ExecutionProvider", "").lower()
-
-
-def offer(onnxruntime: Any, plugin: Plugin, home: str) -> None:
+def offer(onnxruntime: Any, plugin: Plugin) -> None:
     """A plugin that fails costs the program one line on stderr, and no other provider."""
     if plugin.is_damaged:
-        warn(f"{plugin.title} is off: files of its plugin are missing or changed. {advice('update', home)}")
+        warn(f"{plugin.title} is off: files of its plugin are missing or changed. Run {command('update')}.")
         return
     try:
-        library = register(onnxruntime, plugin.name, plugin.module, plugin.folder)
+        _share_registration(onnxruntime, register(onnxruntime, plugin.name, plugin.module, plugin.folder))
     except Exception as error:
-        warn(f"{plugin.title} is off: its plugin did not load ({error}). {advice('update', home)}")
-    else:
-        _share_registration(onnxruntime, library)
+        warn(f"{plugin.title} is off: its plugin did not load ({error}). Run {command('update')}.")
 
 
 def _import(name: str, folder: str | None) -> Any:

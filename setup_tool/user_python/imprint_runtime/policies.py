@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import lru_cache
 
 from . import loading, records
+from .decision import Decision
+from .logs import command, warn
 from .names import CPU, CUDA, ON_CUDA, ON_GPU, TENSORRT
-from .output import short_command, warn
 from .sessions import Policy, Request
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .decision import Decision
-
 why_providers_gave_the_cpu: str | None = None  # set by `imprint_runtime.providers()`, for the trace
 
 
-def for_program(onnxruntime: Any, decision: Decision, home: str) -> list[Policy]:
+def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
     """The policies that apply, in their order."""
     policies: list[Policy] = []
     if decision.withheld:
-        policies.append(WithholdCuda())
+        policies.append(WithholdCuda(onnxruntime, decision))
     elif TENSORRT in onnxruntime.get_available_providers():
-        policies.append(LeaveOutTensorRT(os.path.dirname(onnxruntime.__file__)))
-    folder = records.folder_of_settings(home)
+        policies.append(LeaveOutTensorRT(onnxruntime, decision))
+    folder = records.folder_of_settings()
     if folder:
         from .tuned import store
 
@@ -34,16 +34,16 @@ def for_program(onnxruntime: Any, decision: Decision, home: str) -> list[Policy]
         if entries:
             from .tuned.applying import ApplyTunedSetting
 
-            policies.append(ApplyTunedSetting(onnxruntime, decision, entries, home))
+            policies.append(ApplyTunedSetting(onnxruntime, decision, entries))
     if records.is_on("IMPRINT_STRICT"):
         policies.append(RaiseInsteadOfFallingBack(onnxruntime, decision))
     if records.is_on("IMPRINT_TRACE"):
         policies.append(Trace(onnxruntime, decision))
-    folder = records.recording_folder()
-    if folder and os.path.isdir(folder):
+    folder = os.environ.get(records.RECORDING_VARIABLE, "")
+    if os.path.isdir(folder):
         from .record.recorder import Record
 
-        policies.append(Record(onnxruntime, decision, folder, home))
+        policies.append(Record(onnxruntime, decision, folder))
     return policies
 
 
@@ -62,10 +62,6 @@ class LeaveOutTensorRT(Policy):
 
     They are looked for each time, since a program can bring its own with `import tensorrt` at any moment.
     """
-
-    def __init__(self, package: str) -> None:
-        self._capi = os.path.join(package, "capi")
-        self._libraries: list[str] = []
 
     def offered(self, names: list[str]) -> list[str]:
         if TENSORRT not in names or self._loads():
@@ -89,34 +85,30 @@ class LeaveOutTensorRT(Policy):
 
     def _loads(self) -> bool:
         """Loading the provider itself would tell too, but can crash outside a session."""
-        self._libraries = self._libraries or self._needed_libraries()
-        for name in self._libraries:
-            if not (loading.can_load(name) or loading.can_load(os.path.join(self._capi, name))):
+        capi = os.path.join(os.path.dirname(self._onnxruntime.__file__), "capi")
+        for name in _libraries_of_tensorrt(capi):
+            if not (loading.can_load(name) or loading.can_load(os.path.join(capi, name))):
                 return False
         return True
 
-    def _needed_libraries(self) -> list[str]:
-        """Their names have TensorRT's major version, which the provider's file tells."""
-        import re
 
-        if sys.platform == "win32":
-            provider, usual = "onnxruntime_providers_tensorrt.dll", "nvinfer_10.dll"
-        else:
-            provider, usual = "libonnxruntime_providers_tensorrt.so", "libnvinfer.so.10"
-        try:
-            with open(os.path.join(self._capi, provider), "rb") as file:
-                content = file.read()
-        except OSError:
-            return [usual]
-        names = re.findall(rb"nv(?:infer|onnxparser)(?:\.so\.\d+|(?:_\d+)?\.dll)", content)
-        prefix = "" if sys.platform == "win32" else "lib"
-        return sorted({prefix + name.decode() for name in names}) or [usual]
+@lru_cache(maxsize=None)
+def _libraries_of_tensorrt(capi: str) -> list[str]:
+    """Their names have TensorRT's major version, which the provider's file tells."""
+    import re
+
+    prefix, suffix, usual = "lib", ".so", "libnvinfer.so.10"
+    if sys.platform == "win32":
+        prefix, suffix, usual = "", ".dll", "nvinfer_10.dll"
+    try:
+        with open(os.path.join(capi, f"{prefix}onnxruntime_providers_tensorrt{suffix}"), "rb") as file:
+            names = re.findall(rb"nv(?:infer|onnxparser)(?:\.so\.\d+|(?:_\d+)?\.dll)", file.read())
+    except OSError:
+        return [usual]
+    return sorted({prefix + name.decode() for name in names}) or [usual]
 
 
 class RaiseInsteadOfFallingBack(Policy):
-    def __init__(self, onnxruntime: Any, decision: Decision) -> None:
-        self._onnxruntime, self._decision = onnxruntime, decision
-
     def after(self, request: Request, session: Any) -> None:
         if not _asks_for_a_gpu(request.asked, self._decision):
             return
@@ -128,12 +120,10 @@ class RaiseInsteadOfFallingBack(Policy):
 
 
 class Trace(Policy):
-    def __init__(self, onnxruntime: Any, decision: Decision) -> None:
-        self._onnxruntime, self._decision = onnxruntime, decision
-
     def after(self, request: Request, session: Any) -> None:
-        got = request.got[0]
-        why = f": {_why_on_cpu(self._onnxruntime, self._decision, request)}" if got == CPU else ""
+        got, why = request.got[0], ""
+        if got == CPU:
+            why = f": {_why_on_cpu(self._onnxruntime, self._decision, request)}"
         if request.tuned:
             got = " ".join([request.tuned.provider, *str(request.tuned).split(" ")[1:]])
             why = ": `imprint-setup tune` chose that"
@@ -144,12 +134,10 @@ class Trace(Policy):
 
 def _asks_for_a_gpu(names: list[str], decision: Decision) -> bool:
     """The CPU takes every node that is left, so a provider after it gets none."""
-    plugins = [plugin.name for plugin in (decision.plugin, *decision.beside) if plugin]
+    plugins = [plugin.name for plugin in decision.plugins]
     for name in names:
-        if name == CPU:
-            return False
-        if name in ON_GPU or name in plugins:
-            return True
+        if name in (CPU, *ON_GPU, *plugins):
+            return name != CPU
     return False
 
 
@@ -158,7 +146,7 @@ def _why_on_cpu(onnxruntime: Any, decision: Decision, request: Request) -> str:
     if request.is_malformed:
         return "`providers` must be a list of names, or of (name, options) tuples"
     if not asked:
-        return f"the program named no providers (to try the GPU, see {short_command('tune --help')})"
+        return f"the program named no providers (to try the GPU, see {command('tune --help')})"
     if decision.withheld:
         return f"CUDA is off, because {decision.withheld.because}"
     if asked == [CPU] and why_providers_gave_the_cpu:
@@ -168,5 +156,5 @@ def _why_on_cpu(onnxruntime: Any, decision: Decision, request: Request) -> str:
     if not any(name in ON_CUDA for name in asked):
         return f"{asked[0]} failed to load"
     if CUDA not in onnxruntime.get_available_providers():
-        return f"this build has no CUDA ({short_command('status')} says why)"
-    return f"CUDA failed to load ({short_command('doctor')} says why)"
+        return f"this build has no CUDA ({command('status')} says why)"
+    return f"CUDA failed to load ({command('doctor')} says why)"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from . import importing, policies, records, sessions
+from . import importing, plugins, policies, records, sessions
 from .decision import Decision
+from .logs import command
 from .names import CPU, CUDA
-from .output import short_command
 from .tuned import identity, store
 from .tuned.setting import Setting
 
@@ -16,13 +16,13 @@ from .tuned.setting import Setting
 def recommended_providers(model_path: str | os.PathLike[str] | None) -> list[Any]:
     onnxruntime = importing.import_runtime()
     decision = importing.decision_by_the_latest_verdict()
-    data_folder = records.data_folder(importing.HOME)
+    data_folder = records.data_folder(records.HOME)
     setting = Setting(decision.provider)
     why_not = _why_not_proven(decision, data_folder) or _why_unusable(onnxruntime, setting.provider)
     if model_path and not why_not:
-        command, saved = _saved_setting(model_path, decision, data_folder)
+        finder, saved = _saved_setting(model_path, decision, data_folder)
         if saved and saved.provider == CPU:
-            why_not = f"`imprint-setup {command}` found it best for this model"
+            why_not = f"`imprint-setup {finder}` found it best for this model"
         elif saved and not _why_unusable(onnxruntime, saved.provider):  # its plugin may be gone since
             setting = saved
     policies.why_providers_gave_the_cpu = why_not
@@ -36,7 +36,7 @@ def _saved_setting(model: str | os.PathLike[str], decision: Decision, data_folde
 
     Not one that `tune` found on a plugin: a session gets that all the same, and safely only if it does not name it.
     """
-    folder = records.folder_of_settings(importing.HOME)
+    folder = records.folder_of_settings()
     if folder and isinstance(model, (str, bytes, os.PathLike)):
         source, digests = identity.Source(os.fspath(model)), identity.Digests(data_folder)
         tuned, _ = store.entry_for(store.entries_in(folder), source, {}, decision, digests)
@@ -52,32 +52,25 @@ def _why_not_proven(decision: Decision, data_folder: str) -> str | None:
     if decision.provider != CPU:
         return None
     if not (decision.cuda_major or decision.plugin):
-        return f"this build has no CUDA ({short_command('status')} says why)"
+        return f"this build has no CUDA ({command('status')} says why)"
     if decision.is_recorded and not decision.verdict:
         return (
             f"{data_folder} has no test of this runtime "
             "(run `imprint-setup`, or set IMPRINT_DATA_DIR to the --data-dir that it was given)"
         )
-    return f"this runtime is not proven on the GPU ({short_command('status')} says why)"
+    return f"this runtime is not proven on the GPU ({command('status')} says why)"
 
 
 def _why_unusable(onnxruntime: Any, provider: str) -> str | None:
-    if provider != CUDA:
-        return _why_not_registered(onnxruntime, provider)
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "CUDA_VISIBLE_DEVICES hides every GPU"
-    if not sessions.is_offered(provider):
-        return f"{provider} is not on offer"
-    return None
-
-
-def _why_not_registered(onnxruntime: Any, provider: str) -> str | None:
-    """Ours are registered already. `check --save` can also choose a plugin that the user installed."""
-    from . import plugins
-
+    if provider == CUDA:
+        if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+            return "CUDA_VISIBLE_DEVICES hides every GPU"
+        return None if sessions.is_offered(provider) else f"{provider} is not on offer"
     try:
+        # Ours are registered already. `check --save` can also choose a plugin that the user installed.
         if not plugins.is_registered(onnxruntime, provider):
-            plugins.register(onnxruntime, provider, plugins.usual_module_of(provider))
+            module = "onnxruntime_ep_" + provider.replace("ExecutionProvider", "").lower()  # ONNX Runtime's convention
+            plugins.register(onnxruntime, provider, module)
     except Exception as error:
         return f"the plugin of {provider} did not load ({error})"
     return None

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 
 SITE = os.path.dirname(os.path.dirname(os.path.abspath(str(sys.modules[__package__].__file__))))
 TUNED_FILE = "tuned.json"
-RECORDING_VARIABLE = "IMPRINT_RECORDING"
+RECORDING_VARIABLE = "IMPRINT_RECORDING"  # the recording's folder, while the program runs under `tune`
 _OFF = ("0", "false", "no", "off")
 
 
-def find_home() -> str:
+def _find_home() -> str:
     """The environment's `.imprint` folder. It is found from here, so that a moved environment finds its own."""
     names = (".imprint", ".imprint-{}.{}".format(*sys.version_info))
     folder = SITE
@@ -26,6 +26,9 @@ def find_home() -> str:
             if os.path.isdir(os.path.join(folder, name)):
                 return os.path.join(folder, name)
     return os.path.join(sys.prefix, names[0])
+
+
+HOME = _find_home()
 
 
 def active(home: str) -> dict[str, Any]:
@@ -50,14 +53,9 @@ def gpu_state(folder: str) -> dict[str, Any]:
     return read(folder, "gpu_state.json")
 
 
-def recording_folder() -> str | None:
-    """Set while the program runs under `tune`."""
-    return os.environ.get(RECORDING_VARIABLE) or None
-
-
-def folder_of_settings(home: str) -> str | None:
+def folder_of_settings() -> str | None:
     """None unless this program gets tuned settings. Under `tune`, it gets only those that are on trial."""
-    folder = recording_folder() or data_folder(home)
+    folder = os.environ.get(RECORDING_VARIABLE) or data_folder(HOME)
     if is_tuning_off() or not os.path.isfile(os.path.join(folder, TUNED_FILE)):
         return None
     return folder

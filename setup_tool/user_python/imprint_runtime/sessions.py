@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from functools import partial, wraps
 
 from . import logs
+from .decision import Decision
 from .names import CPU
-from .output import print_to_stderr
 from .records import as_dict
 
 TYPE_CHECKING = False
@@ -31,24 +31,17 @@ class Request:
     def __init__(self, model: Any, providers: Any, provider_options: Any, options: Any, named: dict[str, Any]) -> None:
         self.model = os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
         self.content = model if isinstance(model, bytes) else None
+        self.name = str(self.model or "a model in memory")
         self.options, self.named = options, named  # its SessionOptions, and its other arguments
+        self.may_fall_back = named.get("enable_fallback", 1) in (1, "1")
         self._given = providers, provider_options
-        self._as_asked = _with_options(providers, provider_options)
-        self.asked = _names_in(providers)
+        self.asked, self._as_asked = _read_providers(providers, provider_options)
         self.is_malformed = self.asked != [name for name, _ in self._as_asked]
         self.providers = list(self._as_asked)  # each name with its options
         self.got: list[str] = []  # what the session lists, once that is known
         self.seconds = 0.0  # that it took to make
         self.tuned: Any = None  # the Setting that it got
         self.why_not_tuned: str | None = None  # although its model has an entry
-
-    @property
-    def name(self) -> str:
-        return str(self.model or "a model in memory")
-
-    @property
-    def may_fall_back(self) -> bool:
-        return self.named.get("enable_fallback", 1) in (1, "1")
 
     def arguments(self) -> tuple[Any, Any]:
         """`providers` and `provider_options`. They are the program's own objects, unless a policy changed them."""
@@ -70,6 +63,9 @@ class Request:
 
 
 class Policy:
+    def __init__(self, onnxruntime: Any, decision: Decision) -> None:
+        self._onnxruntime, self._decision = onnxruntime, decision
+
     def offered(self, names: list[str]) -> list[str]:
         """Which of these providers `get_available_providers()` shows."""
         return names
@@ -111,18 +107,18 @@ def keep_stdout_clean(onnxruntime: Any) -> None:
     """A GPU provider that fails makes ONNX Runtime print a banner, which the CPU build would never have printed."""
     module = sys.modules.get(onnxruntime.InferenceSession.__module__)
     if module:
-        vars(module)["print"] = print_to_stderr
+        vars(module)["print"] = logs.print_to_stderr
 
 
 def _wrap_listings(onnxruntime: Any) -> None:
     list_providers = onnxruntime.get_available_providers
-    list_devices = getattr(onnxruntime, "get_ep_devices", None)
+    list_devices: Any = getattr(onnxruntime, "get_ep_devices", None)
 
     def get_available_providers() -> list[str]:
         return _offered(list_providers())
 
     def get_ep_devices() -> list[Any]:
-        devices = list_devices() if list_devices else []
+        devices = list_devices()
         offered = _offered([device.ep_name for device in devices])
         return [device for device in devices if device.ep_name in offered]
 
@@ -197,30 +193,23 @@ def _carry_out(request: Request, session: Any, make_as_asked: Any, list_provider
             policy.after(request, session)
 
 
-def _names_in(providers: Any) -> list[str]:
-    """The providers' names, also where they are not given as ONNX Runtime wants them.
+def _read_providers(providers: Any, provider_options: Any) -> tuple[list[str], list[tuple[str, Any]]]:
+    """The names that the program meant, and each provider with its options, as ONNX Runtime reads them.
 
-    It falls back to the CPU then, too.
+    The two differ for what it would refuse, which is left for it to refuse. It falls back to the CPU then, too.
     """
     if isinstance(providers, str):
-        return [providers]
-    names = []
-    for provider in providers if isinstance(providers, (Sequence, dict, set)) else ():
-        has_options = isinstance(provider, (tuple, list)) and len(provider) > 0
-        names.append(provider[0] if has_options else provider)
-    return names
-
-
-def _with_options(providers: Any, provider_options: Any) -> list[tuple[str, Any]]:
-    """Each provider's name and options. What ONNX Runtime would refuse is left for it to refuse."""
-    if not isinstance(providers, Sequence) or isinstance(providers, str):
-        return []
+        return [providers], []
+    if isinstance(providers, (dict, set)):
+        return list(providers), []
+    if not isinstance(providers, Sequence):
+        return [], []
     if not isinstance(provider_options, Sequence) or len(provider_options) != len(providers):
         provider_options = [None] * len(providers)
-    pairs = []
+    names, pairs = [], []
     for provider, options in zip(providers, provider_options):
-        if isinstance(provider, tuple) and len(provider) == 2:
-            pairs.append((provider[0], provider[1]))
-        else:
-            pairs.append((provider, options))
-    return pairs
+        has_options = isinstance(provider, (tuple, list)) and len(provider) > 0
+        names.append(provider[0] if has_options else provider)
+        is_a_pair = isinstance(provider, tuple) and len(provider) == 2
+        pairs.append(provider if is_a_pair else (provider, options))
+    return names, pairs

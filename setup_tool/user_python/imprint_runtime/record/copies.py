@@ -12,8 +12,9 @@ import shutil
 from collections import Counter
 from typing import Any, Iterable
 
+from ..interruptions import ignoring
 from ..tuned.identity import Source
-from ..tuned.session_options import NotCopiedError
+from ..tuned.session_options import LeftAloneError
 
 LEDGER = "ledger"
 IN_MEMORY = "model.in-memory"  # the name of such a model's copy
@@ -56,7 +57,7 @@ def plain(value: Any) -> Any:
         return bytes(value)
     if value is None or type(value) in (bool, int, float):
         return value
-    raise NotCopiedError(f"a call has a value of the type {type(value).__name__}")
+    raise LeftAloneError(f"a call has a value of the type {type(value).__name__}")
 
 
 def size_of(value: Any) -> int:
@@ -84,10 +85,8 @@ def read_ledger(folder: str, start: int = 0) -> tuple[list[dict[str, Any]], int]
         return [], start
     entries = []
     for line in lines.splitlines():
-        try:
+        with ignoring(ValueError):
             entries.append(json.loads(line))
-        except ValueError:
-            continue
     return entries, start + len(lines)
 
 
@@ -113,11 +112,13 @@ class Copies:
         name = os.path.basename(source.path) if source.path else IN_MEMORY
         files = {each: source.data_file(each) for each in data_files}
         size = source.size + sum(map(os.path.getsize, files.values()))
+        bound = self._bound_on(size, "model", is_needed=not source.path)
         if source.path:
             files[name] = source.path
-            if size > _LARGEST_SPARE_COPY or self._bound_on(size, "model", is_needed=False):
+            if bound or size > _LARGEST_SPARE_COPY:
                 return
-        self._require_room(size, "model", is_needed=True)
+        elif bound:
+            raise BoundReachedError(bound)
         folder = os.path.join(self._folder, os.urandom(8).hex())
         os.mkdir(folder)  # which fails once `tune` has ended, as `makedirs` would not
         for each, path in files.items():
@@ -138,7 +139,9 @@ class Copies:
         size = size_of(call)
         if not is_needed and self._bytes_by_use[use, is_timed] + size > MOST_INPUT_BYTES:
             raise BoundReachedError("bytes")
-        self._require_room(size, "call", is_needed)
+        bound = self._bound_on(size, "call", is_needed)
+        if bound:
+            raise BoundReachedError(bound)
         name = os.urandom(8).hex()
         with open(os.path.join(self._folder, name), "xb") as file:
             pickle.dump(call, file, protocol=5)
@@ -157,11 +160,6 @@ class Copies:
             else:
                 self._bytes_by_use[line["use"], line["is_timed"]] += line["bytes"]
                 self._first_calls[line["use"]] += line["is_timed"]
-
-    def _require_room(self, size: int, kind: str, is_needed: bool) -> None:
-        bound = self._bound_on(size, kind, is_needed)
-        if bound:
-            raise BoundReachedError(bound)
 
     def _bound_on(self, size: int, kind: str, is_needed: bool) -> str | None:
         share = 1 if is_needed else 0.5

@@ -14,9 +14,9 @@ from .. import records
 from ..decision import Decision
 from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CUDA
-from ..sessions import NEVER_TUNED, Policy, Request
+from ..sessions import NEVER_TUNED, Request
 from ..tuned import gpu_use, handlers, identity, session_options, store
-from ..tuned.session_options import NotCopiedError
+from ..tuned.session_options import LeftAloneError
 from . import tallies
 from .copies import BoundReachedError, Copies, plain
 from .tallies import Tally
@@ -36,14 +36,11 @@ class _Process:
         self.inherited = inherited  # the uses that its parents had begun
 
 
-class Record(Policy):
-    def __init__(self, onnxruntime: Any, decision: Decision, folder: str, home: str) -> None:
-        self._onnxruntime, self._decision, self._folder, self._home = onnxruntime, decision, folder, home
-        self._session_class = onnxruntime.InferenceSession
-        self._digests = identity.Digests(records.data_folder(home))
+class Record(handlers.HandlingPolicy):
+    def __init__(self, onnxruntime: Any, decision: Decision, folder: str) -> None:
+        super().__init__(onnxruntime, decision)
+        self._folder, self._session_class = folder, onnxruntime.InferenceSession
         self._process = _Process(folder, [])
-        session_options.start(onnxruntime)
-        handlers.install(onnxruntime)
         self._see_model_packages()
         atexit.register(self._write_all)
         if hasattr(os, "register_at_fork"):
@@ -52,9 +49,9 @@ class Record(Policy):
     def after(self, request: Request, session: Any) -> None:
         started = time.perf_counter()
         with ignoring(Exception):
-            session_options.inherit(session, request.options)
-            source = store.source_of(request)
-            if source and not vars(session).get(NEVER_TUNED) and (source.content or os.path.isfile(source.path or "")):
+            super().after(request, session)
+            source = handlers.source_of(request, session)
+            if source and (source.content or os.path.isfile(source.path or "")):
                 self._begin(request, session, source, started)
 
     def note(self, use: dict[str, Any], change: Callable[[Tally], None]) -> None:
@@ -65,8 +62,8 @@ class Record(Policy):
             flags = tally.flags
             try:
                 change(tally)
-            except NotCopiedError as error:
-                tally.left_alone = tally.left_alone or str(error)
+            except LeftAloneError as error:
+                tally.leave_alone(str(error))
             except Exception as error:
                 if is_from_a_signal_handler(error):
                     raise
@@ -82,7 +79,7 @@ class Record(Policy):
         copies, use, sample = self._this_process().copies, tally.use["use"], tally.sample
         sizes, is_varied = tallies.sizes_of(feeds), tallies.is_varied(feeds)
         extremes = sample.extremes_of(sizes, is_varied)
-        places = [*extremes, *(sample.draw() if is_varied else ())]
+        places = extremes + sample.draw() if is_varied else extremes
         is_timed = not tally.bound and copies.wants_first_calls(use)
         if not (places or is_timed):
             return
@@ -101,8 +98,8 @@ class Record(Policy):
     def _begin(self, request: Request, session: Any, source: identity.Source, started: float) -> None:
         left_alone, copy = None, session_options.nothing()
         try:
-            copy = store.copy_of(request, session, self._onnxruntime, self._decision)
-        except NotCopiedError as error:
+            copy = session_options.copy_of(request, session, self._onnxruntime, self._decision)
+        except LeftAloneError as error:
             left_alone = str(error)
         use = self._use_of(request, source, copy)
         left_alone = self._why_left_alone(request, session, use) or left_alone
@@ -110,7 +107,7 @@ class Record(Policy):
         def add_session(tally: Tally) -> None:
             tally.seconds["recording"] += time.perf_counter() - started
             tally.add_session(request.seconds)
-            tally.left_alone = tally.left_alone or left_alone
+            tally.leave_alone(left_alone)
             inner = self._session_class.__new__(self._session_class)
             vars(inner).update({**vars(session), NEVER_TUNED: True})
             vars(session)[handlers.HANDLER] = _RecordedSession(self, tally, inner)
@@ -126,25 +123,27 @@ class Record(Policy):
         if not self._decision.is_recorded:
             return "its program imports another copy of onnxruntime than the proven one"
         has_fallen_back = request.may_fall_back and not vars(session).get("_enable_fallback")
-        if store.lacks_a_provider(request, self._onnxruntime):
+        if session_options.lacks_a_provider(request, self._onnxruntime):
             return "a provider that it names did not load"
         if has_fallen_back and not records.is_on("IMPRINT_STRICT"):
-            return store.IS_REFUSED
+            return session_options.IS_REFUSED
         if not all(map(store.is_inside, use["identity"]["data_files"])):
-            return "its external data is not beside its file"
+            return session_options.DATA_IS_ELSEWHERE
         return None
 
     def _use_of(self, request: Request, source: identity.Source, copy: dict[str, Any]) -> dict[str, Any]:
         """Describes one way of making sessions of a model."""
-        provider, options = next(each for each in request.granted() if each[0] != store.TAKES_NO_NODES)
+        provider, options = next(each for each in request.granted() if each[0] != session_options.TAKES_NO_NODES)
+        # A replay has the model's copy in another folder.
+        copy["calls"].setdefault(session_options.ADD_ENTRY, {}).pop(session_options.DATA_FOLDER, None)
         its_identity = identity.identity_of(source, self._digests)
         use = {
             "model": _name_for(its_identity),
             "conditions": session_options.conditions_of(copy, request.copied_providers()),
-            "home": self._home,
+            "home": records.HOME,
             "provider": provider,
             "options": {name: value for name, value in options.items() if name != "device_id"},
-            "session_options": session_options.without_data_folder(copy),
+            "session_options": copy,
             "is_seeded": session_options.SET_SEED in session_options.functions_called,
             "fork_signs": gpu_use.fork_signs(),
         }
@@ -155,7 +154,7 @@ class Record(Policy):
         wrap = getattr(self._session_class, "_from_initialized_c_session", None)
         if wrap is None:
             return
-        use: dict[str, Any] = {"model": "package", "use": "package", "path": "a model package", "home": self._home}
+        use: dict[str, Any] = {"model": "package", "use": "package", "path": "a model package", "home": records.HOME}
         use.update(identity={"size": 0, "sha256": "", "data_files": {}}, conditions={}, options={}, session_options={})
         use.update(is_seeded=False, fork_signs=[])
 
@@ -163,7 +162,7 @@ class Record(Policy):
         def wrap_and_note(native: Any) -> Any:
             session = wrap(native)
             its_use = {**use, "provider": session.get_providers()[0]}
-            self.note(its_use, partial(_leave_alone, "a model package chooses its own providers"))
+            self.note(its_use, lambda tally: tally.leave_alone("a model package chooses its own providers"))
             return session
 
         self._session_class._from_initialized_c_session = staticmethod(wrap_and_note)
@@ -197,9 +196,8 @@ class Record(Policy):
                     self.note(tally.use, lambda its_tally: setattr(its_tally, "has_forked", True))
 
     def _write_all(self) -> None:
-        process = self._this_process()
         with ignoring(Exception):
-            for tally in list(process.tallies.values()):
+            for tally in list(self._this_process().tallies.values()):
                 tally.write()
 
 
@@ -236,7 +234,7 @@ class _RecordedSession(handlers.Handler):
     def hand_over(self, session: Any, why: str) -> None:
         """It stays the session's handler, and goes on counting."""
         if not self._tally.left_alone:
-            self._policy.note(self._tally.use, partial(_leave_alone, why))
+            self._policy.note(self._tally.use, lambda tally: tally.leave_alone(why))
         tuned_handler = handlers.handler_of(self._inner)
         if tuned_handler:
             tuned_handler.hand_over(self._inner, why)
@@ -249,14 +247,9 @@ class _RecordedSession(handlers.Handler):
         is_new = tally.add_call(seconds, hash(tuple(map(_shape_of, feeds.values()))), is_first)
         tally.counts["untuned_calls"] += handlers.handler_of(self._inner) is None
         why = handlers.why_not_plain(feeds, run_options, self._initializers, CUDA in self._inner.get_providers())
-        if why:
-            raise NotCopiedError(why)
+        tally.leave_alone(why)
         if not tally.left_alone:
             self._policy.keep_call(tally, output_names, feeds, {"seconds": seconds, "is_new": is_new})
-
-
-def _leave_alone(why: str, tally: Tally) -> None:
-    tally.left_alone = tally.left_alone or why
 
 
 def _note_bound(tally: Tally, error: Exception) -> None:

@@ -50,6 +50,9 @@ class Tally:
         """A change to one of these is written at once."""
         return {name: getattr(self, name) for name in FLAGS}
 
+    def leave_alone(self, why: str | None) -> None:
+        self.left_alone = self.left_alone or why
+
     def add_session(self, seconds: float) -> None:
         if self.sessions_alive < self.counts["sessions"] - self.counts["replacements"]:
             self.counts["replacements"] += 1  # of one that the program has dropped
@@ -87,12 +90,8 @@ class Tally:
         }
         data = json.dumps(content).encode().ljust(self._length)
         self._length = len(data)
-        with ignoring(OSError):
-            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
-            try:
-                os.write(descriptor, data)
-            finally:
-                os.close(descriptor)
+        with ignoring(OSError), open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0) as file:
+            file.write(data)
 
 
 class Sample:

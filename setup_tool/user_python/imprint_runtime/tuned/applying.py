@@ -5,93 +5,76 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from .. import logs, output, records
+from .. import logs, records
 from ..decision import Decision
 from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CUDA
-from ..sessions import NEVER_TUNED, Policy, Request
-from . import gpu_use, handlers, identity, session_options, store
+from ..sessions import NEVER_TUNED, Request, plain_session
+from . import gpu_use, handlers, identity, protobuf, session_options, store
 from .guarded_session import GuardedSession
 from .identity import Source
-from .own_session import ModelFiles, OwnSession, what_its_providers_tell
-from .session import TunedSession, cause_of, pass_on_cancellation
-from .session_options import NotCopiedError
+from .session import ModelFiles, OwnSession, TunedSession, cause_of, pass_on_cancellation
+from .session_options import LeftAloneError
 from .setting import Setting
 
-
-class _NotTunedError(Exception):
-    """Its argument says why, although the model has an entry."""
+_ABOUT_PROVIDERS = ("_providers", "_provider_options", "_fallback_providers")  # attributes of a session
 
 
-class ApplyTunedSetting(Policy):
-    def __init__(self, onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]], home: str) -> None:
-        self._onnxruntime, self._decision, self._entries = onnxruntime, decision, entries
-        self._digests = identity.Digests(records.data_folder(home))
+class ApplyTunedSetting(handlers.HandlingPolicy):
+    def __init__(self, onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]]) -> None:
+        super().__init__(onnxruntime, decision)
+        self._entries = entries
         self._failed: list[dict[str, Any]] = []  # entries, which later sessions of this process do not try again
-        session_options.start(onnxruntime)
-        handlers.install(onnxruntime)
         pass_on_cancellation(onnxruntime.RunOptions)
 
     def before(self, request: Request) -> None:
         chooses_devices = hasattr(request.options, "has_providers") and request.options.has_providers()
-        if chooses_devices or any(name in request.asked for name in store.plugins_of(self._decision)):
+        if chooses_devices or any(plugin.name in request.asked for plugin in self._decision.plugins):
             gpu_use.leave_plugins_to_the_program()
 
     def make(self, request: Request, session: Any) -> bool:
-        source = store.source_of(request)
-        if source is None or vars(session).get(NEVER_TUNED):
-            return False
-        alike = identity.of_this_size(self._entries, source)
-        if not alike:
-            return False
+        source = handlers.source_of(request, session)
         try:
-            self._tune(request, session, source, alike)
-        except (_NotTunedError, NotCopiedError) as error:
+            if source:
+                self._tune(request, session, source)
+        except LeftAloneError as error:
             request.why_not_tuned = str(error)
         return request.tuned is not None
 
-    def after(self, request: Request, session: Any) -> None:
-        session_options.inherit(session, request.options)
-
-    def _tune(self, request: Request, session: Any, source: Source, alike: list[dict[str, Any]]) -> None:
-        copy = store.copy_of(request, session, self._onnxruntime, self._decision)
+    def _tune(self, request: Request, session: Any, source: Source) -> None:
+        alike = identity.of_this_size(self._entries, source)
+        if not alike:
+            return
+        copy = session_options.copy_of(request, session, self._onnxruntime, self._decision)
         conditions = session_options.conditions_of(copy, request.copied_providers())
         files = None
         with ignoring(OSError):  # the session that the program asked for will say what is wrong with its file
             # Their stamps are taken before their digests, and checked again after they are loaded.
             files = ModelFiles(source, {name for entry in alike for name in entry.get("data_files", ())})
-        entry, why_not = store.entry_for(alike, source, conditions, self._decision, self._digests)
-        if why_not:
-            raise _NotTunedError(why_not)
-        if entry and files:
-            self._give_setting(request, session, entry, copy, files)
-
-    def _give_setting(
-        self, request: Request, session: Any, entry: dict[str, Any], copy: dict[str, Any], files: ModelFiles
-    ) -> None:
-        why_not = self._why_not(entry, request)
-        if why_not:
-            raise _NotTunedError(why_not)
+        entry, request.why_not_tuned = store.entry_for(alike, source, conditions, self._decision, self._digests)
+        if not (entry and files):
+            return
+        request.why_not_tuned = self._why_not(entry, request)
+        if request.why_not_tuned:
+            return
         told = self._ask_its_providers(request)
-        request.providers = list(request.granted())  # ONNX Runtime has warned of any others, and must not do so twice
-        setting = Setting.of(entry)
-        setting = setting.over(Setting(setting.provider, dict(request.granted()).get(setting.provider, {})))
-        try:
-            inner = self._session_with(store.on_tested_gpu(setting, self._decision), entry, files.source, copy)
-        except Exception as error:
-            if is_from_a_signal_handler(error):
-                raise
-            self._failed.append(entry)
-            raise _NotTunedError(cause_of(error)) from None
+        inner = self._session_with(entry, request, source, copy)
         if not files.are_in_place():
-            raise _NotTunedError("its files changed while they were read")
+            raise LeftAloneError("its files changed while they were read")
 
         own = OwnSession(self._onnxruntime, request, copy, files, entry)
-        on_end = partial(self._on_end, entry, request.name)
-        attributes = {**vars(inner.session), **told, **self._as_the_program_gave(request, copy)}
+        attributes = {**vars(inner.session), **told}
         del attributes[NEVER_TUNED]
-        vars(session).update(attributes)
-        vars(session)[handlers.HANDLER] = TunedSession(inner, own, CUDA in request.got, on_end)
+        vars(session).update(
+            attributes,  # with what ONNX Runtime keeps of a session's arguments, which its `set_providers` reads again
+            _model_path=request.model,
+            _model_bytes=request.content,
+            _sess_options=session_options.rebuilt(self._onnxruntime, copy),
+            _sess_options_initial=request.options,
+            _enable_fallback=request.may_fall_back,
+        )
+        on_end = partial(self._on_end, entry, request.name)
+        vars(session)[handlers.HANDLER] = TunedSession(inner, own, on_end)
         request.tuned = Setting.of(entry)
 
     def _why_not(self, entry: dict[str, Any], request: Request) -> str | None:
@@ -99,7 +82,7 @@ class ApplyTunedSetting(Policy):
             return "it has failed in this process"
         if entry["is_random"] and session_options.SET_SEED in session_options.functions_called:
             return store.IS_SEEDED
-        is_a_move = entry["provider"] not in [name for name, _ in request.providers]
+        is_a_move = entry["provider"] not in dict(request.copied_providers())
         if is_a_move and not entry["moves"]:
             return f"it is only for sessions that name {entry['provider']}"
         if is_a_move and entry["provider"] == CUDA:
@@ -109,40 +92,33 @@ class ApplyTunedSetting(Policy):
         return gpu_use.why_out_of_reach(entry["provider"])
 
     def _ask_its_providers(self, request: Request) -> dict[str, Any]:
-        """A session is tuned only if ONNX Runtime would have granted the program's providers."""
+        """The attributes that they give any session. One is tuned only if ONNX Runtime would have granted them."""
+        options = self._onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, logs.FATAL
+        arguments = protobuf.SMALLEST_MODEL, options, *request.arguments()
+        with ignoring(Exception):
+            probe = vars(logs.silently(plain_session, self._onnxruntime, *arguments, enable_fallback=0))
+            request.got = list(probe["_providers"])
+            if not session_options.lacks_a_provider(request, self._onnxruntime):
+                request.providers = list(request.granted())  # it has warned of any others, and must not do so twice
+                return {name: probe[name] for name in _ABOUT_PROVIDERS}
+        raise LeftAloneError(session_options.IS_REFUSED)
+
+    def _session_with(self, entry: dict[str, Any], request: Request, source: Source, copy: dict[str, Any]) -> Any:
+        setting = Setting.of(entry)
+        setting = setting.over(Setting(setting.provider, dict(request.granted()).get(setting.provider, {})))
+        silent = session_options.with_attributes(copy, log_severity_level=logs.FATAL)
         try:
-            told = what_its_providers_tell(self._onnxruntime, request)
+            arguments = self._onnxruntime, store.on_tested_gpu(setting, self._decision), entry["guards"], source, silent
+            return gpu_use.make_on(setting.provider, partial(logs.silently, GuardedSession, *arguments))
         except Exception as error:
             if is_from_a_signal_handler(error):
                 raise
-            raise _NotTunedError(store.IS_REFUSED) from None
-        request.got = list(told["_providers"])
-        if store.lacks_a_provider(request, self._onnxruntime):
-            raise _NotTunedError(store.IS_REFUSED)
-        return told
-
-    def _session_with(
-        self, setting: Setting, entry: dict[str, Any], source: Source, copy: dict[str, Any]
-    ) -> GuardedSession:
-        silent = session_options.with_attributes(copy, log_severity_level=logs.FATAL)
-        arguments = self._onnxruntime, setting, entry["guards"], source, silent
-        with gpu_use.turn_on(setting.provider):
-            inner: GuardedSession = logs.silently(GuardedSession, *arguments)
-            gpu_use.keep(vars(inner.session)["_sess"], setting.provider)
-        return inner
-
-    def _as_the_program_gave(self, request: Request, copy: dict[str, Any]) -> dict[str, Any]:
-        """What ONNX Runtime keeps of a session's arguments. Its `set_providers` reads them again."""
-        return {
-            "_model_path": request.model,
-            "_model_bytes": request.content,
-            "_sess_options": session_options.rebuilt(self._onnxruntime, copy),
-            "_sess_options_initial": request.options,
-            "_enable_fallback": request.may_fall_back,
-        }
+            self._failed.append(entry)
+            raise LeftAloneError(cause_of(error)) from None
 
     def _on_end(self, entry: dict[str, Any], name: str, why: str, has_failed: bool) -> None:
         if has_failed:
             self._failed.append(entry)
         if records.is_on("IMPRINT_TRACE"):
-            output.warn(f"{name} now runs as the program asked, and not with its tuned setting: {why}.")
+            logs.warn(f"{name} now runs as the program asked, and not with its tuned setting: {why}.")

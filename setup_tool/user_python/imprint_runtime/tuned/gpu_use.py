@@ -11,11 +11,11 @@ import _thread
 import os
 import sys
 import weakref
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from types import CodeType, FrameType
-from typing import Any, Iterator
+from typing import Any, Callable
 
-from .. import logs
+from ..interruptions import ignoring
 from ..names import CPU, CUDA
 
 _FORKING_MODULES = ("multiprocessing", "gunicorn", "torch", "cupy", "jax", "tensorflow", "paddle")
@@ -42,29 +42,38 @@ def why_out_of_reach(provider: str) -> str | None:
     return None
 
 
-@contextmanager
-def turn_on(provider: str) -> Iterator[None]:
-    """For the making of a tuned session. One that fails may have started the GPU too."""
+def make_on(provider: str, make: Callable[[], Any]) -> Any:
+    """`make` makes a GuardedSession. One that fails may have started the GPU too."""
     global _starter
+    if provider == CPU:
+        return make()
     with ExitStack() as stack:
         if is_plugin(provider):
             stack.enter_context(plugin_lock)
         why = why_out_of_reach(provider)
         if why:
             raise RuntimeError(why)
-        if provider != CPU:
-            _starter = os.getpid()
+        _starter = os.getpid()
         if is_plugin(provider):
             free_unused()
-            stack.enter_context(logs.without_stderr())
-        yield
-
-
-def keep(native: Any, provider: str) -> None:
-    if provider != CPU:
+            _hide_stderr(stack)
+        made = make()
+        native = vars(made.session)["_sess"]
         _natives.add(native)
-    if is_plugin(provider):
-        _natives_on_plugins.append(native)
+        if is_plugin(provider):
+            _natives_on_plugins.append(native)
+    return made
+
+
+def _hide_stderr(stack: ExitStack) -> None:
+    """A plugin's own libraries write there as they start. Where other threads may be writing too, nothing is hidden."""
+    if not _thread._count():
+        with ignoring(OSError):
+            stderr = os.dup(2)
+            stack.callback(os.close, stderr)
+            stack.callback(os.dup2, stderr, 2)
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
 
 
 def leave_plugins_to_the_program() -> None:

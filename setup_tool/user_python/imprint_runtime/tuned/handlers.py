@@ -10,8 +10,12 @@ import sys
 from functools import wraps
 from typing import Any, Collection
 
-from .. import logs
+from .. import logs, records
+from ..decision import Decision
+from ..interruptions import ignoring
+from ..sessions import NEVER_TUNED, Policy, Request
 from . import session_options
+from .identity import Digests, Source
 
 SHRINK = "memory.enable_memory_arena_shrinkage"  # fastembed asks for it, of each arena that it expects
 _ADD_ENTRY = "add_run_config_entry"
@@ -38,6 +42,36 @@ class Handler:
     def __reduce__(self) -> Any:
         """A subclass of the session may pickle its `__dict__`, and then gets an empty tuple for this."""
         return tuple, ()
+
+
+class HandlingPolicy(Policy):
+    """One that gives sessions handlers: to apply a tuned setting, or to record them."""
+
+    def __init__(self, onnxruntime: Any, decision: Decision) -> None:
+        super().__init__(onnxruntime, decision)
+        self._digests = Digests(records.data_folder(records.HOME))
+        session_options.start(onnxruntime)
+        base = next(kind for kind in onnxruntime.InferenceSession.__mro__ if "run" in vars(kind))
+        if not isinstance(vars(base).get(_NATIVES[0]), property):  # as after the other policy, or a reload
+            for name in _NATIVES:
+                setattr(base, name, _native(name))
+            _wrap_runs(base)
+            _bind_on_first_use(onnxruntime.IOBinding, onnxruntime.InferenceSession)
+
+    def after(self, request: Request, session: Any) -> None:
+        session_options.inherit(session, request.options)
+
+
+def source_of(request: Request, session: Any) -> Source | None:
+    """None for what is no model, and for a session of our own."""
+    if vars(session).get(NEVER_TUNED):
+        return None
+    with ignoring(OSError):  # the working folder has been deleted
+        if isinstance(request.model, str):
+            return Source(request.model)
+        if request.content:
+            return Source(request.content, session_options.data_folder_of(request.options))
+    return None
 
 
 def handler_of(session: Any) -> Handler | None:
@@ -79,16 +113,6 @@ def why_not_plain(feeds: Any, run_options: Any, initializers: Collection[str], h
 
 def arenas_to_shrink(run_options: Any) -> str:
     return str((session_options.calls_on(run_options) or {}).get(_ADD_ENTRY, {}).get(SHRINK, ""))
-
-
-def install(onnxruntime: Any) -> None:
-    base = next(kind for kind in onnxruntime.InferenceSession.__mro__ if "run" in vars(kind))
-    if isinstance(vars(base).get(_NATIVES[0]), property):  # onnxruntime was reloaded
-        return
-    for name in _NATIVES:
-        setattr(base, name, _native(name))
-    _wrap_runs(base)
-    _bind_on_first_use(onnxruntime.IOBinding, onnxruntime.InferenceSession)
 
 
 def _native(name: str) -> property:

@@ -1,18 +1,25 @@
-"""Makes a session's calls with its tuned setting, and has the program's own session make those that it cannot."""
+"""Makes a session's calls with its tuned setting, and has the program's own session make those that it cannot.
+
+That one is loaded only when it is needed. By then the model may be deleted or replaced, so its files are held open.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Callable
-from weakref import WeakKeyDictionary
+import _thread
+import os
+import sys
+from contextlib import contextmanager
+from typing import Any, Callable, Iterable, Iterator
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from .. import logs
-from ..interruptions import is_from_a_signal_handler
+from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CPU, CUDA
-from ..sessions import NEVER_TUNED
-from . import gpu_use
+from ..sessions import NEVER_TUNED, Request, plain_session
+from . import gpu_use, identity, session_options
 from .guarded_session import GuardedSession, RefusedError
 from .handlers import HANDLER, SHRINK, Handler, arenas_to_shrink, why_not_plain
-from .own_session import OwnSession
+from .identity import Source
 
 # The checks of inputs and outputs come before any node runs, and a cancelled call ends alike on every provider.
 _SAME_ON_EVERY_PROVIDER = (
@@ -21,16 +28,22 @@ _SAME_ON_EVERY_PROVIDER = (
     *("Required inputs (", "Exiting due to terminate flag"),
 )
 _ABOUT_AN_INDEX = ("out of data bounds", "invalid indice", "invalid index", "in index tensor", "division by zero")
+_MOST_OPEN = 64  # in a process. The rest of its descriptors are the program's
+_CHUNK = 1 << 20
+
+_locks: dict[int, Any] = {}  # by process, since a fork can copy a lock that another thread holds
+_open: set[int] = set()
+_files: WeakValueDictionary[tuple[str, str], _File] = WeakValueDictionary()
 _followers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by RunOptions of ours: the program's that they copy
 
 
 class TunedSession(Handler):
-    def __init__(self, inner: GuardedSession, own: OwnSession, has_cuda: bool, on_end: Callable[..., None]):
-        """`has_cuda` is about the program's providers. `on_end` is told why it gives way."""
+    def __init__(self, inner: GuardedSession, own: OwnSession, on_end: Callable[..., None]):
+        """`on_end` is told why it gives way."""
         self._inner: GuardedSession | None = inner
         self._provider, self._own, self._on_end = inner.setting.provider, own, on_end
         self._initializers = {each.name for each in inner.session.get_overridable_initializers()}
-        self._has_cuda = has_cuda
+        self._has_cuda = CUDA in dict(own.providers)
         self._why_ended = ""
         self._free_unused = gpu_use.free_unused if gpu_use.is_plugin(self._provider) else None
 
@@ -42,7 +55,7 @@ class TunedSession(Handler):
     @property
     def provider(self) -> str:
         if self._inner is None or gpu_use.why_out_of_reach(self._provider):
-            return self._own.provider
+            return self._own.providers[0][0]
         return self._provider
 
     def run(self, method: Any, session: Any, output_names: Any, feeds: Any, run_options: Any) -> Any:
@@ -64,13 +77,13 @@ class TunedSession(Handler):
         if is_refused:  # the program's own providers may be on a GPU, which would answer
             return method(self._own.on_the_cpu(why), output_names, feeds, _without_gpu_arenas(run_options))
         # If this fails too, the call is at fault: the program gets its usual error, and the setting stays.
-        outputs = method(self._as_asked(session, why), output_names, feeds, run_options)
+        outputs = method(self._own.as_asked(session, why), output_names, feeds, run_options)
         self.hand_over(session, why, has_failed=True)
         return outputs
 
     def hand_over(self, session: Any, why: str, has_failed: bool = False) -> None:
         """In one step, since another thread may be calling it."""
-        attributes = dict(vars(self._as_asked(session, why)))
+        attributes = dict(vars(self._own.as_asked(session, why)))
         for name in (NEVER_TUNED, "_sess_options", "_sess_options_initial"):  # the session has the program's
             del attributes[name]
         vars(session).update(attributes)
@@ -81,9 +94,6 @@ class TunedSession(Handler):
             self._on_end(why, has_failed)
         if self._free_unused:
             self._free_unused()
-
-    def _as_asked(self, session: Any, why: str) -> Any:
-        return self._own.as_asked(why, vars(session).get("_enable_fallback", True))
 
     def _run_tuned(self, method: Any, inner: GuardedSession, output_names: Any, feeds: Any, run_options: Any) -> Any:
         if self._provider == CUDA:
@@ -141,3 +151,139 @@ def pass_on_cancellation(kind: Any) -> None:
                 terminate.fset(ours, value)
 
     kind.terminate = property(terminate.fget, set_terminate, doc=terminate.__doc__)
+
+
+class OwnSession:
+    """The session that the program asked for. It has copies of all that it gave, and none of its objects."""
+
+    def __init__(
+        self, onnxruntime: Any, request: Request, copy: dict[str, Any], files: ModelFiles, entry: dict[str, Any]
+    ):
+        self._onnxruntime, self._files, self._entry = onnxruntime, files, entry
+        self._copy = session_options.with_attributes(copy, **{"log_severity_level": logs.level, **copy["attributes"]})
+        self.providers, self._path, self._name = request.granted(), request.model, request.name
+        self._made: dict[tuple[str, ...], Any] = {}
+
+    def as_asked(self, session: Any, why: str) -> Any:
+        may_fall_back = vars(session).get("_enable_fallback", True)  # which the program can switch at any time
+        own = self._on(self.providers, why, may_fall_back)
+        own._enable_fallback = may_fall_back
+        return own
+
+    def on_the_cpu(self, why: str) -> Any:
+        return self._on([(CPU, {})], why, may_fall_back=False)
+
+    def _on(self, providers: list[tuple[str, dict[str, str]]], why: str, may_fall_back: bool) -> Any:
+        names = tuple(dict(providers))
+        with _locks.setdefault(os.getpid(), _thread.RLock()):
+            if names not in self._made:
+                try:
+                    with self._files.as_they_were(self._entry) as source:
+                        session = self._load(source, providers, may_fall_back)
+                except OSError as error:
+                    raise RuntimeError(
+                        f"imprint-setup: {self._name} has to be loaded again without its tuned setting ({why}), and "
+                        f"cannot be: {error}. Make the session again, or run the program with IMPRINT_TUNED=0."
+                    ) from None
+                self._made[names] = session
+            return self._made[names]
+
+    def _load(self, source: Source, providers: list[tuple[str, dict[str, str]]], may_fall_back: bool) -> Any:
+        copy = self._copy
+        if source.path is None and self._entry["data_files"]:
+            copy = session_options.with_entry(copy, session_options.DATA_FOLDER, source.folder)
+        if self._entry["is_random"] and session_options.SET_SEED not in session_options.functions_called:
+            set_seed = session_options.originals[session_options.SET_SEED]
+            set_seed(int.from_bytes(os.urandom(3), "little"))  # or it repeats its first draws
+        options = session_options.rebuilt(self._onnxruntime, copy)
+        named = {**copy["named"], "enable_fallback": int(may_fall_back)}
+        session = plain_session(self._onnxruntime, source.path or source.content, options, providers, **named)
+        session._model_path = self._path
+        return session
+
+
+class ModelFiles:
+    def __init__(self, source: Source, data_files: Iterable[str]) -> None:
+        self.source = source
+        self._model = _file_at(source.path) if source.path else None
+        self._data_files = {name: _file_at(source.data_file(name)) for name in data_files}
+
+    def are_in_place(self) -> bool:
+        return all(file.is_in_place() for file in (self._model, *self._data_files.values()) if file)
+
+    @contextmanager
+    def as_they_were(self, entry: dict[str, Any]) -> Iterator[Source]:
+        """Where to load the model from, during the block. Raises OSError if it cannot be had."""
+        is_unicode = not any("\ud800" <= letter <= "\udfff" for letter in self.source.path or self.source.folder)
+        if is_unicode and self.are_in_place():  # ONNX Runtime takes no other path
+            yield self.source
+            if not self.are_in_place():
+                raise OSError("its files changed while they were read")
+            return
+        import shutil
+        import tempfile
+
+        folder = tempfile.mkdtemp(prefix="imprint-")
+        try:
+            for name, file in entry["data_files"].items():
+                self._data_files[name].copy_to(os.path.join(folder, name), file["sha256"])
+            if self._model and self.source.path:
+                path = os.path.join(folder, os.path.basename(self.source.path))
+                self._model.copy_to(path, entry["sha256"])
+                yield Source(path)
+            else:
+                yield Source(self.source.content or b"", folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _file_at(path: str) -> _File:
+    """Sessions of one file share its descriptor."""
+    key = path, identity.stamp_of(path)
+    return _files.get(key) or _files.setdefault(key, _File(*key))
+
+
+class _File:
+    def __init__(self, path: str, stamp: str) -> None:
+        self._descriptor: int | None = None
+        self._path, self._stamp = path, stamp
+        self._inode: tuple[int, ...] = ()
+        self._fstat, self._close, self._open = os.fstat, os.close, _open  # `__del__` can outlive the modules
+        # Windows would not let the program delete a file that is open.
+        if sys.platform != "win32" and len(_open) < _MOST_OPEN:
+            descriptor = os.open(path, os.O_RDONLY)
+            self._inode = os.fstat(descriptor)[1:3]
+            self._descriptor = descriptor
+            _open.add(descriptor)
+
+    def __del__(self) -> None:
+        if self._descriptor is not None:
+            self._open.discard(self._descriptor)
+            if self._is_still_open(self._descriptor):
+                self._close(self._descriptor)
+
+    def is_in_place(self) -> bool:
+        with ignoring(OSError):
+            return identity.stamp_of(self._path) == self._stamp
+        return False
+
+    def copy_to(self, path: str, digest: str) -> None:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "wb") as copy:
+            copy.writelines(self._chunks())
+        if identity.digest_of(identity.chunks_of(path)) != digest:
+            raise OSError(f"{self._path} has been overwritten")
+
+    def _chunks(self) -> Iterator[bytes]:
+        if sys.platform != "win32" and self._descriptor is not None and self._is_still_open(self._descriptor):
+            for offset in range(0, os.fstat(self._descriptor).st_size, _CHUNK):
+                yield os.pread(self._descriptor, _CHUNK, offset)  # forked processes share the file's position
+        else:
+            yield from identity.chunks_of(self._path)
+
+    def _is_still_open(self, descriptor: int) -> bool:
+        """A daemon closes every descriptor, and then uses the numbers again."""
+        try:
+            return self._fstat(descriptor)[1:3] == self._inode
+        except OSError:
+            return False

@@ -1,6 +1,7 @@
-"""A copy of what a program asks of a session, made when it asks. It is plain data, which a replay can read too.
+"""A copy of what a program asks of a session, made when it asks, or why there can be none.
 
-Only names, text and numbers are kept, so nothing of the program's stays alive for our sake.
+It is plain data, which a replay can read too, so nothing of the program's stays alive for our sake. ONNX Runtime cannot
+list all that an options object was given, so the calls on it are noted as the program makes them.
 """
 
 from __future__ import annotations
@@ -12,19 +13,19 @@ from typing import Any, Callable
 from weakref import WeakKeyDictionary
 
 from .. import logs
-from ..sessions import named_like
+from ..decision import Decision
+from ..names import CPU, CUDA
+from ..sessions import Request, named_like
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"  # for a model in memory
 ADD_ENTRY = "add_session_config_entry"
+TAKES_NO_NODES = "AzureExecutionProvider"  # every CPU build lists it
+IS_REFUSED = "ONNX Runtime does not grant its `providers`, which must be a list of names or of (name, options) tuples"
+DATA_IS_ELSEWHERE = "its external data is not beside its file"
 
+_TIED_TO_THE_DEVICE = ("user_compute_stream", "enable_cuda_graph", "gpu_external_alloc", "enableGraphCapture")
+_SESSIONS_OWN_STEPS = ("_create_inference_session", "_reset_session", "_bind_session", "_validate_input")
 _REPEATABLE = (ADD_ENTRY, "add_free_dimension_override_by_name", "add_free_dimension_override_by_denotation")
-_WHY_NOT_REPEATABLE = {  # by how a method's name starts
-    "register_custom_ops": "it uses custom operators",
-    "add_initializer": "it sets weights with add_initializer",
-    "add_external_initializers": "it is given weights in memory",
-    "add_provider": "its SessionOptions choose its devices",
-    "set_provider": "its SessionOptions choose its devices",
-}
 _WHY_NOT_WITH = {  # an attribute
     "optimized_model_filepath": "it writes an optimised model, which would fit only the new provider",
     "enable_profiling": "it writes a profile of its own providers",
@@ -49,8 +50,8 @@ originals: dict[str, Any] = {}  # the functions that were replaced, by name
 _calls: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
 
 
-class NotCopiedError(Exception):
-    """Its argument says why the session, or the call, cannot be made again elsewhere."""
+class LeftAloneError(Exception):
+    """Its argument says why a session must stay as its program made it."""
 
 
 def nothing() -> dict[str, Any]:
@@ -58,21 +59,39 @@ def nothing() -> dict[str, Any]:
     return {"attributes": {}, "calls": {}, "named": {}}
 
 
-def copy_of(onnxruntime: Any, options: Any, named: dict[str, Any]) -> dict[str, Any]:
-    """`options` is the program's SessionOptions, and `named` has the session's other arguments."""
+def copy_of(request: Request, session: Any, onnxruntime: Any, decision: Decision) -> dict[str, Any]:
+    """Raises LeftAloneError if the session cannot be made again elsewhere. `tune` and programs both go by this."""
+    if request.model and data_folder_of(request.options):
+        raise LeftAloneError(DATA_IS_ELSEWHERE)
+    _check_providers(request, onnxruntime, decision)
+    for kind in type(session).__mro__:
+        if not kind.__module__.startswith("onnxruntime.capi") and vars(kind).keys() & _SESSIONS_OWN_STEPS:
+            raise LeftAloneError(f"its class, {kind.__name__}, makes or checks it in a way of its own")
     if SET_THREAD_POOL in functions_called:
-        raise NotCopiedError(_WHY_NOT_WITH["use_per_session_threads"])
-    if named.get("read_config_from_model") or os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1":
-        raise NotCopiedError("it takes its options from the model")
+        raise LeftAloneError(_WHY_NOT_WITH["use_per_session_threads"])
+    if request.named.get("read_config_from_model") or os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1":
+        raise LeftAloneError("it takes its options from the model")
     copy = nothing()
-    if options is not None:
-        copy["calls"] = _calls_on(options)
-        copy["attributes"] = _changed_attributes(options, onnxruntime.SessionOptions())
-    copy["named"] = {name: _plain_argument(name, value) for name, value in named.items() if value is not None}
+    if request.options is not None:
+        copy["calls"] = _repeatable_calls(request.options)
+        copy["attributes"] = _changed_attributes(request.options, onnxruntime.SessionOptions())
+    for name, value in request.named.items():
+        if type(value) in (str, int, bool):
+            copy["named"][name] = value
+        elif isinstance(value, (list, tuple, set, frozenset)) and set(map(type, value)) <= {str}:
+            copy["named"][name] = sorted(value)
+        elif value is not None:
+            raise LeftAloneError(f"its argument {name} cannot be copied")
     level = copy["attributes"].get("log_severity_level", logs.level)
     if min(level, logs.level) < logs.WARNING:
-        raise NotCopiedError("it asks for a detailed log of its own providers")
+        raise LeftAloneError("it asks for a detailed log of its own providers")
     return copy
+
+
+def lacks_a_provider(request: Request, onnxruntime: Any) -> bool:
+    """Whether one that it named, and that is on offer, did not load."""
+    available = onnxruntime.get_available_providers()
+    return any(name in available and name not in request.got for name, _ in request.providers)
 
 
 def rebuilt(onnxruntime: Any, copy: dict[str, Any]) -> Any:
@@ -95,11 +114,6 @@ def with_entry(copy: dict[str, Any], key: str, value: str) -> dict[str, Any]:
     return {**copy, "calls": {**copy["calls"], ADD_ENTRY: entries}}
 
 
-def without_data_folder(copy: dict[str, Any]) -> dict[str, Any]:
-    entries = {key: value for key, value in copy["calls"].get(ADD_ENTRY, {}).items() if key != DATA_FOLDER}
-    return {**copy, "calls": {**copy["calls"], ADD_ENTRY: entries}}
-
-
 def with_attributes(copy: dict[str, Any], **attributes: int) -> dict[str, Any]:
     return {**copy, "attributes": {**copy["attributes"], **attributes}}
 
@@ -116,17 +130,33 @@ def conditions_of(copy: dict[str, Any], providers: list[tuple[str, dict[str, str
     return conditions
 
 
-def _calls_on(options: Any) -> dict[str, dict[str, Any]]:
+def _check_providers(request: Request, onnxruntime: Any, decision: Decision) -> None:
+    if request.is_malformed:
+        raise LeftAloneError(IS_REFUSED)
+    ours = [CPU, CUDA, TAKES_NO_NODES, *(plugin.name for plugin in decision.plugins)]
+    for name, options in request.copied_providers():
+        if name not in ours and name in onnxruntime.get_available_providers():
+            raise LeftAloneError(f"it runs on {name}, which imprint-setup does not provide")
+        for option in _TIED_TO_THE_DEVICE:
+            if options.get(option, "0").lower() not in ("0", "false"):
+                raise LeftAloneError(f"its provider has the option {option}")
+        if name == CUDA and "device_id" in options:
+            tested = decision.tested_device()
+            if tested is not None and options["device_id"] != str(tested):
+                raise LeftAloneError("it names another GPU than the tested one")
+
+
+def _repeatable_calls(options: Any) -> dict[str, dict[str, Any]]:
     calls = calls_on(options)
     if calls is None:
-        raise NotCopiedError("its SessionOptions were not made in Python, and cannot be read")
+        raise LeftAloneError("its SessionOptions were not made in Python, and cannot be read")
     for method in calls:
         if method not in _REPEATABLE:
-            known = [why for start, why in _WHY_NOT_REPEATABLE.items() if method.startswith(start)]
-            raise NotCopiedError(known[0] if known else f"its SessionOptions were given {method}")
+            usual = "custom operators, weights in memory or devices"
+            raise LeftAloneError(f"its SessionOptions were given what cannot be copied, such as {usual} ({method})")
     for key in calls.get(ADD_ENTRY, ()):
         if key.startswith(_ENTRIES_ABOUT_ITS_PROVIDER):
-            raise NotCopiedError(f"its SessionOptions have {key}")
+            raise LeftAloneError(f"its SessionOptions have {key}")
     return {method: dict(values) for method, values in calls.items()}
 
 
@@ -139,24 +169,19 @@ def _changed_attributes(options: Any, defaults: Any) -> dict[str, Any]:
         if value == getattr(defaults, name):
             continue
         if name in _WHY_NOT_WITH:
-            raise NotCopiedError(_WHY_NOT_WITH[name])
+            raise LeftAloneError(_WHY_NOT_WITH[name])
         changed[name] = value if isinstance(value, str) else int(value)
     return changed
-
-
-def _plain_argument(name: str, value: Any) -> Any:
-    if type(value) in (str, int, bool):
-        return value
-    if isinstance(value, (list, tuple, set, frozenset)) and all(type(item) is str for item in value):
-        return sorted(value)
-    raise NotCopiedError(f"its argument {name} cannot be copied")
 
 
 def start(onnxruntime: Any) -> None:
     if originals:
         return
-    _note_methods(onnxruntime.SessionOptions)
-    _note_methods(onnxruntime.RunOptions)
+    for kind in (onnxruntime.SessionOptions, onnxruntime.RunOptions):
+        for name in dir(kind):
+            is_a_change = not name.startswith(("_", "get_", "has_")) and callable(getattr(kind, name))
+            if is_a_change or name == "__init__":
+                setattr(kind, name, _noting(name, getattr(kind, name)))
     _note_function(onnxruntime, SET_SEED, lambda *_, **__: functions_called.add(SET_SEED))
     _note_function(onnxruntime, SET_THREAD_POOL, lambda *_, **__: functions_called.add(SET_THREAD_POOL))
     _note_function(onnxruntime, "set_default_logger_severity", logs.note_level)
@@ -179,13 +204,6 @@ def inherit(session: Any, options: Any) -> None:
         _calls[its_own] = {method: dict(values) for method, values in calls.items()}
 
 
-def _note_methods(kind: Any) -> None:
-    for name in dir(kind):
-        is_a_change = not name.startswith(("_", "get_", "has_")) and callable(getattr(kind, name))
-        if is_a_change or name == "__init__":
-            setattr(kind, name, _noting(name, getattr(kind, name)))
-
-
 def _noting(name: str, method: Any) -> Any:
     @wraps(method)
     def noting(self: Any, *arguments: Any, **named: Any) -> Any:
@@ -194,17 +212,13 @@ def _noting(name: str, method: Any) -> Any:
             _calls[self] = {}
         elif self in _calls:
             values = _calls[self].setdefault(name, {})
-            if len(arguments) == 2 and _is_plain(*arguments):
+            if list(map(type, arguments)) in ([str, str], [str, int]):
                 values[arguments[0]] = arguments[1]
             else:
                 _calls[self].setdefault(f"{name}(...)", {})  # which nothing can repeat
         return result
 
     return noting
-
-
-def _is_plain(key: object, value: object) -> bool:
-    return type(key) is str and type(value) in (str, int)
 
 
 def _note_function(onnxruntime: Any, name: str, note: Callable[..., None]) -> None:

@@ -6,13 +6,11 @@ import os
 from typing import Any
 
 from .. import folders, records
-from ..decision import Decision
+from ..decision import Decision, gpu_of
 from ..interruptions import ignoring
 from ..names import CPU, CUDA
-from ..records import as_dict, as_key, as_text, is_tuning_off
-from ..sessions import Request
-from . import identity, session_options
-from .session_options import NotCopiedError
+from ..records import as_dict, as_key, is_tuning_off
+from . import identity
 from .setting import Setting
 
 MODELS_FILE = "models.json"
@@ -30,11 +28,7 @@ _CURRENT_ENTRY = {
     "is_random": bool,
     "fork_signs": [str],
 }
-TAKES_NO_NODES = "AzureExecutionProvider"  # every CPU build lists it
 IS_SEEDED = "it draws random numbers from a fixed seed, and another provider would draw others"
-IS_REFUSED = "ONNX Runtime does not grant its `providers`, which must be a list of names or of (name, options) tuples"
-_TIED_TO_THE_DEVICE = ("user_compute_stream", "enable_cuda_graph", "gpu_external_alloc", "enableGraphCapture")
-_SESSIONS_OWN_STEPS = ("_create_inference_session", "_reset_session", "_bind_session", "_validate_input")
 
 
 def entries_in(folder: str) -> list[dict[str, Any]]:
@@ -116,32 +110,18 @@ def packages_in_force(decision: Decision) -> dict[str, str]:
 
 
 def gpu_in_force(decision: Decision) -> str | None:
-    return as_text(as_key(verdict_here(decision).get("key")).get("gpu")) or None
-
-
-def verdict_here(decision: Decision) -> dict[str, Any]:
-    """Where machines with different GPUs share the data folder, the latest run may have been another's."""
-    if len(decision.verdicts_by_gpu) < 2 or not decision.verdict:
-        return decision.verdict
-    if decision.installed_gpus is None:
-        from ..devices import installed_gpus
-
-        decision.installed_gpus = installed_gpus()
-    names = decision.installed_gpus
-    if as_key(decision.verdict.get("key")).get("gpu") in names:
-        return decision.verdict
-    return next((verdict for gpu, verdict in decision.verdicts_by_gpu.items() if gpu in names), decision.verdict)
+    return gpu_of(decision.verdict_here()) or None
 
 
 def plugins_of(decision: Decision) -> list[str]:
-    return [plugin.name for plugin in (decision.plugin, *decision.beside) if plugin]
+    return [plugin.name for plugin in decision.plugins]
 
 
 def why_lapsed(entry: dict[str, Any], decision: Decision) -> str | None:
     """A new driver is no cause, and neither is a change to a package that the model does not run on."""
     if "sha256" not in entry:
         return "it was tuned by release 0.3.0, whose checks were looser"
-    if decision.verdict.get("result") != "ok" or verdict_here(decision).get("result") != "ok":
+    if decision.verdict.get("result") != "ok" or decision.verdict_here().get("result") != "ok":
         return "no GPU is proven here"
     if entry["gpu"] != gpu_in_force(decision):
         return f"it was tuned on another GPU ({entry['gpu']})"
@@ -206,66 +186,5 @@ def on_tested_gpu(setting: Setting, decision: Decision) -> Setting:
     """On a machine with different GPUs, its options name one like the tested one."""
     if setting.provider != CUDA or "device_id" in setting.options:
         return setting
-    device: Any = _tested_device(decision)
+    device: Any = decision.tested_device()
     return setting.with_options({"device_id": device}) if device else setting
-
-
-def source_of(request: Request) -> identity.Source | None:
-    """None for what is no model."""
-    with ignoring(OSError):  # the working folder has been deleted
-        if isinstance(request.model, str):
-            return identity.Source(request.model)
-        if request.content:
-            return identity.Source(request.content, session_options.data_folder_of(request.options))
-    return None
-
-
-def copy_of(request: Request, session: Any, onnxruntime: Any, decision: Decision) -> dict[str, Any]:
-    """The session's options. Raises NotCopiedError if it must stay as it is. `tune` and programs both go by this."""
-    why = _why_its_providers_forbid(request, onnxruntime, decision) or _why_its_class_forbids(type(session))
-    if request.model and session_options.data_folder_of(request.options):
-        why = "its external data is not beside its file"
-    if why:
-        raise NotCopiedError(why)
-    return session_options.copy_of(onnxruntime, request.options, request.named)
-
-
-def lacks_a_provider(request: Request, onnxruntime: Any) -> bool:
-    """Whether one that it named, and that is on offer, did not load."""
-    available = onnxruntime.get_available_providers()
-    return any(name in available and name not in request.got for name, _ in request.providers)
-
-
-def _why_its_providers_forbid(request: Request, onnxruntime: Any, decision: Decision) -> str | None:
-    if request.is_malformed:
-        return IS_REFUSED
-    ours = [CPU, CUDA, TAKES_NO_NODES, *plugins_of(decision)]
-    for name, options in request.copied_providers():
-        if name not in ours and name in onnxruntime.get_available_providers():
-            return f"it runs on {name}, which imprint-setup does not provide"
-        for option in _TIED_TO_THE_DEVICE:
-            if options.get(option, "0").lower() not in ("0", "false"):
-                return f"its provider has the option {option}"
-        if name == CUDA and "device_id" in options:
-            tested = _tested_device(decision)
-            if tested is not None and options["device_id"] != str(tested):
-                return "it names another GPU than the tested one"
-    return None
-
-
-def _why_its_class_forbids(kind: type) -> str | None:
-    for each in kind.__mro__:
-        is_onnxruntimes = each.__module__.startswith("onnxruntime.capi")
-        if not is_onnxruntimes and not vars(each).keys().isdisjoint(_SESSIONS_OWN_STEPS):
-            return f"its class, {each.__name__}, makes or checks it in a way of its own"
-    return None
-
-
-def _tested_device(decision: Decision) -> int | None:
-    """None where any of the machine's GPUs will do."""
-    verdict = verdict_here(decision)
-    if not verdict.get("uuid") or verdict.get("gpus_alike"):
-        return None
-    from ..devices import device_id
-
-    return device_id(verdict["uuid"])
