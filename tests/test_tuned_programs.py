@@ -23,7 +23,7 @@ import signal
 def limit(*_):
     raise TimeoutError
 signal.signal(signal.SIGALRM, limit)
-session, lost = load(), 0
+session, lost, modules = load(), 0, set(sys.modules)
 for _ in range(40):
     try:
         signal.setitimer(signal.ITIMER_REAL, 0.003)
@@ -33,6 +33,7 @@ for _ in range(40):
         lost += 1
     except TimeoutError:
         pass
+assert set(sys.modules) == modules, "an import during a call can swallow a TimeoutError"
 print(lost, "lost on", where(session))
 """
 

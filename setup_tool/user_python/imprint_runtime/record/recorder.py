@@ -41,6 +41,7 @@ class Record(handlers.HandlingPolicy):
         super().__init__(onnxruntime, decision)
         self._folder, self._session_class = folder, onnxruntime.InferenceSession
         self._process = _Process(folder, [])
+        tallies.is_varied({})  # which imports what calls need. During one, an import would swallow a TimeoutError
         self._see_model_packages()
         atexit.register(self._write_all)
         if hasattr(os, "register_at_fork"):
