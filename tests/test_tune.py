@@ -94,7 +94,7 @@ def test_a_program_is_set_up_tuned_shown_and_forgotten(world):
     row = run.out.splitlines()[3].split()
     assert row[:5] == ["m.onnx", "60", "CPU", "GPU", "(CUDA)"]
     assert float(row[5]) == pytest.approx(30, rel=0.1)
-    assert "`--without cudnn,cufft` nearly halves" in run.out
+    assert "`--without cudnn,cufft`, which shortens" in run.out
     assert "as on CPU in " in run.out
     assert recordings(world) == []
 

@@ -109,11 +109,14 @@ def ask(
     *,
     flags: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
+    is_long_lived: bool = False,
 ) -> Child:
     """Calls `module.function` of `user_python/` in `python`, apart from the caller's folder and PYTHON* variables."""
     folder = os.path.dirname(user_python.__file__)
     utf8 = f"-Xutf8={sys.flags.utf8_mode}"  # or it could spell a path in another way than we do
     command = [python, "-I", utf8, *flags, "-c", _BOOTSTRAP, folder, function, json.dumps(request)]
+    if is_long_lived:  # it then ends by itself if we are killed
+        command.append(str(os.getpid()))
     return Child(command, timeout, env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})})
 
 

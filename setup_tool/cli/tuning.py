@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -20,9 +23,11 @@ from .render import FAULT, NO_GPU, OK, row, table
 if TYPE_CHECKING:
     from ..documents.reports import Checked, Forgotten, ModelResult, Output, Timing, Tuned, Verification
 
+Reply = TypeVar("Reply", "Checked", "Forgotten", "Tuned")
 _ANSWERS = {True: "right", False: "DIFFER", None: "-"}
+_NEED = {True: "needed", False: "not needed", None: None}
+_BETWEEN_SHAPES = re.compile(r"(?<=\d),(?=[^,=]*[^\d,=][^,=]*=)")  # a comma can also stand between sizes
 _TONE_OF_ADVICE = {"gpu_faster": "good", "outputs_differ": "error", "model_fails_on_cuda": "error"}
-_LIBRARIES = {"cudnn": "cuDNN", "cufft": "cuFFT"}
 
 
 class _TakesACommand(GroupedOptions):
@@ -50,15 +55,7 @@ class _TakesACommand(GroupedOptions):
     option("--timeout", **flags.SECONDS, default=900, help="How long the measuring after the command may take."),
     *flags.FLOW,
 )
-def tune(
-    console: Console,
-    options: Options,
-    words: tuple[str, ...],
-    long_running: bool,
-    verify: bool,
-    forget: bool,
-    timeout: float,
-) -> int:
+def tune(console: Console, options: Options, words: tuple[str, ...], forget: bool, **given: Any) -> int:
     """Make a program faster, with no change to its code.
 
     It runs the command once, replays each model's real inputs on the CPU and the GPU, and saves the best setting.
@@ -67,27 +64,24 @@ def tune(
     if forget:
         from ..tune.forget import forget as forget_models
 
-        _show_forgotten(console, forget_models(words, options))
+        _show(console, forget_models(words, options), _show_forgotten)
         return OK
     if not words:
         raise SetupError("usage", "tune needs a command to run.", "For example: `imprint-setup tune -- python app.py`.")
     from ..tune import run as command
 
-    request = command.Request(words, long_running, verify, timeout, stdout_to_stderr=console.as_json)
+    request = command.Request(words, stdout_to_stderr=console.as_json, **given)
     reply = command.tune(request, options, console.progress)
-    _show(console, reply)
+    _show(console, reply, _show_tuned)
     if not reply.has_gpu:
         return NO_GPU
-    if reply.reason.code in ("no_sessions", "no_calls"):
-        return FAULT
-    if reply.verification and not reply.verification.ended_as_before:
-        return FAULT
-    return OK
+    ended_otherwise = reply.verification and not reply.verification.ended_as_before
+    return FAULT if ended_otherwise or reply.reason.code in ("no_sessions", "no_calls") else OK
 
 
 def _shapes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
     shapes = {}
-    for value in (part for each in values for part in re.split(r"(?<=\d),(?=[^,=]*[^\d,=][^,=]*=)", each)):
+    for value in chain(*map(_BETWEEN_SHAPES.split, values)):
         match = re.fullmatch(r"(.+)[=:](\d{1,9}(?:[x,]\d{1,9})*)", value)
         if not match:
             raise click.BadParameter(f"{value!r} is neither INPUT=1x3x224x224 nor DIMENSION=32.")
@@ -120,30 +114,38 @@ def _shapes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, .
     *flags.ENVIRONMENT,
     flags.DATA_DIR,
 )
-def check(
-    console: Console,
-    options: Options,
-    model: Path,
-    shapes: dict[str, list[int]],
-    inputs: tuple[Path, ...],
-    save: bool,
-    timeout: float,
-) -> int:
+def check(console: Console, options: Options, **given: Any) -> int:
     """Test a model on the GPU, and find its best setting."""
     from ..tune.check import Request, check
 
-    if shapes and inputs:
+    request = Request(**given)
+    if request.shapes and request.inputs:
         raise SetupError("usage", "--inputs already has shapes, so --shape has nothing to set.", "Give only one.")
-    result = check(Request(model, inputs, shapes, timeout, save), options, console.progress)
-    _show_checked(console, result)
+    result = check(request, options, console.progress)
+    _show(console, result, _show_checked)
     if len(result.settings) == 1:
         return NO_GPU
     return OK if result.reason.code in ("gpu_faster", "gpu_no_faster") else FAULT
 
 
-def _show(console: Console, reply: Tuned) -> None:
+def _show(console: Console, reply: Reply, as_text: Callable[[Console, Reply], None]) -> None:
     for warning in reply.warnings:
         console.warn(warning)
+    as_text(console, reply)
+    console.document(reply.to_dict())
+
+
+def _table(console: Console, heads: list[str], rows: list[list[str]]) -> None:
+    console.line()
+    table(console, [heads, *rows])
+    console.line()
+
+
+def _memory(size: int | None) -> str:
+    return amount(size) if size else "-"
+
+
+def _show_tuned(console: Console, reply: Tuned) -> None:
     advice = sentences(reply.reason.message, reply.reason.fix)
     is_done = reply.reason.code in ("tuned", "nothing_tuned")
     if not reply.has_gpu:
@@ -154,18 +156,14 @@ def _show(console: Console, reply: Tuned) -> None:
         _show_models(console, reply)
     if is_done:
         row(console, "Done", advice, tone="good")
-    console.document(reply.to_dict())
 
 
 def _show_models(console: Console, reply: Tuned) -> None:
-    from ..tune.reply import short_names
-
-    names = short_names([model.model for model in reply.models])
-    cells = [["Model", "Calls", "Was on", "Now on", "Before", "After", "Answers", "GPU memory"]]
-    cells += [_cells(names[model.model], model) for model in reply.models]
-    console.line()
-    table(console, cells)
-    console.line()
+    names = {model.model: os.path.basename(model.model) for model in reply.models}
+    if len(set(names.values())) < len(names):  # only their folders tell some apart
+        names = dict(zip(names, names, strict=True))
+    heads = ["Model", "Calls", "Was on", "Now on", "Before", "After", "Answers", "GPU memory"]
+    _table(console, heads, [_cells(names[model.model], model) for model in reply.models])
     if reply.judged_by == "later_calls":
         row(console, "Times", "are for one call, once the program is running.")
     else:
@@ -177,7 +175,7 @@ def _show_models(console: Console, reply: Tuned) -> None:
     row(console, "Stays", *(f"{', '.join(models)}: {reason}" for reason, models in by_reason.items()))
     row(console, "Note", *_notes(reply, names))
     if reply.verification:
-        row(console, "Verified" if reply.verification.kept else "Two runs", _verified(reply.verification, reply))
+        row(console, "Two runs", *_two_runs(reply.verification))
 
 
 def _cells(name: str, model: ModelResult) -> list[str]:
@@ -186,13 +184,13 @@ def _cells(name: str, model: ModelResult) -> list[str]:
         after += ", tuned"
     return [
         name,
-        f"{model.calls:,}" if model.calls else "-",
+        f"{model.calls:,}",
         _place(model.before.provider),
         after,
         duration(model.before_ms),
         duration(model.after_ms),
         _answers(model),
-        amount(model.gpu_memory_bytes) if model.gpu_memory_bytes else "-",
+        _memory(model.gpu_memory_bytes),
     ]
 
 
@@ -221,39 +219,28 @@ def _notes(reply: Tuned, names: dict[str, str]) -> list[str]:
         if model.reason.code == "tuned" and (model.calls_to_pay or 0) > model.sessions:
             notes.append(f"{name} starts slower on the GPU, which pays after about {model.calls_to_pay:,} calls.")
     if reply.unneeded:
-        libraries = " or ".join(_LIBRARIES[name] for name in reply.unneeded)
-        saving = "nearly halves" if len(reply.unneeded) == len(_LIBRARIES) else "shortens"
         option = f"--without {','.join(reply.unneeded)}"
-        notes.append(f"As it runs here, it needs no {libraries}. In a new install, `{option}` {saving} the download.")
+        notes.append(f"As it runs here, it would work with `{option}`, which shortens a new install's download.")
     return notes
 
 
-def _verified(runs: Verification, reply: Tuned) -> str:
-    def change(before: float, after: float) -> str:
-        return f"{duration(before * 1000)} before and {duration(after * 1000)} after"
-
-    if runs.after_seconds is None:
-        return f"The first took {duration(runs.before_seconds * 1000)}, and the second did not end as that did."
-    text = f"The command took {change(runs.before_seconds, runs.after_seconds)}."
-    if reply.judged_by == "later_calls" and runs.calls_after_seconds:
-        calls = change(runs.calls_before_seconds, runs.calls_after_seconds)
-        text += f" The tuned models' calls, which decide, took {calls}."
-    return text
+def _two_runs(runs: Verification) -> Iterator[str]:
+    for what, before, after in (
+        ("The command", runs.before_seconds, runs.after_seconds),
+        ("The tuned models' calls", runs.calls_before_seconds, runs.calls_after_seconds),
+    ):
+        if after:
+            yield f"{what} took {duration(before * 1000)} before and {duration(after * 1000)} after."
 
 
 def _show_forgotten(console: Console, reply: Forgotten) -> None:
-    for warning in reply.warnings:
-        console.warn(warning)
     row(console, "Forgotten", *(setting.model for setting in reply.forgotten))
     row(console, "Still tuned", *(setting.model for setting in reply.models))
     if not reply.forgotten:
         row(console, "Done", "No model is tuned here.", tone="good")
-    console.document(reply.to_dict())
 
 
 def _show_checked(console: Console, model: Checked) -> None:
-    for warning in model.warnings:
-        console.warn(warning)
     row(console, "Model", f"{model.model} ({model.precision})")
     row(console, "Inputs", shapes_in_words(model.inputs))
     row(console, "GPU", model.gpu)
@@ -261,22 +248,14 @@ def _show_checked(console: Console, model: Checked) -> None:
         operators = ", ".join(f"{name} x{number}" for name, number in model.cpu_operators.items())
         row(console, "Left on CPU", operators or "nothing")
     row(console, "Outputs", *map(_agreement, model.outputs))
-    if model.needs_cudnn is not None:
-        row(console, "cuDNN", "needed" if model.needs_cudnn else "not needed")
-
-    cells = [["Median time", "One shape", "Changing", "First answer", "GPU memory", "Answers", ""]]
-    for setting in model.settings:
-        cells.append(_cells_of_setting(setting, is_best=setting == model.best))
-    console.line()
-    table(console, cells)
-    console.line()
-
+    row(console, "cuDNN", _NEED[model.needs_cudnn])
+    heads = ["Median time", "One shape", "Changing", "First answer", "GPU memory", "Answers", ""]
+    _table(console, heads, [_cells_of_setting(setting, setting == model.best) for setting in model.settings])
     tone = _TONE_OF_ADVICE.get(model.reason.code, "warning")
     row(console, "Advice", sentences(model.recommendation, model.reason.fix), tone=tone)
     row(console, "Use", f"providers={model.providers}")
     if model.saved:
         row(console, "Saved", "imprint_runtime.providers(model_path) now returns that.")
-    console.document(model.to_dict())
 
 
 def _agreement(output: Output) -> str:
@@ -289,16 +268,10 @@ def _agreement(output: Output) -> str:
 def _cells_of_setting(setting: Timing, is_best: bool) -> list[str]:
     return [
         str(setting.setting),
-        _milliseconds(setting.ms),
-        _milliseconds(setting.changing_ms),
+        duration(setting.ms),
+        duration(setting.changing_ms),
         duration(setting.first_answer_ms),
-        amount(setting.gpu_memory_bytes) if setting.gpu_memory_bytes else "-",
+        _memory(setting.gpu_memory_bytes),
         "fails" if setting.error else _ANSWERS[setting.agrees],
         "<- best" if is_best else "",
     ]
-
-
-def _milliseconds(time: float | None) -> str:
-    if time is None:
-        return "-"
-    return f"{time:.2f} ms" if time >= 0.1 else f"{time:.3f} ms"

@@ -62,7 +62,6 @@ class SmokeTest:
     def run(self, view: View, variables: Mapping[str, str] | None = None) -> SmokeResult:
         """Each run has a child of its own."""
         request = {
-            "parent": os.getpid(),
             "view": view.as_request(self.python),
             "provider": self.provider.name,
             "plugin": self.provider.plugin_module,
@@ -71,7 +70,8 @@ class SmokeTest:
             "system_libraries": SYSTEM_LIBRARIES_HERE,
         }
         env, flags = {**self.env, **(variables or {})}, [] if self.write_bytecode else ["-B"]
-        child = ask(self.python.executable, "smoke.answer", request, self.timeout, env=env, flags=flags).wait()
+        python = self.python.executable
+        child = ask(python, "smoke.answer", request, self.timeout, env=env, flags=flags, is_long_lived=True).wait()
         report = Report(**child.reply() or {})
 
         failure = name_cause(report, child.code, windows=os.name == "nt", memory_limited=_is_memory_limited())

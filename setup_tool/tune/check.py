@@ -1,10 +1,12 @@
 """`check`: the steps of `tune` for one model file, on made-up calls."""
 
+import os
 import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .._plumbing.files import writable
 from .._plumbing.words import shapes_in_words
@@ -27,11 +29,10 @@ from ..user_python.imprint_runtime.tuned.setting import Setting
 from ..user_python.imprint_runtime.tuned.store import stamp_for_check
 from ..wheels.cache import Cache
 from . import save
-from .choose.advice import Advice, as_argument
-from .measure.bench import Bench, Measured
-from .measure.graphs import Graphs
-from .measure.series import Series
-from .record import made_up_recording, recording_folder, unusable
+from .choose.advice import TUNE_INSTEAD, Advice, as_argument
+from .measure.bench import MORE_TIME, Bench, Measured
+from .measure.series import PLAIN_CPU, Series
+from .record import KeptCall, Recording, recording_folder
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Request:
 
 
 def check(request: Request, options: Options, progress: Progress) -> Checked:
-    deadline = time.monotonic() + request.timeout
-    for path in (request.model, *request.inputs):
+    model, deadline = request.model, time.monotonic() + request.timeout
+    for path in (model, *request.inputs):
         if not path.is_file():
             raise SetupError("file_missing", f"There is no file {path}.", "Check the path.")
     environment = locate_to_look(options)
@@ -53,82 +54,97 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     with Probe() as probe:
         snapshot, _ = tolerant_survey(options, environment, probe)
         driver = probe.driver()
+    if request.save and not snapshot.active.content:
+        fix = for_this_environment("Run `imprint-setup` first, or leave out --save.", environment)
+        raise SetupError("not_set_up", "Programs here have no `imprint_runtime` that could use a saved setting.", fix)
     if request.save:
-        _require_somewhere_to_save(snapshot)
-    stamp = stamp_for_check(request.model)  # now, since the file may be replaced while it is measured
-    bench = Bench(snapshot, driver, deadline)
-    progress(Event("step", "Testing the runtime"))
+        require_data_folder(snapshot)
+    stamp = stamp_for_check(model)  # now, since the file may be replaced while it is measured
+    cache = Cache(options.cache_dir).folder
+    with recording_folder(cache) if writable(cache) else tempfile.TemporaryDirectory() as folder:
+        bench = Bench(snapshot, driver, deadline, Path(folder), progress)
+        why_no_gpu, providers = _proven_providers(snapshot, driver, bench)
+        recording, made_up = _make_calls_up(request, bench)
+        series = Series(recording, bench)
+        if providers:
+            series.read_graph()
+        on_cpu = series.measure_reference()
+        if not on_cpu.ms:
+            raise _unusable(f"{model} does not run on {shapes_in_words(made_up['inputs'])}", on_cpu)
+        for provider in providers:
+            series.measure_candidates(provider)
+
+    advice = Advice(series.runs, made_up["varies_in_use"], made_up["has_open_sizes"])
+    reason = why_no_gpu or advice.reason(series.why_not_compared())
+    best = advice.best if reason.code == "gpu_faster" else on_cpu
+    warnings = list(filter(None, map(series.defect_of, providers)))  # made-up inputs may not show those
+    why_not = advice.why_unsettled() or _why_not_in_force(snapshot, series, driver)
+    if not model.is_file() or stamp_for_check(model) != stamp:
+        why_not = "the model changed while it was measured"
+    if request.save and why_not:
+        warnings.append(f"Nothing was saved, because {why_not}.")
+    elif request.save:
+        save.save_checked(snapshot, stamp, best.setting, warnings)
+
+    on_cuda = series.first_on(CUDA) or Measured(Setting(CUDA))
+    return Checked(
+        model=str(model),
+        inputs=made_up["inputs"],
+        precision=on_cpu.precision,
+        cuda_available=MAIN in providers,
+        gpu=bench.gpu.name if bench.gpu and MAIN in providers else None,
+        cpu_ms=on_cpu.ms,
+        cuda_ms=on_cuda.ms or None,
+        speedup=on_cpu.ms / on_cuda.ms if on_cuda.ms else None,
+        cpu_operators=on_cuda.on_cpu,
+        outputs=list(on_cuda.judged_outputs),
+        agrees=on_cuda.agrees,
+        needs_cudnn=not on_cuda.runs_without_cudnn if on_cuda.ms or on_cuda.lacks_cudnn else None,
+        repeatable=bool(on_cpu.agrees) and not series.graph.is_random,
+        settings=[run.timing for run in series.runs],
+        judged_by=advice.judged_by,
+        best=best.timing,
+        providers=as_argument(best.setting),
+        saved=request.save and not why_not,
+        reason=with_this_environment(reason, environment),
+        recommendation=reason.message if providers else f"Only the CPU was tested. {reason.message}",
+        warnings=warnings,
+    )
+
+
+def _make_calls_up(request: Request, bench: Bench) -> tuple[Recording, dict[str, Any]]:
+    """With the reply of `user_python/measure/made_up.py`."""
+    path, inputs = str(request.model.absolute()), list(map(os.path.realpath, request.inputs))
+    asked = {"folder": str(bench.folder), "inputs": inputs, "shapes": request.shapes}
+    reply = bench.ask_runtime("make up", path, asked)
+    if "has_open_sizes" not in reply:  # which comes last
+        failed = Measured(PLAIN_CPU, timed_out=reply["timed_out"], error=reply.get("error", ""))
+        if reply.get("is_loaded") or failed.timed_out:
+            raise _unusable(f"No inputs could be made for {request.model}", failed)
+        fix = "It must be a whole ONNX file, with any external data beside it, and need no library of custom operators."
+        raise SetupError("model_invalid", f"{request.model} cannot be loaded: {failed.cause}.", fix)
+    first, *others = [KeptCall(**call) for call in reply["samples"]]
+    calls = {"timed": [first], "others": others, "resized": reply["resized"]}
+    return Recording(name=path, model_file=path, provider=ON_CPU.name, is_made_up=True, **calls), reply
+
+
+def _unusable(what: str, run: Measured) -> SetupError:
+    fix = "Give sizes with --shape NAME=1x3x224x224 or --shape DIMENSION=32, or real data with --inputs FILE.npz."
+    return SetupError("inputs_invalid", f"{what}: {run.cause}.", f"{fix} {TUNE_INSTEAD}")
+
+
+def _proven_providers(snapshot: Snapshot, driver: Driver, bench: Bench) -> tuple[Reason | None, list[Provider]]:
+    """The GPU providers that pass the smoke test now, after the reason if there is none."""
+    bench.progress(Event("step", "Testing the runtime"))
     no_cuda = _why_no_cuda(snapshot, driver, bench)
     providers = [] if no_cuda else [MAIN]
     for plugin in PLUGINS:
         if plugin.name in bench.runtime.plugins and not _smoke_test(snapshot, bench, plugin).failure:
             providers.append(plugin)
     if no_cuda and not providers:
-        progress(Event("step", f"There is no GPU to compare with, so only the CPU is timed. {no_cuda.message}"))
-
-    series = _record_and_measure(request, snapshot, bench, providers, progress)
-    on_cpu, made_up = series.reference, series.recording.made_up
-    assert made_up
-    advice = Advice(series.runs, made_up)
-    reason = no_cuda if no_cuda and not providers else advice.reason(series.why_not_compared())
-    best = advice.best if reason.code == "gpu_faster" else on_cpu
-    warnings = list(dict.fromkeys(run.defect for run in series.runs if run.defect))  # made-up inputs may not show it
-    is_saved = False
-    if request.save:
-        why_not = advice.why_unsettled() or _why_not_in_force(snapshot, series, driver)
-        if not request.model.is_file() or stamp_for_check(request.model) != stamp:
-            why_not = "the model changed while it was measured"
-        if why_not:
-            warnings.append(f"Nothing was saved, because {why_not}.")
-        else:
-            save.save_checked(snapshot, stamp, best.setting, warnings)
-            is_saved = True
-
-    on_cuda = series.first_on(CUDA) or Measured(Setting(CUDA))
-    return Checked(
-        model=str(request.model),
-        inputs=made_up.inputs,
-        precision=on_cpu.precision,
-        cuda_available=not no_cuda,
-        gpu=bench.gpu.name if bench.gpu and not no_cuda else None,
-        cpu_ms=on_cpu.ms,
-        cuda_ms=on_cuda.ms,
-        speedup=on_cpu.ms / on_cuda.ms if on_cpu.ms and on_cuda.ms else None,
-        cpu_operators=on_cuda.on_cpu,
-        outputs=list(on_cuda.judged_outputs),
-        agrees=on_cuda.agrees,
-        needs_cudnn=not on_cuda.runs_without_cudnn if on_cuda.ms or on_cuda.lacks_cudnn else None,
-        repeatable=bool(on_cpu.agrees) and not (series.graph and series.graph.is_random),
-        settings=[run.timing for run in series.runs],
-        judged_by=advice.judged_by,
-        best=best.timing,
-        providers=as_argument(best.setting),
-        saved=is_saved,
-        reason=with_this_environment(reason, environment),
-        recommendation=reason.message if providers else f"Only the CPU was tested. {reason.message}",
-        warnings=warnings + advice.warnings(),
-    )
-
-
-def _record_and_measure(
-    request: Request, snapshot: Snapshot, bench: Bench, providers: Sequence[Provider], progress: Progress
-) -> Series:
-    cache, model = Cache(snapshot.options.cache_dir).folder, request.model
-    with recording_folder(cache) if writable(cache) else tempfile.TemporaryDirectory() as name:
-        folder, inputs = Path(name), [str(path.absolute()) for path in request.inputs]
-        calls = {"folder": str(folder), "inputs": inputs, "shapes": request.shapes}
-        recording = made_up_recording(model, bench.ask("make up", str(model.absolute()), calls))
-        series = Series(recording, model.name, folder, bench, Graphs(snapshot, folder, progress), progress)
-        if providers:
-            series.read_graph()
-        on_cpu = series.measure_reference(providers)
-        if on_cpu.ms is None:
-            assert recording.made_up
-            cause = f"{model} does not run on {shapes_in_words(recording.made_up.inputs)}: {on_cpu.cause}"
-            raise unusable(model, cause, is_loaded=True, timed_out=on_cpu.timed_out)
-        for provider in providers:
-            series.measure_candidates(provider)
-    return series
+        bench.progress(Event("step", f"There is no GPU to compare with, so only the CPU is timed. {no_cuda.message}"))
+        return no_cuda, []
+    return None, providers
 
 
 def _why_no_cuda(snapshot: Snapshot, driver: Driver, bench: Bench) -> Reason | None:
@@ -153,15 +169,8 @@ def _smoke_test(snapshot: Snapshot, bench: Bench, provider: Provider, cudnn: boo
     test = SmokeTest(bench.python, provider, timeout, cudnn=cudnn, env=bench.variables).run(bench.runtime.view)
     if test.failure and not bench.seconds_left:
         message = f"--timeout ran out while the runtime was tested on {provider.title}."
-        raise SetupError("out_of_time", message, "Allow more time with --timeout.")
+        raise SetupError("out_of_time", message, MORE_TIME)
     return test
-
-
-def _require_somewhere_to_save(snapshot: Snapshot) -> None:
-    if not snapshot.active.content:
-        fix = for_this_environment("Run `imprint-setup` first, or leave out --save.", snapshot.environment)
-        raise SetupError("not_set_up", "Programs here have no `imprint_runtime` that could use a saved setting.", fix)
-    require_data_folder(snapshot)
 
 
 def _why_not_in_force(snapshot: Snapshot, series: Series, driver: Driver) -> str | None:

@@ -26,17 +26,17 @@ def forget(names: Sequence[str], options: Options) -> Forgotten:
         snapshot = survey(options, environment, probe)
     data_dir, warnings = snapshot.settings.data_dir, list[str]()
     file, digests = snapshot.settings.tuned, Digests(str(data_dir), may_write=False)
-    forgotten, kept = file.document.models, []
+    models = forgotten = file.document.models
     if names:
-        named = [model for name in names for model in _named(name, file.document.models, digests)]
-        forgotten = [model for model in file.document.models if model in named]
-        kept = [model for model in file.document.models if model not in named]
+        named = [model for name in names for model in _named(name, models, digests)]
+        forgotten = [model for model in models if model in named]
     if forgotten or file.unreadable or file.flaw:
         with changing(snapshot, warnings) as store:
             store.models[:] = [model for model in store.models if model not in forgotten]
+        models = store.models
     return Forgotten(
         forgotten=as_settings(forgotten, snapshot.decision, data_dir),
-        models=as_settings(kept, snapshot.decision, data_dir),
+        models=as_settings(models, snapshot.decision, data_dir),
         warnings=warnings,
     )
 

@@ -1,4 +1,4 @@
-"""Step 1: gets each model's calls into a private folder, from a run of the user's program or by making them up.
+"""Step 1: runs the user's program, and reads the calls that it has left in a private folder.
 
 The folder holds the user's data, so it lasts only as long as its `tune` or `check`.
 """
@@ -6,7 +6,6 @@ The folder holds the user's data, so it lasts only as long as its `tune` or `che
 import json
 import os
 import random
-import re
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -23,14 +22,12 @@ from .._plumbing.system import uninterrupted
 from .._plumbing.words import amount
 from ..environment import launch
 from ..errors import SetupError, file_errors
-from ..smoke.causes import essence
 from ..state.survey import Snapshot
-from ..user_python.imprint_runtime.names import CPU, CUDA
+from ..user_python.imprint_runtime.names import CUDA
 from ..user_python.imprint_runtime.record import copies, tallies
 from ..user_python.imprint_runtime.record.tallies import Sample
 from ..user_python.imprint_runtime.records import RECORDING_VARIABLE
 from ..user_python.imprint_runtime.tuned import identity
-from ..user_python.imprint_runtime.tuned.identity import Digests
 from ..user_python.imprint_runtime.tuned.session_options import nothing
 from ..user_python.imprint_runtime.tuned.setting import Setting
 
@@ -41,8 +38,7 @@ _MOST_COMPARED = 128  # beside the largest and the smallest
 FOLDER = "recordings-v1"  # in the cache
 _NAMES = "[0-9a-f]" * 16  # of recordings. Beside each lies a lock, which is held while its `tune` lives
 _NEARLY_FULL = 1_000_000  # bytes
-_UNKNOWN_OPERATOR = re.compile(r"(\S+)\(-?\d+\) is not a registered function/op")
-TUNE_INSTEAD = "`imprint-setup tune -- COMMAND` measures it on your program's own inputs."
+FREE_SOME_SPACE = "Free some space, or name another folder with --cache-dir."
 
 
 @dataclass(frozen=True)
@@ -54,16 +50,6 @@ class KeptCall:
     sizes: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class MadeUp:
-    """What is known of the calls that `check` has made up."""
-
-    inputs: dict[str, list[int]]  # the first one's shapes
-    resized: Sequence[str]  # the files of further ones, each with new shapes. They are only timed
-    varies_in_use: bool  # a program's shapes would keep changing
-    has_open_sizes: bool  # which had to be guessed
-
-
 @dataclass(frozen=True, kw_only=True)
 class Recording:
     """What was recorded of one model, with one set of the options that can change an answer."""
@@ -71,7 +57,8 @@ class Recording:
     name: str  # its path, or words for one in memory
     identity: dict[str, Any] = field(default_factory=dict)
     conditions: dict[str, str] = field(default_factory=dict)
-    made_up: MadeUp | None = None  # then no program has run it
+    is_made_up: bool = False  # by `check`: no program has run it
+    resized: Sequence[str] = ()  # the files of further made-up calls, each with new shapes. They are only timed
     calls: int = 0
     seconds_for_any_call: float = 0  # the mean, with first calls counted like later ones
     untuned_calls: int = 0  # in sessions that had no tuned setting
@@ -96,6 +83,10 @@ class Recording:
     latest_new_share: float = 0  # of the latest calls, those with new shapes
     timed: Sequence[KeptCall]  # its first calls
     model_file: str | None = None  # the original or a copy, if there still is one
+
+    @property
+    def short_name(self) -> str:
+        return os.path.basename(self.name)
 
     @property
     def own(self) -> Setting:
@@ -146,7 +137,20 @@ class Recording:
         return self.seconds[kind] / max(1, self.counts[kind])
 
 
-def read_recordings(folder: Path, digests: identity.Digests) -> list[Recording]:
+def record(snapshot: Snapshot, folder: Path, *, stdout_to_stderr: bool) -> tuple[launch.Ended, list[Recording]]:
+    """Runs the command once. The hook in each of its processes writes to the folder (`imprint_runtime/record/`)."""
+    data_dir = snapshot.settings.data_dir
+    activation = launch.Activation.of(snapshot.environment, data_dir)
+    variables = activation.variables() | {RECORDING_VARIABLE: str(folder)}
+    variables.pop("IMPRINT_TUNED", None)
+    command = activation.resolved(snapshot.options.command, variables)
+    ended = launch.run(command, variables, stdout_to_stderr=stdout_to_stderr)
+    if shutil.disk_usage(folder).free < _NEARLY_FULL:
+        raise disk_full(f"The disk of {folder.parents[1]} is full, so the command could not be recorded.")
+    return ended, _read_recordings(folder, identity.Digests(str(data_dir)))
+
+
+def _read_recordings(folder: Path, digests: identity.Digests) -> list[Recording]:
     """The model that took longest comes first."""
     by_model: dict[str, dict[str, list[Tally]]] = {}
     for path in sorted(folder.glob(f"*{tallies.SUFFIX}")):
@@ -157,31 +161,6 @@ def read_recordings(folder: Path, digests: identity.Digests) -> list[Recording]:
     ledger = copies.read_ledger(str(folder))[0]
     recordings = [_of_model(list(uses.values()), ledger, digests) for uses in by_model.values()]
     return sorted(recordings, key=lambda recording: -recording.total_seconds)
-
-
-def _of_one_way(its_tallies: list[Tally], ledger: list[dict[str, Any]]) -> Recording:
-    """Adds up the processes that made a model's sessions with the same providers and threads."""
-    first, latest = its_tallies[0], _sum(its_tallies, "latest")
-    lines = [line for line in ledger if line.get("use") == first["use"]]
-    dropped = {line.get("dropped") for line in lines}
-    timed, others = [], []
-    for line in lines:
-        if "file" in line and line["file"] not in dropped:
-            call = KeptCall(line["file"], line["seconds"], line["is_new"], line["is_varied"], line["sizes"])
-            if line["is_timed"]:
-                timed.append(call)
-            else:
-                others.append(call)
-    return Recording(
-        name=f"a model in memory ({amount(first['identity']['size'])})",
-        **{name: first[name] for name in ("identity", "conditions", "home", "provider", "options", "session_options")},
-        processes=len(its_tallies),
-        counts=_sum(its_tallies, "counts"),
-        seconds=dict(_sum(its_tallies, "seconds")),
-        latest_new_share=latest["new_shapes"] / max(1, latest["calls"]),
-        timed=timed,
-        others=others,
-    )
 
 
 def _of_model(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: identity.Digests) -> Recording:
@@ -218,6 +197,31 @@ def _of_model(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: id
     )
 
 
+def _of_one_way(its_tallies: list[Tally], ledger: list[dict[str, Any]]) -> Recording:
+    """Adds up the processes that made a model's sessions with the same providers and threads."""
+    first, latest = its_tallies[0], _sum(its_tallies, "latest")
+    lines = [line for line in ledger if line.get("use") == first["use"]]
+    dropped = {line.get("dropped") for line in lines}
+    timed, others = [], []
+    for line in lines:
+        if "file" in line and line["file"] not in dropped:
+            call = KeptCall(line["file"], line["seconds"], line["is_new"], line["is_varied"], line["sizes"])
+            if line["is_timed"]:
+                timed.append(call)
+            else:
+                others.append(call)
+    return Recording(
+        name=f"a model in memory ({amount(first['identity']['size'])})",
+        **{name: first[name] for name in ("identity", "conditions", "home", "provider", "options", "session_options")},
+        processes=len(its_tallies),
+        counts=_sum(its_tallies, "counts"),
+        seconds=dict(_sum(its_tallies, "seconds")),
+        latest_new_share=latest["new_shapes"] / max(1, latest["calls"]),
+        timed=timed,
+        others=others,
+    )
+
+
 def _sum(some: list[Tally], name: str) -> Counter[str]:
     total: Counter[str] = Counter()
     for tally in some:
@@ -225,48 +229,8 @@ def _sum(some: list[Tally], name: str) -> Counter[str]:
     return total
 
 
-def record(snapshot: Snapshot, folder: Path, *, stdout_to_stderr: bool) -> tuple[launch.Ended, list[Recording]]:
-    """Runs the command once. The hook in each of its processes writes to the folder (`imprint_runtime/record/`)."""
-    data_dir = snapshot.settings.data_dir
-    activation = launch.Activation.of(snapshot.environment, data_dir)
-    variables = activation.variables() | {RECORDING_VARIABLE: str(folder)}
-    variables.pop("IMPRINT_TUNED", None)
-    command = activation.resolved(snapshot.options.command, variables)
-    ended = launch.run(command, variables, stdout_to_stderr=stdout_to_stderr)
-    if shutil.disk_usage(folder).free < _NEARLY_FULL:
-        raise disk_full(f"The disk of {folder.parents[1]} is full, so the command could not be recorded.")
-    return ended, read_recordings(folder, Digests(str(data_dir)))
-
-
-def made_up_recording(model: Path, report: Mapping[str, Any]) -> Recording:
-    """`report` is the reply of `user_python/measure/made_up.py`."""
-    if "samples" not in report:
-        cause = essence(report.get("error", "")) or "ONNX Runtime crashed"
-        raise unusable(model, cause, is_loaded=report.get("is_loaded", False), timed_out=report["timed_out"])
-    first, *others = [KeptCall(**call) for call in report["samples"]]
-    made_up = MadeUp(report["inputs"], report["resized"], report["varies_in_use"], report["has_open_sizes"])
-    path = str(model.absolute())
-    return Recording(name=path, model_file=path, provider=CPU, timed=[first], others=others, made_up=made_up)
-
-
-def unusable(model: Path, cause: str, *, is_loaded: bool, timed_out: bool) -> SetupError:
-    """The error for a model that does not run on the CPU with made-up calls."""
-    if timed_out:
-        message = f"{model} did not finish its first runs on the CPU within --timeout."
-        return SetupError("inputs_invalid", message, "Allow more time, or give smaller sizes with --shape.")
-    if unknown := _UNKNOWN_OPERATOR.search(cause):
-        message = f"{model} uses the operator {unknown[1]}, which is not part of this ONNX Runtime."
-        fix = "It needs a library of custom operators, such as onnxruntime-extensions, and `check` loads none."
-        return SetupError("model_invalid", message, fix)
-    if not is_loaded:
-        fix = "Check that it is a whole ONNX file, with any external data beside it."
-        return SetupError("model_invalid", f"{model} cannot be loaded: {cause}.", fix)
-    fix = "Give sizes with --shape NAME=1x3x224x224 or --shape DIMENSION=32, or real data with --inputs FILE.npz."
-    return SetupError("inputs_invalid", f"{cause}.", f"{fix} {TUNE_INSTEAD}")
-
-
 def disk_full(message: str) -> SetupError:
-    return SetupError("disk_full", message, "Free some space, or name another folder with --cache-dir.")
+    return SetupError("disk_full", message, FREE_SOME_SPACE)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .._plumbing.words import amount, count, duration, listed
+from .._plumbing.words import amount, count, listed
 from ..documents.reports import ModelResult, Verification
 from ..documents.stored import SettingFields, TunedModel
 from ..environment.launch import Ended
@@ -13,7 +13,6 @@ from ..packages import OPTIONAL
 from ..user_python.imprint_runtime.decision import Decision, is_same_folder
 from ..user_python.imprint_runtime.record import copies
 from .choose.choice import Finding
-from .measure.bench import Measured
 from .record import Recording
 from .save import harmless_run, is_ended_by, unneeded_libraries
 
@@ -24,40 +23,20 @@ _BOUNDS = {
 _NOISE = 1.02
 
 
-def short_names(names: Sequence[str]) -> dict[str, str]:
-    """Each path's end, with as many folders as tell it from the others."""
-
-    def end_of(name: str, parts: int) -> str:
-        return os.sep.join(name.split(os.sep)[-parts:])
-
-    short = {}
-    for name in names:
-        parts = 1
-        while any(other != name and end_of(other, parts) == end_of(name, parts) for other in names):
-            parts += 1
-        short[name] = end_of(name, parts)
-    return short
-
-
 def result_of(finding: Finding, saved: Sequence[TunedModel]) -> ModelResult:
     """`saved` has the model's live entry, which is an earlier one if this run found no winner."""
-    in_force = next(iter(saved), None)
-    recording, outcome = finding.recording, finding.outcome
-    now, reason = recording.own, finding.reason
-    if in_force and reason.code == "left_alone":
-        reason = replace(reason, message=f"{reason.message} An earlier setting stays, for sessions that can take it.")
-    if in_force and (reason.code == "left_alone" or not in_force.reaches(recording.provider)):
-        in_force = None
-    if in_force:
-        now = in_force.setting
-        if finding.winner is None:
-            reason = Reason(reason.code, f"{reason.message} Its earlier setting stays.", reason.fix)
-            if harmless_run(in_force, finding) is not finding.own:
-                outcome = None
+    recording, reason = finding.recording, finding.reason
+    now, outcome, is_tuned = recording.own, finding.winner or finding.own, False
+    if saved and not finding.winner:
+        reason = replace(reason, message=f"{reason.message} Its earlier setting stays, for sessions that can take it.")
+    if saved and reason.code != "left_alone" and saved[0].reaches(recording.provider):
+        now, is_tuned = saved[0].setting, True
+        if not finding.winner and harmless_run(saved[0], finding) is not finding.own:
+            outcome = None
     after_ms = compared = gpu_memory = None
     compared_calls = 0
     if outcome:
-        after_ms, gpu_memory = finding.after_ms, outcome.gpu_memory
+        after_ms, gpu_memory = finding.after_ms, outcome.gpu_memory or None
         if not outcome.provider.is_cpu:
             compared, compared_calls = outcome.agrees is not None, outcome.compared_calls
     return ModelResult(
@@ -70,7 +49,7 @@ def result_of(finding: Finding, saved: Sequence[TunedModel]) -> ModelResult:
         compared_calls=compared_calls,
         before=SettingFields(**recording.own._asdict()),
         **now._asdict(),
-        tuned=in_force is not None,
+        tuned=is_tuned,
         before_ms=finding.before_ms,
         after_ms=after_ms,
         compared=compared,
@@ -91,28 +70,27 @@ def reason_of(findings: Sequence[Finding], home: str) -> Reason:
         return Reason("no_sessions", message, fix)
     if not any(finding.recording.calls for finding in findings):
         return Reason("no_calls", "No call of a model was recorded.", "Each model's row says why.")
-    winners = [finding for finding in findings if finding.winner]
-    if not winners and any(finding.reason.code == "out_of_time" for finding in findings):
+    codes = [finding.reason.code for finding in findings]
+    if "tuned" not in codes and "out_of_time" in codes:
         return Reason("out_of_time", "--timeout ran out, and no model has a new setting.", "Allow more time.")
-    if not winners:
+    if "tuned" not in codes:
         return Reason("nothing_tuned", "No model has a new setting.")
-    message = f"Saved for {count(len(winners), 'model')}. Run your program as you always do."
+    message = f"Saved for {count(codes.count('tuned'), 'model')}. Run your program as you always do."
     return Reason("tuned", message, "`imprint-setup tune --forget` undoes it.")
 
 
-def not_kept(
-    verified: Verification, findings: Sequence[Finding], *, may_lack_input: bool
-) -> tuple[Reason, list[Finding]]:
-    """The reply's reason, and the findings without their winners."""
-    reason, left = Reason("verify_failed", f"The settings were not kept: {verified.why_not}."), []
-    for finding in findings:
-        if finding.winner:
-            finding = replace(finding, winner=None, is_a_correction=False, calls_to_pay=None, reason=reason)
-            finding = replace(finding, after_ms=finding.before_ms)
-        left.append(finding)
+def not_kept(verified: Verification, may_lack_input: bool) -> Reason:
+    reason = Reason("verify_failed", f"The settings were not kept: {verified.why_not}.")
     if may_lack_input and not verified.ended_as_before:
-        return replace(reason, fix="If it reads a pipe, the first run used that up: tune without --verify."), left
-    return reason, left
+        return replace(reason, fix="If it reads a pipe, the first run used that up: tune without --verify.")
+    return reason
+
+
+def without_its_winner(finding: Finding, reason: Reason) -> Finding:
+    if finding.winner is None:
+        return finding
+    finding = replace(finding, winner=None, is_a_correction=False, calls_to_pay=None)
+    return replace(finding, reason=reason, after_ms=finding.before_ms)
 
 
 def unneeded_by_all(findings: Sequence[Finding], results: Sequence[ModelResult], without: Sequence[str]) -> list[str]:
@@ -128,37 +106,25 @@ def unneeded_by_all(findings: Sequence[Finding], results: Sequence[ModelResult],
 
 
 def warnings_of(findings: Sequence[Finding]) -> list[str]:
-    names = short_names([finding.recording.name for finding in findings])
     warnings = []
     for bound, words in _BOUNDS.items():
-        reached = [names[finding.recording.name] for finding in findings if finding.recording.bound == bound]
+        reached = [finding.recording.short_name for finding in findings if finding.recording.bound == bound]
         if reached:
             warnings.append(f"The copying of inputs reached {words}, for {listed(reached)}.")
     for finding in findings:
-        recording, own = finding.recording, finding.own
+        recording, own, name = finding.recording, finding.own, finding.recording.short_name
         if own and recording.calls_in_this_way < recording.calls:
-            warnings.append(_warning_on_other_ways(names[recording.name], recording, own))
+            warnings.append(
+                f"{name} ran with more than one provider or set of options. Only the costliest was timed: "
+                f"{recording.calls_in_this_way:,} of its {recording.calls:,} calls, on {own.provider.title}. "
+                "The times are for those. A setting would hold for all, and --verify times them all."
+            )
         if finding.is_a_correction or (own and own.fault):
-            warnings.append(f"{names[recording.name]} gives other answers than on the CPU. {finding.reason.message}")
+            warnings.append(f"{name} gives other answers than on the CPU. {finding.reason.message}")
         if recording.replaces_sessions and recording.seconds["sessions"] > recording.total_seconds / 2:
-            warnings.append(_warning_on_new_sessions(names[recording.name], recording))
+            sessions = f"{recording.counts['sessions']:,} sessions of {name}"
+            warnings.append(f"Making {sessions} took longer than their calls. Make the session once, and keep it.")
     return warnings
-
-
-def _warning_on_other_ways(name: str, recording: Recording, own: Measured) -> str:
-    return (
-        f"{name} ran with more than one provider or set of options. Only the costliest was timed: "
-        f"{recording.calls_in_this_way:,} of its {recording.calls:,} calls, on {own.provider.title}. "
-        "The times are for those. A setting would hold for all, and --verify times them all."
-    )
-
-
-def _warning_on_new_sessions(name: str, recording: Recording) -> str:
-    loading, in_all = duration(recording.seconds["sessions"] * 1000), duration(recording.total_seconds * 1000)
-    return (
-        f"The program keeps making new sessions of {name}: {recording.counts['sessions']:,} of them took {loading} "
-        f"of its {in_all}. No setting saves that. Make the session once, and keep it."
-    )
 
 
 def warnings_on_dropped(earlier: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[str]:
@@ -173,21 +139,23 @@ def verification(
     findings: Sequence[Finding], first: Ended, second: Ended, recordings: Sequence[Recording], *, is_long_running: bool
 ) -> Verification:
     """`recordings` are of the second run."""
-    before = first.seconds - _seconds_spent_recording([finding.recording for finding in findings])
-    after = second.seconds - _seconds_spent_recording(recordings)
+    before = first.seconds - sum(_seconds_spent_recording(finding.recording) for finding in findings)
+    after = second.seconds - sum(map(_seconds_spent_recording, recordings))
     calls_before = calls_after = 0.0
     why_not = None
     for finding in findings:
-        again = next((each for each in recordings if _is_the_same(each, finding.recording)), None)
         if finding.winner is None:
             continue
+        recording = finding.recording
+        model = recording.identity, recording.conditions
+        again = next((each for each in recordings if (each.identity, each.conditions) == model), None)
         if again is None or not again.calls:
-            why_not = f"the second run did not use {finding.recording.name}"
+            why_not = f"the second run did not use {recording.name}"
         elif again.untuned_calls:
-            why_not = f"{finding.recording.name} did not keep its setting in the second run"
+            why_not = f"{recording.name} did not keep its setting in the second run"
         else:
-            calls_before += finding.recording.seconds_for_any_call * finding.recording.calls
-            calls_after += again.seconds_for_any_call * finding.recording.calls
+            calls_before += recording.seconds_for_any_call * recording.calls
+            calls_after += again.seconds_for_any_call * recording.calls
 
     if second.has_failed or second.was_stopped != first.was_stopped:
         why_not = f"the second run did not end as the first did ({second.in_words})"
@@ -200,10 +168,6 @@ def verification(
     return Verification(before, after, calls_before, calls_after, True, why_not is None, why_not)
 
 
-def _is_the_same(one: Recording, other: Recording) -> bool:
-    return (one.identity, one.conditions) == (other.identity, other.conditions)
-
-
-def _seconds_spent_recording(recordings: Sequence[Recording]) -> float:
-    """Processes are taken to have run side by side."""
-    return sum(recording.seconds["recording"] / recording.processes for recording in recordings)
+def _seconds_spent_recording(recording: Recording) -> float:
+    """Its processes are taken to have run side by side."""
+    return recording.seconds["recording"] / recording.processes

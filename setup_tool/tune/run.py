@@ -15,6 +15,7 @@ from ..documents.stored import TunedModel, TunedModels
 from ..environment import launch, overlays
 from ..environment.advice import with_this_environment
 from ..errors import SetupError
+from ..host.driver import detect
 from ..install.apply.records import require_data_folder
 from ..messages import Event, Progress, Reason
 from ..options import Options
@@ -23,11 +24,11 @@ from ..state.survey import Snapshot, layout_of
 from ..state.tuned import read_tuned
 from ..user_python.imprint_runtime.decision import decide
 from ..user_python.imprint_runtime.names import CUDA
-from ..user_python.imprint_runtime.tuned.store import packages_in_force, why_lapsed
+from ..user_python.imprint_runtime.tuned.store import packages_in_force
 from ..wheels.cache import Cache
 from . import reply, save
 from .choose.choice import Finding, choose
-from .measure.graphs import Graphs
+from .measure.bench import Bench
 from .measure.replay import Gpus, replay, why_not_replayed
 from .measure.series import Series
 from .record import Recording, delete_abandoned, record, recording_folder
@@ -72,7 +73,7 @@ def tune(request: Request, options: Options, progress: Progress) -> Tuned:
 class _Tuning:
     def __init__(self, request: Request, gpus: Gpus, cache: Path, progress: Progress) -> None:
         self._request, self._gpus, self._cache, self._progress = request, gpus, cache, progress
-        self._warnings: list[str] = []
+        self._warnings = gpus.warnings
 
     @property
     def _snapshot(self) -> Snapshot:
@@ -86,21 +87,25 @@ class _Tuning:
                 raise SetupError("command_failed", message, "Make it work by itself, then tune it.")
             is_long_running = self._request.long_running or first.was_stopped
             started = time.monotonic()
-            measured, passed_over = self._measure(recordings, folder, deadline=started + self._request.timeout)
-            providers = [provider.name for provider in self._gpus.proven]
-            findings = choose(measured, passed_over, providers, is_long_running)
+            measured, passed_over = self._measure(recordings, folder)
+            findings = choose(measured, passed_over, is_long_running)
             added_seconds = time.monotonic() - started
         reason = reply.reason_of(findings, str(self._snapshot.environment.home))
         verified = self._verify(findings, first, is_long_running)
         self._require_the_same_runtime()
         if verified and not verified.kept:
-            reason, findings = reply.not_kept(verified, findings, may_lack_input=launch.can_use_up_stdin())
+            reason = reply.not_kept(verified, may_lack_input=launch.can_use_up_stdin())
+            findings = [reply.without_its_winner(finding, reason) for finding in findings]
         elif findings:
-            self._save(findings)
+            with save.changing(self._snapshot, self._warnings) as store:
+                self._warnings += reply.warnings_on_dropped(store.models, findings, self._snapshot.decision)
+                store.models[:] = save.with_findings(store.models, findings, self._snapshot.decision)
 
-        results = [reply.result_of(finding, self._live_entries(finding.recording)) for finding in findings]
-        has_our_libraries = any(package.ours for package in current(self._snapshot).libraries)
-        unneeded = reply.unneeded_by_all(findings, results, self._snapshot.settings.without)
+        results, unneeded = [], []
+        for finding in findings:
+            results.append(reply.result_of(finding, save.live_entries(finding.recording, self._snapshot)))
+        if any(package.ours for package in current(self._snapshot).libraries):  # only those can be left out
+            unneeded = reply.unneeded_by_all(findings, results, self._snapshot.settings.without)
         after = {
             "reason": with_this_environment(reason, self._snapshot.environment),
             "judged_by": "later_calls" if is_long_running else "whole_run",
@@ -108,8 +113,8 @@ class _Tuning:
             "added_seconds": added_seconds,
             "models": results,
             "verification": verified,
-            "unneeded": unneeded if has_our_libraries else [],  # only what we download can be left out
-            "warnings": [*before.warnings, *self._gpus.warnings, *self._warnings, *reply.warnings_of(findings)],
+            "unneeded": unneeded,
+            "warnings": [*before.warnings, *self._warnings, *reply.warnings_of(findings)],
         }
         return before.model_copy(update=after)
 
@@ -117,10 +122,9 @@ class _Tuning:
         self._progress(Event("step", f"{step}. Stop a server with Ctrl-C once it has done some usual work."))
         return record(self._snapshot, folder, stdout_to_stderr=self._request.stdout_to_stderr)
 
-    def _measure(
-        self, recordings: list[Recording], folder: Path, deadline: float
-    ) -> tuple[list[Series], list[Finding]]:
+    def _measure(self, recordings: list[Recording], folder: Path) -> tuple[list[Series], list[Finding]]:
         """The models that were replayed, and why each of the others was not. `recordings` have the costliest first."""
+        deadline = time.monotonic() + self._request.timeout
         self._require_the_same_runtime()
         waiting: list[Recording] = []
         measured, passed_over = [], []
@@ -130,29 +134,26 @@ class _Tuning:
             if reason is None and len(waiting) == _MOST_MODELS:
                 reason = Reason("not_recorded", f"Only the {_MOST_MODELS} costliest models of a run are measured.")
             if reason:
-                passed_over.append(Finding(recording=recording, reason=reason, is_settled=False))
+                passed_over.append(Finding(recording, reason))
             else:
                 waiting.append(recording)
-        names = reply.short_names([recording.name for recording in recordings])
-        graphs = Graphs(self._snapshot, folder, self._progress)
+        bench = Bench(self._snapshot, self._snapshot.machine.driver or detect(), deadline, folder, self._progress)
         end = deadline - self._request.timeout * _SHARE_FOR_SECOND_MEASUREMENTS
         for done, recording in enumerate(waiting):
-            name, calls = names[recording.name], count(recording.calls, "call")
+            calls = count(recording.calls, "call")
             if len(recording.kept) < recording.calls:
                 calls += f", of which {len(recording.kept)} were kept"
-            self._progress(Event("step", f"Model {done + 1} of {len(waiting)}: {name}, {calls}"))
+            self._progress(Event("step", f"Model {done + 1} of {len(waiting)}: {recording.short_name}, {calls}"))
             # A model may take twice its equal share of the time: the first ones matter most, and most need far less.
-            seconds = (end - time.monotonic()) * 2 / (1 + len(waiting) - done)
-            bench = self._gpus.bench(time.monotonic() + seconds)
-            series = Series(recording, name, folder, bench, graphs, self._progress)
-            reason = replay(series, [model.setting for model in self._live_entries(recording)], self._gpus)
+            bench.deadline = time.monotonic() + (end - time.monotonic()) * 2 / (1 + len(waiting) - done)
+            series, earlier = Series(recording, bench), save.live_entries(recording, self._snapshot)
+            reason = replay(series, [model.setting for model in earlier], self._gpus)
             if reason:
-                passed_over.append(Finding(recording=recording, reason=reason, is_settled=False))
+                passed_over.append(Finding(recording, reason))
             else:
                 measured.append(series)
                 self._judge_earlier_settings(series)
-        for series in measured:
-            series.bench = self._gpus.bench(deadline)
+        bench.deadline = deadline
         return measured, passed_over
 
     def _verify(self, findings: Sequence[Finding], first: launch.Ended, is_long_running: bool) -> Verification | None:
@@ -165,27 +166,16 @@ class _Tuning:
             second, recordings = self._record(folder, "Running the command again, with the new settings")
         return reply.verification(findings, first, second, recordings, is_long_running=is_long_running)
 
-    def _save(self, findings: Sequence[Finding]) -> None:
-        with save.changing(self._snapshot, self._warnings) as store:
-            self._warnings += reply.warnings_on_dropped(store.models, findings, self._snapshot.decision)
-            store.models[:] = save.with_findings(store.models, findings, self._snapshot.decision)
-
-    def _live_entries(self, recording: Recording) -> list[TunedModel]:
-        decision, live = self._snapshot.decision, []
-        for model in read_tuned(self._snapshot.settings.data_dir).document.models:
-            if save.is_of(model, recording, decision) and not why_lapsed(model.entry, decision):
-                live.append(model)
-        return live
-
     def _stop_moving_to_cuda(self, recording: Recording) -> None:
-        for model in self._live_entries(recording):
+        for model in save.live_entries(recording, self._snapshot):
             if model.provider == CUDA and model.moves and recording.would_lose_cuda_in_children:
                 warning = f"The earlier setting of {recording.name} now reaches only programs that name CUDA."
                 self._replace_now(model, [model.model_copy(update={"moves": False})], f"{warning} This one forks.")
 
     def _judge_earlier_settings(self, series: Series) -> None:
-        for model in self._live_entries(series.recording):
-            why = save.why_harmful(model, series)
+        for model in save.live_entries(series.recording, self._snapshot):
+            run = series.run_of(model.setting)
+            why = run and save.why_harmful(run)
             if why:
                 self._replace_now(model, [], f"{series.recording.name} loses its earlier setting: {why}.")
             elif model.corrects:

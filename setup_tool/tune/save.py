@@ -18,18 +18,17 @@ from ..user_python.imprint_runtime.tuned.setting import Setting
 from ..user_python.imprint_runtime.tuned.store import gpu_in_force, packages_in_force, why_lapsed
 from .choose.choice import Finding
 from .measure.bench import Measured
-from .measure.series import Series
 from .record import Recording
 
-_NEEDS_CUFFT = ("DFT", "STFT", "Rfft", "Irfft")
+_NEEDS_CUFFT = {"DFT", "STFT", "Rfft", "Irfft"}
 
 
 def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[TunedModel]:
-    kept = [model for model in models if not any(is_ended_by(model, finding, decision) for finding in findings)]
+    kept = list(models)
     for finding in findings:
-        earlier = [model for model in models if is_of(model, finding.recording, decision)]
+        kept = [model for model in kept if not is_ended_by(model, finding, decision)]
         if finding.is_settled and finding.winner:
-            kept.append(_entry(finding, earlier, decision))
+            kept.append(_entry(finding, finding.winner, models, decision))
     return kept
 
 
@@ -47,14 +46,11 @@ def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool
     return is_reached and not model.corrects and harmless_run(model, finding) is None
 
 
-def why_harmful(model: TunedModel, series: Series) -> str | None:
-    """Why this earlier setting of the measured model has to go, whatever else happens."""
-    run = series.run_of(model.setting)
-    if run is None:
-        return None
+def why_harmful(run: Measured) -> str | None:
+    """Why an earlier setting that was measured so has to go, whatever else happens."""
     if run.fault:
         return f"with it, {run.fault.words}"
-    if run.has_crashed:  # from which no program can fall back
+    if not (run.finished or run.timed_out):  # a crash, from which no program can fall back
         return "it crashes on this program's inputs"
     if run.defect:
         return "its provider has a known defect in one of its operators"
@@ -71,6 +67,11 @@ def is_of(model: TunedModel, recording: Recording, decision: Decision) -> bool:
     """Whether it is about this model, with these options, on this machine's GPU."""
     is_the_model = model.model_dump(include=set(identity.KEYS)) == recording.identity
     return is_the_model and model.conditions == recording.conditions and model.gpu == gpu_in_force(decision)
+
+
+def live_entries(recording: Recording, snapshot: Snapshot) -> list[TunedModel]:
+    models, decision = read_tuned(snapshot.settings.data_dir).document.models, snapshot.decision
+    return [model for model in models if is_of(model, recording, decision) and not why_lapsed(model.entry, decision)]
 
 
 @contextmanager
@@ -95,22 +96,19 @@ def save_checked(snapshot: Snapshot, stamp: dict[str, Any], setting: Setting, wa
 
 def unneeded_libraries(finding: Finding) -> set[str]:
     """Those of --without that this model is known to do without."""
-    on_cuda = [run for run in finding.runs if run.provider.is_cuda]
     if finding.provider not in ON_CUDA:
         return set(OPTIONAL)
-    if not on_cuda:
-        return set()
-    unneeded = set()
-    if on_cuda[0].runs_without_cudnn:
+    run, unneeded = next((run for run in finding.runs if run.provider.is_cuda), None), set()
+    if run and run.runs_without_cudnn:
         unneeded.add("cudnn")
-    if on_cuda[0].on_gpu is not None and set(_NEEDS_CUFFT).isdisjoint(on_cuda[0].on_gpu):
+    if run and run.on_gpu is not None and _NEEDS_CUFFT.isdisjoint(run.on_gpu):
         unneeded.add("cufft")
     return unneeded
 
 
-def _entry(finding: Finding, earlier: Sequence[TunedModel], decision: Decision) -> TunedModel:
-    winner, recording, graph = finding.winner, finding.recording, finding.graph
-    assert winner
+def _entry(finding: Finding, winner: Measured, earlier: Sequence[TunedModel], decision: Decision) -> TunedModel:
+    recording, graph = finding.recording, finding.graph
+    signs = [model.fork_signs for model in earlier if is_of(model, recording, decision)]
     unneeded, packages = tuple(unneeded_libraries(finding)), {}
     for name, version in packages_in_force(decision).items():
         is_its_library = winner.provider.is_cuda and nvidia_library(name) and not left_out(name, unneeded)
@@ -121,11 +119,11 @@ def _entry(finding: Finding, earlier: Sequence[TunedModel], decision: Decision) 
         **recording.identity,
         conditions=recording.conditions,
         **winner.setting._asdict(),
-        guards=graph.guards_on(winner.provider) if graph else {},
-        moves=winner.provider.is_cpu or not (graph is None or graph.unguarded),
+        guards=graph.guards_on(winner.provider),
+        moves=winner.provider.is_cpu or not (graph.error or graph.unguarded),
         corrects=finding.is_a_correction,
-        is_random=graph is None or graph.is_random,
-        fork_signs=sorted(set(recording.fork_signs).union(*(model.fork_signs for model in earlier))),
+        is_random=graph.is_random or graph.error is not None,
+        fork_signs=sorted(set(recording.fork_signs).union(*signs)),
         gpu=gpu_in_force(decision),
         packages=packages,
         time=now(),

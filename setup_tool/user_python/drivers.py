@@ -1,4 +1,4 @@
-"""What the GPUs' drivers say, and which libraries load. Asked in a child: a sick driver can crash its caller."""
+"""What NVIDIA's driver, the graphics drivers and the loader say. Asked in a child: a sick driver can crash it."""
 
 from __future__ import annotations
 
@@ -46,6 +46,16 @@ def start() -> None:
             library.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)
 
 
+def free_gpu_memory() -> int | None:
+    """The free bytes, if this process has a CUDA context."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    try:
+        failed = driver_library().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    except (OSError, AttributeError):
+        return None
+    return None if failed else free.value
+
+
 def _integer(library: ctypes.CDLL, function: str, *arguments: int) -> int:
     value = ctypes.c_int()
     library[function](ctypes.byref(value), *arguments)
@@ -78,9 +88,8 @@ def _from_vulkan(vulkan: ctypes.CDLL) -> list[dict[str, Any]]:
         vulkan.vkGetPhysicalDeviceProperties(ctypes.c_void_p(handle), properties)
         _, driver, _, _, kind, name = struct.unpack_from("5I256s", properties.raw)
         text = name.partition(b"\0")[0].decode(errors="replace")
-        found.append(
-            (kind != _VULKAN_DISCRETE, {"name": text, "driver": f"{driver:#x}", "software": kind == _VULKAN_CPU})
-        )
+        adapter = {"name": text, "driver": f"{driver:#x}", "software": kind == _VULKAN_CPU}
+        found.append((kind != _VULKAN_DISCRETE, adapter))
     return [adapter for _, adapter in sorted(found, key=lambda pair: pair[0])]
 
 
@@ -112,23 +121,13 @@ def unloadable(names: list[str]) -> dict[str, str]:
 
 def loaded(chosen: list[str]) -> dict[str, str]:
     """The path of each CUDA library in this process, by file name. Of two copies, the one that we did not choose."""
-    expected = {os.path.realpath(path) for path in chosen}
+    expected = set(map(os.path.realpath, chosen))
     paths: dict[str, str] = {}
     for path in _modules():
         name = os.path.basename(path)
         if _CUDA.match(name) and (name not in paths or os.path.realpath(path) not in expected):
             paths[name] = path
     return paths
-
-
-def free_gpu_memory() -> int | None:
-    """The free bytes, if this process has a CUDA context."""
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    try:
-        failed = driver_library().cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    except (OSError, AttributeError):
-        return None
-    return None if failed else free.value
 
 
 def _modules() -> list[str]:

@@ -66,7 +66,7 @@ def _glibc() -> str | None:
 
 
 def tags(packaging: str) -> list[str]:
-    # The environment may have no `packaging` yet, so the parent lends its own, and nothing else.
+    """The environment may have no `packaging` yet, so the parent lends the folder of its own, and nothing else."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "packaging"]:
         del sys.modules[name]
     lent = sys.modules["packaging"] = types.ModuleType("packaging")

@@ -10,8 +10,11 @@ import gc
 import json
 import os
 import sys
+import time
 
 MARK = "@imprint-reply "
+_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
+_SYNCHRONIZE = 0x100000
 
 
 def reply(document: object) -> None:
@@ -26,9 +29,34 @@ def failure_of(error: Exception) -> dict[str, object]:
     return {"error": str(error) or type(error).__name__, "is_disk_full": is_disk_full}
 
 
-def serve(function: str, request: str) -> None:
+def serve(function: str, request: str, parent: str = "") -> None:
+    if parent:
+        _exit_with(int(parent))
     gc.set_threshold(50_000)  # importing makes many objects, and no garbage
     module, _, name = f"{__package__}.{function}".rpartition(".")
     __import__(module)
     reply(getattr(sys.modules[module], name)(**json.loads(request)))
     os._exit(0)  # unloading CUDA takes time, and can crash after a good answer
+
+
+def _exit_with(parent: int) -> None:
+    """Ends this child when its parent dies, by `kill -9` too, so that it never keeps the GPU."""
+    import ctypes
+    import threading
+
+    def watch() -> None:
+        if sys.platform == "win32":
+            kernel = ctypes.WinDLL("kernel32")
+            if kernel.WaitForSingleObject(kernel.OpenProcess(_SYNCHRONIZE, False, parent), -1) == 0:
+                os._exit(1)
+        else:
+            try:
+                while True:
+                    os.kill(parent, 0)
+                    time.sleep(0.5)
+            except ProcessLookupError:  # any other error only ends the watching
+                os._exit(1)
+
+    if sys.platform == "linux":  # the kernel does it, even while a stuck call holds the interpreter
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, _SIGKILL)
+    threading.Thread(target=watch, daemon=True).start()

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Sequence
 from . import drivers, graph
 from .imprint_runtime import loading, plugins
 from .imprint_runtime.names import CPU, CUDA
-from .parent import exit_with
 from .protocol import reply
 from .view import decide_for, import_runtime
 
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 
 
 def answer(
-    parent: int,
     view: dict[str, Any],
     provider: str,
     plugin: str | None,
@@ -29,7 +27,6 @@ def answer(
     cudnn: bool,
     system_libraries: list[str],
 ) -> dict[str, Any]:
-    exit_with(parent)
     if provider == CUDA:  # the driver takes as long to start as the runtime does to be imported
         threading.Thread(target=drivers.start, daemon=True).start()
     report: dict[str, Any] = {"provider": provider, "checks": {}, "stage": "import", "load_errors": {}}

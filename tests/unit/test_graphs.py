@@ -8,7 +8,7 @@ from hypothesis import given, strategies
 
 from setup_tool.providers import MAIN
 from setup_tool.tune.measure.graphs import Graph
-from setup_tool.user_python.graphs import child
+from setup_tool.user_python.graphs import child, nudge
 from setup_tool.user_python.imprint_runtime.tuned import identity, session_options
 from setup_tool.user_python.imprint_runtime.tuned.guarded_session import GuardedSession, Guards
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
@@ -156,7 +156,7 @@ def test_the_guards_refuse_just_what_the_cpu_refuses(tmp_path, node):
 )
 def test_random_operators_get_the_same_numbers_in_every_call(tmp_path, node, mean, deviation):
     graph = graph_of(parsed(f"g (float[200, n] x) => (float[200, ?] y) {{ y = {node} }}"), tmp_path)
-    session, feeds = session_of(graph.with_fixed_numbers), {"x": np.full((200, 200), 0.2, "f")}
+    session, feeds = session_of(graph.copy), {"x": np.full((200, 200), 0.2, "f")}
     [first], [second] = session.run(None, feeds), session.run(None, feeds)
     assert (graph.is_random, graph.is_seeded, first.shape) == (True, False, (200, 200))
     assert (first == second).all()
@@ -166,7 +166,7 @@ def test_random_operators_get_the_same_numbers_in_every_call(tmp_path, node, mea
 @pytest.mark.parametrize("external", [{}, {"save_as_external_data": True, "location": "weights"}])
 def test_each_weight_is_nudged_by_one_unit_and_the_original_stays(tmp_path, external):
     onnx.save(parsed(CHAOS, weight=0.25), tmp_path / "m.onnx", **external)
-    copy = child.nudged_copy(str(tmp_path / "m.onnx"), str(tmp_path / "copy"))["copy"]
+    copy = nudge.nudged_copy(str(tmp_path / "m.onnx"), str(tmp_path / "copy"))["copy"]
     before, after = (
         onnx.numpy_helper.to_array(onnx.load(path).graph.initializer[0]) for path in (tmp_path / "m.onnx", copy)
     )

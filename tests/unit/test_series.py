@@ -12,8 +12,9 @@ from setup_tool.providers import MAIN, ON_CPU
 from setup_tool.tune.choose.advice import Advice
 from setup_tool.tune.choose.choice import Finding, choose
 from setup_tool.tune.measure.bench import Measured
+from setup_tool.tune.measure.graphs import Graph
 from setup_tool.tune.measure.series import Series, candidates
-from setup_tool.tune.record import KeptCall, MadeUp, Recording
+from setup_tool.tune.record import KeptCall, Recording
 from setup_tool.tune.reply import verification
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 
@@ -47,10 +48,13 @@ class Bench:
     seconds_left = 100
     runtime = SimpleNamespace(build=None, kernel_versions={})
 
-    def __init__(self, figures):
-        self.figures, self.trials = figures, []
+    def __init__(self, folder, figures, graph):
+        self.folder, self.figures, self.graph, self.progress, self.trials = folder, figures, graph, silent, []
 
-    def measure(self, model, calls, trial, share):
+    def ask_onnx(self, job, model, folder):
+        return self.graph
+
+    def measure(self, model, calls, trial):
         self.trials.append(trial)
         fields = {"ms": 100, "first_pass": [0, 0], "operators": ["Conv"], "error": 0, **self.figures(trial)}
         outputs = [comparison(fields.pop("error"))]
@@ -59,10 +63,10 @@ class Bench:
 
 @pytest.fixture
 def measured(tmp_path):
-    def measure(recording, figures):
-        graphs = SimpleNamespace(nudged=lambda model, folder, seconds: model)
-        series = Series(recording, "m", tmp_path, Bench(figures), graphs, silent)
-        series.measure_reference([MAIN])
+    def measure(recording, figures, **graph):
+        series = Series(recording, Bench(tmp_path, figures, Graph(**graph)))
+        series.read_graph()
+        series.measure_reference()
         series.measure_candidates(ON_CPU)
         series.measure_candidates(MAIN)
         return series
@@ -101,7 +105,7 @@ def test_once_answers_differ_every_later_setting_is_more_precise(measured):
 
 
 def test_a_provider_that_fails_is_tried_once(measured):
-    assert [run.setting for run in measured(recorded(), on_cuda(ms=None)).runs] == [CPU, CUDA]
+    assert [run.setting for run in measured(recorded(), on_cuda(ms=0)).runs] == [CPU, CUDA]
 
 
 def test_the_programs_own_options_hold_and_its_setting_is_never_cut_short_or_timed_twice(measured):
@@ -116,7 +120,7 @@ def test_a_setting_must_win_twice(measured):
     def lucky(trial):
         return {"ms": 10} if trial.purpose == "compare" else {}
 
-    [finding] = choose([measured(recorded(), lucky)], [], [MAIN.name], is_long_running=True)
+    [finding] = choose([measured(recorded(), lucky)], [], is_long_running=True)
     assert (finding.winner, finding.reason.message) == (None, "CUDA won once, and not a second time.")
 
 
@@ -125,7 +129,7 @@ def test_the_recording_is_a_second_measurement_only_if_it_is_like_the_replay_or_
     measured, recorded_seconds, is_timed_again
 ):
     series = measured(recorded(seconds_for_a_call=recorded_seconds), on_cuda(ms=70))
-    [finding] = choose([series], [], [MAIN.name], is_long_running=True)
+    [finding] = choose([series], [], is_long_running=True)
     assert finding.winner.setting == CUDA
     assert any(trial.purpose == "time" and trial.setting == CPU for trial in series.bench.trials) is is_timed_again
 
@@ -136,7 +140,7 @@ def test_the_recording_is_a_second_measurement_only_if_it_is_like_the_replay_or_
 def test_models_share_the_start_of_a_provider(measured, own, start_ms, expected):
     """Each of the two takes 10 s on the CPU."""
     models = [measured(recorded(own), on_cuda(ms=1, start_ms=start_ms)) for _ in range(2)]
-    findings = choose(models, [], [MAIN.name], is_long_running=False)
+    findings = choose(models, [], is_long_running=False)
     assert [finding.provider for finding in findings] == [expected.provider] * 2
 
 
@@ -144,21 +148,20 @@ def advice(*on_gpu, varies=False, is_open=False):
     runs = [Measured(CPU, ms=100, changing_ms=100)]
     for setting, ms, changing_ms in on_gpu:
         runs.append(Measured(setting, ms=ms, changing_ms=changing_ms, agrees=True))
-    return Advice(runs, MadeUp({}, [], varies, is_open))
+    return Advice(runs, varies, is_open)
 
 
 @pytest.mark.parametrize(("ms", "code"), [(83, "gpu_faster"), (84, "gpu_no_faster")])
 def test_check_advises_the_gpu_from_a_speed_up_of_a_fifth(ms, code):
-    assert advice((CUDA, ms, None)).reason().code == code
+    assert advice((CUDA, ms, 0)).reason().code == code
 
 
-def test_check_goes_by_new_shapes_where_they_vary_or_are_open_and_otherwise_warns():
+def test_check_goes_by_new_shapes_where_they_vary_or_are_open():
     settings = (CUDA, 10, 900), (DEFAULT, 20, 30)
     assert advice(*settings, varies=True).best.setting == DEFAULT
     left_open = advice(*settings, is_open=True)
     assert (left_open.best.setting, "imprint-setup tune" in left_open.reason().fix) == (DEFAULT, True)
-    fixed = advice(*settings)
-    assert (fixed.best.setting, '"DEFAULT"' in fixed.warnings()[0]) == (CUDA, True)
+    assert advice(*settings).best.setting == CUDA
 
 
 @pytest.mark.parametrize(
@@ -172,7 +175,7 @@ def test_check_goes_by_new_shapes_where_they_vary_or_are_open_and_otherwise_warn
 )
 def test_check_saves_the_cpu_only_against_a_gpu_that_was_slower_or_wrong(on_gpu, why):
     runs = [Measured(CPU, ms=100), Measured(CUDA, **on_gpu)]
-    assert Advice(runs, MadeUp({}, [], False, False)).why_unsettled() == why
+    assert Advice(runs, False, False).why_unsettled() == why
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ from setup_tool.tune.choose import choice, judge
 from setup_tool.tune.choose.advice import Advice
 from setup_tool.tune.choose.choice import Costs
 from setup_tool.tune.measure.bench import Fault, Measured
+from setup_tool.tune.measure.graphs import Graph
 from setup_tool.tune.measure.series import Series
-from setup_tool.tune.record import KeptCall, MadeUp, Recording
+from setup_tool.tune.record import KeptCall, Recording
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 from setup_tool.user_python.measure.made_up import generated
 
@@ -75,7 +76,7 @@ def test_a_setting_that_needs_many_times_the_others_memory_is_out():
 
 def test_running_out_of_time_is_not_a_failure_on_cuda():
     runs = [Measured(CPU, ms=5), Measured(CUDA, timed_out=True)]
-    assert Advice(runs, MadeUp({}, [], False, False)).reason().code == "out_of_time"
+    assert Advice(runs, False, False).reason().code == "out_of_time"
 
 
 def test_a_setting_is_as_good_only_if_it_is_as_fast_right_and_on_the_same_provider():
@@ -142,7 +143,7 @@ def test_a_setting_that_is_not_shown_to_be_right_never_wins(doubt):
 
 def series_of(recording, runs):
     series = Series.__new__(Series)
-    vars(series).update(recording=recording, runs=runs, barred={}, graph=None, is_corrected=False)
+    vars(series).update(recording=recording, runs=runs, reference=runs[0], barred={}, graph=Graph(), is_corrected=False)
     return series
 
 
@@ -154,7 +155,7 @@ def decided(ms_on_cpu, own=ON_CPU, **on_cuda):
     ]
     series = series_of(replace(costs_of().recording, provider=own.name), runs)
     series.once_more = lambda run: run
-    [finding] = choice.choose([series], [], [MAIN.name], is_long_running=True)
+    [finding] = choice.choose([series], [], is_long_running=True)
     return finding
 
 

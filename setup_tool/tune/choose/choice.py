@@ -8,10 +8,13 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from statistics import mean
+from typing import Any
 
 from ..._plumbing.words import duration
 from ...messages import Reason
+from ...providers import PROVIDERS_BY_NAME
 from ...user_python.imprint_runtime.names import CPU
 from ..measure import answers
 from ..measure.bench import Fault, Measured
@@ -24,7 +27,7 @@ Shares = Mapping[str, float]  # by provider
 _CLEAR_WIN = 1.15
 _LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
 _BEYOND_DOUBT = 2.0  # a win that noise does not explain
-_MORE_TIME = "Allow more time with --timeout."
+_NO_FASTER = Reason("no_faster", "No other setting is clearly faster.")
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,10 @@ class Costs:
     is_long_running: bool
     start_shares: Shares = field(default_factory=dict)  # of any other provider, the model pays the whole start
 
-    def of(self, run: Measured) -> float | None:
+    def of(self, run: Measured) -> float:
         """The figure that decides."""
         if not run.ms:
-            return None
+            return 0
         later_calls = self.recording.counts["later_calls"]
         if not self.is_long_running:
             return self._starting(run) + later_calls * self.later_call(run)
@@ -57,11 +60,16 @@ class Costs:
 
     def later_call(self, run: Measured) -> float:
         """New shapes are slow on some providers, and a short replay has more of them than a long run."""
-        known, new = run.ms or 0, run.changing_ms or 0
         replayed = self.recording.timed[1 : self.replayed]
         new_in_replay = sum(call.is_new for call in replayed) / max(1, len(replayed))
-        weight = min(1.0, self._share_of_new_shapes() / new_in_replay) if new_in_replay else 0
-        return (known + weight * max(0.0, new - known)) * self._scale()
+        new_in_use = self.recording.counts["new_shapes"] / max(1, self.recording.counts["later_calls"])
+        if self.is_long_running:
+            new_in_use = self.recording.latest_new_share
+        weight = min(1.0, new_in_use / new_in_replay) if new_in_replay else 0
+        return (run.ms + weight * max(0.0, run.changing_ms - run.ms)) * self._scale()
+
+    def is_clear_win(self, before: float, after: float) -> bool:
+        return after * _CLEAR_WIN <= before and (self.is_long_running or before - after >= _LEAST_GAIN_MS)
 
     def calls_to_pay(self, own: Measured, rival: Measured) -> int | None:
         """From how many calls in a run the rival's quicker calls make up for its slower start. None if never."""
@@ -80,12 +88,6 @@ class Costs:
     def _another_session(self, run: Measured) -> float:
         return run.again_ms or run.load_ms + run.first_pass[0]
 
-    def _share_of_new_shapes(self) -> float:
-        counts = self.recording.counts
-        if self.is_long_running:
-            return self.recording.latest_new_share
-        return counts["new_shapes"] / max(1, counts["later_calls"])
-
     def _scale(self) -> float:
         """How much more work a usual call is than a replayed one. Only the CPU's times are free of warming up."""
         replayed = [call.seconds for call in self.recording.timed[1 : self.replayed]]
@@ -96,7 +98,7 @@ class Costs:
 
 def lowest_shares(providers: Collection[str], own: Sequence[str]) -> Shares:
     """`own` has each model's provider in the program as it is."""
-    return {provider: 0 if provider in own else 1 / len(own) for provider in providers}
+    return dict.fromkeys(providers, 1 / len(own)) | dict.fromkeys(own, 0.0)
 
 
 def settled(shares: Shares, choose: Callable[[Shares], Sequence[str]]) -> Shares:
@@ -111,17 +113,19 @@ def settled(shares: Shares, choose: Callable[[Shares], Sequence[str]]) -> Shares
         shares = corrected
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Finding:
+    """What becomes of one model, and why."""
+
     recording: Recording
     reason: Reason
-    is_settled: bool = True  # otherwise the model could not be measured this time, and an earlier setting stays
+    is_settled: bool = False  # everything could be measured. Otherwise an earlier setting stays
     runs: Sequence[Measured] = ()
     own: Measured | None = None
     harmless: Sequence[Measured] = ()  # the settings of its provider that are right, and as fast as its own
     winner: Measured | None = None  # that replaces it
     is_a_correction: bool = False  # its winner is there for its answers, fast or not
-    graph: Graph | None = None
+    graph: Graph = field(default_factory=Graph)
     before_ms: float | None = None
     after_ms: float | None = None
     calls_to_pay: int | None = None
@@ -131,175 +135,134 @@ class Finding:
         """Where it runs from now on."""
         return self.winner.provider.name if self.winner else self.recording.provider
 
-    @property
-    def outcome(self) -> Measured | None:
-        return self.winner or self.own
 
-
-def choose(
-    models: Sequence[Series], others: Sequence[Finding], gpus: Sequence[str], is_long_running: bool
-) -> list[Finding]:
-    """The costliest model's first. `gpus` names the proven providers, and `others` are of models not replayed.
+def choose(models: Sequence[Series], others: Sequence[Finding], is_long_running: bool) -> list[Finding]:
+    """The costliest model's first. `others` are of the models that were not replayed.
 
     The models are chosen for together, since they share the providers' starts.
     """
-    fixed = [finding.provider for finding in others]
-    own = [*fixed, *(model.recording.provider for model in models)]
 
     def findings(shares: Shares, must_repeat: bool) -> list[Finding]:
-        found = []
-        for model in models:
-            costs = Costs(model.recording, len(model.reference.first_pass), is_long_running, shares)
-            found.append(_choose_one(model, costs, must_repeat))
-        return found
+        return [*(_Choice(model, is_long_running, shares).finding(must_repeat) for model in models), *others]
 
     def providers(shares: Shares, must_repeat: bool) -> list[str]:
-        return [*fixed, *(finding.provider for finding in findings(shares, must_repeat))]
+        return [finding.provider for finding in findings(shares, must_repeat)]
 
     if not models:
         return list(others)
-    shares = lowest_shares(gpus, own)
+    everything: list[Series | Finding] = [*models, *others]
+    shares = lowest_shares(PROVIDERS_BY_NAME, [each.recording.provider for each in everything])
     # First without second measurements, which take time, and then with those of the settings that still win.
     shares = settled(shares, partial(providers, must_repeat=False))
     shares = settled(shares, partial(providers, must_repeat=True))
-    return sorted([*findings(shares, must_repeat=True), *others], key=lambda each: -each.recording.total_seconds)
+    return sorted(findings(shares, must_repeat=True), key=lambda each: -each.recording.total_seconds)
 
 
-def _choose_one(series: Series, costs: Costs, must_repeat: bool) -> Finding:
-    own = series.first_on(costs.recording.provider) or series.reference
-    if not own.ms:
-        return Finding(recording=costs.recording, reason=_why_not_timed(own), is_settled=False, runs=series.runs)
-    right = [run for run in judge.usable(series.runs, costs.of) if run.provider.name not in series.barred]
-    rivals = [run for run in right if run is not own]
-    before = costs.of(own) or 0
-    stays = Finding(
-        recording=costs.recording,
-        reason=Reason("no_faster", "No other setting is clearly faster."),
-        runs=series.runs,
-        own=own,
-        harmless=judge.as_good_as(own, rivals, costs.of),
-        graph=series.graph,
-        before_ms=before,
-        after_ms=before,
-    )
-    for provider in (own.provider.name, *costs.recording.providers):
-        as_it_is = series.first_on(provider) or own
-        if as_it_is.fault and (as_it_is is own or answers.is_gross(as_it_is.fault)):
-            return _corrected(stays, as_it_is, as_it_is.fault, right, costs)
-    if series.is_corrected:  # what is right on this program's inputs has been wrong on another's
-        return replace(stays, reason=Reason("no_faster", "Another program has had wrong answers from this model."))
-    best = judge.best_of(own, rivals, costs.of, _CLEAR_WIN)
-    if not _is_clear_win(before, costs.of(best) or 0, costs):
-        return _with_reason_to_stay(stays, own, rivals, series.barred, costs)
-    if not must_repeat:
-        return replace(stays, winner=best)
-    return _confirmed(stays, own, best, series, costs)
+class _Choice:
+    """For one model, at given shares of the providers' starts."""
 
+    def __init__(self, series: Series, is_long_running: bool, shares: Shares) -> None:
+        self._series, self._recording = series, series.recording
+        self._costs = costs = Costs(series.recording, len(series.reference.first_pass), is_long_running, shares)
+        self._own = own = series.first_on(series.recording.provider) or series.reference
+        self._before = costs.of(own)
+        self._right = [run for run in judge.usable(series.runs, costs.of) if run.provider.name not in series.barred]
+        self._rivals = [run for run in self._right if run is not own]
 
-def _corrected(stays: Finding, own: Measured, fault: Fault, right: Sequence[Measured], costs: Costs) -> Finding:
-    """Right comes before fast. Only a small error, where right answers are clearly slower, is the program's choice."""
-    best = judge.best_of(right[0], right[1:], costs.of, margin=1)  # the first is the CPU
-    before, after = costs.of(own) or 0, costs.of(best) or 0
-    wrong = f"On {own.provider.title}, where the program puts it, {fault.words}."
-    if _is_clear_win(after, before, costs) and not answers.is_gross(fault):
-        price = f"right answers, on {best.setting}, take {after / before:.1f} times as long"
-        return replace(stays, reason=Reason("outputs_differ", f"{wrong} That is its own choice: {price}."))
-    reason = Reason("tuned", f"{wrong} From now on its answers are right.")
-    return replace(stays, reason=reason, winner=best, is_a_correction=True, after_ms=after)
+    def finding(self, must_repeat: bool) -> Finding:
+        series, own, costs = self._series, self._own, self._costs
+        if not own.ms:
+            return Finding(self._recording, judge.why_not_timed(own), runs=series.runs)
+        for provider in (own.provider.name, *self._recording.providers):
+            as_it_is = series.first_on(provider) or own
+            if as_it_is.fault and (as_it_is is own or answers.is_gross(as_it_is.fault)):
+                return self._corrected(as_it_is, as_it_is.fault)
+        if series.is_corrected:  # what is right on this program's inputs has been wrong on another's
+            return self._found(Reason("no_faster", "Another program has had wrong answers from this model."))
+        best = judge.best_of(own, self._rivals, costs.of, _CLEAR_WIN)
+        if not costs.is_clear_win(self._before, costs.of(best)):
+            return self._without_a_winner()
+        if not must_repeat:
+            return self._found(_NO_FASTER, winner=best)
+        return self._confirmed(best)
 
+    def _found(self, reason: Reason, **fields: Any) -> Finding:
+        """With no further fields, the model is best as its program has it."""
+        series, harmless = self._series, judge.as_good_as(self._own, self._rivals, self._costs.of)
+        stays = Finding(self._recording, reason, True, series.runs, self._own, harmless, graph=series.graph)
+        return replace(stays, **{"before_ms": self._before, "after_ms": self._before, **fields})
 
-def _confirmed(stays: Finding, own: Measured, best: Measured, series: Series, costs: Costs) -> Finding:
-    """The best setting wins only if a second measurement says the same."""
-    before, after = costs.of(own) or 0, costs.of(best) or 0
-    again = series.once_more(best)
-    own_again, before_again = own, costs.as_recorded()
-    if again.ms and not _is_recording_enough(before, costs.of(again) or 0, costs):
-        own_again = series.once_more(own)
-        before_again = costs.of(own_again) or 0
-    for run in (again, own_again):
-        if not run.ms:
-            return replace(stays, reason=_why_not_timed(run), is_settled=False)
-    after_again = costs.of(again) or 0
-    if not _is_clear_win(before_again, after_again, costs):
-        return replace(stays, reason=Reason("no_faster", f"{best.provider.title} won once, and not a second time."))
+    def _corrected(self, run: Measured, fault: Fault) -> Finding:
+        """Right comes before fast. A small error, where right answers are clearly slower, is the program's choice."""
+        on_cpu, *others = self._right
+        best = judge.best_of(on_cpu, others, self._costs.of, margin=1)
+        before, after = self._costs.of(run), self._costs.of(best)
+        wrong = f"On {run.provider.title}, where the program puts it, {fault.words}."
+        if self._costs.is_clear_win(after, before) and not answers.is_gross(fault):
+            price = f"right answers, on {best.setting}, take {after / before:.1f} times as long"
+            return self._found(Reason("outputs_differ", f"{wrong} That is its own choice: {price}."))
+        reason = Reason("tuned", f"{wrong} From now on its answers are right.")
+        return self._found(reason, winner=best, is_a_correction=True, after_ms=after)
 
-    after = (after + after_again) / 2
-    reason = Reason("tuned", f"It is {before / after:.1f} times as fast on {best.provider.title}.")
-    calls_to_pay = None if best.provider.is_cpu else costs.calls_to_pay(own, best)
-    return replace(stays, reason=reason, winner=best, after_ms=after, calls_to_pay=calls_to_pay)
+    def _confirmed(self, best: Measured) -> Finding:
+        """The best setting wins only if a second measurement says the same."""
+        costs, again = self._costs, self._series.once_more(best)
+        if not again.ms:
+            return self._found(judge.why_not_timed(again), is_settled=False)
+        before_again = costs.as_recorded()
+        if not self._is_recording_enough(costs.of(again)):
+            own_again = self._series.once_more(self._own)
+            if not own_again.ms:
+                return self._found(judge.why_not_timed(own_again), is_settled=False)
+            before_again = costs.of(own_again)
+        if not costs.is_clear_win(before_again, costs.of(again)):
+            return self._found(Reason("no_faster", f"{best.provider.title} won once, and not a second time."))
+        after = (costs.of(best) + costs.of(again)) / 2
+        reason = Reason("tuned", f"It is {self._before / after:.1f} times as fast on {best.provider.title}.")
+        calls_to_pay = None if best.provider.is_cpu else costs.calls_to_pay(self._own, best)
+        return self._found(reason, winner=best, after_ms=after, calls_to_pay=calls_to_pay)
 
+    def _is_recording_enough(self, rival: float) -> bool:
+        """Whether the program's own times can serve as the second measurement of its own setting.
 
-def _is_recording_enough(replayed: float, rival: float, costs: Costs) -> bool:
-    """Whether the program's own times can serve as the second measurement of its own setting.
+        The program's other threads may have slowed its calls down. So its times count only if they are far behind the
+        rival's, or not much longer than the replay's.
+        """
+        recorded = self._costs.as_recorded()
+        if recorded >= rival * _BEYOND_DOUBT:
+            return True
+        return recorded <= self._before * _CLEAR_WIN and self._costs.is_clear_win(min(recorded, self._before), rival)
 
-    The program's other threads may have slowed its calls down. So its times count only if they are far behind the
-    rival's, or not much longer than the replay's.
-    """
-    recorded = costs.as_recorded()
-    if recorded >= rival * _BEYOND_DOUBT:
-        return True
-    return recorded <= replayed * _CLEAR_WIN and _is_clear_win(min(recorded, replayed), rival, costs)
+    def _without_a_winner(self) -> Finding:
+        """The reason is about the setting whose calls were quickest, which is the one that the user would ask about."""
+        own, runs, barred, later_call = self._own, self._series.runs, self._series.barred, self._costs.later_call
+        others = [run for run in runs if run is not own and run.provider.name not in barred]
+        failed = [run for run in others if not (run.ms or run.gave_up)]
+        timed = sorted(filter(attrgetter("ms"), others), key=later_call)
+        faster = [run for run in timed if later_call(run) * _CLEAR_WIN <= later_call(own)]
+        faster.sort(key=lambda run: run not in self._rivals)
+        reason, calls = _NO_FASTER, None
+        if faster and faster[0] in self._rivals:
+            calls = self._costs.calls_to_pay(own, faster[0])
+            reason = self._why_too_short(faster[0].provider.title, calls)
+        elif faster:
+            reason = judge.why_unusable(faster[0], runs)
+        elif failed:
+            reason = judge.why_not_timed(failed[0])
+        elif barred:
+            reason = next(iter(barred.values()))
+        elif own.doubt:
+            reason = judge.why_unusable(own, [own])
+        elif timed:
+            times = f"{duration(later_call(own))}, and {duration(later_call(timed[0]))} on {timed[0].setting}"
+            reason = Reason("no_faster", f"{reason.message} A call takes {times}.")
+        return self._found(reason, calls_to_pay=calls, is_settled=not failed and reason.code != "not_compared")
 
-
-def _is_clear_win(before: float, after: float, costs: Costs) -> bool:
-    return after * _CLEAR_WIN <= before and (costs.is_long_running or before - after >= _LEAST_GAIN_MS)
-
-
-def _with_reason_to_stay(
-    stays: Finding, own: Measured, rivals: Sequence[Measured], barred: Mapping[str, Reason], costs: Costs
-) -> Finding:
-    """The reason is about the setting whose calls were quickest, which is the one that the user would ask about."""
-    others = [run for run in stays.runs if run is not own and run.provider.name not in barred]
-    failed = [run for run in others if not (run.ms or run.gave_up)]
-    faster = [run for run in others if run.ms and costs.later_call(run) * _CLEAR_WIN <= costs.later_call(own)]
-    faster.sort(key=lambda run: (run not in rivals, costs.later_call(run)))
-    if faster and faster[0] in rivals:
-        calls = costs.calls_to_pay(own, faster[0])
-        stays = replace(stays, reason=_why_too_short(faster[0], calls, costs), calls_to_pay=calls)
-    elif faster:
-        stays = replace(stays, reason=_why_ruled_out(faster[0], stays.runs))
-    elif failed:
-        stays = replace(stays, reason=_why_not_timed(failed[0]))
-    elif own.doubt and not barred:
-        stays = replace(stays, reason=judge.why_unproven(own))
-    elif barred:
-        stays = replace(stays, reason=next(iter(barred.values())))
-    elif own.provider.is_cpu and others:
-        stays = replace(stays, reason=_why_not_the_gpu(own, others, costs))
-    return replace(stays, is_settled=not failed and stays.reason.code != "not_compared")
-
-
-def _why_not_the_gpu(own: Measured, on_gpu: Sequence[Measured], costs: Costs) -> Reason:
-    times = [costs.later_call(run) for run in on_gpu if run.ms]
-    if not times:
-        return Reason("no_faster", "The GPU is much slower on these inputs.")
-    there, on_cpu = min(times), costs.later_call(own)
-    verdict = "The GPU is no faster" if there >= on_cpu else "The GPU is hardly faster"
-    return Reason("no_faster", f"{verdict}: a call takes {duration(there)} there, and {duration(on_cpu)} on the CPU.")
-
-
-def _why_too_short(run: Measured, calls: int | None, costs: Costs) -> Reason:
-    title = run.provider.title
-    if costs.recording.replaces_sessions:
-        message = f"Calls are faster on {title}, but the program keeps making new sessions, which is slower there."
-        return Reason("too_few_calls", message, "Make the session once, and tune again.")
-    message = f"Calls are faster on {title}, but with the time to start, this run would gain little or nothing."
-    if calls and calls > costs.recording.calls:
-        message = f"Calls are faster on {title}, but it starts slower. It would pay after about {calls:,} calls."
-    return Reason("too_few_calls", message, "If real runs are longer, tune with --long-running.")
-
-
-def _why_ruled_out(run: Measured, runs: Sequence[Measured]) -> Reason:
-    title = run.provider.title
-    if run.fault:
-        return Reason("outputs_differ", f"{title} is faster, but its answers differ from the CPU's: {run.fault.words}.")
-    if judge.is_greedy(run, runs):
-        return Reason("too_much_memory", f"{title} is faster only with many times the usual GPU memory.")
-    return judge.why_unproven(run)
-
-
-def _why_not_timed(run: Measured) -> Reason:
-    if run.timed_out:
-        return Reason("out_of_time", f"--timeout ran out before it was timed on {run.provider.title}.", _MORE_TIME)
-    fix = "Add cuDNN with `imprint-setup --without none`." if run.lacks_cudnn else None
-    return Reason("replay_failed", f"It fails on {run.provider.title} ({run.cause}).", fix)
+    def _why_too_short(self, title: str, calls: int | None) -> Reason:
+        if self._recording.replaces_sessions:
+            message = f"Calls are faster on {title}, but the program keeps making new sessions, which is slower there."
+            return Reason("too_few_calls", message, "Make the session once, and tune again.")
+        message = f"Calls are faster on {title}, but with the time to start, this run would gain little or nothing."
+        if calls and calls > self._recording.calls:
+            message += f" It would pay after about {calls:,} calls."
+        return Reason("too_few_calls", message, "If real runs are longer, tune with --long-running.")

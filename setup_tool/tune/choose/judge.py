@@ -1,13 +1,18 @@
-"""Which of a model's measured settings is the best. Pure. `check` and `tune` differ in what they count as its cost."""
+"""Which of a model's measured settings is the best, and why one is out. Pure.
 
+`check` and `tune` differ only in what they count as a setting's cost.
+"""
+
+import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from statistics import median_low
 
 from ...messages import Reason
-from ..measure.bench import Measured
+from ..measure.bench import MORE_TIME, Measured
 from ..measure.series import PLAIN_CPU
 
-Cost = Callable[[Measured], float | None]  # None for a setting that was not timed
+Cost = Callable[[Measured], float]  # 0 for a setting that was not timed
 
 _AS_FAST = 1.05
 _NEAR_EQUAL = 1.1
@@ -21,57 +26,56 @@ def usable(runs: Sequence[Measured], cost: Cost) -> list[Measured]:
     found = []
     for run in runs:
         is_right = run.setting == PLAIN_CPU or (run.agrees and not run.defect)
-        if cost(run) and is_right and not is_greedy(run, runs):
+        if cost(run) and is_right and not _is_greedy(run, runs):
             found.append(run)
     return found
 
 
-def why_unproven(run: Measured) -> Reason:
-    """For a run that is not known to be wrong either."""
-    message = f"Nothing shows that the answers on {run.provider.title} are right: {run.doubt or run.cause}."
-    return Reason("not_compared", message)
+def why_unusable(run: Measured, runs: Sequence[Measured]) -> Reason:
+    title = run.provider.title
+    if run.fault:
+        return Reason("outputs_differ", f"On {title} its answers differ from the CPU's: {run.fault.words}.")
+    if not run.ms:
+        return why_not_timed(run)
+    if run.defect:
+        return Reason("known_defect", f"Keep this model off {title}. {run.defect}")
+    if _is_greedy(run, runs):
+        return Reason("too_much_memory", f"On {title} it needs many times the usual GPU memory.")
+    return Reason("not_compared", f"Nothing shows that the answers on {title} are right: {run.doubt or run.cause}.")
 
 
-def is_greedy(run: Measured, runs: Sequence[Measured]) -> bool:
+def why_not_timed(run: Measured) -> Reason:
+    if run.timed_out:
+        return Reason("out_of_time", f"--timeout ran out before it was timed on {run.provider.title}.", MORE_TIME)
+    fix = "Add cuDNN with `imprint-setup --without none`." if run.lacks_cudnn else "Run `imprint-setup doctor`."
+    return Reason("replay_failed", f"It fails on {run.provider.title} ({run.cause}).", fix)
+
+
+def _is_greedy(run: Measured, runs: Sequence[Measured]) -> bool:
     others = [other.gpu_memory for other in runs if other is not run and other.gpu_memory]
-    if not (run.gpu_memory and others):
-        return False
-    return run.gpu_memory > _MANY_TIMES * max(_SMALL_MEMORY, median_low(others))
+    return run.gpu_memory > _MANY_TIMES * max(_SMALL_MEMORY, median_low(others or [math.inf]))
 
 
 def as_good_as(incumbent: Measured, rivals: Sequence[Measured], cost: Cost) -> list[Measured]:
     """The settings of the incumbent's provider, itself included, that are as fast and whose answers are not wrong."""
-    found = []
-    for run in _costing_at_most((cost(incumbent) or 0) * _AS_FAST, [incumbent, *rivals], cost):
-        if run.provider == incumbent.provider and run.agrees is not False:
-            found.append(run)
-    return found
+    as_fast = _at_most(cost(incumbent) * _AS_FAST, [incumbent, *rivals], cost)
+    return [run for run in as_fast if run.provider == incumbent.provider and run.agrees is not False]
 
 
 def best_of(incumbent: Measured, rivals: Sequence[Measured], cost: Cost, margin: float) -> Measured:
     """The incumbent, unless one of the usable `rivals` is `margin` times as fast. The plainer of them come first.
 
-    Of near equals, the best is the one with less GPU memory, and then the plainer.
+    Of near equals, the best is the one with less GPU memory, if that is known of all, and then the plainer.
     """
-    winners = _costing_at_most((cost(incumbent) or 0) / margin, rivals, cost)
+    winners = _at_most(cost(incumbent) / margin, rivals, cost)
     if not winners:
         return incumbent
-    fastest = min(cost(run) or 0 for run in winners)
-    return _first_with_little_memory(_costing_at_most(fastest * _NEAR_EQUAL, winners, cost))
+    equals = _at_most(min(map(cost, winners)) * _NEAR_EQUAL, winners, cost)
+    if all(run.gpu_memory or run.provider.is_cpu for run in equals):
+        memory = attrgetter("gpu_memory")
+        equals = _at_most(min(map(memory, equals)) * _LIKE_MEMORY, equals, memory)
+    return equals[0]
 
 
-def _costing_at_most(limit: float, runs: Sequence[Measured], cost: Cost) -> list[Measured]:
-    return [run for run in runs if (cost(run) or 0) <= limit]
-
-
-def _first_with_little_memory(runs: Sequence[Measured]) -> Measured:
-    """Simply the first, if the GPU memory of one is unknown."""
-    for run in runs:
-        if run.gpu_memory is None and not run.provider.is_cpu:
-            return runs[0]
-    least = min(map(_gpu_memory, runs))
-    return _costing_at_most(least * _LIKE_MEMORY, runs, _gpu_memory)[0]
-
-
-def _gpu_memory(run: Measured) -> int:
-    return run.gpu_memory or 0
+def _at_most(limit: float, runs: Sequence[Measured], cost: Cost) -> list[Measured]:
+    return [run for run in runs if cost(run) <= limit]

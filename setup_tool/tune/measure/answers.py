@@ -4,13 +4,14 @@ An output is right if it is within 0.1% of the CPU's, or within twice the CPU's 
 the largest error and for the root mean square, of each quantity in it. Shapes, whole numbers, strings and the places
 of NaN are equal wherever the CPU's own are.
 
-Each comparison is one output of one call, as `user_python/outputs.py` measures it.
+Each comparison is one output of one call, as `user_python/measure/outputs.py` measures it.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from ...documents.reports import Output
@@ -76,7 +77,9 @@ def judged(run: Measured, reference: Measured, on_cpu: Sequence[Measured] = ()) 
     for name, comparisons in _by_name(run.outputs).items():
         rounding = Rounding(of_cpu[name], reference.varied)
         steady = [each for each in comparisons if name not in random and rounding.can_judge(each)]
-        its_faults = _faults_in(steady, rounding) + _new_nan_in([each for each in comparisons if each not in steady])
+        its_faults = _faults_in(steady, rounding)
+        if any(each["has_new_nan"] and each not in steady for each in comparisons):
+            its_faults.append(Fault(math.inf, f"{name} has NaN or infinity"))
         calls = {each["call"] for each in steady if not each["is_blank"]}.intersection(reference.varied)
         if its_faults or calls:
             outputs.append(_summary(name, comparisons, agrees=not its_faults))
@@ -110,7 +113,7 @@ def unrepeatable_outputs(reference: Measured) -> set[str]:
     """Those in which the CPU's second run differs from its first."""
     names = set()
     for each in reference.outputs:
-        shares = [share for pair in each["shares"].values() for share in pair]
+        shares = chain(*each["shares"].values())
         if not each["has_its_shape"] or each["unequal_count"] or max(shares, default=0) > _REPEATED:
             names.add(each["name"])
     return names
@@ -132,17 +135,9 @@ def _faults_in(comparisons: Sequence[Comparison], rounding: Rounding) -> list[Fa
                 allowed = rounding.allowed(quantity, measure, each["call"])
                 if not share <= allowed:
                     part = name if quantity == "all" else f"a part of {name}"
-                    words = f"the {_MEASURES[measure]} of {part} is {_percent(share)}, where {allowed:.2%} is allowed"
-                    faults.append(Fault(share, words))
+                    figures = f"{100 * share:.3g}%, where {allowed:.2%} is allowed"
+                    faults.append(Fault(share, f"the {_MEASURES[measure]} of {part} is {figures}"))
     return faults
-
-
-def _percent(share: float) -> str:
-    return f"{share:.2%}" if share < 10 else "over 1000%"
-
-
-def _new_nan_in(uncompared: Sequence[Comparison]) -> list[Fault]:
-    return [Fault(math.inf, f"{each['name']} has NaN or infinity") for each in uncompared if each["has_new_nan"]]
 
 
 def _summary(name: str, comparisons: Sequence[Comparison], agrees: bool) -> Output:

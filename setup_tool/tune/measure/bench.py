@@ -1,22 +1,27 @@
-"""Runs a user's model with one setting, in a child of its own."""
+"""Asks the children that run a user's model, each with one setting, and those that read its graph."""
 
-import os
 import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..._plumbing.children import ask
 from ...documents.reports import Output, Precision, Timing
 from ...host.driver import Driver, memory_query
+from ...messages import Progress, Reason
 from ...providers import PROVIDERS_BY_NAME, Provider
 from ...smoke.causes import essence
 from ...state.current_runtime import current, gpu_build
 from ...state.survey import Snapshot
 from ...user_python.imprint_runtime.tuned.setting import Setting
 from ..record import Recording, disk_full
+from .graphs import Graph, fetch_graph_tools
+
+MORE_TIME = "Allow more time with --timeout."
+_SHARE_OF_ONE_MEASUREMENT = 1 / 6  # of the time that is left. More will follow, and each has to start
 
 # reference: the CPU, which gives the answers. compare: a setting against those. unoptimised: the same for the CPU
 # with graph optimisations off. time: a second measurement, with no comparison.
@@ -27,6 +32,7 @@ Purpose = Literal["reference", "compare", "unoptimised", "time"]
 class Calls:
     """What every setting of a model replays. A call's number is its place in `files`, and the timed ones come first."""
 
+    folder: str  # the recording's
     files: Sequence[str]
     needed: Sequence[int]  # the largest and the smallest, which are compared however long that takes
     sample: Sequence[int]  # to compare as far as there is time, the most telling first
@@ -41,12 +47,12 @@ class Calls:
         """`folder` is a new one, inside the recording's."""
         files = [call.file for call in recording.kept]
         resized, repeats = None, (400, 0.6)
-        if recording.made_up:
-            resized, repeats = list(range(len(files), len(files) + len(recording.made_up.resized))), (50, 3.0)
-            files += recording.made_up.resized
-        paths = [str(folder.parent / name) for name in files]
+        if recording.is_made_up:
+            resized, repeats = list(range(len(files), len(files) + len(recording.resized))), (50, 3.0)
+            files += recording.resized
         again = recording.counts["sessions"] > recording.processes
-        return cls(paths, *recording.to_compare(), resized, repeats, again, recording.session_options, str(folder))
+        options = recording.session_options
+        return cls(str(folder.parent), files, *recording.to_compare(), resized, repeats, again, options, str(folder))
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ class Fault(NamedTuple):
 
 @dataclass(frozen=True)
 class Measured:
-    """The reply of `user_python/measure/replay.py`, and what is made of it. Times are in milliseconds."""
+    """The reply of `user_python/measure/replay.py`, and what is made of it. Times are in ms, and 0 if not taken."""
 
     setting: Setting
     finished: bool = False
@@ -89,10 +95,10 @@ class Measured:
     start_ms: float = 0  # of the provider, once in a process
     load_ms: float = 0  # of the session
     first_pass: Sequence[float] = ()  # each call in turn
-    again_ms: float | None = None  # a second session, and its first call
-    ms: float | None = None  # a call whose shapes are known
-    changing_ms: float | None = None  # one whose shapes are new
-    gpu_memory: int | None = None  # bytes
+    again_ms: float = 0  # a second session, and its first call
+    ms: float = 0  # a call whose shapes are known
+    changing_ms: float = 0  # one whose shapes are new
+    gpu_memory: int = 0  # bytes, if known
     runs_without_cudnn: bool = False
 
     agrees: bool | None = None  # None if the answers were not compared
@@ -113,10 +119,6 @@ class Measured:
         return essence(self.error) or ("it ran out of time (--timeout)" if self.timed_out else "ONNX Runtime crashed")
 
     @property
-    def has_crashed(self) -> bool:
-        return not (self.finished or self.timed_out)
-
-    @property
     def lacks_cudnn(self) -> bool:
         """ONNX Runtime's error is all that tells."""
         return "cuDNN" in self.error
@@ -133,19 +135,21 @@ class Measured:
         first_answer_ms = self.start_ms + self.load_ms + self.first_pass[0] if self.first_pass else None
         return Timing(
             **self.setting._asdict(),
-            ms=self.ms,
-            changing_ms=self.changing_ms,
+            ms=self.ms or None,
+            changing_ms=self.changing_ms or None,
             agrees=self.agrees,
             error=None if self.ms else self.cause,
             first_answer_ms=first_answer_ms,
-            gpu_memory_bytes=self.gpu_memory,
+            gpu_memory_bytes=self.gpu_memory or None,
         )
 
 
 class Bench:
     """The environment's runtime, on one of the machine's GPUs, until a deadline."""
 
-    def __init__(self, snapshot: Snapshot, driver: Driver, deadline: float) -> None:
+    def __init__(self, snapshot: Snapshot, driver: Driver, deadline: float, folder: Path, progress: Progress) -> None:
+        """`folder` is the recording's."""
+        self._snapshot, self.folder, self.progress = snapshot, folder, progress
         self.python, self.runtime, self.deadline = snapshot.environment.python, current(snapshot), deadline
         self.gpu = gpu_build(snapshot, self.runtime).gpu_to_test(driver)
         self.variables = driver.selecting(self.gpu)
@@ -154,29 +158,47 @@ class Bench:
     def seconds_left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
 
-    def measure(self, model: str, calls: Calls, trial: Trial, share: float) -> Measured:
-        """Aims to take no more than `share` of the time that is left."""
+    def measure(self, model: str, calls: Calls, trial: Trial) -> Measured:
         provider = PROVIDERS_BY_NAME[trial.setting.provider]
         needs_memory = trial.purpose == "compare" and not provider.is_cpu
         request = {
-            "trial": asdict(trial),
-            "calls": asdict(calls),
-            "seconds": self.seconds_left * share * 0.7,  # the rest is for starting, and for a last, longer run
+            **asdict(trial),
+            **asdict(calls),
+            "seconds": self.seconds_left * _SHARE_OF_ONE_MEASUREMENT,
             "plugin": provider.plugin_module,
             "memory_query": memory_query(self.gpu) if needs_memory else None,
         }
-        return Measured(trial.setting, **self.ask("replay", model, request))
+        return Measured(trial.setting, **self.ask_runtime("replay", model, request))
 
-    def ask(self, job: str, model: str, request: Mapping[str, Any]) -> dict[str, Any]:
-        """The last report of `user_python/measure/child.py`, and whether it `timed_out`."""
+    def ask_runtime(self, job: str, model: str, request: Mapping[str, Any]) -> dict[str, Any]:
+        view = self.runtime.view.as_request(self.python)
+        return self._ask("measure.child.answer", "-B", view=view, job=job, model=model, request=request)
+
+    def ask_onnx(self, job: Literal["facts", "nudge"], model: str, folder: Path) -> Graph:
+        """`folder` is for a copy of the model."""
+        packages = self._graph_tools
+        if isinstance(packages, Reason):
+            return Graph(error=packages)
+        reply = self._ask("graphs.child.answer", "-S", packages=packages, job=job, model=model, folder=str(folder))
+        if reply.pop("timed_out"):
+            return Graph(error=Reason("out_of_time", "--timeout ran out while its graph was read", MORE_TIME))
+        if not reply or "error" in reply:
+            why = f"onnx cannot read its graph ({reply.get('error', 'it crashed')[:200]})"
+            return Graph(error=Reason("model_invalid", why, "It must be an .onnx model."))
+        return Graph(**reply)
+
+    @cached_property
+    def _graph_tools(self) -> list[str] | Reason:
+        return fetch_graph_tools(self._snapshot, self.folder, self.progress)
+
+    def _ask(self, function: str, flag: str, **request: Any) -> dict[str, Any]:
+        """The child's last reply, and whether it `timed_out`."""
         if not self.seconds_left:
             return {"timed_out": True}
-        view = self.runtime.view.as_request(self.python)
-        arguments = {"parent": os.getpid(), "view": view, "job": job, "model": model, "request": request}
         env = {**self.variables, "OPENBLAS_NUM_THREADS": "1"}  # numpy's idle threads would spin on every core
-        child = ask(self.python.executable, "measure.child.answer", arguments, self.seconds_left, env=env, flags=["-B"])
-        finished = child.wait()
-        report = finished.reply() or {}
-        if report.pop("is_disk_full", False):
-            raise disk_full("The cache's disk filled up with a model's inputs, or with the CPU's answers.")
-        return {**report, "timed_out": finished.code is None}
+        python, seconds = self.python.executable, self.seconds_left
+        child = ask(python, function, request, seconds, env=env, flags=[flag], is_long_lived=True).wait()
+        reply = child.reply() or {}
+        if reply.pop("is_disk_full", False):
+            raise disk_full("The cache's disk filled up with a model's inputs, answers or copies.")
+        return {**reply, "timed_out": child.code is None}

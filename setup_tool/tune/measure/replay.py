@@ -1,7 +1,4 @@
-"""Which of a program's models are replayed, and on which providers.
-
-A plugin of --fallback is added on trial, and stays if a model uses it.
-"""
+"""Which of a program's models `tune` replays, and on which providers."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,11 +10,11 @@ from ..._plumbing.words import listed, sentences
 from ...documents.runs import Result
 from ...environment.access import prepared, recovered
 from ...errors import SetupError
-from ...host.driver import detect
 from ...install.set_up import set_up
 from ...messages import Progress, Reason, silent
 from ...options import Options
 from ...providers import ON_CPU, Provider, allowed_fallbacks, provider_named
+from ...state.current_runtime import current
 from ...state.settings import resolve
 from ...state.survey import Snapshot, survey
 from ...state.tuned import plugins_in_use, read_tuned
@@ -26,7 +23,7 @@ from ...user_python.imprint_runtime.record.recorder import AFTER_A_FORK
 from ...user_python.imprint_runtime.tuned import identity
 from ...user_python.imprint_runtime.tuned.setting import Setting
 from ...user_python.imprint_runtime.tuned.store import IS_SEEDED
-from ..record import Recording
+from ..record import FREE_SOME_SPACE, Recording
 from .bench import Bench
 from .series import Series
 
@@ -36,6 +33,8 @@ _LOAD_IN_EACH_WORKER = "Load it in each worker instead: start them with `spawn`,
 
 
 class Gpus:
+    """The providers to try. A plugin of --fallback is added on trial, and stays if a model uses it."""
+
     def __init__(self, options: Options, progress: Progress) -> None:
         """Sets the environment up, if need be."""
         self.result, self.snapshot = _set_up(options, progress)
@@ -54,14 +53,15 @@ class Gpus:
         snapshot = self.snapshot
         if self._on_trial is not None or not (snapshot.settings.may_add_plugins and snapshot.is_writable):
             return []
-        chosen = [provider for provider in allowed_fallbacks(snapshot.settings.fallback) if provider.plugin]
-        return [plugin for plugin in chosen if plugin not in self.proven and plugin.lock in snapshot.locks]
+        chosen = allowed_fallbacks(snapshot.settings.fallback)
+        return [each for each in chosen if each.plugin and each not in self.proven and each.lock in snapshot.locks]
 
-    def bench(self, deadline: float) -> Bench:
-        return Bench(self.snapshot, self.snapshot.machine.driver or detect(), deadline)
+    def can_run(self, provider: str) -> bool:
+        return provider_named(provider) in (ON_CPU, *self.proven)
 
-    def add_plugins(self, seconds_left: float) -> None:
+    def add_plugins(self, bench: Bench) -> None:
         """Never before the command has run, since it would see them among its providers."""
+        seconds_left = bench.seconds_left
         if not self.addable or seconds_left < _SECONDS_TO_ADD:
             return
         self._on_trial = {plugin.lock for plugin in self.addable}.difference(self.snapshot.settings.beside)
@@ -71,6 +71,7 @@ class Gpus:
         except SetupError as error:
             self.warnings.append(f"No plugin was tried. {error}")
             return
+        bench.runtime = current(self.snapshot)
         for attempt in result.beside:
             if attempt.outcome != "chosen":
                 reason = attempt.reason
@@ -110,11 +111,10 @@ def why_not_replayed(recording: Recording, gpus: Gpus) -> Reason | None:
     if not recording.calls:
         return Reason("never_run", "It was loaded, and never run.", "Tune a command that runs it.")
     if not recording.timed or recording.lacks_extremes:
-        message = "There was no room to keep its largest inputs."
-        return Reason("not_recorded", message, "Free some space, or name another folder with --cache-dir.")
+        return Reason("not_recorded", "There was no room to keep its largest inputs.", FREE_SOME_SPACE)
     if recording.model_file is None:
         return _FILE_HAS_CHANGED
-    if recording.provider not in [provider.name for provider in (ON_CPU, *gpus.proven)]:
+    if not gpus.can_run(recording.provider):
         return _left_alone(f"{recording.provider} is not proven here")
     return None
 
@@ -123,15 +123,15 @@ def replay(series: Series, earlier: Sequence[Setting], gpus: Gpus) -> Reason | N
     """Measures the candidates, and the model's `earlier` settings. Returns why that was in vain, if it was."""
     recording = series.recording
     series.read_graph()
-    if series.graph and series.graph.is_random and (series.graph.is_seeded or recording.is_seeded):
+    if series.graph.is_random and (series.graph.is_seeded or recording.is_seeded):
         return _left_alone(IS_SEEDED)
     providers = sorted([*gpus.proven, *gpus.addable], key=lambda provider: provider.name != recording.provider)
-    if series.measure_reference(providers).ms:
+    if series.measure_reference().ms:
         series.measure_candidates(ON_CPU)
         for provider in providers:
             _replay_on(provider, series, gpus)
         for setting in earlier:
-            if setting.provider in [provider.name for provider in (ON_CPU, *gpus.proven)]:
+            if gpus.can_run(setting.provider):
                 series.compare(setting)
     series.free_disk()
     digests = identity.Digests(str(gpus.snapshot.settings.data_dir))
@@ -142,8 +142,7 @@ def replay(series: Series, earlier: Sequence[Setting], gpus: Gpus) -> Reason | N
 
 def _replay_on(provider: Provider, series: Series, gpus: Gpus) -> None:
     if provider not in gpus.proven and not _why_barred(provider, series):
-        gpus.add_plugins(series.bench.seconds_left)
-        series.bench = gpus.bench(series.bench.deadline)
+        gpus.add_plugins(series.bench)
     why_barred = _why_barred(provider, series)  # a plugin's defects are known only once its version is
     if why_barred:
         series.barred[provider.name] = why_barred
@@ -156,17 +155,15 @@ def _replay_on(provider: Provider, series: Series, gpus: Gpus) -> None:
 def _why_barred(provider: Provider, series: Series) -> Reason | None:
     """The program's own provider needs no guards to be as safe as it is, so its other settings are tried."""
     is_a_move = provider.name != series.recording.provider
-    if series.graph_error and is_a_move:
-        message = f"No GPU was tried, since {series.graph_error.why}."
-        return Reason("not_compared", message, series.graph_error.fix)
+    if series.graph.error and is_a_move:
+        message = f"No GPU was tried, since {series.graph.error.message}."
+        return Reason("not_compared", message, series.graph.error.fix)
     defect = series.defect_of(provider)
     if defect:
         return Reason("known_defect", f"{provider.title} was not tried. {defect}")
-    if series.graph and series.graph.unguarded and is_a_move:
-        operators = listed(series.graph.unguarded)
-        return _left_alone(
-            f"the indices of its {operators} cannot be checked, and a GPU answers one that is out of range"
-        )
+    if series.graph.unguarded and is_a_move:
+        indices = f"the indices of its {listed(series.graph.unguarded)}"
+        return _left_alone(f"{indices} cannot be checked, and a GPU answers one that is out of range")
     return series.why_not_compared()
 
 

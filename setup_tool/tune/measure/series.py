@@ -11,7 +11,7 @@ from pathlib import Path
 from ..._plumbing.words import listed
 from ...errors import file_errors
 from ...host.advisories import wrong_results_in
-from ...messages import Event, Progress, Reason
+from ...messages import Event, Reason
 from ...providers import ON_CPU, PROVIDERS_BY_NAME, Provider
 from ...state.current_runtime import is_cudnn_optional
 from ...user_python.imprint_runtime.names import CUDA
@@ -19,7 +19,7 @@ from ...user_python.imprint_runtime.tuned.setting import Setting
 from ..record import Recording
 from . import answers
 from .bench import Bench, Calls, Measured, Trial
-from .graphs import Graph, GraphError, Graphs
+from .graphs import Graph
 
 PLAIN_CPU = Setting(ON_CPU.name)
 _GIVE_UP_FACTOR, _GIVE_UP_MS = 1.5, 1000  # of and beyond the quickest first pass so far
@@ -42,47 +42,34 @@ def candidates(provider: Provider, recording: Recording, operators: Sequence[str
 
 
 class Series:
-    """The measurements of one model. Each gets an equal share of the time that is left."""
+    """The measurements of one model."""
 
-    def __init__(
-        self, recording: Recording, name: str, folder: Path, bench: Bench, graphs: Graphs, progress: Progress
-    ) -> None:
-        """`folder` is the recording's, and `name` is the model's in a line of progress."""
+    def __init__(self, recording: Recording, bench: Bench) -> None:
         self.recording, self.bench = recording, bench
-        self.runs: list[Measured] = []  # the reference comes first
+        self.reference = Measured(PLAIN_CPU)  # the run that gives the right answers
+        self.runs: list[Measured] = []  # that one comes first
         self.barred: dict[str, Reason] = {}  # by provider: why it may not get the model
         self.is_corrected = False  # by an earlier setting, which is right on these calls too
-        self.graph: Graph | None = None
-        self.graph_error: GraphError | None = None
-        self._name, self._graphs, self._progress = name, graphs, progress
-        with file_errors(folder):
-            self._folder = Path(tempfile.mkdtemp(dir=folder))
+        self.graph = Graph()
+        with file_errors(bench.folder):
+            self._folder = Path(tempfile.mkdtemp(dir=bench.folder))
         self._calls = Calls.of(recording, self._folder)
         self._model = self._model_to_compare = recording.model_file or ""
-        self._to_come = 0  # measurements, as far as is known
         self._rounding: list[Measured] | None = None  # the runs that show the CPU's distance from itself
         self._why_rounding_is_unknown: str | None = None
         self._second_runs: dict[str, Measured] = {}
 
-    @property
-    def reference(self) -> Measured:
-        return self.runs[0]
-
     def read_graph(self) -> None:
-        try:
-            self.graph = self._graphs.read(self._model, self._folder / "fixed", self.bench.seconds_left)
-            self._model_to_compare = self.graph.with_fixed_numbers or self._model
-        except GraphError as error:
-            self.graph_error = error
+        self.graph = self.bench.ask_onnx("facts", self._model, self._folder / "fixed")
+        self._model_to_compare = self.graph.copy or self._model
 
-    def measure_reference(self, providers: Sequence[Provider]) -> Measured:
-        """`providers` are those that are expected to follow."""
-        self._to_come = 1 + sum(len(candidates(provider, self.recording, ())) for provider in providers)
+    def measure_reference(self) -> Measured:
         run = self._measure(Trial(PLAIN_CPU, "reference", timed=len(self.recording.timed)))
         if self._model_to_compare != self._model and not (run.ms or run.timed_out):  # the copy may be at fault
             self._model_to_compare = self._model
-            return self.measure_reference(providers)
-        self.runs = [replace(run, agrees=None if answers.unrepeatable_outputs(run) else True)]
+            return self.measure_reference()
+        self.reference = replace(run, agrees=None if answers.unrepeatable_outputs(run) else True)
+        self.runs = [self.reference]
         return self.reference
 
     def measure_candidates(self, provider: Provider) -> None:
@@ -107,7 +94,7 @@ class Series:
         if earlier:
             return earlier
         trial = Trial(setting, "compare", len(self.reference.first_pass), self.reference.answered)
-        if not (self._is_own(setting) or self.recording.made_up):  # `check` shows the time of each
+        if not (self._is_own(setting) or self.recording.is_made_up):  # `check` shows the time of each
             trial = replace(trial, give_up_ms=self._give_up_ms())
         if setting.provider == CUDA and self.first_on(CUDA) is None:
             trial = replace(trial, try_without_cudnn=is_cudnn_optional(self.bench.runtime))
@@ -131,14 +118,10 @@ class Series:
     def free_disk(self) -> None:
         """Ends the comparing. The answers and copies of many models would fill the disk."""
         shutil.rmtree(self._folder, ignore_errors=True)
-        self._to_come = 0
 
     def run_of(self, setting: Setting) -> Measured | None:
         own = self.recording.own
-        for run in self.runs:
-            if run.setting.over(own) == setting.over(own):
-                return run
-        return None
+        return next((run for run in self.runs if run.setting.over(own) == setting.over(own)), None)
 
     def first_on(self, provider: str) -> Measured | None:
         return next((run for run in self.runs if run.setting.provider == provider), None)
@@ -147,11 +130,11 @@ class Series:
         """A known one, in one of the model's operators."""
         if provider.is_cpu:
             return None
-        if provider.needs_ordinary_inputs and self.graph and self.graph.partial_operators:
+        if provider.needs_ordinary_inputs and self.graph.partial_operators:
             partial = listed(self.graph.partial_operators)
             return f"This model's {partial} could give NaN or infinity, of which {provider.title} makes a number."
         version = self.bench.runtime.kernel_versions.get(provider.distribution)
-        operators = {*self.reference.operators, *(self.graph.operators if self.graph else ())}
+        operators = {*self.reference.operators, *self.graph.operators}
         return wrong_results_in(provider.distribution, version, operators) if version else None
 
     def why_not_compared(self) -> Reason | None:
@@ -161,9 +144,9 @@ class Series:
             return Reason("not_compared", message, "Try it on real inputs.")
         if self.reference.agrees is None:
             message = "Its answers vary from run to run on the CPU too, so a GPU's cannot be compared."
-            if self.graph_error:
-                message += f" Its random numbers could not be fixed, since {self.graph_error.why}."
-                return Reason("not_compared", message, self.graph_error.fix)
+            if self.graph.error:
+                message += f" Its random numbers could not be fixed, since {self.graph.error.message}."
+                return Reason("not_compared", message, self.graph.error.fix)
             return Reason("not_compared", message)
         return None
 
@@ -174,29 +157,22 @@ class Series:
         setting, model, again = trial.setting, self._model_to_compare, ""
         if trial.purpose == "time":
             model, again = self._model, " again"
-        self._progress(Event("step", f"Timing {self._name} on {setting}{again}"))
-        if self.graph and not (self._is_own(setting) or self.recording.made_up):  # only a tuned session has guards
+        self.bench.progress(Event("step", f"Timing {self.recording.short_name} on {setting}{again}"))
+        if not (self._is_own(setting) or self.recording.is_made_up):  # only a tuned session has guards
             trial = replace(trial, guards=self.graph.guards_on(PROVIDERS_BY_NAME[setting.provider]))
-        self._to_come = max(0, self._to_come - 1)
         trial = replace(trial, setting=setting.over(self.recording.own))
-        return replace(self.bench.measure(model, self._calls, trial, self._share), setting=setting)
-
-    @property
-    def _share(self) -> float:
-        """One measurement more than is known of may follow: a more precise one, or a second."""
-        return 1 / max(2, 1 + self._to_come)
+        return replace(self.bench.measure(model, self._calls, trial), setting=setting)
 
     def _measure_rounding(self) -> list[Measured]:
         """Before the GPU is blamed: in some models any change in rounding, on the CPU too, gives other answers."""
-        self._progress(Event("step", f"Measuring how far rounding moves {self._name} on the CPU"))
+        self.bench.progress(Event("step", f"Measuring how far rounding moves {self.recording.short_name} on the CPU"))
         trial = Trial(PLAIN_CPU, "unoptimised", timed=0, compared=self.reference.answered)
-        runs = [self.bench.measure(self._model_to_compare, self._calls, trial, self._share)]
-        try:
-            nudged = self._graphs.nudged(self._model_to_compare, self._folder / "nudged", self.bench.seconds_left)
-        except GraphError as error:
-            self._why_rounding_is_unknown = error.why
+        runs = [self.bench.measure(self._model_to_compare, self._calls, trial)]
+        nudged = self.bench.ask_onnx("nudge", self._model_to_compare, self._folder / "nudged")
+        if nudged.error:
+            self._why_rounding_is_unknown = nudged.error.message
             return runs
-        runs.append(self.bench.measure(nudged, self._calls, replace(trial, purpose="compare"), self._share))
+        runs.append(self.bench.measure(str(nudged.copy), self._calls, replace(trial, purpose="compare")))
         if not answers.is_whole(runs[-1], self.reference):
             self._why_rounding_is_unknown = runs[-1].cause
         return runs

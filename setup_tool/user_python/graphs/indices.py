@@ -1,6 +1,6 @@
 """Finds the indices that a call could put out of range. The CPU refuses those, and a GPU answers in silence.
 
-`imprint_runtime/guards.py` watches what is found here.
+`imprint_runtime/tuned/guards.py` watches what is found here.
 """
 
 from __future__ import annotations
@@ -49,53 +49,51 @@ _LARGEST_SHAPE = 64  # values. A larger tensor of floats is a weight, whose cont
 
 
 class Findings:
-    def __init__(self, in_reach: set[str]) -> None:
-        self.in_reach = in_reach  # the values that can be made outputs: none of a branch, a loop or a function
+    def __init__(self) -> None:
         self.ranges: dict[str, list[int]] = {}  # by input: its least and its greatest value
         self.lookups: list[dict[str, Any]] = []  # by indices that the model computes
         self.divisors: list[str] = []
         self.unguarded: set[str] = set()  # the operators of nodes that cannot be watched
-
-    def limit(self, name: str, least: int, greatest: int) -> None:
-        earlier = self.ranges.get(name, [least, greatest])
-        self.ranges[name] = [max(least, earlier[0]), min(greatest, earlier[1])]
 
 
 def findings_in(model: Any) -> Findings:
     """It takes the weights out of the model."""
     graph = model.graph
     in_reach = {value.name for value in (*graph.input, *graph.initializer)}.union(*(node.output for node in graph.node))
-    findings = Findings(in_reach)
-    _Scope(_with_true_shapes(model).graph, findings, outer=None).visit()
+    findings = Findings()
+    scope = _Scope(findings, in_reach, {value.name: value.name for value in graph.input})
+    scope.visit(_with_true_shapes(model).graph)
     return findings
 
 
 class _Scope:
     """What is known of the values of one graph, and of those around it."""
 
-    def __init__(self, graph: Any, findings: Findings, outer: _Scope | None) -> None:
-        self._graph, self._findings = graph, findings
-        self._types: dict[str, Any] = dict(outer._types) if outer else {}
-        self._constants: set[str] = set(outer._constants) if outer else set()
-        self._shapes: set[str] = set(outer._shapes) if outer else set()  # the results of Shape
-        self._inputs: dict[str, str] = dict(outer._inputs) if outer else {}  # whose values each one has
-        self._taken_from: dict[str, Any] = dict(outer._taken_from) if outer else {}  # a constant that has all of them
+    def __init__(self, findings: Findings, in_reach: set[str], inputs: dict[str, str]) -> None:
+        self._findings = findings
+        self._in_reach = in_reach  # the values that can be made outputs: none of a branch, a loop or a function
+        self._inputs = inputs  # whose values each one has
+        self._types: dict[str, Any] = {}
+        self._constants: set[str] = set()
+        self._shapes: set[str] = set()  # the results of Shape
+        self._taken_from: dict[str, Any] = {}  # a constant that has all of its values
+
+    def visit(self, graph: Any) -> None:
         for value in (*graph.input, *graph.value_info, *graph.output):
             self._types[value.name] = value.type.tensor_type
-        if outer is None:
-            self._inputs = {value.name: value.name for value in graph.input}
         for tensor in graph.initializer:  # a call that overrides one is not tuned
             self._types[tensor.name] = onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims).tensor_type
             self._constants.add(tensor.name)
             self._taken_from[tensor.name] = tensor
             self._inputs.pop(tensor.name, None)
-
-    def visit(self) -> None:
-        for node in self._graph.node:
+        for node in graph.node:
             self._guard(node)
             self._follow(node)
             for subgraph in subgraphs_of(node):
-                _Scope(subgraph, self._findings, outer=self).visit()
+                inner = _Scope(self._findings, self._in_reach, dict(self._inputs))  # two branches can share names
+                inner._types, inner._taken_from = dict(self._types), dict(self._taken_from)
+                inner._constants, inner._shapes = set(self._constants), set(self._shapes)
+                inner.visit(subgraph)
 
     def _follow(self, node: Any) -> None:
         first, result = next(iter(node.input), ""), next(iter(node.output), "")
@@ -129,7 +127,8 @@ class _Scope:
         if size:
             least, greatest = -size if lookup.kind == "signed" else 0, size - 1
             if indices in self._inputs:
-                self._findings.limit(self._inputs[indices], least, greatest)
+                limits = self._findings.ranges.setdefault(self._inputs[indices], [least, greatest])
+                limits[:] = max(least, limits[0]), min(greatest, limits[1])
                 return
             if indices in self._taken_from and _is_within(self._taken_from[indices], least, greatest):
                 return
@@ -137,7 +136,7 @@ class _Scope:
         self._watch(node, [indices, table], self._findings.lookups, watched)
 
     def _watch(self, node: Any, values: list[str], watched: list[Any], one_more: object) -> None:
-        if not self._findings.in_reach.issuperset(values):
+        if not self._in_reach.issuperset(values):
             self._findings.unguarded.add(node.op_type)
         elif one_more not in watched:
             watched.append(one_more)
@@ -145,8 +144,8 @@ class _Scope:
     def _may_divide_by_zero(self, node: Any) -> bool:
         if node.input[1] in self._constants:
             return False
-        types = [self._types[name].elem_type for name in (*node.input, *node.output) if name in self._types]
-        return not any(kind in _FLOAT_TYPES for kind in types)
+        types = {self._types[name].elem_type for name in (*node.input, *node.output) if name in self._types}
+        return types.isdisjoint(_FLOAT_TYPES)
 
     def _fixed_size(self, name: str, axis: int) -> int | None:
         """None unless it is the same in every call."""

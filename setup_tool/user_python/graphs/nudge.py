@@ -10,15 +10,16 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from .walk import external_place, tensors_of
+from .walk import copy_data_files, external_place, load, save, tensors_of
 
 _FLOAT_TYPES = {onnx.TensorProto.FLOAT: "<f4", onnx.TensorProto.FLOAT16: "<f2", onnx.TensorProto.DOUBLE: "<f8"}
 _LARGEST_PARAMETER = 8  # values. A smaller tensor is no weight: a scale of 0.5, for one, decides a shape
 _BLOCK = 1 << 22
 
 
-def nudge_weights(model: Any, folder: str) -> None:
-    """`folder` has a copy of the external data, which is changed in place."""
+def nudged_copy(path: str, folder: str) -> dict[str, Any]:
+    model = load(path)
+    copy_data_files(model, path, folder)  # which are changed in place
     generator, done = np.random.default_rng(0), set()
     for tensor in tensors_of(model):
         size, place = math.prod(tensor.dims), external_place(tensor)
@@ -32,6 +33,7 @@ def nudge_weights(model: Any, folder: str) -> None:
             values = numpy_helper.to_array(tensor).copy()
             _nudge(values.reshape(-1), generator)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    return {"copy": save(model, folder)}
 
 
 def _nudge(values: Any, generator: Any) -> None:

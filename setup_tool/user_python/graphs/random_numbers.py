@@ -22,6 +22,10 @@ def random_nodes_of(model: Any) -> list[Any]:
     return [node for node in nodes_of(model) if node.op_type in RANDOM_OPERATORS or _drops_at_random(node)]
 
 
+def is_seeded(node: Any) -> bool:
+    return node.op_type != "Dropout" and attribute_of(node, "seed") is not None
+
+
 def replace_in(model: Any) -> None:
     """What it cannot replace stays, and then the CPU's answers differ from each other."""
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)

@@ -1,7 +1,9 @@
-"""Opens a model, and visits its nodes and tensors wherever they are nested."""
+"""Opens and saves a model, and visits its nodes and tensors wherever they are nested."""
 
 from __future__ import annotations
 
+import os
+import shutil
 from typing import Any, Iterator
 
 import onnx
@@ -10,6 +12,20 @@ import onnx
 def load(path: str) -> Any:
     """Without its external data, which can be larger than protobuf allows."""
     return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+def copy_data_files(model: Any, path: str, folder: str) -> None:
+    """Makes the folder, with copies of the external data of the model at `path`."""
+    os.mkdir(folder)
+    for name in {place[0] for place in map(external_place, tensors_of(model)) if place}:
+        os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
+        shutil.copyfile(os.path.join(os.path.dirname(path), name), os.path.join(folder, name))
+
+
+def save(model: Any, folder: str) -> str:
+    with open(os.path.join(folder, "imprint-copy.onnx"), "wb") as file:
+        file.write(model.SerializeToString())
+    return file.name
 
 
 def bodies_of(model: Any) -> Iterator[Any]:

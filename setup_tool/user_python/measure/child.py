@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from ..parent import exit_with
 from ..protocol import failure_of
 from ..view import decide_for, import_runtime
 
 
-def answer(parent: int, view: dict[str, Any], job: str, model: str, request: dict[str, Any]) -> dict[str, Any]:
+def answer(view: dict[str, Any], job: str, model: str, request: dict[str, Any]) -> dict[str, Any]:
     """The job fills `report` as it goes, so that it also tells how far a failed one came."""
-    exit_with(parent)
     report: dict[str, Any] = {}
     try:
         onnxruntime = import_runtime(view, decide_for(view))[0]
@@ -23,7 +21,7 @@ def answer(parent: int, view: dict[str, Any], job: str, model: str, request: dic
         if job == "make up":
             made_up.write_calls(report, onnxruntime, name, **request)
         else:
-            replay.Replay(report, onnxruntime, name, **request).run()
+            replay.Replay(report, onnxruntime, name, request).run()
     except Exception as error:
         report.update(failure_of(error))
     return {**report, "finished": True}

@@ -25,10 +25,6 @@ _RESIZED_CALLS = 12
 _AUDIO_FRAME = 512  # samples, for a model that takes a stream of sound and its state
 
 
-class InputError(Exception):
-    """The inputs cannot be made as asked."""
-
-
 def write_calls(
     report: dict[str, Any], onnxruntime: Any, model: str, folder: str, inputs: list[str], shapes: dict[str, list[int]]
 ) -> None:
@@ -38,24 +34,21 @@ def write_calls(
     reply(report)
     samples = [_from_file(path, signature) for path in inputs] or [generated(signature, shapes)]
     axes, kind = _varying_axes(signature, shapes)
-    report["samples"] = []
-    for sample in samples:
-        facts = {"sizes": sizes_of(sample), "is_varied": is_varied(sample)}
-        report["samples"].append({"file": _write_call(sample, folder), **facts})
+    report["samples"] = [_write_call(sample, folder) for sample in samples]
     report["resized"] = []
     with suppress(IndexError):  # an axis that is empty cannot be stretched
-        for feeds in itertools.islice(_resized_in_turn(samples, axes), _RESIZED_CALLS if axes else 0):
-            report["resized"].append(_write_call(feeds, folder))
-    report["inputs"] = {name: list(array.shape) for name, array in samples[0].items()}
+        for feeds in itertools.islice(_resized_in_turn(samples, axes), _RESIZED_CALLS):
+            report["resized"].append(_write_call(feeds, folder)["file"])
+    report["inputs"] = dict(zip(samples[0], _shapes_of(samples[0])))
     report["varies_in_use"] = kind == "free sequence" if len(samples) == 1 else len(set(map(_shapes_of, samples))) > 1
     report["has_open_sizes"] = kind in ("free sequence", "free image") and not inputs
 
 
-def _write_call(feeds: dict[str, Any], folder: str) -> str:
+def _write_call(feeds: dict[str, Any], folder: str) -> dict[str, Any]:
     name = os.urandom(8).hex()
     with open(os.path.join(folder, name), "xb") as file:
         pickle.dump([None, feeds], file, protocol=5)
-    return name
+    return {"file": name, "sizes": sizes_of(feeds), "is_varied": is_varied(feeds)}
 
 
 def _from_file(path: str, signature: list[Any]) -> dict[str, Any]:
@@ -63,15 +56,13 @@ def _from_file(path: str, signature: list[Any]) -> dict[str, Any]:
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)
     except Exception as error:
-        raise InputError(f"{path} is not an .npz file of plain arrays") from error
-    missing = [tensor.name for tensor in signature if tensor.name not in arrays]
-    if missing:
-        raise InputError(f"{path} lacks {', '.join(missing)}; it has {', '.join(arrays) or 'nothing'}")
+        raise ValueError(f"{path} is not an .npz file of plain arrays") from error
     feeds = {}
-    for tensor in signature:  # numpy's defaults (float64, and int32 on Windows) are rarely the model's
-        array = arrays[tensor.name]
-        dtype = _dtype(tensor)
-        if np.can_cast(array.dtype, dtype, "same_kind"):
+    for tensor in signature:
+        if tensor.name not in arrays:
+            raise ValueError(f"{path} lacks {tensor.name}; it has {', '.join(arrays) or 'nothing'}")
+        array, dtype = arrays[tensor.name], _dtype(tensor)
+        if np.can_cast(array.dtype, dtype, "same_kind"):  # numpy's defaults, such as float64, are rarely the model's
             array = array.astype(dtype)
         feeds[tensor.name] = array
     return feeds
@@ -89,33 +80,6 @@ def generated(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str, A
     return _with_true_lengths(feeds)
 
 
-def _varying_axes(signature: list[Any], shapes: dict[str, list[int]]) -> tuple[dict[str, list[int]], str | None]:
-    """The axes of each input to change from call to call, and their kind: the one most likely to change in use."""
-    kinds = ("free sequence", "free image", "fixed sequence", "batch", "fixed image")
-    axes: dict[str, dict[str, list[int]]] = {kind: {} for kind in kinds}
-    for tensor in signature:
-        for axis in range(len(tensor.shape)):
-            kind = _kind_of_axis(tensor, axis, shapes)
-            if kind:
-                axes[kind].setdefault(tensor.name, []).append(axis)
-    for kind in kinds:
-        if axes[kind]:
-            return axes[kind], kind
-    return {}, None
-
-
-def _resized_in_turn(samples: list[dict[str, Any]], axes: dict[str, list[int]]) -> Iterator[dict[str, Any]]:
-    """The samples in turn, stretched or cut so that no shape comes twice: cuDNN remembers those it has seen."""
-    seen = {_shapes_of(samples[0])}
-    for distance in range(200):
-        for change in dict.fromkeys((-distance, distance)):
-            for sample in samples:
-                feeds = _resized(sample, axes, change)
-                if _shapes_of(feeds) not in seen:
-                    seen.add(_shapes_of(feeds))
-                    yield feeds
-
-
 def _given_sizes(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str, int]:
     """The dynamic dimensions that `shapes` sets: by name, or within an input's whole shape."""
     declared = {tensor.name: tensor.shape for tensor in signature}
@@ -126,30 +90,10 @@ def _given_sizes(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str
             sizes.setdefault(name, given[0])
         elif name in dimensions or name not in declared:
             known = ", ".join(sorted(dimensions.union(declared)))
-            raise InputError(f"--shape {name} fits no input or dynamic dimension; the model has {known}")
-        elif declared[name]:
-            pairs = list(zip(declared[name], given))
-            if len(given) != len(declared[name]) or any(type(size) is int and size != value for size, value in pairs):
-                raise InputError(f"{name} has the shape {declared[name]}, which {given} does not fit")
-            sizes.update({size: value for size, value in pairs if isinstance(size, str)})
+            raise ValueError(f"--shape {name} fits no input or dynamic dimension; the model has {known}")
+        else:  # ONNX Runtime refuses a shape that does not fit
+            sizes.update({size: value for size, value in zip(declared[name], given) if size in dimensions})
     return sizes
-
-
-def _kind_of_axis(tensor: Any, axis: int, shapes: dict[str, list[int]]) -> str | None:
-    """What an axis seems to measure; or None for one that must not change, being static or the channels."""
-    size = tensor.shape[axis]
-    if isinstance(size, int):
-        return None
-    name = str(size or "").lower()
-    is_image = len(tensor.shape) == 4
-    if "channel" in name or (is_image and axis == _channel_axis(tensor.shape)):
-        return None
-    if _is_batch(tensor, axis):
-        return "batch"
-    if _CACHE.search(tensor.name):
-        return None
-    freedom = "fixed" if size in shapes or tensor.name in shapes else "free"
-    return f"{freedom} image" if is_image else f"{freedom} sequence"
 
 
 def _is_batch(tensor: Any, axis: int) -> bool:
@@ -164,24 +108,6 @@ def _channel_axis(shape: Any) -> int:
     """Of a batch of images: the last if its size says so, or else the second."""
     is_last = shape[3] in (1, 3, 4) or "channel" in str(shape[3]).lower()
     return 3 if is_last and shape[1] not in (1, 3, 4) else 1
-
-
-def _shapes_of(feeds: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
-    return tuple(array.shape for array in feeds.values())
-
-
-def _resized(sample: dict[str, Any], axes: dict[str, list[int]], change: int) -> dict[str, Any]:
-    """A copy of the sample with each of the `axes` longer or shorter by `change` steps."""
-    feeds = dict(sample)
-    if not change:
-        return feeds
-    for name, its_axes in axes.items():
-        for axis in its_axes:
-            is_image_side = feeds[name].ndim == 4 and axis > 0
-            step = 32 if is_image_side else 1  # networks halve an image five times
-            size = max(step, feeds[name].shape[axis] + change * step)
-            feeds[name] = np.take(feeds[name], range(size), axis, mode="wrap")
-    return _with_true_lengths(feeds)
 
 
 def _with_true_lengths(feeds: dict[str, Any]) -> dict[str, Any]:
@@ -222,14 +148,11 @@ def _usual_size(tensor: Any, axis: int, is_audio: bool) -> int:
 
 
 def _dtype(tensor: Any) -> Any:
-    match = re.fullmatch(r"tensor\((\w+)\)", tensor.type)
-    name = "unknown"
-    if match:
-        name = _TYPES.get(match[1], match[1])
+    name = re.sub(r"^tensor\((\w+)\)$", r"\1", tensor.type)
     try:
-        return np.dtype(name)
-    except TypeError:
-        raise InputError(f"{tensor.name} is a {tensor.type}, which numpy cannot hold") from None
+        return np.dtype(_TYPES.get(name, name))
+    except (TypeError, ValueError, SyntaxError):  # numpy reads the comma of a map as one between fields
+        raise ValueError(f"{tensor.name} is a {tensor.type}, which numpy cannot hold") from None
 
 
 def _values(tensor: Any, shape: list[int], random: Any) -> Any:
@@ -242,11 +165,9 @@ def _values(tensor: Any, shape: list[int], random: Any) -> Any:
         return np.full(shape, 16000, dtype)
     if _STATE.search(name):
         return np.zeros(shape, dtype)
-    if "mask" in name:
-        return np.ones(shape, dtype)
     if name == "scales" and shape == [3]:  # a VITS voice's noise, pace and pace noise, as Piper sets them
         return np.array([0.667, 1, 0.8], dtype)
-    if dtype.kind == "f" and re.search("scale|speed|temperature", name):
+    if "mask" in name or (dtype.kind == "f" and re.search("scale|speed|temperature", name)):
         return np.ones(shape, dtype)
     if dtype.kind == "f":
         return np.asarray(random.standard_normal(shape), dtype)
@@ -256,3 +177,63 @@ def _values(tensor: Any, shape: list[int], random: Any) -> Any:
         return np.broadcast_to(np.arange(shape[-1], dtype=dtype), shape).copy()
     # Small enough for nearly any vocabulary, and never the padding token.
     return np.asarray(random.integers(1, 100 if shape else 2, shape), dtype)
+
+
+def _varying_axes(signature: list[Any], shapes: dict[str, list[int]]) -> tuple[dict[str, list[int]], str | None]:
+    """The axes of each input to change from call to call, and their kind: the one most likely to change in use."""
+    for kind in ("free sequence", "free image", "fixed sequence", "batch", "fixed image"):
+        axes: dict[str, list[int]] = {}
+        for tensor in signature:
+            for axis in range(len(tensor.shape)):
+                if _kind_of_axis(tensor, axis, shapes) == kind:
+                    axes.setdefault(tensor.name, []).append(axis)
+        if axes:
+            return axes, kind
+    return {}, None
+
+
+def _kind_of_axis(tensor: Any, axis: int, shapes: dict[str, list[int]]) -> str | None:
+    """What an axis seems to measure; or None for one that must not change, being static or the channels."""
+    size = tensor.shape[axis]
+    if isinstance(size, int):
+        return None
+    name = str(size or "").lower()
+    is_image = len(tensor.shape) == 4
+    if "channel" in name or (is_image and axis == _channel_axis(tensor.shape)):
+        return None
+    if _is_batch(tensor, axis):
+        return "batch"
+    if _CACHE.search(tensor.name):
+        return None
+    freedom = "fixed" if size in shapes or tensor.name in shapes else "free"
+    return f"{freedom} image" if is_image else f"{freedom} sequence"
+
+
+def _resized_in_turn(samples: list[dict[str, Any]], axes: dict[str, list[int]]) -> Iterator[dict[str, Any]]:
+    """The samples in turn, stretched or cut so that no shape comes twice: cuDNN remembers those it has seen."""
+    seen = {_shapes_of(samples[0])}
+    for distance in range(200):
+        for change in dict.fromkeys((-distance, distance)):
+            for sample in samples:
+                feeds = _resized(sample, axes, change)
+                if _shapes_of(feeds) not in seen:
+                    seen.add(_shapes_of(feeds))
+                    yield feeds
+
+
+def _shapes_of(feeds: dict[str, Any]) -> tuple[tuple[int, ...], ...]:
+    return tuple(array.shape for array in feeds.values())
+
+
+def _resized(sample: dict[str, Any], axes: dict[str, list[int]], change: int) -> dict[str, Any]:
+    """A copy of the sample with each of the `axes` longer or shorter by `change` steps."""
+    feeds = dict(sample)
+    if not change:
+        return feeds
+    for name, its_axes in axes.items():
+        for axis in its_axes:
+            is_image_side = feeds[name].ndim == 4 and axis > 0
+            step = 32 if is_image_side else 1  # networks halve an image five times
+            size = max(step, feeds[name].shape[axis] + change * step)
+            feeds[name] = np.take(feeds[name], range(size), axis, mode="wrap")
+    return _with_true_lengths(feeds)

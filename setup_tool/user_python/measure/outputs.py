@@ -1,4 +1,4 @@
-"""Measures how far one output of a model is from the CPU's. `diagnose/answers.py` judges the figures.
+"""Measures how far one output of a model is from the CPU's. `tune/measure/answers.py` judges the figures.
 
 An output can mix quantities, as a detector's boxes and scores do, and an error in the small ones would vanish beside
 the large. So the places along an axis are grouped by the size of their values, and each group has its own scale. So

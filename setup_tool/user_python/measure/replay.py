@@ -39,24 +39,12 @@ class Call(NamedTuple):
 
 
 class Replay:
-    def __init__(
-        self,
-        report: dict[str, Any],
-        onnxruntime: Any,
-        model: str,
-        trial: dict[str, Any],
-        calls: dict[str, Any],
-        seconds: float,
-        plugin: str | None,
-        memory_query: list[str] | None,
-    ) -> None:
-        """`trial` and `calls` are those of `tune/measure/bench.py`, and `report` becomes its `Measured`."""
+    def __init__(self, report: dict[str, Any], onnxruntime: Any, model: str, request: dict[str, Any]) -> None:
+        """`request` is that of `Bench.measure` in `tune/measure/bench.py`, and `report` becomes its `Measured`."""
         self._report, self._onnxruntime, self._model = report, onnxruntime, model
-        self._trial, self._calls = SimpleNamespace(**trial), SimpleNamespace(**calls)
-        self._setting, self._plugin = Setting(*self._trial.setting), plugin
-        self._is_reference = self._trial.purpose == "reference"
-        self._memory_query = memory_query
-        self._seconds, self._deadline = seconds, time.monotonic() + seconds
+        self._asked = SimpleNamespace(**request)
+        self._setting, self._is_reference = Setting(*self._asked.setting), self._asked.purpose == "reference"
+        self._deadline = time.monotonic() + self._asked.seconds
         self._done: list[int] = []  # the calls whose answers were kept, or compared
 
     def run(self) -> None:
@@ -71,9 +59,9 @@ class Replay:
             return
         if self._is_reference:
             self._answer_the_sample()
-            self._second_run(calls)
+            self._second_run()
         else:
-            for number in self._trial.compared:
+            for number in self._asked.compared:
                 self._run_for_every_output(number)
         if not calls:
             return
@@ -83,35 +71,35 @@ class Replay:
         if memory_before is not None and memory_after is not None and memory_after > memory_before:
             report["gpu_memory"] = memory_after - memory_before
         reply(report)
-        if self._calls.makes_sessions_again:
+        if self._asked.makes_sessions_again:
             report["again_ms"] = _timed(self._load, self._setting)[0] + _timed(self._run, calls[0])[0]
-        if self._trial.try_without_cudnn and time.monotonic() < self._deadline:
+        if self._asked.try_without_cudnn and time.monotonic() < self._deadline:
             report["runs_without_cudnn"] = self._runs_without_cudnn(calls[0])
 
     def _start_provider(self) -> Any:
         """What a process pays once, whichever model comes first. The provider stays up while the session lives."""
         provider = self._setting.provider
-        if self._plugin:
-            plugins.register(self._onnxruntime, provider, self._plugin)
+        if self._asked.plugin:
+            plugins.register(self._onnxruntime, provider, self._asked.plugin)
         elif provider == CUDA:
             loading.preload_dlls(self._onnxruntime)
         return self._onnxruntime.InferenceSession(protobuf.SMALLEST_MODEL, providers=[provider, CPU], enable_fallback=0)
 
     def _load(self, setting: Setting) -> None:
         self._guarded: Any = None
-        copy = session_options.with_entry(self._calls.session_options, "session.record_ep_graph_assignment_info", "1")
-        if self._trial.purpose == "unoptimised":
+        copy = session_options.with_entry(self._asked.session_options, "session.record_ep_graph_assignment_info", "1")
+        if self._asked.purpose == "unoptimised":
             copy = session_options.with_attributes(copy, graph_optimization_level=0)
         source = Source(self._model)
         if self._model == IN_MEMORY:  # it is given in that way again, since a file's format goes by its name
             with open(self._model, "rb") as file:
                 source = Source(file.read())
-        self._guarded = GuardedSession(self._onnxruntime, setting, self._trial.guards, source, copy)
+        self._guarded = GuardedSession(self._onnxruntime, setting, self._asked.guards, source, copy)
 
     def _describe(self) -> None:
         report, session = self._report, self._guarded.session
         self._names = [each.name for each in session.get_outputs()]
-        self._answers = _Answers(self._calls.answers, self._names)
+        self._answers = _Answers(self._asked.answers, self._names)
         report["half"] = any("float16" in each.type for each in (*session.get_inputs(), *session.get_outputs()))
         if self._setting.provider == CPU:
             report["operators"] = sorted(_operators(session, CPU) or ())
@@ -120,7 +108,7 @@ class Replay:
         reply(report)
 
     def _call(self, number: int) -> Call:
-        outputs, feeds = _unpickled(self._calls.files[number])
+        outputs, feeds = _unpickled(self._asked.folder, self._asked.files[number])
         for name, value in feeds.items():
             if isinstance(value, dict) and list(value) == [Value.__name__]:
                 feeds[name] = self._onnxruntime.OrtValue.ortvalue_from_numpy(value[Value.__name__])
@@ -132,8 +120,8 @@ class Replay:
     def _first_pass(self) -> list[Call]:
         """Runs the timed calls in order, and returns those that there was time for."""
         times = self._report["first_pass"] = []
-        calls, limits = [], self._trial.give_up_ms
-        for call in map(self._call, range(self._trial.timed)):
+        calls, limits = [], self._asked.give_up_ms
+        for call in map(self._call, range(self._asked.timed)):
             ms, outputs = _timed(self._run, call)
             calls.append(call)
             times.append(ms)
@@ -149,7 +137,7 @@ class Replay:
 
     def _has_enough(self, times: list[float]) -> bool:
         seconds = sum(times) / 1000
-        if self._answers.is_full or seconds > self._seconds / 2:
+        if self._answers.room <= 0 or seconds > self._asked.seconds / 2:
             return True
         return seconds > _FIRST_PASS_SECONDS and len(times) >= _LEAST_CALLS
 
@@ -159,7 +147,7 @@ class Replay:
             self._answers.keep(call.number, outputs)
             if is_varied(call.feeds):
                 self._report.setdefault("varied", []).append(call.number)
-        elif call.number in self._trial.compared:
+        elif call.number in self._asked.compared:
             self._compare(call, outputs)
         self._done.append(call.number)
 
@@ -173,21 +161,21 @@ class Replay:
 
     def _answer_the_sample(self) -> None:
         end = min(time.monotonic() + _SAMPLE_SECONDS, self._deadline)
-        for number in self._calls.needed:
+        for number in self._asked.needed:
             self._run_for_every_output(number)
-        for number in self._calls.sample:
-            if time.monotonic() < end and not self._answers.is_full:
+        for number in self._asked.sample:
+            if time.monotonic() < end and self._answers.room > 0:
                 self._run_for_every_output(number)
         self._answers.finish()
         self._report["answered"] = self._done
 
-    def _second_run(self, calls: list[Call]) -> None:
+    def _second_run(self) -> None:
         """Shows whether the model still draws random numbers. The quickest calls will do, varied ones first."""
         varied, times, spent = self._report.get("varied", ()), self._report["first_pass"], 0.0
         numbers = sorted(self._done, key=lambda each: (each not in varied, times[each : each + 1] or [float("inf")]))
         for number in numbers:
-            call = calls[number] if number < len(calls) else self._call(number)
-            ms, outputs = _timed(self._run, call._replace(outputs=None))
+            call = self._call(number)._replace(outputs=None)
+            ms, outputs = _timed(self._run, call)
             self._compare(call, outputs)
             spent += ms / 1000
             if spent > _SECOND_RUN_SECONDS:
@@ -195,18 +183,18 @@ class Replay:
 
     def _time(self, calls: list[Call]) -> None:
         """Goes round the calls again, in order. A slow one that gets no second turn keeps its first time."""
-        report, (most, seconds) = self._report, self._calls.repeats
+        report, (most, seconds) = self._report, self._asked.repeats
         first_pass, times = report["first_pass"], []
         if len(calls) == 1 or first_pass[-1] < seconds * 1000 / 2:
             times = self._times(itertools.islice(itertools.cycle(calls), most), seconds)
         later = range(1, len(calls)) or [0]
         repeated = [statistics.median(times[place :: len(calls)] or [first_pass[place]]) for place in later]
         report["ms"] = statistics.mean(repeated)
-        if self._calls.resized is None:
+        if self._asked.resized is None:
             report["changing_ms"] = statistics.mean(first_pass[1:] or repeated)
-        elif self._calls.resized:
+        elif self._asked.resized:
             with suppress(Exception):  # many models take only some sizes
-                times = self._times(map(self._call, self._calls.resized), _RESIZED_SECONDS)
+                times = self._times(map(self._call, self._asked.resized), _RESIZED_SECONDS)
                 report["changing_ms"] = statistics.median(times)
 
     def _times(self, calls: Iterable[Call], seconds: float) -> list[float]:
@@ -229,7 +217,7 @@ class Replay:
 
     def _gpu_memory(self) -> int | None:
         """The bytes in use on the whole GPU. In a container, or on Windows, the driver does not tell a process's."""
-        words = devices.output_of(self._memory_query).split() if self._memory_query else []
+        words = devices.output_of(self._asked.memory_query).split() if self._asked.memory_query else []
         return int(words[0]) * 2**20 if words and words[0].isdecimal() else None
 
 
@@ -240,16 +228,12 @@ class _Answers:
         """`names` are those of the model's outputs. An answer has all of them, whichever its call asked for."""
         self._folder, self._names = folder, names
         self._extents: dict[str, Extent] = defaultdict(Extent)
-        self._bytes = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self._bytes >= _MOST_ANSWER_BYTES
+        self.room = _MOST_ANSWER_BYTES  # that is left
 
     def keep(self, number: int, outputs: list[Any]) -> None:
         answer = plain(outputs)
         self._write(str(number), answer)
-        self._bytes += size_of(answer)
+        self.room -= size_of(answer)
         for name, output in zip(self._names, answer):
             self._extents[name].add(output)
 
@@ -259,23 +243,23 @@ class _Answers:
 
     def compare(self, call: Call, outputs: list[Any]) -> list[dict[str, Any]]:
         comparisons, has_own_scale = [], is_varied(call.feeds)
-        for name, right, actual in zip(self._names, _unpickled(os.path.join(self._folder, str(call.number))), outputs):
+        for name, right, actual in zip(self._names, _unpickled(self._folder, str(call.number)), outputs):
             measures = compare(right, actual, self._quantities[name], has_own_scale)
             comparisons.append({"name": name, "call": call.number, **measures})
         return comparisons
 
     @cached_property
     def _quantities(self) -> Any:
-        return _unpickled(os.path.join(self._folder, _QUANTITIES))
+        return _unpickled(self._folder, _QUANTITIES)
 
     def _write(self, name: str, value: Any) -> None:
         with open(os.path.join(self._folder, name), "wb") as file:
             pickle.dump(value, file, protocol=5)
 
 
-def _unpickled(path: str) -> Any:
+def _unpickled(folder: str, name: str) -> Any:
     """The file is in a folder that only this user can open, and this user's processes wrote it."""
-    with open(path, "rb") as file:
+    with open(os.path.join(folder, name), "rb") as file:
         return pickle.load(file)
 
 
