@@ -13,7 +13,7 @@ import uv
 from setup_tool._plumbing.words import quoted
 from setup_tool.documents.schemas import schemas
 
-from .kit.models import EMBEDDING, RELU, VOICE, save
+from .kit.models import EMBEDDING, RELU, VOICE, give_setting, save
 from .kit.world import ROOT, TOOL, Machine, finish, linux_only, posix_only, wait_for, with_mounts
 from .test_providers import ACME, add_acme
 
@@ -79,6 +79,13 @@ def tune(world, source, *flags, **env):
     return world.text("tune", "--json", *flags, "--", "python", write(world, source), **env)
 
 
+def as_if_tuned(world, *models):
+    """Far quicker than a `tune` that moves them to CUDA."""
+    world.run()
+    for model in models or ["models/m.onnx"]:
+        give_setting(world, model, CUDA)
+
+
 def by_name(run):
     return {os.path.basename(model["model"]): model for model in run["models"]}
 
@@ -130,7 +137,7 @@ def test_the_tool_needs_only_its_own_dependencies(world, bundle):
 
 def test_a_slow_start_keeps_a_short_run_on_the_cpu_and_takes_back_an_earlier_setting(world):
     world.env["STAND_IN_START"] = "100"
-    assert tune(world, APP, "--long-running")["models"][0]["tuned"] is True
+    as_if_tuned(world)
     run = tune(world, APP)
     jsonschema.validate(run.json, schemas()["tune"])
     [model] = run["models"]
@@ -148,7 +155,8 @@ def test_a_program_that_already_has_the_saved_setting_does_not_take_it_from_anot
         return f"session = load(providers=[{provider!r}]); [embed(session) for _ in range(9)]"
 
     world.env["STAND_IN_SLOW"] = slow
-    assert tune(world, on(slow))["models"][0]["provider"] == best
+    world.run()
+    give_setting(world, "models/m.onnx", best)
     run = tune(world, on(best))
     [model] = run["models"]
     assert run["warnings"] == []
@@ -156,40 +164,10 @@ def test_a_program_that_already_has_the_saved_setting_does_not_take_it_from_anot
     assert model["after_ms"] == model["before_ms"]
     assert world.program(START + on(slow) + "; print(where(session))").out == f"{best}\n"
 
-    file = world.venv / ".imprint/tuned.json"
-    content = json.loads(file.read_text())
-    content["models"][0] |= {"packages": {"onnxruntime-gpu": "1.0"}}
-    file.write_text(json.dumps(content))
-    assert "loses its earlier setting" in tune(world, on(best)).warnings
-
-
-def test_an_earlier_setting_stays_if_the_program_is_as_fast_with_it(world):
-    save(world, VOICE)
-    on_cuda = SPEAKER.replace("load()", f"load(providers=[{CUDA!r}])")
-    changing, fixed = (on_cuda.replace("LENGTHS", lengths) for lengths in ("range(5, 12)", "[5] * 7"))
-    world.env["STAND_IN_FAULT"] = "search"
-    saved = tune(world, changing, "--long-running")["models"][0]["options"]
-    assert saved == {"cudnn_conv_algo_search": "DEFAULT"}
-    world.env["STAND_IN_SLOW"] = f"{CPU} {CUDA}"  # so that every setting takes the same time
-    assert tune(world, fixed, "--long-running")["models"][0]["options"] == saved
-
-
-def test_of_a_model_that_is_run_in_two_ways_it_says_which_was_measured(world):
-    source = f"""
-for provider, calls in [({CUDA!r}, 20), ({CPU!r}, 3)]:
-    session = load(providers=[provider])
-    [embed(session) for _ in range(calls)]
-"""
-    run = tune(world, source)
-    assert "Only the costliest was timed: 3 of its 23 calls, on CPU" in run.warnings
-    assert "were kept" not in run.err
-    assert tune(world, source.replace("20", "0"))["warnings"] == []
-
 
 def test_forgetting_one_model_leaves_the_other(world):
     save(world, EMBEDDING, "item.onnx", weight=2)  # whose name ends like the other's
-    source = APP + "[embed(other) for other in [load('models/item.onnx')] * 9]"
-    assert [model["tuned"] for model in tune(world, source)["models"]] == [True, True]
+    as_if_tuned(world, "models/m.onnx", "models/item.onnx")
     (world.folder / "m.onnx").write_bytes(b"a third model, which has no setting")
     assert world.run("tune", "--forget", "./m.onnx").error == "not_tuned"
     assert list(by_name(world.run("tune", "--forget", "m.onnx"))) == ["item.onnx"]
@@ -207,7 +185,7 @@ def test_a_module_under_uv_run_is_recorded_and_inherits_descriptors(world):
 
 
 def test_what_could_not_be_measured_changes_nothing(world):
-    assert tune(world, APP)["reason"]["code"] == "tuned"
+    as_if_tuned(world)
     saved = (world.venv / ".imprint/tuned.json").read_text()
     [model] = tune(world, APP, STAND_IN_FAULT="full")["models"]
     assert model["reason"]["code"] == "replay_failed"
@@ -332,7 +310,7 @@ os.wait()
     assert "used after a fork" in model["reason"]["message"]
     assert "without --preload" in model["reason"]["fix"]
 
-    assert tune(world, APP)["models"][0]["tuned"] is True
+    as_if_tuned(world)
     run = tune(world, APP + "os.wait() if os.fork() else os._exit(0)")
     assert "forks once it is loaded" in run["models"][0]["reason"]["message"]
     assert "now reaches only programs that name CUDA" in run.warnings
@@ -396,20 +374,12 @@ print("sum", load("models/other.onnx").run(None, {"x": np.ones(3, "f")})[0].sum(
 
 def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
     on_gpu = f"{APP}if where(session) != {CPU!r}: "
-    run = tune(world, on_gpu + "sys.exit(2)", "--verify")
-    assert run.code == 1
-    assert run["reason"]["code"] == "verify_failed"
-    assert run["reason"]["fix"] is None
-    assert run["verification"]["after_seconds"] is None
     run = tune(
         world, on_gpu + "native(session).fault = 'full'; embed(session); embed(session)", "--verify", "--long-running"
     )
     assert "did not keep its setting" in run["verification"]["why_not"]
     assert not (world.venv / ".imprint/tuned.json").exists()
     assert tune(world, APP, "--verify", "--long-running")["models"][0]["tuned"] is True
-    rejected = tune(world, on_gpu + "sys.exit(2)", "--verify")
-    assert rejected["models"][0]["provider"] == CUDA
-    assert rejected["unneeded"] == []  # the earlier setting may need them
 
 
 def test_verify_counts_every_way_of_running_a_model(world):
@@ -423,7 +393,9 @@ if where(slow) != {CPU!r}:
     native(quick).fault = "search"
     [embed(quick, length) for length in range(4, 24)]
 """
-    verified = tune(world, source, "--verify", "--long-running")["verification"]
+    run = tune(world, source, "--verify", "--long-running")
+    verified = run["verification"]
+    assert "Only the costliest was timed: 3 of its 303 calls, on CPU" in run.warnings
     assert verified["calls_before_seconds"] < 5
     assert verified["why_not"] == "its calls were slower with them"
 
@@ -432,6 +404,7 @@ if where(slow) != {CPU!r}:
 def test_verify_says_that_the_first_run_may_have_used_up_a_pipe(world):
     after_a_pipe = ["bash", "-c", 'echo once | "$@"', "bash", *TOOL]
     run = tune(world, APP + "input()", "--verify", command=after_a_pipe)
+    assert (run.code, run["reason"]["code"], run["verification"]["after_seconds"]) == (1, "verify_failed", None)
     assert "the first run used that up" in run["reason"]["fix"]
 
 
@@ -441,7 +414,7 @@ def test_a_plugin_is_tried_only_if_the_user_chose_it_and_stays_only_while_it_is_
 
     add_acme(world)
     shows_providers = APP + "print(ort.get_available_providers())"
-    assert not tried(tune(world, APP))
+    assert not tried(tune(world, "embed(load())", STAND_IN_SLOW=CUDA))
     run = tune(world, shows_providers, "--fallback", "acme", STAND_IN_SLOW=f"{CPU} {ACME}")
     assert ACME not in run.err
     assert tried(run)

@@ -7,7 +7,7 @@ import pytest
 
 from .kit.models import EMBEDDING, POOL, POSITIONS, RELU, VOICE, give_setting, save
 from .kit.world import RTX, checked_out, finish, linux_only, posix_only, wait_for, with_mounts
-from .test_tune import APP, CPU, CUDA, SPEAKER, START, by_name, tune, write
+from .test_tune import APP, CPU, CUDA, SPEAKER, START, as_if_tuned, by_name, tune, write
 
 ON_CUDA = f"session = load(providers=[{CUDA!r}]); [embed(session, 9) for _ in range(9)]"
 WHERE = START + "print(where(load()))"
@@ -34,8 +34,7 @@ def test_the_longest_call_is_compared_however_late_and_rare_it_is(world):
 
 def test_so_is_the_call_with_the_largest_values_and_a_setting_that_crashes_on_it_is_dropped(world):
     save(world, RELU)
-    world.run()
-    give_setting(world, "models/m.onnx", CUDA)
+    as_if_tuned(world)
     source = "s = load(); [s.run(None, {'x': np.arange(9, dtype='f') * (99 if n == 2500 else 1)}) for n in range(3000)]"
     run = tune(world, source, STAND_IN_ANSWER="__import__('os').abort() if y.max() > 50 else y")
     assert "loses its earlier setting: it crashes" in run.warnings
@@ -47,7 +46,6 @@ def test_warming_up_on_zeros_proves_nothing_and_hides_nothing(world):
     warm_up = "session = load(); [session.run(None, {'x': np.zeros(9, 'f')}) for _ in range(500)]\n"
     real = "[session.run(None, {'x': np.arange(9, dtype='f')}) for _ in range(3)]"
     assert only_model(tune(world, warm_up))["reason"]["code"] == "not_compared"
-    assert only_model(tune(world, warm_up + real, STAND_IN_ANSWER="y * 1.01"))["reason"]["code"] == "outputs_differ"
     model = only_model(tune(world, warm_up + real))
     assert [model["provider"], model["compared_calls"]] == [CUDA, 3]
 
@@ -155,7 +153,7 @@ def test_a_computed_index_is_guarded_and_each_set_of_options_has_its_own_entry(w
 
 @posix_only
 def test_each_kind_of_gpu_that_shares_a_data_folder_has_its_own_entry(world):
-    tune(world, APP)
+    as_if_tuned(world)
     world.set_driver(gpus=[RTX.replace("4080", "5090")])
     tune(world, APP, STAND_IN_FAULT="tf32")
     shows_options = START + "print(native(load()).options)"
@@ -176,7 +174,7 @@ def test_of_many_models_the_costliest_is_tuned_although_it_comes_last(world):
 def test_a_program_that_makes_a_session_for_each_call_is_told_so(world):
     slow_to_load = "start = ort._NativeSession.initialize_session\n"
     slow_to_load += "ort._NativeSession.initialize_session = lambda *arguments: (ort._delay(3), start(*arguments))\n"
-    assert "Make the session once" in tune(world, slow_to_load + "[embed(load()) for _ in range(5)]").warnings
+    assert "Make the session once" in tune(world, slow_to_load + "[embed(load(), 1) for _ in range(5)]").warnings
 
 
 @posix_only

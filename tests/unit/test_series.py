@@ -116,6 +116,11 @@ def test_the_programs_own_options_hold_and_its_setting_is_never_cut_short_or_tim
     assert second.give_up_ms
 
 
+def test_a_model_that_is_slower_on_its_programs_gpu_goes_to_the_cpu(measured):
+    [finding] = choose([measured(recorded(CUDA, seconds_for_a_call=0.3), on_cuda(ms=300))], [], is_long_running=True)
+    assert finding.winner.setting == CPU
+
+
 def test_a_setting_must_win_twice(measured):
     def lucky(trial):
         return {"ms": 10} if trial.purpose == "compare" else {}
@@ -196,3 +201,24 @@ def test_what_verify_keeps(second, again, is_long_running, why_not):
     runs = Ended(0, 10, False), second
     verified = verification([finding], *runs, [replace(recording, **again)], is_long_running=is_long_running)
     assert (verified.kept, verified.why_not) == (why_not is None, why_not)
+
+
+def test_an_error_is_only_a_doubt_where_the_cpus_rounding_could_not_be_measured(measured):
+    series = measured(recorded(CUDA), on_cuda(error=0.2), error=Reason("model_invalid", "onnx cannot read its graph"))
+    [finding] = choose([series], [], is_long_running=True)
+    assert (finding.winner, finding.is_settled) == (None, False)
+    assert "its rounding could not be measured" in finding.reason.message
+
+
+@pytest.mark.parametrize(
+    ("fields", "code"),
+    [
+        ({"ms": 1, "error": 0.01}, "outputs_differ"),
+        ({"ms": 0}, "replay_failed"),
+        ({"ms": 0, "timed_out": True}, "out_of_time"),
+        ({"ms": 95}, "no_faster"),
+    ],
+)
+def test_why_a_model_stays_and_whether_that_ends_an_earlier_setting(measured, fields, code):
+    [finding] = choose([measured(recorded(), on_cuda(**fields))], [], is_long_running=True)
+    assert (finding.winner, finding.reason.code, finding.is_settled) == (None, code, bool(fields["ms"]))
