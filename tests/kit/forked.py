@@ -15,6 +15,8 @@ from pathlib import Path
 
 from setup_tool import shipped
 
+from . import bytecode
+
 _IS_ON = sys.platform == "linux" and not os.environ.get("FRESH_PYTHON")
 _READ_AT_THE_START = ("PYTHON", "LD_", "LC_", "LANG")
 _COMMANDS = [
@@ -87,6 +89,7 @@ def _be_the_tool(command, arguments, folder, env, copy_of_the_tool, out, err):
     sys.argv = ["imprint-setup", *arguments]
     try:
         if command[1] == "-m":
+            sys.addaudithook(bytecode.write_before_compileall)
             runpy.run_module(command[2], run_name="__main__")
         else:
             runpy.run_path(command[1], run_name="__main__")

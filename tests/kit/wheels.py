@@ -73,16 +73,7 @@ def plugin(folder, name, provider, version="1.0", fault=""):
 
 def numpy(folder, version="2.4.0"):
     """Hands over to the real numpy that the tests run with."""
-    source = f"""\
-import gc, sys
-gc.disable()  # looking for garbage among numpy's objects, now and at exit, is a quarter of a small program's time
-sys.path.insert(0, {SITE!r})
-del sys.modules["numpy"]
-import numpy
-del sys.path[0]
-gc.freeze()
-gc.enable()
-"""
+    source = Path(__file__).with_name("lazy_numpy.py").read_text().replace('SITE = ""', f"SITE = {SITE!r}")
     return wheel(folder, "numpy", version, {"numpy.py": source})
 
 
