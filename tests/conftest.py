@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from .kit import forked
@@ -43,7 +44,11 @@ def world(tmp_path):
 
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
-    return tmp_path_factory.mktemp("shared")
+    """One folder for all of xdist's workers."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture
@@ -62,7 +67,11 @@ def lavapipe(tmp_path, shared):
 @pytest.fixture(scope="session")
 def bundle(shared):
     """The real CPU lock's wheels, the tool's own and its dependencies'."""
-    subprocess.run([*TOOL, "bundle", "usb", "--profile", "cpu", "--cache-dir", "cache"], cwd=shared, check=True)
+    command = [*TOOL, "bundle", "usb", "--profile", "cpu", "--cache-dir", "cache"]
+    with FileLock(shared / "usb.lock"):
+        if not (shared / "usb.done").exists():
+            subprocess.run(command, cwd=shared, check=True)
+            (shared / "usb.done").touch()
     return shared / "usb"
 
 

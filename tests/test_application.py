@@ -13,7 +13,7 @@ import pytest
 
 from .kit import projects, wheels
 from .kit.projects import tool, write_project
-from .kit.world import CONV, DEFINE_CONVOLVE, ROOT, linux_only, read_only, snapshot, with_mounts
+from .kit.world import CONV, DEFINE_CONVOLVE, ROOT, let_the_clock_tick, linux_only, read_only, snapshot, with_mounts
 
 pytestmark = [linux_only, pytest.mark.network]
 
@@ -140,6 +140,7 @@ def test_it_takes_nothing_from_the_current_folder_and_an_idle_start_is_light(wor
     assert not first["restart_needed"]
     assert snapshot(elsewhere) == before
 
+    let_the_clock_tick()
     start(arguments='without="cufft"')
     idle = start(arguments='without="cufft"', cwd=elsewhere)
     assert idle["provider"] == "CUDA"

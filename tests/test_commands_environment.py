@@ -14,7 +14,7 @@ from .kit import projects, wheels
 from .kit.advice import follow
 from .kit.models import EMBEDDING, save
 from .kit.projects import tool, write_project
-from .kit.world import posix_only, snapshot
+from .kit.world import let_the_clock_tick, posix_only, snapshot
 from .test_tune import CPU, CUDA, START
 
 pytestmark = posix_only  # the stand-in locks are shipped through links
@@ -79,6 +79,7 @@ def test_each_command_of_run_gets_its_own_environment_also_when_replies_are_repe
     venv.create(world.venv, symlinks=True)
     found = {}
     for _ in range(3):
+        let_the_clock_tick()
         for command in (["speak", world.model], ["python", "-V"]):
             run = world.text("run", "--json", "--", *command, VIRTUAL_ENV=world.venv)
             found.setdefault(command[0], set()).add(

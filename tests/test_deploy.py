@@ -10,6 +10,7 @@ from pathlib import Path
 import pip
 import pytest
 
+from .kit.projects import put_on_path
 from .kit.world import ROOT, World, linux_only, with_mounts
 
 pytestmark = linux_only
@@ -32,6 +33,7 @@ def test_the_playbook_reports_each_host_and_changes_nothing_the_second_time(worl
     hosts = {"new": world, "old": World(world.folder / "old")}
     hosts["old"].set_driver("12.8", "570.133.20")
     world.fallbacks()
+    (world.locks / "cuda12-legacy.lock.txt").unlink()  # each file costs Ansible two processes in each play
     inventory = {
         name: {
             "imprint_home": str(host.folder / "opt"),
@@ -52,9 +54,10 @@ def test_the_playbook_reports_each_host_and_changes_nothing_the_second_time(worl
         "imprint_locks": str(world.locks),
     }
     (world.folder / "hosts.json").write_text(json.dumps({"all": {"hosts": inventory, "vars": shared}}))
+    put_on_path(world, "ansible-playbook")
 
     def play(*options):
-        command = [Path(sys.executable).with_name("ansible-playbook"), "-i", "hosts.json"]
+        command = [world.bin / "ansible-playbook", "-i", "hosts.json"]
         run = world.text(ROOT / "deploy/playbook.yml", *options, command=command, HOME=world.folder, LC_ALL="C.UTF-8")
         assert run.code == 0, run.out + run.err
         said = dict(re.findall(r'ok: \[(\w+)\] => {\s+"msg": "(\w+ \(\w+\))', run.out))

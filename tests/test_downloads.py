@@ -70,13 +70,16 @@ def test_a_run_resumes_the_download_that_the_last_one_left(world, big):
     assert world.run("--repair")["changed"] is False
 
 
-@pytest.mark.parametrize(
-    ("faults", "settings"),
-    [(["cut", "cut", "cut"], {}), ([503, "cut"], {}), (["stall"], {"timeout": 0.5, "retries": 100})],
-)
-def test_a_download_is_retried_from_where_it_stopped(server, faults, settings):
+@pytest.mark.parametrize("faults", [["cut", "cut", "cut"], [503, "cut"]])
+def test_a_download_is_retried_from_where_it_stopped(server, faults):
     server.faults["big"] = list(faults)
-    assert fetch(server, **settings) == server.size
+    assert fetch(server) == server.size
+    assert ranges(server)[-1].startswith("bytes=")
+
+
+def test_a_download_that_stalls_is_resumed(server):
+    server.stalls_until_resumed = True  # on a slow machine, a try can time out before it has its first byte
+    assert fetch(server, timeout=0.5, retries=100) == server.size
     assert ranges(server)[-1].startswith("bytes=")
 
 

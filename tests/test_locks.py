@@ -18,7 +18,7 @@ from setup_tool.lockfile import read_lock
 
 from .kit import wheels
 from .kit.server import Server
-from .kit.world import TOOL, finish, posix_only, snapshot, without_network
+from .kit.world import PATIENCE, TOOL, finish, posix_only, snapshot, without_network
 
 PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_28_aarch64", "win_amd64", "macosx_14_0_arm64"]
 
@@ -139,8 +139,8 @@ def test_ctrl_c_during_the_closing_audit_leaves_the_locks_as_they_were(world, pr
     append(world, "webgpu", f"slow==1 --hash=sha256:{'a' * 64}")
     world.lock("cpu", world.cpu)
     before = snapshot(world.locks)
-    process = world.start("lock")
-    assert world.server.stalled.wait(90)
+    process = world.start("lock", PIP_TIMEOUT=PATIENCE)
+    assert world.server.stalled.wait(PATIENCE)
     process.send_signal(signal.SIGINT)
     assert finish(process).code == 130
     assert snapshot(world.locks) == before

@@ -16,6 +16,7 @@ from .kit.world import (
     ON_GPU,
     TOOL,
     finish,
+    let_the_clock_tick,
     linux_only,
     posix_only,
     read_only,
@@ -298,6 +299,7 @@ def test_a_package_that_was_installed_anew_after_a_kill_leaves_no_empty_dist_inf
     world.run("--placement", "in-place")
     world.refresh()
     assert world.text(command=[sys.executable, "-c", KILLED_WITH_ONE_RECORD_OUT]).code == 9
+    let_the_clock_tick()
     world.add(world.cpu)
     assert world.run("clean").code == 0
     assert [info.name for info in world.site.glob("*.dist-info") if not (info / "RECORD").exists()] == []

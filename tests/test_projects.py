@@ -226,9 +226,9 @@ manager = KernelManager(transport="ipc", ip="kernel")
 manager._kernel_spec = KernelSpec(argv=[sys.argv[1], "-m", "ipykernel_launcher", "-f", "{connection_file}"])
 manager.start_kernel()
 client = manager.client()
-client.wait_for_ready(90)
+client.wait_for_ready(600)
 for cell in sys.argv[2:]:
-    client.execute_interactive(cell, timeout=90)
+    client.execute_interactive(cell, timeout=600)
 manager.shutdown_kernel(now=True)
 """
 

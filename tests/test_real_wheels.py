@@ -32,9 +32,9 @@ def machine(tmp_path, shared):
 
 
 @pytest.fixture(scope="module")
-def repository(shared):
+def repository(tmp_path_factory):
     """The checkout as it is now, committed or not."""
-    folder = shared / "repository"
+    folder = tmp_path_factory.mktemp("repository")
     for name in ("setup_tool", "locks", "requirements", "data"):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):

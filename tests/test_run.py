@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from .kit.world import CONVOLVE, ON_GPU, TOOL, finish, posix_only
+from .kit.world import CONVOLVE, ON_GPU, PATIENCE, TOOL, finish, let_the_clock_tick, posix_only
 
 ARGUMENTS = "import json, sys; print(json.dumps(sys.argv[1:]))"
 HEAVY = ("click", "pydantic", "requests", "psutil", "rich")
@@ -16,7 +16,8 @@ HEAVY = ("click", "pydantic", "requests", "psutil", "rich")
 @pytest.fixture
 def idle(world):
     """An environment whose next `run` repeats a reply."""
-    for _ in range(3):
+    for _ in range(2):
+        let_the_clock_tick()
         assert world.text("run", "--", "python", "-V").code == 0
 
 
@@ -38,6 +39,7 @@ def test_with_nothing_to_do_it_says_nothing_and_imports_no_library(world, idle):
 def test_the_commands_arguments_are_never_ours(world, dashes):
     words = ["--json", "--help", "-v", "--cache-dir", "theirs", "--profile", "cpu", "status", "--", "", "é *"]
     for _ in range(3):  # which set up, find nothing to do, and repeat that reply
+        let_the_clock_tick()
         assert world.text("run", *dashes, "python", "-c", ARGUMENTS, *words).json == words
     assert world.gets() == ON_GPU
     assert not (world.folder / "theirs").exists()
@@ -57,7 +59,7 @@ def test_the_command_has_the_environment_the_data_folder_its_streams_and_its_exi
 
 @posix_only
 def test_the_command_is_the_process_that_was_started_and_has_ordinary_signals(world, idle):
-    process = world.start("run", "--", "sh", "-c", "echo $$; exec sleep 60")
+    process = world.start("run", "--", "sh", "-c", f"echo $$; exec sleep {PATIENCE}")
     assert int(process.stdout.readline()) == process.pid
     process.terminate()
     assert finish(process).code == -signal.SIGTERM
@@ -72,8 +74,8 @@ def test_the_command_is_the_process_that_was_started_and_has_ordinary_signals(wo
 @posix_only
 def test_a_stop_during_the_setup_does_not_start_the_command(world):
     world.server.faults["onnxruntime_gpu"] = ["stall"]
-    process = world.start("run", "--", "python", "-c", "print('started')")
-    assert world.server.stalled.wait(90)
+    process = world.start("run", "--", "python", "-c", "print('started')", PIP_TIMEOUT=PATIENCE)
+    assert world.server.stalled.wait(PATIENCE)
     os.kill(process.pid, signal.SIGTERM)
     run = finish(process)
     assert run.code == 130
@@ -85,6 +87,7 @@ def test_require_gpu_makes_sessions_strict_and_starts_nothing_without_a_gpu(worl
     assert world.text(*command).out == "1\n"
     world.set_driver("12.8")
     for _ in range(3):
+        let_the_clock_tick()
         refused = world.text(*command)
         assert refused.code == 3
         assert refused.out == ""

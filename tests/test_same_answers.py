@@ -3,7 +3,6 @@
 import random
 import shutil
 import sys
-import time
 
 import pytest
 
@@ -11,7 +10,7 @@ import setup_tool
 from setup_tool.install.memo import FOLDER, Memo
 
 from .kit import wheels
-from .kit.world import ENGINES, GTX, linux_only
+from .kit.world import ENGINES, GTX, let_the_clock_tick, linux_only
 
 
 def in_every_copy(world, path, act):
@@ -62,7 +61,7 @@ def test_through_a_seeded_history(world, in_process, seed):
         # The reply that was kept before this event must not come back, and the one that is kept now must be right.
         first = setup_tool.ensure(**in_process)
         shutil.rmtree(world.folder / "cache" / FOLDER, ignore_errors=True)
-        time.sleep(0.03)  # a file that is newer than this is in doubt
+        let_the_clock_tick()
         full = setup_tool.ensure(**in_process)
         repeated += (world.folder / "cache" / FOLDER).exists()
         assert (full.changed, setup_tool.ensure(**in_process)) == (False, full)
@@ -75,16 +74,22 @@ def test_a_missing_driver_library_is_looked_for_again_only_while_a_driver_answer
     world.no_driver()
     world.set_driver()
     world.env["STAND_IN_FAULT"] = "libcuda.so.1"
-    assert [world.run().outcome[2] for _ in range(3)] == ["smoke_failed", "verdict_broken", "verdict_broken"]
+
+    def reason():
+        let_the_clock_tick()
+        return world.run().outcome[2]
+
+    assert [reason(), reason(), reason()] == ["smoke_failed", "verdict_broken", "verdict_broken"]
     assert not (world.folder / "cache" / FOLDER).exists()
     world.no_driver()
-    assert [world.run().outcome[2] for _ in range(2)] == ["no_gpu", "no_gpu"]
+    assert [reason(), reason()] == ["no_gpu", "no_gpu"]
     assert (world.folder / "cache" / FOLDER).exists()
 
 
 def test_a_repeated_reply_needs_only_the_standard_library(world):
     world.run()
     for arguments in ([], ["status", "--json"], ["--require-gpu", "-q"]):
+        let_the_clock_tick()
         full = world.text(*arguments)
         again = world.text(*arguments, command=[sys.executable, "-X", "importtime", "-m", "setup_tool"])
         imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in again.err.splitlines()}
@@ -96,7 +101,7 @@ def test_a_repeated_reply_needs_only_the_standard_library(world):
 
 
 def keep_a_reply(world):
-    time.sleep(0.03)  # a file that is newer than this is in doubt
+    let_the_clock_tick()
     run = world.run("status")
     assert list((world.folder / "cache" / FOLDER).iterdir())
     return run
@@ -126,6 +131,7 @@ def test_no_reply_is_kept_if_a_file_changed_during_the_run(world):
     change = f"""[ -e "{armed}" ] && rm "{armed}" && echo '{{"profile": "cpu"}}' > "{profile}"\n"""
     world.set_smi(change + (world.bin / "nvidia-smi").read_text())
     armed.touch()
+    let_the_clock_tick()
     assert world.run("status")["profile"] == "auto"
     assert world.run("status")["profile"] == "cpu"
 

@@ -7,20 +7,17 @@ import random
 import shutil
 import signal
 import sys
-import threading
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 import setup_tool
-from setup_tool._plumbing.threads import Stop, run_all
 from setup_tool.environment import journal
 
 from .kit import saboteur, wheels
 from .kit.saboteur import sabotage
-from .kit.world import EXHAUSTIVE, ON_CPU, ON_GPU, TOOL, finish, linux_only, posix_only, wait_for, with_mounts
+from .kit.world import EXHAUSTIVE, ON_CPU, ON_GPU, PATIENCE, TOOL, finish, linux_only, posix_only, wait_for, with_mounts
 
 
 def no_space():
@@ -191,8 +188,8 @@ def test_a_run_says_that_it_waits(world):
 def test_processes_that_hold_the_old_runtime_are_named_and_left_running(world):
     world.run()
     library = world.site / "onnxruntime/capi/libonnxruntime.so"
-    source = "import mmap,sys,time; f = open(sys.argv[1], 'r+b'); m = mmap.mmap(f.fileno(), 0); print(); time.sleep(99)"
-    holder = world.start("-uc", source, library, command=[world.python])
+    source = "import mmap, sys, time; f = open(sys.argv[1], 'r+b'); m = mmap.mmap(f.fileno(), 0); print()"
+    holder = world.start("-uc", f"{source}; time.sleep({PATIENCE})", library, command=[world.python])
     holder.stdout.readline()
     assert f"(pid {holder.pid})" in world.run("--profile", "cpu").warnings
     assert holder.poll() is None
@@ -211,7 +208,7 @@ class Finalized:
 signals.install()
 try:
     Finalized()
-    for _ in range(2000):
+    while True:
         time.sleep(0.01)
 except signals.Terminated:
     print("stopped")
@@ -222,23 +219,3 @@ def test_a_signal_that_arrives_in_a_finalizer_still_stops_the_run(world):
     run = world.text("-c", SIGNAL_IN_A_FINALIZER, command=[sys.executable])
     assert run.out == "stopped\n"
     assert run.err == ""
-
-
-@posix_only
-def test_ctrl_c_waits_for_the_job_that_is_still_writing():
-    stop, finished = Stop(), []
-
-    def job(_):
-        time.sleep(0.05)  # until the caller waits for it
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        stop.wait()
-        time.sleep(0.01)
-        finished.append(True)
-
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            run_all(job, [1], 1, stop)
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert finished

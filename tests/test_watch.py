@@ -13,11 +13,15 @@ import psutil
 import pytest
 
 from .kit import wheels
-from .kit.world import ENGINES, TOOL, finish, linux_only, posix_only, wait_for
+from .kit.world import ENGINES, PATIENCE, TOOL, finish, linux_only, posix_only, wait_for
 
 pytestmark = posix_only
 
-IMPATIENT = "from setup_tool.commands import watch; watch._SETTLE = 0.05; import setup_tool.__main__"
+IMPATIENT = """
+from setup_tool.commands import watch
+watch._SETTLE, watch._LONGEST_BETWEEN_PROBES = 0.05, 1.0
+import setup_tool.__main__
+"""
 
 
 class Watch:
@@ -37,7 +41,7 @@ class Watch:
             self.process.send_signal(signal.SIGCONT)
 
     def next(self, *kinds):
-        while (event := self.events.get(timeout=90))["event"] not in kinds:
+        while (event := self.events.get(timeout=PATIENCE))["event"] not in kinds:
             pass
         return event
 
@@ -97,7 +101,7 @@ def test_it_waits_for_a_lock_that_is_being_written_and_for_another_installer(wor
         "--python", world.python, "install", "onnxruntime", command=[sys.executable, "-m", "pip"], PIP_TIMEOUT=999
     )
     with pip:
-        assert world.server.stalled.wait(300)
+        assert world.server.stalled.wait(PATIENCE)
         world.refresh("1.34.0")
         event = watch.next("waiting", "updated")
         pip.terminate()
@@ -118,7 +122,8 @@ def test_it_lives_on_when_the_disk_of_its_log_is_full(world):
 
 
 def test_it_follows_the_saved_options_mends_an_overlay_and_waits_for_a_deleted_environment(world, watch):
-    (world.venv / ".imprint/profile.json").write_text('{"placement": "overlay"}')
+    with watch.paused():
+        (world.venv / ".imprint/profile.json").write_text('{"placement": "overlay"}')
     assert watch.next("updated")["result"]["placement"] == "overlay"
     (world.overlay / ENGINES).unlink()
     assert "Repaired nvidia-cudnn-cu13" in watch.next("updated")["message"]

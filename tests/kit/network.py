@@ -13,6 +13,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from .server import PATIENCE
+
 PEM = serialization.Encoding.PEM
 
 
@@ -87,7 +89,7 @@ class _Tunnel(BaseHTTPRequestHandler):
             self.send_response(200)
             self.end_headers()
             other = {far: self.connection, self.connection: far}
-            while ready := select.select(list(other), [], [], 30)[0]:
+            while ready := select.select(list(other), [], [], PATIENCE)[0]:
                 if not (data := ready[0].recv(65536)):
                     break
                 other[ready[0]].sendall(data)

@@ -1,6 +1,7 @@
 """Projects under the real uv, Poetry, PDM, Pipenv, hatch, pixi and pipx, which install from the world's index."""
 
 import os
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from . import wheels
+from .world import WITHOUT_COLLECTING
 
 PROJECT = '[project]\nname = "{name}"\nversion = "1"\nrequires-python = ">=3.11"\ndependencies = [{needs}]\n'
 
@@ -17,8 +19,9 @@ def prepare(world):
     world.ship()
     shutil.rmtree(world.venv)
     wheels.runtime(world.files, "onnxruntime", "1.30.0")
-    for name in ("uv", "poetry", "hatch", "pdm", "pipenv", "pipx"):
-        (world.bin / name).symlink_to(Path(sys.executable).with_name(name))
+    (world.bin / "uv").symlink_to(Path(sys.executable).with_name("uv"))
+    for name in ("poetry", "hatch", "pdm", "pipenv", "pipx"):
+        put_on_path(world, name)
     elsewhere = world.folder / "home"
     world.env |= {
         "UV_CACHE_DIR": str(elsewhere / "uv"),
@@ -41,6 +44,14 @@ def prepare(world):
         "XDG_DATA_HOME": str(elsewhere / "data"),
         "XDG_STATE_HOME": str(elsewhere / "state"),
     }
+
+
+def put_on_path(world, name):
+    """A program that is installed with the tests, without the garbage collector, which is a quarter of its time."""
+    script = Path(sys.executable).with_name(name)
+    command = shlex.join([sys.executable, "-c", WITHOUT_COLLECTING, str(script)])
+    (world.bin / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    (world.bin / name).chmod(0o755)
 
 
 def hide(world, *names):

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 
 from .wheels import sha256
 
+PATIENCE = 600  # seconds; the limit of every wait, which only a test that fails reaches
+
 
 class Server(ThreadingHTTPServer):
     def __init__(self, folder, tls=None):
@@ -29,6 +31,7 @@ class Server(ThreadingHTTPServer):
         self.refuses = None  # the status for every request
         self.is_busy = False  # for its next request
         self.compresses, self.suffix_ranges = False, True
+        self.stalls_until_resumed = False
         self.connections = 0
         self.yanked = set()
         self.stalled, self.closing = threading.Event(), threading.Event()
@@ -109,6 +112,8 @@ class _Handler(BaseHTTPRequestHandler):
             fault = next(
                 (queue.pop(0) for start, queue in server.faults.items() if name.startswith(start) and queue), None
             )
+        if server.stalls_until_resumed and self.command == "GET" and not self.headers["Range"]:
+            fault = "stall"
         if isinstance(fault, int):
             return self._send(fault)
         if fault == "endless":
@@ -143,4 +148,4 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(body[: len(body) // 2] if fault in ("cut", "stall") else body)
             if fault == "stall":
                 self.server.stalled.set()
-                self.server.closing.wait(60)
+                self.server.closing.wait(PATIENCE)

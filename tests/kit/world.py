@@ -15,21 +15,25 @@ import venv
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pip
 import pytest
+from filelock import FileLock
+from pip._internal.models.scheme import Scheme
+from pip._internal.operations.install.wheel import install_wheel
 
 from setup_tool.host import driver
 from setup_tool.user_python import graph
 
 from . import forked, wheels
-from .server import Server
+from .server import PATIENCE, Server
 
 ROOT = Path(__file__).parents[2]
 TOOL = [sys.executable, "-m", "setup_tool"]
 PIP = str(Path(pip.__file__).with_name("__pip-runner__.py"))  # what `pip --python` starts, at half the cost
-_WITHOUT_COLLECTING = (  # runs a script; pip takes a third longer with the garbage collector
+WITHOUT_COLLECTING = (  # runs a script; pip takes a third longer with the garbage collector
     "import atexit, gc, runpy, sys; gc.disable(); atexit.register(gc.freeze); del sys.argv[0], sys.path[0];"
     "runpy.run_path(sys.argv[0], run_name='__main__')"
 )
@@ -37,7 +41,6 @@ RELEASES = {"0.1.0": "842ac38", "0.2.0": "f18ee6f", "0.3.0": "9bc494d"}
 RTX = "GPU-00000000-1111-2222-3333-444444444444, NVIDIA GeForce RTX 4080, 8.9"
 GTX = "GPU-aaaaaaaa-1111-2222-3333-444444444444, NVIDIA GeForce GTX 1080 Ti, 6.1"
 EXHAUSTIVE = bool(os.environ.get("EXHAUSTIVE") or os.environ.get("EVERY_STEP"))
-_TIMEOUT = 900
 _NOT_COMPARED = {".imprint", "__pycache__"}
 HAS_REAL_DRIVER = driver.detect().state != "absent"  # asked now, before a test puts a fake one on PATH
 
@@ -174,7 +177,7 @@ class Machine:
     def text(self, *arguments, command=TOOL, cwd=None, **env):
         situation = Path(cwd or self.folder), self._variables(env), self.copy_of_the_tool
         if forked.can_run(command, *situation):
-            return _checked(Run(*forked.run(command, list(map(str, arguments)), *situation, _TIMEOUT)))
+            return _checked(Run(*forked.run(command, list(map(str, arguments)), *situation, PATIENCE)))
         return finish(self.start(*arguments, command=command, cwd=cwd, **env))
 
     def _variables(self, changes):
@@ -203,12 +206,21 @@ class Machine:
 
     def pip(self, *arguments):
         """The real pip, as a user would run it on the environment."""
-        run = self.text(*arguments, command=[self.python, "-c", _WITHOUT_COLLECTING, PIP])
+        run = self.text(*arguments, command=[self.python, "-c", WITHOUT_COLLECTING, PIP])
         assert run.code == 0, run.out + run.err
         return run.out
 
     def add(self, *paths):
-        self.pip("install", "--no-index", "--no-deps", "--force-reinstall", *paths)
+        """pip installs these wheels. Where it has nothing to uninstall first, its installer runs in this process."""
+        names = [Path(path).name.partition("-")[0].replace("_", "-") for path in paths]
+        if set(names) & set(self.installed):
+            self.pip("install", "--no-index", "--no-deps", "--force-reinstall", *paths)
+            return
+        site, scripts, root = str(self.site), os.path.dirname(self.python), str(self.venv)
+        scheme = Scheme(platlib=site, purelib=site, headers=root, scripts=scripts, data=root)
+        with patch("sys.executable", self.python):  # for the scripts' first line
+            for name, path in zip(names, paths, strict=True):
+                install_wheel(name, str(path), scheme, name, warn_script_location=False, requested=True)
 
     def snapshot(self):
         return snapshot(self.venv)
@@ -274,7 +286,9 @@ class World(Machine):
 def checked_out(version, parent):
     """A folder with the source of a release."""
     folder = parent / version
-    if not folder.exists():
+    with FileLock(parent / f"{version}.lock"):
+        if folder.exists():
+            return folder
         archive = subprocess.run(["git", "archive", RELEASES[version]], cwd=ROOT, capture_output=True)
         if archive.returncode:
             pytest.skip(f"needs a clone that has commit {RELEASES[version]}")
@@ -285,7 +299,7 @@ def checked_out(version, parent):
     return folder
 
 
-def finish(process, timeout=_TIMEOUT):
+def finish(process, timeout=PATIENCE):
     with process:
         try:
             out, err = process.communicate(timeout=timeout)
@@ -323,11 +337,16 @@ def _entries(folder, prefix):
 
 
 def wait_for(condition):
-    deadline = time.monotonic() + 90
+    deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return value
+
+
+def let_the_clock_tick():
+    """Makes every file older than whatever comes next. The tool keeps no reply that rests on a file that is not."""
+    time.sleep(0.03)
 
 
 def with_mounts(*mounts, command=TOOL):
