@@ -129,6 +129,7 @@ def test_its_spare_and_its_saved_model_still_serve(world, old):
     x = np.ones((2, 2), np.float32)
     (world.folder / "m.onnx").write_bytes(graph.model("MatMul", {"a": x, "b": x}, x, {}))
     assert old("check", "m.onnx", "--save", STAND_IN_SLOW="CUDAExecutionProvider")["saved"]
+    assert world.run("check", "m.onnx", "--save").error == "not_set_up", "its hook would no longer find the entry"
     overlays = list(world.venv.glob(".imprint/overlays/*"))
     today(world)
     assert list(world.venv.glob(".imprint/overlays/*")) == overlays

@@ -38,7 +38,7 @@ def read_table(project: Project) -> Table:
             raise SetupError("project_invalid", message, f"Correct it: its [{TABLE}] decides what is installed.")
         for name in file.table("tool").keys() - {"imprint-setup"}:
             if difflib.get_close_matches(name.lower(), ["imprint-setup"], cutoff=0.85):
-                warnings.append(f"{file.path}: [tool.{name}] is ignored. The table's name is [{TABLE}].")
+                warnings.append(f"{file.path}: [tool.{printable(name)}] is ignored. The table's name is [{TABLE}].")
         if file.has(TABLE):
             with_table.append(file)
     if not with_table:

@@ -54,9 +54,10 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     with Probe() as probe:
         snapshot, _ = tolerant_survey(options, environment, probe)
         driver = probe.driver()
-    if request.save and not snapshot.active.content:
+    if request.save and (snapshot.outdated_hook or not snapshot.active.content):
+        message = "Programs here lack this release's `imprint_runtime`, which would read the saved setting."
         fix = for_this_environment("Run `imprint-setup` first, or leave out --save.", environment)
-        raise SetupError("not_set_up", "Programs here have no `imprint_runtime` that could use a saved setting.", fix)
+        raise SetupError("not_set_up", message, fix)
     if request.save:
         require_data_folder(snapshot)
     stamp = stamp_for_check(model)  # now, since the file may be replaced while it is measured

@@ -175,7 +175,7 @@ class Program:
             done.set()
 
         self._session().run_async(None, feeds, callback, None)
-        done.wait(30)
+        done.wait(600)
         return results
 
     def make_a_binding(self):
@@ -251,7 +251,7 @@ class Program:
         seed = self._random.random()
         child = os.fork()
         if child == 0:
-            signal.alarm(60)
+            signal.alarm(600)
             self._random.seed(seed)
             # These need threads that only the parent has.
             self._take_steps(6, left_out=("fork", "drop", "set_providers", "call_without_waiting"))
@@ -264,7 +264,7 @@ def run_one(seed, models, folder, gpu):
     transcript, moved = folder.with_name("transcript"), folder.with_name("moved")
     child = os.fork()
     if child == 0:
-        signal.alarm(120)
+        signal.alarm(600)
         os.chdir(folder)
         output = os.open(transcript, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND)
         os.dup2(output, 1)

@@ -1,7 +1,6 @@
 """What `check` advises. It has no program's run to go by, so it goes by the time of one call. Pure."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from operator import attrgetter
 from typing import Literal
 
@@ -31,7 +30,7 @@ class Advice:
         if not judge.usable(self._runs[1:], attrgetter("ms")):
             reason = judge.why_unusable(default, self._runs)
             if reason.code == "replay_failed":
-                return replace(reason, code="model_fails_on_cuda")
+                return Reason("model_fails_on_cuda", reason.message, reason.fix)
             if reason.code == "not_compared" and why_not_compared:
                 return why_not_compared
             return reason

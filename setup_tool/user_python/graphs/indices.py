@@ -1,6 +1,6 @@
 """Finds the indices that a call could put out of range. The CPU refuses those, and a GPU answers in silence.
 
-`imprint_runtime/tuned/guards.py` watches what is found here.
+`imprint_runtime/tuned/guarded_session.py` watches what is found here.
 """
 
 from __future__ import annotations

@@ -44,7 +44,7 @@ class Replay:
         self._report, self._onnxruntime, self._model = report, onnxruntime, model
         self._asked = SimpleNamespace(**request)
         self._setting, self._is_reference = Setting(*self._asked.setting), self._asked.purpose == "reference"
-        self._deadline = time.monotonic() + self._asked.seconds
+        self._deadline = time.perf_counter() + self._asked.seconds
         self._done: list[int] = []  # the calls whose answers were kept, or compared
 
     def run(self) -> None:
@@ -73,7 +73,7 @@ class Replay:
         reply(report)
         if self._asked.makes_sessions_again:
             report["again_ms"] = _timed(self._load, self._setting)[0] + _timed(self._run, calls[0])[0]
-        if self._asked.try_without_cudnn and time.monotonic() < self._deadline:
+        if self._asked.try_without_cudnn and time.perf_counter() < self._deadline:
             report["runs_without_cudnn"] = self._runs_without_cudnn(calls[0])
 
     def _start_provider(self) -> Any:
@@ -160,11 +160,11 @@ class Replay:
             self._take(call, self._run(call))
 
     def _answer_the_sample(self) -> None:
-        end = min(time.monotonic() + _SAMPLE_SECONDS, self._deadline)
+        end = min(time.perf_counter() + _SAMPLE_SECONDS, self._deadline)
         for number in self._asked.needed:
             self._run_for_every_output(number)
         for number in self._asked.sample:
-            if time.monotonic() < end and self._answers.room > 0:
+            if time.perf_counter() < end and self._answers.room > 0:
                 self._run_for_every_output(number)
         self._answers.finish()
         self._report["answered"] = self._done
@@ -199,7 +199,7 @@ class Replay:
 
     def _times(self, calls: Iterable[Call], seconds: float) -> list[float]:
         """The milliseconds of each. Stops early when the time is up, but makes one run in any case."""
-        limit, times = min(seconds, (self._deadline - time.monotonic()) / 2) * 1000, []
+        limit, times = min(seconds, (self._deadline - time.perf_counter()) / 2) * 1000, []
         for call in calls:
             times.append(_timed(self._run, call)[0])
             if sum(times) + times[-1] > limit:
