@@ -1,7 +1,6 @@
 """What `tune` saves, which earlier settings it ends, and what its reply says of them."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -11,12 +10,14 @@ from setup_tool.tune import reply, save
 from setup_tool.tune.choose.choice import Finding
 from setup_tool.tune.measure.bench import Fault, Measured
 from setup_tool.tune.measure.graphs import Graph
+from setup_tool.user_python.imprint_runtime.decision import Decision
 
 from .test_series import CPU, CUDA, DEFAULT, recorded
 
 PACKAGES = {"onnxruntime-gpu": "1.30", "nvidia-cublas": "13", "nvidia-cudnn-cu13": "9", "numpy": "2"}
 VERDICT = {"result": "ok", "key": {"gpu": "H100"}, "packages": PACKAGES}
-DECISION = SimpleNamespace(provider=CUDA.provider, verdict=VERDICT, verdicts_by_gpu={}, beside=[], build=None)
+DECISION = Decision()
+DECISION.provider, DECISION.verdict = CUDA.provider, VERDICT
 MODEL = {"size": 1, "sha256": "a", "data_files": {}}
 
 
