@@ -22,8 +22,9 @@ from setup_tool.user_python.imprint_runtime.tuned.identity import Digests, Sourc
 
 # It prints the time that passes outside ONNX Runtime's making of the large model's session, whose own time varies more.
 START = """
-import sys, time, numpy
-from imprint_runtime import policies
+import importlib, sys, time, numpy
+from imprint_runtime import importing
+policies = importlib.import_module('.policies', importing.__package__)
 spent, for_program = [], policies.for_program
 def timed(function):
     def call(*arguments, **named):
@@ -34,7 +35,7 @@ def timed(function):
     return call
 policies.for_program = timed(for_program)
 import onnxruntime
-from imprint_runtime import provider_of, sessions
+sessions = importlib.import_module('.sessions', importing.__package__)
 at_import, path, provider = spent.pop(), sys.argv[1], sys.argv[3]
 sessions.plain_session(onnxruntime, sys.argv[2], providers=[provider])  # what any first session pays
 kind = onnxruntime.InferenceSession

@@ -8,7 +8,7 @@ from setup_tool import SetupError
 from setup_tool.wheels.index import JSON
 
 from .kit.world import TOOL, linux_only
-from .unit.test_outside_text import WHEEL, find
+from .test_drawn_files import WHEEL, find
 
 
 @pytest.mark.parametrize(

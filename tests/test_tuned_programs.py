@@ -69,7 +69,8 @@ for name in ("copy", "other"):
 def test_a_file_is_hashed_once_and_only_if_an_entry_has_its_size(world):
     def hashed(name):
         source = f"""
-from imprint_runtime.tuned import identity
+import importlib, imprint_runtime
+identity = importlib.import_module('.tuned.identity', imprint_runtime.importing.__package__)
 chunks_of, identity.chunks_of = identity.chunks_of, lambda path: print("hashed") or chunks_of(path)
 print(where(load("models/{name}")))
 """

@@ -65,7 +65,7 @@ def _as_text(names: str | Iterable[str] | None) -> str | None:
 
 def _is_too_late(reply: dict[str, Any]) -> bool:
     """Whether this process already has another runtime than the GPU's that a new process gets."""
-    process = sys.modules.get("imprint_runtime.importing")
+    process = getattr(sys.modules.get("imprint_runtime"), "importing", None)
     decided = getattr(process, "_decided", None)  # the hook decides once
     if reply["device"] == "cpu" or not (decided or "onnxruntime" in sys.modules):
         return False

@@ -161,7 +161,7 @@ def _show_tuned(console: Console, reply: Tuned) -> None:
 def _show_models(console: Console, reply: Tuned) -> None:
     names = {model.model: os.path.basename(model.model) for model in reply.models}
     if len(set(names.values())) < len(names):  # only their folders tell some apart
-        names = dict(zip(names, names, strict=True))
+        names = {path: path for path in names}
     heads = ["Model", "Calls", "Was on", "Now on", "Before", "After", "Answers", "GPU memory"]
     _table(console, heads, [_cells(names[model.model], model) for model in reply.models])
     if reply.judged_by == "later_calls":

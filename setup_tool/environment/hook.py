@@ -17,7 +17,13 @@ _SOURCE = Path(user_python.__file__).parent
 PACKAGE = "imprint_runtime"
 AUTOLOAD = "imprint_autoload.py"
 PTH = "imprint_runtime.pth"
-_RELEASE = "release-" + "[0-9a-f]" * 12  # the names of the folders with each release's modules
+_RELEASE = "release_" + "[0-9a-f]" * 12  # the names of the subpackages with each release's modules
+_INIT = '''\
+"""Lets a program use the ONNX Runtime that imprint-setup proved."""
+
+from .{release} import *
+from .{release} import importing
+'''
 # Releases up to 0.3.0 wrote their modules straight into the package. Only `uninstall` needs to know them.
 _LOOSE_MODULES = """
     applying arenas calls copies cuda decision devices entries folders forking gpu_use guards handlers identity
@@ -30,7 +36,7 @@ _LOOSE_MODULES = """
 def wanted_files(environment: Environment, *, autoload: bool) -> dict[Path, bytes | None]:
     """Each file's content, or None where it must not exist. Each is written after the files that it needs.
 
-    The modules go into a folder of their own, and `__init__.py` points at that. So a program has the modules of one
+    The modules go into a subpackage of their own, which `__init__.py` imports. So a program has the modules of one
     release, also if it imports some of them after an update.
     """
     sources = {}
@@ -44,10 +50,9 @@ def wanted_files(environment: Environment, *, autoload: bool) -> dict[Path, byte
         site / PTH: b"import imprint_autoload; imprint_autoload.install()\n",
         site / "imprint_runtime.start": b"imprint_autoload:install\n",  # newer Pythons run this, and not the line above
     }
-    pointer = sources.pop("__init__.py")
-    release = f"release-{hashlib.sha256(repr(sources).encode()).hexdigest()[:12]}"
+    release = f"release_{hashlib.sha256(repr(sources).encode()).hexdigest()[:12]}"
     package = {site / PACKAGE / release / name: source for name, source in sources.items()}
-    package[site / PACKAGE / "__init__.py"] = pointer.replace(b'_RELEASE = ""', f'_RELEASE = "{release}"'.encode())
+    package[site / PACKAGE / "__init__.py"] = _INIT.format(release=release).encode()
     if autoload:
         return {**package, **start_up}
     return dict.fromkeys(reversed(start_up)) | package

@@ -17,7 +17,7 @@ from ..errors import file_errors
 from ..providers import PLUGINS
 from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import CPU, CUDA
-from ..user_python.imprint_runtime.records import TUNED_FILE, as_list
+from ..user_python.imprint_runtime.records import TUNED_FILE
 from ..user_python.imprint_runtime.tuned import identity, store
 from ..user_python.imprint_runtime.tuned.store import is_checked_for, plugins_of, why_lapsed
 
@@ -29,37 +29,36 @@ def read_tuned(folder: Path) -> StoredFile[TunedModels]:
     """Its document has the entries that programs read. One that is not valid does not hide the others."""
     file = storage.read(folder / TUNED_FILE, TunedModels)
     storage.read(folder / MODELS_FILE, SavedModels)  # which refuses one of a newer release
-    tuned, checked = store.entries_in(str(folder)), store.checked_in(str(folder))
-    for key, valid in (("models", tuned), ("checked", checked)):
+    for key, is_valid in (("models", store.is_valid), ("checked", store.is_valid_for_check)):
         found = file.content.get(key, [])
         if not isinstance(found, list):
             file = replace(file, flaw=f"`{key}` that is not a list")
             continue
         for number, entry in enumerate(found, 1):
-            if entry not in valid:
+            if not is_valid(entry):
                 file = replace(file, flaw=f"an entry that is not valid (number {number})")
     document = TunedModels(
-        models=[TunedModel.model_construct(**entry) for entry in tuned],
-        checked=[SavedModel.model_construct(**entry) for entry in checked],
+        models=[TunedModel.model_construct(**entry) for entry in store.entries_in(str(folder))],
+        checked=[SavedModel.model_construct(**entry) for entry in store.checked_in(str(folder))],
     )
     return replace(file, document=document)
 
 
-def write_tuned(file: StoredFile[TunedModels], document: TunedModels) -> list[str]:
-    """Returns warnings. The entries of a `models.json` are in `document`, so that goes, unless it holds more."""
-    earlier = storage.read(file.path.with_name(MODELS_FILE), SavedModels)
-    warnings = file.write(document)
+def awaits_migration(folder: Path) -> bool:
+    """Whether it has a `models.json` with nothing but valid entries. Any other stays, and is read where it lies."""
+    earlier = storage.read(folder / MODELS_FILE, SavedModels)
     entries = earlier.content.get("models")
     is_understood = isinstance(entries, list) and all(map(store.is_valid_for_check, entries)) and not earlier.flaw
-    if is_understood and set(earlier.content) <= {"schema", "models"}:
-        with file_errors(earlier.path):
-            earlier.path.unlink()
+    return is_understood and set(earlier.content) <= {"schema", "models"}
+
+
+def migrate(folder: Path) -> list[str]:
+    """Moves the entries of `models.json` to `tuned.json`. Returns warnings."""
+    file = read_tuned(folder)
+    warnings = file.write(file.document)
+    with file_errors(folder):
+        (folder / MODELS_FILE).unlink(missing_ok=True)
     return warnings
-
-
-def awaits_migration(file: StoredFile[TunedModels]) -> bool:
-    """Whether some of its document's entries still lie in `models.json`."""
-    return len(file.document.checked) > len(as_list(file.content.get("checked")))
 
 
 def plugins_in_use(models: Sequence[TunedModel]) -> set[str]:

@@ -79,6 +79,7 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     reason = why_no_gpu or advice.reason(series.why_not_compared())
     best = advice.best if reason.code == "gpu_faster" else on_cpu
     warnings = list(filter(None, map(series.defect_of, providers)))  # made-up inputs may not show those
+    warnings += advice.if_shapes_change()
     why_not = advice.why_unsettled() or _why_not_in_force(snapshot, series, driver)
     if not model.is_file() or stamp_for_check(model) != stamp:
         why_not = "the model changed while it was measured"
@@ -87,7 +88,9 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     elif request.save:
         save.save_checked(snapshot, stamp, best.setting, warnings)
 
-    on_cuda = series.first_on(CUDA) or Measured(Setting(CUDA))
+    on_cuda, needs_cudnn = series.first_on(CUDA) or Measured(Setting(CUDA)), None
+    if on_cuda.ms or on_cuda.lacks_cudnn:
+        needs_cudnn = not on_cuda.runs_without_cudnn
     return Checked(
         model=str(model),
         inputs=made_up["inputs"],
@@ -100,7 +103,7 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
         cpu_operators=on_cuda.on_cpu,
         outputs=list(on_cuda.judged_outputs),
         agrees=on_cuda.agrees,
-        needs_cudnn=not on_cuda.runs_without_cudnn if on_cuda.ms or on_cuda.lacks_cudnn else None,
+        needs_cudnn=needs_cudnn,
         repeatable=bool(on_cpu.agrees) and not series.graph.is_random,
         settings=[run.timing for run in series.runs],
         judged_by=advice.judged_by,
@@ -131,6 +134,8 @@ def _make_calls_up(request: Request, bench: Bench) -> tuple[Recording, dict[str,
 
 def _unusable(what: str, run: Measured) -> SetupError:
     fix = "Give sizes with --shape NAME=1x3x224x224 or --shape DIMENSION=32, or real data with --inputs FILE.npz."
+    if run.timed_out:
+        fix = f"{MORE_TIME} {fix}"
     return SetupError("inputs_invalid", f"{what}: {run.cause}.", f"{fix} {TUNE_INSTEAD}")
 
 
@@ -179,6 +184,7 @@ def _why_not_in_force(snapshot: Snapshot, series: Series, driver: Driver) -> str
     provider, key, gpu = snapshot.decision.provider, as_key(snapshot.decision.verdict.get("key")), series.bench.gpu
     if series.first_on(provider) is None:
         return f"programs get {provider}, which could not be measured"
-    if provider == CUDA and key and (key.get("gpu"), key.get("driver")) != (gpu and gpu.name, driver.version):
+    gpu_name = gpu.name if gpu else None
+    if provider == CUDA and key and (key.get("gpu"), key.get("driver")) != (gpu_name, driver.version):
         return "the GPU or its driver is not the one of the last test: run `imprint-setup update` first"
     return None

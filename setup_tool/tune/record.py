@@ -98,8 +98,13 @@ class Recording:
         return [*self.timed, *self.others]
 
     def to_compare(self) -> tuple[list[int], list[int]]:
-        """Places in `kept`: of the largest and smallest calls, and of the others in the order in which to take them."""
+        """Places in `kept`: of the calls that have to be compared, and of others in the order in which to take them.
+
+        The first are the largest and the smallest; or all that the user gave to `check`.
+        """
         sample, kept = Sample(), self.kept
+        if self.is_made_up:
+            return list(range(len(kept))), []
         for number, call in enumerate(kept):
             sample.give(sample.extremes_of(dict(call.sizes), call.is_varied), number)
         extremes = sample.holders

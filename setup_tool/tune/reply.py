@@ -108,11 +108,11 @@ def unneeded_by_all(findings: Sequence[Finding], results: Sequence[ModelResult],
 def warnings_of(findings: Sequence[Finding]) -> list[str]:
     warnings = []
     for bound, words in _BOUNDS.items():
-        reached = [finding.recording.short_name for finding in findings if finding.recording.bound == bound]
+        reached = [finding.recording.name for finding in findings if finding.recording.bound == bound]
         if reached:
             warnings.append(f"The copying of inputs reached {words}, for {listed(reached)}.")
     for finding in findings:
-        recording, own, name = finding.recording, finding.own, finding.recording.short_name
+        recording, own, name = finding.recording, finding.own, finding.recording.name
         if own and recording.calls_in_this_way < recording.calls:
             warnings.append(
                 f"{name} ran with more than one provider or set of options. Only the costliest was timed: "

@@ -10,7 +10,7 @@ from ..install.apply.records import data_folder_locked
 from ..messages import now
 from ..packages import OPTIONAL, RUNTIMES, left_out, nvidia_library
 from ..state.survey import Snapshot
-from ..state.tuned import read_tuned, write_tuned
+from ..state.tuned import read_tuned
 from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import ON_CUDA
 from ..user_python.imprint_runtime.tuned import identity
@@ -83,7 +83,7 @@ def changing(snapshot: Snapshot, warnings: list[str]) -> Iterator[TunedModels]:
         yield store
         if store != file.document or file.unreadable or file.flaw:
             signals.past_undoing()
-            warnings += write_tuned(file, store)
+            warnings += file.write(store)
 
 
 def save_checked(snapshot: Snapshot, stamp: dict[str, Any], setting: Setting, warnings: list[str]) -> None:

@@ -11,7 +11,7 @@ from setup_tool.messages import Reason, silent
 from setup_tool.providers import MAIN, ON_CPU
 from setup_tool.tune.choose.advice import Advice
 from setup_tool.tune.choose.choice import Finding, choose
-from setup_tool.tune.measure.bench import Measured
+from setup_tool.tune.measure.bench import Calls, Measured
 from setup_tool.tune.measure.graphs import Graph
 from setup_tool.tune.measure.series import Series, candidates
 from setup_tool.tune.record import KeptCall, Recording
@@ -222,3 +222,22 @@ def test_an_error_is_only_a_doubt_where_the_cpus_rounding_could_not_be_measured(
 def test_why_a_model_stays_and_whether_that_ends_an_earlier_setting(measured, fields, code):
     [finding] = choose([measured(recorded(), on_cuda(**fields))], [], is_long_running=True)
     assert (finding.winner, finding.reason.code, finding.is_settled) == (None, code, bool(fields["ms"]))
+
+
+def test_check_compares_every_sample_and_tune_names_only_the_calls_that_it_replays(tmp_path):
+    others = [KeptCall(str(number), sizes={"x": 1}) for number in range(5000)]
+    calls = Calls.of(recorded(others=others), tmp_path)
+    assert set(calls.files) == {0, 1, *calls.needed, *calls.sample}
+    assert len(calls.files) < 200
+    calls = Calls.of(recorded(others=others[:200], is_made_up=True, resized=["longer"]), tmp_path)
+    assert (calls.needed, calls.resized, calls.files[202]) == (list(range(202)), [202], "longer")
+
+
+def test_check_warns_if_its_setting_is_bad_for_changing_shapes():
+    runs = [Measured(CPU, ms=50, changing_ms=50), Measured(CUDA, ms=5, changing_ms=150, agrees=True)]
+    advice = Advice([*runs, Measured(DEFAULT, ms=9, changing_ms=9, agrees=True)], False, False)
+    assert advice.best.setting == CUDA
+    assert "DEFAULT" in advice.if_shapes_change()[0]
+    advice = Advice(runs, True, False)
+    assert advice.if_shapes_change() == []
+    assert "pad inputs" in advice.reason().fix

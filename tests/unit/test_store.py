@@ -5,7 +5,7 @@ import json
 import pytest
 
 from setup_tool.documents.stored import SettingFields
-from setup_tool.state.tuned import awaits_migration, read_tuned, write_tuned
+from setup_tool.state.tuned import awaits_migration, migrate, read_tuned
 from setup_tool.user_python.imprint_runtime.tuned import store
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 
@@ -31,28 +31,33 @@ def write(path, **content):
     path.write_text(json.dumps({"schema": 1, **content}))
 
 
-def migrate(folder):
-    file = read_tuned(folder)
-    assert awaits_migration(file)
-    write_tuned(file, file.document)
-    assert not awaits_migration(read_tuned(folder))
-    return json.loads((folder / "tuned.json").read_text())
-
-
 def test_models_json_is_read_where_it_lies_and_then_moved_whole(tmp_path):
     entry = {**CHECKED, "note": "the user's"}
     write(tmp_path / "models.json", models=[entry])
     write(tmp_path / "tuned.json", theirs=1)
     assert store.checked_in(str(tmp_path)) == [entry]
-    assert migrate(tmp_path) == {"schema": 1, "theirs": 1, "models": [], "checked": [entry]}
+    assert awaits_migration(tmp_path)
+    assert migrate(tmp_path) == []
+    assert json.loads((tmp_path / "tuned.json").read_text()) == {
+        "schema": 1,
+        "theirs": 1,
+        "models": [],
+        "checked": [entry],
+    }
     assert not (tmp_path / "models.json").exists()
     assert store.entries_in(str(tmp_path)) == []  # so no session gets it unasked
 
 
 @pytest.mark.parametrize("more", [{"theirs": 1}, {"models": [CHECKED, {"model": "/cut short"}]}])
-def test_a_models_json_that_holds_more_stays_and_hides_no_later_entry(tmp_path, more):
+def test_a_models_json_that_holds_more_stays_and_is_read(tmp_path, more):
     write(tmp_path / "models.json", **{"models": [CHECKED], **more})
-    assert migrate(tmp_path)["checked"] == [CHECKED]
-    assert (tmp_path / "models.json").exists()
-    write(tmp_path / "tuned.json", checked=[CHECKED | {"provider": "B"}])
-    assert [entry["provider"] for entry in store.checked_in(str(tmp_path))] == ["B"]
+    assert not awaits_migration(tmp_path)
+    assert store.checked_in(str(tmp_path)) == [CHECKED]
+
+
+@pytest.mark.parametrize(("time", "provider"), [("2026-01-01", "B"), ("2026-03-03", "A")])
+def test_of_a_models_entries_in_both_files_the_later_holds(tmp_path, time, provider):
+    write(tmp_path / "models.json", models=[CHECKED | {"time": time}])
+    write(tmp_path / "tuned.json", checked=[CHECKED | {"provider": "B", "time": "2026-02-02"}])
+    file = read_tuned(tmp_path)
+    assert ([entry.provider for entry in file.document.checked], file.flaw) == ([provider], None)

@@ -14,7 +14,7 @@ from ...errors import SetupError, file_errors
 from ...state.bundle_copy import copy_of, remove_copies
 from ...state.settings import PROFILE_FILE, Settings, chosen_in
 from ...state.survey import Snapshot
-from ...state.tuned import MODELS_FILE, awaits_migration, read_tuned, write_tuned
+from ...state.tuned import MODELS_FILE, awaits_migration, migrate
 from ...state.verdicts import News, read_verdicts
 from ...user_python.imprint_runtime.records import TUNED_FILE
 from ..choose.plan import fingerprint
@@ -34,8 +34,7 @@ def record(outcome: Outcome) -> list[str]:
             warnings += current.write(SavedProfile(**_unsaved_options(snapshot)))
     if _can_migrate(snapshot):
         with data_folder_locked(snapshot):
-            tuned = read_tuned(snapshot.settings.data_dir)
-            warnings += write_tuned(tuned, tuned.document)
+            warnings += migrate(snapshot.settings.data_dir)
     for path, content in _bundle_copy(snapshot)[1].items():  # before the record that names it
         write_atomically(path, content or b"")
     changes = _to_remember(outcome)
@@ -85,7 +84,8 @@ def data_folder_locked(snapshot: Snapshot) -> Iterator[None]:
 
 def _can_migrate(snapshot: Snapshot) -> bool:
     """A read-only environment keeps its hook, and an earlier release's finds these entries only in `models.json`."""
-    return awaits_migration(snapshot.settings.tuned) and snapshot.is_writable and writable(snapshot.settings.data_dir)
+    folder = snapshot.settings.data_dir
+    return awaits_migration(folder) and snapshot.is_writable and writable(folder)
 
 
 def _news_of(outcome: Outcome) -> News:

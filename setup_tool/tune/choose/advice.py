@@ -1,6 +1,7 @@
 """What `check` advises. It has no program's run to go by, so it goes by the time of one call. Pure."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import Literal
 
@@ -33,6 +34,10 @@ class Advice:
                 return Reason("model_fails_on_cuda", reason.message, reason.fix)
             if reason.code == "not_compared" and why_not_compared:
                 return why_not_compared
+            if reason.code == "outputs_differ":
+                return replace(
+                    reason, fix="Keep it on the CPU. Try real data with --inputs, and `imprint-setup doctor`."
+                )
             return reason
         is_faster = not self.best.provider.is_cpu and default.on_gpu != {}
         if self._depends_on_open_sizes():
@@ -48,8 +53,17 @@ class Advice:
         fix = f"Other sizes (--shape) may change that. {TUNE_INSTEAD}"
         if self._on_cpu.precision == "quantized":
             fix = "Try its fp32 or fp16 export on the GPU."
+        if not self._best_by("ms").provider.is_cpu:
+            fix = f"If you pad inputs to one length, check again with --shape. {TUNE_INSTEAD}"
         when = "at this size" if self.judged_by == "ms" else "when the inputs' shapes keep changing"
         return Reason("gpu_no_faster", f"Keep this model on CPU: the GPU is no faster {when}.", fix)
+
+    def if_shapes_change(self) -> list[str]:
+        """A warning, where the best setting at one shape is a bad one for a program whose shapes change after all."""
+        other = self._best_by("changing_ms")
+        if not 0 < other.changing_ms * _MUCH_SLOWER < self.best.changing_ms:
+            return []
+        return [f"If the inputs' shapes keep changing in use, take providers={as_argument(other.setting)} instead."]
 
     def why_unsettled(self) -> str | None:
         """The CPU wins only against a GPU that was slower or wrong. One that failed may only have been full or busy."""

@@ -189,8 +189,18 @@ class _Choice:
     def _found(self, reason: Reason, **fields: Any) -> Finding:
         """With no further fields, the model is best as its program has it."""
         series, harmless = self._series, judge.as_good_as(self._own, self._rivals, self._costs.of)
-        stays = Finding(self._recording, reason, True, series.runs, self._own, harmless, graph=series.graph)
-        return replace(stays, **{"before_ms": self._before, "after_ms": self._before, **fields})
+        stays = Finding(
+            self._recording,
+            reason,
+            is_settled=True,
+            runs=series.runs,
+            own=self._own,
+            harmless=harmless,
+            graph=series.graph,
+            before_ms=self._before,
+            after_ms=self._before,
+        )
+        return replace(stays, **fields)
 
     def _corrected(self, run: Measured, fault: Fault) -> Finding:
         """Right comes before fast. A small error, where right answers are clearly slower, is the program's choice."""
@@ -235,7 +245,8 @@ class _Choice:
 
     def _without_a_winner(self) -> Finding:
         """The reason is about the setting whose calls were quickest, which is the one that the user would ask about."""
-        own, runs, barred, later_call = self._own, self._series.runs, self._series.barred, self._costs.later_call
+        runs, barred = self._series.runs, self._series.barred
+        own, later_call = self._own, self._costs.later_call
         others = [run for run in runs if run is not own and run.provider.name not in barred]
         failed = [run for run in others if not (run.ms or run.gave_up)]
         timed = sorted(filter(attrgetter("ms"), others), key=later_call)

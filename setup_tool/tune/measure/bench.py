@@ -22,6 +22,7 @@ from .graphs import Graph, fetch_graph_tools
 
 MORE_TIME = "Allow more time with --timeout."
 _SHARE_OF_ONE_MEASUREMENT = 1 / 6  # of the time that is left. More will follow, and each has to start
+_REPEATS, _REPEATS_OF_CHECK = (400, 0.6), (50, 3.0)  # the most calls and seconds for going round the timed calls again
 
 # reference: the CPU, which gives the answers. compare: a setting against those. unoptimised: the same for the CPU
 # with graph optimisations off. time: a second measurement, with no comparison.
@@ -30,14 +31,14 @@ Purpose = Literal["reference", "compare", "unoptimised", "time"]
 
 @dataclass(frozen=True)
 class Calls:
-    """What every setting of a model replays. A call's number is its place in `files`, and the timed ones come first."""
+    """What every setting of a model replays. Calls go by their numbers, and the timed ones come first."""
 
     folder: str  # the recording's
-    files: Sequence[str]
-    needed: Sequence[int]  # the largest and the smallest, which are compared however long that takes
+    files: Mapping[int, str]  # only of the calls below and the timed ones, since a command line has to hold them
+    needed: Sequence[int]  # to compare however long that takes
     sample: Sequence[int]  # to compare as far as there is time, the most telling first
     resized: Sequence[int] | None  # to time new shapes on; None where the timed calls show those
-    repeats: tuple[int, float]  # the most calls and seconds for going round the timed ones again
+    repeats: tuple[int, float]
     makes_sessions_again: bool
     session_options: Mapping[str, Any]  # the program's
     answers: str  # a private folder, for the CPU's answers and for changed copies of the model
@@ -45,14 +46,20 @@ class Calls:
     @classmethod
     def of(cls, recording: Recording, folder: Path) -> "Calls":
         """`folder` is a new one, inside the recording's."""
-        files = [call.file for call in recording.kept]
-        resized, repeats = None, (400, 0.6)
-        if recording.is_made_up:
-            resized, repeats = list(range(len(files), len(files) + len(recording.resized))), (50, 3.0)
-            files += recording.resized
-        again = recording.counts["sessions"] > recording.processes
-        options = recording.session_options
-        return cls(str(folder.parent), files, *recording.to_compare(), resized, repeats, again, options, str(folder))
+        needed, sample = recording.to_compare()
+        kept, resized = recording.kept, dict(enumerate(recording.resized, start=len(recording.kept)))
+        files = {number: kept[number].file for number in [*range(len(recording.timed)), *needed, *sample]}
+        return cls(
+            folder=str(folder.parent),
+            files=files | resized,
+            needed=needed,
+            sample=sample,
+            resized=list(resized) if recording.is_made_up else None,
+            repeats=_REPEATS_OF_CHECK if recording.is_made_up else _REPEATS,
+            makes_sessions_again=recording.counts["sessions"] > recording.processes,
+            session_options=recording.session_options,
+            answers=str(folder),
+        )
 
 
 @dataclass(frozen=True)

@@ -75,9 +75,11 @@ class Series:
     def measure_candidates(self, provider: Provider) -> None:
         """Its first setting, and the others if that ran. Once answers differ, all go on more precisely."""
         could_win = candidates(provider, self.recording, self.reference.operators)
-        waiting, is_precise = list(could_win), False
-        if self._is_own(Setting(provider.name)):  # if only to learn what the program has now
-            waiting.insert(0, Setting(provider.name))
+        if self.recording.is_made_up:  # `check` advises a `providers=` argument, which can say no more than this
+            could_win = [setting for setting in could_win if setting == Setting(setting.provider, setting.options)]
+        waiting, is_precise, plain = list(could_win), False, Setting(provider.name)
+        if self._is_own(plain) and plain not in waiting:  # if only to learn what the program has now
+            waiting.insert(0, plain)
         while waiting:
             setting = waiting.pop(0)
             run = self.compare(setting.with_options(provider.precise_options) if is_precise else setting)

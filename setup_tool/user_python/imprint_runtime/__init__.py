@@ -7,11 +7,8 @@ from __future__ import annotations
 
 import os
 
-_RELEASE = ""  # in an environment: the folder with this release's modules
-__path__ = [os.path.join(os.path.dirname(__file__), _RELEASE)]
-
-from . import importing  # noqa: E402
-from .names import CPU, CUDA, WEBGPU  # noqa: E402
+from . import importing
+from .names import CPU, CUDA, WEBGPU
 
 TYPE_CHECKING = False  # `typing` takes longer to import than all of this
 if TYPE_CHECKING:

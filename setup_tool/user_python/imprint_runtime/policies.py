@@ -125,7 +125,7 @@ class Trace(Policy):
         if got == CPU:
             why = f": {_why_on_cpu(self._onnxruntime, self._decision, request)}"
         if request.tuned:
-            got = " ".join([request.tuned.provider, *str(request.tuned).split(" ")[1:]])
+            got = " ".join([request.tuned.provider, *request.tuned.details])
             why = ": `imprint-setup tune` chose that"
         elif request.why_not_tuned:
             why += f". Its tuned setting is not used: {request.why_not_tuned}"

@@ -10,7 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-SITE = os.path.dirname(os.path.dirname(os.path.abspath(str(sys.modules[__package__].__file__))))
+SITE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))  # above imprint_runtime/release_…
 TUNED_FILE = "tuned.json"
 RECORDING_VARIABLE = "IMPRINT_RECORDING"  # the recording's folder, while the program runs under `tune`
 _OFF = ("0", "false", "no", "off")

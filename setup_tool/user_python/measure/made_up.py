@@ -12,6 +12,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from ..imprint_runtime.names import CPU
+from ..imprint_runtime.record.copies import size_of
 from ..imprint_runtime.record.tallies import is_varied, sizes_of
 from ..protocol import reply
 
@@ -21,7 +22,7 @@ _USUAL = {r"\+|total": 128, "past|cache": 0, "batch": 1, "channel": 3, "height|w
 _SAMPLE_RATE = re.compile(r"^sr$|sampl.*rate", re.IGNORECASE)
 _CACHE = re.compile(r"past|cache", re.IGNORECASE)
 _STATE = re.compile(r"^(state|hidden|cell|[hc])_?[\dn]?$", re.IGNORECASE)
-_RESIZED_CALLS = 12
+_RESIZED_CALLS, _RESIZED_BYTES = 12, 1_000_000_000
 _AUDIO_FRAME = 512  # samples, for a model that takes a stream of sound and its state
 
 
@@ -36,8 +37,9 @@ def write_calls(
     axes, kind = _varying_axes(signature, shapes)
     report["samples"] = [_write_call(sample, folder) for sample in samples]
     report["resized"] = []
-    with suppress(IndexError):  # an axis that is empty cannot be stretched
-        for feeds in itertools.islice(_resized_in_turn(samples, axes), _RESIZED_CALLS):
+    most = min(_RESIZED_CALLS, _RESIZED_BYTES // max(1, size_of(samples[0])))
+    with suppress(IndexError, MemoryError):  # an axis that is empty cannot be stretched
+        for feeds in itertools.islice(_resized_in_turn(samples, axes), most):
             report["resized"].append(_write_call(feeds, folder)["file"])
     report["inputs"] = dict(zip(samples[0], _shapes_of(samples[0])))
     report["varies_in_use"] = kind == "free sequence" if len(samples) == 1 else len(set(map(_shapes_of, samples))) > 1

@@ -108,7 +108,7 @@ class Replay:
         reply(report)
 
     def _call(self, number: int) -> Call:
-        outputs, feeds = _unpickled(self._asked.folder, self._asked.files[number])
+        outputs, feeds = _unpickled(self._asked.folder, self._asked.files[str(number)])
         for name, value in feeds.items():
             if isinstance(value, dict) and list(value) == [Value.__name__]:
                 feeds[name] = self._onnxruntime.OrtValue.ortvalue_from_numpy(value[Value.__name__])

@@ -20,12 +20,15 @@ class Setting(NamedTuple):
 
     def __str__(self) -> str:
         """Such as `CUDA use_tf32=0`."""
-        words = [self.provider.replace("ExecutionProvider", "")]
-        words += [f"{name}={value}" for name, value in self.options.items()]
+        return " ".join([self.provider.replace("ExecutionProvider", ""), *self.details])
+
+    @property
+    def details(self) -> list[str]:
+        words = [f"{name}={value}" for name, value in self.options.items()]
         for name, default in self._field_defaults.items():
             if name != "options" and getattr(self, name) != default:
                 words.append(f"{name}={getattr(self, name)}")
-        return " ".join(words)
+        return words
 
     def with_options(self, options: Mapping[str, str]) -> Setting:
         return self._replace(options={**self.options, **options})

@@ -37,12 +37,12 @@ def entries_in(folder: str) -> list[dict[str, Any]]:
 
 
 def checked_in(folder: str) -> list[dict[str, Any]]:
-    """Those of `check --save`, one for each path. A folder that no run has written to since 0.3.0 has them apart."""
-    by_path = {}
-    for entry in [*_listed(folder, MODELS_FILE, "models"), *_listed(folder, records.TUNED_FILE, "checked")]:
-        if is_valid_for_check(entry):
-            by_path[entry["model"]] = entry
-    return list(by_path.values())
+    """Those of `check --save`, the latest for each path. Releases up to 0.3.0 stored them apart."""
+    entries = [*_listed(folder, MODELS_FILE, "models"), *_listed(folder, records.TUNED_FILE, "checked")]
+    latest = {}
+    for entry in sorted(filter(is_valid_for_check, entries), key=lambda entry: entry["time"]):
+        latest[entry["model"]] = entry
+    return list(latest.values())
 
 
 def _listed(folder: str, name: str, key: str) -> list[Any]:

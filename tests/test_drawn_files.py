@@ -31,8 +31,8 @@ from setup_tool.wheels.cache import Cache
 from setup_tool.wheels.fetch import Fetcher
 from setup_tool.wheels.sources import configured_sources
 
-from ..kit.desk import Desk
-from ..kit.world import posix_only
+from .kit.desk import Desk
+from .kit.world import posix_only
 
 seeded = settings(suppress_health_check=list(HealthCheck), max_examples=60)
 WHEEL = "acme-1-py3-none-any.whl"
