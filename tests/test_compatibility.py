@@ -124,6 +124,16 @@ def test_its_overlay_is_kept_and_uninstall_takes_its_hook_too(world, old):
 
 
 @from_0_2_0
+def test_its_read_only_image_still_finds_its_saved_model(world, old):
+    old("--data-dir", "state")
+    x = np.ones((2, 2), np.float32)
+    (world.folder / "m.onnx").write_bytes(graph.model("MatMul", {"a": x, "b": x}, x, {}))
+    assert old("check", "m.onnx", "--save", STAND_IN_SLOW="CUDAExecutionProvider")["saved"]
+    assert today(world, command=read_only(world.venv)).outcome == GPU_OK
+    assert world.gets("__import__('imprint_runtime').providers('m.onnx')") == ON_CPU
+
+
+@from_0_2_0
 def test_its_spare_and_its_saved_model_still_serve(world, old):
     old()
     x = np.ones((2, 2), np.float32)

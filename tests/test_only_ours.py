@@ -242,6 +242,14 @@ def test_uninstall_leaves_the_libraries_that_pytorch_needs(world):
     assert (world.site / ENGINES).exists()
 
 
+def test_uninstall_leaves_a_library_that_the_user_installed(world):
+    world.add(world.nvidia[0])
+    before = [name for name in world.installed if "nvidia" in name]
+    world.run("--placement", "in-place")
+    assert world.run("uninstall").code == 0
+    assert [name for name in world.installed if "nvidia" in name] == before
+
+
 def test_uninstall_leaves_an_overlay_to_the_program_that_uses_it(world):
     world.run(*OVERLAY)
     overlay = world.overlay

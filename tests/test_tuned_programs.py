@@ -66,6 +66,12 @@ for name in ("copy", "other"):
     assert program(world, source).out == f"{CUDA} {CUDA}\n{CPU} {CPU}\n"
 
 
+def test_a_setting_that_may_not_move_a_model_reaches_only_sessions_that_name_its_provider(world):
+    give_setting(world, fields={"moves": False})
+    run = program(world, "print(where(load()))", IMPRINT_TRACE=1)
+    assert (run.out, f"only for sessions that name {CUDA}" in run.err) == (f"{CPU}\n", True)
+
+
 def test_a_file_is_hashed_once_and_only_if_an_entry_has_its_size(world):
     def hashed(name):
         source = f"""

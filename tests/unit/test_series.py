@@ -8,7 +8,7 @@ import pytest
 
 from setup_tool.environment.launch import Ended
 from setup_tool.messages import Reason, silent
-from setup_tool.providers import MAIN, ON_CPU
+from setup_tool.providers import MAIN, ON_CPU, PLUGINS
 from setup_tool.tune.choose.advice import Advice
 from setup_tool.tune.choose.choice import Finding, choose
 from setup_tool.tune.measure.bench import Calls, Measured
@@ -241,3 +241,9 @@ def test_check_warns_if_its_setting_is_bad_for_changing_shapes():
     advice = Advice(runs, True, False)
     assert advice.if_shapes_change() == []
     assert "pad inputs" in advice.reason().fix
+
+
+def test_a_provider_that_hides_nan_gets_no_model_that_could_make_one(measured):
+    series = measured(recorded(), on_cuda(), partial_operators=["Sqrt"])
+    [webgpu] = [plugin for plugin in PLUGINS if plugin.needs_ordinary_inputs]
+    assert ("Sqrt" in series.defect_of(webgpu), series.defect_of(MAIN)) == (True, None)
