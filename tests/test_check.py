@@ -111,7 +111,7 @@ def test_inputs_from_a_file_with_nan_on_both_sides(world):
 def test_a_wrong_shape_or_a_corrupt_model_is_a_clear_error(world):
     model = save(world, CONV)
     for shape, words in (
-        ("x=1x5x8x8", "does not run on"),
+        ("x=1x5x8x8", "which [1, 5, 8, 8] does not fit"),
         ("nope=3", "h, k, n, w, x"),
     ):
         run = world.run("check", model, "--shape", shape)

@@ -329,7 +329,7 @@ def test_a_program_gets_no_setting_that_status_refuses(world):
         status = world.run("status")
         if "models" in change:
             assert status["models"] == []
-            assert "not valid (number 1)" in status.warnings
+            assert "not valid (number 1 of `models`)" in status.warnings
         else:
             assert status.error
         assert vars(program(world, WHERE)) == {"code": 0, "out": "CPU\n", "err": BANNER}
@@ -360,7 +360,7 @@ def test_a_bad_entry_is_named_hides_no_other_and_is_kept_aside(world):
     file.write_text(json.dumps(content))
     status = world.run("status")
     assert len(status["models"]) == 1
-    assert "not valid (number 3)" in status.warnings
+    assert "not valid (number 3 of `models`)" in status.warnings
 
     world.run("tune", "--forget")
     assert program(world, WHERE).out == "CPU\n"

@@ -80,7 +80,10 @@ def audit(console: Console, report: Audit) -> None:
 def locked(console: Console, done: Locked) -> None:
     """What moved and what needs attention. `audit` has the rest."""
     row(console, "Locks", f"{done.audit.locks}: {', '.join(done.audit.cudnn_exposure)}")
-    moves = _grouped((move["lock"], describe_change(move)) for move in done.to_dict()["moves"])
+    locks_by_change = defaultdict(list)
+    for move in done.to_dict()["moves"]:
+        locks_by_change[describe_change(move)].append(move["lock"])
+    moves = _grouped((", ".join(locks), change) for change, locks in locks_by_change.items())
     row(console, "Moved", *moves or ["no pin"])
     row(console, "Note", *done.stepped_back)
     _findings(console, [finding for finding in done.findings if finding.severity != "info"])

@@ -175,7 +175,8 @@ def _show_models(console: Console, reply: Tuned) -> None:
     row(console, "Stays", *(f"{', '.join(models)}: {reason}" for reason, models in by_reason.items()))
     row(console, "Note", *_notes(reply, names))
     if reply.verification:
-        row(console, "Two runs", *_two_runs(reply.verification))
+        label = "Verified" if reply.verification.kept else "Two runs"
+        row(console, label, *_two_runs(reply.verification, calls_decide=reply.judged_by == "later_calls"))
 
 
 def _cells(name: str, model: ModelResult) -> list[str]:
@@ -224,10 +225,11 @@ def _notes(reply: Tuned, names: dict[str, str]) -> list[str]:
     return notes
 
 
-def _two_runs(runs: Verification) -> Iterator[str]:
+def _two_runs(runs: Verification, calls_decide: bool) -> Iterator[str]:
+    calls = "The tuned models' calls, which decide," if calls_decide else "The tuned models' calls"
     for what, before, after in (
         ("The command", runs.before_seconds, runs.after_seconds),
-        ("The tuned models' calls", runs.calls_before_seconds, runs.calls_after_seconds),
+        (calls, runs.calls_before_seconds, runs.calls_after_seconds),
     ):
         if after:
             yield f"{what} took {duration(before * 1000)} before and {duration(after * 1000)} after."

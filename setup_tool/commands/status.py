@@ -62,7 +62,9 @@ def _status(snapshot: Snapshot, program: Program | None) -> Status:
     elif environment.is_the_systems_by_default and not snapshot.contents.inventory.builds:
         next_step = NEW_ENVIRONMENT
     else:
-        next_step = for_this_environment("Run `imprint-setup update` to bring it up to date.", environment)
+        next_step = for_this_environment(
+            "Run `imprint-setup update` for the packages and tests that are due.", environment
+        )
 
     interference = None
     if environment.exists:

@@ -202,7 +202,7 @@ class SavedModel(SettingFields):
 
 
 class SavedModels(Stored):
-    """models.json, in the data folder, as releases up to 0.3.0 wrote it. A run moves its entries to tuned.json."""
+    """models.json, in the data folder, as releases up to 0.3.0 wrote it. A run copies its entries to tuned.json."""
 
     models: list[SavedModel] = about("One entry for each model.", default=[])
 

@@ -10,8 +10,11 @@ from .driver import Driver
 
 TROUBLES = {  # the cause and the fix, by `Driver.trouble`
     "mismatch": ("The NVIDIA driver's kernel module and its libraries differ, as after an upgrade.", "Reboot."),
-    "not_loaded": ("The NVIDIA driver is not running.", "Reboot. If need be, install it again, and check Secure Boot."),
-    "no_devices": ("The NVIDIA driver sees no GPU.", "Check that one is attached to this machine, job or container."),
+    "not_loaded": (
+        "The NVIDIA driver is not running.",
+        "Reboot. If need be, install the driver again for this kernel, and check Secure Boot.",
+    ),
+    "no_devices": ("The NVIDIA driver sees no GPU.", "Check that a GPU is attached to this machine, job or container."),
     "no_mig_instance": (
         "The GPU is in MIG mode and has no instance, so CUDA has no device to use.",
         "As root on the host, turn MIG off with `nvidia-smi -mig 0`, or create an instance: `nvidia-smi mig -cgi 0 -C`."
@@ -23,8 +26,14 @@ TROUBLES = {  # the cause and the fix, by `Driver.trouble`
         "Under WSL, update Windows and its NVIDIA driver, install none inside Linux, and run `wsl --shutdown`. "
         "In a container, start it with --gpus all.",
     ),
-    "no_nvml": ("The NVIDIA driver's libraries are missing.", "Install them; a container needs --gpus all."),
-    "hidden": ("CUDA_VISIBLE_DEVICES hides every GPU.", "Unset it, or set it to a GPU that `nvidia-smi -L` lists."),
+    "no_nvml": (
+        "The NVIDIA driver's libraries are missing.",
+        "Install the driver's libraries; a container needs --gpus all.",
+    ),
+    "hidden": (
+        "CUDA_VISIBLE_DEVICES hides every GPU.",
+        "Unset CUDA_VISIBLE_DEVICES, or set it to a GPU that `nvidia-smi -L` lists.",
+    ),
     "timeout": ("The NVIDIA driver did not answer in time.", "Try `nvidia-smi`; if it hangs too, reboot."),
     "crash": ("`nvidia-smi` crashed.", "Update the NVIDIA driver (under WSL, the Windows one)."),
     "error": ("The NVIDIA driver reported an error.", "See `nvidia-smi`. Restart a container that has lost its GPU."),

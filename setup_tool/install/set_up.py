@@ -9,7 +9,7 @@ from .._plumbing.words import listed
 from ..documents.runs import ModelSetting, Result
 from ..environment import hook, journal, processes
 from ..environment.access import require_unchanged
-from ..environment.advice import for_an_application
+from ..environment.advice import for_an_application, for_this_environment
 from ..environment.launch import Activation
 from ..environment.locate import Environment, is_in_a_cell
 from ..environment.program import Program, Question
@@ -123,7 +123,7 @@ def _warnings(outcome: Outcome, tuned: list[ModelSetting], running: list[str], i
         if plan.build == GPU_RUNTIME or outcome.is_on_gpu:
             warnings += data_folder_warnings(snapshot)
         for lapsed in warnings_on_lapsed(tuned):
-            warnings.append(f"{lapsed} {TUNE_AGAIN}")
+            warnings.append(f"{lapsed} {for_this_environment(TUNE_AGAIN, snapshot.environment)}")
         if running:
             warnings.append(f"Running programs and notebook kernels keep their old runtime. Restart {listed(running)}.")
         if is_new_environment:

@@ -13,11 +13,10 @@ from ..documents.runs import ModelSetting
 from ..documents.storage import StoredFile
 from ..documents.stored import SavedModel, SavedModels, TunedModel, TunedModels
 from ..environment.inventory import Inventory
-from ..errors import file_errors
 from ..providers import PLUGINS
 from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import CPU, CUDA
-from ..user_python.imprint_runtime.records import TUNED_FILE
+from ..user_python.imprint_runtime.records import TUNED_FILE, as_list
 from ..user_python.imprint_runtime.tuned import identity, store
 from ..user_python.imprint_runtime.tuned.store import is_checked_for, plugins_of, why_lapsed
 
@@ -36,7 +35,7 @@ def read_tuned(folder: Path) -> StoredFile[TunedModels]:
             continue
         for number, entry in enumerate(found, 1):
             if not is_valid(entry):
-                file = replace(file, flaw=f"an entry that is not valid (number {number})")
+                file = replace(file, flaw=f"an entry that is not valid (number {number} of `{key}`)")
     document = TunedModels(
         models=[TunedModel.model_construct(**entry) for entry in store.entries_in(str(folder))],
         checked=[SavedModel.model_construct(**entry) for entry in store.checked_in(str(folder))],
@@ -44,21 +43,22 @@ def read_tuned(folder: Path) -> StoredFile[TunedModels]:
     return replace(file, document=document)
 
 
-def awaits_migration(folder: Path) -> bool:
-    """Whether it has a `models.json` with nothing but valid entries. Any other stays, and is read where it lies."""
-    earlier = storage.read(folder / MODELS_FILE, SavedModels)
-    entries = earlier.content.get("models")
-    is_understood = isinstance(entries, list) and all(map(store.is_valid_for_check, entries)) and not earlier.flaw
-    return is_understood and set(earlier.content) <= {"schema", "models"}
+def awaits_migration(file: StoredFile[TunedModels]) -> bool:
+    """Whether some of its document's entries lie only in `models.json`. That file is never changed or deleted."""
+    return len(file.document.checked) > len(as_list(file.content.get("checked")))
 
 
-def migrate(folder: Path) -> list[str]:
-    """Moves the entries of `models.json` to `tuned.json`. Returns warnings."""
+def gather(folder: Path, earlier_folder: Path | None) -> list[str]:
+    """Writes all of the folder's entries to its `tuned.json`. A list that is empty is taken from the earlier folder.
+
+    Returns warnings.
+    """
     file = read_tuned(folder)
-    warnings = file.write(file.document)
-    with file_errors(folder):
-        (folder / MODELS_FILE).unlink(missing_ok=True)
-    return warnings
+    own, earlier = file.document, read_tuned(earlier_folder or folder).document
+    gathered = TunedModels(models=own.models or earlier.models, checked=own.checked or earlier.checked)
+    if gathered == own and not awaits_migration(file):
+        return []
+    return file.write(gathered)
 
 
 def plugins_in_use(models: Sequence[TunedModel]) -> set[str]:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from setup_tool.documents.stored import SettingFields
-from setup_tool.state.tuned import awaits_migration, migrate, read_tuned
+from setup_tool.state.tuned import awaits_migration, gather, read_tuned
 from setup_tool.user_python.imprint_runtime.tuned import store
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 
@@ -31,28 +31,28 @@ def write(path, **content):
     path.write_text(json.dumps({"schema": 1, **content}))
 
 
-def test_models_json_is_read_where_it_lies_and_then_moved_whole(tmp_path):
+def test_models_json_is_read_where_it_lies_and_then_copied_whole(tmp_path):
     entry = {**CHECKED, "note": "the user's"}
-    write(tmp_path / "models.json", models=[entry])
+    write(tmp_path / "models.json", models=[entry, {"model": "/cut short"}])
     write(tmp_path / "tuned.json", theirs=1)
+    before = (tmp_path / "models.json").read_bytes()
     assert store.checked_in(str(tmp_path)) == [entry]
-    assert awaits_migration(tmp_path)
-    assert migrate(tmp_path) == []
-    assert json.loads((tmp_path / "tuned.json").read_text()) == {
-        "schema": 1,
-        "theirs": 1,
-        "models": [],
-        "checked": [entry],
-    }
-    assert not (tmp_path / "models.json").exists()
+    assert awaits_migration(read_tuned(tmp_path))
+    assert gather(tmp_path, None) == []
+    stored = json.loads((tmp_path / "tuned.json").read_text())
+    assert stored == {"schema": 1, "theirs": 1, "models": [], "checked": [entry]}
+    assert (tmp_path / "models.json").read_bytes() == before
+    assert not awaits_migration(read_tuned(tmp_path))
     assert store.entries_in(str(tmp_path)) == []  # so no session gets it unasked
 
 
-@pytest.mark.parametrize("more", [{"theirs": 1}, {"models": [CHECKED, {"model": "/cut short"}]}])
-def test_a_models_json_that_holds_more_stays_and_is_read(tmp_path, more):
-    write(tmp_path / "models.json", **{"models": [CHECKED], **more})
-    assert not awaits_migration(tmp_path)
-    assert store.checked_in(str(tmp_path)) == [CHECKED]
+def test_a_new_data_folder_gets_each_kind_of_entry_that_it_lacks(tmp_path):
+    tuned, earlier = {**CHECKED, "packages": {}, "gpu": None, "checksum": "of 0.3.0"}, tmp_path / "earlier"
+    earlier.mkdir()
+    write(earlier / "tuned.json", models=[tuned], checked=[CHECKED | {"model": "/other"}])
+    write(tmp_path / "tuned.json", checked=[CHECKED])
+    gather(tmp_path, earlier)
+    assert (store.entries_in(str(tmp_path)), store.checked_in(str(tmp_path))) == ([tuned], [CHECKED])
 
 
 @pytest.mark.parametrize(("time", "provider"), [("2026-01-01", "B"), ("2026-03-03", "A")])

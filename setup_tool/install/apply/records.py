@@ -14,9 +14,8 @@ from ...errors import SetupError, file_errors
 from ...state.bundle_copy import copy_of, remove_copies
 from ...state.settings import PROFILE_FILE, Settings, chosen_in
 from ...state.survey import Snapshot
-from ...state.tuned import MODELS_FILE, awaits_migration, migrate
+from ...state.tuned import awaits_migration, gather
 from ...state.verdicts import News, read_verdicts
-from ...user_python.imprint_runtime.records import TUNED_FILE
 from ..choose.plan import fingerprint
 from ..prove.outcome import Attempt, Outcome, main_attempt
 
@@ -25,21 +24,21 @@ DATA_LOCK = ".data.lock"
 
 def record(outcome: Outcome) -> list[str]:
     """Returns warnings."""
-    snapshot = outcome.snapshot
-    _prepare_data_folder(snapshot.settings)
+    snapshot, settings = outcome.snapshot, outcome.snapshot.settings
+    _prepare_data_folder(settings)
     warnings = _write_gpu_state(snapshot, _news_of(outcome))
-    if _unsaved_options(snapshot) or snapshot.settings.saved.unreadable:
+    if _unsaved_options(snapshot) or settings.saved.unreadable:
         with data_folder_locked(snapshot):
-            current = storage.read(snapshot.settings.saved.path, SavedProfile)
+            current = storage.read(settings.saved.path, SavedProfile)
             warnings += current.write(SavedProfile(**_unsaved_options(snapshot)))
-    if _can_migrate(snapshot):
+    if (settings.moves_from or awaits_migration(settings.tuned)) and writable(settings.data_dir):
         with data_folder_locked(snapshot):
-            warnings += migrate(snapshot.settings.data_dir)
+            warnings += gather(settings.data_dir, settings.moves_from)
     for path, content in _bundle_copy(snapshot)[1].items():  # before the record that names it
         write_atomically(path, content or b"")
     changes = _to_remember(outcome)
     if changes:
-        warnings += snapshot.settings.remembered.write(Remembered(**changes))
+        warnings += settings.remembered.write(Remembered(**changes))
     if "locks_copy" in changes:
         remove_copies(snapshot.environment.home, kept=changes["locks_copy"])
     return warnings
@@ -59,9 +58,9 @@ def has_news(outcome: Outcome) -> bool:
     snapshot = outcome.snapshot
     if _changes_gpu_state(snapshot, _news_of(outcome)) or snapshot.settings.saved.unreadable:
         return True
-    return bool(
-        _can_migrate(snapshot) or _unsaved_options(snapshot) or _to_remember(outcome) or _bundle_copy(snapshot)[1]
-    )
+    if awaits_migration(snapshot.settings.tuned) and writable(snapshot.settings.data_dir):
+        return True
+    return bool(_unsaved_options(snapshot) or _to_remember(outcome) or _bundle_copy(snapshot)[1])
 
 
 def require_data_folder(snapshot: Snapshot) -> None:
@@ -80,12 +79,6 @@ def data_folder_locked(snapshot: Snapshot) -> Iterator[None]:
             with suppress(OSError):
                 share_like(folder / DATA_LOCK, folder.stat())
             yield
-
-
-def _can_migrate(snapshot: Snapshot) -> bool:
-    """A read-only environment keeps its hook, and an earlier release's finds these entries only in `models.json`."""
-    folder = snapshot.settings.data_dir
-    return awaits_migration(folder) and snapshot.is_writable and writable(folder)
 
 
 def _news_of(outcome: Outcome) -> News:
@@ -201,7 +194,3 @@ def _prepare_data_folder(settings: Settings) -> None:
         make_folder(folder)
         if is_newer(settings.moves_from / PROFILE_FILE, than=folder / PROFILE_FILE):  # as after a change of branch
             copy_atomically(settings.moves_from / PROFILE_FILE, folder / PROFILE_FILE)
-        for name in (TUNED_FILE, MODELS_FILE):  # which another environment may have filled, and take long to make
-            with suppress(FileNotFoundError):
-                if not (folder / name).exists():
-                    copy_atomically(settings.moves_from / name, folder / name)

@@ -187,9 +187,11 @@ class Stager:
             download = fetcher.to_download(wanted)
             if host and is_for_a_gpu and download != 0:
                 require_consent(host, download or 0)
-            cost = "the index does not tell their size"
-            if download is not None:
-                cost = f"{amount(download)} to download, about {amount(sum(space.values()))} of disk"
+            cost = f"about {amount(sum(space.values()))} of disk"
+            if download is None:
+                cost = "the index does not tell their size"
+            elif download:
+                cost = f"{amount(download)} to download, {cost}"
             self._progress(Event("step", f"Getting {plan.describe([each.pin for each in wanted])}: {cost}"))
             with supply.unpacked_cache.scratch() if to_keep else nullcontext(scratch) as in_cache:
                 fetcher.unpack(wanted, lambda pin: (in_cache if pin in to_keep else scratch) / pin.name, use)

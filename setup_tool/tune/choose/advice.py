@@ -50,13 +50,14 @@ class Advice:
             if default.runs_without_cudnn:
                 return Reason("gpu_faster", message, "It needs no cuDNN: `imprint-setup --without cudnn` would do.")
             return Reason("gpu_faster", message)
-        fix = f"Other sizes (--shape) may change that. {TUNE_INSTEAD}"
+        if not self._best_by("ms").provider.is_cpu and self.judged_by == "changing_ms":
+            message = "Keep this model on CPU: the GPU is no faster when the inputs' shapes keep changing."
+            fix = f"If you pad inputs to one length, check again with --shape. {TUNE_INSTEAD}"
+            return Reason("gpu_no_faster", message, fix)
+        fix = f"A larger batch (--shape) may change that. {TUNE_INSTEAD}"
         if self._on_cpu.precision == "quantized":
             fix = "Try its fp32 or fp16 export on the GPU."
-        if not self._best_by("ms").provider.is_cpu:
-            fix = f"If you pad inputs to one length, check again with --shape. {TUNE_INSTEAD}"
-        when = "at this size" if self.judged_by == "ms" else "when the inputs' shapes keep changing"
-        return Reason("gpu_no_faster", f"Keep this model on CPU: the GPU is no faster {when}.", fix)
+        return Reason("gpu_no_faster", "Keep this model on CPU: the GPU is no faster at this size.", fix)
 
     def if_shapes_change(self) -> list[str]:
         """A warning, where the best setting at one shape is a bad one for a program whose shapes change after all."""

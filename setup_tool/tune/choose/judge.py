@@ -35,10 +35,10 @@ def why_unusable(run: Measured, runs: Sequence[Measured]) -> Reason:
     title = run.provider.title
     if run.fault:
         return Reason("outputs_differ", f"On {title} its answers differ from the CPU's: {run.fault.words}.")
-    if not run.ms:
-        return why_not_timed(run)
     if run.defect:
         return Reason("known_defect", f"Keep this model off {title}. {run.defect}")
+    if not run.ms:
+        return why_not_timed(run)
     if _is_greedy(run, runs):
         return Reason("too_much_memory", f"On {title} it needs many times the usual GPU memory.")
     return Reason("not_compared", f"Nothing shows that the answers on {title} are right: {run.doubt or run.cause}.")

@@ -93,8 +93,12 @@ def _given_sizes(signature: list[Any], shapes: dict[str, list[int]]) -> dict[str
         elif name in dimensions or name not in declared:
             known = ", ".join(sorted(dimensions.union(declared)))
             raise ValueError(f"--shape {name} fits no input or dynamic dimension; the model has {known}")
-        else:  # ONNX Runtime refuses a shape that does not fit
-            sizes.update({size: value for size, value in zip(declared[name], given) if size in dimensions})
+        else:
+            pairs = list(zip(declared[name], given))
+            differs = any(isinstance(size, int) and size != value for size, value in pairs)
+            if declared[name] and (differs or len(given) != len(declared[name])):  # an unknown rank is an empty list
+                raise ValueError(f"{name} has the shape {declared[name]}, which {given} does not fit")
+            sizes.update({size: value for size, value in pairs if size in dimensions})
     return sizes
 
 
