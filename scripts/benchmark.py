@@ -217,8 +217,8 @@ def main() -> None:
         if not arguments.wheelhouse:
             subprocess.run([US, "bundle", wheels, "--no-tool", "--locks", "shipped", "-q"], check=True)
         server = WheelServer(wheels)
-        index = next(place.url for place in configured_sources(Options()).places if place.is_index)
-        bench = Bench(scratch, server.url if arguments.wheelhouse else index)
+        indexes = [place.url for place in configured_sources(Options()).places if place.is_index]
+        bench = Bench(scratch, server.url if arguments.wheelhouse else indexes[0])
         cold_installs(bench, server, arguments.runs)
         if not arguments.only_cold:
             the_rest(bench, server, arguments.runs, arguments.cuts)

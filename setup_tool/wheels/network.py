@@ -5,6 +5,7 @@ import ipaddress
 import os
 import ssl
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -27,7 +28,7 @@ from .uv_config import is_on
 
 T = TypeVar("T")
 
-_BLOCK = 1 << 18
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 1 << 12, 1 << 20
 _SLOWEST = 500  # bytes a second
 
 
@@ -89,21 +90,41 @@ class Network:
             yield response
 
     def blocks(self, response: requests.Response, timeout: float, most: int) -> Iterator[bytes]:
-        """The body as it arrives, of at most `most` bytes."""
-        deadline = time.monotonic() + 2 * timeout
+        """The body, of at most `most` bytes.
+
+        Blocks grow on a fast link, where each costs a trip through Python. A thread ends the read of one that drips.
+        """
+        received, size = 0, _SMALLEST_BLOCK
+        done, dripping = threading.Event(), threading.Event()
+
+        def watch() -> None:
+            before = 0
+            while not done.wait(2 * timeout):
+                if received - before < 2 * timeout * _SLOWEST:
+                    dripping.set()
+                    with suppress(ValueError, RuntimeError, OSError):
+                        response.raw.shutdown()
+                before = received
+
+        threading.Thread(target=watch, daemon=True).start()
         try:
-            while block := response.raw.read1(_BLOCK, decode_content="Content-Encoding" in response.headers):
+            start = time.monotonic()
+            while block := response.raw.read(size, decode_content="Content-Encoding" in response.headers):
                 self._stop.check()
-                most -= len(block)
-                if most < 0:
+                received += len(block)
+                if received > most:
                     raise NetworkError("the server sent more than was announced")
-                # Each byte buys a little time, so a server that drips runs out of it.
-                deadline = min(deadline + len(block) / _SLOWEST, time.monotonic() + 2 * timeout)
-                if time.monotonic() > deadline:
-                    raise NetworkError("the server sends too slowly", temporary=True)
+                was_quick = time.monotonic() - start < 0.1
+                size = min(_LARGEST_BLOCK, size * 4) if was_quick else max(_SMALLEST_BLOCK, size // 2)
                 yield block
+                start = time.monotonic()
         except (OSError, HTTPError) as error:
-            raise _from_exception(error) from None
+            if not dripping.is_set():
+                raise _from_exception(error) from None
+        finally:
+            done.set()
+        if dripping.is_set():
+            raise NetworkError("the server sends too slowly", temporary=True)
 
     def persist(self, attempt: Callable[[float], T], progress: Callable[[], int] = lambda: 0) -> T:
         """Calls `attempt(timeout)` until it works. A try that got well beyond any before it is not counted.

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from threading import Event
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from setup_tool.lockfile import Pin
-from setup_tool.wheels import network
 from setup_tool.wheels.cache import best_first
 from setup_tool.wheels.index import JSON, Index, Link, offers_in, read_page
 from setup_tool.wheels.network import Network, NetworkError, from_status
@@ -132,13 +132,17 @@ def test_a_try_that_gets_further_is_not_counted():
     assert len(pauses) == 3
 
 
-@pytest.mark.parametrize(("block", "words"), [(b"x", "too slowly"), (bytes(1000), "more than was announced")])
-def test_a_body_that_never_ends_is_given_up_on(monkeypatch, block, words):
-    tenths = count()
-    monkeypatch.setattr(network, "time", SimpleNamespace(monotonic=lambda: next(tenths) / 10))
-    response = SimpleNamespace(headers={}, raw=SimpleNamespace(read1=lambda *_, **__: block))
-    with pytest.raises(NetworkError, match=words):
-        list(Network(Sources(()), Pauses()).blocks(response, timeout=15, most=1_000_000))
+def test_a_body_that_never_ends_is_given_up_on():
+    response = SimpleNamespace(headers={}, raw=SimpleNamespace(read=lambda size, **_: bytes(size)))
+    with pytest.raises(NetworkError, match="more than was announced"):
+        list(Network(Sources(()), Pauses()).blocks(response, timeout=600, most=1_000_000))
+
+
+def test_a_read_that_never_fills_its_block_is_ended():
+    shut = Event()
+    raw = SimpleNamespace(read=lambda size, **_: shut.wait(600) and b"", shutdown=shut.set)
+    with pytest.raises(NetworkError, match="too slowly"):
+        list(Network(Sources(()), Pauses()).blocks(SimpleNamespace(headers={}, raw=raw), timeout=0.01, most=100))
 
 
 @pytest.mark.parametrize(
