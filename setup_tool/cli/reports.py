@@ -17,7 +17,9 @@ _VERBS = {"chosen": "take", "skipped": "skip", "failed": "fail with"}
 
 
 def exit_code(findings: list[Finding]) -> int:
-    return FAULT if any(finding.severity == "error" for finding in findings) else OK
+    if any(finding.severity == "error" for finding in findings):
+        return FAULT
+    return OK
 
 
 def diagnosis(console: Console, found: Diagnosis) -> None:

@@ -1,5 +1,6 @@
 """`audit`: the locks' platform coverage and known defects."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -82,8 +83,11 @@ def _faults(lock: Lock) -> Iterator[Finding]:
 def _cuda_mismatch(runtime: Pin, lock: Lock, targets: list[Target]) -> Iterator[Finding]:
     """An error if the runtime's targets get NVIDIA libraries for another CUDA major than its own."""
     needed = cuda_of_runtime(runtime.version)
-    others = [pin for pin in lock.pins if cuda_of_package(pin.name, pin.version) not in (None, needed)]
-    others = [pin for pin in others if _needing(pin, targets) or not targets]
+    others = []
+    for pin in lock.pins:
+        is_installed_with_it = _needing(pin, targets) or not targets
+        if is_installed_with_it and cuda_of_package(pin.name, pin.version) not in (None, needed):
+            others.append(pin)
     if needed and others:
         message = f"{runtime} is built for CUDA {needed}, but these pins are for another: {listed(others)}."
         fix = f"Require NVIDIA's wheels for CUDA {needed}, or another runtime. {_REFRESH}"
@@ -125,8 +129,10 @@ def _coverage(lock: Lock, index: Index, findings: list[Finding]) -> Iterator[Cov
 
 def _platform_limits() -> Iterator[Finding]:
     """Notes on the platforms that ONNX Runtime has no GPU build for, or no build at all."""
-    cpu_only = listed(name for name, platform in tables().platforms.items() if [*platform.builds] == [CPU_RUNTIME])
-    neither = listed(name for name, platform in tables().platforms.items() if not platform.builds)
+    names_by_builds = defaultdict(list)
+    for name, platform in tables().platforms.items():
+        names_by_builds[tuple(platform.builds)].append(name)
+    cpu_only, neither = listed(names_by_builds[(CPU_RUNTIME,)]), listed(names_by_builds[()])
     yield Finding("no_gpu_build", "info", f"ONNX Runtime has no GPU build for {cpu_only}.", "They get the CPU build.")
     yield Finding("no_build", "info", f"ONNX Runtime has no build at all for {neither}.", "Build it from source there.")
 
@@ -155,11 +161,11 @@ def as_lock_reports_them(findings: Sequence[Finding], locks: Sequence[Lock], run
 
     reported, summary = [], []
     for finding in findings:
-        is_a_fallbacks = finding.code.startswith("defect_") and finding not in of_main_locks
+        only_in_a_fallback = finding.code.startswith("defect_") and finding not in of_main_locks
         if finding.severity == "error" and finding in of_runtime:
             fix = f"{cause} {finding.fix} Until you do either and lock again, `imprint-setup audit` exits 1."
             reported.append(replace(finding, severity="warning", fix=fix))
-        elif finding.severity != "warning" or not is_a_fallbacks:
+        elif finding.severity != "warning" or not only_in_a_fallback:
             reported.append(finding)
         elif finding.code == "defect_wrong_results":
             fix = "They are installed only with --fallback or --beside. `imprint-setup audit` describes each."

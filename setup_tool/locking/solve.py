@@ -142,13 +142,8 @@ class Group:
                 return resolve(self._entries, kept, stubs, scratch)
             except Conflict as conflict:
                 need = needs_of(self._entries, stubs.made, self._catalogue).get(conflict.name, Need(conflict.name))
-                involved = conflict.involved
-                for demands in need.on.values():
-                    for demand in list(demands):
-                        if demand.version in (None, conflict.parents.get(demand.by)):
-                            involved.add(demand.entry.name)
-                        else:  # of a release that pip has tried, and given up
-                            demands.remove(demand)
+                _drop_abandoned_demands(need, conflict)
+                involved = conflict.involved | {demand.entry.name for demand in need.demands}
             if involved.isdisjoint(kept):
                 raise self._if_hiding_fails or self._obstacle(need)
             for name in involved:
@@ -237,3 +232,11 @@ class Group:
 
 def _having(values: Mapping[Target, object], value: object) -> list[Target]:
     return [target for target in values if values[target] == value]
+
+
+def _drop_abandoned_demands(need: Need, conflict: Conflict) -> None:
+    """Removes the demands of releases that pip tried and gave up before it met the conflict."""
+    for demands in need.on.values():
+        for demand in list(demands):
+            if demand.version not in (None, conflict.parents.get(demand.by)):
+                demands.remove(demand)

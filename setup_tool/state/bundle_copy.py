@@ -39,8 +39,11 @@ def copies_in(home: Path) -> dict[Path, list[str]]:
     """Each copy's files. The locks come last, since their first line is the proof that the folder is ours."""
     copies = {}
     for folder in sorted(home.glob("locks-*")):
-        paths = [lock_path(folder, name) for name in BUILD_OF_LOCK]
-        locks = [str(path) for path in paths if (content_of(path) or b"").startswith(_HEADER.encode())]
+        locks = []
+        for name in BUILD_OF_LOCK:
+            path = lock_path(folder, name)
+            if (content_of(path) or b"").startswith(_HEADER.encode()):
+                locks.append(str(path))
         if locks and _NAME.fullmatch(folder.name) and not is_link(folder):
             copies[folder] = [str(folder / BUNDLE_FILE), *locks]
     return copies

@@ -169,7 +169,7 @@ def _read_recordings(folder: Path, digests: identity.Digests) -> list[Recording]
 
 
 def _of_model(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: identity.Digests) -> Recording:
-    """The costliest way, with what has to be known of all."""
+    """The recording of the providers and threads that took the most time, with the totals and flags of them all."""
     ways = [_of_one_way(use, ledger) for use in uses]
     main = max(ways, key=lambda way: (way.calls_in_this_way > 0, way.total_seconds))
     others, calls, seconds = list(main.others), 0, 0.0

@@ -17,16 +17,19 @@ def describe() -> dict[str, object]:
     paths = sysconfig.get_paths()
     is_venv = sys.prefix != sys.base_prefix
     version = "{}.{}".format(*sys.version_info)
-    headers = os.path.join(sys.prefix, "include", "site", f"python{version}") if is_venv else paths["include"]
     system, machine = platform.system(), platform.machine()
-    sees_base = not is_venv or sys.base_prefix in site.PREFIXES
-    user_site = site.getusersitepackages() if sees_base else None
+    home, headers = f"{HOME}-{version}", paths["include"]
+    if is_venv:
+        home, headers = HOME, os.path.join(sys.prefix, "include", "site", f"python{version}")
+    user_site = None
+    if not is_venv or sys.base_prefix in site.PREFIXES:  # the latter with --system-site-packages
+        user_site = site.getusersitepackages()
     return {
         "executable": sys.executable,
         "version": version,
         "prefix": sys.prefix,
         "is_venv": is_venv,
-        "home": os.path.join(paths["data"], HOME if is_venv else f"{HOME}-{version}"),
+        "home": os.path.join(paths["data"], home),
         "platform": _platform(system, machine),
         "glibc": _glibc(),
         "scheme": {name: paths[name] for name in ("purelib", "platlib", "scripts", "data")},
@@ -55,7 +58,9 @@ def _platform(system: str, machine: str) -> str:
     if system == "Windows":  # the interpreter's architecture counts, and may be an emulated one
         return sysconfig.get_platform().replace("-", "_")
     name = "macos" if system == "Darwin" else system.lower()
-    return f"{name}_{machine}" if sys.maxsize > 2**32 else f"{name}_32bit"
+    if sys.maxsize <= 2**32:
+        machine = "32bit"
+    return f"{name}_{machine}"
 
 
 def _glibc() -> str | None:
@@ -67,8 +72,9 @@ def _glibc() -> str | None:
 
 def tags(packaging: str) -> list[str]:
     """The environment may have no `packaging` yet, so the parent lends the folder of its own, and nothing else."""
-    for name in [name for name in sys.modules if name.partition(".")[0] == "packaging"]:
-        del sys.modules[name]
+    for name in list(sys.modules):
+        if name.partition(".")[0] == "packaging":
+            del sys.modules[name]
     lent = sys.modules["packaging"] = types.ModuleType("packaging")
     lent.__path__ = [packaging]
     return [str(tag) for tag in importlib.import_module("packaging.tags").sys_tags()]

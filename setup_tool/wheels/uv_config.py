@@ -84,18 +84,23 @@ class UvConfig:
 
     def _variables(self) -> _Settings:
         settings = _Settings()
-        for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):
-            value, is_default = os.environ.get(variable, "").strip(), variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
-            for word in [value] if is_default else value.split():
-                named = re.fullmatch(r"(?:([\w.-]+)=)?(.+)", word, re.DOTALL)
-                if re.fullmatch(r"\w[\w-]*", word):  # the name of an index in the files, which it moves up
-                    self.has_an_order_of_its_own = True
-                elif named:
-                    settings.index.append(_Index(name=named[1], url=named[2], default=is_default))
+        for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL"):
+            self._add_index(settings, os.environ.get(variable, "").strip(), is_default=True)
+        for variable in ("UV_INDEX", "UV_EXTRA_INDEX_URL"):
+            for word in os.environ.get(variable, "").split():
+                self._add_index(settings, word, is_default=False)
         settings.find_links = list(filter(None, map(str.strip, os.environ.get("UV_FIND_LINKS", "").split(","))))
         settings.allow_insecure_host = os.environ.get("UV_INSECURE_HOST", "").split()
         settings.index_strategy = os.environ.get("UV_INDEX_STRATEGY")
         return settings
+
+    def _add_index(self, settings: _Settings, text: str, *, is_default: bool) -> None:
+        """`text` is URL or NAME=URL; or NAME alone, which moves an index of the files up."""
+        named = re.fullmatch(r"(?:([\w.-]+)=)?(.+)", text, re.DOTALL)
+        if re.fullmatch(r"\w[\w-]*", text):
+            self.has_an_order_of_its_own = True
+        elif named:
+            settings.index.append(_Index(name=named[1], url=named[2], default=is_default))
 
     def _read(self, path: Path) -> _Settings:
         file = read_pyproject(path)
@@ -114,7 +119,9 @@ class UvConfig:
         indexes = settings.index + [_Index(url=url) for url in settings.extra_index_url]
         if settings.index_url:
             indexes.append(_Index(url=settings.index_url, default=True))
-        for index in [] if settings.no_index else indexes:
+        if settings.no_index:
+            indexes = []
+        for index in indexes:
             if index.default and self.default is None:
                 self.default = [] if index.explicit else self._sources(index, path, Role.MERGED)
                 self.is_default_chosen = is_chosen
@@ -158,7 +165,9 @@ class UvConfig:
 
 def _nearest(application: Path | None, reads_current_folder: bool) -> tuple[Path | None, Project | None]:
     """The nearest file with settings, and the project. A workspace's member has no settings of its own."""
-    starts = [Path(os.path.abspath(application)).parent] if application and os.path.isfile(application) else []
+    starts = []
+    if application and os.path.isfile(application):
+        starts.append(Path(os.path.abspath(application)).parent)
     if reads_current_folder:
         with suppress(FileNotFoundError):  # the current folder has been deleted
             starts.append(start_folder())
@@ -195,7 +204,9 @@ def _files(nearest: Path | None) -> dict[Path, bool]:
     if is_on(os.environ, "UV_NO_SYSTEM_CONFIG"):
         del folders[1:]
     paths = [Path(folder, "uv", "uv.toml") for folder in folders if folder]
-    return {path: path == nearest for path in (nearest, *paths) if path and os.path.isfile(path)}
+    if nearest:
+        paths.insert(0, nearest)
+    return {path: path == nearest for path in paths if os.path.isfile(path)}
 
 
 def _with_credentials(url: str, name: str | None) -> str:

@@ -32,7 +32,7 @@ from ..choose.candidate import Candidate
 from ..choose.plan import Plan, conflict
 
 if TYPE_CHECKING:
-    from ...wheels.fetch import Fetcher
+    from ...wheels.fetch import Fetcher, Wanted
     from ...wheels.sources import Sources
 
 
@@ -173,29 +173,28 @@ class Stager:
             wanted = [each for each in fetcher.find(list(dict.fromkeys([*pins, *also_find]))) if each.pin in pins]
             if not wanted:
                 return
-            cache, home = supply.cache.folder, self._snapshot.environment.home
-            links = self._link is link_across_disks or _disk_of(cache) == _disk_of(home)
-            space = {cache: 0.0, home: 0.0}
-            for each in wanted:
-                space[cache] += each.to_download or 0
-                if each.pin in to_keep:
-                    space[cache] += _unpacked_size(each.size or 0)
-                if not (each.pin in to_keep and links):
-                    space[home] += _unpacked_size(each.size or 0)
+            space, download = self._space_for(wanted, to_keep), fetcher.to_download(wanted)
             require_space(space)
-
-            download = fetcher.to_download(wanted)
             if host and is_for_a_gpu and download != 0:
                 require_consent(host, download or 0)
-            cost = f"about {amount(sum(space.values()))} of disk"
-            if download is None:
-                cost = "the index does not tell their size"
-            elif download:
-                cost = f"{amount(download)} to download, {cost}"
-            self._progress(Event("step", f"Getting {plan.describe([each.pin for each in wanted])}: {cost}"))
+            names = plan.describe([each.pin for each in wanted])
+            self._progress(Event("step", f"Getting {names}: {_cost(download, sum(space.values()))}"))
             with supply.unpacked_cache.scratch() if to_keep else nullcontext(scratch) as in_cache:
                 fetcher.unpack(wanted, lambda pin: (in_cache if pin in to_keep else scratch) / pin.name, use)
             staged.downloaded = fetcher.downloaded
+
+    def _space_for(self, wanted: Sequence["Wanted"], to_keep: set[Pin]) -> dict[Path, float]:
+        """The bytes needed in the cache and in the environment. A file that is linked takes none in the latter."""
+        cache, home = self._supply.cache.folder, self._snapshot.environment.home
+        links = self._link is link_across_disks or _disk_of(cache) == _disk_of(home)
+        space = {cache: 0.0, home: 0.0}
+        for each in wanted:
+            space[cache] += each.to_download or 0
+            if each.pin in to_keep:
+                space[cache] += _unpacked_size(each.size or 0)
+            if not (each.pin in to_keep and links):
+                space[home] += _unpacked_size(each.size or 0)
+        return space
 
     def _place(self, pin: Pin, wheel: Unpacked, plan: Plan, staged: Staged) -> None:
         with self._placing:  # two wheels can ship one file
@@ -254,6 +253,14 @@ def require_space(needs: Mapping[Path, float]) -> None:
             message = f"This needs about {amount(needed)} in {listed(on_its_disk)}, and {amount(free)} is free."
             fix = "Free some space, or put the cache (--cache-dir) or the environment (--venv) on another disk."
             raise SetupError("disk_full", message, fix)
+
+
+def _cost(download: int | None, disk: float) -> str:
+    if download is None:
+        return "the index does not tell their size"
+    if download == 0:
+        return f"about {amount(disk)} of disk"
+    return f"{amount(download)} to download, about {amount(disk)} of disk"
 
 
 def _unpacked_size(wheel: int) -> float:
