@@ -1,5 +1,6 @@
 """Which settings are measured, and what `tune` and `check` make of them. A table stands in for the children."""
 
+import threading
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -147,6 +148,35 @@ def test_a_copy_may_take_twice_the_memory_of_plain_cuda(measured, plain, expecte
     figures = by_setting({"ms": 1, "gpu_memory": 3e9}, plain={"ms": 50, "gpu_memory": plain})
     [finding] = choose([measured(recorded(**CHANGING), figures, operators=["Conv"])], [], is_long_running=True)
     assert finding.winner.setting == expected
+
+
+@pytest.mark.parametrize(("cores", "size", "is_beside"), [(16, 1e6, True), (4, 1e6, False), (16, 2e9, False)])
+def test_copies_are_made_once_and_beside_the_first_gpu_run_only_with_cores_to_spare(
+    measured, monkeypatch, cores, size, is_beside
+):
+    made, made_by_then, all_three = [], [], threading.Barrier(3, timeout=20)
+
+    def note(job, answer):
+        made.append(job)
+        if is_beside:
+            all_three.wait()
+        return answer
+
+    def figures(trial):
+        if trial.setting == CUDA:
+            if is_beside:
+                all_three.wait()
+            made_by_then.extend(made)
+        return {"error": 0.01 * (trial.setting == CUDA)}
+
+    graph = Graph(operators=["Conv"])
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    monkeypatch.setattr(Recording, "size", size)
+    monkeypatch.setattr(Bench, "ask_onnx", lambda _, job, *__: graph if job == "facts" else note(job, graph))
+    monkeypatch.setattr(Bench, "rewrite", lambda *_: note("rewrite", Copy(["products"])))
+    series = measured(recorded(CUDA, **CHANGING), figures)
+    assert (sorted(made), len(made_by_then)) == (["nudge", "rewrite"], 2 * is_beside)
+    assert [(run.setting, run.agrees) for run in series.runs[1:3]] == [(CUDA, False), (PRODUCTS, True)]
 
 
 def test_int8_keeps_its_rounding_if_its_answers_differ_without(measured):

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class Series:
         self.barred: dict[str, Reason] = {}  # by provider: why it may not get the model
         self.is_corrected = False  # by an earlier setting, which is right on these calls too
         self.earlier: Sequence[Setting] = ()  # of its live entries
-        self.to_rewrite: Sequence[str] = ()  # soon. That can go on while the CPU's rounding is measured
+        self.to_rewrite: Sequence[str] = ()  # soon. That can go on during the first run on a GPU
         self.graph = Graph()
         with file_errors(bench.folder):
             self._folder = Path(tempfile.mkdtemp(dir=bench.folder))
@@ -51,6 +51,8 @@ class Series:
         self._why_rounding_is_unknown: str | None = "it was not worth the time"
         self._copies: dict[tuple[str, ...], Copy] = {}  # by the rewrites that were asked for, and by those that it has
         self._second_runs: dict[str, Measured] = {}
+        self._cores = os.cpu_count() or 1
+        self._has_spare_cores = self._cores >= _MANY_CORES and recording.size < _LARGE_MODEL
 
     @property
     def has_measured_rounding(self) -> bool:
@@ -154,7 +156,11 @@ class Series:
     def _first_run(self, setting: Setting) -> Measured:
         if setting.rewrites and self.rewrite(setting.rewrites) != setting.rewrites:  # an earlier entry's
             return Measured(setting, finished=True, error="it could not be rewritten as before")
-        run = self._measure(self._trial_of(setting))
+        trial, is_first = self._trial_of(setting), all(run.provider.is_cpu for run in self.runs)
+        if is_first and self._has_spare_cores and setting.provider != ON_CPU.name:
+            run = self._measure_while_making_copies(trial)
+        else:
+            run = self._measure(trial)
         if setting.rewrites and run.ms and run.description != self.reference.description:
             return Measured(setting, finished=True, error="its copy would describe its outputs in another way")
         return replace(run, defect=self.defect_of(run.provider))
@@ -188,29 +194,39 @@ class Series:
         trial = replace(trial, setting=setting.over(self.recording.own))
         return replace(self.bench.measure(model, self._calls, trial), setting=setting)
 
+    def _measure_while_making_copies(self, trial: Trial) -> Measured:
+        """The nudged one and the rewritten one, which may be needed next. Each takes one core, as a GPU's run does."""
+        jobs: list[Callable[[], Any]] = [
+            partial(self._measure, trial),
+            lambda: self._nudged,
+            partial(self.rewrite, self.to_rewrite),
+        ]
+        run: Measured = run_all(lambda job: job(), jobs, len(jobs))[0]
+        return run
+
+    @cached_property
+    def _nudged(self) -> Graph:
+        return self.bench.ask_onnx("nudge", self._model_to_compare, self._folder / "nudged")
+
     def _measure_rounding(self) -> list[Measured]:
         """Before the GPU is blamed: in some models any change in rounding, on the CPU too, gives other answers."""
         self.bench.progress(Event("step", f"Measuring how far rounding moves {self.recording.short_name} on the CPU"))
-        calls, cores, workers = self._calls, os.cpu_count() or 1, 1
-        if cores >= _MANY_CORES and self.recording.size < _LARGE_MODEL:  # nothing is timed, so all runs at once
-            options = session_options.with_attributes(dict(calls.session_options), intra_op_num_threads=cores // 2)
-            calls, workers = replace(calls, session_options=options), 3
+        calls, workers = self._calls, 1
+        if self._has_spare_cores:  # nothing is timed, so both run at once
+            threads = self._cores // 2
+            options = session_options.with_attributes(dict(calls.session_options), intra_op_num_threads=threads)
+            calls, workers = replace(calls, session_options=options), 2
 
         def measure(purpose: Purpose) -> Measured:
             model = self._model_to_compare
             if purpose == "compare":
-                nudged = self.bench.ask_onnx("nudge", model, self._folder / "nudged")
-                if nudged.error:
-                    return Measured(PLAIN_CPU, error=nudged.error.message)
-                model = str(nudged.copy)
+                if self._nudged.error:
+                    return Measured(PLAIN_CPU, error=self._nudged.error.message)
+                model = str(self._nudged.copy)
             return self.bench.measure(model, calls, Trial(PLAIN_CPU, purpose, 0, self.reference.answered))
 
-        jobs: list[Callable[[], Any]] = [
-            partial(measure, "unoptimised"),
-            partial(measure, "compare"),
-            partial(self.rewrite, self.to_rewrite),
-        ]
-        unoptimised, nudged, _ = run_all(lambda job: job(), jobs, workers)
+        purposes: list[Purpose] = ["unoptimised", "compare"]
+        unoptimised, nudged = run_all(measure, purposes, workers)
         self._why_rounding_is_unknown = None if answers.is_whole(nudged, self.reference) else nudged.cause
         return [unoptimised, nudged]
 
