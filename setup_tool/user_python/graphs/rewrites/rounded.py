@@ -9,7 +9,6 @@ import numpy as np
 from ..editing import Editor
 from .floats import product_of
 
-_TO_STEPS = np.array([[1 / 255], [-1 / 255]], np.float32)
 _NEARLY_ZERO = np.float32(1e-30)  # so that a tensor of zeros has a step to divide by
 
 
@@ -19,8 +18,11 @@ def rewrite(node: Any, editor: Editor) -> str | None:
 
 
 def _rounded(editor: Editor, x: str) -> str:
-    """255 steps reach from its least value to its greatest, and include 0. One reduction finds both ends."""
-    with_both_signs = editor.add("Mul", editor.add("Reshape", x, [-1]), _TO_STEPS)
-    ends = editor.add("Clip", editor.add("ReduceMax", with_both_signs, axes=[1], keepdims=0), _NEARLY_ZERO)
-    step = editor.add("ReduceSum", ends, keepdims=0)
+    """255 steps reach from its least value to its greatest, and include 0.
+
+    One reduction could find both ends, as two long rows. But cuDNN takes a hundred times as long for that.
+    """
+    greatest = editor.add("Clip", editor.add("ReduceMax", x, keepdims=0), _NEARLY_ZERO)
+    least = editor.add("Clip", editor.add("ReduceMin", x, keepdims=0), "", np.float32(0))
+    step = editor.add("Div", editor.add("Sub", greatest, least), np.float32(255))
     return editor.add("Mul", editor.add("Round", editor.add("Div", x, step)), step)
