@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from .. import user_python
+from .threads import Stop
 
 # Makes `user_python/` importable under a name of its own, without putting our packages on the child's path.
 _BOOTSTRAP = (
@@ -85,9 +86,11 @@ class Child:
             self._process.kill()
             self._process.wait(1)
 
-    def wait(self) -> Finished:
+    def wait(self, stop: Stop | None = None) -> Finished:
         with self:
             while self._process.poll() is None and time.monotonic() < self._deadline:
+                if stop:
+                    stop.check()
                 self._reader.join(0.1)  # Popen.wait() with a timeout would notice its end up to 50 ms late
                 time.sleep(0.001)
             code = self._process.poll()

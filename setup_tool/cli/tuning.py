@@ -112,6 +112,7 @@ def _shapes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, .
     option("--save", help="Keep the best setting, for imprint_runtime.providers(model)."),
     option("--timeout", **flags.SECONDS, default=900, help="How long it may take; it does fewer runs to fit."),
     *flags.ENVIRONMENT,
+    flags.CACHE_DIR,
     flags.DATA_DIR,
 )
 def check(console: Console, options: Options, **given: Any) -> int:

@@ -47,7 +47,7 @@ def comparison(error):
 class Bench:
     """`figures(trial)` gives the fields of each measurement that differ from those of a right one of 100 ms."""
 
-    seconds_left = 100
+    seconds_left, stop = 100, None
     runtime = SimpleNamespace(build=None, kernel_versions={})
 
     def __init__(self, folder, figures, graph):
@@ -150,9 +150,12 @@ def test_a_copy_may_take_twice_the_memory_of_plain_cuda(measured, plain, expecte
     assert finding.winner.setting == expected
 
 
-@pytest.mark.parametrize(("cores", "size", "is_beside"), [(16, 1e6, True), (4, 1e6, False), (16, 2e9, False)])
-def test_copies_are_made_once_and_beside_the_first_gpu_run_only_with_cores_to_spare(
-    measured, monkeypatch, cores, size, is_beside
+@pytest.mark.parametrize(
+    ("cores", "size", "free", "is_beside"),
+    [(16, 1e6, 1e9, True), (4, 1e6, 1e9, False), (16, 2e9, 1e12, False), (16, 0, 1e9, False), (16, 1e6, 5e6, False)],
+)
+def test_copies_are_made_once_and_beside_the_first_gpu_run_only_with_cores_and_disk_to_spare(
+    measured, monkeypatch, cores, size, free, is_beside
 ):
     made, made_by_then, all_three = [], [], threading.Barrier(3, timeout=20)
 
@@ -170,7 +173,8 @@ def test_copies_are_made_once_and_beside_the_first_gpu_run_only_with_cores_to_sp
         return {"error": 0.01 * (trial.setting == CUDA)}
 
     graph = Graph(operators=["Conv"])
-    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    monkeypatch.setattr("setup_tool.tune.measure.series.usable_cores", lambda: cores)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
     monkeypatch.setattr(Recording, "size", size)
     monkeypatch.setattr(Bench, "ask_onnx", lambda _, job, *__: graph if job == "facts" else note(job, graph))
     monkeypatch.setattr(Bench, "rewrite", lambda *_: note("rewrite", Copy(["products"])))
@@ -250,11 +254,14 @@ def test_a_model_that_is_slower_on_its_programs_gpu_goes_to_the_cpu(measured):
     assert finding.winner.setting == CPU
 
 
-@pytest.mark.parametrize(("ms", "recorded_seconds", "is_timed_again"), [(30, 0.1, False), (35, 0.2, True)])
+@pytest.mark.parametrize(
+    ("ms", "recorded_seconds", "is_random", "is_timed_again"),
+    [(30, 0.1, False, False), (35, 0.2, False, True), (30, 0.1, True, True)],
+)
 def test_a_setting_far_ahead_of_the_replay_and_the_recording_is_timed_once(
-    measured, ms, recorded_seconds, is_timed_again
+    measured, ms, recorded_seconds, is_random, is_timed_again
 ):
-    series = measured(recorded(seconds_for_a_call=recorded_seconds), on_cuda(ms=ms))
+    series = measured(recorded(seconds_for_a_call=recorded_seconds), on_cuda(ms=ms), is_random=is_random)
     assert choose([series], [], is_long_running=True)[0].winner.setting == CUDA
     assert any(trial.purpose == "time" for trial in series.bench.trials) is is_timed_again
 

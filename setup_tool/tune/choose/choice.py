@@ -221,7 +221,8 @@ class _Choice:
     def _confirmed(self, best: Measured) -> Finding:
         """The best setting wins only if a second measurement says the same, or no noise could explain the first."""
         costs, after = self._costs, self._costs.of(best)
-        if after * _FAR_AHEAD > min(self._before, costs.as_recorded()):
+        is_far_ahead = after * _FAR_AHEAD <= min(self._before, costs.as_recorded())
+        if self._series.graph.is_random or not is_far_ahead:  # the first ran a copy with fixed numbers
             again = self._series.once_more(best)
             objection = self._objection_to(again)
             if objection:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..._plumbing.children import ask
+from ..._plumbing.threads import Stop
 from ...documents.reports import Output, Precision, Timing
 from ...host.driver import Driver, memory_query
 from ...messages import Progress, Reason
@@ -162,6 +163,7 @@ class Bench:
         self.python, self.runtime, self.deadline = snapshot.environment.python, current(snapshot), deadline
         self.gpu = gpu_build(snapshot, self.runtime).gpu_to_test(driver)
         self.variables = driver.selecting(self.gpu)
+        self.stop = Stop()  # ends the children that other threads wait for
 
     @property
     def seconds_left(self) -> float:
@@ -214,7 +216,7 @@ class Bench:
             return {"timed_out": True}
         env = {**self.variables, "OPENBLAS_NUM_THREADS": "1"}  # numpy's idle threads would spin on every core
         python, seconds = self.python.executable, self.seconds_left
-        child = ask(python, function, request, seconds, env=env, flags=[flag], is_long_lived=True).wait()
+        child = ask(python, function, request, seconds, env=env, flags=[flag], is_long_lived=True).wait(self.stop)
         reply = child.reply() or {}
         if reply.pop("is_disk_full", False):
             raise disk_full("The cache's disk filled up with a model's inputs, answers or copies.")

@@ -1,7 +1,6 @@
 """Measures one model: first on the CPU, which gives the right answers, and then with the settings that it is given."""
 
 import math
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from ..._plumbing.threads import run_all
 from ..._plumbing.words import listed
 from ...errors import file_errors
 from ...host.advisories import wrong_results_in
+from ...host.cores import usable_cores
 from ...messages import Event, Reason
 from ...providers import MAIN, ON_CPU, PROVIDERS_BY_NAME, Provider
 from ...state.current_runtime import is_cudnn_optional
@@ -28,6 +28,7 @@ from .graphs import Copy, Graph
 
 PLAIN_CPU = Setting(ON_CPU.name)
 _MANY_CORES, _LARGE_MODEL = 8, 1e9  # the second is in bytes
+_AMPLE_DISK = 20  # times the model's size. A copy of an int8 one takes four
 _GIVE_UP_FACTOR, _GIVE_UP_MS = 1.5, 1000  # of and beyond the quickest first pass so far
 
 
@@ -41,7 +42,7 @@ class Series:
         self.barred: dict[str, Reason] = {}  # by provider: why it may not get the model
         self.is_corrected = False  # by an earlier setting, which is right on these calls too
         self.earlier: Sequence[Setting] = ()  # of its live entries
-        self.to_rewrite: Sequence[str] = ()  # soon. That can go on during the first run on a GPU
+        self.to_rewrite: Sequence[str] = ()  # the rewrites that will be asked for
         self.graph = Graph()
         with file_errors(bench.folder):
             self._folder = Path(tempfile.mkdtemp(dir=bench.folder))
@@ -51,8 +52,8 @@ class Series:
         self._why_rounding_is_unknown: str | None = "it was not worth the time"
         self._copies: dict[tuple[str, ...], Copy] = {}  # by the rewrites that were asked for, and by those that it has
         self._second_runs: dict[str, Measured] = {}
-        self._cores = os.cpu_count() or 1
-        self._has_spare_cores = self._cores >= _MANY_CORES and recording.size < _LARGE_MODEL
+        self._cores = usable_cores()
+        self._runs_side_by_side = self._cores >= _MANY_CORES and 0 < recording.size < _LARGE_MODEL  # 0 if unknown
 
     @property
     def has_measured_rounding(self) -> bool:
@@ -156,8 +157,9 @@ class Series:
     def _first_run(self, setting: Setting) -> Measured:
         if setting.rewrites and self.rewrite(setting.rewrites) != setting.rewrites:  # an earlier entry's
             return Measured(setting, finished=True, error="it could not be rewritten as before")
-        trial, is_first = self._trial_of(setting), all(run.provider.is_cpu for run in self.runs)
-        if is_first and self._has_spare_cores and setting.provider != ON_CPU.name:
+        trial = self._trial_of(setting)
+        is_first_on_a_gpu = setting.provider != ON_CPU.name and all(run.provider.is_cpu for run in self.runs)
+        if is_first_on_a_gpu and self._runs_side_by_side and self._has_ample_disk():
             run = self._measure_while_making_copies(trial)
         else:
             run = self._measure(trial)
@@ -194,6 +196,11 @@ class Series:
         trial = replace(trial, setting=setting.over(self.recording.own))
         return replace(self.bench.measure(model, self._calls, trial), setting=setting)
 
+    def _has_ample_disk(self) -> bool:
+        """So that a copy that is not needed cannot take the room of one that is."""
+        with file_errors(self._folder):
+            return shutil.disk_usage(self._folder).free > _AMPLE_DISK * self.recording.size
+
     def _measure_while_making_copies(self, trial: Trial) -> Measured:
         """The nudged one and the rewritten one, which may be needed next. Each takes one core, as a GPU's run does."""
         jobs: list[Callable[[], Any]] = [
@@ -201,7 +208,7 @@ class Series:
             lambda: self._nudged,
             partial(self.rewrite, self.to_rewrite),
         ]
-        run: Measured = run_all(lambda job: job(), jobs, len(jobs))[0]
+        run: Measured = run_all(lambda job: job(), jobs, len(jobs), self.bench.stop)[0]
         return run
 
     @cached_property
@@ -212,7 +219,7 @@ class Series:
         """Before the GPU is blamed: in some models any change in rounding, on the CPU too, gives other answers."""
         self.bench.progress(Event("step", f"Measuring how far rounding moves {self.recording.short_name} on the CPU"))
         calls, workers = self._calls, 1
-        if self._has_spare_cores:  # nothing is timed, so both run at once
+        if self._runs_side_by_side:  # nothing is timed, so both run at once
             threads = self._cores // 2
             options = session_options.with_attributes(dict(calls.session_options), intra_op_num_threads=threads)
             calls, workers = replace(calls, session_options=options), 2
@@ -226,7 +233,7 @@ class Series:
             return self.bench.measure(model, calls, Trial(PLAIN_CPU, purpose, 0, self.reference.answered))
 
         purposes: list[Purpose] = ["unoptimised", "compare"]
-        unoptimised, nudged = run_all(measure, purposes, workers)
+        unoptimised, nudged = run_all(measure, purposes, workers, self.bench.stop)
         self._why_rounding_is_unknown = None if answers.is_whole(nudged, self.reference) else nudged.cause
         return [unoptimised, nudged]
 

@@ -51,7 +51,9 @@ def _fitted(node: Any, parameters: dict[str, Any], size: int, opset: int) -> Any
     constants = [numpy_helper.from_array(array, name) for name, array in parameters.items()]
     graph = helper.make_graph([alone], "stft", inputs, outputs, constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # since another child may be timing a model
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     frames = np.random.default_rng(0).standard_normal((_FITTED_FRAMES, size, 1), np.float32)
     bins = session.run(None, {"frames": frames})[0].reshape(_FITTED_FRAMES, -1)
     matrix = np.linalg.lstsq(frames[..., 0].astype(np.float64), bins.astype(np.float64), rcond=None)[0]

@@ -19,7 +19,11 @@ from ..interruptions import ignoring
 _WAITS = (b"cudaDeviceSynchronize", b"cuCtxSynchronize")  # the functions, as a library that calls one names it
 _WAITS_FROM_PYTHON = "numba.cuda"
 # How the names of ONNX Runtime's files start, and of NVIDIA's that it loads.
-_OURS = ("libonnxruntime", "onnxruntime_", "libnv", "libcuda", "libcublas", "libcudnn", "libcufft", "libcurand")
+_OURS = (
+    *("libonnxruntime.", "libonnxruntime_providers_", "onnxruntime_pybind11_state."),
+    *("libnvidia-", "libnvrtc", "libnvJitLink"),
+    *("libcuda.", "libcudart", "libcublas", "libcudnn", "libcufft", "libcurand"),
+)
 
 idle_threads = 0  # those of our own, in a measuring child
 
@@ -27,6 +31,7 @@ _lock = _thread.RLock()  # held during a capture
 _under_way: set[object] = set()  # a token for each call that may wait for the GPU
 _natives: weakref.WeakSet[Any] = weakref.WeakSet()  # of all sessions
 _is_watching = False
+_has_seen_another_library = False
 
 
 def watch(onnxruntime: Any) -> None:
@@ -54,23 +59,33 @@ def alone_on_the_gpu() -> Iterator[bool]:
 
 
 def _may_have_another_library() -> bool:
-    """One that can wait for the GPU. Only Linux tells which are loaded."""
-    with ignoring(OSError), open("/proc/self/maps", "rb") as maps:
-        files = set()
+    """One that can wait for the GPU. It stays loaded, and looking takes longer than the calls that graphs are for."""
+    global _has_seen_another_library
+    if not _has_seen_another_library:
+        try:
+            _has_seen_another_library = _WAITS_FROM_PYTHON in sys.modules or any(map(_can_wait, _loaded_libraries()))
+        except OSError:  # only Linux tells which are loaded, and a library's file may have been deleted
+            _has_seen_another_library = True
+    return _has_seen_another_library
+
+
+def _loaded_libraries() -> set[str]:
+    files = set()
+    with open("/proc/self/maps", "rb") as maps:
         for line in maps:
             _, permissions, *rest = line.rstrip(b"\n").split(maxsplit=5)
             if b"x" in permissions and rest[-1].startswith(b"/"):
                 files.add(os.fsdecode(rest[-1]))
-        return _WAITS_FROM_PYTHON in sys.modules or any(map(_can_wait, files))
-    return True
+    return files
 
 
 @lru_cache(maxsize=None)
 def _can_wait(library: str) -> bool:
-    if os.path.basename(library).startswith(_OURS) or not os.path.isfile(library):  # as code made at run time
+    name = os.path.basename(library)
+    if name.startswith(_OURS) or not (".so" in name or os.path.isfile(library)):  # as code made at run time
         return False
     with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return any(content.find(name) >= 0 for name in _WAITS)
+        return any(content.find(function) >= 0 for function in _WAITS)
 
 
 def _keep_apart(kind: Any, name: str) -> None:
