@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from setup_tool._plumbing.children import Child
+from setup_tool._plumbing.threads import Stop, run_all
 from setup_tool.host import driver
 from setup_tool.host.driver import Gpu
 from setup_tool.host.driver_faults import driver_fault
@@ -83,6 +84,14 @@ def test_the_deadline_holds_when_the_child_cannot_be_killed(monkeypatch):
         assert child.wait().code is None
     with child:
         pass
+
+
+@posix_only
+def test_a_child_that_a_thread_waits_for_ends_when_another_job_fails():
+    child, stop = Child(["sleep", "600"], timeout=600), Stop()
+    with pytest.raises(ZeroDivisionError):
+        run_all(lambda job: job(), [lambda: child.wait(stop), lambda: 1 / 0], 2, stop)
+    wait_for(lambda: child._process.poll() is not None)
 
 
 DRIVER_LIBRARY = """

@@ -2,13 +2,15 @@
 
 import json
 import stat
+import sys
 from pathlib import Path
 
 import numpy.fft._pocketfft_umath
+import onnx
 import pytest
 
-from .kit.models import FILTERED_EMBEDDING, give_setting, save
-from .kit.world import linux_only, posix_only
+from .kit.models import FILTERED_EMBEDDING, give_setting, parsed, save
+from .kit.world import ROOT, linux_only, posix_only, with_mounts
 from .test_tune import CPU, CUDA, tune, write
 
 REWRITES = ["products", "pools"]
@@ -115,6 +117,23 @@ def test_a_private_models_copy_is_private_and_goes_at_uninstall(world, model):
     assert (stat.S_IMODE(copy.stat().st_mode), stat.S_IMODE(copy.parent.stat().st_mode)) == (0o600, 0o700)
     assert not world.run("uninstall")["warnings"]
     assert not (world.venv / ".imprint").exists()
+
+
+@linux_only
+def test_a_disk_that_fills_during_a_rewrite_is_named_as_the_cause(world):
+    large = parsed(FILTERED_EMBEDDING)
+    large.graph.initializer[0].CopyFrom(onnx.numpy_helper.from_array(numpy.arange(2**18, dtype="f"), "table"))
+    onnx.save(large, world.folder / "large.onnx")
+    source = """
+import onnxruntime
+from setup_tool.user_python.graphs.child import failure_of, rewritten_copy
+try:
+    rewritten_copy(onnxruntime, "large.onnx", "models/copy", ["products"], {})
+except Exception as error:
+    print(failure_of(error)["is_disk_full"])
+"""
+    on_a_small_disk = with_mounts(["-t", "tmpfs", "-o", "size=512k", "x", "models"], command=[sys.executable])
+    assert world.text("-c", source, command=on_a_small_disk, PYTHONPATH=ROOT).out == "True\n"
 
 
 def test_an_input_that_a_copy_has_no_memory_for_gets_the_programs_own_session(world, model):

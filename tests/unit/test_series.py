@@ -266,6 +266,13 @@ def test_a_setting_far_ahead_of_the_replay_and_the_recording_is_timed_once(
     assert any(trial.purpose == "time" for trial in series.bench.trials) is is_timed_again
 
 
+@pytest.mark.parametrize(("recording", "expected"), [(CHANGING, ("out_of_time", False)), ({}, ("tuned", True))])
+def test_one_timed_call_settles_nothing_for_a_model_whose_shapes_change(measured, recording, expected):
+    series = measured(recorded(**recording), lambda trial: {"first_pass": [0], **on_cuda(ms=1)(trial)})
+    [finding] = choose([series], [], is_long_running=True)
+    assert (finding.reason.code, finding.is_settled) == expected
+
+
 def test_a_setting_must_win_twice(measured):
     def lucky(trial):
         return {"ms": 50} if trial.purpose == "compare" else {}

@@ -17,7 +17,7 @@ from ...messages import Reason
 from ...providers import PROVIDERS_BY_NAME
 from ...user_python.imprint_runtime.names import CPU
 from ..measure import answers
-from ..measure.bench import Fault, Measured
+from ..measure.bench import MORE_TIME, Fault, Measured
 from ..measure.graphs import Copy, Graph
 from ..measure.series import Series
 from ..record import Recording
@@ -30,6 +30,7 @@ _LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a p
 _BEYOND_DOUBT = 2.0  # a win that noise does not explain
 _FAR_AHEAD = 3.0  # of both the replay and the recording. Such a win is not measured again
 _NO_FASTER = Reason("no_faster", "No other setting is clearly faster.")
+_ONE_CALL = Reason("out_of_time", "One call was timed, which does not show what new shapes cost.", MORE_TIME)
 
 
 @dataclass(frozen=True)
@@ -182,6 +183,8 @@ class _Choice:
                 return self._corrected(as_it_is, as_it_is.fault)
         if series.is_corrected:  # what is right on this program's inputs has been wrong on another's
             return self._found(Reason("no_faster", "Another program has had wrong answers from this model."))
+        if costs.replayed == 1 and self._recording.shapes_alternate:
+            return self._found(_ONE_CALL, is_settled=False)
         best = judge.best_of(own, self._rivals, costs.of, _CLEAR_WIN)
         if not costs.is_clear_win(self._before, costs.of(best)):
             return self._without_a_winner()

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import shutil
 import tempfile
+from contextlib import contextmanager
 from copy import deepcopy
 from importlib import import_module
-from typing import Any
+from typing import Any, Iterator
 
 import onnx
 from onnx import helper
@@ -25,6 +28,7 @@ _OLDEST_IR_VERSION = 4  # in which an initializer need not be an input
 _BASIC = 1  # ONNX Runtime's optimisations that hold for every provider
 _HIDE_PATTERNS = ["MatMulAddFusion", "TransposeOptimizer"]  # from the rewrites, and from its own fusions
 _SIMPLIFIED, _ITS_WEIGHTS = "simplified.onnx", "simplified.data"
+_NO_ROOM = 1 << 20  # free bytes
 
 
 def rewritten(
@@ -34,7 +38,7 @@ def rewritten(
 
     `folder` is for passing files.
     """
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with _scratch_in(folder) as scratch:
         model, applied = _simplified(onnxruntime, path, guards, scratch), []
         declared = deepcopy(list(model.graph.output))
         model, opset = _with_inferred_shapes(model), walk.opset_of(model)
@@ -47,6 +51,18 @@ def rewritten(
             onnx.load_external_data_for_model(model, scratch)
     _restore_outputs(model, declared)
     return model, applied
+
+
+@contextmanager
+def _scratch_in(folder: str) -> Iterator[str]:
+    """Where ONNX Runtime fails to write, its error does not say that the disk is full."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        try:
+            yield scratch
+        except Exception as error:
+            if shutil.disk_usage(scratch).free < _NO_ROOM:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from error
+            raise
 
 
 def _simplified(onnxruntime: Any, path: str, guards: dict[str, Any], folder: str) -> Any:
