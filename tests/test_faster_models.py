@@ -162,6 +162,31 @@ def test_a_copy_leaves_an_input_that_is_not_finite_to_the_cpu(world):
     assert (values, provider) == (output(world, source, IMPRINT_TUNED=0)[:-1], CUDA)
 
 
+def test_a_copy_leaves_an_empty_input_to_the_cpu_which_checks_its_channels(world):
+    world.run()
+    convolution = """g (float[n, c, h, w] x) => (float[n, 1, ?, ?] y) {
+        k = Constant <value = float[1, 2, 1, 1] {1, 2}> ()
+        y = Conv(x, k) }"""
+    give_setting(world, save(world, convolution), CUDA, ["products"])
+    source = """
+session = load()
+for channels in (2, 3):
+    try:
+        print(session.run(None, {"x": np.ones((0, channels, 4, 4), "f")})[0].shape, end=" ")
+    except Exception as error:
+        print(type(error).__name__, end=" ")
+print(where(session))
+"""
+    *answers, provider = output(world, source)
+    assert (answers, provider) == (output(world, source, IMPRINT_TUNED=0)[:-1], CUDA)
+
+
+def test_check_works_in_the_cache_folder_that_it_is_given(world, model):
+    world.run()
+    assert world.run("check", model, "--cache-dir", "elsewhere")["agrees"]
+    assert (world.folder / "elsewhere").is_dir()
+
+
 @pytest.mark.parametrize(("fault", "is_captured"), [("", True), ("graph", False)])
 def test_calls_whose_shapes_recur_get_graphs_if_those_answer_right(world, fault, is_captured):
     [model] = tune(world, REPLAYS + RECURRING, "--long-running", STAND_IN_LAUNCHES=0.002, STAND_IN_FAULT=fault)[

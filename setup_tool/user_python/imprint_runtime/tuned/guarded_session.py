@@ -22,6 +22,8 @@ from .setting import Setting
 _UNCHECKED_FUSION = "EmbedLayerNormFusion"
 # The first moves a layer norm to an axis where it cannot be fused. The second makes a Reshape fail on an empty batch.
 _NOT_FOR_A_COPY = ("TransposeOptimizer", "ReshapeFusion")
+# In these rewrites a Reshape checks the number of channels, and lets any pass in an empty tensor.
+_CHECKED_BY_RESHAPE = {"products", "transposed", "batch_norms", "spectrograms"}
 _PLAIN_ATTENTION = "16"  # CUDA's other kernels give NaN for a text that is all masked
 # For a rewritten model. CUDA's kernels count in 32 bits, and a tensor of 2**31 floats would fill it.
 _MOST_MEMORY = 8 << 30
@@ -73,10 +75,11 @@ class GuardedSession:
         if self.graphs:
             self.graphs.attach(self.session)
         self._names = [output.name for output in self.session.get_outputs()]
+        floats = [each.name for each in self.session.get_inputs() if each.type == "tensor(float)"]
         if set(setting.rewrites) - {"attention"}:  # the others can put NaN in other places
-            self._guards.finite_inputs = [
-                each.name for each in self.session.get_inputs() if each.type == "tensor(float)"
-            ]
+            self._guards.finite_inputs = floats
+        if _CHECKED_BY_RESHAPE.intersection(setting.rewrites):
+            self._guards.filled_inputs = floats
 
     def run(self, method: Any, output_names: Any, feeds: Any, run_options: Any = None) -> Any:
         """Raises RefusedError rather than answer a call that the CPU would not."""
@@ -128,6 +131,7 @@ class Guards:
         self._ranges = list(stored.get("ranges", {}).items())
         self._needs_ordinary_inputs = bool(stored.get("ordinary"))
         self.finite_inputs: list[str] = []  # that may have no NaN or infinity
+        self.filled_inputs: list[str] = []  # that may not be empty
         self._nodes: dict[tuple[str, str], int] = {}  # each added operator and its operand, with its output's place
         self._lookups = []
         for lookup in stored.get("lookups", ()):
@@ -148,6 +152,9 @@ class Guards:
                 return False
         for name in self.finite_inputs:
             if name in feeds and not np.isfinite(as_array(feeds[name])).all():
+                return False
+        for name in self.filled_inputs:
+            if name in feeds and not as_array(feeds[name]).size:
                 return False
         if self._needs_ordinary_inputs:
             for array in map(as_array, feeds.values()):
