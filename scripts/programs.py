@@ -1,17 +1,20 @@
 """Small programs that call real libraries as their manuals show, on seeded inputs whose sizes vary as in use.
 
-benchmark_programs.py runs them in an environment that has the libraries. Each prints one line of JSON.
+benchmark_programs.py runs them in an environment that has the libraries. Each worker prints one line of JSON.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import random
 import re
 import subprocess
+import sys
 import sysconfig
 import time
 from collections.abc import Callable, Sequence
+from importlib.metadata import distribution
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -130,6 +133,16 @@ def minilm(models: Path) -> Program:
     return embed, list(np.random.default_rng(random.getrandbits(32)).integers(1000, 30000, (5, 16, 64)))
 
 
+def text_angle(models: Path) -> Program:
+    """With no library, RapidOCR's smallest model. One core needs about a millisecond for it."""
+    import onnxruntime
+
+    package = Path(str(distribution("rapidocr-onnxruntime").locate_file("rapidocr_onnxruntime")))
+    session = onnxruntime.InferenceSession(next(package.rglob("*_cls_*.onnx")))
+    lines = np.random.default_rng(random.getrandbits(32)).random((200, 1, 3, 48, 192), np.float32)
+    return lambda line: session.run(None, {"x": line})[0], list(lines)
+
+
 def ddddocr(models: Path) -> Program:
     from ddddocr import DdddOcr
     from PIL import Image, ImageDraw, ImageFont
@@ -152,7 +165,7 @@ def rapid_layout(models: Path) -> Program:
 
 MAIN_PROGRAMS = (piper, kokoro, rapidocr, nudenet, magika, fastembed_bulk, fastembed_query, fastembed_int8)
 HELD_OUT = (ddddocr, rapid_layout)  # no rule of `tune` was fitted to these
-PROGRAMS = {each.__name__: each for each in (*MAIN_PROGRAMS, *HELD_OUT, minilm)}
+PROGRAMS = {each.__name__: each for each in (*MAIN_PROGRAMS, *HELD_OUT, minilm, text_angle)}
 
 
 def force(provider: str, options: dict[str, str]) -> None:
@@ -177,6 +190,35 @@ def gpu_megabytes() -> int:
     return round(int(used.get(str(os.getpid()), 0)) * 2**20 / 1e6)
 
 
+def run(arguments: argparse.Namespace, start_together: Callable[[], object]) -> None:
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    random.seed(arguments.seed)
+    if arguments.force:
+        force(*arguments.force)
+    work, items = PROGRAMS[arguments.program](arguments.models)
+    seconds: list[float] = []
+    results = []
+    for item in items[: arguments.items]:
+        start = time.perf_counter()
+        result = work(item)
+        seconds.append(time.perf_counter() - start)
+        results.append(result)
+        if len(seconds) == 1:
+            start_together()
+            wall, processor = time.perf_counter(), time.process_time()
+        if arguments.rate:
+            time.sleep(max(0.0, wall + len(seconds) / arguments.rate - time.perf_counter()))
+        if sum(seconds[1:]) > arguments.give_up:
+            break
+    cores = (time.process_time() - processor) / (time.perf_counter() - wall)
+    if arguments.results:
+        np.savez(arguments.results, *results)
+    started = time.perf_counter()
+    megabytes = gpu_megabytes() if arguments.results else 0
+    said = {"seconds": seconds, "cores": cores, "megabytes": megabytes, "asking": time.perf_counter() - started}
+    os.write(1, f"{json.dumps(said)}\n".encode())  # in one piece, since workers share the stream
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("program", choices=PROGRAMS)
@@ -185,26 +227,20 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="an .npz file for each item's result")
     parser.add_argument("--force", type=json.loads, help="a provider and its options")
     parser.add_argument("--give-up", type=float, default=float("inf"), help="seconds for the items after the first")
+    parser.add_argument("--items", type=int, help="the most to work on")
+    parser.add_argument("--rate", type=float, help="items a second")
+    parser.add_argument("--workers", type=int, help="processes that each do all the work")
     arguments = parser.parse_args()
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    random.seed(arguments.seed)
-    if arguments.force:
-        force(*arguments.force)
-    work, items = PROGRAMS[arguments.program](arguments.models)
-    seconds: list[float] = []
-    results = []
-    for item in items:
-        start = time.perf_counter()
-        result = work(item)
-        seconds.append(time.perf_counter() - start)
-        results.append(result)
-        if sum(seconds[1:]) > arguments.give_up:
-            break
-    if arguments.results:
-        np.savez(arguments.results, *results)
-    started = time.perf_counter()
-    megabytes = gpu_megabytes() if arguments.results else 0
-    print(json.dumps({"seconds": seconds, "megabytes": megabytes, "asking": time.perf_counter() - started}))
+    if not arguments.workers:
+        run(arguments, start_together=lambda: None)
+        return
+    barrier = multiprocessing.Barrier(arguments.workers, timeout=120)
+    workers = [multiprocessing.Process(target=run, args=(arguments, barrier.wait)) for _ in range(arguments.workers)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    sys.exit(any(worker.exitcode for worker in workers))
 
 
 if __name__ == "__main__":

@@ -201,8 +201,9 @@ def test_what_could_not_be_measured_changes_nothing(world):
     assert recordings(world) == []
 
 
-def test_without_a_gpu_or_the_hook_the_command_is_not_run(world):
-    run = tune(world, "open('ran', 'w')", "--profile", "cpu")
+def test_without_a_required_gpu_or_the_hook_the_command_is_not_run(world):
+    world.no_driver()
+    run = tune(world, "open('ran', 'w')", "--require-gpu")
     assert run.code == 3
     assert tune(world, "open('ran', 'w')", "--profile", "auto", "--no-autoload").error == "no_autoload"
     assert not (world.folder / "ran").exists()

@@ -193,8 +193,11 @@ def _last_test(now: dict[str, Any]) -> str:
 
 def _model(saved: dict[str, Any]) -> str:
     from ..user_python.imprint_runtime.tuned.setting import Setting  # which most repeated replies need not wait for
+    from ..user_python.imprint_runtime.tuned.store import in_words
 
     line = f"{saved['model']}: {Setting.of(saved)}"
+    if saved.get("holds_for"):
+        line += f", for {in_words(saved['holds_for'])}"
     if saved["lapsed"]:
         return f"{line} (tuned, and lapsed: {saved['lapsed']}. Tune its program again)"
     if saved["applies"]:

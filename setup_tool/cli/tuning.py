@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 Reply = TypeVar("Reply", "Checked", "Forgotten", "Tuned")
 _ANSWERS = {True: "right", False: "DIFFER", None: "-"}
+_SPINNING = {"in_calls": "no spinning between calls", "never": "no spinning"}
 _NEED = {True: "needed", False: "not needed", None: None}
 _BETWEEN_SHAPES = re.compile(r"(?<=\d),(?=[^,=]*[^\d,=][^,=]*=)")  # a comma can also stand between sizes
 _TONE_OF_ADVICE = {"gpu_faster": "good", "outputs_differ": "error", "model_fails_on_cuda": "error"}
@@ -53,13 +54,14 @@ class _TakesACommand(GroupedOptions):
     option("--verify", help="Run the command again with the settings, and keep them only if it is no slower."),
     option("--forget", help="Drop the setting of the model that follows, or of every model."),
     option("--timeout", **flags.SECONDS, default=900, help="How long the measuring after the command may take."),
+    flags.REQUIRE_GPU,
     *flags.FLOW,
 )
 def tune(console: Console, options: Options, words: tuple[str, ...], forget: bool, **given: Any) -> int:
     """Make a program faster, with no change to its code.
 
-    It runs the command once, replays each model's real inputs on the CPU and the GPU, and saves the best setting.
-    Every program in the environment then gets that for this model.
+    It runs the command once, replays each model's real inputs with other threads and on any GPU, and saves the best
+    setting. Every program in the environment then gets that for this model.
     """
     if forget:
         from ..tune.forget import forget as forget_models
@@ -73,7 +75,7 @@ def tune(console: Console, options: Options, words: tuple[str, ...], forget: boo
     request = command.Request(words, stdout_to_stderr=console.as_json, **given)
     reply = command.tune(request, options, console.progress)
     _show(console, reply, _show_tuned)
-    if not reply.has_gpu:
+    if reply.command_seconds is None:
         return NO_GPU
     ended_otherwise = reply.verification and not reply.verification.ended_as_before
     return FAULT if ended_otherwise or reply.reason.code in ("no_sessions", "no_calls") else OK
@@ -149,8 +151,12 @@ def _memory(size: int | None) -> str:
 def _show_tuned(console: Console, reply: Tuned) -> None:
     advice = sentences(reply.reason.message, reply.reason.fix)
     is_done = reply.reason.code in ("tuned", "nothing_tuned")
-    if not reply.has_gpu:
-        console.warn("No GPU is known to work here, so the command was not run.", advice, f"[{reply.reason.code}]")
+    if reply.command_seconds is None:
+        console.warn(
+            "--require-gpu was given, and no GPU is proven, so the command was not run.",
+            advice,
+            f"[{reply.reason.code}]",
+        )
     elif not is_done:
         console.warn(advice)
     if reply.models:
@@ -164,22 +170,26 @@ def _show_models(console: Console, reply: Tuned) -> None:
     if len(set(names.values())) < len(names):  # only their folders tell some apart
         names = {path: path for path in names}
     heads = ["Model", "Calls", "Was on", "Now on", "Before", "After", "Answers", "GPU memory"]
-    _table(console, heads, [_cells(names[model.model], model) for model in reply.models])
+    columns = len(heads) if reply.has_gpu else -2
+    _table(console, heads[:columns], [_cells(names[model.model], model)[:columns] for model in reply.models])
     if reply.judged_by == "later_calls":
         row(console, "Times", "are for one call, once the program is running.")
     else:
         row(console, "Times", "are for this whole run: loading the model, and all its calls.")
     changed = [model for model in reply.models if model.tuned and _changes(model)]
     row(console, "Changes", *(f"{names[model.model]}: {', '.join(_changes(model))}." for model in changed))
-    by_reason: dict[str, list[str]] = {}
-    for model in reply.models:
-        if model.reason.code != "tuned":
-            by_reason.setdefault(sentences(model.reason.message, model.reason.fix), []).append(names[model.model])
-    row(console, "Stays", *(f"{', '.join(models)}: {reason}" for reason, models in by_reason.items()))
+    row(console, "Stays", *_reasons([model for model in reply.models if model.reason.code != "tuned"], names))
     row(console, "Note", *_notes(reply, names))
     if reply.verification:
         label = "Verified" if reply.verification.kept else "Two runs"
         row(console, label, *_two_runs(reply.verification, calls_decide=reply.judged_by == "later_calls"))
+
+
+def _reasons(models: list[ModelResult], names: dict[str, str]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for model in models:
+        by_reason.setdefault(sentences(model.reason.message, model.reason.fix), []).append(names[model.model])
+    return [f"{', '.join(its_models)}: {reason}" for reason, its_models in by_reason.items()]
 
 
 def _cells(name: str, model: ModelResult) -> list[str]:
@@ -205,8 +215,12 @@ def _changes(model: ModelResult) -> list[str]:
     changes = [rewrite.words for rewrite in REWRITES if rewrite.name in model.rewrites]
     if model.cuda_graphs:
         changes.append("a CUDA graph for each shape that recurs")
+    if model.threads:
+        changes.append(count(model.threads, "thread"))
+    if model.spinning:
+        changes.append(_SPINNING[model.spinning])
     provider = provider_named(model.provider) or ON_CPU
-    for detail in model.setting._replace(rewrites=[], cuda_graphs=False).details:
+    for detail in (f"{name}={value}" for name, value in model.options.items()):
         changes.append(provider.option_words.get(detail, detail))
     return changes
 
@@ -230,10 +244,10 @@ def _answers(model: ModelResult) -> str:
 
 
 def _notes(reply: Tuned, names: dict[str, str]) -> list[str]:
-    notes = []
+    notes = _reasons([model for model in reply.models if model.reason.code == "tuned" and model.holds_for], names)
     for model in reply.models:
         name = names[model.model]
-        if model.reason.code == "tuned" and (model.calls_to_pay or 0) > model.sessions:
+        if model.reason.code == "tuned" and not model.holds_for and (model.calls_to_pay or 0) > model.sessions:
             notes.append(f"{name} starts slower on the GPU, which pays after about {model.calls_to_pay:,} calls.")
     for folder in {Path(model.copy_file).parents[1] for model in reply.models if model.copy_file}:
         notes.append(f"Rewritten copies, with the models' weights, lie in {folder} until `tune --forget`.")

@@ -59,6 +59,7 @@ class Timing(SettingFields):
     error: str | None
     first_answer_ms: float | None = about("In a new process, from when it asks for the session.", default=None)
     gpu_memory_bytes: int | None = None
+    processor_ms: float | None = about("Of all threads, for an average call and its pause.", default=None)
 
 
 class Checked(Document):
@@ -163,6 +164,8 @@ class ModelResult(SettingFields):
     calls_to_pay: int | None = about("From how many calls in a run the GPU makes up for its slower start.")
     reason: Reason
     settings: list[Timing]
+    thread_settings: list[Timing] = about("On the CPU, with the program's concurrency. Its own is first.", default=[])
+    holds_for: dict[str, int] | None = about("Of tuned threads, as in tuned.json.", default=None)
 
 
 @dataclass(frozen=True)
@@ -185,9 +188,9 @@ class Tuned(Document):
     environment: str
     gpu: str | None
     reason: Reason = about(
-        "`tuned`, `nothing_tuned`, `no_sessions`, `out_of_time`, `verify_failed`, or why there is no GPU."
+        "`tuned`, `nothing_tuned`, `no_sessions`, `out_of_time`, `verify_failed`, or why --require-gpu fails."
     )
-    has_gpu: bool = about("Without one, the command is not run.")
+    has_gpu: bool = about("Without one only threads are tuned, and with --require-gpu the command is not run.")
     judged_by: Literal["whole_run", "later_calls"]
     command_seconds: float | None = None
     added_seconds: float | None = about("What `tune` took after the command, without --verify's run.", default=None)

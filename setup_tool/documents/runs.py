@@ -50,6 +50,7 @@ class ModelSetting(SettingFields):
     applies: bool
     source: Literal["check", "tune"] = "check"
     lapsed: str | None = about("Why one of `tune`'s no longer applies.", default=None)
+    holds_for: dict[str, int] | None = about("Of threads, as in tuned.json. A program's own are checked.", default=None)
 
 
 @dataclass(frozen=True)

@@ -185,6 +185,8 @@ class SettingFields(Model):
     options: dict[str, str] = about("The provider's.")
     rewrites: list[str] = about("The changes to the copy of the model that a session loads, if any.", default=[])
     cuda_graphs: bool = about("Whether a call whose shapes recur is one launch of a CUDA graph.", default=False)
+    threads: int = about("Of its pool on the CPU. 0 leaves them as they are.", default=0)
+    spinning: str = about("When those may spin while they wait: `in_calls`, `never`, or empty for as is.", default="")
 
     @property
     def setting(self) -> Setting:
@@ -225,6 +227,11 @@ class TunedModel(SettingFields):
         "an index out of range; a zero among the `divisors`; and with `ordinary`, an empty or non-finite input.",
         default={},
     )
+    holds_for: dict[str, int] | None = about(
+        "With `threads` or `spinning`, what a session needs to get them: its process's usable `cores`, the `workers` "
+        "that it is one of, and the `own_threads` that its program chose, or 0. Such an entry needs no GPU.",
+        default=None,
+    )
     moves: bool = about("Otherwise it reaches only the sessions that name its provider.", default=True)
     corrects: bool = about("The program's own setting was wrong, so speed is no reason to end it.", default=False)
     is_random: bool = about("Then a program that sets a seed does not get the setting.", default=False)
@@ -246,7 +253,9 @@ class TunedModels(Stored):
     """tuned.json, in the data folder: the settings that `tune` and `check --save` found."""
 
     models: list[TunedModel] = about(
-        "Of `tune`, for every session of the model: one for each model, its conditions and a model of GPU.", default=[]
+        "Of `tune`, for every session of the model: one for each model, its conditions and a model of GPU, and one of "
+        "threads for each `holds_for`.",
+        default=[],
     )
     checked: list[SavedModel] = about("Of `check --save`: one for each path.", default=[])
 

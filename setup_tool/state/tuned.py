@@ -81,7 +81,7 @@ def as_settings(models: Sequence[TunedModel], decision: Decision, data_dir: Path
         lapsed = why_lapsed(model.entry, decision) or _why_replaced(model, digests)
         lapsed = lapsed or why_no_copy(model, data_dir, digests)
         state: dict[str, Any] = {"applies": lapsed is None, "source": "tune", "lapsed": lapsed}
-        settings.append(ModelSetting(model=model.model, **model.setting._asdict(), **state))
+        settings.append(ModelSetting(model=model.model, **model.setting._asdict(), holds_for=model.holds_for, **state))
     return settings
 
 

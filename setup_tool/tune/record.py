@@ -11,7 +11,7 @@ from bisect import bisect
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,8 @@ class KeptCall:
     is_new: bool = True  # its shapes, in its process
     is_varied: bool = True
     sizes: Mapping[str, int] = field(default_factory=dict)
+    process: int = 0
+    started: float = 0
 
     @property
     def shapes(self) -> dict[str, int]:
@@ -71,7 +73,7 @@ class Recording:
     untuned_calls: int = 0  # in sessions that had no tuned setting
     left_alone: str | None = None  # why
     has_begun: bool = True  # a call, which may not have ended
-    has_forked: bool = False  # a process that had loaded it
+    has_forked: bool = False  # a process that had loaded it, or the parent of one that did
     is_seeded: bool = False
     providers: Collection[str] = ()  # of every way in which it was run
     fork_signs: Sequence[str] = ()
@@ -85,6 +87,7 @@ class Recording:
     options: dict[str, str] = field(default_factory=dict)
     session_options: dict[str, Any] = field(default_factory=nothing)
     processes: int = 1
+    tallies: Sequence[Tally] = ()  # of each
     counts: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)
     latest_new_share: float = 0  # of the latest calls, those with new shapes
@@ -147,6 +150,11 @@ class Recording:
         return self.has_forked and self.provider != CUDA
 
     @property
+    def holds_for(self) -> dict[str, int]:
+        """What a setting of threads would. The last worker to start has seen them all."""
+        return {name: max(tally[name] for tally in self.tallies) for name in ("cores", "workers", "own_threads")}
+
+    @property
     def replaces_sessions(self) -> bool:
         return self.counts["replacements"] >= _HABITUAL * self.processes
 
@@ -169,6 +177,11 @@ class Recording:
         """Whether a call often has other shapes than the one before it, new or not."""
         changes = sum(earlier.shapes != later.shapes for earlier, later in pairwise(self.timed))
         return self.shapes_keep_changing or changes > max(1, len(self.timed) / 10)
+
+    @property
+    def pause_ms(self) -> float:
+        """Before a call, on average."""
+        return 1000 * self.seconds["pauses"] / max(1, self.calls_in_this_way)
 
     @property
     def seconds_for_a_later_call(self) -> float:
@@ -246,7 +259,7 @@ def _of_one_way(its_tallies: list[Tally], ledger: list[dict[str, Any]]) -> Recor
     timed, others = [], []
     for line in lines:
         if "file" in line and line["file"] not in dropped:
-            call = KeptCall(line["file"], line["seconds"], line["is_new"], line["is_varied"], line["sizes"])
+            call = KeptCall(**{each.name: line[each.name] for each in fields(KeptCall)})
             if line["is_timed"]:
                 timed.append(call)
             else:
@@ -255,6 +268,7 @@ def _of_one_way(its_tallies: list[Tally], ledger: list[dict[str, Any]]) -> Recor
         name=f"a model in memory ({amount(first['identity']['size'])})",
         **{name: first[name] for name in ("identity", "conditions", "home", "provider", "options", "session_options")},
         processes=len(its_tallies),
+        tallies=its_tallies,
         counts=_sum(its_tallies, "counts"),
         seconds=dict(_sum(its_tallies, "seconds")),
         latest_new_share=latest["new_shapes"] / max(1, latest["calls"]),

@@ -15,6 +15,7 @@ from ..user_python.imprint_runtime.decision import Decision, is_same_folder
 from ..user_python.imprint_runtime.record import copies
 from ..user_python.imprint_runtime.tuned.store import copy_path
 from .choose.choice import Finding
+from .choose.cpu_threads import may_lose_ms
 from .record import Recording
 from .save import harmless_run, is_ended_by, unneeded_libraries
 
@@ -26,12 +27,13 @@ _NOISE = 1.02
 
 
 def result_of(finding: Finding, saved: Sequence[TunedModel], data_dir: Path) -> ModelResult:
-    """`saved` has the model's live entry, which is an earlier one if this run found no winner."""
+    """`saved` has the model's live entries, which are earlier ones if this run found no winner."""
     recording, reason = finding.recording, finding.reason
     now, outcome, is_tuned = recording.own, finding.winner or finding.own, False
     if saved and not finding.winner:
         reason = replace(reason, message=f"{reason.message} Its earlier setting stays, for sessions that can take it.")
-    if saved and reason.code != "left_alone" and saved[0].reaches(recording.provider):
+    saved = [model for model in saved if model.reaches(recording.provider)]
+    if saved and reason.code != "left_alone":
         now, is_tuned = saved[0].setting, True
         if not finding.winner and harmless_run(saved[0], finding) is not finding.own:
             outcome = None
@@ -49,7 +51,7 @@ def result_of(finding: Finding, saved: Sequence[TunedModel], data_dir: Path) -> 
         sessions=recording.counts["sessions"],
         processes=recording.processes,
         recorded_calls=len(recording.kept),
-        replayed_calls=len(finding.runs[0].first_pass) if finding.runs else 0,
+        replayed_calls=len(finding.runs[0].first_pass) if finding.runs else finding.replayed_calls,
         compared_calls=compared_calls,
         before=SettingFields(**recording.own._asdict()),
         **now._asdict(),
@@ -62,6 +64,8 @@ def result_of(finding: Finding, saved: Sequence[TunedModel], data_dir: Path) -> 
         calls_to_pay=finding.calls_to_pay,
         reason=reason,
         settings=[run.timing for run in finding.runs],
+        thread_settings=[run.timing for run in finding.thread_runs],
+        holds_for=saved[0].holds_for if is_tuned else None,
     )
 
 
@@ -104,7 +108,7 @@ def unneeded_by_all(findings: Sequence[Finding], results: Sequence[ModelResult],
         keeps_an_earlier_setting = result.provider != finding.provider  # which may need them
         if keeps_an_earlier_setting or finding.reason.code in ("not_compared", "outputs_differ"):
             return []
-    if not any(finding.own for finding in findings):
+    if not any(finding.own and finding.runs for finding in findings):
         return []
     unneeded = set(OPTIONAL).intersection(*map(unneeded_libraries, findings))
     return sorted(unneeded.union(without)) if unneeded.difference(without) else []
@@ -151,7 +155,7 @@ def verification(
     """`recordings` are of the second run."""
     before = first.seconds - sum(_seconds_spent_recording(finding.recording) for finding in findings)
     after = second.seconds - sum(map(_seconds_spent_recording, recordings))
-    calls_before = calls_after = 0.0
+    calls_before = calls_after = allowance = 0.0
     why_not = None
     for finding in findings:
         if finding.winner is None:
@@ -166,14 +170,16 @@ def verification(
         else:
             calls_before += recording.seconds_for_any_call * recording.calls
             calls_after += again.seconds_for_any_call * recording.calls
+            if finding.thread_runs:  # which may have won by processor time, in a program that pauses
+                allowance += may_lose_ms(recording.pause_ms) * recording.calls / 1000
 
     if second.has_failed or second.was_stopped != first.was_stopped:
         why_not = f"the second run did not end as the first did ({second.in_words})"
         return Verification(before, None, calls_before, None, False, False, why_not)
     if why_not is None and not any(finding.is_a_correction for finding in findings):  # right answers may take longer
-        if is_long_running and calls_after > calls_before * _NOISE:
+        if is_long_running and calls_after > calls_before * _NOISE + allowance:
             why_not = "its calls were slower with them"
-        if not is_long_running and after > before * _NOISE:
+        if not is_long_running and after > before * _NOISE + allowance:
             why_not = "it was slower with them"
     return Verification(before, after, calls_before, calls_after, True, why_not is None, why_not)
 

@@ -1,6 +1,8 @@
 """One `tune`, top to bottom.
 
 record -> Recording -> measure -> Series -> choose -> Finding -> save
+
+Providers come first. The threads of the models that stay on the CPU are measured and chosen after them.
 """
 
 import time
@@ -24,18 +26,19 @@ from ..state.current_runtime import current
 from ..state.survey import Snapshot, layout_of
 from ..state.tuned import read_tuned
 from ..user_python.imprint_runtime.decision import decide
-from ..user_python.imprint_runtime.names import CUDA
+from ..user_python.imprint_runtime.names import CPU, CUDA
 from ..user_python.imprint_runtime.tuned.store import packages_in_force
 from ..wheels.cache import Cache
 from . import reply, save
-from .choose.choice import Finding, choose
+from .choose.choice import NO_FASTER, Finding, choose
+from .choose.cpu_threads import with_threads
 from .measure.bench import Bench
-from .measure.replay import Gpus, replay, why_not_replayed
+from .measure.replay import Gpus, replay, why_not_replayed, why_outdated
 from .measure.series import Series
 from .record import Recording, delete_abandoned, record, recording_folder
 
 _MOST_MODELS = 32
-_SHARE_FOR_SECOND_MEASUREMENTS = 0.2  # of --timeout
+_SHARE_FOR_SECOND_MEASUREMENTS = 0.2  # of --timeout, and for threads
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,9 @@ class Request:
 def tune(request: Request, options: Options, progress: Progress) -> Tuned:
     cache = Cache(options.cache_dir).folder
     delete_abandoned(cache)
-    gpus = Gpus(replace(options, command=tuple(request.command), require_gpu=True), progress)
+    gpus = Gpus(replace(options, command=tuple(request.command)), progress)
     result = gpus.result
+    is_refused = options.require_gpu and result.gpu_ruled_out
     before = Tuned(
         command=list(request.command),
         environment=result.environment,
@@ -59,10 +63,12 @@ def tune(request: Request, options: Options, progress: Progress) -> Tuned:
         reason=result.reason,
         has_gpu=not result.gpu_ruled_out,
         judged_by="later_calls" if request.long_running else "whole_run",
-        warnings=result.warnings if result.changed or result.gpu_ruled_out else [],
+        warnings=result.warnings if result.changed or is_refused else [],
     )
-    if result.gpu_ruled_out:
+    if is_refused:
         return before
+    if not gpus.proven:
+        progress(Event("step", f"Only the CPU is tuned. {result.reason.message}"))
     require_data_folder(gpus.snapshot)
     try:
         with overlays.held(gpus.snapshot.decision.overlay), ExitStack() as until_the_end:
@@ -88,8 +94,7 @@ class _Tuning:
                 raise SetupError("command_failed", message, "Make it work by itself, then tune it.")
             is_long_running = self._request.long_running or first.was_stopped
             started = time.monotonic()
-            measured, passed_over = self._measure(recordings, folder)
-            findings = choose(measured, passed_over, is_long_running)
+            findings = self._find(recordings, folder, is_long_running)
             for_copies = until_the_end.enter_context(recording_folder(self._cache))  # which outlast the user's inputs
             findings = save.with_copies_in(for_copies, findings)
             added_seconds = time.monotonic() - started
@@ -127,22 +132,47 @@ class _Tuning:
         self._progress(Event("step", f"{step}. Stop a server with Ctrl-C once it has done some usual work."))
         return record(self._snapshot, folder, stdout_to_stderr=self._request.stdout_to_stderr)
 
-    def _measure(self, recordings: list[Recording], folder: Path) -> tuple[list[Series], list[Finding]]:
-        """The models that were replayed, and why each of the others was not. `recordings` have the costliest first."""
+    def _find(self, recordings: list[Recording], folder: Path, is_long_running: bool) -> list[Finding]:
+        """The costliest model's first, as in `recordings`."""
         deadline = time.monotonic() + self._request.timeout
         self._require_the_same_runtime()
         waiting: list[Recording] = []
-        measured, passed_over = [], []
+        findings = []
         for recording in recordings:
             self._stop_moving_to_cuda(recording)
             reason = why_not_replayed(recording, self._gpus)
             if reason is None and len(waiting) == _MOST_MODELS:
                 reason = Reason("not_recorded", f"Only the {_MOST_MODELS} costliest models of a run are measured.")
             if reason:
-                passed_over.append(Finding(recording, reason))
+                findings.append(Finding(recording, reason))
             else:
                 waiting.append(recording)
         bench = Bench(self._snapshot, self._snapshot.machine.driver or detect(), deadline, folder, self._progress)
+        if self._gpus.proven or self._gpus.addable:
+            measured, passed_over = self._measure(waiting, bench)
+            findings = choose(measured, findings + passed_over, is_long_running)
+        else:
+            findings += [Finding(recording, NO_FASTER) for recording in waiting]
+
+        staying = [each for each in findings if each.recording in waiting and self._stays_on_the_cpu(each)]
+        findings = [each for each in findings if each not in staying]
+        for finding in with_threads(staying, bench, is_long_running):
+            reason = why_outdated(finding.recording, self._snapshot)
+            findings.append(Finding(finding.recording, reason) if reason else finding)
+        return sorted(findings, key=lambda each: recordings.index(each.recording))
+
+    def _stays_on_the_cpu(self, finding: Finding) -> bool:
+        if finding.winner or finding.recording.provider != CPU:
+            return False
+        for model in save.live_entries(finding.recording, self._snapshot):
+            is_kept = not save.is_ended_by(model, finding, self._snapshot.decision)
+            if is_kept and model.reaches(CPU) and not model.holds_for:
+                return False
+        return True
+
+    def _measure(self, waiting: list[Recording], bench: Bench) -> tuple[list[Series], list[Finding]]:
+        """The models that were replayed on the providers, and why each of the others was not."""
+        measured, passed_over, deadline = [], [], bench.deadline
         end = deadline - self._request.timeout * _SHARE_FOR_SECOND_MEASUREMENTS
         for done, recording in enumerate(waiting):
             calls = count(recording.calls, "call")
@@ -152,7 +182,7 @@ class _Tuning:
             # A model may take twice its equal share of the time: the first ones matter most, and most need far less.
             bench.deadline = time.monotonic() + (end - time.monotonic()) * 2 / (1 + len(waiting) - done)
             series, earlier = Series(recording, bench), save.live_entries(recording, self._snapshot)
-            reason = replay(series, [model.setting for model in earlier], self._gpus)
+            reason = replay(series, [model.setting for model in earlier if not model.holds_for], self._gpus)
             if reason:
                 passed_over.append(Finding(recording, reason))
             else:

@@ -30,13 +30,17 @@ def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], dec
     kept = list(models)
     for finding in findings:
         kept = [model for model in kept if not is_ended_by(model, finding, decision)]
-        if finding.is_settled and finding.winner:
+        if finding.winner and (finding.is_settled or finding.thread_runs):
             kept.append(_entry(finding, finding.winner, models, decision))
     return kept
 
 
 def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool:
     """Whether this earlier setting goes: a winner replaces it, it has lapsed, or it may slow the program just tuned."""
+    if model.holds_for:
+        is_measured = bool(finding.winner or finding.thread_runs)
+        has_lapsed = model.model == finding.recording.name and bool(why_lapsed(model.entry, decision))
+        return is_measured and (has_lapsed or is_of(model, finding.recording, decision))
     if not finding.is_settled:
         return False
     if model.sha256 is None:  # release 0.3.0 did not know a model well enough to say more
@@ -44,7 +48,7 @@ def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool
     if not is_of(model, finding.recording, decision):
         is_replaced = model.model == finding.recording.name and not _is_the_model(model, finding.recording)
         return is_replaced and bool(model.rewrites)  # or each release of a model would leave a copy behind
-    if finding.winner or why_lapsed(model.entry, decision):
+    if (finding.winner and not finding.thread_runs) or why_lapsed(model.entry, decision):
         return True
     is_reached = model.reaches(finding.recording.provider)
     return is_reached and not model.corrects and harmless_run(model, finding) is None
@@ -68,9 +72,9 @@ def harmless_run(model: TunedModel, finding: Finding) -> Measured | None:
 
 
 def is_of(model: TunedModel, recording: Recording, decision: Decision) -> bool:
-    """Whether it is about this model, with these options, on this machine's GPU."""
-    is_alike = model.conditions == recording.conditions and model.gpu == gpu_in_force(decision)
-    return is_alike and _is_the_model(model, recording)
+    """Whether it is about this model, with these options, on this machine's GPU or with these cores and workers."""
+    is_here = model.holds_for == recording.holds_for if model.holds_for else model.gpu == gpu_in_force(decision)
+    return is_here and model.conditions == recording.conditions and _is_the_model(model, recording)
 
 
 def _is_the_model(model: TunedModel, recording: Recording) -> bool:
@@ -78,12 +82,13 @@ def _is_the_model(model: TunedModel, recording: Recording) -> bool:
 
 
 def live_entries(recording: Recording, snapshot: Snapshot) -> list[TunedModel]:
+    """At most that of a provider, and then that of threads."""
     data_dir, decision, live = snapshot.settings.data_dir, snapshot.decision, []
     for model in read_tuned(data_dir).document.models:
         is_in_force = is_of(model, recording, decision) and not why_lapsed(model.entry, decision)
         if is_in_force and not why_no_copy(model, data_dir, identity.Digests(str(data_dir))):
             live.append(model)
-    return live
+    return sorted(live, key=lambda model: bool(model.holds_for))
 
 
 @contextmanager
@@ -150,11 +155,12 @@ def _entry(finding: Finding, winner: Measured, earlier: Sequence[TunedModel], de
         **winner.setting._asdict(),
         copy_sha256=finding.copy.sha256 if finding.copy else None,
         guards=graph.guards_on(winner.provider),
-        moves=winner.provider.is_cpu or not (graph.error or graph.unguarded),
+        holds_for=recording.holds_for if finding.thread_runs else None,
+        moves=not finding.thread_runs and (winner.provider.is_cpu or not (graph.error or graph.unguarded)),
         corrects=finding.is_a_correction,
         is_random=graph.is_random or graph.error is not None,
         fork_signs=sorted(set(recording.fork_signs).union(*signs)),
-        gpu=gpu_in_force(decision),
+        gpu=None if finding.thread_runs else gpu_in_force(decision),
         packages=packages,
         time=now(),
     )

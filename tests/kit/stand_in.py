@@ -2,7 +2,8 @@
 
 It fails as the real one was seen to. FAULT is built into a wheel; the STAND_IN_FAULT variable is the machine's.
 STAND_IN_ANSWER is an expression for what CUDA makes of each right output `y`, given `feeds` and its `options`.
-It may call `delay(seconds)`.
+It may call `delay(seconds)`. STAND_IN_THREADS is one for a call's seconds and processor seconds on the CPU, given its
+session's `threads`, whether those spin `in_calls` and `between` them, and how many `sessions` are alive.
 Only the native session is replaced, so the Python API around it is ONNX Runtime's own.
 """
 
@@ -36,6 +37,7 @@ preloaded = False
 
 
 _started_cuda = []  # the process that did
+_alive = __import__("weakref").WeakSet()  # sessions
 _plugins = {}  # by provider: its fault
 
 
@@ -97,20 +99,20 @@ if FAULT == "old":
     del preload_dlls
 
 
-_now = [0.0]
+_clock, _burnt = __import__("_thread")._local(), []
 
 
 def _delay(seconds):
-    """Puts the clock forward. Nothing else does, so a busy machine changes no measurement."""
-    _now[0] += seconds
+    """Puts this thread's clock forward. Nothing else does, so a busy machine changes no measurement."""
+    _clock.now = getattr(_clock, "now", 0) + seconds
 
 
 def _perf_counter():
-    _now[0] += 2**-20
-    return _now[0]
+    _delay(2**-20)
+    return _clock.now
 
 
-time.perf_counter = _perf_counter
+time.perf_counter, time.process_time = _perf_counter, lambda: sum(_burnt)
 GraphOptimizationLevel, RunOptions, set_seed = _real.GraphOptimizationLevel, _real.RunOptions, _real.set_seed
 set_global_thread_pool_sizes, ExecutionMode = _real.set_global_thread_pool_sizes, _real.ExecutionMode
 _set_seed, _RealSession, _severity = _real.set_seed, _real.InferenceSession, [2]
@@ -153,9 +155,10 @@ class _OnTheGpu:
             self._abort()
 
 
-def _entry_of(run_options, key):
+def _entry_of(options, key):
     try:
-        return run_options.get_run_config_entry(key)
+        is_a_sessions = hasattr(options, "get_session_config_entry")
+        return options.get_session_config_entry(key) if is_a_sessions else options.get_run_config_entry(key)
     except (AttributeError, RuntimeError):
         return ""
 
@@ -165,6 +168,7 @@ class _NativeSession(_RealSession):
         super().__init__(settings, source, is_path, *more)
         self._model = Path(source).read_bytes() if is_path else source
         self._is_strict = getattr(settings, "forbids_the_cpu", False)
+        _alive.add(self)
 
     def initialize_session(self, providers, provider_options, disabled_optimizers):
         for name in providers:
@@ -325,6 +329,14 @@ class _NativeSession(_RealSession):
         """
         if self._provider in os.environ.get("STAND_IN_SLOW", ""):
             _delay(0.5)
+        if self._provider == CPU and "STAND_IN_THREADS" in os.environ:
+            options = self.session_options
+            in_calls = _entry_of(options, "session.intra_op.allow_spinning") != "0"
+            between = in_calls and _entry_of(options, "session.force_spinning_stop") != "1"
+            names = {"threads": options.intra_op_num_threads, "in_calls": in_calls, "between": between}
+            seconds, burnt = eval(os.environ["STAND_IN_THREADS"], {**names, "sessions": len(_alive)})
+            _delay(seconds)
+            _burnt.append(burnt)
         shapes = tuple(np.shape(array) if isinstance(array, np.ndarray) else () for array in feeds.values())
         if self._cuda:
             _delay(float(os.environ.get("STAND_IN_LAUNCHES", 0)))

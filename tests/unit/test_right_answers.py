@@ -154,6 +154,7 @@ def test_the_figures_for_people():
 def test_comparing_takes_little_more_memory_than_one_copy():
     right = np.tile(BOXES, (100, 1, 1))
     actual = right * 1.0001
+    judged([BOXES], [BOXES * 1.0001])  # numpy imports some of its modules only now
     tracemalloc.start()
     judged([right], [actual])
     peak = tracemalloc.get_traced_memory()[1]

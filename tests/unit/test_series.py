@@ -173,7 +173,7 @@ def test_copies_are_made_once_and_beside_the_first_gpu_run_only_with_cores_and_d
         return {"error": 0.01 * (trial.setting == CUDA)}
 
     graph = Graph(operators=["Conv"])
-    monkeypatch.setattr("setup_tool.tune.measure.series.usable_cores", lambda: cores)
+    monkeypatch.setattr("setup_tool.user_python.imprint_runtime.cores.usable", lambda: cores)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
     monkeypatch.setattr(Recording, "size", size)
     monkeypatch.setattr(Bench, "ask_onnx", lambda _, job, *__: graph if job == "facts" else note(job, graph))

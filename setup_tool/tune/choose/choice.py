@@ -24,12 +24,12 @@ from ..record import Recording
 from . import judge
 
 Shares = Mapping[str, float]  # by provider
-_CLEAR_WIN = 1.15
+CLEAR_WIN = 1.15
 _HARDLY_SLOWER = 1.05
-_LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
+LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
 _BEYOND_DOUBT = 2.0  # a win that noise does not explain
 _FAR_AHEAD = 3.0  # of both the replay and the recording. Such a win is not measured again
-_NO_FASTER = Reason("no_faster", "No other setting is clearly faster.")
+NO_FASTER = Reason("no_faster", "No other setting is clearly faster.")
 _ONE_CALL = Reason("out_of_time", "One call was timed, which does not show what new shapes cost.", MORE_TIME)
 
 
@@ -71,8 +71,8 @@ class Costs:
         weight = min(1.0, new_in_use / new_in_replay) if new_in_replay else 0
         return (run.ms + weight * max(0.0, run.changing_ms - run.ms)) * self._scale()
 
-    def is_clear_win(self, before: float, after: float, margin: float = _CLEAR_WIN) -> bool:
-        return after * margin <= before and (self.is_long_running or before - after >= _LEAST_GAIN_MS)
+    def is_clear_win(self, before: float, after: float, margin: float = CLEAR_WIN) -> bool:
+        return after * margin <= before and (self.is_long_running or before - after >= LEAST_GAIN_MS)
 
     def calls_to_pay(self, own: Measured, rival: Measured) -> int | None:
         """From how many calls in a run the rival's quicker calls make up for its slower start. None if never."""
@@ -122,8 +122,10 @@ class Finding:
 
     recording: Recording
     reason: Reason
-    is_settled: bool = False  # everything could be measured. Otherwise an earlier setting stays
+    is_settled: bool = False  # every provider could be measured. Otherwise an earlier setting of one stays
     runs: Sequence[Measured] = ()
+    thread_runs: Sequence[Measured] = ()  # if it stays on the CPU, and its threads could be timed
+    replayed_calls: int = 0  # in those
     own: Measured | None = None
     harmless: Sequence[Measured] = ()  # the settings of its provider that are right, and as fast as its own
     winner: Measured | None = None  # that replaces it
@@ -185,11 +187,11 @@ class _Choice:
             return self._found(Reason("no_faster", "Another program has had wrong answers from this model."))
         if costs.replayed == 1 and self._recording.shapes_alternate:
             return self._found(_ONE_CALL, is_settled=False)
-        best = judge.best_of(own, self._rivals, costs.of, _CLEAR_WIN)
+        best = judge.best_of(own, self._rivals, costs.of, CLEAR_WIN)
         if not costs.is_clear_win(self._before, costs.of(best)):
             return self._without_a_winner()
         if not must_repeat:
-            return self._found(_NO_FASTER, winner=best)
+            return self._found(NO_FASTER, winner=best)
         return self._confirmed(best)
 
     def _found(self, reason: Reason, **fields: Any) -> Finding:
@@ -259,7 +261,7 @@ class _Choice:
         recorded = self._costs.as_recorded()
         if recorded >= rival * _BEYOND_DOUBT:
             return True
-        return recorded <= self._before * _CLEAR_WIN and self._costs.is_clear_win(min(recorded, self._before), rival)
+        return recorded <= self._before * CLEAR_WIN and self._costs.is_clear_win(min(recorded, self._before), rival)
 
     def _without_a_winner(self) -> Finding:
         """The reason is about the setting whose calls were quickest, which is the one that the user would ask about."""
@@ -268,9 +270,9 @@ class _Choice:
         others = [run for run in runs if run is not own and run.provider.name not in barred]
         failed = [run for run in others if not (run.ms or run.gave_up) and self._had_to_run(run)]
         timed = sorted(filter(attrgetter("ms"), others), key=later_call)
-        faster = [run for run in timed if later_call(run) * _CLEAR_WIN <= later_call(own)]
+        faster = [run for run in timed if later_call(run) * CLEAR_WIN <= later_call(own)]
         faster.sort(key=lambda run: run not in self._rivals)
-        reason, calls = _NO_FASTER, None
+        reason, calls = NO_FASTER, None
         if faster and faster[0] in self._rivals:
             calls = self._costs.calls_to_pay(own, faster[0])
             reason = self._why_too_short(faster[0].provider.title, calls)

@@ -108,6 +108,7 @@ class Measured:
     again_ms: float = 0  # a second session, and its first call
     ms: float = 0  # a call whose shapes are known
     changing_ms: float = 0  # one whose shapes are new
+    processor_ms: float = 0  # in a workload: of all threads, for its average call and that call's pause
     gpu_memory: int = 0  # bytes, if known
     runs_without_cudnn: bool = False
 
@@ -150,6 +151,7 @@ class Measured:
             agrees=self.agrees,
             error=None if self.ms else self.cause,
             first_answer_ms=first_answer_ms,
+            processor_ms=self.processor_ms or None,
             gpu_memory_bytes=self.gpu_memory or None,
         )
 

@@ -104,9 +104,6 @@ def why_not_replayed(recording: Recording, gpus: Gpus) -> Reason | None:
     if recording.left_alone:
         fix = _LOAD_IN_EACH_WORKER if recording.left_alone == AFTER_A_FORK else None
         return _left_alone(recording.left_alone, fix)
-    if recording.would_lose_cuda_in_children:
-        why = "its program forks once it is loaded, and the children of a process that has started CUDA cannot use it"
-        return _left_alone(why, _LOAD_IN_EACH_WORKER)
     if recording.has_begun and not recording.calls:
         return Reason("never_run", "None of its calls ended: each failed or hung.", "Make the command work by itself.")
     if not recording.calls:
@@ -123,6 +120,9 @@ def why_not_replayed(recording: Recording, gpus: Gpus) -> Reason | None:
 def replay(series: Series, earlier: Sequence[Setting], gpus: Gpus) -> Reason | None:
     """Measures the candidates, and the model's `earlier` settings. Returns why that was in vain, if it was."""
     recording, series.earlier = series.recording, earlier
+    if recording.would_lose_cuda_in_children:
+        why = "its program forks once it is loaded, and the children of a process that has started CUDA cannot use it"
+        return _left_alone(why, _LOAD_IN_EACH_WORKER)
     series.read_graph()
     if series.graph.is_random and (series.graph.is_seeded or recording.is_seeded):
         return _left_alone(IS_SEEDED)
@@ -135,10 +135,14 @@ def replay(series: Series, earlier: Sequence[Setting], gpus: Gpus) -> Reason | N
             if gpus.can_run(setting.provider):
                 series.compare(setting)
     series.free_disk()
-    digests = identity.Digests(str(gpus.snapshot.settings.data_dir))
-    if not identity.matching([recording.identity], identity.Source(recording.model_file or ""), digests):
-        return _FILE_HAS_CHANGED
-    return None
+    return why_outdated(recording, gpus.snapshot)
+
+
+def why_outdated(recording: Recording, snapshot: Snapshot) -> Reason | None:
+    """Of all that has been measured with its file."""
+    digests = identity.Digests(str(snapshot.settings.data_dir))
+    is_the_same = identity.matching([recording.identity], identity.Source(recording.model_file or ""), digests)
+    return None if is_the_same else _FILE_HAS_CHANGED
 
 
 def _replay_on(provider: Provider, series: Series, gpus: Gpus) -> None:

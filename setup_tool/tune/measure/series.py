@@ -14,10 +14,10 @@ from ..._plumbing.threads import run_all
 from ..._plumbing.words import listed
 from ...errors import file_errors
 from ...host.advisories import wrong_results_in
-from ...host.cores import usable_cores
 from ...messages import Event, Reason
 from ...providers import MAIN, ON_CPU, PROVIDERS_BY_NAME, Provider
 from ...state.current_runtime import is_cudnn_optional
+from ...user_python.imprint_runtime import cores
 from ...user_python.imprint_runtime.names import CUDA
 from ...user_python.imprint_runtime.tuned import session_options
 from ...user_python.imprint_runtime.tuned.setting import Setting
@@ -52,7 +52,7 @@ class Series:
         self._why_rounding_is_unknown: str | None = "it was not worth the time"
         self._copies: dict[tuple[str, ...], Copy] = {}  # by the rewrites that were asked for, and by those that it has
         self._second_runs: dict[str, Measured] = {}
-        self._cores = usable_cores()
+        self._cores = cores.usable()
         self._runs_side_by_side = self._cores >= _MANY_CORES and 0 < recording.size < _LARGE_MODEL  # 0 if unknown
 
     @property

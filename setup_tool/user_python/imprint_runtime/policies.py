@@ -6,7 +6,7 @@ import os
 import sys
 from functools import lru_cache
 
-from . import loading, records
+from . import cores, loading, records
 from .decision import Decision
 from .logs import command, warn
 from .names import CPU, CUDA, ON_CUDA, ON_GPU, TENSORRT
@@ -28,13 +28,9 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
         policies.append(LeaveOutTensorRT(onnxruntime, decision))
     folder = records.folder_of_settings()
     if folder:
-        from .tuned import store
-
-        entries = store.entries_in(folder)
-        if entries:
-            from .tuned.applying import ApplyTunedSetting
-
-            policies.append(ApplyTunedSetting(onnxruntime, decision, entries))
+        policies += _for_tuned_models(onnxruntime, decision, folder)
+    if not records.is_tuning_off() and cores.are_limited():
+        policies.append(FitThreadsToCores(onnxruntime, decision))
     if records.is_on("IMPRINT_STRICT"):
         policies.append(RaiseInsteadOfFallingBack(onnxruntime, decision))
     if records.is_on("IMPRINT_TRACE"):
@@ -45,6 +41,38 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
 
         policies.append(Record(onnxruntime, decision, folder))
     return policies
+
+
+def _for_tuned_models(onnxruntime: Any, decision: Decision, folder: str) -> list[Policy]:
+    from .tuned import store
+
+    policies: list[Policy] = []
+    of_providers, of_threads = store.by_kind(store.entries_in(folder))
+    if of_providers:
+        from .tuned.applying import ApplyTunedSetting
+
+        policies.append(ApplyTunedSetting(onnxruntime, decision, of_providers))
+    if of_threads:
+        from .tuned.thread_pool import ApplyTunedThreads
+
+        policies.append(ApplyTunedThreads(onnxruntime, decision, of_threads))
+    return policies
+
+
+class FitThreadsToCores(Policy):
+    """ONNX Runtime starts a spinning thread for each of the machine's cores, and those use a quota up in no time."""
+
+    def __init__(self, onnxruntime: Any, decision: Decision) -> None:
+        from . import option_calls
+
+        super().__init__(onnxruntime, decision)
+        option_calls.start(onnxruntime)
+
+    def make(self, request: Request, session: Any) -> bool:
+        from .tuned.thread_pool import make_by_default  # only now, since importing onnxruntime must stay quick
+
+        request.default_threads = make_by_default(self._onnxruntime, request, session)
+        return request.default_threads > 0
 
 
 class WithholdCuda(Policy):
@@ -124,6 +152,8 @@ class Trace(Policy):
         got, why = request.got[0], ""
         if got == CPU:
             why = f": {_why_on_cpu(self._onnxruntime, self._decision, request)}"
+        if request.default_threads:
+            why += f". It gets threads={request.default_threads}, for the cores that this process may use"
         if request.tuned:
             got = " ".join([request.tuned.provider, *request.tuned.details])
             why = ": `imprint-setup tune` chose that"

@@ -39,7 +39,7 @@ def _saved_setting(model: str | os.PathLike[str], decision: Decision, data_folde
     folder = records.folder_of_settings()
     if folder and isinstance(model, (str, bytes, os.PathLike)):
         source, digests = identity.Source(os.fspath(model)), identity.Digests(data_folder)
-        tuned, _ = store.entry_for(store.entries_in(folder), source, {}, decision, digests)
+        tuned, _ = store.entry_for(store.by_kind(store.entries_in(folder))[0], source, {}, decision, digests)
         if tuned and tuned["provider"] in (CPU, CUDA):
             return "tune", Setting.of(tuned)
     for entry in store.checked_in(data_folder):

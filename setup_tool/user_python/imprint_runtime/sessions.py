@@ -42,6 +42,13 @@ class Request:
         self.seconds = 0.0  # that it took to make
         self.tuned: Any = None  # the Setting that it got
         self.why_not_tuned: str | None = None  # although its model has an entry
+        self.default_threads = 0  # that it got, because the process may not use every core
+        self.create: Any = None  # ONNX Runtime's way to make it, from SessionOptions and the two of `arguments`
+
+    def make(self, options: Any) -> None:
+        """As the program asked, but with these SessionOptions."""
+        with logs.at_the_programs_level():
+            self.create(options, *self.arguments())
 
     def arguments(self) -> tuple[Any, Any]:
         """`providers` and `provider_options`. They are the program's own objects, unless a policy changed them."""
@@ -159,7 +166,12 @@ def _wrap_class(onnxruntime: Any) -> None:
         **named: Any,
     ) -> None:
         request = Request(path_or_bytes, providers, provider_options, sess_options, named)
-        _carry_out(request, self, partial(create, self, path_or_bytes, sess_options, **named), list_providers)
+        request.create = partial(create, self, path_or_bytes, **named)
+        _carry_out(request, self, list_providers)
+
+    def change_with(self: Any, options: Any, providers: Any, provider_options: Any) -> None:
+        vars(self)["_sess_options_initial"] = options
+        change(self, providers, provider_options)
 
     @wraps(change)
     def set_providers(self: Any, providers: Any = None, provider_options: Any = None) -> None:
@@ -169,20 +181,20 @@ def _wrap_class(onnxruntime: Any) -> None:
         if kept.get("_read_config_from_model"):
             named["read_config_from_model"] = 1
         request = Request(model, providers, provider_options, kept.get("_sess_options_initial"), named)
-        _carry_out(request, self, partial(change, self), list_providers)
+        request.create = partial(change_with, self)
+        _carry_out(request, self, list_providers)
 
     vars(init)["is_wrapped_by_imprint"] = True
     set_providers.__qualname__ = f"{session_class.__qualname__}.set_providers"  # for pickle; it was a base class's
     session_class.__init__, session_class.set_providers = init, set_providers
 
 
-def _carry_out(request: Request, session: Any, make_as_asked: Any, list_providers: Any) -> None:
+def _carry_out(request: Request, session: Any, list_providers: Any) -> None:
     for policy in _policies:
         policy.before(request)
     started = time.perf_counter()
     if not any(policy.make(request, session) for policy in _policies):
-        with logs.at_the_programs_level():
-            make_as_asked(*request.arguments())
+        request.make(request.options)
     request.seconds = time.perf_counter() - started
     try:
         request.got = list_providers(session)  # not a subclass's method, whose own __init__ has not ended yet

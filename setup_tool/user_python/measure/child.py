@@ -1,4 +1,4 @@
-"""The child that loads a user's model: to make calls up for it, or to replay its calls with one setting."""
+"""The child that loads a user's model: to make calls up for it, or to replay its calls."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ def answer(view: dict[str, Any], job: str, model: str, request: dict[str, Any]) 
     report: dict[str, Any] = {}
     try:
         onnxruntime = import_runtime(view, decide_for(view))[0]
-        from . import made_up, replay  # after the runtime's libraries, since they import numpy
+        from . import made_up, replay, workload  # after the runtime's libraries, since they import numpy
 
         folder, name = os.path.split(model)
         os.chdir(folder)  # whose name ONNX Runtime may not be able to take
         if job == "make up":
             made_up.write_calls(report, onnxruntime, name, **request)
+        elif job == "workload":
+            report["times"] = workload.Replay(onnxruntime, request).run()
         else:
             replay.Replay(report, onnxruntime, name, request).run()
     except Exception as error:

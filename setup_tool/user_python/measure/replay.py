@@ -98,11 +98,7 @@ class Replay:
         copy = session_options.with_entry(self._asked.session_options, session_options.RECORD_PLACEMENT, "1")
         if self._asked.purpose == "unoptimised":
             copy = session_options.with_attributes(copy, graph_optimization_level=0)
-        source = Source(self._model)
-        if self._model == IN_MEMORY:  # it is given in that way again, since a file's format goes by its name
-            with open(self._model, "rb") as file:
-                source = Source(file.read())
-        self._guarded = GuardedSession(self._onnxruntime, setting, self._asked.guards, source, copy)
+        self._guarded = GuardedSession(self._onnxruntime, setting, self._asked.guards, source_at(self._model), copy)
 
     def _describe(self) -> None:
         report, session = self._report, self._guarded.session
@@ -117,11 +113,7 @@ class Replay:
         reply(report)
 
     def _call(self, number: int) -> Call:
-        outputs, feeds = _unpickled(self._asked.folder, self._asked.files[str(number)])
-        for name, value in feeds.items():
-            if isinstance(value, dict) and list(value) == [Value.__name__]:
-                feeds[name] = self._onnxruntime.OrtValue.ortvalue_from_numpy(value[Value.__name__])
-        return Call(number, outputs, feeds)
+        return read_call(self._onnxruntime, number, self._asked.folder, self._asked.files[str(number)])
 
     def _run(self, call: Call) -> Any:
         return self._guarded.run(type(self._guarded.session).run, call.outputs, call.feeds)
@@ -287,6 +279,21 @@ class _Answers:
     def _write(self, name: str, value: Any) -> None:
         with open(os.path.join(self._folder, name), "wb") as file:
             pickle.dump(value, file, protocol=5)
+
+
+def source_at(model: str) -> Source:
+    if model == IN_MEMORY:  # it is given in that way again, since a file's format goes by its name
+        with open(model, "rb") as file:
+            return Source(file.read())
+    return Source(model)
+
+
+def read_call(onnxruntime: Any, number: int, folder: str, file: str) -> Call:
+    outputs, feeds = _unpickled(folder, file)
+    for name, value in feeds.items():
+        if isinstance(value, dict) and list(value) == [Value.__name__]:
+            feeds[name] = onnxruntime.OrtValue.ortvalue_from_numpy(value[Value.__name__])
+    return Call(number, outputs, feeds)
 
 
 def _unpickled(folder: str, name: str) -> Any:

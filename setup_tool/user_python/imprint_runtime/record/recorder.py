@@ -5,42 +5,47 @@ from __future__ import annotations
 import _thread
 import atexit
 import json
+import math
 import os
 import time
 from functools import partial, wraps
 from typing import Any, Callable
 
-from .. import records
+from .. import cores, option_calls, records, workers
 from ..decision import Decision
 from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CUDA
 from ..sessions import NEVER_TUNED, Request
-from ..tuned import gpu_use, handlers, identity, session_options, store
+from ..tuned import gpu_use, handlers, identity, session_options, store, thread_pool
 from ..tuned.session_options import LeftAloneError
+from ..tuned.setting import Setting
 from . import tallies
 from .copies import BoundReachedError, Copies, plain
 from .tallies import Tally
 
-AFTER_A_FORK = "it is used after a fork, and a forked process cannot use its parent's GPU"
+AFTER_A_FORK = "it is used after a fork, and a forked process has neither its parent's threads nor its GPU"
 _MOST_TALLIES = 4096  # in one process
+_LONGEST_PAUSE = 0.05  # seconds. A longer wait for the next call says no more about threads
 
 
 class _Process:
     """A forked child counts for itself, and may have inherited a lock that another thread held."""
 
-    def __init__(self, folder: str, inherited: list[dict[str, Any]]) -> None:
+    def __init__(self, folder: str, has_forked: bool) -> None:
         self.id = os.getpid()
         self.lock = _thread.RLock()
         self.copies = Copies(folder)
         self.tallies: dict[str, Tally] = {}
-        self.inherited = inherited  # the uses that its parents had begun
+        self.has_forked = has_forked  # from a process that had loaded a model
+        self.latest: Tally | None = None  # of its latest call
+        self.latest_end = math.inf  # of that call, and of recording it
 
 
 class Record(handlers.HandlingPolicy):
     def __init__(self, onnxruntime: Any, decision: Decision, folder: str) -> None:
         super().__init__(onnxruntime, decision)
         self._folder, self._session_class = folder, onnxruntime.InferenceSession
-        self._process = _Process(folder, [])
+        self._process = _Process(folder, has_forked=False)
         tallies.is_varied({})  # which imports what calls need. During one, an import would swallow a TimeoutError
         self._see_model_packages()
         atexit.register(self._write_all)
@@ -74,6 +79,21 @@ class Record(handlers.HandlingPolicy):
                 tally.write_if_due()
             else:
                 tally.write()
+
+    def note_call(self, use: dict[str, Any], started: float, seconds: float, add: Callable[[Tally], None]) -> None:
+        """With what came before it in this process."""
+        process = self._this_process()
+
+        def change(tally: Tally) -> None:
+            tally.add_span(started, seconds)
+            tally.seconds["pauses"] += max(0.0, min(started - process.latest_end, _LONGEST_PAUSE))
+            if process.latest and process.latest.sessions_alive:
+                tally.follows.add(process.latest.use["use"])
+            process.latest = tally
+            add(tally)
+
+        self.note(use, change)
+        process.latest_end = time.perf_counter()
 
     def keep_call(self, tally: Tally, output_names: Any, feeds: Any, facts: dict[str, Any]) -> None:
         """Copies it if it is one of the first, which are timed, or if the sample of the whole run takes it."""
@@ -109,9 +129,11 @@ class Record(handlers.HandlingPolicy):
             tally.seconds["recording"] += time.perf_counter() - started
             tally.add_session(request.seconds)
             tally.leave_alone(left_alone)
+            if tally.counts["sessions"] == 1:
+                tally.workers = workers.count()
             inner = self._session_class.__new__(self._session_class)
             vars(inner).update({**vars(session), NEVER_TUNED: True})
-            vars(session)[handlers.HANDLER] = _RecordedSession(self, tally, inner)
+            vars(session)[handlers.HANDLER] = _RecordedSession(self, tally, inner, request.tuned)
             if not tally.left_alone:
                 try:
                     self._this_process().copies.keep_model(use["model"], source, use["identity"]["data_files"])
@@ -145,8 +167,10 @@ class Record(handlers.HandlingPolicy):
             "provider": provider,
             "options": {name: value for name, value in options.items() if name != "device_id"},
             "session_options": copy,
-            "is_seeded": session_options.SET_SEED in session_options.functions_called,
+            "is_seeded": option_calls.SET_SEED in option_calls.functions_called,
             "fork_signs": gpu_use.fork_signs(),
+            "cores": cores.usable(),
+            "own_threads": thread_pool.own_count(copy),
         }
         return {**use, "use": _name_for(use), "identity": its_identity, "path": source.path}
 
@@ -157,7 +181,7 @@ class Record(handlers.HandlingPolicy):
             return
         use: dict[str, Any] = {"model": "package", "use": "package", "path": "a model package", "home": records.HOME}
         use.update(identity={"size": 0, "sha256": "", "data_files": {}}, conditions={}, options={}, session_options={})
-        use.update(is_seeded=False, fork_signs=[])
+        use.update(is_seeded=False, fork_signs=[], cores=0, own_threads=0)
 
         @wraps(wrap)
         def wrap_and_note(native: Any) -> Any:
@@ -171,23 +195,17 @@ class Record(handlers.HandlingPolicy):
     def _this_process(self) -> _Process:
         if self._process.id != os.getpid():
             parent = self._process
-            self._process = _Process(self._folder, [*parent.inherited, *(each.use for each in parent.tallies.values())])
+            self._process = _Process(self._folder, parent.has_forked or bool(parent.tallies))
         return self._process
 
     def _tally(self, process: _Process, use: dict[str, Any]) -> Tally:
-        """A forked process also marks every model that its parents had loaded as one to leave alone.
-
-        Once a parent has started the GPU for any model, its forked children cannot use the GPU at all.
-        """
-        if use["use"] in process.tallies:
-            return process.tallies[use["use"]]
-        if len(process.tallies) >= _MOST_TALLIES:
-            raise BoundReachedError("models")
-        for each in (use, *process.inherited):
-            if each["use"] not in process.tallies:
-                tally = process.tallies[each["use"]] = Tally(self._folder, each)
-                tally.left_alone = AFTER_A_FORK if process.inherited else None
-                tally.write()
+        """Once a parent has started the GPU for any model, its forked children cannot use the GPU at all."""
+        if use["use"] not in process.tallies:
+            if len(process.tallies) >= _MOST_TALLIES:
+                raise BoundReachedError("models")
+            tally = process.tallies[use["use"]] = Tally(self._folder, use)
+            tally.has_forked = process.has_forked
+            tally.write()
         return process.tallies[use["use"]]
 
     def _note_fork(self) -> None:
@@ -205,8 +223,9 @@ class Record(handlers.HandlingPolicy):
 class _RecordedSession(handlers.Handler):
     """`inner` is the session as it was made, tuned under --verify. A call that fails is not recorded."""
 
-    def __init__(self, policy: Record, tally: Tally, inner: Any) -> None:
+    def __init__(self, policy: Record, tally: Tally, inner: Any, tuned: Setting | None) -> None:
         self._policy, self._tally, self._inner = policy, tally, inner
+        self._maker, self._has_tuned_threads = os.getpid(), bool(tuned and tuned.has_threads)
         self._initializers = {each.name for each in inner.get_overridable_initializers()}
         self._has_run = False
         self._process: int | None = None  # in which a call has begun
@@ -221,7 +240,7 @@ class _RecordedSession(handlers.Handler):
     def run(self, method: Any, session: Any, output_names: Any, feeds: Any, run_options: Any) -> Any:
         if self._process != os.getpid():  # before the call, which may hang
             self._process = os.getpid()
-            self._policy.note(self._tally.use, lambda tally: setattr(tally, "has_begun", True))
+            self._policy.note(self._tally.use, self._begin)
         inner = self._inner
         inner._enable_fallback = vars(session).get("_enable_fallback")
         started = time.perf_counter()
@@ -229,7 +248,8 @@ class _RecordedSession(handlers.Handler):
         seconds = time.perf_counter() - started
         if inner._providers != vars(session).get("_providers"):  # ONNX Runtime has fallen back to the CPU
             self.hand_over(session, "its own provider failed")
-        self._policy.note(self._tally.use, partial(self._add, seconds, output_names, feeds, run_options))
+        add = partial(self._add, {"started": started, "seconds": seconds}, output_names, feeds, run_options)
+        self._policy.note_call(self._tally.use, started, seconds, add)
         return result
 
     def hand_over(self, session: Any, why: str) -> None:
@@ -243,14 +263,19 @@ class _RecordedSession(handlers.Handler):
             if name != NEVER_TUNED and (name not in vars(session) or name in handlers.OF_ITS_PROVIDERS):
                 vars(session)[name] = value
 
-    def _add(self, seconds: float, output_names: Any, feeds: Any, run_options: Any, tally: Tally) -> None:
+    def _begin(self, tally: Tally) -> None:
+        tally.has_begun = True
+        if self._maker != os.getpid():
+            tally.leave_alone(AFTER_A_FORK)
+
+    def _add(self, times: dict[str, float], output_names: Any, feeds: Any, run_options: Any, tally: Tally) -> None:
         is_first, self._has_run = not self._has_run, True
-        is_new = tally.add_call(seconds, hash(tuple(map(_shape_of, feeds.values()))), is_first)
-        tally.counts["untuned_calls"] += handlers.handler_of(self._inner) is None
+        is_new = tally.add_call(times["seconds"], hash(tuple(map(_shape_of, feeds.values()))), is_first)
+        tally.counts["untuned_calls"] += not (self._has_tuned_threads or handlers.handler_of(self._inner))
         why = handlers.why_not_plain(feeds, run_options, self._initializers, CUDA in self._inner.get_providers())
         tally.leave_alone(why)
         if not tally.left_alone:
-            self._policy.keep_call(tally, output_names, feeds, {"seconds": seconds, "is_new": is_new})
+            self._policy.keep_call(tally, output_names, feeds, {**times, "process": os.getpid(), "is_new": is_new})
 
 
 def _note_bound(tally: Tally, error: Exception) -> None:

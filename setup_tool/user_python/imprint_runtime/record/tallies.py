@@ -21,6 +21,7 @@ _WRITTEN_AT_ONCE = 2000  # changes. After those, the file is written at interval
 _INTERVAL = 0.1
 _MOST_SHAPES = 10_000
 _LATEST = 64
+_FINEST_TICK, _MOST_TICKS = 2**-12, 256
 FLAGS = ("left_alone", "bound", "lacks_extremes", "has_forked", "has_begun")
 DRAWN_CALLS = 32
 _BEYOND_ANY_POWER = 9999
@@ -32,14 +33,18 @@ class Tally:
         self.use = use
         self.counts = dict.fromkeys(("sessions", "replacements", "first_calls", "later_calls", "new_shapes"), 0)
         self.counts["untuned_calls"] = 0
-        self.seconds = dict.fromkeys(("sessions", "first_calls", "later_calls", "recording"), 0.0)
+        self.seconds = dict.fromkeys(("sessions", "first_calls", "later_calls", "recording", "pauses"), 0.0)
         self.left_alone: str | None = None  # why the model must keep its providers
         self.bound: str | None = None  # that kept a call from being copied
         self.lacks_extremes = False  # for that, its largest or its smallest call is missing
-        self.has_forked = False  # its process, since the model was loaded
+        self.has_forked = False  # its process, since the model was loaded; or a parent, since it loaded any
         self.has_begun = False  # a call
         self.sample = Sample()
         self.sessions_alive = 0
+        self.workers = 1  # that its process was one of
+        self.follows: set[str] = set()  # the uses whose sessions it has taken turns with
+        self._tick_seconds = _FINEST_TICK
+        self._ticks: list[int] = []  # of the machine's clock, once for each call that was under way then
         self._path = os.path.join(folder, os.urandom(8).hex() + SUFFIX)
         self._shapes: set[int] = set()
         self._latest: deque[bool] = deque(maxlen=_LATEST)  # whether each later call had a new shape
@@ -73,6 +78,14 @@ class Tally:
             self._latest.append(is_new)
         return is_new
 
+    def add_span(self, started: float, seconds: float) -> None:
+        """Every process samples the same instants, which shows the calls that overlapped. A long run has fewer."""
+        while len(self._ticks) + seconds / self._tick_seconds > _MOST_TICKS:
+            self._tick_seconds *= 2
+            self._ticks = [tick // 2 for tick in self._ticks if tick % 2 == 0]
+        first, last = (math.ceil(at / self._tick_seconds) for at in (started, started + seconds))
+        self._ticks += range(first, last)
+
     def write_if_due(self) -> None:
         self._changes += 1
         if self._changes <= _WRITTEN_AT_ONCE or time.monotonic() - self._written > _INTERVAL:
@@ -86,6 +99,11 @@ class Tally:
             "counts": self.counts,
             "seconds": self.seconds,
             "latest": {"calls": len(latest), "new_shapes": sum(latest)},
+            "process": os.getpid(),
+            "workers": self.workers,
+            "follows": sorted(self.follows),
+            "tick_seconds": self._tick_seconds,
+            "ticks": self._ticks,
             **self.flags,
         }
         data = json.dumps(content).encode().ljust(self._length)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from .. import logs, records
+from .. import logs, option_calls, records
 from ..decision import Decision
 from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CUDA
@@ -85,7 +85,7 @@ class ApplyTunedSetting(handlers.HandlingPolicy):
     def _why_not(self, entry: dict[str, Any], request: Request) -> str | None:
         if entry in self._failed:
             return "it has failed in this process"
-        if entry["is_random"] and session_options.SET_SEED in session_options.functions_called:
+        if entry["is_random"] and option_calls.SET_SEED in option_calls.functions_called:
             return store.IS_SEEDED
         is_a_move = entry["provider"] not in dict(request.copied_providers())
         if is_a_move and not entry["moves"]:

@@ -17,6 +17,7 @@ from ..interruptions import ignoring
 from . import identity, protobuf, session_options
 from .handlers import SHRINK
 from .setting import Setting
+from .thread_pool import with_threads
 
 # On a GPU, its fused kernel reads past the table of positions when a text is too long.
 _UNCHECKED_FUSION = "EmbedLayerNormFusion"
@@ -63,7 +64,7 @@ class GuardedSession:
             self.graphs = CudaGraphs(onnxruntime, _device_of(setting))
             setting = setting.with_options(self.graphs.provider_options)
             copy = session_options.with_entry(copy, session_options.RECORD_PLACEMENT, "1")
-        options = session_options.rebuilt(onnxruntime, copy)
+        options = session_options.rebuilt(onnxruntime, with_threads(copy, setting))
         with ExitStack() as mapped_files:
             model = source.as_given
             if added and not setting.rewrites:

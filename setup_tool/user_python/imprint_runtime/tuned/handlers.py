@@ -10,7 +10,7 @@ import sys
 from functools import wraps
 from typing import Any, Collection
 
-from .. import logs, records
+from .. import logs, option_calls, records
 from ..decision import Decision
 from ..interruptions import ignoring
 from ..sessions import NEVER_TUNED, Policy, Request
@@ -50,7 +50,7 @@ class HandlingPolicy(Policy):
     def __init__(self, onnxruntime: Any, decision: Decision) -> None:
         super().__init__(onnxruntime, decision)
         self._digests = Digests(records.data_folder(records.HOME))
-        session_options.start(onnxruntime)
+        option_calls.start_for_handlers(onnxruntime)
         base = next(kind for kind in onnxruntime.InferenceSession.__mro__ if "run" in vars(kind))
         if not isinstance(vars(base).get(_NATIVES[0]), property):  # as after the other policy, or a reload
             for name in _NATIVES:
@@ -59,7 +59,7 @@ class HandlingPolicy(Policy):
             _bind_on_first_use(onnxruntime.IOBinding, onnxruntime.InferenceSession)
 
     def after(self, request: Request, session: Any) -> None:
-        session_options.inherit(session, request.options)
+        option_calls.inherit(session, request.options)
 
 
 def source_of(request: Request, session: Any) -> Source | None:
@@ -101,7 +101,7 @@ def why_not_plain(feeds: Any, run_options: Any, initializers: Collection[str], h
             return "a call has values in a GPU's memory"
     if run_options is None:
         return None
-    calls = session_options.calls_on(run_options)
+    calls = option_calls.calls_on(run_options)
     if calls is None or calls.keys() - {_ADD_ENTRY} or calls.get(_ADD_ENTRY, {}).keys() - {SHRINK}:
         return "a call's RunOptions have an adapter or an entry that was not measured"
     if 0 <= run_options.log_severity_level < logs.WARNING:
@@ -112,7 +112,7 @@ def why_not_plain(feeds: Any, run_options: Any, initializers: Collection[str], h
 
 
 def arenas_to_shrink(run_options: Any) -> str:
-    return str((session_options.calls_on(run_options) or {}).get(_ADD_ENTRY, {}).get(SHRINK, ""))
+    return str((option_calls.calls_on(run_options) or {}).get(_ADD_ENTRY, {}).get(SHRINK, ""))
 
 
 def _native(name: str) -> property:

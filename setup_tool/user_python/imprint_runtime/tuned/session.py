@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, Callable, Iterable, Iterator
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from .. import logs
+from .. import logs, option_calls
 from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CPU, CUDA
 from ..sessions import NEVER_TUNED, Request, plain_session
@@ -20,6 +20,8 @@ from . import gpu_use, identity, session_options
 from .guarded_session import GuardedSession, RefusedError
 from .handlers import HANDLER, SHRINK, Handler, arenas_to_shrink, why_not_plain
 from .identity import Source
+from .setting import Setting
+from .thread_pool import with_threads
 
 # The checks of inputs and outputs come before any node runs, and a cancelled call ends alike on every provider.
 _SAME_ON_EVERY_PROVIDER = (
@@ -199,10 +201,10 @@ class OwnSession:
         copy = self._copy
         if source.path is None and self._entry["data_files"]:
             copy = session_options.with_entry(copy, session_options.DATA_FOLDER, source.folder)
-        if self._entry["is_random"] and session_options.SET_SEED not in session_options.functions_called:
-            set_seed = session_options.originals[session_options.SET_SEED]
+        if self._entry["is_random"] and option_calls.SET_SEED not in option_calls.functions_called:
+            set_seed = option_calls.originals[option_calls.SET_SEED]
             set_seed(int.from_bytes(os.urandom(3), "little"))  # or it repeats its first draws
-        options = session_options.rebuilt(self._onnxruntime, copy)
+        options = session_options.rebuilt(self._onnxruntime, with_threads(copy, Setting(CPU)))
         named = {**copy["named"], "enable_fallback": int(may_fall_back)}
         session = plain_session(self._onnxruntime, source.path or source.content, options, providers, **named)
         session._model_path = self._path

@@ -1,21 +1,18 @@
 """A copy of what a program asks of a session, made when it asks, or why there can be none.
 
-It is plain data, which a replay can read too, so nothing of the program's stays alive for our sake. ONNX Runtime cannot
-list all that an options object was given, so the calls on it are noted as the program makes them.
+It is plain data, which a replay can read too, so nothing of the program's stays alive for our sake.
 """
 
 from __future__ import annotations
 
 import os
-import sys
-from functools import wraps
-from typing import Any, Callable
-from weakref import WeakKeyDictionary
+from typing import Any
 
 from .. import logs
 from ..decision import Decision
 from ..names import CPU, CUDA
-from ..sessions import Request, named_like
+from ..option_calls import SET_THREAD_POOL, calls_on, functions_called
+from ..sessions import Request
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"  # for a model in memory
 RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
@@ -43,12 +40,6 @@ _HARMLESS = (
     *("session.use_env_allocators", DATA_FOLDER, "enable_fallback"),
     *("device_id", "gpu_mem_limit", "arena_extend_strategy", "do_copy_in_default_stream"),
 )
-SET_SEED, SET_THREAD_POOL = "set_seed", "set_global_thread_pool_sizes"
-
-functions_called: set[str] = set()  # of those two
-originals: dict[str, Any] = {}  # the functions that were replaced, by name
-
-_calls: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
 
 
 class LeftAloneError(Exception):
@@ -68,14 +59,10 @@ def copy_of(request: Request, session: Any, onnxruntime: Any, decision: Decision
     for kind in type(session).__mro__:
         if not kind.__module__.startswith("onnxruntime.capi") and vars(kind).keys() & _SESSIONS_OWN_STEPS:
             raise LeftAloneError(f"its class, {kind.__name__}, makes or checks it in a way of its own")
-    if SET_THREAD_POOL in functions_called:
-        raise LeftAloneError(_WHY_NOT_WITH["use_per_session_threads"])
-    if request.named.get("read_config_from_model") or os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1":
-        raise LeftAloneError("it takes its options from the model")
-    copy = nothing()
-    if request.options is not None:
-        copy["calls"] = _repeatable_calls(request.options)
-        copy["attributes"] = _changed_attributes(request.options, onnxruntime.SessionOptions())
+    why_not = why_not_its_own_options(request)
+    if why_not:
+        raise LeftAloneError(why_not)
+    copy = nothing() if request.options is None else copy_of_options(onnxruntime, request.options)
     for name, value in request.named.items():
         if type(value) in (str, int, bool):
             copy["named"][name] = value
@@ -87,6 +74,20 @@ def copy_of(request: Request, session: Any, onnxruntime: Any, decision: Decision
     if min(level, logs.level) < logs.WARNING:
         raise LeftAloneError("it asks for a detailed log of its own providers")
     return copy
+
+
+def copy_of_options(onnxruntime: Any, options: Any) -> dict[str, Any]:
+    """Raises LeftAloneError if they have what cannot be copied."""
+    calls = _repeatable_calls(options)
+    return {**nothing(), "calls": calls, "attributes": _changed_attributes(options, onnxruntime.SessionOptions())}
+
+
+def why_not_its_own_options(request: Request) -> str | None:
+    if SET_THREAD_POOL in functions_called:
+        return _WHY_NOT_WITH["use_per_session_threads"]
+    if request.named.get("read_config_from_model") or os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1":
+        return "it takes its options from the model"
+    return None
 
 
 def lacks_a_provider(request: Request, onnxruntime: Any) -> bool:
@@ -173,66 +174,3 @@ def _changed_attributes(options: Any, defaults: Any) -> dict[str, Any]:
             raise LeftAloneError(_WHY_NOT_WITH[name])
         changed[name] = value if isinstance(value, str) else int(value)
     return changed
-
-
-def start(onnxruntime: Any) -> None:
-    if originals:
-        return
-    for kind in (onnxruntime.SessionOptions, onnxruntime.RunOptions):
-        for name in dir(kind):
-            is_a_change = not name.startswith(("_", "get_", "has_")) and callable(getattr(kind, name))
-            if is_a_change or name == "__init__":
-                setattr(kind, name, _noting(name, getattr(kind, name)))
-    _note_function(onnxruntime, SET_SEED, lambda *_, **__: functions_called.add(SET_SEED))
-    _note_function(onnxruntime, SET_THREAD_POOL, lambda *_, **__: functions_called.add(SET_THREAD_POOL))
-    _note_function(onnxruntime, "set_default_logger_severity", logs.note_level)
-    _note_function(onnxruntime, "set_default_logger_callback", logs.note_callback)
-    logs.start(originals["set_default_logger_severity"])
-
-
-def calls_on(options: Any) -> dict[str, dict[str, Any]] | None:
-    """For each method that was called, the values that it set by key. None for options that we did not see made."""
-    try:
-        return _calls.get(options)
-    except TypeError:  # it is not even an options object
-        return None
-
-
-def inherit(session: Any, options: Any) -> None:
-    """A session's own copy of its options has all that the program's had. insightface makes more sessions with it."""
-    its_own, calls = vars(session).get("_sess_options"), {} if options is None else calls_on(options)
-    if its_own is not None and calls is not None and calls_on(its_own) is None:
-        _calls[its_own] = {method: dict(values) for method, values in calls.items()}
-
-
-def _noting(name: str, method: Any) -> Any:
-    @wraps(method)
-    def noting(self: Any, *arguments: Any, **named: Any) -> Any:
-        result = method(self, *arguments, **named)
-        if name == "__init__":
-            _calls[self] = {}
-        elif self in _calls:
-            values = _calls[self].setdefault(name, {})
-            if list(map(type, arguments)) in ([str, str], [str, int]):
-                values[arguments[0]] = arguments[1]
-            else:
-                _calls[self].setdefault(f"{name}(...)", {})  # which nothing can repeat
-        return result
-
-    return noting
-
-
-def _note_function(onnxruntime: Any, name: str, note: Callable[..., None]) -> None:
-    original = originals[name] = getattr(onnxruntime, name, None)
-    if original is None:  # an older release
-        return
-
-    def noting(*arguments: Any, **named: Any) -> Any:
-        result = original(*arguments, **named)
-        note(*arguments, **named)
-        return result
-
-    noting.__name__ = name
-    for module in (onnxruntime, sys.modules.get("onnxruntime.capi._pybind_state")):
-        if getattr(module, name, None) is original:
-            setattr(module, name, named_like(original, noting))

@@ -7,6 +7,9 @@ from typing import Any, Mapping, NamedTuple
 from ..names import CPU
 from ..sessions import plain_session
 
+# When a session's idle threads may spin, with the configuration entry for that. By default they always do for a while.
+SPINNING = {"in_calls": ("session.force_spinning_stop", "1"), "never": ("session.intra_op.allow_spinning", "0")}
+
 
 class Setting(NamedTuple):
     """Each field is a key of an entry in `tuned.json`. Its default changes nothing, and is what older entries get."""
@@ -15,6 +18,8 @@ class Setting(NamedTuple):
     options: dict[str, str] = {}  # noqa: RUF012  (the provider's; never changed)
     rewrites: list[str] = []  # noqa: RUF012  (of `graphs/rewrites`. With any, the session loads a copy of the model)
     cuda_graphs: bool = False
+    threads: int = 0  # of its pool on the CPU
+    spinning: str = ""  # a key of SPINNING
 
     @classmethod
     def of(cls, entry: Mapping[str, Any]) -> Setting:
@@ -37,6 +42,10 @@ class Setting(NamedTuple):
     def is_only_providers(self) -> bool:
         """Whether a session's argument `providers` can say all of it."""
         return self == Setting(self.provider, self.options)
+
+    @property
+    def has_threads(self) -> bool:
+        return bool(self.threads or self.spinning)
 
     def with_options(self, options: Mapping[str, str]) -> Setting:
         return self._replace(options={**self.options, **options})

@@ -11,7 +11,7 @@ from ..interruptions import ignoring
 from ..names import CPU, CUDA
 from ..records import as_dict, as_key, is_tuning_off
 from . import identity
-from .setting import Setting
+from .setting import SPINNING, Setting
 
 MODELS_FILE = "models.json"
 COPIES_FOLDER, COPY_FILE = "rewritten-v1", "model.onnx"  # between them is a folder named by the copy's SHA-256
@@ -30,6 +30,7 @@ _CURRENT_ENTRY = {
     "fork_signs": [str],
 }
 _REWRITTEN_ENTRY = {"rewrites": [str], "copy_sha256": str}
+_HOLDS_FOR = {"cores": int, "workers": int, "own_threads": int}
 NO_COPY = "its rewritten copy is missing, damaged or unreadable"
 IS_SEEDED = "it draws random numbers from a fixed seed, and another provider would draw others"
 
@@ -37,6 +38,18 @@ IS_SEEDED = "it draws random numbers from a fixed seed, and another provider wou
 def entries_in(folder: str) -> list[dict[str, Any]]:
     """Those of `tune`, which sessions get."""
     return list(filter(is_valid, _listed(folder, records.TUNED_FILE, "models")))
+
+
+def by_kind(entries: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Those that give a provider, and those that give threads to a session on the CPU. A model can have both."""
+    of_threads = [entry for entry in entries if entry.get("holds_for")]
+    return [entry for entry in entries if not entry.get("holds_for")], of_threads
+
+
+def in_words(holds_for: dict[str, int]) -> str:
+    words = [f"{holds_for[name]} {name[:-1] if holds_for[name] == 1 else name}" for name in ("workers", "cores")]
+    own = f", with the program's own threads={holds_for['own_threads']}" if holds_for["own_threads"] else ""
+    return " on ".join(words) + own
 
 
 def checked_in(folder: str) -> list[dict[str, Any]]:
@@ -70,6 +83,8 @@ def is_valid(entry: Any) -> bool:
         return False
     if not isinstance(entry.get("gpu", 0), (str, type(None))):
         return False
+    if (Setting.of(entry).has_threads or entry.get("holds_for") is not None) and not _has_valid_threads(entry):
+        return False
     if "sha256" not in entry:
         return _has_form(entry, {"checksum": str})
     if not _has_form(entry, _CURRENT_ENTRY) or not all(map(is_inside, entry["data_files"])):
@@ -77,6 +92,14 @@ def is_valid(entry: Any) -> bool:
     if entry.get("rewrites") and not (_has_form(entry, _REWRITTEN_ENTRY) and entry["copy_sha256"].isalnum()):
         return False
     return entry.get("guards") == {} or _has_form(entry.get("guards"), _GUARDS)
+
+
+def _has_valid_threads(entry: dict[str, Any]) -> bool:
+    setting = Setting.of(entry)
+    if not _has_form(entry.get("holds_for"), _HOLDS_FOR) or setting.spinning not in ("", *SPINNING):
+        return False
+    has_nothing_else = setting._replace(threads=0, spinning="") == Setting(CPU)
+    return has_nothing_else and 0 <= setting.threads <= entry["holds_for"]["cores"]
 
 
 def is_valid_for_check(entry: Any) -> bool:
@@ -126,10 +149,11 @@ def why_lapsed(entry: dict[str, Any], decision: Decision) -> str | None:
     """A new driver is no cause, and neither is a change to a package that the model does not run on."""
     if "sha256" not in entry:
         return "it was tuned by release 0.3.0, whose checks were looser"
-    if decision.verdict.get("result") != "ok" or decision.verdict_here().get("result") != "ok":
-        return "no GPU is proven here"
-    if entry["gpu"] != gpu_in_force(decision):
-        return f"it was tuned on another GPU ({entry['gpu']})"
+    if not entry.get("holds_for"):  # threads need no GPU
+        if decision.verdict.get("result") != "ok" or decision.verdict_here().get("result") != "ok":
+            return "no GPU is proven here"
+        if entry["gpu"] != gpu_in_force(decision):
+            return f"it was tuned on another GPU ({entry['gpu']})"
     offered = [CPU, decision.provider, *(plugin.name for plugin in decision.beside if not plugin.is_damaged)]
     if entry["provider"] not in offered:
         return f"{entry['provider']} is no longer on offer"
