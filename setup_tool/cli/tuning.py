@@ -220,7 +220,7 @@ def _changes(model: ModelResult) -> list[str]:
     if model.spinning:
         changes.append(_SPINNING[model.spinning])
     provider = provider_named(model.provider) or ON_CPU
-    for detail in (f"{name}={value}" for name, value in model.options.items()):
+    for detail in model.setting._replace(rewrites=[], cuda_graphs=False, threads=0, spinning="").details:
         changes.append(provider.option_words.get(detail, detail))
     return changes
 

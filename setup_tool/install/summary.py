@@ -185,6 +185,9 @@ def warnings_on_plugins(outcome: Outcome) -> list[str]:
 
 def next_step(result: Result, snapshot: Snapshot, *, is_new_environment: bool, is_tuned: bool) -> str | None:
     is_on_gpu = result.device not in (None, "cpu")
+    if result.reason.code == "no_gpu" and result.changed and snapshot.settings.autoload and not snapshot.options.host:
+        tune = for_this_environment(f"To make a program faster on the CPU, run {_TUNE}.", snapshot.environment)
+        return sentences(tune, result.reason.fix)
     if result.reason.fix and not is_on_gpu:
         return result.reason.fix
     if result.dry_run and not snapshot.options.command and (result.changes or result.device is None):
