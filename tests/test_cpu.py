@@ -99,7 +99,7 @@ print(started, pool(load()), pool(session), told(session.get_session_options()),
 """
     run = output(world, source, on_16_cores(world, quota=170), IMPRINT_TRACE=1)
     assert run.out.split() == ["1", "2/1/", "2/1/", "0//", "0//", "3.0"]
-    assert "It gets threads=2, for the cores that this process may use." in run.err
+    assert "It gets threads=2, since this process may not use every core." in run.err
     assert output(world, source, on_16_cores(world, quota=50)).out.split()[:2] == ["0", "1/1/"]
     assert output(world, source, ONE_CORE).out.split()[:2] == ["0", "1/1/"]
     assert output(world, source, ONE_CORE, IMPRINT_TUNED=0).out.split()[1] == "0//"
@@ -108,7 +108,7 @@ print(started, pool(load()), pool(session), told(session.get_session_options()),
 def test_what_a_program_says_of_its_threads_holds(world):
     world.run("--profile", "cpu")
     source = """
-for given in (options(intra_op_num_threads=3), options(("session.force_spinning_stop", "0"))):
+for given in (options(intra_op_num_threads=3), options(("session.intra_op.allow_spinning", "1"))):
     print(pool(load("models/m.onnx", given)))
 os.environ["ORT_INTRA_OP_NUM_THREADS"] = "2"
 print(pool(load()))
@@ -117,8 +117,9 @@ os.sched_setaffinity(0, range(os.cpu_count()))
 print(pool(load()))
 """
     run = output(world, source, ONE_CORE)
-    assert run.out.split()[:3] == ["3//", "1/0/", "0//"]
+    assert run.out.split()[:3] == ["3//", "1//1", "2//"]
     assert run.out.split()[3] != "1/1/"
+    assert output(world, "print(pool(load()))", ONE_CORE, OMP_PROC_BIND="true").out == "0//\n"
     shared = (
         "ort.set_global_thread_pool_sizes(2, 1); print(pool(load('models/m.onnx', options(use_per_session_threads=0))))"
     )
@@ -137,6 +138,12 @@ try:
 except Exception as error:
     print(type(error).__name__, told(given))
 
+class Unhashable(ort.SessionOptions):
+    __hash__ = None
+given = Unhashable()
+given.add_session_config_entry("a", "b")
+print(pool(load("models/m.onnx", given)))
+
 given, make = options(), ort.InferenceSession._create_inference_session
 ort.InferenceSession._create_inference_session = lambda *a: (given.set_load_cancellation_flag(True), make(*a))
 try:
@@ -144,7 +151,27 @@ try:
 except Exception as error:
     print("CANCELED" in str(error))
 """
-    assert output(world, source, ONE_CORE).out.split() == ["1//", "0//", "21.0", "NoSuchFile", "0//", "True"]
+    assert output(world, source, ONE_CORE).out.split() == ["1//", "0//", "21.0", "NoSuchFile", "0//", "1//", "True"]
+
+
+def test_run_async_answers_and_fails_with_one_thread_as_it_does_with_a_pool(world):
+    world.run("--profile", "cpu")
+    source = """
+import queue
+session, answers = load(), queue.Queue()
+for ids in ([[1, 2]], [[1, 999]]):
+    feeds = {"input_ids": np.array(ids), "attention_mask": np.ones((1, 2), "f")}
+    session.run_async(None, feeds, lambda *given: answers.put(given), "mine")
+    print(answers.get())
+for session, feeds in ((session, {}), (load("models/m.onnx", options(intra_op_num_threads=1)), feeds)):
+    try:
+        session.run_async(None, feeds, print, None)
+    except Exception as error:
+        print(type(error).__name__)
+"""
+    untuned = output(world, source, IMPRINT_TUNED=0, ORT_INTRA_OP_NUM_THREADS=2).out
+    assert output(world, source, ONE_CORE).out == untuned
+    assert len(untuned.splitlines()) == 4
 
 
 def test_a_tuned_session_and_the_one_that_takes_over_from_it_get_the_default_too(world):
@@ -193,6 +220,8 @@ def test_a_programs_own_count_gives_way_once_it_is_tuned_and_the_second_run_bear
     assert "GPU" not in text
     counted = "n = len(os.listdir('/proc/self/task')); session = load(); print(len(os.listdir('/proc/self/task')) - n)"
     assert output(world, counted).out == "0\n"
+    inherited = f"print(pool(load('models/m.onnx', load('{save(world, RELU, 'relu.onnx')}').get_session_options())))"
+    assert output(world, inherited).out == "1//\n"
     assert output(world, counted, ORT_INTRA_OP_NUM_THREADS=4).out == "3\n"
 
     again = tune(world, POOL + CALLS + "work()", STAND_IN_THREADS="0.01, 0.01")
@@ -210,10 +239,14 @@ for length in range(2, 8):
     embed(first, length)
     second.run(None, {"x": np.arange(length, dtype="f")})
 """
+    world.run()
+    give_setting(world, "models/relu.onnx", CPU)  # as for a program that names CUDA
     models = by_name(tune(world, POOL + source))
     assert [(model["tuned"], model["provider"]) for model in models.values()] == [(True, CPU)] * 2
     assert all(model["spinning"] or model["threads"] == 1 for model in models.values())
     assert CUDA in [each["provider"] for each in models["m.onnx"]["settings"]]
+
+    assert output(world, source + "print(pool(second))").out != "2//\n"
 
     asks_for_cuda = f"""
 session = load("models/m.onnx", options(intra_op_num_threads=2), ["{CUDA}", "{CPU}"])
@@ -228,3 +261,17 @@ def test_workers_that_load_a_model_again_after_a_fork_are_tuned_and_a_limit_insi
     (world.folder / "app.py").write_text(START + POOL + CALLS + "work()")
     [model] = world.run("tune", "--json", "--", *ONE_CORE, "python", "app.py")["models"]
     assert (model["tuned"], model["reason"]["fix"]) == (False, "Put the limit on `imprint-setup tune` itself.")
+
+
+def test_a_parent_that_loads_a_model_on_the_cpu_keeps_it_there_for_the_sake_of_its_workers_cuda(world):
+    world.add_graph_tools()
+    source = f"""
+load()
+if not os.fork():
+    session = load(providers=["{CUDA}"])
+    [embed(session, length) for length in range(2, 9)]
+    os._exit(0)
+os.wait()
+"""
+    [model] = tune(world, source, "--long-running", STAND_IN_LAUNCHES=0.002)["models"]
+    assert (model["tuned"], model["reason"]["code"]) == (False, "left_alone")

@@ -24,7 +24,7 @@ def main() -> NoReturn:
         signals.install()
         code = _run()
     except signals.Interrupted:
-        fix = "Run again to go on. A download resumes where it stopped."
+        fix = "Run again to go on. What was downloaded is kept."
         code = _fail(SetupError("interrupted", "Interrupted. Nothing is left half done.", fix))
     except SetupError as error:
         code = _fail(error)

@@ -86,11 +86,11 @@ def as_settings(models: Sequence[TunedModel], decision: Decision, data_dir: Path
 
 
 def warnings_on_lapsed(settings: Sequence[ModelSetting]) -> list[str]:
-    """None for a model that has been tuned since, as on this machine's GPU."""
-    tuned = {setting.model for setting in settings if setting.applies and setting.source == "tune"}
+    """None for a model that has been tuned since, as on this machine's GPU. Threads make up for no provider."""
+    tuned = {(each.model, not each.holds_for) for each in settings if each.applies and each.source == "tune"}
     warnings = []
     for setting in settings:
-        if setting.lapsed and setting.model not in tuned:
+        if setting.lapsed and (setting.model, not setting.holds_for) not in tuned:
             warnings.append(f"The tuned setting of {setting.model} has lapsed: {setting.lapsed}.")
     return list(dict.fromkeys(warnings))
 

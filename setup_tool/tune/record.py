@@ -74,6 +74,7 @@ class Recording:
     left_alone: str | None = None  # why
     has_begun: bool = True  # a call, which may not have ended
     has_forked: bool = False  # a process that had loaded it, or the parent of one that did
+    is_ever_off_cuda: bool = False  # in any of its sessions, called or not
     is_seeded: bool = False
     providers: Collection[str] = ()  # of every way in which it was run
     fork_signs: Sequence[str] = ()
@@ -147,7 +148,7 @@ class Recording:
     @property
     def would_lose_cuda_in_children(self) -> bool:
         """If a setting started CUDA for it, which the program does not."""
-        return self.has_forked and self.provider != CUDA
+        return self.has_forked and (self.provider != CUDA or self.is_ever_off_cuda)
 
     @property
     def holds_for(self) -> dict[str, int]:
@@ -177,11 +178,6 @@ class Recording:
         """Whether a call often has other shapes than the one before it, new or not."""
         changes = sum(earlier.shapes != later.shapes for earlier, later in pairwise(self.timed))
         return self.shapes_keep_changing or changes > max(1, len(self.timed) / 10)
-
-    @property
-    def pause_ms(self) -> float:
-        """Before a call, on average."""
-        return 1000 * self.seconds["pauses"] / max(1, self.calls_in_this_way)
 
     @property
     def seconds_for_a_later_call(self) -> float:
@@ -245,6 +241,7 @@ def _of_model(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: id
         seconds_for_any_call=seconds / max(1, calls),
         untuned_calls=sum(way.counts["untuned_calls"] for way in ways),
         providers={way.provider for way in ways if way.calls_in_this_way},
+        is_ever_off_cuda=any(way.provider != CUDA for way in ways),
         fork_signs=sorted(fork_signs),
         others=others,
         **flags,

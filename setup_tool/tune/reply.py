@@ -15,7 +15,7 @@ from ..user_python.imprint_runtime.decision import Decision, is_same_folder
 from ..user_python.imprint_runtime.record import copies
 from ..user_python.imprint_runtime.tuned.store import copy_path
 from .choose.choice import Finding
-from .choose.cpu_threads import may_lose_ms
+from .choose.cpu_threads import PART_OF_IDLING
 from .record import Recording
 from .save import harmless_run, is_ended_by, unneeded_libraries
 
@@ -106,7 +106,10 @@ def unneeded_by_all(findings: Sequence[Finding], results: Sequence[ModelResult],
     """The libraries that --without could leave out for this program."""
     for finding, result in zip(findings, results, strict=True):
         keeps_an_earlier_setting = result.provider != finding.provider  # which may need them
-        if keeps_an_earlier_setting or finding.reason.code in ("not_compared", "outputs_differ"):
+        if keeps_an_earlier_setting or (finding.why_no_gpu or finding.reason).code in (
+            "not_compared",
+            "outputs_differ",
+        ):
             return []
     if not any(finding.own and finding.runs for finding in findings):
         return []
@@ -170,8 +173,8 @@ def verification(
         else:
             calls_before += recording.seconds_for_any_call * recording.calls
             calls_after += again.seconds_for_any_call * recording.calls
-            if finding.thread_runs:  # which may have won by processor time, in a program that pauses
-                allowance += may_lose_ms(recording.pause_ms) * recording.calls / 1000
+            if finding.thread_runs:  # which may have won by processor time, in a program that waits
+                allowance += recording.seconds["idle"] * PART_OF_IDLING
 
     if second.has_failed or second.was_stopped != first.was_stopped:
         why_not = f"the second run did not end as the first did ({second.in_words})"

@@ -30,8 +30,8 @@ from ..user_python.imprint_runtime.names import CPU, CUDA
 from ..user_python.imprint_runtime.tuned.store import packages_in_force
 from ..wheels.cache import Cache
 from . import reply, save
-from .choose.choice import NO_FASTER, Finding, choose
-from .choose.cpu_threads import with_threads
+from .choose.choice import Finding, choose
+from .choose.cpu_threads import NO_GPU, with_threads
 from .measure.bench import Bench
 from .measure.replay import Gpus, replay, why_not_replayed, why_outdated
 from .measure.series import Series
@@ -152,13 +152,15 @@ class _Tuning:
             measured, passed_over = self._measure(waiting, bench)
             findings = choose(measured, findings + passed_over, is_long_running)
         else:
-            findings += [Finding(recording, NO_FASTER) for recording in waiting]
+            findings += [Finding(recording, NO_GPU) for recording in waiting]
 
         staying = [each for each in findings if each.recording in waiting and self._stays_on_the_cpu(each)]
         findings = [each for each in findings if each not in staying]
-        for finding in with_threads(staying, bench, is_long_running):
-            reason = why_outdated(finding.recording, self._snapshot)
-            findings.append(Finding(finding.recording, reason) if reason else finding)
+        findings += with_threads(staying, bench, is_long_running)
+        for place, finding in enumerate(findings):
+            reason = why_outdated(finding.recording, self._snapshot) if finding.recording in waiting else None
+            if reason:
+                findings[place] = Finding(finding.recording, reason)
         return sorted(findings, key=lambda each: recordings.index(each.recording))
 
     def _stays_on_the_cpu(self, finding: Finding) -> bool:
@@ -166,7 +168,7 @@ class _Tuning:
             return False
         for model in save.live_entries(finding.recording, self._snapshot):
             is_kept = not save.is_ended_by(model, finding, self._snapshot.decision)
-            if is_kept and model.reaches(CPU) and not model.holds_for:
+            if is_kept and model.reaches(CPU) and model.provider != CPU:
                 return False
         return True
 

@@ -15,7 +15,7 @@ from ..state.rewritten import add_copy, tidy_copies
 from ..state.survey import Snapshot
 from ..state.tuned import read_tuned, why_no_copy
 from ..user_python.imprint_runtime.decision import Decision
-from ..user_python.imprint_runtime.names import ON_CUDA
+from ..user_python.imprint_runtime.names import CPU, ON_CUDA
 from ..user_python.imprint_runtime.tuned import identity
 from ..user_python.imprint_runtime.tuned.setting import Setting
 from ..user_python.imprint_runtime.tuned.store import gpu_in_force, packages_in_force, why_lapsed
@@ -82,13 +82,13 @@ def _is_the_model(model: TunedModel, recording: Recording) -> bool:
 
 
 def live_entries(recording: Recording, snapshot: Snapshot) -> list[TunedModel]:
-    """At most that of a provider, and then that of threads."""
+    """At most one of a provider and one of threads, in the order in which a session on the CPU takes them."""
     data_dir, decision, live = snapshot.settings.data_dir, snapshot.decision, []
     for model in read_tuned(data_dir).document.models:
         is_in_force = is_of(model, recording, decision) and not why_lapsed(model.entry, decision)
         if is_in_force and not why_no_copy(model, data_dir, identity.Digests(str(data_dir))):
             live.append(model)
-    return sorted(live, key=lambda model: bool(model.holds_for))
+    return sorted(live, key=lambda model: (model.provider == CPU, not model.holds_for))
 
 
 @contextmanager

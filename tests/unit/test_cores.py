@@ -55,7 +55,12 @@ def machine(tmp_path, monkeypatch):
 )
 def test_the_lowest_quota_above_a_process_limits_it(machine, group, files, expected):
     machine(group, files)
-    assert (cores.usable(), cores.are_limited()) == (expected, expected < 16)
+    assert (cores.usable(), cores.default_threads()) == (expected, expected % 16)
+
+
+def test_a_quota_just_under_the_machines_cores_is_a_limit(machine):
+    machine(files={"cpu.max": "1570000 100000"})
+    assert cores.default_threads() == 16
 
 
 @pytest.mark.parametrize(("mask", "expected"), [(2, 2), (8, 4)])
@@ -64,11 +69,12 @@ def test_the_affinity_limits_it_too(machine, mask, expected):
     assert cores.usable() == expected
 
 
-@pytest.mark.parametrize(("mask", "expected"), [(1, 16), (4, 4)])
-def test_the_one_core_that_openmp_binds_a_thread_to_is_no_limit(machine, monkeypatch, mask, expected):
+@pytest.mark.parametrize(("mask", "expected"), [(1, True), (4, False)])
+def test_one_core_may_be_openmps_choice(machine, monkeypatch, mask, expected):
     machine(mask=mask)
+    assert not cores.is_bound_by_openmp()
     monkeypatch.setenv("OMP_PROC_BIND", "true")
-    assert cores.usable() == expected
+    assert cores.is_bound_by_openmp() == expected
 
 
 @pytest.mark.parametrize(("siblings", "expected"), [("0001", 12), ("00000000,00000101", 8), ("?", 12)])

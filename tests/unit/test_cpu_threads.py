@@ -6,12 +6,15 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given, strategies
 
+from setup_tool.documents.runs import ModelSetting
 from setup_tool.messages import Reason, silent
+from setup_tool.state.tuned import warnings_on_lapsed
 from setup_tool.tune import save
 from setup_tool.tune.choose.choice import Finding
-from setup_tool.tune.choose.cpu_threads import with_threads
+from setup_tool.tune.choose.cpu_threads import NO_GPU, with_threads
 from setup_tool.tune.measure.bench import Measured
-from setup_tool.tune.measure.workload import Workload, most_at_once, taking_turns
+from setup_tool.tune.measure.workload import Workload, overlaps, taking_turns
+from setup_tool.tune.record import KeptCall
 from setup_tool.user_python.imprint_runtime import cores
 from setup_tool.user_python.imprint_runtime.record.tallies import Tally
 from setup_tool.user_python.imprint_runtime.tuned import store
@@ -31,13 +34,20 @@ def tally(spans=((1, 1),), process=1, **fields):
     for span in spans:
         counted.add_span(*span)
     facts = {"use": "m", "cores": 16, "workers": 1, "own_threads": 0, "follows": [], "process": process}
-    facts |= {"counts": {"sessions": 1, "replacements": 0}, **fields}
+    facts |= {"calls_by_size": {"0": 100}, "counts": {"sessions": 1, "replacements": 0}, **fields}
     return {**facts, "ticks": counted._ticks, "tick_seconds": counted._tick_seconds}
 
 
-def program(*tallies, pause_ms=0, calls=100):
+def program(*tallies, pause_ms=0, calls=100, is_idle=True):
     recording = recorded(calls=calls, tallies=tallies or [tally()], identity=MODEL)
-    return replace(recording, seconds={**recording.seconds, "pauses": pause_ms * calls / 1000})
+    pauses = pause_ms * calls / 1000
+    seconds = {**recording.seconds, "pauses": pauses, "idle": pauses * is_idle}
+    return replace(recording, seconds=seconds, processes=len(recording.tallies))
+
+
+def most_at_once(recordings):
+    calls, processes = overlaps(recordings)
+    return max(calls), processes
 
 
 def four(**fields):
@@ -77,8 +87,11 @@ def test_counts_are_tried_only_for_concurrency_that_a_session_can_see(recording,
     assert [settings[0].threads for settings in Workload([recording], None).candidates()] == expected
 
 
-def chosen(table, recording=None, second=None, is_long_running=True):
-    """`table` has a call's time and its processor time, by threads and spinning. Any other setting is slow."""
+def chosen(table, recording=None, second=None, is_long_running=True, reason=NO_GPU):
+    """`table` has a call's time and its processor time, by threads and spinning. Any other setting is slow.
+
+    A row can be a function of the number of callers and the call's file.
+    """
     asked = []
 
     def ask_runtime(job, model, request):
@@ -87,11 +100,18 @@ def chosen(table, recording=None, second=None, is_long_running=True):
         figures = second if is_second and second is not None else table
         if not figures:
             return {"timed_out": True}
-        rows = [figures.get((each.threads, each.spinning), (999, 999)) for each in request["settings"]]
-        return {"times": [{"ms": [ms], "processor_ms": burnt} for ms, burnt in rows]}
+        times, pause_ms = [], request["models"][0]["pause"] * 1000
+        for setting in request["settings"]:
+            row = figures.get((setting.threads, setting.spinning), (999, 999))
+            times.append([])
+            for callers in request["callers"]:
+                steps = [row(callers, file) if callable(row) else row for _, file in request["steps"]]
+                ms, burnt = zip(*steps, strict=True)
+                times[-1].append({"ms": ms, "cores": sum(burnt) / (sum(ms) + pause_ms * len(ms))})
+        return {"times": times}
 
     bench = SimpleNamespace(ask_runtime=ask_runtime, progress=silent, folder="")
-    [found] = with_threads([Finding(recording or program(), Reason("no_faster", ""))], bench, is_long_running)
+    [found] = with_threads([Finding(recording or program(), reason)], bench, is_long_running)
     return found, asked
 
 
@@ -110,13 +130,53 @@ OWN, MOST, NEVER, HALF = (0, ""), (16, "in_calls"), (16, "never"), (8, "in_calls
         ({OWN: (2, 80), NEVER: (2.3, 5)}, 3, None),
         ({OWN: (2, 800), NEVER: (4, 5)}, 48, NEVER),
         ({OWN: (2, 800), NEVER: (9, 5)}, 48, None),
-        ({OWN: (1, 800), NEVER: (1, 2), HALF: (2, 1)}, 48, NEVER),  # both burn next to nothing
+        ({OWN: (1, 800), NEVER: (1.2, 3), HALF: (1, 1)}, 48, NEVER),  # both burn next to nothing
         ({OWN: (10, 160), HALF: (9, 72), (4, "never"): (9, 30), (2, "never"): (9.1, 17)}, 0, (2, "never")),
     ],
 )
 def test_the_fastest_wins_and_of_near_equals_the_one_that_burns_less(table, pause_ms, expected):
     winner = chosen(table, program(pause_ms=pause_ms))[0].winner
     assert (winner and (winner.setting.threads, winner.setting.spinning)) == expected
+
+
+def test_a_program_that_works_between_its_calls_or_keeps_starting_workers_is_not_made_slower():
+    table = {OWN: (2, 800), NEVER: (4, 5)}
+    assert chosen(table, program(pause_ms=48, is_idle=False))[0].winner is None
+    table = {OWN: (10, 160), (4, "never"): (5, 20)}
+    assert chosen(table, four(workers=4))[0].winner
+    assert chosen(table, four(workers=4), is_long_running=False)[0].winner is None
+    assert chosen(table, replace(four(workers=4), processes=5))[0].winner is None
+
+
+@pytest.mark.parametrize(("large_calls", "is_tuned"), [(1, True), (30, False)])
+def test_calls_count_as_often_as_their_size_came_in_the_whole_run(large_calls, is_tuned):
+    recording = program(tally(calls_by_size={"0": 1000, "9": large_calls}))
+    recording = replace(recording, others=[KeptCall("large", sizes={"all": 1000})])
+    table = {OWN: lambda _, file: (100, 0) if file == "large" else (2, 0)}
+    table[HALF] = lambda _, file: (200, 0) if file == "large" else (1, 0)
+    assert bool(chosen(table, recording)[0].winner) == is_tuned
+
+
+@pytest.mark.parametrize(("seconds_alone", "expected"), [(0, HALF), (0.3, HALF), (20, None)])
+def test_workers_that_are_mostly_busy_one_at_a_time_keep_the_threads_for_that(seconds_alone, expected):
+    recording = program(tally([(1, 1 + seconds_alone)], workers=2), tally(process=2, workers=2))
+    table = {OWN: lambda callers, _: ([10, 40][callers - 1], 0), HALF: (19, 0)}
+    winner = chosen(table, recording)[0].winner
+    assert (winner and (winner.setting.threads, winner.setting.spinning)) == expected
+
+
+def test_why_a_gpu_was_no_good_is_still_said():
+    on_gpu = Reason("outputs_differ", "It differs.")
+    won, failed = (chosen(table, reason=on_gpu)[0] for table in ({OWN: (10, 160), MOST: (8, 160)}, {}))
+    assert (won.reason.code, won.why_no_gpu, failed.reason.code) == ("tuned", on_gpu, "outputs_differ")
+    assert won.reason.message.startswith("It differs. Its threads are for 1 worker on 16 cores.")
+    assert failed.reason.message.startswith("It differs. --timeout ran out")
+
+
+def test_threads_do_not_hide_that_a_gpus_setting_has_lapsed():
+    on_gpu = ModelSetting(model="m", provider=CUDA.provider, options={}, source="tune", applies=False, lapsed="old")
+    threads = on_gpu.model_copy(update={"applies": True, "lapsed": None, "holds_for": {"cores": 2}})
+    assert warnings_on_lapsed([on_gpu, threads]) == ["The tuned setting of m has lapsed: old."]
 
 
 def test_a_winner_has_to_win_twice_and_by_enough_and_fewer_threads_are_tried_only_while_they_keep_up():

@@ -29,7 +29,7 @@ _HARDLY_SLOWER = 1.05
 LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
 _BEYOND_DOUBT = 2.0  # a win that noise does not explain
 _FAR_AHEAD = 3.0  # of both the replay and the recording. Such a win is not measured again
-NO_FASTER = Reason("no_faster", "No other setting is clearly faster.")
+_NO_FASTER = Reason("no_faster", "No other setting is clearly faster.")
 _ONE_CALL = Reason("out_of_time", "One call was timed, which does not show what new shapes cost.", MORE_TIME)
 
 
@@ -126,6 +126,7 @@ class Finding:
     runs: Sequence[Measured] = ()
     thread_runs: Sequence[Measured] = ()  # if it stays on the CPU, and its threads could be timed
     replayed_calls: int = 0  # in those
+    why_no_gpu: Reason | None = None  # where `reason` also speaks of its threads
     own: Measured | None = None
     harmless: Sequence[Measured] = ()  # the settings of its provider that are right, and as fast as its own
     winner: Measured | None = None  # that replaces it
@@ -191,7 +192,7 @@ class _Choice:
         if not costs.is_clear_win(self._before, costs.of(best)):
             return self._without_a_winner()
         if not must_repeat:
-            return self._found(NO_FASTER, winner=best)
+            return self._found(_NO_FASTER, winner=best)
         return self._confirmed(best)
 
     def _found(self, reason: Reason, **fields: Any) -> Finding:
@@ -272,7 +273,7 @@ class _Choice:
         timed = sorted(filter(attrgetter("ms"), others), key=later_call)
         faster = [run for run in timed if later_call(run) * CLEAR_WIN <= later_call(own)]
         faster.sort(key=lambda run: run not in self._rivals)
-        reason, calls = NO_FASTER, None
+        reason, calls = _NO_FASTER, None
         if faster and faster[0] in self._rivals:
             calls = self._costs.calls_to_pay(own, faster[0])
             reason = self._why_too_short(faster[0].provider.title, calls)

@@ -5,11 +5,10 @@ No answers are compared: the kernels are the CPU's own, as on a machine with tha
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from operator import attrgetter
 
-from ..._plumbing.words import duration
+from ..._plumbing.words import duration, sentences
 from ...messages import Reason
-from ...user_python.imprint_runtime import cores
+from ...user_python.imprint_runtime import cores, workers
 from ...user_python.imprint_runtime.tuned.store import in_words
 from ...user_python.imprint_runtime.tuned.thread_pool import UNCHANGEABLE
 from ..measure.bench import Bench, Measured
@@ -22,8 +21,9 @@ from .choice import CLEAR_WIN, LEAST_GAIN_MS, Costs, Finding
 _NO_SLOWER = 1.02
 _NEAR_EQUAL = 1.03
 _CLEARLY_LESS, _LIKE_BURN = 1.5, 1.1  # processor time
-_NEXT_TO_NOTHING = 0.05  # of a core
-_NOW_AND_THEN_MS, _PART_OF_A_PAUSE = 10, 0.1
+_NEXT_TO_NOTHING = 0.08  # of a core
+PART_OF_IDLING = 0.04  # that a call may lose. No core is to burn while its program waits, only so that no thread sleeps
+NO_GPU = Reason("no_faster", "There is no GPU to try.")
 _BEST_AS_IT_IS = Reason("no_faster", "No other threads are clearly faster, or as fast with less processor time.")
 
 
@@ -33,100 +33,110 @@ def with_threads(staying: Sequence[Finding], bench: Bench, is_long_running: bool
     for finding in staying:
         why_not = _why_not_measured(finding.recording)
         if why_not:
-            yield finding if finding.runs else replace(finding, reason=why_not)
+            yield _with_reason(finding, why_not)
         else:
             to_measure.append(finding)
     for recordings in taking_turns([finding.recording for finding in to_measure]):
-        workload = Workload(recordings, bench)
-        timed, winner = search(workload, is_long_running)
+        search = _Search(Workload(recordings, bench), is_long_running)
+        winner = search.winner()
         for place, recording in enumerate(recordings):
-            finding = next(each for each in to_measure if each.recording is recording)
-            if timed:
-                yield _found(finding, workload, place, timed, winner, is_long_running)
-            else:
-                yield replace(finding, reason=judge.why_not_timed(workload.failure))
+            yield search.finding(next(each for each in to_measure if each.recording is recording), place, winner)
 
 
 def _why_not_measured(recording: Recording) -> Reason | None:
     holds_for = recording.holds_for
     if holds_for["own_threads"] == UNCHANGEABLE:
-        return Reason("left_alone", "It is left as it is: its program pins each thread.")
+        return Reason("left_alone", "Its threads are not timed: the program or OpenMP pins them.")
     if holds_for["cores"] != cores.usable():
-        message = (
-            f"Its threads are not timed: it could use {holds_for['cores']} of the {cores.usable()} cores of `tune`."
-        )
+        message = f"Its threads are not timed: it had {holds_for['cores']} of the {cores.usable()} cores of `tune`."
         return Reason("left_alone", message, "Put the limit on `imprint-setup tune` itself.")
     return None
 
 
-def search(workload: Workload, is_long_running: bool) -> tuple[list[Timed], Timed | None]:
-    """All that was timed, the program's own first, and what has beaten that twice. Nothing if a replay fails."""
-    rounds, pause_ms = workload.candidates(), workload.pause_ms
-    least_gain_ms = 0 if is_long_running else LEAST_GAIN_MS / workload.calls
-    timed = workload.measure([PLAIN_CPU, *(setting for settings in rounds[:2] for setting in settings)])
-    for settings in rounds[2:]:
-        if not timed or near_equals(timed[1:], pause_ms)[-1].setting.threads != timed[-1].setting.threads:
-            break  # the fewest so far have fallen behind
-        more = workload.measure(settings)
-        timed = timed + more if more else []
-    winners = [rival for rival in timed[1:] if beats(rival, timed[0], pause_ms, least_gain_ms)]
-    if not winners:
-        return timed, None
-    best = best_of(winners, pause_ms)
-    again = workload.measure([best.setting, PLAIN_CPU])
-    if not again:
-        return [], None
-    return timed, best if beats(again[0], again[1], pause_ms, least_gain_ms) else None
+def _with_reason(finding: Finding, reason: Reason) -> Finding:
+    """Along with why no GPU was good for it, if one was considered."""
+    earlier = finding.reason
+    if earlier is NO_GPU:
+        return replace(finding, reason=reason)
+    is_news = reason.code == "tuned" or earlier.code == "no_faster"
+    message = sentences(earlier.message, reason.message)
+    both = Reason(reason.code if is_news else earlier.code, message, sentences(earlier.fix, reason.fix) or None)
+    return replace(finding, reason=both, why_no_gpu=earlier)
 
 
-def beats(rival: Timed, own: Timed, pause_ms: float, least_gain_ms: float) -> bool:
-    """Whether it is clearly faster; or burns clearly less, while the program is no slower."""
-    if rival.ms * CLEAR_WIN <= own.ms and own.ms - rival.ms >= least_gain_ms:
-        return True
-    allowed = own.ms * _NO_SLOWER + may_lose_ms(pause_ms)
-    saved = own.processor_ms - rival.processor_ms
-    return rival.ms <= allowed and rival.processor_ms * _CLEARLY_LESS < own.processor_ms and saved >= least_gain_ms
+class _Search:
+    def __init__(self, workload: Workload, is_long_running: bool) -> None:
+        self._workload, self._is_long_running = workload, is_long_running
+        self._timed: list[Timed] = []  # the program's own comes first. Empty if a replay has failed
+        self._wait_ms = 0.0  # for a call. A tuned worker starts by counting the others
+        started, at_once = workload.recordings[0].processes, workload.recordings[0].holds_for["workers"]
+        if at_once > 1 and (started > at_once or not is_long_running):
+            self._wait_ms = started * workers.BETWEEN_STARTS * 1000 / workload.calls
 
+    def winner(self) -> Timed | None:
+        """It has beaten the program's own twice."""
+        measure, rounds = self._workload.measure, self._workload.candidates()
+        timed = measure([PLAIN_CPU, *(setting for settings in rounds[:2] for setting in settings)])
+        for settings in rounds[2:]:
+            if not timed or self._near_equals(timed[1:])[-1].setting.threads != timed[-1].setting.threads:
+                break  # the fewest so far have fallen behind
+            more = measure(settings)
+            timed = timed + more if more else []
+        self._timed = timed
+        winners = [rival for rival in timed[1:] if self._beats(rival, timed[0])]
+        if not winners:
+            return None
+        best = self._best_of(winners)
+        again = measure([best.setting, PLAIN_CPU])
+        if not again:
+            self._timed = []
+        return best if again and self._beats(*again) else None
 
-def may_lose_ms(pause_ms: float) -> float:
-    """For a call's pause. A program that calls now and then must not burn a core so that no thread has to wake."""
-    return pause_ms * (_PART_OF_A_PAUSE if pause_ms >= _NOW_AND_THEN_MS else _NO_SLOWER - 1)
+    def _beats(self, rival: Timed, own: Timed) -> bool:
+        """Whether it is clearly faster; or burns clearly less, while the program is no slower."""
+        workload, ms = self._workload, rival.ms + self._wait_ms
+        least_gain = 0 if self._is_long_running else LEAST_GAIN_MS / workload.calls
+        if ms * CLEAR_WIN <= own.ms and own.ms - ms >= least_gain:
+            return True
+        allowed = (own.ms + workload.pause_ms) * _NO_SLOWER + workload.idle_ms * PART_OF_IDLING
+        burns_less = own.processor_ms > max(rival.processor_ms * _CLEARLY_LESS, rival.processor_ms + least_gain)
+        return burns_less and ms + workload.pause_ms <= allowed
 
+    def _near_equals(self, rivals: Sequence[Timed]) -> list[Timed]:
+        """Of the fastest, in the time that the program takes for a call and its pause."""
+        pause_ms = self._workload.pause_ms
+        limit = (min(rival.ms for rival in rivals) + pause_ms) * _NEAR_EQUAL
+        return [rival for rival in rivals if rival.ms + pause_ms <= limit]
 
-def near_equals(rivals: Sequence[Timed], pause_ms: float) -> list[Timed]:
-    """Of the fastest, in the time that the program takes for a call and its pause."""
-    limit = (min(rival.ms for rival in rivals) + pause_ms) * _NEAR_EQUAL
-    return [rival for rival in rivals if rival.ms + pause_ms <= limit]
+    def _best_of(self, rivals: Sequence[Timed]) -> Timed:
+        """Where it burns no more, the one with more threads is better for a peak, or for a busier program."""
+        equals = self._near_equals(rivals)
+        limit = max(min(each.processor_ms for each in equals) * _LIKE_BURN, self._workload.pause_ms * _NEXT_TO_NOTHING)
+        return max((each for each in equals if each.processor_ms <= limit), key=lambda it: (it.setting.threads, -it.ms))
 
+    def finding(self, finding: Finding, place: int, winner: Timed | None) -> Finding:
+        """`finding` says what the GPU was good for, and `place` is its model's in the workload."""
+        recording, timed = finding.recording, self._timed
+        if not timed:
+            return _with_reason(finding, judge.why_not_timed(self._workload.failure))
+        runs = [Measured(each.setting, ms=each.ms_by_model[place], processor_ms=each.processor_ms) for each in timed]
+        finding = replace(
+            finding, thread_runs=runs, replayed_calls=[step.model for step in self._workload.steps].count(place)
+        )
+        if finding.own and not winner:
+            return finding
+        before = Costs(recording, 0, self._is_long_running).as_recorded()
+        finding = replace(finding, own=runs[0], before_ms=before, after_ms=before)
+        if not winner:
+            return _with_reason(finding, _BEST_AS_IT_IS)
 
-def best_of(rivals: Sequence[Timed], pause_ms: float) -> Timed:
-    equals = near_equals(rivals, pause_ms)
-    limit = max(min(each.processor_ms for each in equals) * _LIKE_BURN, pause_ms * _NEXT_TO_NOTHING)
-    return min((each for each in equals if each.processor_ms <= limit), key=attrgetter("ms"))
-
-
-def _found(
-    finding: Finding, workload: Workload, place: int, timed: list[Timed], winner: Timed | None, is_long_running: bool
-) -> Finding:
-    """`finding` says what the GPU was good for, and `place` is its model's in the workload."""
-    recording, own = finding.recording, timed[0]
-    runs = [Measured(each.setting, ms=each.ms_by_model[place], processor_ms=each.processor_ms) for each in timed]
-    finding = replace(finding, thread_runs=runs, replayed_calls=len(workload.replayed[place]))
-    before = Costs(recording, 0, is_long_running).as_recorded()
-    if winner is None and finding.own:
-        return finding
-    if winner is None:
-        reason = finding.reason if finding.reason.code != "no_faster" else _BEST_AS_IT_IS
-        return replace(finding, reason=reason, own=runs[0], before_ms=before, after_ms=before)
-
-    run = runs[timed.index(winner)]
-    loading = recording.seconds["sessions"] / recording.total_seconds
-    if is_long_running and not recording.replaces_sessions:
-        loading = 0
-    after = before * (loading + (1 - loading) * run.ms / runs[0].ms)
-    burn = f"{duration(winner.processor_ms)} of processor time, and not {duration(own.processor_ms)}"
-    message = f"For {in_words(recording.holds_for)}, a call now takes {burn}."
-    if finding.reason.code != "no_faster":  # why it is on no GPU
-        message += f" {finding.reason.message}"
-    reason = Reason("tuned", message, finding.reason.fix)
-    return replace(finding, reason=reason, own=runs[0], winner=run, before_ms=before, after_ms=after)
+        run, loading = runs[timed.index(winner)], recording.seconds["sessions"] / recording.total_seconds
+        if self._is_long_running and not recording.replaces_sessions:
+            loading = 0
+        after = before * (loading + (1 - loading) * run.ms / runs[0].ms)
+        burn = f"{duration(winner.processor_ms)} of processor time, and not {duration(timed[0].processor_ms)}"
+        message = f"Its threads are for {in_words(recording.holds_for)}. A call now takes {burn}."
+        if winner.ms > timed[0].ms:
+            message += " That is worth the little that it takes longer."
+        reason = Reason("tuned", message)
+        return _with_reason(replace(finding, winner=run, after_ms=after), reason)

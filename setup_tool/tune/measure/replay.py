@@ -122,10 +122,10 @@ def replay(series: Series, earlier: Sequence[Setting], gpus: Gpus) -> Reason | N
     recording, series.earlier = series.recording, earlier
     if recording.would_lose_cuda_in_children:
         why = "its program forks once it is loaded, and the children of a process that has started CUDA cannot use it"
-        return _left_alone(why, _LOAD_IN_EACH_WORKER)
+        return _not_moved(why, _LOAD_IN_EACH_WORKER)
     series.read_graph()
     if series.graph.is_random and (series.graph.is_seeded or recording.is_seeded):
-        return _left_alone(IS_SEEDED)
+        return _not_moved(IS_SEEDED)
     providers = sorted([*gpus.proven, *gpus.addable], key=lambda provider: provider.name != recording.provider)
     if series.measure_reference().ms:
         measure_candidates(series, ON_CPU)
@@ -135,7 +135,7 @@ def replay(series: Series, earlier: Sequence[Setting], gpus: Gpus) -> Reason | N
             if gpus.can_run(setting.provider):
                 series.compare(setting)
     series.free_disk()
-    return why_outdated(recording, gpus.snapshot)
+    return None
 
 
 def why_outdated(recording: Recording, snapshot: Snapshot) -> Reason | None:
@@ -168,9 +168,13 @@ def _why_barred(provider: Provider, series: Series) -> Reason | None:
         return Reason("known_defect", f"{provider.title} was not tried. {defect}")
     if series.graph.unguarded and is_a_move:
         indices = f"the indices of its {listed(series.graph.unguarded)}"
-        return _left_alone(f"{indices} cannot be checked, and a GPU answers one that is out of range")
+        return _not_moved(f"{indices} cannot be checked, and a GPU answers one that is out of range")
     return series.why_not_compared()
 
 
 def _left_alone(why: str, fix: str | None = None) -> Reason:
     return Reason("left_alone", f"It is left as it is: {why}.", fix)
+
+
+def _not_moved(why: str, fix: str | None = None) -> Reason:
+    return Reason("left_alone", f"It keeps its providers: {why}.", fix)

@@ -7,19 +7,28 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
+from ..._plumbing.words import count
 from ...messages import Event
 from ...user_python.imprint_runtime import cores
+from ...user_python.imprint_runtime.record.tallies import size_class
 from ...user_python.imprint_runtime.tuned.session_options import with_attributes
 from ...user_python.imprint_runtime.tuned.setting import SPINNING, Setting
 from ...user_python.imprint_runtime.tuned.thread_pool import COUNT
-from ..record import Recording
+from ..record import KeptCall, Recording
 from .bench import Bench, Measured
 from .series import PLAIN_CPU
 
 _SECONDS = 1.0  # of the program's work, that each setting replays
-_LEAST_CALLS = 2  # of each model
+_HARDLY_EVER, _OFTEN = 0.05, 0.3  # shares of the calls' time
+
+
+class Step(NamedTuple):
+    model: int  # its place in the workload
+    call: KeptCall
+    weight: float  # the share of that model's calls for which it stands
 
 
 @dataclass(frozen=True)
@@ -49,69 +58,103 @@ def _take_turns(one: Recording, other: Recording) -> bool:
     return follows(one, other) or follows(other, one)
 
 
-def most_at_once(recordings: Sequence[Recording]) -> tuple[int, int]:
-    """The most calls that were under way at one instant, and the most processes that had one."""
+def overlaps(recordings: Sequence[Recording]) -> tuple[list[int], int]:
+    """For each instant that was sampled, the calls under way. And the most processes that had one at once."""
     tallies = [tally for recording in recordings for tally in recording.tallies]
     coarsest = max(tally["tick_seconds"] for tally in tallies)
     seen = []
     for tally in tallies:
         step = round(coarsest / tally["tick_seconds"])
         seen += [(tick // step, tally["process"]) for tick in tally["ticks"] if tick % step == 0]
-    calls, processes = (max(Counter(tick for tick, _ in each).values(), default=1) for each in (seen, set(seen)))
-    return calls, processes
+    calls, processes = (list(Counter(tick for tick, _ in each).values()) or [1] for each in (seen, set(seen)))
+    return calls, max(processes)
+
+
+def _steps_of(recording: Recording, place: int, share: float) -> list[Step]:
+    """This share of its calls, and one at least of each size. The first calls alone could be a warm-up."""
+    kept: dict[int, list[KeptCall]] = {}
+    for call in recording.kept:
+        kept.setdefault(size_class(call.sizes), []).append(call)
+    made: Counter[int] = Counter()
+    for tally in recording.tallies:
+        for size, calls in tally["calls_by_size"].items():
+            distances = {each: abs(each - int(size)) for each in kept}
+            made[min(distances, key=distances.__getitem__)] += calls
+    steps = []
+    for size, calls in made.items():
+        taken = kept[size][: math.ceil(calls * share)]
+        steps += [Step(place, call, calls / made.total() / len(taken)) for call in taken]
+    return steps
 
 
 class Workload:
     def __init__(self, recordings: Sequence[Recording], bench: Bench) -> None:
         self.recordings, self._bench = recordings, bench
-        self.callers, self._processes = most_at_once(recordings)
         self.calls = sum(recording.calls_in_this_way for recording in recordings)
-        self.pause_ms = 1000 * sum(recording.seconds["pauses"] for recording in recordings) / self.calls
+        self.pause_ms, self.idle_ms = (self._seconds(kind) * 1000 / self.calls for kind in ("pauses", "idle"))
         self.failure = Measured(PLAIN_CPU)  # of the last measurement that gave no times
 
-        seconds = sum(each.seconds[kind] for each in recordings for kind in ("first_calls", "later_calls", "pauses"))
-        self.replayed = []  # of each model, its first calls. They are in proportion to the program's
-        for recording in recordings:
-            number = max(_LEAST_CALLS, math.ceil(recording.calls_in_this_way * _SECONDS / max(_SECONDS, seconds)))
-            self.replayed.append(sorted(recording.timed, key=lambda call: (call.process, call.started))[:number])
+        under_way, self._processes = overlaps(recordings)
+        self._callers = max(under_way)
+        quiet = sum(calls for calls in under_way if calls <= self._callers / 2) / sum(under_way)
+        # For each number of callers that is replayed, its share of the calls' time in the program.
+        self._loads = {self._callers: 1 - quiet, 1: quiet} if quiet > _HARDLY_EVER else {self._callers: 1.0}
+        self._weights: list[float] = []  # their shares of the calls, once it is known how long a call takes in each
+
+        share = _SECONDS / max(_SECONDS, self._seconds("first_calls", "later_calls", "pauses"))
+        self.steps = [step for place, each in enumerate(recordings) for step in _steps_of(each, place, share)]
+        self.steps.sort(key=lambda step: (step.call.process, step.call.started))
+
+    def _seconds(self, *kinds: str) -> float:
+        return sum(recording.seconds[kind] for recording in self.recordings for kind in kinds)
 
     def candidates(self) -> list[list[Setting]]:
-        """In rounds: each worker's share of the cores, and then half as many threads each time.
+        """In rounds: each busy worker's share of the cores, and then half as many threads each time.
 
         A count is tried only for concurrency that a later session can see, or a program that runs alone would get it.
         """
         if any(self._processes > recording.holds_for["workers"] for recording in self.recordings):
             return [[PLAIN_CPU._replace(spinning=spinning) for spinning in SPINNING]]
-        count, rounds = cores.threads_for(cores.usable() // self._processes), []
-        while count > 1:
-            rounds.append([PLAIN_CPU._replace(threads=count, spinning=spinning) for spinning in SPINNING])
-            count //= 2
+        busy = 1 if self._loads.get(1, 0) > _OFTEN else self._processes
+        threads, rounds = cores.threads_for(cores.usable() // busy), []
+        while threads > 1:
+            rounds.append([PLAIN_CPU._replace(threads=threads, spinning=spinning) for spinning in SPINNING])
+            threads //= 2
         rounds.append([PLAIN_CPU._replace(threads=1)])
-        return rounds if self.callers == self._processes else rounds[:1]
+        return rounds if self._callers == self._processes else rounds[:1]
 
     def measure(self, settings: Sequence[Setting]) -> list[Timed]:
-        """Nothing, if it fails."""
+        """Nothing, if it fails. The first setting that is ever measured must be the program's own."""
         names = ", ".join(recording.short_name for recording in self.recordings)
-        self._bench.progress(Event("step", f"Timing threads for {names}, with {self.callers} at a time"))
-        steps = [(call, place) for place, calls in enumerate(self.replayed) for call in calls]
-        steps.sort(key=lambda step: (step[0].process, step[0].started))
+        self._bench.progress(Event("step", f"Timing threads for {names}, with {count(self._callers, 'call')} at once"))
         request = {
             "settings": settings,
             "models": list(map(self._as_replayed, self.recordings)),
             "folder": str(self._bench.folder),
-            "steps": [(place, call.file) for call, place in steps],
-            "callers": self.callers,
+            "steps": [(step.model, step.call.file) for step in self.steps],
+            "callers": list(self._loads),
             "seconds": _SECONDS,
         }
         reply = self._bench.ask_runtime("workload", self.recordings[0].model_file or "", request)
         if "times" not in reply:
             self.failure = Measured(PLAIN_CPU, **reply)
             return []
-        timed = []
-        for setting, times in zip(settings, reply["times"], strict=True):
-            total = sum(ms * each.calls_in_this_way for ms, each in zip(times["ms"], self.recordings, strict=True))
-            timed.append(Timed(setting, total / self.calls, times["processor_ms"], times["ms"]))
-        return timed
+        return list(map(self._timed, settings, reply["times"]))
+
+    def _timed(self, setting: Setting, by_load: list[dict[str, Any]]) -> Timed:
+        """As the whole run would have gone, with its calls of each size and its times of each load."""
+        calls = [recording.calls_in_this_way for recording in self.recordings]
+        by_model, times, burns = [], [], []  # each has an item for each load
+        for load in by_load:
+            of_models = [0.0] * len(calls)
+            for step, ms in zip(self.steps, load["ms"], strict=True):
+                of_models[step.model] += ms * step.weight
+            by_model.append(of_models)
+            times.append(fmean(of_models, calls))
+            burns.append(load["cores"] * (times[-1] + self.pause_ms))
+        self._weights = self._weights or [share / ms for share, ms in zip(self._loads.values(), times, strict=True)]
+        ms, burn, *models = (fmean(each, self._weights) for each in (times, burns, *zip(*by_model, strict=True)))
+        return Timed(setting, ms, burn, models)
 
     def _as_replayed(self, recording: Recording) -> dict[str, Any]:
         kept = max(tally["counts"]["sessions"] - tally["counts"]["replacements"] for tally in recording.tallies)
@@ -119,6 +162,6 @@ class Workload:
             "file": recording.model_file,
             # The program may have set its count in a variable of its own.
             "copy": with_attributes(recording.session_options, **{COUNT: recording.holds_for["own_threads"]}),
-            "sessions": max(1, min(self.callers, kept * self._processes)),
-            "pause": recording.pause_ms / 1000,
+            "sessions": max(1, min(self._callers, kept * self._processes)),
+            "pause": recording.seconds["pauses"] / recording.calls_in_this_way,
         }

@@ -12,17 +12,23 @@ from .folders import text_of
 
 CGROUP, CGROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
 SIBLINGS = "/sys/devices/system/cpu/cpu0/topology/thread_siblings"  # a mask of the first core's hyperthreads
-# With one of these, OpenMP binds the main thread to one core, and its mask no longer says what the process may use.
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 def usable() -> int:
+    return _rounded(_limit())
+
+
+def _rounded(cores: float) -> int:
+    """Under a quota of 1.2 cores one thread is faster than two, and under one of 1.5 it is slower."""
+    return max(1, int(cores + 0.5))
+
+
+def _limit() -> float:
     """By the affinity mask, which has a cpuset in it, and by the quotas of the process's cgroup and of all above it."""
     if sys.platform != "linux":
         return _online()
-    cores = len(os.sched_getaffinity(0))
-    if any(map(os.environ.get, _BINDING)) and cores <= _hyperthreads():
-        return _online()
+    cores: float = len(os.sched_getaffinity(0))
     for line in text_of(CGROUP).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers:
@@ -32,8 +38,17 @@ def usable() -> int:
     return cores
 
 
-def are_limited() -> bool:
-    return usable() < _online()
+def default_threads() -> int:
+    """0 where the process may use every core."""
+    limit = _limit()
+    return threads_for(_rounded(limit)) if limit < _online() else 0
+
+
+def is_bound_by_openmp() -> bool:
+    """It can bind the calling thread to one core. ONNX Runtime's default threads leave that core, and no others do."""
+    if sys.platform != "linux" or not any(map(os.environ.get, _BINDING)):
+        return False
+    return len(os.sched_getaffinity(0)) <= _hyperthreads()
 
 
 def threads_for(cores: int) -> int:
@@ -55,8 +70,8 @@ def _hyperthreads() -> int:
         return 1
 
 
-def _quotas(top: str, group: str, files: list[str]) -> list[int]:
-    """In cores, rounded: under a quota of 1.2 one thread is faster than two, and under one of 1.5 it is slower."""
+def _quotas(top: str, group: str, files: list[str]) -> list[float]:
+    """In cores."""
     parts = [part for part in group.split("/") if part]
     if ".." in parts:  # the process is outside the groups that it can see
         return []
@@ -66,5 +81,5 @@ def _quotas(top: str, group: str, files: list[str]) -> list[int]:
     for depth in range(len(parts) + 1):
         numbers = " ".join(text_of(top, *parts[:depth], file) for file in files).split()
         if len(numbers) == 2 and all(map(str.isdecimal, numbers)) and int(numbers[1]):  # no quota is `max`, or -1
-            quotas.append(max(1, int(int(numbers[0]) / int(numbers[1]) + 0.5)))
+            quotas.append(int(numbers[0]) / int(numbers[1]))
     return quotas

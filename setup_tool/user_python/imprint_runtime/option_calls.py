@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from weakref import WeakKeyDictionary
 
@@ -83,8 +83,9 @@ def _noting(name: str, method: Any) -> Any:
                 if programs is self:
                     method(ours, *arguments, **named)
         if name == "__init__":
-            _calls[self] = {}
-        elif self in _calls:
+            with suppress(TypeError):  # a subclass need not be hashable
+                _calls[self] = {}
+        elif calls_on(self) is not None:
             values = _calls[self].setdefault(name, {})
             if list(map(type, arguments)) in ([str, str], [str, int]):
                 values[arguments[0]] = arguments[1]

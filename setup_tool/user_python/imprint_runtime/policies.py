@@ -29,7 +29,7 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
     folder = records.folder_of_settings()
     if folder:
         policies += _for_tuned_models(onnxruntime, decision, folder)
-    if not records.is_tuning_off() and cores.are_limited():
+    if not records.is_tuning_off() and cores.default_threads():
         policies.append(FitThreadsToCores(onnxruntime, decision))
     if records.is_on("IMPRINT_STRICT"):
         policies.append(RaiseInsteadOfFallingBack(onnxruntime, decision))
@@ -47,11 +47,12 @@ def _for_tuned_models(onnxruntime: Any, decision: Decision, folder: str) -> list
     from .tuned import store
 
     policies: list[Policy] = []
-    of_providers, of_threads = store.by_kind(store.entries_in(folder))
+    entries = store.entries_in(folder)
+    of_providers, of_threads = store.by_kind(entries)
     if of_providers:
         from .tuned.applying import ApplyTunedSetting
 
-        policies.append(ApplyTunedSetting(onnxruntime, decision, of_providers))
+        policies.append(ApplyTunedSetting(onnxruntime, decision, entries))
     if of_threads:
         from .tuned.thread_pool import ApplyTunedThreads
 
@@ -68,8 +69,13 @@ class FitThreadsToCores(Policy):
         super().__init__(onnxruntime, decision)
         option_calls.start(onnxruntime)
 
+    def before(self, request: Request) -> None:
+        from .tuned.thread_pool import keep_run_async  # only now, since importing onnxruntime must stay quick
+
+        keep_run_async(self._onnxruntime)
+
     def make(self, request: Request, session: Any) -> bool:
-        from .tuned.thread_pool import make_by_default  # only now, since importing onnxruntime must stay quick
+        from .tuned.thread_pool import make_by_default
 
         request.default_threads = make_by_default(self._onnxruntime, request, session)
         return request.default_threads > 0
@@ -153,7 +159,7 @@ class Trace(Policy):
         if got == CPU:
             why = f": {_why_on_cpu(self._onnxruntime, self._decision, request)}"
         if request.default_threads:
-            why += f". It gets threads={request.default_threads}, for the cores that this process may use"
+            why += f". It gets threads={request.default_threads}, since this process may not use every core"
         if request.tuned:
             got = " ".join([request.tuned.provider, *request.tuned.details])
             why = ": `imprint-setup tune` chose that"
@@ -176,7 +182,7 @@ def _why_on_cpu(onnxruntime: Any, decision: Decision, request: Request) -> str:
     if request.is_malformed:
         return "`providers` must be a list of names, or of (name, options) tuples"
     if not asked:
-        return f"the program named no providers (to try the GPU, see {command('tune --help')})"
+        return f"the program named no providers (to make it faster, see {command('tune --help')})"
     if decision.withheld:
         return f"CUDA is off, because {decision.withheld.because}"
     if asked == [CPU] and why_providers_gave_the_cpu:

@@ -12,7 +12,7 @@ import time
 from .folders import entries, text_of
 from .interruptions import ignoring
 
-_BETWEEN_STARTS = 0.15  # seconds. gunicorn waits for up to 0.1 before it starts the next
+BETWEEN_STARTS = 0.15  # seconds. gunicorn waits for up to 0.1 before it starts the next
 _MOST_WAITS = 20
 
 
@@ -23,10 +23,10 @@ def count() -> int:
 def count_once_started() -> int:
     """The first worker can get here before its parent has started the last."""
     for _ in range(_MOST_WAITS):
-        youngest = min(_ages(), default=_BETWEEN_STARTS)
-        if not 0 <= youngest < _BETWEEN_STARTS:
+        youngest = min(_ages(), default=BETWEEN_STARTS)
+        if not 0 <= youngest < BETWEEN_STARTS:
             break
-        time.sleep(_BETWEEN_STARTS - youngest)
+        time.sleep(BETWEEN_STARTS - youngest)
     return count()
 
 

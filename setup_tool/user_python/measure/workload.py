@@ -9,6 +9,8 @@ from __future__ import annotations
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from statistics import mean
 from threading import Barrier
 from types import SimpleNamespace
 from typing import Any, Callable
@@ -28,21 +30,25 @@ class Replay:
         for number, (model, file) in enumerate(self._asked.steps):
             self._steps.append((model, read_call(onnxruntime, number, self._asked.folder, file)))
 
-    def run(self) -> list[dict[str, Any]]:
+    def run(self) -> list[list[dict[str, Any]]]:
         return [self._measure(Setting(*setting)) for setting in self._asked.settings]
 
-    def _measure(self, setting: Setting) -> dict[str, Any]:
-        """The milliseconds of a call of each model, and those of processor time for any call with its pause."""
-        sessions = [self._load(model, setting) for model in self._asked.models]
+    def _measure(self, setting: Setting) -> list[dict[str, Any]]:
+        """For each number of callers: the milliseconds of each step, and the cores that each caller keeps busy."""
+        sessions, loads = [self._load(model, setting) for model in self._asked.models], []
+        for callers in self._asked.callers:
+            burnt = time.process_time()
+            times = [
+                each for of_one in _side_by_side(partial(self._call, sessions, callers), callers) for each in of_one
+            ]
+            burnt = time.process_time() - burnt
+            seconds = sum(taken + self._pause_before(step) for step, taken in times)
+            by_step = [mean(taken for step, taken in times if step == number) for number in range(len(self._steps))]
+            loads.append({"ms": [1000 * each for each in by_step], "cores": burnt / seconds})
+        return loads
 
-        def call(caller: int) -> list[tuple[int, float]]:
-            return self._call([each[caller % len(each)] for each in sessions], caller)
-
-        burnt = time.process_time()
-        times = [each for of_one in _side_by_side(call, self._asked.callers) for each in of_one]
-        burnt = time.process_time() - burnt
-        by_model = [[seconds for model, seconds in times if model == place] for place in range(len(sessions))]
-        return {"ms": [1000 * sum(each) / len(each) for each in by_model], "processor_ms": 1000 * burnt / len(times)}
+    def _pause_before(self, step: int) -> float:
+        return float(self._asked.models[self._steps[step][0]]["pause"])
 
     def _load(self, model: dict[str, Any], setting: Setting) -> list[Any]:
         """As many sessions as the program had at once, each after its first call."""
@@ -57,17 +63,18 @@ class Replay:
 
         return _side_by_side(load, model["sessions"])
 
-    def _call(self, sessions: list[Any], caller: int) -> list[tuple[int, float]]:
+    def _call(self, sessions: list[list[Any]], callers: int, caller: int) -> list[tuple[int, float]]:
         """Goes round all the steps, so that every setting does the same work. Each caller starts at another one."""
-        first = caller * len(self._steps) // self._asked.callers
+        first = caller * len(self._steps) // callers
         times: list[tuple[int, float]] = []
         end = time.perf_counter() + self._asked.seconds
         while time.perf_counter() < end and len(times) < _MOST_CALLS:
             for model, call in self._steps[first:] + self._steps[:first]:
-                time.sleep(self._asked.models[model]["pause"])
+                session = sessions[model][caller % len(sessions[model])]
+                time.sleep(self._pause_before(call.number))
                 started = time.perf_counter()
-                sessions[model].run(call.outputs, call.feeds)
-                times.append((model, time.perf_counter() - started))
+                session.run(call.outputs, call.feeds)
+                times.append((call.number, time.perf_counter() - started))
         return times
 
 

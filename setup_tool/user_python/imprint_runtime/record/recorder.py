@@ -39,6 +39,7 @@ class _Process:
         self.has_forked = has_forked  # from a process that had loaded a model
         self.latest: Tally | None = None  # of its latest call
         self.latest_end = math.inf  # of that call, and of recording it
+        self.worked: dict[int, float] = {}  # by the thread that made it: its processor time then
 
 
 class Record(handlers.HandlingPolicy):
@@ -80,25 +81,29 @@ class Record(handlers.HandlingPolicy):
             else:
                 tally.write()
 
-    def note_call(self, use: dict[str, Any], started: float, seconds: float, add: Callable[[Tally], None]) -> None:
-        """With what came before it in this process."""
-        process = self._this_process()
+    def note_call(self, use: dict[str, Any], times: dict[str, float], add: Callable[[Tally], None]) -> None:
+        """With what came before it in this process: a pause, in which the program worked or was idle."""
+        process, thread = self._this_process(), _thread.get_ident()
+        pause = max(0.0, times["started"] - process.latest_end)
+        worked = max(0.0, times["worked"] - process.worked.get(thread, math.inf))
 
         def change(tally: Tally) -> None:
-            tally.add_span(started, seconds)
-            tally.seconds["pauses"] += max(0.0, min(started - process.latest_end, _LONGEST_PAUSE))
+            tally.add_span(times["started"], times["seconds"])
+            tally.seconds["pauses"] += min(pause, _LONGEST_PAUSE)
+            tally.seconds["idle"] += min(max(0.0, pause - worked), _LONGEST_PAUSE)
             if process.latest and process.latest.sessions_alive:
                 tally.follows.add(process.latest.use["use"])
             process.latest = tally
             add(tally)
 
         self.note(use, change)
-        process.latest_end = time.perf_counter()
+        process.latest_end, process.worked = time.perf_counter(), {thread: time.thread_time()}
 
     def keep_call(self, tally: Tally, output_names: Any, feeds: Any, facts: dict[str, Any]) -> None:
         """Copies it if it is one of the first, which are timed, or if the sample of the whole run takes it."""
         copies, use, sample = self._this_process().copies, tally.use["use"], tally.sample
         sizes, is_varied = tallies.sizes_of(feeds), tallies.is_varied(feeds)
+        tally.calls_by_size[tallies.size_class(sizes)] += 1
         extremes = sample.extremes_of(sizes, is_varied)
         places = extremes + sample.draw() if is_varied else extremes
         is_timed = not tally.bound and copies.wants_first_calls(use)
@@ -243,13 +248,12 @@ class _RecordedSession(handlers.Handler):
             self._policy.note(self._tally.use, self._begin)
         inner = self._inner
         inner._enable_fallback = vars(session).get("_enable_fallback")
-        started = time.perf_counter()
+        times = {"worked": time.thread_time(), "started": time.perf_counter()}
         result = handlers.call(method, inner, output_names, feeds, run_options)
-        seconds = time.perf_counter() - started
+        times["seconds"] = time.perf_counter() - times["started"]
         if inner._providers != vars(session).get("_providers"):  # ONNX Runtime has fallen back to the CPU
             self.hand_over(session, "its own provider failed")
-        add = partial(self._add, {"started": started, "seconds": seconds}, output_names, feeds, run_options)
-        self._policy.note_call(self._tally.use, started, seconds, add)
+        self._policy.note_call(self._tally.use, times, partial(self._add, times, output_names, feeds, run_options))
         return result
 
     def hand_over(self, session: Any, why: str) -> None:

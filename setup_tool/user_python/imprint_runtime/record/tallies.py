@@ -11,8 +11,8 @@ import math
 import os
 import random
 import time
-from collections import deque
-from typing import Any, Iterable, Iterator
+from collections import Counter, deque
+from typing import Any, Iterable, Iterator, Mapping
 
 from ..interruptions import ignoring
 
@@ -33,7 +33,7 @@ class Tally:
         self.use = use
         self.counts = dict.fromkeys(("sessions", "replacements", "first_calls", "later_calls", "new_shapes"), 0)
         self.counts["untuned_calls"] = 0
-        self.seconds = dict.fromkeys(("sessions", "first_calls", "later_calls", "recording", "pauses"), 0.0)
+        self.seconds = dict.fromkeys(("sessions", "first_calls", "later_calls", "recording", "pauses", "idle"), 0.0)
         self.left_alone: str | None = None  # why the model must keep its providers
         self.bound: str | None = None  # that kept a call from being copied
         self.lacks_extremes = False  # for that, its largest or its smallest call is missing
@@ -41,6 +41,7 @@ class Tally:
         self.has_begun = False  # a call
         self.sample = Sample()
         self.sessions_alive = 0
+        self.calls_by_size: Counter[int] = Counter()  # by `size_class`
         self.workers = 1  # that its process was one of
         self.follows: set[str] = set()  # the uses whose sessions it has taken turns with
         self._tick_seconds = _FINEST_TICK
@@ -101,6 +102,7 @@ class Tally:
             "latest": {"calls": len(latest), "new_shapes": sum(latest)},
             "process": os.getpid(),
             "workers": self.workers,
+            "calls_by_size": self.calls_by_size,
             "follows": sorted(self.follows),
             "tick_seconds": self._tick_seconds,
             "ticks": self._ticks,
@@ -160,6 +162,11 @@ def sizes_of(feeds: Any) -> dict[str, int]:
             for axis, length in enumerate(array.shape):
                 sizes[f"{name} {axis}"] = max(length, sizes.get(f"{name} {axis}", 0))
     return sizes
+
+
+def size_class(sizes: Mapping[str, int]) -> int:
+    """Calls of one class have about as many values, within a factor of two."""
+    return sizes.get("all", 0).bit_length()
 
 
 def is_varied(feeds: Any) -> bool:

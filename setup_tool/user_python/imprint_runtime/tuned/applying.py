@@ -8,7 +8,7 @@ from typing import Any
 from .. import logs, option_calls, records
 from ..decision import Decision
 from ..interruptions import ignoring, is_from_a_signal_handler
-from ..names import CUDA
+from ..names import CPU, CUDA
 from ..sessions import NEVER_TUNED, Request, plain_session
 from . import gpu_use, handlers, identity, protobuf, session_options, store
 from .guarded_session import GuardedSession
@@ -23,7 +23,8 @@ _ABOUT_PROVIDERS = ("_providers", "_provider_options", "_fallback_providers")  #
 class ApplyTunedSetting(handlers.HandlingPolicy):
     def __init__(self, onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]]) -> None:
         super().__init__(onnxruntime, decision)
-        self._entries = entries
+        self._entries, of_threads = store.by_kind(entries)
+        self._with_threads = {entry.get("sha256") for entry in of_threads}
         self._failed: list[dict[str, Any]] = []  # entries, which later sessions of this process do not try again
         pass_on_cancellation(onnxruntime.RunOptions)
         if any(entry.get("cuda_graphs") for entry in entries):
@@ -58,6 +59,9 @@ class ApplyTunedSetting(handlers.HandlingPolicy):
         entry, request.why_not_tuned = store.entry_for(alike, source, conditions, self._decision, self._digests)
         if not (entry and files):
             return
+        has_threads = entry["provider"] == CPU and entry["sha256"] in self._with_threads
+        if has_threads and session_options.is_on_the_cpu(request, self._onnxruntime):
+            return  # there is nothing to move, and the next policy gives it those
         request.why_not_tuned = self._why_not(entry, request)
         if request.why_not_tuned:
             return

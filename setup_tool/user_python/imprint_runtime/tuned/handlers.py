@@ -120,6 +120,8 @@ def _native(name: str) -> property:
         handler = session.__dict__.get(HANDLER)
         if handler:
             user = sys._getframe(1).f_code.co_name
+            if user.startswith("_validate"):  # a step of the method that the program has called
+                user = sys._getframe(2).f_code.co_name
             handler.hand_over(session, "it uses I/O binding" if "binding" in user else f"it uses {user}")
         try:
             return session.__dict__[name]

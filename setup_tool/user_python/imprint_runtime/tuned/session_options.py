@@ -90,6 +90,13 @@ def why_not_its_own_options(request: Request) -> str | None:
     return None
 
 
+def is_on_the_cpu(request: Request, onnxruntime: Any) -> bool:
+    """As its program asks for it."""
+    available = onnxruntime.get_available_providers()
+    names = [name for name, _ in request.providers if name in available and name != TAKES_NO_NODES]
+    return names[:1] in ([], [CPU])
+
+
 def lacks_a_provider(request: Request, onnxruntime: Any) -> bool:
     """Whether one that it named, and that is on offer, did not load."""
     available = onnxruntime.get_available_providers()

@@ -6,10 +6,12 @@ Nothing else about the session changes, so it is the program's own, and needs no
 from __future__ import annotations
 
 import os
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 from .. import cores, option_calls, records, workers
 from ..decision import Decision
+from ..interruptions import ignoring
 from ..names import CPU
 from ..sessions import Policy, Request
 from . import handlers, identity, session_options, store
@@ -17,56 +19,109 @@ from .session_options import ADD_ENTRY, LeftAloneError
 from .setting import SPINNING, Setting
 
 COUNT = "intra_op_num_threads"
-UNCHANGEABLE = -1  # as a program's own count: it has pinned each thread, or its variable is no number
+UNCHANGEABLE = -1  # as a program's own count: threads are pinned, or its variable is no number
 _PINS = "session.intra_op_thread_affinities"
+_NO_POOL = "at least one thread for RunAsync"
+
+_lent: dict[int, int] = {}  # by the `id` of a program's options that have our count for a moment: its own
 
 
 def own_count(copy: dict[str, Any]) -> int:
     """The threads that a program has chosen, or 0. `copy` is of its options."""
     count, variable = copy["attributes"].get(COUNT, 0), os.environ.get("ORT_INTRA_OP_NUM_THREADS") or "0"
-    if _PINS in copy["calls"].get(ADD_ENTRY, ()):
+    if _PINS in copy["calls"].get(ADD_ENTRY, ()) or cores.is_bound_by_openmp():
         return UNCHANGEABLE
     if count > 0:
         return int(count)
     return int(variable) if variable.isdecimal() else UNCHANGEABLE
 
 
+def default_for(copy: dict[str, Any]) -> Setting:
+    """What a program says of its threads or of their spinning holds. Its variable is passed on, for old runtimes."""
+    count, own = cores.default_threads(), own_count(copy)
+    if not count or own == UNCHANGEABLE or copy["attributes"].get(COUNT, 0) > 0:
+        return Setting(CPU)
+    has_chosen = own or any("spin" in key for key in copy["calls"].get(ADD_ENTRY, ()))
+    return Setting(CPU, threads=own or count, spinning="" if has_chosen else "in_calls")
+
+
 def with_threads(copy: dict[str, Any], setting: Setting) -> dict[str, Any]:
-    """The options with the setting's threads, or else the default's. What the program says of spinning holds."""
-    count, spinning = setting.threads, setting.spinning
-    if not (count or own_count(copy)) and cores.are_limited():
-        count, spinning = cores.threads_for(cores.usable()), spinning or "in_calls"
-    if count:
-        copy = session_options.with_attributes(copy, **{COUNT: count})
-    if spinning and SPINNING[spinning][0] not in copy["calls"].get(ADD_ENTRY, ()):
-        copy = session_options.with_entry(copy, *SPINNING[spinning])
+    """The options with the setting's threads. Where it has no count, they have the default's."""
+    default = setting if setting.threads else default_for(copy)
+    if default.threads:
+        copy = session_options.with_attributes(copy, **{COUNT: default.threads})
+    if setting.spinning or default.spinning:
+        copy = session_options.with_entry(copy, *SPINNING[setting.spinning or default.spinning])
     return copy
 
 
 def make_by_default(onnxruntime: Any, request: Request, session: Any) -> int:
     """Returns the threads that it gave the session, or 0 if it has not made it."""
     options = onnxruntime.SessionOptions() if request.options is None else request.options
-    if not hasattr(options, COUNT) or session_options.why_not_its_own_options(request):
+    is_real = isinstance(onnxruntime.SessionOptions, type) and isinstance(getattr(options, COUNT, None), int)  # no mock
+    has_own_pool = is_real and getattr(options, "use_per_session_threads", True)
+    if not has_own_pool or session_options.why_not_its_own_options(request):
         return 0
-    own = {"attributes": {COUNT: getattr(options, COUNT)}, "calls": option_calls.calls_on(options) or {}}
-    if own_count(own) or not (getattr(options, "use_per_session_threads", True) and cores.are_limited()):
+    own = _lent.get(id(options), getattr(options, COUNT))
+    default = default_for({"attributes": {COUNT: own}, "calls": option_calls.calls_on(options) or {}})
+    if not default.threads:
         return 0
-    count = cores.threads_for(cores.usable())
-    try:
+    copy = None
+    with ignoring(LeftAloneError):
         copy = session_options.copy_of_options(onnxruntime, options)
-    except LeftAloneError:
-        copy = None
     if copy:
-        _make(onnxruntime, request, session, copy, Setting(CPU))
-        return count
+        _make(onnxruntime, request, session, copy, default)
+        return default.threads
     # As with custom operators. The count can be lent to the program's own object, but no entry can be taken back.
-    setattr(options, COUNT, count)
     try:
+        _lent[id(options)] = own
+        setattr(options, COUNT, default.threads)
         request.make(options)
     finally:
-        setattr(options, COUNT, own["attributes"][COUNT])
-    setattr(vars(session).get("_sess_options") or options, COUNT, own["attributes"][COUNT])
-    return count
+        setattr(options, COUNT, own)
+        _lent.pop(id(options), None)
+    setattr(vars(session).get("_sess_options") or options, COUNT, own)
+    return default.threads
+
+
+@lru_cache(maxsize=None)
+def keep_run_async(onnxruntime: Any) -> None:
+    """A session with one thread has no pool to run it in. If that was our choice, threads of Python's stand in."""
+    kind = onnxruntime.InferenceSession
+    plain = getattr(kind, "run_async", None)
+    if plain is None:  # before 1.16
+        return
+
+    @wraps(plain)
+    def run_async(
+        self: Any, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None
+    ) -> Any:
+        try:
+            return plain(self, output_names, input_feed, callback, user_data, run_options)
+        except Exception as error:
+            own = own_count({"attributes": {COUNT: getattr(self._sess_options, COUNT)}, "calls": {}})
+            if own == 1 or _NO_POOL not in str(error):
+                raise
+        run = partial(self._sess.run, output_names or [each.name for each in self._outputs_meta], dict(input_feed))
+        _callers(os.getpid()).submit(_call_back, partial(run, run_options), callback, user_data)
+        return None
+
+    kind.run_async = run_async
+
+
+@lru_cache(maxsize=None)
+def _callers(process: int) -> Any:
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor()
+
+
+def _call_back(run: Any, callback: Any, user_data: Any) -> None:
+    try:
+        outputs, message = run(), ""
+    except Exception as error:
+        outputs, message = [], str(error).split(" : ", 3)[-1]  # without the code, as ONNX Runtime gives it
+    callback(outputs, user_data, message)
 
 
 def _make(onnxruntime: Any, request: Request, session: Any, copy: dict[str, Any], setting: Setting) -> None:
@@ -84,11 +139,15 @@ class ApplyTunedThreads(Policy):
         super().__init__(onnxruntime, decision)
         self._entries, self._digests = entries, identity.Digests(records.data_folder(records.HOME))
         option_calls.start(onnxruntime)
+        keep_run_async(onnxruntime)
+
+    def after(self, request: Request, session: Any) -> None:
+        option_calls.inherit(session, request.options)
 
     def make(self, request: Request, session: Any) -> bool:
         source = handlers.source_of(request, session)
         alike = identity.of_this_size(self._entries, source) if source else []
-        if not (source and alike and self._is_on_the_cpu(request)):
+        if not (source and alike and session_options.is_on_the_cpu(request, self._onnxruntime)):
             return False
         try:
             copy = session_options.copy_of(request, session, self._onnxruntime, self._decision)
@@ -101,7 +160,7 @@ class ApplyTunedThreads(Policy):
         fitting = [entry for entry in alike if entry["holds_for"] == here]
         conditions = session_options.conditions_of(copy, request.copied_providers())
         entry, why_not = store.entry_for(fitting, source, conditions, self._decision, self._digests)
-        if not fitting:
+        if not fitting and identity.matching(alike, source, self._digests):
             why_not = f"it is for {store.in_words(alike[-1]['holds_for'])}, and not {store.in_words(here)}"
         if not entry:
             request.why_not_tuned = request.why_not_tuned or why_not
@@ -109,8 +168,3 @@ class ApplyTunedThreads(Policy):
         request.tuned = Setting.of(entry)
         _make(self._onnxruntime, request, session, copy, request.tuned)
         return True
-
-    def _is_on_the_cpu(self, request: Request) -> bool:
-        available = self._onnxruntime.get_available_providers()
-        names = [name for name, _ in request.providers if name in available and name != session_options.TAKES_NO_NODES]
-        return names[:1] in ([], [CPU])
