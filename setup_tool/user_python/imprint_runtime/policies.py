@@ -70,7 +70,7 @@ class FitThreadsToCores(Policy):
         option_calls.start(onnxruntime)
 
     def before(self, request: Request) -> None:
-        from .tuned.thread_pool import keep_run_async  # only now, since importing onnxruntime must stay quick
+        from .tuned.run_async import keep_run_async  # only now, since importing onnxruntime must stay quick
 
         keep_run_async(self._onnxruntime)
 

@@ -6,7 +6,6 @@ Nothing else about the session changes, so it is the program's own, and needs no
 from __future__ import annotations
 
 import os
-from functools import lru_cache, partial, wraps
 from typing import Any
 
 from .. import cores, option_calls, records, workers
@@ -15,13 +14,13 @@ from ..interruptions import ignoring
 from ..names import CPU
 from ..sessions import Policy, Request
 from . import handlers, identity, session_options, store
+from .run_async import keep_run_async
 from .session_options import ADD_ENTRY, LeftAloneError
 from .setting import SPINNING, Setting
 
 COUNT = "intra_op_num_threads"
 UNCHANGEABLE = -1  # as a program's own count: threads are pinned, or its variable is no number
 _PINS = "session.intra_op_thread_affinities"
-_NO_POOL = "at least one thread for RunAsync"
 
 _lent: dict[int, int] = {}  # by the `id` of a program's options that have our count for a moment: its own
 
@@ -82,46 +81,6 @@ def make_by_default(onnxruntime: Any, request: Request, session: Any) -> int:
         _lent.pop(id(options), None)
     setattr(vars(session).get("_sess_options") or options, COUNT, own)
     return default.threads
-
-
-@lru_cache(maxsize=None)
-def keep_run_async(onnxruntime: Any) -> None:
-    """A session with one thread has no pool to run it in. If that was our choice, threads of Python's stand in."""
-    kind = onnxruntime.InferenceSession
-    plain = getattr(kind, "run_async", None)
-    if plain is None:  # before 1.16
-        return
-
-    @wraps(plain)
-    def run_async(
-        self: Any, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None
-    ) -> Any:
-        try:
-            return plain(self, output_names, input_feed, callback, user_data, run_options)
-        except Exception as error:
-            own = own_count({"attributes": {COUNT: getattr(self._sess_options, COUNT)}, "calls": {}})
-            if own == 1 or _NO_POOL not in str(error):
-                raise
-        run = partial(self._sess.run, output_names or [each.name for each in self._outputs_meta], dict(input_feed))
-        _callers(os.getpid()).submit(_call_back, partial(run, run_options), callback, user_data)
-        return None
-
-    kind.run_async = run_async
-
-
-@lru_cache(maxsize=None)
-def _callers(process: int) -> Any:
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor()
-
-
-def _call_back(run: Any, callback: Any, user_data: Any) -> None:
-    try:
-        outputs, message = run(), ""
-    except Exception as error:
-        outputs, message = [], str(error).split(" : ", 3)[-1]  # without the code, as ONNX Runtime gives it
-    callback(outputs, user_data, message)
 
 
 def _make(onnxruntime: Any, request: Request, session: Any, copy: dict[str, Any], setting: Setting) -> None:
