@@ -177,9 +177,7 @@ for session, feeds in ((session, {}), (load("models/m.onnx", options(intra_op_nu
 def test_a_tuned_session_and_the_one_that_takes_over_from_it_get_the_default_too(world):
     world.run()
     give_setting(world, "models/m.onnx", CUDA)
-    source = (
-        "session = load(); print(where(session), pool(session)); session.io_binding()._iobinding; print(pool(session))"
-    )
+    source = "session = load(); print(where(session), pool(session)); session._sess; print(pool(session))"
     assert output(world, source, ONE_CORE).out.split() == [CUDA, "1/1/", "1/1/"]
 
 
@@ -275,3 +273,38 @@ os.wait()
 """
     [model] = tune(world, source, "--long-running", STAND_IN_LAUNCHES=0.002)["models"]
     assert (model["tuned"], model["reason"]["code"]) == (False, "left_alone")
+
+
+def test_a_model_that_keeps_an_earlier_setting_on_the_gpu_gets_no_threads(world):
+    world.run()
+    give_setting(world, "models/m.onnx", CUDA)
+    [model] = tune(world, POOL + CALLS + "work()", STAND_IN_THREADS=ONE_IS_BEST)[
+        "models"
+    ]  # which cannot read its graph
+    assert (model["provider"], model["thread_settings"]) == (CUDA, [])
+
+
+def test_a_recording_has_the_spawned_workers_and_tells_their_idling_from_their_work(world):
+    world.run("--profile", "cpu")
+    source = """
+import multiprocessing
+def work(done):
+    session, time.thread_time = load(), lambda: worked
+    worked = 0
+    for is_working in (False, False, True, False):
+        ort._delay(0.02)
+        worked += 0.02 * is_working
+        embed(session)
+    done.wait()
+if __name__ == "__main__":
+    multiprocessing.set_start_method("spawn")
+    done = multiprocessing.Barrier(2)
+    workers = [multiprocessing.Process(target=work, args=[done]) for _ in range(2)]
+    [worker.start() for worker in workers]
+    [worker.join() for worker in workers]
+"""
+    (world.folder / "recording").mkdir()
+    output(world, source, IMPRINT_RECORDING=world.folder / "recording")
+    tallies = [json.loads(path.read_text()) for path in world.folder.glob("recording/*.tally")]
+    assert [tally["workers"] for tally in tallies] == [2, 2]
+    assert [tallies[0]["seconds"][kind] for kind in ("pauses", "idle")] == pytest.approx([0.06, 0.04], abs=1e-3)
