@@ -37,6 +37,7 @@ def timed(function):
 timed(importing.policies.cores.__spec__.loader.exec_module)(importing.policies.cores)
 importing.policies.for_program = timed(importing.policies.for_program)
 importing.sessions.wrap = timed(importing.sessions.wrap)
+importing.records.folder_of_settings = lambda: None  # which is no part of this
 import onnxruntime
 print(sum(spent) * 1000)
 """

@@ -172,7 +172,7 @@ def test_a_script_of_the_systems_python_is_refused(world):
         (["run", "--profile", "cpu", "--", "no-such-program"], 1),
         (["tune", "--fallback", "cuda12", "--", "no-such-program"], 1),
         (["tune", "--no-autoload", "--", "python", "-V"], 1),
-        (["tune", "--profile", "cpu", "--", "python", "-V"], 3),
+        (["tune", "--profile", "cpu", "--require-gpu", "--", "python", "-V"], 3),
         (["run", "--profile", "cpu", "--require-gpu", "--", "python", "-V"], 3),
         (["run", "--", "python", "missing.py"], 1),
         (["tune", "--", "uvx", "speaker"], 1),

@@ -153,7 +153,7 @@ class Recording:
     @property
     def holds_for(self) -> dict[str, int]:
         """What a setting of threads would. The last worker to start has seen them all."""
-        return {name: max(tally[name] for tally in self.tallies) for name in ("cores", "workers", "own_threads")}
+        return {name: max(tally.get(name, 0) for tally in self.tallies) for name in ("cores", "workers", "own_threads")}
 
     @property
     def replaces_sessions(self) -> bool:
@@ -256,7 +256,7 @@ def _of_one_way(its_tallies: list[Tally], ledger: list[dict[str, Any]]) -> Recor
     timed, others = [], []
     for line in lines:
         if "file" in line and line["file"] not in dropped:
-            call = KeptCall(**{each.name: line[each.name] for each in fields(KeptCall)})
+            call = KeptCall(**{each.name: line[each.name] for each in fields(KeptCall) if each.name in line})
             if line["is_timed"]:
                 timed.append(call)
             else:

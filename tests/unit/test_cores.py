@@ -55,12 +55,12 @@ def machine(tmp_path, monkeypatch):
 )
 def test_the_lowest_quota_above_a_process_limits_it(machine, group, files, expected):
     machine(group, files)
-    assert (cores.usable(), cores.default_threads()) == (expected, expected % 16)
+    assert (cores.usable(), cores.are_limited()) == (expected, expected < 16)
 
 
 def test_a_quota_just_under_the_machines_cores_is_a_limit(machine):
     machine(files={"cpu.max": "1570000 100000"})
-    assert cores.default_threads() == 16
+    assert (cores.usable(), cores.are_limited()) == (16, True)
 
 
 @pytest.mark.parametrize(("mask", "expected"), [(2, 2), (8, 4)])

@@ -169,8 +169,8 @@ def test_why_a_gpu_was_no_good_is_still_said():
     on_gpu = Reason("outputs_differ", "It differs.")
     won, failed = (chosen(table, reason=on_gpu)[0] for table in ({OWN: (10, 160), MOST: (8, 160)}, {}))
     assert (won.reason.code, won.why_no_gpu, failed.reason.code) == ("tuned", on_gpu, "outputs_differ")
-    assert won.reason.message.startswith("It differs. Its threads are for 1 worker on 16 cores.")
-    assert failed.reason.message.startswith("It differs. --timeout ran out")
+    assert won.reason.message.startswith("Its threads are for 1 worker on 16 cores.")
+    assert all(each.reason.message.endswith(". It differs.") for each in (won, failed))
 
 
 def test_threads_do_not_hide_that_a_gpus_setting_has_lapsed():

@@ -59,7 +59,7 @@ def _with_reason(finding: Finding, reason: Reason) -> Finding:
     if earlier is NO_GPU:
         return replace(finding, reason=reason)
     is_news = reason.code == "tuned" or earlier.code == "no_faster"
-    message = sentences(earlier.message, reason.message)
+    message = sentences(reason.message, earlier.message)
     both = Reason(reason.code if is_news else earlier.code, message, sentences(earlier.fix, reason.fix) or None)
     return replace(finding, reason=both, why_no_gpu=earlier)
 

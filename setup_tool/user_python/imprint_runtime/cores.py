@@ -8,20 +8,14 @@ from __future__ import annotations
 import os
 import sys
 
-from .folders import text_of
-
 CGROUP, CGROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
 SIBLINGS = "/sys/devices/system/cpu/cpu0/topology/thread_siblings"  # a mask of the first core's hyperthreads
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 def usable() -> int:
-    return _rounded(_limit())
-
-
-def _rounded(cores: float) -> int:
-    """Under a quota of 1.2 cores one thread is faster than two, and under one of 1.5 it is slower."""
-    return max(1, int(cores + 0.5))
+    """Rounded: under a quota of 1.2 cores one thread is faster than two, and under one of 1.5 it is slower."""
+    return max(1, int(_limit() + 0.5))
 
 
 def _limit() -> float:
@@ -29,7 +23,7 @@ def _limit() -> float:
     if sys.platform != "linux":
         return _online()
     cores: float = len(os.sched_getaffinity(0))
-    for line in text_of(CGROUP).splitlines():
+    for line in _read(CGROUP).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers:
             cores = min([cores, *_quotas(CGROUPS, group, ["cpu.max"])])
@@ -38,10 +32,8 @@ def _limit() -> float:
     return cores
 
 
-def default_threads() -> int:
-    """0 where the process may use every core."""
-    limit = _limit()
-    return threads_for(_rounded(limit)) if limit < _online() else 0
+def are_limited() -> bool:
+    return _limit() < _online()
 
 
 def is_bound_by_openmp() -> bool:
@@ -65,7 +57,7 @@ def _online() -> int:
 
 def _hyperthreads() -> int:
     try:
-        return bin(int(text_of(SIBLINGS).replace(",", ""), 16)).count("1") or 1
+        return bin(int(_read(SIBLINGS).replace(",", ""), 16)).count("1") or 1
     except ValueError:
         return 1
 
@@ -79,7 +71,19 @@ def _quotas(top: str, group: str, files: list[str]) -> list[float]:
         del parts[0]
     quotas = []
     for depth in range(len(parts) + 1):
-        numbers = " ".join(text_of(top, *parts[:depth], file) for file in files).split()
+        numbers = " ".join(_read(top, *parts[:depth], file) for file in files).split()
         if len(numbers) == 2 and all(map(str.isdecimal, numbers)) and int(numbers[1]):  # no quota is `max`, or -1
             quotas.append(int(numbers[0]) / int(numbers[1]))
     return quotas
+
+
+def _read(*path: str) -> str:
+    """`open` takes twice as long, and every import of onnxruntime waits for this."""
+    try:
+        descriptor = os.open(os.path.join(*path), os.O_RDONLY)
+        try:
+            return os.fsdecode(os.read(descriptor, 1 << 14))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return ""

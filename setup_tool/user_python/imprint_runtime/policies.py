@@ -29,7 +29,7 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
     folder = records.folder_of_settings()
     if folder:
         policies += _for_tuned_models(onnxruntime, decision, folder)
-    if not records.is_tuning_off() and cores.default_threads():
+    if not records.is_tuning_off() and cores.are_limited():
         policies.append(FitThreadsToCores(onnxruntime, decision))
     if records.is_on("IMPRINT_STRICT"):
         policies.append(RaiseInsteadOfFallingBack(onnxruntime, decision))

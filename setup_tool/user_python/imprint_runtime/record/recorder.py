@@ -88,13 +88,14 @@ class Record(handlers.HandlingPolicy):
         worked = max(0.0, times["worked"] - process.worked.get(thread, math.inf))
 
         def change(tally: Tally) -> None:
-            tally.add_span(times["started"], times["seconds"])
             tally.seconds["pauses"] += min(pause, _LONGEST_PAUSE)
             tally.seconds["idle"] += min(max(0.0, pause - worked), _LONGEST_PAUSE)
             if process.latest and process.latest.sessions_alive:
                 tally.follows.add(process.latest.use["use"])
             process.latest = tally
             add(tally)
+            # With the time for recording it, in which a busy worker would otherwise have gone on to its next call.
+            tally.add_span(times["started"], time.perf_counter() - times["started"])
 
         self.note(use, change)
         process.latest_end, process.worked = time.perf_counter(), {thread: time.thread_time()}

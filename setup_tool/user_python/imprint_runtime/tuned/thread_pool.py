@@ -37,11 +37,11 @@ def own_count(copy: dict[str, Any]) -> int:
 
 def default_for(copy: dict[str, Any]) -> Setting:
     """What a program says of its threads or of their spinning holds. Its variable is passed on, for old runtimes."""
-    count, own = cores.default_threads(), own_count(copy)
-    if not count or own == UNCHANGEABLE or copy["attributes"].get(COUNT, 0) > 0:
+    own = own_count(copy)
+    if own == UNCHANGEABLE or copy["attributes"].get(COUNT, 0) > 0 or not cores.are_limited():
         return Setting(CPU)
     has_chosen = own or any("spin" in key for key in copy["calls"].get(ADD_ENTRY, ()))
-    return Setting(CPU, threads=own or count, spinning="" if has_chosen else "in_calls")
+    return Setting(CPU, threads=own or cores.threads_for(cores.usable()), spinning="" if has_chosen else "in_calls")
 
 
 def with_threads(copy: dict[str, Any], setting: Setting) -> dict[str, Any]:
