@@ -4,7 +4,7 @@ Models whose sessions take turns in a process are one workload, since one's spin
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -45,29 +45,31 @@ def taking_turns(recordings: Sequence[Recording]) -> list[list[Recording]]:
     """The recordings in groups. Those that were never loaded at once stay apart: they may not fit in memory."""
     groups: list[list[Recording]] = []
     for recording in recordings:
-        linked = [group for group in groups if any(_take_turns(recording, other) for other in group)]
-        groups = [group for group in groups if group not in linked]
-        groups.append([*(other for group in linked for other in group), recording])
+        joined = []
+        for group in list(groups):
+            if any(_follows(recording, other) or _follows(other, recording) for other in group):
+                groups.remove(group)
+                joined += group
+        groups.append([*joined, recording])
     return sorted(groups, key=lambda group: -sum(recording.total_seconds for recording in group))
 
 
-def _take_turns(one: Recording, other: Recording) -> bool:
-    def follows(later: Recording, earlier: Recording) -> bool:
-        return any(earlier.tallies[0]["use"] in tally["follows"] for tally in later.tallies)
-
-    return follows(one, other) or follows(other, one)
+def _follows(later: Recording, earlier: Recording) -> bool:
+    return any(earlier.tallies[0]["use"] in tally["follows"] for tally in later.tallies)
 
 
 def overlaps(recordings: Sequence[Recording]) -> tuple[list[int], int]:
     """For each instant that was sampled, the calls under way. And the most processes that had one at once."""
     tallies = [tally for recording in recordings for tally in recording.tallies]
     coarsest = max(tally["tick_seconds"] for tally in tallies)
-    seen = []
+    at_tick: dict[int, list[int]] = defaultdict(list)  # the process of each call
     for tally in tallies:
         step = round(coarsest / tally["tick_seconds"])
-        seen += [(tick // step, tally["process"]) for tick in tally["ticks"] if tick % step == 0]
-    calls, processes = (list(Counter(tick for tick, _ in each).values()) or [1] for each in (seen, set(seen)))
-    return calls, max(processes)
+        for tick in tally["ticks"]:
+            if tick % step == 0:
+                at_tick[tick // step].append(tally["process"])
+    instants = list(at_tick.values()) or [[0]]  # short calls can all fall between two
+    return list(map(len, instants)), max(len(set(processes)) for processes in instants)
 
 
 def _steps_of(recording: Recording, place: int, share: float) -> list[Step]:
@@ -91,7 +93,8 @@ class Workload:
     def __init__(self, recordings: Sequence[Recording], bench: Bench) -> None:
         self.recordings, self._bench = recordings, bench
         self.calls = sum(recording.calls_in_this_way for recording in recordings)
-        self.pause_ms, self.idle_ms = (self._seconds(kind) * 1000 / self.calls for kind in ("pauses", "idle"))
+        self.pause_ms = self._seconds("pauses") * 1000 / self.calls
+        self.idle_ms = self._seconds("idle") * 1000 / self.calls  # that part of it
         self.failure = Measured(PLAIN_CPU)  # of the last measurement that gave no times
 
         under_way, self._processes = overlaps(recordings)
@@ -143,18 +146,25 @@ class Workload:
 
     def _timed(self, setting: Setting, by_load: list[dict[str, Any]]) -> Timed:
         """As the whole run would have gone, with its calls of each size and its times of each load."""
-        calls = [recording.calls_in_this_way for recording in self.recordings]
-        by_model, times, burns = [], [], []  # each has an item for each load
-        for load in by_load:
-            of_models = [0.0] * len(calls)
-            for step, ms in zip(self.steps, load["ms"], strict=True):
-                of_models[step.model] += ms * step.weight
-            by_model.append(of_models)
-            times.append(fmean(of_models, calls))
-            burns.append(load["cores"] * (times[-1] + self.pause_ms))
-        self._weights = self._weights or [share / ms for share, ms in zip(self._loads.values(), times, strict=True)]
-        ms, burn, *models = (fmean(each, self._weights) for each in (times, burns, *zip(*by_model, strict=True)))
-        return Timed(setting, ms, burn, models)
+        loads = [self._at_one_load(setting, load) for load in by_load]
+        if not self._weights:
+            self._weights = [share / load.ms for share, load in zip(self._loads.values(), loads, strict=True)]
+        ms = processor_ms = 0.0
+        by_model = [0.0] * len(self.recordings)
+        for load, weight in zip(loads, self._weights, strict=True):
+            share = weight / sum(self._weights)
+            ms += share * load.ms
+            processor_ms += share * load.processor_ms
+            for place, model_ms in enumerate(load.ms_by_model):
+                by_model[place] += share * model_ms
+        return Timed(setting, ms, processor_ms, by_model)
+
+    def _at_one_load(self, setting: Setting, load: dict[str, Any]) -> Timed:
+        by_model = [0.0] * len(self.recordings)
+        for step, step_ms in zip(self.steps, load["ms"], strict=True):
+            by_model[step.model] += step.weight * step_ms
+        ms = fmean(by_model, weights=[recording.calls_in_this_way for recording in self.recordings])
+        return Timed(setting, ms, load["cores"] * (ms + self.pause_ms), by_model)
 
     def _as_replayed(self, recording: Recording) -> dict[str, Any]:
         kept = max(tally["counts"]["sessions"] - tally["counts"]["replacements"] for tally in recording.tallies)
