@@ -16,6 +16,7 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from . import shipped
 from ._plumbing import reads
 from ._plumbing.files import read_text
 from ._plumbing.redaction import safe_line
@@ -106,6 +107,11 @@ class Lock:
             if nvidia_library(pin.name) == "cuda-runtime":
                 return cuda_suffix(pin.name) or major(pin.version)
         return None
+
+    @property
+    def pins_but_runtime(self) -> list[Pin]:
+        """Every lock pins a runtime. The graph lock's is there only so that the others suit it."""
+        return [pin for pin in self.pins if pin != self.runtime]
 
     def select(self, markers: Mapping[str, str]) -> "Lock":
         """The lock as one interpreter sees it: one pin for each package whose marker holds."""
@@ -268,3 +274,8 @@ def logical_lines(text: str) -> Iterator[tuple[int, str]]:
             if any(parts):
                 yield first, " ".join(parts).strip()
             parts = []
+
+
+def graph_lock(locks: Path) -> Lock:
+    """An application's own locks have none."""
+    return read_lock(locks if reads.is_file(lock_path(locks, GRAPH_LOCK)) else shipped.LOCKS, GRAPH_LOCK)

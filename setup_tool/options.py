@@ -13,6 +13,7 @@ from .providers import FALLBACKS, PLUGINS
 Profile = Literal["auto", "gpu", "cpu"]
 Placement = Literal["overlay", "in-place"]
 PlacementChoice = Literal["auto", "overlay", "in-place"]
+Tuning = Literal["auto", "off"]
 PROFILES: tuple[Profile, ...] = get_args(Profile)
 PLACEMENTS: tuple[PlacementChoice, ...] = get_args(PlacementChoice)
 FALLBACK_WORDS = tuple(dict.fromkeys(provider.allowed_by for provider in FALLBACKS))
@@ -40,6 +41,7 @@ class Options:
     beside: tuple[str, ...] | None = None
     without: tuple[str, ...] | None = None
     autoload: bool | None = None
+    tune: Tuning | None = None
     venv: Path | None = None
     python: Path | None = None
     locks: Path | None = None
@@ -50,6 +52,7 @@ class Options:
     offline: bool = False
     retry_gpu: bool = False
     require_gpu: bool = False
+    require_tuned: bool = False
     repair: bool = False
     replace: bool = False
     smoke: bool = True
@@ -73,6 +76,11 @@ def parse_profile(value: object) -> Profile:
 
 def parse_placement(value: object) -> PlacementChoice:
     return _one_of(PLACEMENTS, value, "placement")
+
+
+def parse_tune(value: object) -> Tuning:
+    words: tuple[Tuning, ...] = get_args(Tuning)
+    return _one_of(words, value, "way to tune")
 
 
 def parse_without(value: object) -> tuple[str, ...]:

@@ -12,8 +12,22 @@ import numpy as np
 import pytest
 
 from .kit import projects, wheels
+from .kit.models import EMBEDDING, save
 from .kit.projects import tool, write_project
-from .kit.world import CONV, DEFINE_CONVOLVE, ROOT, let_the_clock_tick, linux_only, read_only, snapshot, with_mounts
+from .kit.world import (
+    CONV,
+    DEFINE_CONVOLVE,
+    ROOT,
+    let_the_clock_tick,
+    linux_only,
+    read_only,
+    snapshot,
+    wait_for,
+    with_mounts,
+)
+from .test_self_tuning import tuners
+from .test_tune import APP, CPU, CUDA
+from .test_tune import START as PROGRAM
 
 pytestmark = [linux_only, pytest.mark.network]
 
@@ -33,6 +47,12 @@ reply |= {{"restart_needed": result.restart_needed, "is_light": "pydantic" not i
 assert isinstance(result, setup_tool.Result) and result.to_dict()["restart_needed"] == result.restart_needed
 """
 FINISH = 'print(json.dumps(reply | {"provider": convolve(["CUDAExecutionProvider", "CPUExecutionProvider"])[1]}))'
+
+
+@pytest.fixture
+def with_onnx(world):
+    """It has to come before `tool_wheel`."""
+    world.add_graph_tools()
 
 
 @pytest.fixture
@@ -215,3 +235,20 @@ def test_an_index_that_is_down_is_asked_once_and_a_fix_works_without_the_command
 
     wrong = world.program("import setup_tool; setup_tool.enable_gpu(fallback=['cuda11'])")
     assert "SetupError" in wrong.err, "a wrong argument is the author's to correct"
+
+
+def test_with_tune_one_question_covers_what_the_tuner_needs_and_the_second_start_is_tuned(world, with_onnx, start):
+    (world.folder / "stat").write_text("cpu 0 0 0 0 0 0 0 0 0 0\nbtime 0\n")  # of a quiet machine
+    python = with_mounts(["--bind", world.folder / "stat", "/proc/stat"], command=[world.python])
+    save(world, EMBEDDING)
+    source = START.format(answer=True, before="", arguments="tune=True") + f"print(asked)\n{PROGRAM}{APP}"
+
+    def output():
+        return world.text("-c", source, command=python, STAND_IN_SLOW="CPUExecutionProvider").out.split()
+
+    asked, _, provider = output()
+    fetched = [name for name in world.server.fetched if name.startswith(("nvidia", "onnxruntime_gpu", "onnx-"))]
+    assert (provider, sum((world.files / name).stat().st_size for name in fetched) <= int(asked[1:-1])) == (CPU, True)
+    assert any(name.startswith("onnx-") for name in fetched)
+    wait_for(lambda: not tuners(world))
+    assert output() == ["[]", "35990.0", CUDA]

@@ -224,7 +224,7 @@ def test_a_programs_own_count_gives_way_once_it_is_tuned_and_the_second_run_bear
 
     again = tune(world, POOL + CALLS + "work()", STAND_IN_THREADS="0.01, 0.01")
     assert "loses its earlier setting" in again.warnings
-    assert world.run("status")["models"] == []
+    assert world.run("status").settings == []
 
 
 def test_beside_a_gpu_models_that_take_turns_stop_spinning_together_and_only_on_the_cpu(world):

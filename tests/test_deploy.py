@@ -7,13 +7,27 @@ import shutil
 import sys
 from pathlib import Path
 
+import fastapi
+import onnx
 import pip
 import pytest
+import requests as requests_library
 
+from .kit.models import FILTERED_EMBEDDING, parsed
 from .kit.projects import put_on_path
-from .kit.world import ROOT, World, linux_only, with_mounts
+from .kit.world import ROOT, RTX, TOOL, World, finish, linux_only, with_mounts
 
 pytestmark = linux_only
+
+ENTERING = ["sh", "-c", 'cd "$(pwd)" && exec "$@"', "sh", *TOOL]  # the working folder is from before the mounts
+OF_FASTAPI = "annotated_doc annotated_types anyio click fastapi h11 idna pydantic* sniffio starlette typing_* uvicorn"
+
+
+def lend_fastapi(site):
+    for pattern in OF_FASTAPI.split():
+        for path in Path(fastapi.__file__).parents[1].glob(pattern):
+            if path.suffix != ".dist-info":
+                (site / path.name).symlink_to(path)
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
@@ -92,3 +106,52 @@ def test_the_images_entry_point_starts_its_command_only_on_a_gpu_that_works(worl
     assert start().code == 3
     world.set_driver()
     assert "CUDAExecutionProvider" in start().out
+
+
+def test_the_service_is_tuned_once_and_an_image_that_was_built_with_no_gpu_serves_its_first_request_tuned(world):
+    """The Dockerfile's own lines again. The image has another path, and neither a cache nor an index."""
+    world.env |= {"STAND_IN_SLOW": "CPUExecutionProvider", "STAND_IN_FAULT": "plans"}
+    world.add_graph_tools()
+    clone, image = shutil.copytree(ROOT / "deploy/service", world.folder / "clone"), world.folder / "image"
+    onnx.save(parsed(FILTERED_EMBEDDING), clone / "model.onnx")
+    requests = [{"input_ids": [list(range(length))], "attention_mask": [[1] * length]} for length in range(2, 14)]
+    (clone / "requests.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    lend_fastapi(world.site)
+    tuned = world.run("tune", "--share", "--venv", "../.venv", cwd=clone)
+    assert (tuned["judged_by"], tuned["models"][0]["rewrites"]) == ("later_calls", ["products", "pools"])
+
+    text, app = (clone / "Dockerfile").read_text(), image / "app"
+    build = ["--venv", app, *re.search(r"imprint-setup --venv /opt/app (.+) --cache-dir", text)[1].split()]
+    variables = dict(re.findall(r"(IMPRINT_\w+)=(\S+)", text)) | {"IMPRINT_DATA_DIR": world.folder / "state"}
+    variables |= {"VIRTUAL_ENV": app, "IMPRINT_CACHE_DIR": image / "no cache"}
+    entry_point, server = map(json.loads, re.findall(r"^(?:ENTRYPOINT|CMD) (.+)", text, re.MULTILINE))
+    service = shutil.copytree(clone, image / "service")
+    world.no_driver()
+    assert world.run(*build, cwd=service).warnings == ""
+    lend_fastapi(next(app.glob("lib/*/site-packages")))
+    world.set_driver()
+
+    def start(*command):
+        return world.start(*entry_point[1:], *command, command=in_the_image, cwd=service, IMPRINT_TRACE=1, **variables)
+
+    in_the_image = with_mounts(["--bind", image, image], ["-o", "remount,bind,ro", image], command=ENTERING)
+    process = start(*server, "--host", "127.0.0.1", "--port", "0")
+    try:
+        log = ""
+        while not (address := re.search(r"http://\S+", log)):
+            log += (line := process.stderr.readline())
+            assert line, log
+        with requests_library.Session() as client:
+            client.trust_env = False
+            assert client.post(f"{address[0]}/run", json=requests[0]).json() == [[-1, 0.5]]
+    finally:
+        process.terminate()
+        finish(process)
+    assert "rewrites=products,pools: `imprint-setup tune` chose that, by imprint-tuned.json" in log
+    [got] = world.run("status", "--require-tuned", cwd=service, **variables)["sessions"]
+    assert (got["tuned"], got["provider"], got["rewrites"]) == (True, "CUDAExecutionProvider", ["products", "pools"])
+
+    world.set_driver(gpus=[RTX.replace("4080", "5090")])
+    elsewhere = finish(start("python", "-c", "print('started')"))
+    assert (elsewhere.code, elsewhere.out) == (3, "")
+    assert "tuned on NVIDIA GeForce RTX 4080, and this is NVIDIA GeForce RTX 5090" in " ".join(elsewhere.err.split())

@@ -295,7 +295,7 @@ def test_check_saves_nothing_while_the_gpu_is_full(machine, conv_model):
     with full_gpu(machine, 20):
         run = machine.run("check", conv_model, "--save")
     assert run["saved"] is False
-    assert machine.run("status")["models"] == []
+    assert machine.run("status").settings == []
     assert machine.run("check", conv_model, "--save")["saved"] is True
 
 

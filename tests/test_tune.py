@@ -145,7 +145,7 @@ def test_a_slow_start_keeps_a_short_run_on_the_cpu_and_takes_back_an_earlier_set
     assert model["reason"]["code"] == "too_few_calls"
     assert model["calls_to_pay"] == pytest.approx(200, abs=20)
     assert "loses its earlier setting" in run.warnings
-    assert world.run("status")["models"] == []
+    assert world.run("status").settings == []
 
 
 @pytest.mark.parametrize(("slow", "best"), [(CUDA, CPU), (CPU, CUDA)])
@@ -295,7 +295,7 @@ embed(load("models/pool", options("__setattr__", "use_per_session_threads", Fals
 """
     models = by_name(tune(world, source))
     assert [name for name, reason in words.items() if reason not in models[name]["reason"]["message"]] == []
-    assert not (world.venv / ".imprint/tuned.json").exists()
+    assert world.run("status").settings == []
 
 
 @posix_only
@@ -379,7 +379,7 @@ def test_verify_keeps_the_settings_only_if_the_second_run_bears_them_out(world):
         world, on_gpu + "native(session).fault = 'full'; embed(session); embed(session)", "--verify", "--long-running"
     )
     assert "did not keep its setting" in run["verification"]["why_not"]
-    assert not (world.venv / ".imprint/tuned.json").exists()
+    assert world.run("status").settings == []
     assert tune(world, APP, "--verify", "--long-running")["models"][0]["tuned"] is True
 
 

@@ -38,7 +38,7 @@ def test_so_is_the_call_with_the_largest_values_and_a_setting_that_crashes_on_it
     source = "s = load(); [s.run(None, {'x': np.arange(9, dtype='f') * (99 if n == 2500 else 1)}) for n in range(3000)]"
     run = tune(world, source, STAND_IN_ANSWER="__import__('os').abort() if y.max() > 50 else y")
     assert "loses its earlier setting: it crashes" in run.warnings
-    assert world.run("status")["models"] == []
+    assert world.run("status").settings == []
 
 
 def test_warming_up_on_zeros_proves_nothing_and_hides_nothing(world):

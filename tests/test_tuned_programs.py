@@ -382,7 +382,10 @@ def test_a_setting_outlasts_a_driver_and_lapses_with_the_gpu_or_the_runtime(worl
     world.refresh()
     world.run()
     [model] = world.run("status")["models"]
-    assert [model["applies"], model["lapsed"]] == [False, "it was tuned with onnxruntime-gpu 1.32.0"]
+    assert [model["applies"], model["lapsed"]] == [
+        False,
+        "it was tuned with onnxruntime-gpu 1.32.0, and programs get 1.33.0",
+    ]
     assert program(world, WHERE).out == "CPU\n"
 
     world.run("uninstall")

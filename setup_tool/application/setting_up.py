@@ -39,7 +39,7 @@ def set_up_application(
     """The reply, as a document. Only a wrong argument is an error, since that is for the author to correct."""
     settings: dict[str, object] = {"placement": "overlay"}
     for key, words in parsed(arguments).items():
-        settings[key] = list(words)
+        settings[key] = words if key == "tune" else list(words)
     if is_frozen() or not sys.executable:
         message = "This application is packed with its Python, so nothing can be installed beside it."
         return _on_the_cpu(Reason("python_unusable", message, "Install it with pipx or `uv tool` to use the GPU."))

@@ -23,14 +23,16 @@ def enable_gpu(
     progress: "Progress | None" = None,
     fallback: str | Iterable[str] | None = None,
     without: str | Iterable[str] | None = None,
+    tune: bool = False,
 ) -> "Result":
     """Give this process the GPU, if it has one that works. Call it before anything imports onnxruntime.
 
     `consent(bytes)` is asked before a GPU download, and a no is remembered. Without it the user is asked in the
     terminal, if there is one. With no GPU, network, space or permission, the result says so and is on the CPU.
+    With `tune`, models that have no setting are recorded, and tuned in the background once the application has ended.
     """
     name, script = _caller(sys._getframe(1).f_globals)
-    arguments = {"fallback": _as_text(fallback), "without": _as_text(without)}
+    arguments = {"fallback": _as_text(fallback), "without": _as_text(without), "tune": "auto" if tune else None}
     request = ["enable_gpu", name, script, repr(arguments)]
     memo = Memo(request, os.environ.get("IMPRINT_CACHE_DIR"), for_any_folder=True)
     kept = None if is_frozen() else memo.recall()

@@ -64,6 +64,7 @@ def _memo(console: Console, options: Options, **context: object) -> Memo:
     memo: Memo = click.get_current_context().obj
     output = {"as_json": console.as_json, "quiet": console.quiet, "verbose": console.verbose}
     memo.context = {"console": output, "require_gpu": options.require_gpu, **context}
+    memo.context["require_tuned"] = options.require_tuned
     return memo
 
 
@@ -102,12 +103,13 @@ def cli(console: Console, options: Options) -> Reply:
     epilog=examples("run -- python app.py", "run --require-gpu -- uvicorn app:api"),
 )
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
-@takes(*flags.FLOW, flags.REQUIRE_GPU)
+@takes(*flags.FLOW, flags.REQUIRE_GPU, flags.REQUIRE_TUNED)
 def run(console: Console, options: Options, words: tuple[str, ...]) -> Reply:
     """Set up if need be, then run a command in the environment.
 
     Its streams, signals and exit code are its own. With --require-gpu it does not start unless the GPU is proven, and
-    a session that asks for the GPU and gets the CPU is an error.
+    a session that asks for the GPU and gets the CPU is an error. With --require-tuned, so is one that gets no entry
+    of `tune`'s.
     """
     if not words:
         raise SetupError("usage", "run needs a command.", "For example: `imprint-setup run -- python app.py`.")
@@ -132,6 +134,7 @@ def run(console: Console, options: Options, words: tuple[str, ...]) -> Reply:
     flags.DATA_DIR,
     flags.CACHE_DIR,
     flags.REQUIRE_GPU,
+    flags.REQUIRE_TUNED,
 )
 def status(console: Console, options: Options, freeze: bool) -> Reply:
     """Show which runtime programs get, and why."""

@@ -18,7 +18,7 @@ from .console import Console
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _GROUPS = {  # in `--help`, after the options that only one command has
-    "Common options": ["profile", "venv", "python", "fallback", "dry-run", "require-gpu"],
+    "Common options": ["profile", "venv", "python", "fallback", "dry-run", "require-gpu", "require-tuned"],
     "What is installed": ["placement", "without", "beside", "replace", "locks", "no-autoload", "autoload"],
     "Testing and repair": ["retry-gpu", "repair", "no-smoke", "smoke-timeout"],
     "Downloads and folders": ["index-url", "wheelhouse", "offline", "cache-dir", "data-dir"],
@@ -60,6 +60,7 @@ LOCKS = option("--locks", **FOLDER, help="Exact wheels.  [default: as remembered
 DATA_DIR = option("--data-dir", **FOLDER, help="Where test results, saved options and tuned settings are kept.")
 CACHE_DIR = option("--cache-dir", **FOLDER, help="Where downloads are kept.  [default: the user's cache folder]")
 REQUIRE_GPU = option("--require-gpu", help="Exit 3 unless the GPU is proven.")
+REQUIRE_TUNED = option("--require-tuned", help="Exit 3 unless this machine has the project's models tuned.")
 DRY_RUN = option("--dry-run", help="Show what would change, and write nothing.")
 TEST_LIMIT = option("--smoke-timeout", **SECONDS, default=SMOKE_TIMEOUT, help="How long the GPU's test may take.")
 ENVIRONMENT = [

@@ -52,21 +52,25 @@ def _run() -> int:
 def _answer(reply: dict[str, Any]) -> int:
     """Ends a run, `status` or `run`, whether its reply is new or repeated."""
     console, document, require_gpu = Console(**reply["console"]), reply["document"], reply["require_gpu"]
-    if reply.get("freeze"):
-        return render.show_packages(console, document, require_gpu)
-    if "command_starts_at" not in reply:
-        return render.show(console, document, require_gpu)
+    not_tuned = reply["require_tuned"] and document["not_tuned"]
+    if "command_starts_at" in reply:
+        Console.leaves_stdout_alone = True
+        console.quiet |= not (document["changed"] or document["smoke_tested"] or console.verbose)
+    code = (render.show_packages if reply.get("freeze") else render.show)(console, document, require_gpu)
+    if not_tuned:
+        console.warn("--require-tuned was given.", not_tuned["message"], not_tuned["fix"], f"[{not_tuned['code']}]")
+        return render.NO_GPU
+    if code != render.OK or "command_starts_at" not in reply:
+        return code
 
     from ..environment.launch import Activation, become
 
-    Console.leaves_stdout_alone = True
-    console.quiet |= not (document["changed"] or document["smoke_tested"] or console.verbose)
-    if render.show(console, document, require_gpu) == render.NO_GPU:
-        return render.NO_GPU
     activation = Activation(*reply["activation"])
     variables = activation.variables()
     if require_gpu:
         variables["IMPRINT_STRICT"] = "1"
+    if reply["require_tuned"]:
+        variables["IMPRINT_REQUIRE_TUNED"] = "1"
     return become(activation.resolved(sys.argv[reply["command_starts_at"] :], variables), variables)
 
 

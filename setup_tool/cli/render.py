@@ -129,6 +129,7 @@ def _status(console: Console, now: dict[str, Any]) -> None:
     row(console, "Driver", describe_driver(**now["driver"]))
     row(console, "GPU test", _last_test(now))
     row(console, "Models", *map(_model, now["models"]))
+    row(console, "Last got", *map(_session, now["sessions"]))
     for warning in now["warnings"]:
         row(console, "Note", warning, tone="warning")
     label, sentence = what_programs_get(now)
@@ -198,11 +199,21 @@ def _model(saved: dict[str, Any]) -> str:
     line = f"{saved['model']}: {Setting.of(saved)}"
     if saved.get("holds_for"):
         line += f", for {in_words(saved['holds_for'])}"
+    if saved["shared"]:
+        line += ", from imprint-tuned.json"
     if saved["lapsed"]:
         return f"{line} (tuned, and lapsed: {saved['lapsed']}. Tune its program again)"
+    if saved["as_is"]:
+        return f"{line} ({saved['as_is']})"
     if saved["applies"]:
         return f"{line} (tuned)" if saved["source"] == "tune" else line
     return f"{line} (out of date: run `imprint-setup check --save` again)"
+
+
+def _session(got: dict[str, Any]) -> str:
+    from ..user_python.imprint_runtime.tuned.setting import Setting
+
+    return f"{got['model']}: {Setting.of(got)}, " + ("tuned" if got["tuned"] else f"since {got['why_not']}")
 
 
 def what_programs_get(document: dict[str, Any]) -> tuple[str, str]:

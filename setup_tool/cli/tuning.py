@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,13 +13,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from .._plumbing.words import amount, count, duration, sentences, shapes_in_words
+from ..environment.access import prepared
 from ..errors import SetupError
-from ..options import Options
+from ..options import SHIPPED, Options
+from ..project.search import project_around, start_folder
+from ..project.table import Table, read_table
 from ..providers import ON_CPU, provider_named
 from . import flags
 from .console import Console
 from .flags import GroupedOptions, examples, option, takes
-from .render import FAULT, NO_GPU, OK, row, table
+from .render import FAULT, NO_GPU, OK, row, show, table
 
 if TYPE_CHECKING:
     from ..documents.reports import Checked, Forgotten, ModelResult, Output, Timing, Tuned, Verification
@@ -45,6 +49,8 @@ class _TakesACommand(GroupedOptions):
     epilog=examples(
         "tune -- python app.py input.png",
         "tune --long-running -- uvicorn app:api   # use it, then Ctrl-C",
+        "tune --share -- python app.py             # for the team too",
+        "tune --auto                               # programs tune themselves",
         "tune --forget",
     ),
 )
@@ -52,24 +58,47 @@ class _TakesACommand(GroupedOptions):
 @takes(
     option("--long-running", help="Count only the calls, and not the time to start, as for a server."),
     option("--verify", help="Run the command again with the settings, and keep them only if it is no slower."),
+    option("--share", help="Write the settings to the project's imprint-tuned.json too, to be committed."),
+    option("--auto", help="From now on, have programs record their first calls and be tuned in the background."),
+    option("--no-auto", help="End that."),
     option("--forget", help="Drop the setting of the model that follows, or of every model."),
     option("--timeout", **flags.SECONDS, default=900, help="How long the measuring after the command may take."),
     flags.REQUIRE_GPU,
     *flags.FLOW,
 )
-def tune(console: Console, options: Options, words: tuple[str, ...], forget: bool, **given: Any) -> int:
+def tune(
+    console: Console, options: Options, words: tuple[str, ...], forget: bool, auto: bool, no_auto: bool, **given: Any
+) -> int:
     """Make a program faster, with no change to its code.
 
     It runs the command once, replays each model's real inputs with other threads and on any GPU, and saves the best
-    setting. Every program in the environment then gets that for this model.
+    setting. Every program in the environment then gets that for this model. With no command, it runs the
+    project's tune-command.
     """
+    if [forget, auto, no_auto].count(True) > 1 or (forget and given["share"]):
+        raise SetupError("usage", "--forget, --auto and --no-auto go alone, and --forget without --share.", "Give one.")
     if forget:
         from ..tune.forget import forget as forget_models
 
-        _show(console, forget_models(words, options), _show_forgotten)
+        _show(console, forget_models(words, options, console.progress), _show_forgotten)
+        return OK
+    if auto or no_auto:
+        options = replace(options, tune="auto" if auto else "off")
+        if not (words or given["share"]):
+            return _switch(console, options)
+    if not words:
+        options, words = _projects_command(options)
+        while words and words[0] in ("--long-running", "--verify", "--"):
+            given |= {words[0][2:].replace("-", "_"): True} if words[0] != "--" else {}
+            words = words[1:]
+    if not words and given["share"] and not options.tune:
+        from ..tune.forget import share_all
+
+        _show(console, share_all(options, console.progress), _show_forgotten)
         return OK
     if not words:
-        raise SetupError("usage", "tune needs a command to run.", "For example: `imprint-setup tune -- python app.py`.")
+        fix = "For example: `imprint-setup tune -- python app.py`. Or set tune-command in [tool.imprint-setup]."
+        raise SetupError("usage", "tune needs a command to run.", fix)
     from ..tune import run as command
 
     request = command.Request(words, stdout_to_stderr=console.as_json, **given)
@@ -79,6 +108,37 @@ def tune(console: Console, options: Options, words: tuple[str, ...], forget: boo
         return NO_GPU
     ended_otherwise = reply.verification and not reply.verification.ended_as_before
     return FAULT if ended_otherwise or reply.reason.code in ("no_sessions", "no_calls") else OK
+
+
+def _switch(console: Console, options: Options) -> int:
+    """`--auto` and `--no-auto` are saved by a run, as other options are."""
+    with prepared(options, console.progress) as (environment, probe):
+        from ..install.set_up import set_up
+
+        code = show(console, set_up(options, environment, probe, console.progress).to_dict(), options.require_gpu)
+    on = "A program now keeps a few of its inputs in the cache, until it has ended and its models are tuned."
+    row(console, "Tuning", on if options.tune == "auto" else "Programs no longer tune themselves. Their settings stay.")
+    return code
+
+
+def _projects_command(options: Options) -> tuple[Options, tuple[str, ...]]:
+    """It runs in the folder of its pyproject.toml, which becomes ours."""
+    project = project_around(start_folder())
+    table = read_table(project) if project else Table()
+    if not (table.path and "tune_command" in table.values):
+        return options, ()
+    paths: dict[str, Any] = {name: path.absolute() for name, path in vars(options).items() if _is_a_place(name, path)}
+    os.chdir(table.path.parent)
+    return replace(options, **paths), tuple(table.values["tune_command"])
+
+
+def _is_a_place(option: str, path: object) -> bool:
+    """`--python` can name a program on PATH."""
+    return (
+        isinstance(path, Path)
+        and (option, str(path)) != ("locks", SHIPPED)
+        and (option != "python" or len(path.parts) > 1)
+    )
 
 
 def _shapes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
@@ -161,6 +221,7 @@ def _show_tuned(console: Console, reply: Tuned) -> None:
         console.warn(advice)
     if reply.models:
         _show_models(console, reply)
+    _show_shared(console, reply.shared_file)
     if is_done:
         row(console, "Done", advice, tone="good")
 
@@ -268,10 +329,16 @@ def _two_runs(runs: Verification, calls_decide: bool) -> Iterator[str]:
 
 
 def _show_forgotten(console: Console, reply: Forgotten) -> None:
-    row(console, "Forgotten", *(setting.model for setting in reply.forgotten))
-    row(console, "Still tuned", *(setting.model for setting in reply.models))
-    if not reply.forgotten:
+    row(console, "Forgotten", *dict.fromkeys(setting.model for setting in reply.forgotten))
+    row(console, "Still tuned" if reply.forgotten else "Tuned", *dict.fromkeys(each.model for each in reply.models))
+    _show_shared(console, reply.shared_file)
+    if not (reply.forgotten or reply.models):
         row(console, "Done", "No model is tuned here.", tone="good")
+
+
+def _show_shared(console: Console, file: str | None) -> None:
+    if file:
+        row(console, "Shared", f"{file} is up to date for this kind of machine. Commit it.")
 
 
 def _show_checked(console: Console, model: Checked) -> None:

@@ -20,7 +20,7 @@ from ..errors import SetupError, file_errors
 from ..host.hardware import missing_build, tables
 from ..install.choose.plan import wanted_pins
 from ..install.choose.refusals import optional_libraries_allowed
-from ..lockfile import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin, lock_path, read_lock
+from ..lockfile import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin, graph_lock, lock_path, read_lock
 from ..locking.catalogue import Catalogue
 from ..locking.entries import Line, entry_on, for_build
 from ..locking.needs import Unmet
@@ -32,7 +32,6 @@ from ..packages import CPU_RUNTIME, GPU_RUNTIME, INSTALLER, canonical
 from ..providers import allowed_fallbacks
 from ..state.bundle_copy import BUNDLE_FILE
 from ..state.settings import resolve
-from ..tune.measure.graphs import graph_lock, pins_to_fetch
 from ..wheels.cache import Cache, claimed
 from ..wheels.fetch import Fetcher
 from ..wheels.index import Index
@@ -81,7 +80,7 @@ def bundle(
         if len(served) > 1:
             try:
                 graph = graph_lock(locks_folder)
-                wanted += fetcher.find(_each_once([*pins, *pins_to_fetch(graph.select(markers))])[len(wanted) :])
+                wanted += fetcher.find(_each_once([*pins, *graph.select(markers).pins_but_runtime])[len(wanted) :])
                 locks.append(graph)
             except SetupError as error:
                 if error.code not in ("wheel_missing", "lock_missing"):

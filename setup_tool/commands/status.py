@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from .._plumbing import reads
 from ..documents.runs import Device, ModelSetting, Status
 from ..documents.stored import Key, Verdict
 from ..environment.advice import NEW_ENVIRONMENT, for_this_environment
@@ -21,8 +22,16 @@ from ..install.set_up import remember
 from ..messages import Event, Progress
 from ..options import Options
 from ..packages import NEEDED_FOR, RUNTIMES, versions_of
-from ..state.current_runtime import Current, Interference, current, data_folder_warnings, find_interference
+from ..state.current_runtime import (
+    Current,
+    Interference,
+    current,
+    data_folder_warnings,
+    find_interference,
+    why_not_tuned,
+)
 from ..state.survey import Snapshot, survey
+from ..state.tuned_here import sessions_in
 from ..user_python.imprint_runtime.names import CPU
 from ..user_python.imprint_runtime.tuned.store import why_switched_off
 
@@ -34,7 +43,7 @@ def read_status(options: Options, progress: Progress, memo: Memo | None = None) 
         snapshot = survey(options, environment, probe)
         program = question.answer()
     status = _status(snapshot, program)
-    if memo:
+    if memo and not options.require_tuned:  # which goes by the cores too
         remember(memo, status.to_dict(), snapshot, program)
     return status
 
@@ -44,7 +53,10 @@ def _status(snapshot: Snapshot, program: Program | None) -> Status:
     outcome = predict(snapshot, candidates, by_verdicts=True)
     working, build = _working(candidates, outcome), _one_build(snapshot, now)
     device = _device(snapshot, now, working, outcome) if build else None
-    is_up_to_date = device is not None and not outcome.work & ~Work.UPKEEP
+    with reads.recording(snapshot.reads):
+        has_the_projects_settings = snapshot.tuned_here.wanted() == list(snapshot.settings.shared.taken)
+        sessions = sessions_in(snapshot.settings.data_dir)
+    is_up_to_date = device is not None and not outcome.work & ~Work.UPKEEP and has_the_projects_settings
     verdict, key, applies = _verdict(snapshot, candidates, outcome)
     name, version = (build.name, build.version) if build else (None, None)
 
@@ -93,6 +105,8 @@ def _status(snapshot: Snapshot, program: Program | None) -> Status:
         recorded_key=verdict.key if verdict else None,
         current_key=key,
         models=[_as_programs_get(setting, interference) for setting in snapshot.models],
+        not_tuned=why_not_tuned(snapshot, interference),
+        sessions=sessions,
         packages=_packages(snapshot, now, interference),
         state_file=str(snapshot.verdicts.file.path),
     )
@@ -101,12 +115,7 @@ def _status(snapshot: Snapshot, program: Program | None) -> Status:
 def _as_programs_get(setting: ModelSetting, interference: Interference | None) -> ModelSetting:
     if not (setting.applies and setting.source == "tune"):
         return setting
-    if interference and interference.is_another_copy:
-        why_not: str | None = "programs import another copy of onnxruntime"
-    elif interference and interference.reason.code == "no_autoload":
-        why_not = "the start-up hook does not run"
-    else:
-        why_not = why_switched_off(setting.provider)
+    why_not = (interference.why_not_tuned if interference else None) or why_switched_off(setting.provider)
     return setting.model_copy(update={"applies": why_not is None, "lapsed": why_not})
 
 

@@ -19,11 +19,12 @@ from ..environment.locate import Environment
 from ..errors import SetupError, file_errors
 from ..host.driver import Probe
 from ..install.apply.activate import swap_site, write_files
-from ..install.apply.records import DATA_LOCK
+from ..install.apply.records import DATA_LOCK, delete_recording
 from ..install.choose.runtimes import choose
 from ..install.prove.attempts import Prover, execute, predict
 from ..install.prove.outcome import Outcome
 from ..install.prove.stage import Supply
+from ..install.shared_settings import remove_shared
 from ..install.summary import changes_of
 from ..lockfile import lock_path
 from ..messages import Progress
@@ -36,7 +37,8 @@ from ..state.settings import PROFILE_FILE, REMEMBERED_FILE, resolve
 from ..state.survey import ACTIVE_FILE, Snapshot, survey
 from ..state.tuned import MODELS_FILE
 from ..user_python.imprint_runtime.decision import is_same_folder
-from ..user_python.imprint_runtime.records import TUNED_FILE
+from ..user_python.imprint_runtime.records import SHARED_FOLDER, TUNED_FILE
+from ..user_python.imprint_runtime.tuned import outcomes
 from ..user_python.imprint_runtime.tuned.identity import DIGESTS_FILE
 from ..user_python.imprint_runtime.tuned.store import COPIES_FOLDER
 from ..version import __version__
@@ -47,6 +49,7 @@ _OF_DATA_FOLDER: dict[str, type[stored.Stored]] = {
     PROFILE_FILE: stored.SavedProfile,
     TUNED_FILE: stored.TunedModels,
     DIGESTS_FILE: stored.KnownDigests,
+    outcomes.FILE: stored.SessionOutcomes,
 }
 _OF_ENVIRONMENT: dict[str, type[stored.Stored]] = {
     ACTIVE_FILE: stored.ActiveRuntime,
@@ -84,6 +87,8 @@ def uninstall(options: Options, environment: Environment, progress: Progress) ->
             obstacles = list(filter(None, map(overlays.remove, overlays.removable(environment))))
             obstacles += [f"A running program still uses {folder}." for folder in journal.leftovers(home)]
             bundle_copy.remove_copies(home)
+            delete_recording(snapshot.settings, home)
+            remove_shared(home / SHARED_FOLDER)
             for path in _own_records(snapshot):
                 path.unlink()
             if not (home / TUNED_FILE).exists():
@@ -164,6 +169,8 @@ def _reply(
         ours[path] = [str(path)]
     if rewritten.copies_in(home) and (home / TUNED_FILE in ours or not (home / TUNED_FILE).exists()):
         ours[home / COPIES_FOLDER] = [str(home / COPIES_FOLDER)]
+    if (home / SHARED_FOLDER).is_dir():
+        ours[home / SHARED_FOLDER] = [str(home / SHARED_FOLDER)]
     for overlay in overlays.removable(environment):  # also those that no program gets
         ours[overlay.folder] = overlays.files_of(overlay)
         for package in overlay.packages:

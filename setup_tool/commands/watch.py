@@ -28,6 +28,7 @@ from ..options import Options
 from ..packages import CPU_RUNTIME
 from ..state.settings import Settings, resolve
 from ..state.survey import survey, survey_unchecked
+from ..user_python.imprint_runtime.record.unasked import folder_for, hurry
 
 _SETTLE = 1.0  # seconds without a change, before a lock or an environment counts as finished
 _LONGEST_PAUSE = 3600.0
@@ -112,6 +113,11 @@ class Watcher:
         start = time.monotonic()
         while time.monotonic() - start < retry:
             time.sleep(self._interval)
+            if self._detector.recording and hurry(self._detector.recording):
+                self._say(
+                    "tuning",
+                    "A running program has a model to tune. Once the machine is quiet, it is tuned for the next start.",
+                )
             changes = [topic for topic, state in self._detector.read().items() if seen[topic] != state]
             if changes and (changes != ["environment"] or time.monotonic() - start >= hold):
                 self._say("changed", f"Changed: {', '.join(changes)}")
@@ -151,6 +157,7 @@ class Watcher:
 class ChangeDetector:
     def __init__(self, options: Options) -> None:
         self.root = Path(os.devnull)
+        self.recording: str | None = None  # the folder in which programs record unasked
         self._options = options
         self._settings: Settings | None = None
         self._reads: Reads = {}
@@ -177,6 +184,8 @@ class ChangeDetector:
                 environment = locate(self._options)
                 self.root = environment.root
                 self._settings = resolve(self._options, environment)  # first, in case a lock cannot be read
+                tuner = self._settings.remembered.document.tuner
+                self.recording = folder_for(str(environment.home), tuner.cache) if tuner else None
                 survey_unchecked(self._options, environment, probe, reads)
         except SetupError:  # the update that follows reports it
             self._reads |= reads

@@ -197,12 +197,14 @@ class Tuned(Document):
     models: list[ModelResult] = about("The one that took longest comes first.", default=[])
     verification: Verification | None = None
     unneeded: list[str] = about("What `--without` could leave out for this program.", default=[])
+    shared_file: str | None = about("The project's imprint-tuned.json, if it has one.", default=None)
     warnings: list[str]
 
 
 class Forgotten(Document):
-    """The reply of `tune --forget`."""
+    """The reply of `tune --forget`, and of `tune --share` with no command."""
 
     forgotten: list[ModelSetting]
     models: list[ModelSetting] = about("The tuned settings that are left.")
+    shared_file: str | None = about("The project's imprint-tuned.json, if it has one.", default=None)
     warnings: list[str]

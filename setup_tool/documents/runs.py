@@ -10,7 +10,7 @@ from ..messages import Reason
 from ..options import Placement, Profile
 from ..providers import DEVICES
 from .base import Document, about, plain
-from .stored import Key, SettingFields
+from .stored import Key, SessionOutcome, SettingFields
 
 Device = Annotated[str, WithJsonSchema({"enum": list(DEVICES), "type": "string"})]
 Build = Literal["cpu", "gpu"]
@@ -51,6 +51,8 @@ class ModelSetting(SettingFields):
     source: Literal["check", "tune"] = "check"
     lapsed: str | None = about("Why one of `tune`'s no longer applies.", default=None)
     holds_for: dict[str, int] | None = about("Of threads, as in tuned.json. A program's own are checked.", default=None)
+    as_is: str | None = about("Why it has no setting, and stays as its program has it.", default=None)
+    shared: bool = about("Whether it is from the project's imprint-tuned.json.", default=False)
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class _Situation(Document):
     environment: str
     locks: str = about("The folder of locks, or `shipped`.")
     origins: list[Origin] = about("Of each setting that is not the default, or that the project has.", default=[])
+    not_tuned: Reason | None = about("Why --require-tuned fails, if it would.", default=None)
 
 
 class Result(_Situation):
@@ -122,6 +125,7 @@ class Status(_Situation):
     recorded_key: Key | None
     current_key: Key | None
     models: list[ModelSetting]
+    sessions: list[SessionOutcome] = about("What programs have really got.", default=[])
     state_file: str
     packages: dict[str, str] = about("The version of every package that programs get, by name.", default={})
 
@@ -145,7 +149,7 @@ class WatchEvent(Document):
     """One line of `watch --json`."""
 
     time: str
-    event: str = about("started, changed, waiting, step, updated, unchanged, failed, backing_off or stopped.")
+    event: str = about("started, changed, waiting, step, updated, unchanged, failed, backing_off, tuning or stopped.")
     message: str
     result: Result | None = about("Only with updated and unchanged.", default=None)
     error: Reason | None = about("Only with failed.", default=None)

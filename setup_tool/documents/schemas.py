@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, WithJsonSchema
 from pydantic.json_schema import GenerateJsonSchema
 
-from ..options import FALLBACK_NAMES, PlacementChoice, Profile
+from ..options import FALLBACK_NAMES, PlacementChoice, Profile, Tuning
 from ..packages import OPTIONAL
 from . import reports, runs, stored
 from .base import Model, about
@@ -34,6 +34,8 @@ class ProjectTable(Model):
     data_dir: _Folder = about(
         "The folder for verdicts and tuned settings, from this file's.", default_factory=str, alias="data-dir"
     )
+    tune: Tuning = about("With `auto`, programs tune themselves.", default="off")
+    tune_command: str | list[str] = about("What a bare `tune` runs.", default_factory=list, alias="tune-command")
 
 
 _DOCUMENTS: dict[str, type[Model]] = {
@@ -55,6 +57,8 @@ _DOCUMENTS: dict[str, type[Model]] = {
     "profile": stored.SavedProfile,
     "models": stored.SavedModels,
     "tuned": stored.TunedModels,
+    "imprint-tuned": stored.SharedModels,
+    "sessions": stored.SessionOutcomes,
     "digests": stored.KnownDigests,
     "environment": stored.Remembered,
     "runtime": stored.ActiveRuntime,

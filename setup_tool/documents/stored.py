@@ -81,11 +81,17 @@ class SavedProfile(Stored):
     beside: list[str] | str | None = about("The words of --beside.", default=None)
     without: list[str] | str | None = about("cudnn, cufft, or both.", default=None)
     autoload: bool | None = about("Whether the start-up hook is installed.", default=None)
+    tune: str | None = about("auto or off: whether programs tune themselves.", default=None)
 
 
 class RememberedDefaults(Model):
     file: str | None = about("The `pyproject.toml` that has them. Null for the arguments of `enable_gpu()`.")
     values: dict[str, Any] = about("They count while that file is missing, as it can be from an image.")
+
+
+class Tuner(Model):
+    command: list[str] = about("A program adds the cache, `.imprint` and the data folder.")
+    cache: str
 
 
 class Remembered(Stored):
@@ -98,6 +104,7 @@ class Remembered(Stored):
         "Which of `data_dir` and `locks` the user chose. Null for those that are not the usual ones.", default=None
     )
     defaults: RememberedDefaults | None = about("The settings of its project or application.", default=None)
+    tuner: Tuner | None = about("While programs are to tune themselves: what they start for that.", default=None)
     ran_on_cpu: str | None = about("A digest of the packages that last ran a model on the CPU.", default=None)
 
 
@@ -211,12 +218,8 @@ class SavedModels(Stored):
     models: list[SavedModel] = about("One entry for each model.", default=[])
 
 
-class TunedModel(SettingFields):
-    """An entry without `sha256` is one of release 0.3.0, which has `checksum` and `external`. It has lapsed."""
-
-    model_config = ConfigDict(extra="allow")
-
-    model: str = about("Its path when it was tuned, or words for a model in memory. The next three identify it.")
+class _Entry(SettingFields):
+    model: str
     size: int
     sha256: str | None = None
     data_files: dict[str, dict[str, int | str]] = about("The `size` and `sha256` of its external data.", default={})
@@ -236,8 +239,36 @@ class TunedModel(SettingFields):
     corrects: bool = about("The program's own setting was wrong, so speed is no reason to end it.", default=False)
     is_random: bool = about("Then a program that sets a seed does not get the setting.", default=False)
     fork_signs: list[str] = about("The signs of forking that the tuned programs showed.", default=[])
-    gpu: str | None = about("It applies while the verdict in force is `ok`, and has this GPU and these packages.")
-    packages: dict[str, str]
+    as_is: str = about("If it has no setting: the code of `tune`'s reason, such as `no_faster`.", default="")
+    packages: dict[str, str] = about("It applies while programs get these versions.")
+
+
+class SharedModel(_Entry):
+    """As in tuned.json. `model` is its path from the project or from site-packages, or words for any other."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    sha256: str
+
+
+class SharedModels(Document):
+    """imprint-tuned.json, beside pyproject.toml: what `tune` found on each kind of machine."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    cpu: dict[str, list[SharedModel]] = about("For machines with no proven GPU, by their processor.", default={})
+    gpu: dict[str, list[SharedModel]] = about("By the model of the proven GPU.", default={})
+
+
+class TunedModel(_Entry):
+    """An entry without `sha256` is one of release 0.3.0, which has `checksum` and `external`. It has lapsed."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str = about("Its path when it was tuned, or words for a model in memory. The next three identify it.")
+    gpu: str | None = about("It applies while the verdict in force is `ok`, and has this GPU.")
+    tries: int = about("With `as_is`: it only counts how often the model was tuned in the background.", default=0)
+    machine: str = about("Of an entry from imprint-tuned.json: the kind that it is for.", default="")
     time: str
 
     def reaches(self, own_provider: str) -> bool:
@@ -258,6 +289,23 @@ class TunedModels(Stored):
         default=[],
     )
     checked: list[SavedModel] = about("Of `check --save`: one for each path.", default=[])
+    source: str | None = about("In `shared-v1`: the imprint-tuned.json that `models` is from.", default=None)
+
+
+class SessionOutcome(SettingFields):
+    """What a program's latest session of a model really got."""
+
+    model: str = about("Its path, or words for a model in memory.")
+    own_provider: str = about("Where the program's own code puts it.")
+    tuned: bool
+    why_not: str | None
+    since: str
+
+
+class SessionOutcomes(Stored):
+    """sessions.json, in the data folder. Programs write it, once anything is tuned or is to be."""
+
+    sessions: list[SessionOutcome] = about("The latest 64.", default=[])
 
 
 class KnownDigests(Stored):

@@ -80,6 +80,18 @@ def memory_query(gpu: Gpu | None) -> list[str] | None:
     return [program, "--query-gpu=memory.used", "--format=csv,noheader,nounits", f"--id={gpu.uuid}"]
 
 
+def gpu_load() -> int:
+    """Of the busiest GPU, in percent. 0 if that is not known."""
+    program = locate()
+    if not program:
+        return 0
+    try:
+        run = Child([program, "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"], timeout=10).wait()
+    except OSError:
+        return 0
+    return max((int(line) for line in map(str.strip, run.text.splitlines()) if line.isdecimal()), default=0)
+
+
 def read_header(run: Finished) -> Header:
     """A version counts whatever the exit code: a corrupt infoROM gives 14 with a good table."""
     text = run.text

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 
-from .._plumbing.files import is_another_users
+from .._plumbing.files import is_another_users, writable
 from .._plumbing.words import listed
 from ..documents.runs import ModelSetting, Result
 from ..environment import hook, journal, processes
@@ -19,15 +19,16 @@ from ..messages import Progress
 from ..options import Options
 from ..packages import GPU_RUNTIME
 from ..smoke.causes import DRIVER_LIBRARIES
-from ..state.current_runtime import data_folder_warnings, find_copy_in_front, find_interference
-from ..state.survey import Snapshot, layout_of, survey
-from ..state.tuned import TUNE_AGAIN, as_settings, warnings_on_lapsed
-from ..user_python.imprint_runtime.decision import decide
+from ..state.current_runtime import data_folder_warnings, find_copy_in_front, find_interference, why_not_tuned
+from ..state.survey import Snapshot, survey
+from ..state.tuned_here import TUNE_AGAIN, warnings_on_lapsed
 from . import summary
+from .graph_tools import fetch_for_the_tuner
 from .memo import Asked, Memo
 from .prove.outcome import Outcome, Work
 from .prove.stage import Supply
 from .run import dry_run, run
+from .shared_settings import take_shared
 
 
 def set_up(
@@ -53,10 +54,34 @@ def set_up_for_command(
     snapshot = outcome.snapshot
     if not options.dry_run:
         require_unchanged(snapshot.environment)
-    result = _result(outcome, program, is_new_environment=not environment.exists)
-    if memo and outcome.was_idle:
+    after, is_settled, warnings = _for_tuned_models(outcome, probe, progress)
+    result = _result(replace(outcome, warnings=[*outcome.warnings, *warnings]), after, program, not environment.exists)
+    if memo and outcome.was_idle and is_settled and not options.require_tuned:  # which goes by the cores too
         remember(memo, result.to_dict(), snapshot, program)
     return result, Activation.of(snapshot.environment, snapshot.settings.data_dir)
+
+
+def _for_tuned_models(outcome: Outcome, probe: Probe, progress: Progress) -> tuple[Snapshot, bool, list[str]]:
+    """Gets them what they need. Returns the environment as it then is, whether they needed nothing, and warnings."""
+    snapshot, settings, warnings = outcome.snapshot, outcome.snapshot.settings, []
+    if snapshot.options.dry_run:
+        return snapshot, False, []
+    can_start_the_tuner = settings.autoload and (
+        writable(snapshot.environment.home) or settings.remembered.document.tuner
+    )
+    if settings.tune == "auto" and not can_start_the_tuner:
+        warnings.append(
+            "Programs cannot tune themselves: that takes the start-up hook, and one run that may write here."
+        )
+    elif settings.tune == "auto" and outcome.is_on_gpu:
+        is_agreed = any(each.staged.downloaded for each in outcome.attempts if each.candidate.role != "cpu")
+        warnings = fetch_for_the_tuner(snapshot, progress, is_agreed=is_agreed)
+    if not outcome.was_idle and (settings.tuned.document.models or settings.shared.wanted or settings.shared.taken):
+        snapshot = survey(snapshot.options, snapshot.environment, probe)  # the run may have made a setting lapse
+    had_work, more = take_shared(snapshot, progress)
+    if had_work:
+        snapshot = survey(snapshot.options, snapshot.environment, probe)
+    return snapshot, not (had_work or warnings), warnings + more
 
 
 def _question(options: Options, environment: Environment) -> Question:
@@ -71,9 +96,10 @@ def _ask_after_the_change(outcome: Outcome) -> Program | None:
         return question.answer()
 
 
-def _result(outcome: Outcome, program: Program | None, *, is_new_environment: bool) -> Result:
+def _result(outcome: Outcome, after: Snapshot, program: Program | None, is_new_environment: bool) -> Result:
     snapshot, chosen, plan, proof = outcome.snapshot, outcome.chosen, outcome.plan, outcome.chosen.proof
-    is_dry_run, tuned, changes = snapshot.options.dry_run, _tuned_settings(snapshot), summary.changes_of(outcome)
+    is_dry_run, changes = snapshot.options.dry_run, summary.changes_of(outcome)
+    tuned = [setting for setting in after.models if setting.source == "tune"]
     if is_dry_run and (not proof or outcome.work & ~Work.TEST):  # the interpreter's answer is not yet the one to come
         interference = find_copy_in_front(snapshot, program)
     else:
@@ -96,6 +122,7 @@ def _result(outcome: Outcome, program: Program | None, *, is_new_environment: bo
     result = Result(
         **summary.situation(outcome, interference, plan.build, plan.version, pip_shows),
         device=device,
+        not_tuned=why_not_tuned(after, interference),
         gpu=gpu,
         warnings=_warnings(outcome, tuned, running, is_new_environment),
         changed=bool(changes) and not is_dry_run,
@@ -131,14 +158,6 @@ def _warnings(outcome: Outcome, tuned: list[ModelSetting], running: list[str], i
     if snapshot.options.host:
         return list(map(for_an_application, warnings))
     return warnings
-
-
-def _tuned_settings(before: Snapshot) -> list[ModelSetting]:
-    """Reads the environment afresh, since the run may have made a setting lapse."""
-    models, data_dir = before.settings.tuned.document.models, before.settings.data_dir
-    if not (models and before.environment.exists):
-        return []
-    return as_settings(models, decide(layout_of(before.environment, data_dir)), data_dir)
 
 
 def _programs_to_restart(outcome: Outcome) -> list[str]:

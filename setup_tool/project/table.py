@@ -3,20 +3,22 @@
 import difflib
 import os
 import re
+import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .._plumbing.redaction import printable
 from ..errors import SetupError
-from ..options import SHIPPED, parse_fallback, parse_placement, parse_profile, parse_without
+from ..options import SHIPPED, parse_fallback, parse_placement, parse_profile, parse_tune, parse_without
 from .search import Project
 
 TABLE = "tool.imprint-setup"
-KEYS = ("profile", "placement", "fallback", "without", "locks", "data-dir")
+KEYS = ("profile", "placement", "fallback", "without", "locks", "data-dir", "tune", "tune-command")
 
-_WORDS = {"profile": parse_profile, "placement": parse_placement}
+_WORDS = {"profile": parse_profile, "placement": parse_placement, "tune": parse_tune}
 _LISTS = {"fallback": parse_fallback, "without": parse_without}
 
 
@@ -68,11 +70,23 @@ def bad_value(path: object, key: str, message: str, fix: str) -> SetupError:
 def _parsed(path: Path, key: str, value: object) -> object:
     if key in _WORDS:
         return _WORDS[key](value)
+    if key == "tune-command":
+        return _command(value)
     if key not in _LISTS:
         return _folder(path, key, value)
     if isinstance(value, str) or (isinstance(value, list) and all(isinstance(item, str) for item in value)):
         return list(_LISTS[key](value))
     raise SetupError("usage", f"{value!r} is not a list of names.", f"Write the words of --{key} in quotes, or [].")
+
+
+def _command(value: object) -> list[str]:
+    """A string is split as a shell would, but no shell runs it."""
+    if isinstance(value, str):
+        with suppress(ValueError):  # a quote is not closed
+            value = shlex.split(value)
+    if value and isinstance(value, list) and all(isinstance(word, str) and "\0" not in word for word in value):
+        return value
+    raise SetupError("usage", f"{value!r} is not a command.", 'Write it as "python app.py", or as a list of its words.')
 
 
 def _folder(path: Path, key: str, value: object) -> str:

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from .._plumbing import reads
 from .._plumbing.redaction import printable
 from .._plumbing.words import quoted
 from ..environment import hook
+from ..environment.advice import with_this_environment
 from ..environment.inventory import Distribution
 from ..environment.locate import Environment
 from ..environment.overlays import Overlay
@@ -139,6 +141,21 @@ class Interference:
     build: str = CPU_RUNTIME
     version: str | None = None
     is_another_copy: bool = True  # otherwise they import the proven runtime, and only CUDA is withheld
+
+    @property
+    def why_not_tuned(self) -> str | None:
+        if self.is_another_copy:
+            return "programs import another copy of onnxruntime"
+        return "the start-up hook does not run" if self.reason.code == "no_autoload" else None
+
+
+def why_not_tuned(snapshot: Snapshot, interference: Interference | None) -> Reason | None:
+    why_no_hook = interference.why_not_tuned if interference else None
+    if not snapshot.settings.autoload:
+        why_no_hook = "the start-up hook does not run"
+    with reads.recording(snapshot.reads):
+        reason = snapshot.tuned_here.why_not_tuned(why_no_hook)
+    return reason and with_this_environment(reason, snapshot.environment)
 
 
 def find_interference(snapshot: Snapshot, program: Program | None, *, expects_gpu: bool) -> Interference | None:

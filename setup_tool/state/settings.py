@@ -26,28 +26,33 @@ from ..options import (
     Options,
     PlacementChoice,
     Profile,
+    Tuning,
     parse_beside,
     parse_fallback,
     parse_placement,
     parse_profile,
+    parse_tune,
     parse_without,
 )
 from ..project.search import Project, project_around, project_in, start_folder
 from ..project.table import bad_value, read_table
 from ..providers import MAIN, ON_CPU, Provider, allowed_fallbacks, plugins_named
 from .bundle_copy import BUNDLE_FILE, find_copy
+from .shared import Shared, read_shared
 from .tuned import plugins_in_use, read_tuned
 
 PROFILE_FILE = "profile.json"
 REMEMBERED_FILE = "environment.json"
 
 _DEFAULTS = {"profile": "auto", "placement": "auto", "fallback": (), "beside": (), "without": (), "autoload": True}
+_DEFAULTS |= {"tune": "off"}
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "profile": parse_profile,
     "placement": parse_placement,
     "fallback": parse_fallback,
     "beside": parse_beside,
     "without": parse_without,
+    "tune": parse_tune,
     "autoload": lambda value: str(value).strip().lower() not in ("false", "no", "off", "0"),
 }
 
@@ -237,6 +242,7 @@ class Settings:
     may_add_plugins: bool  # the user has not said `--beside none`
     without: tuple[str, ...]
     autoload: bool
+    tune: Tuning
     locks: Path  # which are read: `named_locks`, or the copy of a bundle that is unplugged
     named_locks: Path
     locks_name: str  # the path, or "shipped"
@@ -249,6 +255,7 @@ class Settings:
     saved: StoredFile[SavedProfile]
     remembered: StoredFile[Remembered]
     tuned: StoredFile[TunedModels]
+    shared: Shared
 
     @property
     def providers(self) -> list[Provider]:
@@ -297,11 +304,12 @@ def resolve(options: Options, environment: Environment) -> Settings:
             origins.append(origin)
 
     tuned = read_tuned(data.path)
+    shared = read_shared(defaults.project, home, data.path, is_an_applications=options.host is not None)
     may_add_plugins = bool(values["beside"]) or (options.beside is None and _saved(saved, "beside") is None)
     if may_add_plugins:
         plugins = {provider.lock for provider in allowed_fallbacks(values["fallback"]) if provider.plugin}
         if not options.try_plugins:
-            plugins &= plugins_in_use(tuned.document.models)
+            plugins &= plugins_in_use([*tuned.document.models, *shared.wanted])
         values["beside"] = tuple(sorted(plugins.union(values["beside"])))
 
     if named_locks.origin and named_locks.name != SHIPPED:
@@ -323,6 +331,7 @@ def resolve(options: Options, environment: Environment) -> Settings:
         saved=saved,
         remembered=remembered,
         tuned=tuned,
+        shared=shared,
     )
 
 
@@ -377,5 +386,6 @@ def _saved(file: StoredFile[Any], name: str) -> Any:
     try:
         return _PARSERS[name](value)
     except SetupError as error:
-        fix = f"{error.fix} Giving --{name} once corrects the file."
+        option = "`tune --auto` or `tune --no-auto`" if name == "tune" else f"--{name}"
+        fix = f"{error.fix} Giving {option} once corrects the file."
         raise SetupError("profile_invalid", f"{file.path}: {error.message[:300]}", fix) from None

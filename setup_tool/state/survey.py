@@ -34,7 +34,8 @@ from ..user_python.imprint_runtime import loading, records
 from ..user_python.imprint_runtime.decision import Decision, Layout, decide, first_with_runtime
 from .checked_files import read_checked_files
 from .settings import Settings, require_projects_locks, resolve
-from .tuned import as_checked_settings, as_settings
+from .tuned import as_checked_settings
+from .tuned_here import TunedHere
 from .verdicts import Verdicts, read_verdicts
 
 ACTIVE_FILE = "runtime.json"
@@ -80,6 +81,10 @@ class Snapshot:
         return self.contents.environment
 
     @property
+    def tuned_here(self) -> TunedHere:
+        return TunedHere(self.settings, self.environment, self.decision)
+
+    @property
     def is_overlay_missing(self) -> bool:
         named = self.active.document.overlay
         if not named or self.has_unfinished_swap:  # programs may be on its temporary overlay
@@ -89,6 +94,11 @@ class Snapshot:
 
 def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot:
     return with_files_checked(survey_unchecked(options, environment, probe, {}), all_hashed=options.repair)
+
+
+def surveyed_again(before: Snapshot) -> Snapshot:
+    with Probe() as probe:
+        return survey(before.options, before.environment, probe)
 
 
 def survey_unchecked(options: Options, environment: Environment, probe: Probe, read: Reads) -> Snapshot:
@@ -133,7 +143,7 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             verdicts=verdicts,
             models=[
                 *as_checked_settings(settings.tuned.document.checked, decision, contents.inventory),
-                *as_settings(settings.tuned.document.models if environment.exists else [], decision, settings.data_dir),
+                *TunedHere(settings, environment, decision).models(),
             ],
             loads_now=_loads_now(verdicts, environment, settings),
             preloaded=loading.preloaded(),

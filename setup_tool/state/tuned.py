@@ -2,10 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from .._plumbing import reads
 from ..documents import storage
@@ -17,11 +15,10 @@ from ..providers import PLUGINS
 from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import CPU, CUDA
 from ..user_python.imprint_runtime.records import TUNED_FILE, as_list
-from ..user_python.imprint_runtime.tuned import identity, store
-from ..user_python.imprint_runtime.tuned.store import is_checked_for, plugins_of, why_lapsed
+from ..user_python.imprint_runtime.tuned import store
+from ..user_python.imprint_runtime.tuned.store import is_checked_for, plugins_of
 from .rewritten import add_copy, tidy_copies
 
-TUNE_AGAIN = "Tune its program again, or run `imprint-setup tune --forget`."
 MODELS_FILE = store.MODELS_FILE
 
 
@@ -71,48 +68,8 @@ def gather(folder: Path, earlier_folder: Path | None) -> list[str]:
 
 def plugins_in_use(models: Sequence[TunedModel]) -> set[str]:
     """As --beside names them."""
-    names = {model.provider for model in models if model.sha256}
+    names = {model.provider for model in models if model.sha256 and not model.as_is}
     return {provider.lock for provider in PLUGINS if provider.name in names}
-
-
-def as_settings(models: Sequence[TunedModel], decision: Decision, data_dir: Path) -> list[ModelSetting]:
-    digests, settings = identity.Digests(str(data_dir), may_write=False), []
-    for model in models:
-        lapsed = why_lapsed(model.entry, decision) or _why_replaced(model, digests)
-        lapsed = lapsed or why_no_copy(model, data_dir, digests)
-        state: dict[str, Any] = {"applies": lapsed is None, "source": "tune", "lapsed": lapsed}
-        settings.append(ModelSetting(model=model.model, **model.setting._asdict(), holds_for=model.holds_for, **state))
-    return settings
-
-
-def warnings_on_lapsed(settings: Sequence[ModelSetting]) -> list[str]:
-    """None for a model that has been tuned since, as on this machine's GPU. Threads make up for no provider."""
-    tuned = {(each.model, not each.holds_for) for each in settings if each.applies and each.source == "tune"}
-    warnings = []
-    for setting in settings:
-        if setting.lapsed and (setting.model, not setting.holds_for) not in tuned:
-            warnings.append(f"The tuned setting of {setting.model} has lapsed: {setting.lapsed}.")
-    return list(dict.fromkeys(warnings))
-
-
-def why_no_copy(model: TunedModel, data_dir: Path, digests: identity.Digests) -> str | None:
-    if model.copy_sha256:
-        with reads.about("records"):
-            reads.note(store.copy_path(str(data_dir), model.copy_sha256))
-    return None if store.has_its_copy(model.entry, str(data_dir), digests) else store.NO_COPY
-
-
-def _why_replaced(model: TunedModel, digests: identity.Digests) -> str | None:
-    """A file that is gone may have been moved, and programs know it anywhere."""
-    with suppress(ValueError):  # it is no path
-        if not os.path.isabs(model.model):
-            return None
-        source = identity.Source(model.model)
-        with reads.about("records"):
-            reads.note(model.model, *map(source.data_file, model.data_files))
-        if os.path.isfile(model.model) and not identity.matching([model.entry], source, digests):
-            return "its file now holds another model"
-    return None
 
 
 def as_checked_settings(models: Sequence[SavedModel], decision: Decision, inventory: Inventory) -> list[ModelSetting]:

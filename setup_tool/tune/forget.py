@@ -1,44 +1,68 @@
-"""`tune --forget`: gives a model, or every model, back the providers that its programs name."""
+"""`tune --forget`, and `tune --share` with no command: they change entries, and measure nothing."""
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from ..documents.reports import Forgotten
 from ..documents.stored import TunedModel
 from ..environment.locate import locate_to_look
 from ..errors import SetupError
 from ..host.driver import Probe
+from ..messages import Progress
 from ..options import Options
 from ..state.rewritten import copies_in
-from ..state.survey import survey
-from ..state.tuned import as_settings
+from ..state.survey import Snapshot, survey, surveyed_again
 from ..user_python.imprint_runtime.tuned.identity import Digests, Source, matching
 from ..wheels.cache import Cache
 from .record import delete_abandoned
 from .save import changing
+from .share import file_to_keep, share, take_again
 
 
-def forget(names: Sequence[str], options: Options) -> Forgotten:
-    """With no names, all of them."""
+def forget(names: Sequence[str], options: Options, progress: Progress) -> Forgotten:
+    """With no names, all of them. The project's file loses this kind of machine's entries for those."""
     delete_abandoned(Cache(options.cache_dir).folder)
+    snapshot, warnings = _survey(options), list[str]()
+    here, data_dir, shared_file = snapshot.tuned_here, snapshot.settings.data_dir, snapshot.settings.shared.file
+    file, digests = snapshot.settings.tuned, Digests(str(data_dir), may_write=False)
+    own, shared = file.document.models, here.shared([], here.wanted()) if shared_file else []
+    forgotten = [*own, *shared]
+    if names:
+        named = [model for name in names for model in _named(name, forgotten, digests)]
+        forgotten = [model for model in forgotten if model in named]
+    listed = here.as_settings([model for model in forgotten if model in own or model in here.shared(own, shared)])
+    if forgotten or file.unreadable or file.flaw or (copies_in(data_dir) and not own):
+        with changing(snapshot, warnings) as store:
+            store.models[:] = [model for model in store.models if model not in forgotten]
+    if shared_file and any(model in shared for model in forgotten):
+        warnings += share(snapshot, shared_file, [], [model.entry for model in forgotten])
+        warnings += take_again(snapshot, progress)
+    return _reply(snapshot, shared_file, warnings).model_copy(update={"forgotten": listed})
+
+
+def share_all(options: Options, progress: Progress) -> Forgotten:
+    snapshot = _survey(options)
+    file, own = file_to_keep(snapshot, may_make=True), snapshot.settings.tuned.document.models
+    live = [model for model in own if not (model.tries or snapshot.tuned_here.why_lapsed(model))]
+    if not (file and live):
+        fix = "Give a command, as in `imprint-setup tune --share -- python app.py`."
+        raise SetupError("not_tuned", "No model is tuned here, so there is nothing to share.", fix)
+    warnings = share(snapshot, file, live, [model.entry for model in live])
+    return _reply(snapshot, file, warnings + take_again(snapshot, progress))
+
+
+def _survey(options: Options) -> Snapshot:
     environment = locate_to_look(options)
     environment.require()
     with Probe() as probe:
-        snapshot = survey(options, environment, probe)
-    data_dir, warnings = snapshot.settings.data_dir, list[str]()
-    file, digests = snapshot.settings.tuned, Digests(str(data_dir), may_write=False)
-    models = forgotten = file.document.models
-    if names:
-        named = [model for name in names for model in _named(name, models, digests)]
-        forgotten = [model for model in models if model in named]
-    if forgotten or file.unreadable or file.flaw or (copies_in(data_dir) and not models):
-        with changing(snapshot, warnings) as store:
-            store.models[:] = [model for model in store.models if model not in forgotten]
-        models = store.models
+        return survey(options, environment, probe)
+
+
+def _reply(before: Snapshot, shared_file: Path | None, warnings: list[str]) -> Forgotten:
+    models = surveyed_again(before).tuned_here.models()
     return Forgotten(
-        forgotten=as_settings(forgotten, snapshot.decision, data_dir),
-        models=as_settings(models, snapshot.decision, data_dir),
-        warnings=warnings,
+        forgotten=[], models=models, warnings=warnings, shared_file=str(shared_file) if shared_file else None
     )
 
 

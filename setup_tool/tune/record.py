@@ -27,10 +27,12 @@ from ..state.survey import Snapshot
 from ..user_python.imprint_runtime.names import CUDA
 from ..user_python.imprint_runtime.record import copies, tallies
 from ..user_python.imprint_runtime.record.tallies import Sample
+from ..user_python.imprint_runtime.record.unasked import FOLDER
 from ..user_python.imprint_runtime.records import RECORDING_VARIABLE
 from ..user_python.imprint_runtime.tuned import identity
-from ..user_python.imprint_runtime.tuned.session_options import nothing
+from ..user_python.imprint_runtime.tuned.session_options import DATA_IS_ELSEWHERE, nothing
 from ..user_python.imprint_runtime.tuned.setting import Setting
+from ..user_python.imprint_runtime.tuned.store import is_inside
 
 Tally = dict[str, Any]  # as `imprint_runtime/record/tallies.py` writes it
 
@@ -38,7 +40,6 @@ _HABITUAL = 2  # a process that has replaced a session this often is taken to go
 _MOST_COMPARED = 128  # beside the largest and the smallest
 _MOST_SECONDS = 6.0  # that the replayed calls took. The program's own setting replays them too, however slow it is
 _LEAST_TIMED = 3
-FOLDER = "recordings-v1"  # in the cache
 _NAMES = "[0-9a-f]" * 16  # of recordings. Beside each lies a lock, which is held while its `tune` lives
 _NEARLY_FULL = 1_000_000  # bytes
 FREE_SOME_SPACE = "Free some space, or name another folder with --cache-dir."
@@ -195,20 +196,34 @@ def record(snapshot: Snapshot, folder: Path, *, stdout_to_stderr: bool) -> tuple
     ended = launch.run(command, variables, stdout_to_stderr=stdout_to_stderr)
     if shutil.disk_usage(folder).free < _NEARLY_FULL:
         raise disk_full(f"The disk of {folder.parents[1]} is full, so the command could not be recorded.")
-    return ended, _read_recordings(folder, identity.Digests(str(data_dir)))
+    return ended, read_recordings(folder, identity.Digests(str(data_dir)))
 
 
-def _read_recordings(folder: Path, digests: identity.Digests) -> list[Recording]:
+def read_recordings(folder: Path, digests: identity.Digests) -> list[Recording]:
     """The model that took longest comes first."""
     by_model: dict[str, dict[str, list[Tally]]] = {}
     for path in sorted(folder.glob(f"*{tallies.SUFFIX}")):
         with suppress(ValueError):  # the disk was full
             tally = json.loads(path.read_bytes())
+            if "path" in tally["identity"]:
+                tally.update(_once_hashed(tally, digests))
             key = json.dumps([tally["model"], tally["conditions"]], sort_keys=True)
             by_model.setdefault(key, {}).setdefault(tally["use"], []).append(tally)
     ledger = copies.read_ledger(str(folder))[0]
     recordings = [_of_model(list(uses.values()), ledger, digests) for uses in by_model.values()]
     return sorted(recordings, key=lambda recording: -recording.total_seconds)
+
+
+def _once_hashed(tally: Tally, digests: identity.Digests) -> Tally:
+    """A program that records unasked does not hash its files. One that has gone since is known only by its size."""
+    unhashed = dict(tally["identity"])
+    try:
+        hashed = identity.identity_of(identity.Source(unhashed.pop("path")), digests)
+    except OSError:
+        return {"identity": unhashed}
+    if not all(map(is_inside, hashed["data_files"])):
+        return {"identity": {**hashed, "data_files": {}}, "left_alone": DATA_IS_ELSEWHERE}
+    return {"identity": hashed}
 
 
 def _of_model(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: identity.Digests) -> Recording:

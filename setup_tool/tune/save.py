@@ -1,6 +1,7 @@
 """Step 4: turns findings into entries of `tuned.json`, and writes that file."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,30 +14,92 @@ from ..messages import now
 from ..packages import OPTIONAL, RUNTIMES, left_out, nvidia_library
 from ..state.rewritten import add_copy, tidy_copies
 from ..state.survey import Snapshot
-from ..state.tuned import read_tuned, why_no_copy
+from ..state.tuned import read_tuned
 from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import CPU, ON_CUDA
 from ..user_python.imprint_runtime.tuned import identity
 from ..user_python.imprint_runtime.tuned.setting import Setting
-from ..user_python.imprint_runtime.tuned.store import gpu_in_force, packages_in_force, why_lapsed
+from ..user_python.imprint_runtime.tuned.store import gpu_in_force, packages_in_force, proven_gpu, why_lapsed
 from .choose.choice import Finding
 from .measure.bench import Measured
 from .record import Recording
 
+UNDECIDED = ("out_of_time", "not_compared")  # another `tune` may well find a setting
+_MOST_WITHOUT_A_SETTING = 256
 _NEEDS_CUFFT = {"DFT", "STFT", "Rfft", "Irfft"}
 
 
-def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[TunedModel]:
+def with_findings(
+    models: Sequence[TunedModel],
+    findings: Sequence[Finding],
+    decision: Decision,
+    undecided: Collection[str] = UNDECIDED,
+) -> list[TunedModel]:
+    """A model that is left with no setting gets an entry that says so, unless its reason's code is `undecided`."""
     kept = list(models)
     for finding in findings:
+        recording = finding.recording
         kept = [model for model in kept if not is_ended_by(model, finding, decision)]
-        if finding.winner and (finding.is_settled or finding.thread_runs):
+        has_won = finding.winner and (finding.is_settled or finding.thread_runs)
+        if not has_won and (finding.reason.code in undecided or not recording.identity.get("sha256")):
+            continue
+        kept = [model for model in kept if not _is_outdated_note(model, finding, decision)]
+        settings = [model for model in kept if _is_live(model, recording, decision)]
+        if finding.winner and has_won:
             kept.append(_entry(finding, finding.winner, models, decision))
-    return kept
+        elif not any(model.reaches(recording.provider) for model in settings):
+            holds_for = recording.holds_for if finding.thread_runs else None
+            for provider in sorted({recording.provider, *recording.providers}):
+                note = as_is(recording, provider, finding.reason.code, decision)
+                kept.append(note.model_copy(update={"holds_for": holds_for if provider == CPU else None}))
+    return within_bounds(kept)
+
+
+def as_is(recording: Recording, provider: str, code: str, decision: Decision) -> TunedModel:
+    """An entry without a setting."""
+    packages = {name: version for name, version in packages_in_force(decision).items() if name in RUNTIMES}
+    return TunedModel(
+        model=recording.name,
+        **recording.identity,
+        conditions=recording.conditions,
+        **Setting(provider)._asdict(),
+        as_is=code,
+        guards={},
+        moves=False,
+        corrects=False,
+        is_random=False,
+        fork_signs=[],
+        gpu=proven_gpu(decision),
+        packages=packages,
+        time=now(),
+    )
+
+
+def within_bounds(models: Sequence[TunedModel]) -> list[TunedModel]:
+    """A program that makes its models up as it goes would fill the file with entries that have no setting."""
+    oldest = [model for model in models if model.as_is][:-_MOST_WITHOUT_A_SETTING]
+    return [model for model in models if model not in oldest]
+
+
+def _is_outdated_note(model: TunedModel, finding: Finding, decision: Decision) -> bool:
+    """Whether it is an entry without a setting, of which the finding knows better."""
+    recording = finding.recording
+    if not model.as_is or model.gpu not in (None, proven_gpu(decision)):
+        return False
+    if not is_the_model(model, recording):
+        return model.model == recording.name and os.path.isabs(model.model)
+    if model.conditions != recording.conditions or why_lapsed(model.entry, decision):
+        return model.conditions == recording.conditions
+    if finding.winner and not finding.thread_runs:
+        return True
+    is_for_other_threads = finding.thread_runs and model.holds_for not in (None, recording.holds_for)
+    return model.provider in (recording.provider, *recording.providers) and not is_for_other_threads
 
 
 def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool:
     """Whether this earlier setting goes: a winner replaces it, it has lapsed, or it may slow the program just tuned."""
+    if model.as_is:
+        return False
     if model.holds_for:
         is_measured = bool(finding.winner or finding.thread_runs)
         has_lapsed = model.model == finding.recording.name and bool(why_lapsed(model.entry, decision))
@@ -46,7 +109,7 @@ def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool
     if model.sha256 is None:  # release 0.3.0 did not know a model well enough to say more
         return model.model == finding.recording.name
     if not is_of(model, finding.recording, decision):
-        is_replaced = model.model == finding.recording.name and not _is_the_model(model, finding.recording)
+        is_replaced = model.model == finding.recording.name and not is_the_model(model, finding.recording)
         return is_replaced and bool(model.rewrites)  # or each release of a model would leave a copy behind
     if (finding.winner and not finding.thread_runs) or why_lapsed(model.entry, decision):
         return True
@@ -74,19 +137,22 @@ def harmless_run(model: TunedModel, finding: Finding) -> Measured | None:
 def is_of(model: TunedModel, recording: Recording, decision: Decision) -> bool:
     """Whether it is about this model, with these options, on this machine's GPU or with these cores and workers."""
     is_here = model.holds_for == recording.holds_for if model.holds_for else model.gpu == gpu_in_force(decision)
-    return is_here and model.conditions == recording.conditions and _is_the_model(model, recording)
+    return is_here and model.conditions == recording.conditions and is_the_model(model, recording)
 
 
-def _is_the_model(model: TunedModel, recording: Recording) -> bool:
+def is_the_model(model: TunedModel, recording: Recording) -> bool:
     return model.model_dump(include=set(identity.KEYS)) == recording.identity
+
+
+def _is_live(model: TunedModel, recording: Recording, decision: Decision) -> bool:
+    return not model.as_is and is_of(model, recording, decision) and not why_lapsed(model.entry, decision)
 
 
 def live_entries(recording: Recording, snapshot: Snapshot) -> list[TunedModel]:
     """At most one of a provider and one of threads, in the order in which a session on the CPU takes them."""
-    data_dir, decision, live = snapshot.settings.data_dir, snapshot.decision, []
+    data_dir, here, live = snapshot.settings.data_dir, snapshot.tuned_here, []
     for model in read_tuned(data_dir).document.models:
-        is_in_force = is_of(model, recording, decision) and not why_lapsed(model.entry, decision)
-        if is_in_force and not why_no_copy(model, data_dir, identity.Digests(str(data_dir))):
+        if _is_live(model, recording, snapshot.decision) and (not model.rewrites or here.copy_of(model, here.folders)):
             live.append(model)
     return sorted(live, key=lambda model: (model.provider == CPU, not model.holds_for))
 

@@ -92,6 +92,11 @@ class Run:
         return [finding["code"] for finding in self["findings"] if finding["severity"] != "info"]
 
     @property
+    def settings(self):
+        """Of `status`: the entries that have one."""
+        return [model for model in self["models"] if not model["as_is"]]
+
+    @property
     def warnings(self):
         return " ".join(self["warnings"])
 

@@ -16,7 +16,7 @@ def recording_of(folder, *processes):
         for number, seconds in enumerate(calls):
             tally.add_call(seconds, shapes=0, is_first=number == 0)
         tally.write()
-    [recording] = record._read_recordings(folder, Digests(str(folder)))
+    [recording] = record.read_recordings(folder, Digests(str(folder)))
     return recording
 
 

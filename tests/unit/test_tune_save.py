@@ -35,7 +35,7 @@ def entry(setting=CUDA, changes=None, **fields):
 
 
 def after(earlier, found):
-    return [model.setting for model in save.with_findings([earlier], [found], DECISION)]
+    return [model.setting for model in save.with_findings([earlier], [found], DECISION) if not model.as_is]
 
 
 def test_a_winner_replaces_only_the_entry_of_the_same_bytes_options_and_gpu():

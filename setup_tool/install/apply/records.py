@@ -1,5 +1,8 @@
 """Writes what a run leaves behind: the verdicts, the saved options, and what the environment remembers."""
 
+import os
+import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +19,8 @@ from ...state.settings import PROFILE_FILE, Settings, chosen_in
 from ...state.survey import Snapshot
 from ...state.tuned import awaits_migration, gather
 from ...state.verdicts import News, read_verdicts
+from ...user_python.imprint_runtime.record.unasked import folder_for
+from ...wheels.cache import Cache
 from ..choose.plan import fingerprint
 from ..prove.outcome import Attempt, Outcome, main_attempt
 
@@ -39,6 +44,8 @@ def record(outcome: Outcome) -> list[str]:
     changes = _to_remember(outcome)
     if changes:
         warnings += settings.remembered.write(Remembered(**changes))
+    if settings.tune == "off":
+        delete_recording(settings, snapshot.environment.home)
     if "locks_copy" in changes:
         remove_copies(snapshot.environment.home, kept=changes["locks_copy"])
     return warnings
@@ -156,6 +163,7 @@ def _to_remember(outcome: Outcome) -> dict[str, Any]:
         "locks": settings.locks_name,
         "data_dir": None if settings.data_dir == home else str(settings.data_dir),
         "defaults": defaults.model_dump() if defaults else None,
+        "tuner": _tuner(snapshot) if settings.tune == "auto" else None,
         "ran_on_cpu": fingerprint(in_site, snapshot.machine.python.version),
     }
     chosen = set(settings.chosen_folders)
@@ -172,6 +180,22 @@ def _to_remember(outcome: Outcome) -> dict[str, Any]:
     goes_without_saying = sorted(chosen) == chosen_in(Remembered(locks=wanted["locks"], data_dir=wanted["data_dir"]))
     wanted["chosen"] = None if goes_without_saying else sorted(chosen)
     return {name: value for name, value in wanted.items() if settings.remembered.content.get(name) != value}
+
+
+def _tuner(snapshot: Snapshot) -> dict[str, Any]:
+    """The program's PYTHON* variables are not for the tool's Python."""
+    options, parent = snapshot.options, str(Path(__file__).parents[3])
+    start = "import sys; sys.path.append(sys.argv[1]); from setup_tool.tune.waiter import main; main(*sys.argv[2:])"
+    wheelhouse = os.path.abspath(options.wheelhouse) if options.wheelhouse else ""
+    command = [sys.executable, "-I", "-Xutf8", "-c", start, parent, snapshot.environment.python.executable, wheelhouse]
+    return {"command": command, "cache": str(Cache(options.cache_dir).folder)}
+
+
+def delete_recording(settings: Settings, home: Path) -> None:
+    """That which programs have made unasked. Its tuner then ends."""
+    tuner = settings.remembered.document.tuner
+    if tuner:
+        shutil.rmtree(folder_for(str(home), tuner.cache), ignore_errors=True)
 
 
 def _bundle_copy(snapshot: Snapshot) -> tuple[str | None, dict[Path, bytes | None]]:

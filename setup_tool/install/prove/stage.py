@@ -18,7 +18,7 @@ from ...environment.integrity import checked_lines
 from ...environment.inventory import accepts, requirements
 from ...environment.journal import Transaction
 from ...errors import SetupError, file_errors
-from ...lockfile import Lock, Pin
+from ...lockfile import Lock, Pin, graph_lock
 from ...messages import Event, Progress, Reason, silent
 from ...options import Host
 from ...packages import RUNTIMES, WHEEL_HASH_FILE, canonical, is_part_of_runtime, left_out
@@ -63,6 +63,9 @@ class Supply:
             return 0
         with self.fetcher(replace(self.sources(lock), retries=0, timeout=5)) as fetcher:
             return fetcher.to_download(fetcher.find(lacking))
+
+    def graph_lock(self) -> Lock:
+        return graph_lock(self._snapshot.settings.locks).select(self._snapshot.machine.python.markers)
 
     def lacking(self, pins: Sequence[Pin]) -> list[Pin]:
         """Those whose files are not on this machine yet."""
@@ -176,12 +179,20 @@ class Stager:
             space, download = self._space_for(wanted, to_keep), fetcher.to_download(wanted)
             require_space(space)
             if host and is_for_a_gpu and download != 0:
-                require_consent(host, download or 0)
+                require_consent(host, download + self._size_for_the_tuner() if download else 0)
             names = plan.describe([each.pin for each in wanted])
             self._progress(Event("step", f"Getting {names}: {_cost(download, sum(space.values()))}"))
             with supply.unpacked_cache.scratch() if to_keep else nullcontext(scratch) as in_cache:
                 fetcher.unpack(wanted, lambda pin: (in_cache if pin in to_keep else scratch) / pin.name, use)
             staged.downloaded = fetcher.downloaded
+
+    def _size_for_the_tuner(self) -> int:
+        """Of what it reads graphs with, which the same question covers."""
+        with suppress(SetupError):
+            if self._snapshot.settings.tune == "auto":
+                lock = self._supply.graph_lock()
+                return self._supply.size_to_download(lock.pins_but_runtime, lock) or 0
+        return 0
 
     def _space_for(self, wanted: Sequence["Wanted"], to_keep: set[Pin]) -> dict[Path, float]:
         """The bytes needed in the cache and in the environment. A file that is linked takes none in the latter."""

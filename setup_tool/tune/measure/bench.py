@@ -12,6 +12,7 @@ from ..._plumbing.children import ask
 from ..._plumbing.threads import Stop
 from ...documents.reports import Output, Precision, Timing
 from ...host.driver import Driver, memory_query
+from ...install.graph_tools import fetch_graph_tools
 from ...messages import Progress, Reason
 from ...providers import PROVIDERS_BY_NAME, Provider
 from ...smoke.causes import essence
@@ -19,7 +20,7 @@ from ...state.current_runtime import current, gpu_build
 from ...state.survey import Snapshot
 from ...user_python.imprint_runtime.tuned.setting import Setting
 from ..record import Recording, disk_full
-from .graphs import Copy, Graph, fetch_graph_tools
+from .graphs import Copy, Graph
 
 MORE_TIME = "Allow more time with --timeout."
 _SHARE_OF_ONE_MEASUREMENT = 1 / 6  # of the time that is left. More will follow, and each has to start

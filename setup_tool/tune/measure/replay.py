@@ -36,12 +36,17 @@ _LOAD_IN_EACH_WORKER = "Load it in each worker instead: start them with `spawn`,
 class Gpus:
     """The providers to try. A plugin of --fallback is added on trial, and stays if a model uses it."""
 
-    def __init__(self, options: Options, progress: Progress) -> None:
-        """Sets the environment up, if need be."""
-        self.result, self.snapshot = _set_up(options, progress)
+    def __init__(self, snapshot: Snapshot, progress: Progress = silent, *, may_add_plugins: bool = False) -> None:
+        self.snapshot, self._progress = snapshot, progress
         self.warnings: list[str] = []
-        self._options, self._progress = replace(options, retry_gpu=False, replace=False), progress
-        self._on_trial: set[str] | None = None  # the plugins that were added, as --beside names them
+        self._options = replace(snapshot.options, retry_gpu=False, replace=False)
+        self._on_trial: set[str] | None = None if may_add_plugins else set()  # those added, as --beside names them
+
+    @classmethod
+    def set_up(cls, options: Options, progress: Progress) -> tuple[Result, "Gpus"]:
+        """After a run."""
+        result, snapshot = _set_up(options, progress)
+        return result, cls(snapshot, progress, may_add_plugins=True)
 
     @property
     def proven(self) -> list[Provider]:

@@ -23,7 +23,7 @@ def _limit() -> float:
     if sys.platform != "linux":
         return _online()
     cores: float = len(os.sched_getaffinity(0))
-    for line in _read(CGROUP).splitlines():
+    for line in read(CGROUP).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers:
             cores = min([cores, *_quotas(CGROUPS, group, ["cpu.max"])])
@@ -57,7 +57,7 @@ def _online() -> int:
 
 def _hyperthreads() -> int:
     try:
-        return bin(int(_read(SIBLINGS).replace(",", ""), 16)).count("1") or 1
+        return bin(int(read(SIBLINGS).replace(",", ""), 16)).count("1") or 1
     except ValueError:
         return 1
 
@@ -71,13 +71,13 @@ def _quotas(top: str, group: str, files: list[str]) -> list[float]:
         del parts[0]
     quotas = []
     for depth in range(len(parts) + 1):
-        numbers = " ".join(_read(top, *parts[:depth], file) for file in files).split()
+        numbers = " ".join(read(top, *parts[:depth], file) for file in files).split()
         if len(numbers) == 2 and all(map(str.isdecimal, numbers)) and int(numbers[1]):  # no quota is `max`, or -1
             quotas.append(int(numbers[0]) / int(numbers[1]))
     return quotas
 
 
-def _read(*path: str) -> str:
+def read(*path: str) -> str:
     """`open` takes twice as long, and every import of onnxruntime waits for this."""
     try:
         descriptor = os.open(os.path.join(*path), os.O_RDONLY)

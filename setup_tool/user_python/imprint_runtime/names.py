@@ -7,3 +7,4 @@ WEBGPU = "WebGpuExecutionProvider"
 
 ON_CUDA = (CUDA, TENSORRT, "NvTensorRTRTXExecutionProvider")
 ON_GPU = (*ON_CUDA, WEBGPU, "DmlExecutionProvider", "MIGraphXExecutionProvider", "ROCMExecutionProvider")
+TAKES_NO_NODES = "AzureExecutionProvider"  # every CPU build lists it

@@ -26,15 +26,22 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
         policies.append(WithholdCuda(onnxruntime, decision))
     elif TENSORRT in onnxruntime.get_available_providers():
         policies.append(LeaveOutTensorRT(onnxruntime, decision))
-    folder = records.folder_of_settings()
-    if folder:
-        policies += _for_tuned_models(onnxruntime, decision, folder)
+    tuner, entries = records.tuner(), _entries(decision)
+    policies += _for_tuned_models(onnxruntime, decision, entries) if entries else []
     if not records.is_tuning_off() and cores.are_limited():
         policies.append(FitThreadsToCores(onnxruntime, decision))
     if records.is_on("IMPRINT_STRICT"):
         policies.append(RaiseInsteadOfFallingBack(onnxruntime, decision))
+    if (entries is not None or tuner or records.is_tuning_required()) and not records.is_under_tune():
+        from .tuned.outcomes import AccountForSessions
+
+        policies.append(AccountForSessions(onnxruntime, decision, entries or [], may_record=bool(tuner)))
     if records.is_on("IMPRINT_TRACE"):
         policies.append(Trace(onnxruntime, decision))
+    if tuner:
+        from .record.unasked import RecordUnasked
+
+        policies.append(RecordUnasked(onnxruntime, decision, tuner))
     folder = os.environ.get(records.RECORDING_VARIABLE, "")
     if os.path.isdir(folder):
         from .record.recorder import Record
@@ -43,11 +50,20 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
     return policies
 
 
-def _for_tuned_models(onnxruntime: Any, decision: Decision, folder: str) -> list[Policy]:
+def _entries(decision: Decision) -> list[dict[str, Any]] | None:
+    """None where nothing has been tuned, on any machine."""
+    has_shared = not records.is_tuning_off() and records.shared_folder(records.HOME, records.data_folder(records.HOME))
+    if not (records.folder_of_settings() or has_shared):
+        return None
+    from .tuned import shared
+
+    return shared.entries_for_programs(decision)
+
+
+def _for_tuned_models(onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]]) -> list[Policy]:
     from .tuned import store
 
     policies: list[Policy] = []
-    entries = store.entries_in(folder)
     of_providers, of_threads = store.by_kind(entries)
     if of_providers:
         from .tuned.applying import ApplyTunedSetting
@@ -163,8 +179,10 @@ class Trace(Policy):
         if request.tuned:
             got = " ".join([request.tuned.provider, *request.tuned.details])
             why = ": `imprint-setup tune` chose that"
+            if request.entry.get("machine"):
+                why += f", by {records.SHARED_FILE}"
         elif request.why_not_tuned:
-            why += f". Its tuned setting is not used: {request.why_not_tuned}"
+            why += f". It gets no tuned setting: {request.why_not_tuned}"
         warn(f"{request.name} runs on {got}{why}.")
 
 

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 SITE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))  # above imprint_runtime/release_…
 TUNED_FILE = "tuned.json"
+SHARED_FILE = "imprint-tuned.json"  # a project's. Programs go by the copy that a run has made of it
+SHARED_FOLDER = "shared-v1"
 RECORDING_VARIABLE = "IMPRINT_RECORDING"  # the recording's folder, while the program runs under `tune`
+REQUIRE_TUNED = "IMPRINT_REQUIRE_TUNED"
 _OFF = ("0", "false", "no", "off")
 
 
@@ -59,6 +62,41 @@ def folder_of_settings() -> str | None:
     if is_tuning_off() or not os.path.isfile(os.path.join(folder, TUNED_FILE)):
         return None
     return folder
+
+
+def shared_folders(home: str, data: str) -> list[str]:
+    """Where a run puts the project's settings and their rewritten copies. The first with a `tuned.json` counts.
+
+    That of the data folder is for a read-only environment.
+    """
+    in_home = os.path.join(home, SHARED_FOLDER)
+    return [in_home] if data == home else [os.path.join(data, f"{SHARED_FOLDER}-{name_of(home)}"), in_home]
+
+
+def shared_folder(home: str, data: str) -> str | None:
+    return next((each for each in shared_folders(home, data) if os.path.isfile(os.path.join(each, TUNED_FILE))), None)
+
+
+def name_of(home: str) -> str:
+    """Sixteen hex digits that stand for an environment. `hashlib` would take too long to import."""
+    number = int.from_bytes(os.fsencode(os.path.normcase(os.path.realpath(home))), "big")
+    return f"{number % (2**64 - 59):016x}"  # which is a prime
+
+
+def is_under_tune() -> bool:
+    return bool(os.environ.get(RECORDING_VARIABLE))
+
+
+def is_tuning_required() -> bool:
+    return is_on(REQUIRE_TUNED) and not is_under_tune()
+
+
+def tuner() -> dict[str, Any]:
+    """How to start the tuner, if programs are to tune themselves. A read-only environment cannot forget that."""
+    remembered = as_dict(read(HOME, "environment.json").get("tuner"))
+    if not remembered or is_under_tune() or read(data_folder(HOME), "profile.json").get("tune") == "off":
+        return {}
+    return remembered
 
 
 def is_on(variable: str) -> bool:

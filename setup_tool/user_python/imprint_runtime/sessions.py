@@ -10,7 +10,7 @@ from functools import partial, wraps
 
 from . import logs
 from .decision import Decision
-from .names import CPU
+from .names import CPU, TAKES_NO_NODES
 from .records import as_dict
 
 TYPE_CHECKING = False
@@ -41,7 +41,9 @@ class Request:
         self.got: list[str] = []  # what the session lists, once that is known
         self.seconds = 0.0  # that it took to make
         self.tuned: Any = None  # the Setting that it got
-        self.why_not_tuned: str | None = None  # although its model has an entry
+        self.due: Any = None  # the provider's Setting that it should have got
+        self.entry: dict[str, Any] = {}  # the one that holds for it: with that setting, or to say why it has none
+        self.why_not_tuned: str | None = None
         self.default_threads = 0  # that it got, because the process may not use every core
         self.create: Any = None  # ONNX Runtime's way to make it, from SessionOptions and the two of `arguments`
 
@@ -67,6 +69,11 @@ class Request:
         """The providers that it got, with the options that it gave them."""
         options = dict(self.copied_providers())
         return [(name, options.get(name, {})) for name in self.got]
+
+    @property
+    def provider(self) -> str:
+        """Where it runs without a tuned setting."""
+        return next(name for name in self.got if name != TAKES_NO_NODES)
 
 
 class Policy:

@@ -25,6 +25,8 @@ from .tallies import Tally
 
 AFTER_A_FORK = "it is used after a fork, and a forked process has neither its parent's threads nor its GPU"
 _MOST_TALLIES = 4096  # in one process
+_WRITTEN_AT_ONCE = 2000  # changes to a tally. After those, it is written at intervals and at exit
+_INTERVAL = 0.1
 _LONGEST_PAUSE = 0.05  # seconds. A longer wait for the next call says no more about threads
 
 
@@ -47,6 +49,7 @@ class Record(handlers.HandlingPolicy):
         super().__init__(onnxruntime, decision)
         self._folder, self._session_class = folder, onnxruntime.InferenceSession
         self._process = _Process(folder, has_forked=False)
+        self.is_over = False  # nobody will read any more of it
         tallies.is_varied({})  # which imports what calls need. During one, an import would swallow a TimeoutError
         self._see_model_packages()
         atexit.register(self._write_all)
@@ -63,6 +66,8 @@ class Record(handlers.HandlingPolicy):
 
     def note(self, use: dict[str, Any], change: Callable[[Tally], None]) -> None:
         """Makes a change to this process's tally, and writes it."""
+        if self.is_over:
+            return
         started, process = time.perf_counter(), self._this_process()
         with ignoring(Exception), process.lock:
             tally = self._tally(process, use)
@@ -77,9 +82,14 @@ class Record(handlers.HandlingPolicy):
                 tally.left_alone = f"it could not be recorded ({error!r:.200})"
             tally.seconds["recording"] += time.perf_counter() - started
             if flags == tally.flags:
-                tally.write_if_due()
+                self._write_if_due(tally)
             else:
                 tally.write()
+
+    def _write_if_due(self, tally: Tally) -> None:
+        tally.changes += 1
+        if tally.changes <= _WRITTEN_AT_ONCE or time.monotonic() - tally.written > _INTERVAL:
+            tally.write()
 
     def note_call(self, use: dict[str, Any], times: dict[str, float], add: Callable[[Tally], None]) -> None:
         """With what came before it in this process: a pause, in which the program worked or was idle."""
@@ -142,7 +152,7 @@ class Record(handlers.HandlingPolicy):
             vars(session)[handlers.HANDLER] = _RecordedSession(self, tally, inner, request.tuned)
             if not tally.left_alone:
                 try:
-                    self._this_process().copies.keep_model(use["model"], source, use["identity"]["data_files"])
+                    self._keep_model(use, source)
                 except (BoundReachedError, OSError) as error:
                     _note_bound(tally, error)
 
@@ -162,10 +172,10 @@ class Record(handlers.HandlingPolicy):
 
     def _use_of(self, request: Request, source: identity.Source, copy: dict[str, Any]) -> dict[str, Any]:
         """Describes one way of making sessions of a model."""
-        provider, options = next(each for each in request.granted() if each[0] != session_options.TAKES_NO_NODES)
+        provider, options = request.provider, dict(request.granted())[request.provider]
         # A replay has the model's copy in another folder.
         copy["calls"].setdefault(session_options.ADD_ENTRY, {}).pop(session_options.DATA_FOLDER, None)
-        its_identity = identity.identity_of(source, self._digests)
+        its_identity = self._identity_of(source)
         use = {
             "model": _name_for(its_identity),
             "conditions": session_options.conditions_of(copy, request.copied_providers()),
@@ -179,6 +189,12 @@ class Record(handlers.HandlingPolicy):
             "own_threads": thread_pool.own_count(copy),
         }
         return {**use, "use": _name_for(use), "identity": its_identity, "path": source.path}
+
+    def _identity_of(self, source: identity.Source) -> dict[str, Any]:
+        return identity.identity_of(source, self._digests)
+
+    def _keep_model(self, use: dict[str, Any], source: identity.Source) -> None:
+        self._this_process().copies.keep_model(use["model"], source, use["identity"]["data_files"])
 
     def _see_model_packages(self) -> None:
         """Their sessions are made in native code, and then wrapped."""
@@ -275,12 +291,14 @@ class _RecordedSession(handlers.Handler):
 
     def _add(self, times: dict[str, float], output_names: Any, feeds: Any, run_options: Any, tally: Tally) -> None:
         is_first, self._has_run = not self._has_run, True
-        is_new = tally.add_call(times["seconds"], hash(tuple(map(_shape_of, feeds.values()))), is_first)
+        shapes = hash(tuple(map(_shape_of, feeds.values())))
+        is_new = tally.add_call(times["seconds"], shapes, is_first)
         tally.counts["untuned_calls"] += not (self._has_tuned_threads or handlers.handler_of(self._inner))
         why = handlers.why_not_plain(feeds, run_options, self._initializers, CUDA in self._inner.get_providers())
         tally.leave_alone(why)
         if not tally.left_alone:
-            self._policy.keep_call(tally, output_names, feeds, {**times, "process": os.getpid(), "is_new": is_new})
+            facts = {**times, "process": self._process, "is_new": is_new, "shapes": shapes}
+            self._policy.keep_call(tally, output_names, feeds, facts)
 
 
 def _note_bound(tally: Tally, error: Exception) -> None:

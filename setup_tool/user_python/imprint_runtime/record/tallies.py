@@ -17,8 +17,6 @@ from typing import Any, Iterable, Iterator, Mapping
 from ..interruptions import ignoring
 
 SUFFIX = ".tally"
-_WRITTEN_AT_ONCE = 2000  # changes. After those, the file is written at intervals and at exit
-_INTERVAL = 0.1
 _MOST_SHAPES = 10_000
 _LATEST = 64
 _FINEST_TICK, _MOST_TICKS = 2**-12, 256
@@ -42,6 +40,7 @@ class Tally:
         self.sample = Sample()
         self.sessions_alive = 0
         self.calls_by_size: Counter[int] = Counter()  # by `size_class`
+        self.ordinary_shapes: dict[int, int] = {}  # the class of those that are known to be no extreme, by their hash
         self.workers = 1  # that its process was one of
         self.follows: set[str] = set()  # the uses whose sessions it has taken turns with
         self._tick_seconds = _FINEST_TICK
@@ -49,7 +48,7 @@ class Tally:
         self._path = os.path.join(folder, os.urandom(8).hex() + SUFFIX)
         self._shapes: set[int] = set()
         self._latest: deque[bool] = deque(maxlen=_LATEST)  # whether each later call had a new shape
-        self._changes, self._written, self._length = 0, 0.0, 0
+        self.changes, self.written, self._length = 0, 0.0, 0
 
     @property
     def flags(self) -> dict[str, Any]:
@@ -79,6 +78,11 @@ class Tally:
             self._latest.append(is_new)
         return is_new
 
+    def note_ordinary(self, shapes: int, its_class: int) -> int:
+        if len(self.ordinary_shapes) < _MOST_SHAPES:
+            self.ordinary_shapes[shapes] = its_class
+        return its_class
+
     def add_span(self, started: float, seconds: float) -> None:
         """Every process samples the same instants, which shows the calls that overlapped. A long run has fewer."""
         while len(self._ticks) + seconds / self._tick_seconds > _MOST_TICKS:
@@ -87,13 +91,8 @@ class Tally:
         first, last = (math.ceil(at / self._tick_seconds) for at in (started, started + seconds))
         self._ticks += range(first, last)
 
-    def write_if_due(self) -> None:
-        self._changes += 1
-        if self._changes <= _WRITTEN_AT_ONCE or time.monotonic() - self._written > _INTERVAL:
-            self.write()
-
     def write(self) -> None:
-        self._written = time.monotonic()
+        self.written = time.monotonic()
         latest = list(self._latest)[len(self._latest) // 2 :]  # early on, every shape is new
         content = {
             **self.use,
@@ -120,24 +119,32 @@ class Sample:
     def __init__(self) -> None:
         self._extremes: dict[str, int] = {}
         self._holders: dict[str, Any] = {}  # by place
-        self._seen = 0
+        self.seen = 0  # varied calls
         self._random = random.Random(0)  # not the module's own, whose numbers are the program's
 
     def extremes_of(self, sizes: dict[str, int], is_varied: bool) -> list[str]:
         """The places that this call takes for its sizes. Warming up on zeros does not hide the real calls' extremes."""
-        places = []
+        places = self._places_for(sizes, is_varied)
+        self._extremes.update(places)
+        return list(places)
+
+    def _places_for(self, sizes: dict[str, int], is_varied: bool) -> dict[str, int]:
+        places = {}
         for name, size in sizes.items():
             for direction, measure in (("most", size), ("least", -size)):
                 place = f"{direction} {name} {is_varied}"
                 if measure > self._extremes.get(place, -math.inf):
-                    self._extremes[place] = measure
-                    places.append(place)
+                    places[place] = measure
         return places
+
+    def would_take(self, sizes: dict[str, int]) -> bool:
+        """Whether a varied call with these sizes is an extreme."""
+        return bool(self._places_for(sizes, is_varied=True))
 
     def draw(self) -> list[str]:
         """The place that one more varied call takes, if any. Each of the run's has the same chance to hold one."""
-        self._seen += 1
-        number = self._seen - 1 if self._seen <= DRAWN_CALLS else self._random.randrange(self._seen)
+        self.seen += 1
+        number = self.seen - 1 if self.seen <= DRAWN_CALLS else self._random.randrange(self.seen)
         return [f"drawn {number}"] if number < DRAWN_CALLS else []
 
     def give(self, places: Iterable[str], holder: Any) -> list[Any]:
@@ -151,13 +158,13 @@ class Sample:
         return list({id(holder): holder for holder in self._holders.values()}.values())
 
 
-def sizes_of(feeds: Any) -> dict[str, int]:
+def sizes_of(feeds: Any, with_values: bool = True) -> dict[str, int]:
     """The length of each axis of each input, how large its values are, and how many they are in all."""
     sizes = {"all": 0}
     for name, value in feeds.items():
         for array in _arrays_in(value):
             sizes["all"] += array.size
-            if array.size and array.dtype.kind in "fiub":
+            if with_values and array.size and array.dtype.kind in "fiub":
                 sizes[f"{name} values"] = _size_of_values(array)
             for axis, length in enumerate(array.shape):
                 sizes[f"{name} {axis}"] = max(length, sizes.get(f"{name} {axis}", 0))

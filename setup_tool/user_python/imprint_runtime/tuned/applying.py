@@ -10,7 +10,7 @@ from ..decision import Decision
 from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CPU, CUDA
 from ..sessions import NEVER_TUNED, Request, plain_session
-from . import gpu_use, handlers, identity, protobuf, session_options, store
+from . import gpu_use, handlers, identity, outcomes, protobuf, session_options, store
 from .guarded_session import GuardedSession
 from .identity import Source
 from .session import ModelFiles, OwnSession, TunedSession, cause_of, pass_on_cancellation
@@ -62,6 +62,8 @@ class ApplyTunedSetting(handlers.HandlingPolicy):
         has_threads = entry["provider"] == CPU and entry["sha256"] in self._with_threads
         if has_threads and session_options.is_on_the_cpu(request, self._onnxruntime):
             return  # there is nothing to move, and the next policy gives it those
+        if entry["moves"] or entry["provider"] in dict(request.copied_providers()):
+            request.due = Setting.of(entry)
         request.why_not_tuned = self._why_not(entry, request)
         if request.why_not_tuned:
             return
@@ -82,9 +84,9 @@ class ApplyTunedSetting(handlers.HandlingPolicy):
             _sess_options_initial=request.options,
             _enable_fallback=request.may_fall_back,
         )
-        on_end = partial(self._on_end, entry, request.name)
+        on_end = partial(self._on_end, entry, request.name, outcomes.subject_of(request, source))
         vars(session)[handlers.HANDLER] = TunedSession(inner, own, on_end)
-        request.tuned = Setting.of(entry)
+        request.tuned, request.entry = request.due, entry
 
     def _why_not(self, entry: dict[str, Any], request: Request) -> str | None:
         if entry in self._failed:
@@ -92,7 +94,7 @@ class ApplyTunedSetting(handlers.HandlingPolicy):
         if entry["is_random"] and option_calls.SET_SEED in option_calls.functions_called:
             return store.IS_SEEDED
         is_a_move = entry["provider"] not in dict(request.copied_providers())
-        if is_a_move and not entry["moves"]:
+        if not request.due:
             return f"it is only for sessions that name {entry['provider']}"
         if is_a_move and entry["provider"] == CUDA:
             for sign in gpu_use.fork_signs():
@@ -102,7 +104,8 @@ class ApplyTunedSetting(handlers.HandlingPolicy):
 
     def _copy_of(self, entry: dict[str, Any]) -> ModelFiles:
         """The copies of settings on trial lie with those settings."""
-        for folder in filter(None, [records.folder_of_settings(), records.data_folder(records.HOME)]):
+        data = records.data_folder(records.HOME)
+        for folder in filter(None, [records.folder_of_settings(), data, *records.shared_folders(records.HOME, data)]):
             with ignoring(OSError):
                 files = ModelFiles(Source(store.copy_path(folder, entry["copy_sha256"])), ())
                 if store.has_its_copy(entry, folder, self._digests):
@@ -135,7 +138,8 @@ class ApplyTunedSetting(handlers.HandlingPolicy):
             self._failed.append(entry)
             raise LeftAloneError(cause_of(error)) from None
 
-    def _on_end(self, entry: dict[str, Any], name: str, why: str, has_failed: bool) -> None:
+    def _on_end(self, entry: dict[str, Any], name: str, subject: dict[str, str], why: str, has_failed: bool) -> None:
+        outcomes.note(subject, Setting(subject["own_provider"]), f"its setting has given way: {why}")
         if has_failed:
             self._failed.append(entry)
         if records.is_on("IMPRINT_TRACE"):

@@ -70,15 +70,20 @@ class Digests:
         if not self._may_write:
             return
         files = dict([*self._stored().items(), (stamp, digest)][-_MOST_STAMPS:])
-        draft = os.path.join(self._folder, f".{DIGESTS_FILE}.{os.urandom(4).hex()}.tmp")
-        try:
-            with ignoring(OSError):
-                with open(draft, "x") as file:
-                    json.dump({"schema": 1, "files": files}, file)
-                os.replace(draft, os.path.join(self._folder, DIGESTS_FILE))
-        finally:
-            with ignoring(OSError):
-                os.unlink(draft)
+        write(self._folder, DIGESTS_FILE, files=files)
+
+
+def write(folder: str, name: str, **content: Any) -> None:
+    """One of the files that programs keep in the data folder, where they can."""
+    draft = os.path.join(folder, f".{name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with ignoring(OSError):
+            with open(draft, "x") as file:
+                json.dump({"schema": 1, **content}, file)
+            os.replace(draft, os.path.join(folder, name))
+    finally:
+        with ignoring(OSError):
+            os.unlink(draft)
 
 
 def identity_of(source: Source, digests: Digests) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, Callable, Iterable, Iterator
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from .. import logs, option_calls
+from .. import logs, option_calls, records
 from ..interruptions import ignoring, is_from_a_signal_handler
 from ..names import CPU, CUDA
 from ..sessions import NEVER_TUNED, Request, plain_session
@@ -48,6 +48,7 @@ class TunedSession(Handler):
         self._initializers = {each.name for each in inner.session.get_overridable_initializers()}
         self._has_cuda = CUDA in dict(own.providers)
         self._why_ended, self._failures_in_a_row = "", 0
+        self._is_required = records.is_tuning_required()
         self._free_unused = gpu_use.free_unused if gpu_use.is_plugin(self._provider) else None
 
     def __del__(self) -> None:
@@ -85,6 +86,7 @@ class TunedSession(Handler):
             logs.silently(inner.free_its_arena, feeds)
         # If this fails too, the call is at fault: the program gets its usual error, and the setting stays.
         outputs = method(self._own.as_asked(session, why), output_names, feeds, run_options)
+        self._require(why)
         self._failures_in_a_row += 1
         if not inner.setting.rewrites or self._failures_in_a_row > _ODD_CALLS:
             self.hand_over(session, why, has_failed=True)
@@ -92,6 +94,7 @@ class TunedSession(Handler):
 
     def hand_over(self, session: Any, why: str, has_failed: bool = False) -> None:
         """In one step, since another thread may be calling it."""
+        self._require(why)
         attributes = dict(vars(self._own.as_asked(session, why)))
         for name in (NEVER_TUNED, "_sess_options", "_sess_options_initial"):  # the session has the program's
             del attributes[name]
@@ -103,6 +106,11 @@ class TunedSession(Handler):
             self._on_end(why, has_failed)
         if self._free_unused:
             self._free_unused()
+
+    def _require(self, why: str) -> None:
+        if self._is_required:
+            message = f"--require-tuned was given, and {self._own.name} cannot go on with its tuned setting: {why}."
+            raise RuntimeError(f"imprint-setup: {message}")
 
     def _run_tuned(self, method: Any, inner: GuardedSession, output_names: Any, feeds: Any, run_options: Any) -> Any:
         if self._provider == CUDA:
@@ -170,7 +178,7 @@ class OwnSession:
     ):
         self._onnxruntime, self._files, self._entry = onnxruntime, files, entry
         self._copy = session_options.with_attributes(copy, **{"log_severity_level": logs.level, **copy["attributes"]})
-        self.providers, self._path, self._name = request.granted(), request.model, request.name
+        self.providers, self._path, self.name = request.granted(), request.model, request.name
         self._made: dict[tuple[str, ...], Any] = {}
 
     def as_asked(self, session: Any, why: str) -> Any:
@@ -191,7 +199,7 @@ class OwnSession:
                         session = self._load(source, providers, may_fall_back)
                 except OSError as error:
                     raise RuntimeError(
-                        f"imprint-setup: {self._name} has to be loaded again without its tuned setting ({why}), and "
+                        f"imprint-setup: {self.name} has to be loaded again without its tuned setting ({why}), and "
                         f"cannot be: {error}. Make the session again, or run the program with IMPRINT_TUNED=0."
                     ) from None
                 self._made[names] = session

@@ -10,14 +10,13 @@ from typing import Any
 
 from .. import logs
 from ..decision import Decision
-from ..names import CPU, CUDA
+from ..names import CPU, CUDA, TAKES_NO_NODES
 from ..option_calls import SET_THREAD_POOL, calls_on, functions_called
 from ..sessions import Request
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"  # for a model in memory
 RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 ADD_ENTRY = "add_session_config_entry"
-TAKES_NO_NODES = "AzureExecutionProvider"  # every CPU build lists it
 IS_REFUSED = "ONNX Runtime does not grant its `providers`, which must be a list of names or of (name, options) tuples"
 DATA_IS_ELSEWHERE = "its external data is not beside its file"
 

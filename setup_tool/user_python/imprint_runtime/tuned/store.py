@@ -31,7 +31,11 @@ _CURRENT_ENTRY = {
 }
 _REWRITTEN_ENTRY = {"rewrites": [str], "copy_sha256": str}
 _HOLDS_FOR = {"cores": int, "workers": int, "own_threads": int}
+_OPTIONAL = {"as_is": "", "tries": 0, "machine": ""}  # with their defaults
+NEVER_RUN = "never_run"  # as an `as_is`: nothing is known of the model
+MOST_TRIES = 2  # to tune a model in the background
 NO_COPY = "its rewritten copy is missing, damaged or unreadable"
+IS_REPLACED = "its file now holds another model"
 IS_SEEDED = "it draws random numbers from a fixed seed, and another provider would draw others"
 
 
@@ -42,6 +46,7 @@ def entries_in(folder: str) -> list[dict[str, Any]]:
 
 def by_kind(entries: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """Those that give a provider, and those that give threads to a session on the CPU. A model can have both."""
+    entries = [entry for entry in entries if not entry.get("as_is")]
     of_threads = [entry for entry in entries if entry.get("holds_for")]
     return [entry for entry in entries if not entry.get("holds_for")], of_threads
 
@@ -74,7 +79,8 @@ def _listed(folder: str, name: str, key: str) -> list[Any]:
 def _has_a_setting(entry: Any) -> bool:
     if not _has_form(entry, _ANY_ENTRY):
         return False
-    return all(type(entry.get(name, default)) is type(default) for name, default in Setting._field_defaults.items())
+    defaults = {**Setting._field_defaults, **_OPTIONAL}
+    return all(type(entry.get(name, default)) is type(default) for name, default in defaults.items())
 
 
 def is_valid(entry: Any) -> bool:
@@ -141,6 +147,14 @@ def gpu_in_force(decision: Decision) -> str | None:
     return gpu_of(decision.verdict_here()) or None
 
 
+def proven_gpu(decision: Decision) -> str | None:
+    return gpu_in_force(decision) if _is_proven(decision) else None
+
+
+def _is_proven(decision: Decision) -> bool:
+    return bool(decision.verdict.get("result") == decision.verdict_here().get("result") == "ok")
+
+
 def plugins_of(decision: Decision) -> list[str]:
     return [plugin.name for plugin in decision.plugins]
 
@@ -149,19 +163,29 @@ def why_lapsed(entry: dict[str, Any], decision: Decision) -> str | None:
     """A new driver is no cause, and neither is a change to a package that the model does not run on."""
     if "sha256" not in entry:
         return "it was tuned by release 0.3.0, whose checks were looser"
-    if not entry.get("holds_for"):  # threads need no GPU
-        if decision.verdict.get("result") != "ok" or decision.verdict_here().get("result") != "ok":
+    if entry.get("as_is"):
+        if entry["gpu"] != proven_gpu(decision):
+            return f"it was tuned on {entry['gpu'] or 'the CPU'}"
+    elif not entry.get("holds_for"):  # threads need no GPU
+        if not _is_proven(decision):
             return "no GPU is proven here"
         if entry["gpu"] != gpu_in_force(decision):
             return f"it was tuned on another GPU ({entry['gpu']})"
     offered = [CPU, decision.provider, *(plugin.name for plugin in decision.beside if not plugin.is_damaged)]
-    if entry["provider"] not in offered:
+    if entry["provider"] not in offered and not entry.get("as_is"):
         return f"{entry['provider']} is no longer on offer"
     packages = packages_in_force(decision)
     for name, version in entry["packages"].items():
         if packages.get(name) != version:
-            return f"it was tuned with {name} {version}"
+            return f"it was tuned with {name} {version}, and programs get {packages.get(name, 'none')}"
     return None
+
+
+def why_as_is(entry: dict[str, Any]) -> str:
+    """For an entry without a setting."""
+    if entry.get("tries"):
+        return f"tuning it in the background has ended with `{entry['as_is']}` (try {entry['tries']} of {MOST_TRIES})"
+    return "it is best as it is" if entry["as_is"] == "no_faster" else f"`tune` left it as it is (`{entry['as_is']}`)"
 
 
 def copy_path(folder: str, sha256: str) -> str:

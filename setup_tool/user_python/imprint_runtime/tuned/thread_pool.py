@@ -93,6 +93,15 @@ def _make(onnxruntime: Any, request: Request, session: Any, copy: dict[str, Any]
     vars(session)["_sess_options"] = session_options.rebuilt(onnxruntime, copy)
 
 
+def fitting_this_process(entries: list[dict[str, Any]], copy: dict[str, Any]) -> tuple[list[dict[str, Any]], str]:
+    """Of some entries with `holds_for`; and words for the case that none does."""
+    is_for_workers = any(entry["holds_for"]["workers"] > 1 for entry in entries)
+    count = workers.count_once_started() if is_for_workers else workers.count()
+    here = {"cores": cores.usable(), "workers": count, "own_threads": own_count(copy)}
+    why_none = f"it is for {store.in_words(entries[-1]['holds_for'])}, and not {store.in_words(here)}"
+    return [entry for entry in entries if entry["holds_for"] == here], why_none
+
+
 class ApplyTunedThreads(Policy):
     def __init__(self, onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]]) -> None:
         super().__init__(onnxruntime, decision)
@@ -113,17 +122,14 @@ class ApplyTunedThreads(Policy):
         except LeftAloneError as error:
             request.why_not_tuned = str(error)
             return False
-        is_for_workers = any(entry["holds_for"]["workers"] > 1 for entry in alike)
-        count = workers.count_once_started() if is_for_workers else workers.count()
-        here = {"cores": cores.usable(), "workers": count, "own_threads": own_count(copy)}
-        fitting = [entry for entry in alike if entry["holds_for"] == here]
         conditions = session_options.conditions_of(copy, request.copied_providers())
+        fitting, why_none_fits = fitting_this_process(alike, copy)
         entry, why_not = store.entry_for(fitting, source, conditions, self._decision, self._digests)
         if not fitting and identity.matching(alike, source, self._digests):
-            why_not = f"it is for {store.in_words(alike[-1]['holds_for'])}, and not {store.in_words(here)}"
+            why_not = why_none_fits
         if not entry:
             request.why_not_tuned = request.why_not_tuned or why_not
             return False
-        request.tuned = Setting.of(entry)
+        request.tuned, request.entry = Setting.of(entry), entry
         _make(self._onnxruntime, request, session, copy, request.tuned)
         return True

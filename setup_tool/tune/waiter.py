@@ -1,0 +1,40 @@
+"""The process that a program starts to be tuned. It may wait for weeks, so it imports the rest only afterwards.
+
+Its stdout is the recording's lock (`imprint_runtime/record/unasked.py`), and nobody reads its stderr.
+"""
+
+import os
+import shutil
+import sys
+import time
+from contextlib import suppress
+
+from .._plumbing import signals
+from .._plumbing.system import uninterrupted
+from ..user_python.imprint_runtime.record.unasked import DUE, folder_for, is_being_recorded
+
+_LONGEST_SLEEP = 2.0
+
+
+def main(python: str, wheelhouse: str, cache: str, home: str, data_dir: str) -> None:
+    folder = folder_for(home, cache)
+    with suppress(signals.Interrupted):
+        try:
+            signals.install()
+            _give_way()
+            started = time.monotonic()
+            while is_being_recorded(folder) and not os.path.exists(os.path.join(folder, DUE)):
+                time.sleep(min(_LONGEST_SLEEP, 0.1 + (time.monotonic() - started) / 20))
+            from .background import tune_when_quiet
+
+            tune_when_quiet(folder, python, wheelhouse, cache, data_dir)
+        finally:
+            uninterrupted(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def _give_way() -> None:
+    """To all other work; and where memory runs out, the tuner is the one to be killed. Windows starts it so."""
+    if sys.platform != "win32":
+        os.nice(19)
+        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+            file.write("1000")

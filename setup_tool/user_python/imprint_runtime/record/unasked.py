@@ -1,0 +1,155 @@
+"""Has a program record the sessions that lack an entry, for the one tuner that its environment's programs share.
+
+The first to need it makes the recording's folder, and starts the tuner, which inherits that folder's lock. So a folder
+whose lock is free was abandoned. Each program that records holds `OPEN`, and the tuner waits until none does.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import sys
+import time
+from typing import Any
+
+from .. import records
+from ..decision import Decision
+from ..interruptions import ignoring
+from ..sessions import Policy, Request
+from ..tuned import store
+
+FOLDER = "recordings-v1"  # in the cache
+OPEN = "open"  # a file with a random token, which the tuner empties once it takes no more calls
+DUE = "due"  # a file with which `watch` says not to wait for the programs' end
+_TO_MAKE_THE_FOLDER = 0.02  # seconds
+
+_tuners: list[Any] = []  # on Windows. Python warns of a running child that nothing refers to
+
+
+def folder_for(home: str, cache: str) -> str:
+    return os.path.join(cache, FOLDER, records.name_of(home))
+
+
+def is_being_recorded(folder: str) -> bool:
+    path = os.path.join(folder, OPEN)
+    try:
+        if sys.platform == "win32":  # where a file cannot be renamed while it is open
+            os.rename(path, path)
+        else:
+            import fcntl
+
+            with open(path, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+def hurry(folder: str) -> bool:
+    """Returns whether there is a recording of a running program that had not been hurried yet."""
+    with ignoring(OSError):
+        if is_being_recorded(folder):
+            open(os.path.join(folder, DUE), "x").close()
+            return True
+    return False
+
+
+class RecordUnasked(Policy):
+    """Whatever goes wrong here, the program does not notice."""
+
+    def __init__(self, onnxruntime: Any, decision: Decision, tuner: dict[str, Any]) -> None:
+        super().__init__(onnxruntime, decision)
+        self._tuner, self._has_tried = tuner, False
+        self._locks: dict[int, Any] = {}  # by process, since a fork can copy a lock that another thread holds
+        self._cache = os.path.abspath(os.environ.get("IMPRINT_CACHE_DIR") or records.as_text(tuner.get("cache")))
+        self._folder = folder_for(records.HOME, self._cache)
+        self._recorder: Policy | None = None
+        if os.path.isdir(self._folder):
+            with ignoring(OSError):
+                os.close(self._claim())
+
+    def after(self, request: Request, session: Any) -> None:
+        entry = request.entry
+        is_still_to_try = entry.get("as_is") == store.NEVER_RUN or 0 < entry.get("tries", 0) < store.MOST_TRIES
+        if (entry and not is_still_to_try) or store.why_switched_off(self._decision.provider):
+            return
+        with ignoring(Exception), self._locks.setdefault(os.getpid(), _thread.RLock()):
+            if not self._has_tried:
+                self._has_tried = True
+                self._recorder = self._join()
+        if self._recorder:
+            self._recorder.after(request, session)
+
+    def _join(self) -> Policy | None:
+        try:
+            lock = self._claim()
+        except OSError:  # another program has come first
+            if not os.path.isfile(os.path.join(self._folder, OPEN)):
+                time.sleep(_TO_MAKE_THE_FOLDER)
+            token = self._hold()
+        else:
+            try:
+                os.mkdir(self._folder, 0o700)
+                draft = os.path.join(self._folder, "draft")
+                with open(draft, "xb") as file:
+                    file.write(os.urandom(8))
+                os.rename(draft, os.path.join(self._folder, OPEN))
+                token = self._hold()
+                self._start_the_tuner(lock)
+            finally:
+                os.close(lock)
+        if not token:
+            return None
+        from .frugal import FrugalRecord
+
+        return FrugalRecord(self._onnxruntime, self._decision, os.path.join(self._folder, OPEN), token)
+
+    def _claim(self) -> int:
+        """Takes the folder's lock, or raises OSError. Then deletes what a kill has left."""
+        path = f"{self._folder}.lock"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if sys.platform == "win32":  # where a file cannot be deleted while it is open
+            with ignoring(FileNotFoundError):
+                os.unlink(path)
+            lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        else:
+            import fcntl
+
+            with open(path, "ab") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                lock = os.dup(file.fileno())
+        if os.path.isdir(self._folder):
+            import shutil
+
+            shutil.rmtree(self._folder, ignore_errors=True)
+        return lock
+
+    def _hold(self) -> bytes:
+        """Until this process and its forked children have ended. Returns the token."""
+        descriptor = os.open(os.path.join(self._folder, OPEN), os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return os.read(descriptor, 8)
+
+    def _start_the_tuner(self, lock: int) -> None:
+        """It has none of the program's streams, and is no child for which the program could wait."""
+        import subprocess
+
+        command = [
+            *self._tuner["command"],
+            self._cache,
+            records.HOME,
+            os.path.abspath(records.data_folder(records.HOME)),
+        ]
+        os.stat(command[0])
+        apart: dict[str, Any] = {"stderr": subprocess.DEVNULL, "cwd": self._cache}
+        if sys.platform == "win32":
+            flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.IDLE_PRIORITY_CLASS
+            _tuners.append(
+                subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=lock, creationflags=flags, **apart)
+            )
+        else:
+            shell = ["/bin/sh", "-c", '"$@" &', "sh"]
+            subprocess.run([*shell, *command], stdin=subprocess.DEVNULL, stdout=lock, start_new_session=True, **apart)

@@ -1,0 +1,110 @@
+"""Finds out why a session has no tuned setting, notes what each has got, and raises if one must be tuned."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+from .. import logs, option_calls, records
+from ..decision import Decision
+from ..interruptions import ignoring
+from ..sessions import Policy, Request
+from . import handlers, identity, session_options, shared, store, thread_pool
+from .identity import Source
+from .session_options import LeftAloneError
+from .setting import Setting
+
+FILE = "sessions.json"
+_MOST_NOTED = 64
+
+_noted: list[dict[str, Any]] = []  # by this process
+
+
+class AccountForSessions(Policy):
+    def __init__(self, onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]], may_record: bool) -> None:
+        super().__init__(onnxruntime, decision)
+        self._entries, self._is_required = entries, records.is_tuning_required()
+        self._digests = identity.Digests(records.data_folder(records.HOME))
+        # A note alone is not worth hashing a model at each start, nor waiting for the other workers.
+        self._must_know = may_record or self._is_required or records.is_on("IMPRINT_TRACE")
+        self._may_hash_files = self._must_know or os.access(records.data_folder(records.HOME), os.W_OK)
+        option_calls.start(onnxruntime)
+        if may_record:
+            option_calls.start_for_handlers(onnxruntime)
+
+    def after(self, request: Request, session: Any) -> None:
+        source = handlers.source_of(request, session)
+        if not source:
+            return
+        option_calls.inherit(session, request.options)
+        if not request.tuned:
+            request.why_not_tuned = self._why_not_tuned(request, session, source)
+        setting = request.tuned or Setting(request.provider, threads=request.default_threads)
+        note(subject_of(request, source), setting, None if request.tuned else request.why_not_tuned)
+        has_its_entry = request.entry and not request.entry.get("tries") and request.due in (None, request.tuned)
+        if self._is_required and not has_its_entry:
+            message = f"--require-tuned was given, and {request.name} gets no tuned setting: {request.why_not_tuned}."
+            raise RuntimeError(f"imprint-setup: {message} Run {logs.command('tune')} with its program on this machine.")
+
+    def _why_not_tuned(self, request: Request, session: Any, source: Source) -> str:
+        """If an entry says so, the request gets that."""
+        if not (self._must_know or (source.path and self._may_hash_files)):
+            return request.why_not_tuned or "it has none"
+        as_is = [each for each in self._entries if each.get("as_is") and each["provider"] == request.provider]
+        entry, why_not = self._entry_among(identity.of_this_size(as_is, source), request, session, source)
+        if entry:
+            request.entry = entry
+            return request.why_not_tuned or store.why_as_is(entry)
+        return request.why_not_tuned or why_not or self._why_it_has_no_entry(source)
+
+    def _entry_among(
+        self, entries: list[dict[str, Any]], request: Request, session: Any, source: Source
+    ) -> tuple[dict[str, Any] | None, str | None]:
+        if not entries:
+            return None, None
+        copy, why_none_fits = session_options.nothing(), None
+        with ignoring(LeftAloneError):  # as it was recorded
+            copy = session_options.copy_of(request, session, self._onnxruntime, self._decision)
+        for_threads = [entry for entry in entries if entry.get("holds_for")]
+        if for_threads and self._must_know:
+            fitting, why_none_fits = thread_pool.fitting_this_process(for_threads, copy)
+            entries = [entry for entry in entries if entry not in for_threads or entry in fitting]
+        for entry in entries:
+            if entry["sha256"] == "" and not store.why_lapsed(entry, self._decision):  # its file was gone too soon
+                return entry, None
+        entries.sort(key=lambda entry: (entry["as_is"] == store.NEVER_RUN, entry.get("tries", 0)))
+        conditions = session_options.conditions_of(copy, request.copied_providers())
+        found, why_not = store.entry_for(entries, source, conditions, self._decision, self._digests)
+        return found, why_not if entries else why_none_fits
+
+    def _why_it_has_no_entry(self, source: Source) -> str:
+        if records.is_tuning_off():
+            return "IMPRINT_TUNED is off"
+        here = shared.machine_of(self._decision)
+        elsewhere = {entry.get("machine", here) for entry in identity.of_this_size(shared.of_every_machine(), source)}
+        if elsewhere and here not in elsewhere:
+            return f"it was tuned on {' and '.join(sorted(elsewhere))}, and this is {here}"
+        by_path = [entry for entry in self._entries if entry["model"] == source.path]
+        if by_path and not identity.matching(by_path, source, self._digests):
+            return store.IS_REPLACED
+        return "it has not been tuned with these providers" if by_path else "it has not been tuned"
+
+
+def subject_of(request: Request, source: Source) -> dict[str, str]:
+    """What a note is about."""
+    return {"model": source.path or f"a model in memory ({source.size:,} bytes)", "own_provider": request.provider}
+
+
+def note(subject: dict[str, str], setting: Setting, why_not: str | None) -> None:
+    """The file is written only when it has something else. Of two programs that write at once, one loses."""
+    outcome = {**subject, **setting._asdict(), "tuned": why_not is None, "why_not": why_not}
+    if outcome in _noted[-_MOST_NOTED:] or records.is_under_tune():
+        return
+    _noted[:] = [*(each for each in _noted[-_MOST_NOTED:] if not subject.items() <= each.items()), outcome]
+    folder = records.data_folder(records.HOME)
+    stored = list(map(records.as_dict, records.as_list(records.read(folder, FILE).get("sessions"))))
+    if not any(each == {**outcome, "since": each.get("since")} for each in stored):
+        others = [each for each in stored if not subject.items() <= each.items()]
+        latest = {**outcome, "since": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}
+        identity.write(folder, FILE, sessions=[*others, latest][-_MOST_NOTED:])
