@@ -247,8 +247,7 @@ def test_with_tune_one_question_covers_what_the_tuner_needs_and_the_second_start
         return world.text("-c", source, command=python, STAND_IN_SLOW="CPUExecutionProvider").out.split()
 
     asked, _, provider = output()
-    fetched = [name for name in world.server.fetched if name.startswith(("nvidia", "onnxruntime_gpu", "onnx-"))]
-    assert (provider, sum((world.files / name).stat().st_size for name in fetched) <= int(asked[1:-1])) == (CPU, True)
-    assert any(name.startswith("onnx-") for name in fetched)
+    size = sum(path.stat().st_size for path in [world.gpu, *world.nvidia, *world.files.glob("onnx-*.whl")])
+    assert (provider, int(asked.strip("[]")) >= size, "onnx" in world.server.fetched) == (CPU, True, True)
     wait_for(lambda: not tuners(world))
     assert output() == ["[]", "35990.0", CUDA]

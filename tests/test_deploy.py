@@ -20,14 +20,16 @@ from .kit.world import ROOT, RTX, TOOL, World, finish, linux_only, with_mounts
 pytestmark = linux_only
 
 ENTERING = ["sh", "-c", 'cd "$(pwd)" && exec "$@"', "sh", *TOOL]  # the working folder is from before the mounts
-OF_FASTAPI = "annotated_doc annotated_types anyio click fastapi h11 idna pydantic* sniffio starlette typing_* uvicorn"
 
 
 def lend_fastapi(site):
-    for pattern in OF_FASTAPI.split():
-        for path in Path(fastapi.__file__).parents[1].glob(pattern):
-            if path.suffix != ".dist-info":
-                (site / path.name).symlink_to(path)
+    """With whatever it needs. The environment's own packages come first, and no others are listed."""
+    lent = site.with_name("lent")
+    lent.mkdir()
+    for path in Path(fastapi.__file__).parents[1].iterdir():
+        if not (path.suffix == ".dist-info" or path.name.startswith("onnx")):
+            (lent / path.name).symlink_to(path)
+    (site / "lent.pth").write_text("../lent\n")
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
@@ -118,6 +120,7 @@ def test_the_service_is_tuned_once_and_an_image_that_was_built_with_no_gpu_serve
     (clone / "requests.jsonl").write_text("\n".join(map(json.dumps, requests)))
     lend_fastapi(world.site)
     tuned = world.run("tune", "--share", "--venv", "../.venv", cwd=clone)
+    assert tuned.code == 0, tuned.err
     assert (tuned["judged_by"], tuned["models"][0]["rewrites"]) == ("later_calls", ["products", "pools"])
 
     text, app = (clone / "Dockerfile").read_text(), image / "app"

@@ -56,7 +56,7 @@ def start(world, *mounts, **env):
 def output(world, source=APP, *mounts, **env):
     write(world, source)
     run = finish(start(world, *mounts, **env))
-    assert (run.code, run.err) == (0, BANNER)
+    assert (run.code, run.err.replace(BANNER, "")) == (0, "")
     return run.out.split()[-1]
 
 
@@ -85,7 +85,7 @@ def entries(world):
 
 def test_copies_of_a_program_start_one_tuner_which_waits_for_their_end_and_for_a_quiet_machine(world):
     assert "keeps a few of its inputs" in " ".join(world.text("tune", "--auto").out.split())
-    world.server.fetched.clear()
+    fetched = list(world.server.fetched)
     write(world, f"{APP}{WAITS}try:\n    os.wait()\nexcept ChildProcessError:\n    print('no child')")
     with busy(world):
         copies = [start(world) for _ in range(6)]
@@ -97,7 +97,8 @@ def test_copies_of_a_program_start_one_tuner_which_waits_for_their_end_and_for_a
         time.sleep(2)
         assert (entries(world), tuners(world)) == ([], [tuner])
     until_tuned(world)
-    assert (output(world), tuners(world), list(world.server.fetched)) == (CUDA, [], [])
+    assert (output(world), tuners(world), list(world.server.fetched)) == (CUDA, [], fetched)
+    assert "onnx" in fetched
     assert [(model["provider"], model["as_is"]) for model in world.run("status")["models"]] == [(CUDA, None)]
 
 
@@ -105,15 +106,20 @@ def test_a_rare_long_input_is_compared_although_the_time_for_recording_is_used_u
     """The stand-in's calls take no time, so only the first few and the extremes are looked at."""
     (world.folder / "pyproject.toml").write_text('[tool.imprint-setup]\ntune = "auto"\n')
     world.run()
-    source = "session = load()\n[embed(session, 400 if number == 900 else 5) for number in range(1000)]\n"
-    source += "print(where(session))"
+    source = """
+session = load()
+for number in range(3999):
+    embed(session, 400 if number == 3900 else 5)
+print(session.run(None, {"input_ids": np.arange(5)[None], "attention_mask": np.full((1, 5), 1e9, "f")}))
+"""
     with busy(world):
-        output(world, f"os.environ['STAND_IN_SLOW'] = ''\nort._delay(0)\n{source}")
+        output(world, source, STAND_IN_SLOW="")
         [folder] = recordings(world)
         lines = [json.loads(line) for line in (folder / "ledger").read_text().split("\n") if line]
         [tally] = [json.loads(path.read_text()) for path in folder.glob("*.tally")]
-    assert max(line["sizes"]["all"] for line in lines if "sizes" in line) == 800
-    assert (tally["counts"]["later_calls"], sum(tally["calls_by_size"].values())) == (999, 1000)
+    sizes = [line["sizes"] for line in lines if "sizes" in line]
+    assert (max(each["all"] for each in sizes), max(each["attention_mask values"] for each in sizes)) == (800, 1)
+    assert (tally["counts"]["later_calls"], sum(tally["calls_by_size"].values())) == (3999, 4000)
     assert not any(line["kind"] == "model" for line in lines)
 
 

@@ -61,7 +61,7 @@ def test_two_gpus_and_a_cpu_share_one_file_and_their_branches_merge(world, file)
 
     git(world, "switch", "-c", "gpu")
     world.set_driver(gpus=[RTX.replace("4080", "5090")])
-    assert f"it was tuned on {RTX_4080}, and this is {RTX_5090}" in required(world).err
+    assert f"m.onnx is not tuned here: it was tuned on another GPU ({RTX_4080})" in required(world).err
     tune(world, APP, STAND_IN_SLOW=CUDA)  # with no --share
     git(world, "commit", "-am", "Another GPU")
     git(world, "switch", "main")
@@ -236,7 +236,7 @@ def test_a_copy_is_made_where_its_model_is_found_and_counts_only_with_the_measur
     file.write_text(json.dumps(content))
     assert "gives another model here" in world.run().warnings
     again = world.run()
-    assert ("gives another model here" in again.warnings, "Rewriting" in again.err) == (True, False)
+    assert ("gives another model here" in again.warnings, "Rewriting ocr" in again.err) == (True, False)
     assert where() == [CPU, CUDA]
     world.run("uninstall")
     assert not (world.venv / ".imprint").exists()

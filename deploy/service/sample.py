@@ -1,9 +1,20 @@
-"""What `tune` runs: the service's own code on `requests.jsonl`, which has a usual request on each line."""
+"""What `tune` runs: the server as the image starts it, and the usual requests that `requests.jsonl` has."""
 
-import json
+import http.client
+import socket
+import subprocess
+import sys
 
-from app import run
-
-with open("requests.jsonl") as requests:
-    for line in requests:
-        run(json.loads(line))
+with socket.create_server(("127.0.0.1", 0)) as listener, open("requests.jsonl", "rb") as requests:
+    command = [sys.executable, "-m", "uvicorn", "--fd", str(listener.fileno()), "--no-access-log", "app:api"]
+    with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
+        client = http.client.HTTPConnection(*listener.getsockname(), timeout=120)
+        try:
+            for line in requests:
+                client.request("POST", "/run", line, {"Content-Type": "application/json"})
+                response = client.getresponse()
+                body = response.read()
+                if response.status != 200:
+                    sys.exit(f"The service answered {response.status}: {body!r}")
+        finally:
+            server.terminate()
