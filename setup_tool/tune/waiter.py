@@ -5,7 +5,6 @@ Its stdout is the recording's lock (`imprint_runtime/record/unasked.py`), and no
 
 import os
 import shutil
-import sys
 import time
 from contextlib import suppress
 
@@ -21,7 +20,8 @@ def main(python: str, wheelhouse: str, cache: str, home: str, data_dir: str) -> 
     with suppress(signals.Interrupted):
         try:
             signals.install()
-            _give_way()
+            with suppress(OSError), open("/proc/self/oom_score_adj", "r+") as file:
+                file.write("1000")  # where memory runs out, Linux is to kill this and not the program
             started = time.monotonic()
             while is_being_recorded(folder) and not os.path.exists(os.path.join(folder, DUE)):
                 time.sleep(min(_LONGEST_SLEEP, 0.1 + (time.monotonic() - started) / 20))
@@ -30,11 +30,3 @@ def main(python: str, wheelhouse: str, cache: str, home: str, data_dir: str) -> 
             tune_when_quiet(folder, python, wheelhouse, cache, data_dir)
         finally:
             uninterrupted(lambda: shutil.rmtree(folder, ignore_errors=True))
-
-
-def _give_way() -> None:
-    """To all other work; and where memory runs out, the tuner is the one to be killed. Windows starts it so."""
-    if sys.platform != "win32":
-        os.nice(19)
-        with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-            file.write("1000")

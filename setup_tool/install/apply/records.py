@@ -183,9 +183,12 @@ def _to_remember(outcome: Outcome) -> dict[str, Any]:
 
 
 def _tuner(snapshot: Snapshot) -> dict[str, Any]:
-    """The program's PYTHON* variables are not for the tool's Python."""
+    """The program's PYTHON* variables are not for the tool's Python, and its first imports give way already."""
     options, parent = snapshot.options, str(Path(__file__).parents[3])
-    start = "import sys; sys.path.append(sys.argv[1]); from setup_tool.tune.waiter import main; main(*sys.argv[2:])"
+    start = (
+        "import os, sys; hasattr(os, 'nice') and os.nice(19); sys.path.append(sys.argv[1]); "
+        "from setup_tool.tune.waiter import main; main(*sys.argv[2:])"
+    )
     wheelhouse = os.path.abspath(options.wheelhouse) if options.wheelhouse else ""
     command = [sys.executable, "-I", "-Xutf8", "-c", start, parent, snapshot.environment.python.executable, wheelhouse]
     return {"command": command, "cache": str(Cache(options.cache_dir).folder)}

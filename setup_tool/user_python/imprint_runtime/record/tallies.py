@@ -41,6 +41,7 @@ class Tally:
         self.sessions_alive = 0
         self.calls_by_size: Counter[int] = Counter()  # by `size_class`
         self.ordinary_shapes: dict[int, int] = {}  # the class of those that are known to be no extreme, by their hash
+        self.unspanned = 0.0  # the seconds of the calls that were only counted, since the latest span
         self.workers = 1  # that its process was one of
         self.follows: set[str] = set()  # the uses whose sessions it has taken turns with
         self._tick_seconds = _FINEST_TICK
@@ -85,6 +86,7 @@ class Tally:
 
     def add_span(self, started: float, seconds: float) -> None:
         """Every process samples the same instants, which shows the calls that overlapped. A long run has fewer."""
+        started, seconds, self.unspanned = started - self.unspanned, seconds + self.unspanned, 0.0
         while len(self._ticks) + seconds / self._tick_seconds > _MOST_TICKS:
             self._tick_seconds *= 2
             self._ticks = [tick // 2 for tick in self._ticks if tick % 2 == 0]
