@@ -157,4 +157,6 @@ def test_the_service_is_tuned_once_and_an_image_that_was_built_with_no_gpu_serve
     world.set_driver(gpus=[RTX.replace("4080", "5090")])
     elsewhere = finish(start("python", "-c", "print('started')"))
     assert (elsewhere.code, elsewhere.out) == (3, "")
-    assert "tuned on NVIDIA GeForce RTX 4080, and this is NVIDIA GeForce RTX 5090" in " ".join(elsewhere.err.split())
+    assert "tuned on NVIDIA GeForce RTX 4080 with cuda13, and this is NVIDIA GeForce RTX 5090" in " ".join(
+        elsewhere.err.split()
+    )

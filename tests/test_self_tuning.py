@@ -78,9 +78,9 @@ def until_tuned(world):
     assert recordings(world) == []
 
 
-def entries(world):
-    file = world.venv / ".imprint/tuned.json"
-    return json.loads(file.read_text())["models"] if file.exists() else []
+def tries(world):
+    file = world.venv / ".imprint/tries.json"
+    return sum(model["count"] for model in json.loads(file.read_text())["models"]) if file.exists() else 0
 
 
 def test_copies_of_a_program_start_one_tuner_which_waits_for_their_end_and_for_a_quiet_machine(world):
@@ -95,7 +95,7 @@ def test_copies_of_a_program_start_one_tuner_which_waits_for_their_end_and_for_a
         (world.folder / "go").touch()
         assert {(run.out, run.err) for run in map(finish, copies)} == {(f"35990.0 {CPU}\nno child\n", BANNER)}
         time.sleep(2)
-        assert (entries(world), tuners(world)) == ([], [tuner])
+        assert (tries(world), tuners(world)) == (0, [tuner])
     until_tuned(world)
     assert (output(world), tuners(world), list(world.server.fetched)) == (CUDA, [], fetched)
     assert "onnx" in fetched
@@ -125,29 +125,29 @@ print(session.run(None, {"input_ids": np.arange(5)[None], "attention_mask": np.f
 
 def test_a_killed_tuner_leaves_no_recording_past_the_next_start_and_two_kills_end_the_trying(world):
     world.run("tune", "--auto")
-    for tries in (1, 2):
+    for number in (1, 2):
         assert output(world, STAND_IN_FAULT="hang") == CPU
-        wait_for(lambda tries=tries: [entry["tries"] for entry in entries(world)] == [tries])
+        wait_for(lambda number=number: tries(world) == number)
         tuners(world)[0].kill()
         wait_for(lambda: not tuners(world))
         assert len(recordings(world)) == 1
     assert (output(world), recordings(world), tuners(world)) == (CPU, [], [])
     status = world.run("status", "--require-tuned")
-    assert (status.code, "(try 2 of 2)" in status["models"][0]["as_is"]) == (3, True)
+    assert (status.code, "try 2 of 2" in status["sessions"][0]["why_not"]) == (3, True)
 
 
 def test_what_was_measured_across_a_sleep_is_measured_again_and_is_no_failure(world):
     world.run("tune", "--auto")
     output(world)
-    wait_for(lambda: entries(world))
+    wait_for(lambda: tries(world))
     [tuner] = tuners(world)
     with busy(world):
         tuner.suspend()
         time.sleep(3.5)
         tuner.resume()
-    wait_for(lambda: not entries(world))
+    wait_for(lambda: not tries(world))
     until_tuned(world)
-    assert (output(world), max(entry.get("tries", 0) for entry in entries(world))) == (CUDA, 1)
+    assert (output(world), tries(world)) == (CUDA, 1)
 
 
 def test_a_model_that_is_best_as_it_is_is_recorded_once_and_a_killed_program_counts(world):

@@ -13,7 +13,7 @@ from .kit.models import EMBEDDING, FILTERED_EMBEDDING, RELU, give_setting, save
 from .kit.world import RTX, linux_only, read_only
 from .test_tune import APP, CPU, CUDA, tune, write
 
-RTX_4080, RTX_5090 = "NVIDIA GeForce RTX 4080", "NVIDIA GeForce RTX 5090"
+RTX_4080, RTX_5090 = "NVIDIA GeForce RTX 4080 with cuda13", "NVIDIA GeForce RTX 5090 with cuda13"
 WHERE = "session = load(); embed(session); print(where(session))"
 REWRITES = ["products", "pools"]
 
@@ -61,7 +61,7 @@ def test_two_gpus_and_a_cpu_share_one_file_and_their_branches_merge(world, file)
 
     git(world, "switch", "-c", "gpu")
     world.set_driver(gpus=[RTX.replace("4080", "5090")])
-    assert f"m.onnx is not tuned here: it was tuned on another GPU ({RTX_4080})" in required(world).err
+    assert "m.onnx is not tuned here: it was tuned on another GPU (NVIDIA GeForce RTX 4080)" in required(world).err
     tune(world, APP, STAND_IN_SLOW=CUDA)  # with no --share
     git(world, "commit", "-am", "Another GPU")
     git(world, "switch", "main")

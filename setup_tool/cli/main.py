@@ -52,7 +52,7 @@ def _run() -> int:
 def _answer(reply: dict[str, Any]) -> int:
     """Ends a run, `status` or `run`, whether its reply is new or repeated."""
     console, document, require_gpu = Console(**reply["console"]), reply["document"], reply["require_gpu"]
-    not_tuned = reply["require_tuned"] and document["not_tuned"]
+    not_tuned = document["not_tuned"]
     if "command_starts_at" in reply:
         Console.leaves_stdout_alone = True
         console.quiet |= not (document["changed"] or document["smoke_tested"] or console.verbose)

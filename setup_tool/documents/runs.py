@@ -83,7 +83,7 @@ class _Situation(Document):
     environment: str
     locks: str = about("The folder of locks, or `shipped`.")
     origins: list[Origin] = about("Of each setting that is not the default, or that the project has.", default=[])
-    not_tuned: Reason | None = about("Why --require-tuned fails, if it would.", default=None)
+    not_tuned: Reason | None = about("With --require-tuned: why that fails, if it does.", default=None)
 
 
 class Result(_Situation):

@@ -59,6 +59,7 @@ _DOCUMENTS: dict[str, type[Model]] = {
     "tuned": stored.TunedModels,
     "imprint-tuned": stored.SharedModels,
     "sessions": stored.SessionOutcomes,
+    "tries": stored.Tries,
     "digests": stored.KnownDigests,
     "environment": stored.Remembered,
     "runtime": stored.ActiveRuntime,

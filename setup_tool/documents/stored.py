@@ -257,7 +257,7 @@ class SharedModels(Document):
     model_config = ConfigDict(extra="forbid")
 
     cpu: dict[str, list[SharedModel]] = about("For machines with no proven GPU, by their processor.", default={})
-    gpu: dict[str, list[SharedModel]] = about("By the model of the proven GPU.", default={})
+    gpu: dict[str, list[SharedModel]] = about("By the model of the proven GPU, `with` its backend.", default={})
 
 
 class TunedModel(_Entry):
@@ -267,7 +267,6 @@ class TunedModel(_Entry):
 
     model: str = about("Its path when it was tuned, or words for a model in memory. The next three identify it.")
     gpu: str | None = about("It applies while the verdict in force is `ok`, and has this GPU.")
-    tries: int = about("With `as_is`: it only counts how often the model was tuned in the background.", default=0)
     machine: str = about("Of an entry from imprint-tuned.json: the kind that it is for.", default="")
     time: str
 
@@ -306,6 +305,16 @@ class SessionOutcomes(Stored):
     """sessions.json, in the data folder. Programs write it, once anything is tuned or is to be."""
 
     sessions: list[SessionOutcome] = about("The latest 64.", default=[])
+
+
+class Tries(Stored):
+    """tries.json, in the data folder."""
+
+    models: list[dict[str, Any]] = about(
+        "A model's identity as in tuned.json; the build and GPU `with` which it was tuned in the background; the "
+        "`count` of those tries; and the code that the last has `ended` with.",
+        default=[],
+    )
 
 
 class KnownDigests(Stored):

@@ -4,6 +4,7 @@ They are fetched when first needed, and enter neither the user's environment nor
 """
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import SetupError, file_errors
@@ -39,8 +40,10 @@ def fetch_graph_tools(snapshot: Snapshot, scratch: Path, progress: Progress) -> 
 def fetch_for_the_tuner(snapshot: Snapshot, progress: Progress, *, is_agreed: bool) -> list[str]:
     """Puts them into the cache, since the tuner in the background downloads nothing. Returns warnings."""
     host, supply = snapshot.options.host, Supply(snapshot)
-    if host and host.refusal.is_file():
-        return []
+    if host:  # to decline these is not to decline the GPU
+        host = replace(host, refusal=host.refusal.with_suffix(".tune.txt"))
+        if host.refusal.is_file() and not is_agreed:
+            return []
     try:
         lock = supply.graph_lock()
         size = supply.size_to_download(lock.pins_but_runtime, lock)

@@ -20,7 +20,7 @@ from ..options import Options
 from ..packages import GPU_RUNTIME
 from ..smoke.causes import DRIVER_LIBRARIES
 from ..state.current_runtime import data_folder_warnings, find_copy_in_front, find_interference, why_not_tuned
-from ..state.survey import Snapshot, survey
+from ..state.survey import Snapshot, survey, surveyed_again
 from ..state.tuned_here import TUNE_AGAIN, warnings_on_lapsed
 from . import summary
 from .graph_tools import fetch_for_the_tuner
@@ -54,14 +54,14 @@ def set_up_for_command(
     snapshot = outcome.snapshot
     if not options.dry_run:
         require_unchanged(snapshot.environment)
-    after, is_settled, warnings = _for_tuned_models(outcome, probe, progress)
+    after, is_settled, warnings = _for_tuned_models(outcome, progress)
     result = _result(replace(outcome, warnings=[*outcome.warnings, *warnings]), after, program, not environment.exists)
     if memo and outcome.was_idle and is_settled and not options.require_tuned:  # which goes by the cores too
         remember(memo, result.to_dict(), snapshot, program)
     return result, Activation.of(snapshot.environment, snapshot.settings.data_dir)
 
 
-def _for_tuned_models(outcome: Outcome, probe: Probe, progress: Progress) -> tuple[Snapshot, bool, list[str]]:
+def _for_tuned_models(outcome: Outcome, progress: Progress) -> tuple[Snapshot, bool, list[str]]:
     """Gets them what they need. Returns the environment as it then is, whether they needed nothing, and warnings."""
     snapshot, settings, warnings = outcome.snapshot, outcome.snapshot.settings, []
     if snapshot.options.dry_run:
@@ -76,11 +76,12 @@ def _for_tuned_models(outcome: Outcome, probe: Probe, progress: Progress) -> tup
     elif settings.tune == "auto" and outcome.is_on_gpu:
         is_agreed = any(each.staged.downloaded for each in outcome.attempts if each.candidate.role != "cpu")
         warnings = fetch_for_the_tuner(snapshot, progress, is_agreed=is_agreed)
-    if not outcome.was_idle and (settings.tuned.document.models or settings.shared.wanted or settings.shared.taken):
-        snapshot = survey(snapshot.options, snapshot.environment, probe)  # the run may have made a setting lapse
+    has_entries = settings.tuned.document.models or settings.shared.wanted or settings.shared.taken
+    if not outcome.was_idle and (has_entries or settings.moves_from):
+        snapshot = surveyed_again(snapshot)  # the run may have made a setting lapse
     had_work, more = take_shared(snapshot, progress)
     if had_work:
-        snapshot = survey(snapshot.options, snapshot.environment, probe)
+        snapshot = surveyed_again(snapshot)
     return snapshot, not (had_work or warnings), warnings + more
 
 

@@ -40,7 +40,7 @@ def take_shared(snapshot: Snapshot, progress: Progress) -> tuple[bool, list[str]
         lacking, warnings = _lacking_copies(snapshot, wanted)
     if wanted == list(shared.taken) and not lacking:
         return False, warnings
-    folder = shared.folder if writable(shared.folder) else Path(here.folders[1])  # the data folder's
+    folder = shared.folder if writable(shared.folder) else Path(here.shared_folders[0])  # the data folder's
     try:
         with file_errors(folder):
             if not wanted and folder.parent == snapshot.environment.home:
@@ -65,11 +65,11 @@ def _lacking_copies(snapshot: Snapshot, wanted: list[TunedModel]) -> tuple[list[
     lacking, warnings = {}, []
     for model in wanted:
         is_its_runtime = all(packages.get(name) == model.packages[name] for name in model.packages.keys() & RUNTIMES)
-        if not (model.rewrites and is_its_runtime and gpu in (None, model.machine)):
+        if not (model.rewrites and is_its_runtime and gpu in (None, model.gpu)):
             continue
-        if not os.path.isabs(model.model) or here.why_replaced(model) or here.copy_of(model, here.folders[1:]):
+        if not os.path.isabs(model.model) or here.why_replaced(model) or here.copy_of(model, here.shared_folders):
             continue
-        if any(_mark_of(model, folder).exists() for folder in here.folders):
+        if any(_mark_of(model, folder).exists() for folder in here.shared_folders):
             warnings.append(_differs(model))
         elif reads.is_file(model.model):
             lacking[model.copy_sha256] = model

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .._plumbing import reads
 from .._plumbing.redaction import printable
 from .._plumbing.words import quoted
 from ..environment import hook
@@ -150,11 +149,12 @@ class Interference:
 
 
 def why_not_tuned(snapshot: Snapshot, interference: Interference | None) -> Reason | None:
+    if not snapshot.options.require_tuned:
+        return None
     why_no_hook = interference.why_not_tuned if interference else None
     if not snapshot.settings.autoload:
         why_no_hook = "the start-up hook does not run"
-    with reads.recording(snapshot.reads):
-        reason = snapshot.tuned_here.why_not_tuned(why_no_hook)
+    reason = snapshot.tuned_here.why_not_tuned(why_no_hook)
     return reason and with_this_environment(reason, snapshot.environment)
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,12 @@ from ..providers import provider_named
 from ..user_python.graphs.rewrites import REWRITES
 from ..user_python.imprint_runtime import records
 from ..user_python.imprint_runtime.tuned import store
+from ..user_python.imprint_runtime.tuned.shared import BEFORE_THE_BACKEND
 from .tuned import read_tuned
 
 Lines = dict[str, dict[str, list[dict[str, Any]]]]  # the entries as the file has them: by `cpu` or `gpu`, and by kind
 
+OUTSIDE = " (outside the project)"
 _DEFAULTS = {name: each.default for name, each in SharedModel.model_fields.items() if not each.is_required()}
 _PLACE = re.compile(r"^(~|[a-zA-Z]:|[/\\])|\0")  # a home folder, a drive or the root, on any system
 _TUNE_ANEW = "Correct it, or take that entry out and tune again."
@@ -40,7 +42,6 @@ class Shared:
     file: Path | None = None  # the project's, if it is at hand
     wanted: Sequence[TunedModel] = ()  # the file's entries; or `taken`, in an image that lacks the project
     source: str | None = None  # of `wanted`
-    lines: Lines = field(default_factory=dict)
 
 
 def read_shared(project: Project | None, home: Path, data_dir: Path, *, is_an_applications: bool) -> Shared:
@@ -51,12 +52,13 @@ def read_shared(project: Project | None, home: Path, data_dir: Path, *, is_an_ap
     copy = read_tuned(folder)
     taken, source = copy.document.models, records.as_text(copy.content.get("source"))
     with reads.about("profile"):
-        projects = [] if is_an_applications else [project, project_in(Path(source).parent) if source else None]
-        for file in (each.folder / records.SHARED_FILE for each in projects if each):
+        of_source = project_in(Path(source).parent) if source and not is_an_applications else None
+        for each in filter(None, [project, of_source]):
+            file = each.folder / records.SHARED_FILE
             if reads.is_file(file):
-                lines = read_lines(file)
-                return Shared(folder, taken, file, entries_of(lines), str(file), lines)
-    if any(projects[1:]) or (project and project.folder == home.parents[1]):
+                return Shared(folder, taken, file, entries_of(read_lines(file)), str(file))
+    is_moved = project is not None and project.folder == home.parents[1]  # together with its environment
+    if of_source or is_moved:
         return Shared(folder, taken)
     return Shared(folder, taken, wanted=taken, source=source or None)
 
@@ -72,7 +74,8 @@ def entries_of(lines: Lines) -> list[TunedModel]:
 def _as_entry(line: dict[str, Any], device: str, machine: str) -> dict[str, Any]:
     """As `tuned.json` would have it on such a machine."""
     is_about_the_gpu = device == "gpu" and (line.get("as_is") or not line.get("holds_for"))
-    return {**_DEFAULTS, **line, "gpu": machine if is_about_the_gpu else None, "machine": machine, "time": ""}
+    gpu = machine.rpartition(BEFORE_THE_BACKEND)[0] if is_about_the_gpu else None
+    return {**_DEFAULTS, **line, "gpu": gpu, "machine": machine, "time": ""}
 
 
 def read_lines(file: Path) -> Lines:
@@ -170,9 +173,9 @@ def name_of(model: str, roots: Sequence[str]) -> str:
         for resolved in (os.path.abspath, os.path.realpath):
             if Path(resolved(model)).is_relative_to(resolved(root)):
                 return Path(resolved(model)).relative_to(resolved(root)).as_posix()
-    return f"{os.path.basename(model)} (outside the project)"
+    return os.path.basename(model) + OUTSIDE
 
 
 def is_a_path(name: str) -> bool:
-    """The other names end in words."""
+    """The name of a model in memory or outside the project ends with words in brackets."""
     return not name.endswith(")")

@@ -63,6 +63,7 @@ class Snapshot:
     active: StoredFile[ActiveRuntime]
     decision: Decision  # what a program gets now, unless its variables or start-up code interfere
     verdicts: Verdicts
+    tuned_here: TunedHere
     models: Sequence[ModelSetting]
     loads_now: frozenset[str]  # of the system libraries that a verdict blamed
     preloaded: Sequence[str]  # NVIDIA's libraries in LD_PRELOAD
@@ -79,10 +80,6 @@ class Snapshot:
     @property
     def environment(self) -> Environment:
         return self.contents.environment
-
-    @property
-    def tuned_here(self) -> TunedHere:
-        return TunedHere(self.settings, self.environment, self.decision)
 
     @property
     def is_overlay_missing(self) -> bool:
@@ -132,6 +129,7 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             outdated_hook = hook.wanted_files(environment, autoload=settings.autoload)
             if environment.exists:  # otherwise those paths are the base Python's
                 outdated_hook = hook.outdated(outdated_hook)
+        tuned = TunedHere(settings, environment, decision, may_write=bool(options.command) and not options.dry_run)
         return Snapshot(
             options=options,
             settings=settings,
@@ -141,9 +139,10 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             active=active,
             decision=decision,
             verdicts=verdicts,
+            tuned_here=tuned,
             models=[
                 *as_checked_settings(settings.tuned.document.checked, decision, contents.inventory),
-                *TunedHere(settings, environment, decision).models(),
+                *tuned.as_settings(tuned.entries),
             ],
             loads_now=_loads_now(verdicts, environment, settings),
             preloaded=loading.preloaded(),

@@ -3,15 +3,15 @@
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 
 import psutil
 
 from .._plumbing import signals
-from ..documents.stored import TunedModel
 from ..environment import overlays
 from ..environment.locate import locate_to_look
 from ..host.driver import Probe, gpu_load
@@ -20,11 +20,13 @@ from ..options import Options
 from ..state.survey import Snapshot, survey
 from ..user_python.imprint_runtime.record import copies
 from ..user_python.imprint_runtime.record.unasked import DUE, OPEN, is_being_recorded
+from ..user_python.imprint_runtime.tuned import tries
 from ..user_python.imprint_runtime.tuned.identity import Digests
-from ..user_python.imprint_runtime.tuned.store import MOST_TRIES, why_lapsed
+from ..user_python.imprint_runtime.tuned.store import NEVER_RUN
 from . import save
+from .choose.choice import Finding
 from .measure.replay import Gpus
-from .record import Recording, read_recordings
+from .record import read_recordings
 from .tuner import Tuner
 
 _TIMEOUT = 900
@@ -33,8 +35,6 @@ _LONGEST_WAIT = 3600  # seconds, for a quiet machine. The recording then goes, a
 _LONGEST_BREAK = 20  # between two measurements, after which the earlier ones no longer count
 _LONGEST_GAP = 3  # that the clock may jump
 _LEAST_CALLS, _SECONDS_FOR_MORE, _SECONDS_FOR_A_FULL_SAMPLE = 3, 60, 5  # of a program that goes on running
-# With these, a model is worth a second try: the next run may be longer, or the GPU less full.
-_UNDECIDED = (*save.UNDECIDED, "too_few_calls", "never_run", "not_recorded", "replay_failed")
 
 
 class _Disturbed(BaseException):
@@ -79,61 +79,40 @@ def _is_quiet(seconds: float) -> bool:
 def _tune(folder: Path, options: Options, is_long_running: bool) -> None:
     with Probe() as probe:
         snapshot = survey(options, locate_to_look(options), probe)
-    recordings = read_recordings(folder, Digests(str(snapshot.settings.data_dir)))
-    earlier = snapshot.settings.tuned.document.models
-    recordings = [each for each in recordings if each.calls or each.left_alone]
-    recordings = [each for each in recordings if _tries(earlier, each, snapshot) < MOST_TRIES]
+    data_dir, decision = str(snapshot.settings.data_dir), snapshot.decision
+    recordings, counts = [], []
+    for recording in read_recordings(folder, Digests(data_dir)):
+        count = tries.count(data_dir, recording.identity, decision)
+        # A file that was only loaded costs next to nothing to record again, and may be run some day.
+        if count < tries.MOST and (recording.calls or recording.left_alone or not os.path.isabs(recording.name)):
+            recordings.append(recording)
+            counts.append(count)
     if not recordings or snapshot.settings.tune != "auto":
         return
-    with (
-        overlays.held(snapshot.decision.overlay),
-        _Watchman(folder) as watchman,
-        _as_a_try(snapshot, recordings) as codes,
-    ):
-        tuner = Tuner(Gpus(snapshot), _TIMEOUT, watchman.before_a_step)
-        findings = tuner.find(recordings, folder, is_long_running)
-        watchman.before_a_step()
-        tuner.require_the_same_runtime()
-        tuner.save(findings, _UNDECIDED)
-        codes[:] = [finding.reason.code for finding in findings]
 
+    def note_tries(more: int, codes: Iterable[str] = repeat("interrupted")) -> None:
+        for recording, count, code in zip(recordings, counts, codes, strict=False):
+            tries.note(data_dir, recording.identity, decision, count + more, code)
 
-def _counts(model: TunedModel, recording: Recording, snapshot: Snapshot) -> bool:
-    is_its_own = save.is_the_model(model, recording) and model.conditions == recording.conditions
-    return bool(model.tries and is_its_own and not why_lapsed(model.entry, snapshot.decision))
-
-
-def _tries(models: Sequence[TunedModel], recording: Recording, snapshot: Snapshot) -> int:
-    return max((model.tries for model in models if _counts(model, recording, snapshot)), default=0)
-
-
-@contextmanager
-def _as_a_try(snapshot: Snapshot, recordings: Sequence[Recording]) -> Iterator[list[str]]:
-    """Counts it first, since a model may take the whole machine down. The block says how it has ended for each.
-
-    A try that succeeds counts too. Otherwise a session that cannot take its setting would be tuned at every start.
-    """
-    earlier = snapshot.settings.tuned.document.models
-
-    def count(more: int, codes: Sequence[str]) -> None:
-        with save.changing(snapshot, []) as store:
-            for recording, code in zip(recordings, codes, strict=True):
-                store.models[:] = [model for model in store.models if not _counts(model, recording, snapshot)]
-                tries = _tries(earlier, recording, snapshot) + more
-                for provider in sorted({recording.provider, *recording.providers}) if tries else ():
-                    note = save.as_is(recording, provider, code, snapshot.decision)
-                    store.models.append(note.model_copy(update={"tries": tries}))
-            store.models[:] = save.within_bounds(store.models)
-        signals.interruptible_again()
-
-    codes = ["interrupted"] * len(recordings)
-    count(1, codes)
+    note_tries(1)  # first, since a model may take the whole machine down
     try:
-        yield codes
+        with overlays.held(decision.overlay), _Watchman(folder) as watchman:
+            tuner = Tuner(Gpus(snapshot), _TIMEOUT, watchman.before_a_step)
+            findings = tuner.find(recordings, folder, is_long_running)
+            watchman.before_a_step()
+        tuner.require_the_same_runtime()
+        tuner.save([finding for finding in findings if _is_to_be_saved(finding, snapshot)])
     except (_Disturbed, signals.Interrupted):  # as when its user logs out
-        count(0, codes)
+        note_tries(0)
         raise
-    count(1, codes)
+    note_tries(1, [finding.reason.code for finding in findings])
+
+
+def _is_to_be_saved(finding: Finding, snapshot: Snapshot) -> bool:
+    """The next run may be longer. And a setting that these sessions never had is another program's, or a later one."""
+    if save.live_entries(finding.recording, snapshot):
+        return bool(finding.winner and not finding.thread_runs)
+    return finding.reason.code not in ("too_few_calls", NEVER_RUN)
 
 
 class _Watchman:

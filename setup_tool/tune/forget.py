@@ -7,17 +7,18 @@ from pathlib import Path
 from ..documents.reports import Forgotten
 from ..documents.stored import TunedModel
 from ..environment.locate import locate_to_look
-from ..errors import SetupError
+from ..errors import SetupError, file_errors
 from ..host.driver import Probe
 from ..messages import Progress
 from ..options import Options
 from ..state.rewritten import copies_in
 from ..state.survey import Snapshot, survey, surveyed_again
+from ..user_python.imprint_runtime.tuned import tries
 from ..user_python.imprint_runtime.tuned.identity import Digests, Source, matching
 from ..wheels.cache import Cache
 from .record import delete_abandoned
 from .save import changing
-from .share import file_to_keep, share, take_again
+from .share import change_shared, file_to_keep
 
 
 def forget(names: Sequence[str], options: Options, progress: Progress) -> Forgotten:
@@ -26,30 +27,41 @@ def forget(names: Sequence[str], options: Options, progress: Progress) -> Forgot
     snapshot, warnings = _survey(options), list[str]()
     here, data_dir, shared_file = snapshot.tuned_here, snapshot.settings.data_dir, snapshot.settings.shared.file
     file, digests = snapshot.settings.tuned, Digests(str(data_dir), may_write=False)
-    own, shared = file.document.models, here.shared([], here.wanted()) if shared_file else []
-    forgotten = [*own, *shared]
+    own = file.document.models
+    forgotten = here.with_shared([], here.wanted()) + own if shared_file else own
     if names:
         named = [model for name in names for model in _named(name, forgotten, digests)]
         forgotten = [model for model in forgotten if model in named]
-    listed = here.as_settings([model for model in forgotten if model in own or model in here.shared(own, shared)])
+    listed = here.as_settings([model for model in here.with_shared(own, forgotten) if model in forgotten])
+    with file_errors(data_dir):
+        (data_dir / tries.FILE).unlink(missing_ok=True)
+
+    def without_them(models: list[TunedModel]) -> list[TunedModel]:
+        return [model for model in models if model not in forgotten]
+
     if forgotten or file.unreadable or file.flaw or (copies_in(data_dir) and not own):
         with changing(snapshot, warnings) as store:
-            store.models[:] = [model for model in store.models if model not in forgotten]
-    if shared_file and any(model in shared for model in forgotten):
-        warnings += share(snapshot, shared_file, [], [model.entry for model in forgotten])
-        warnings += take_again(snapshot, progress)
+            store.models[:] = without_them(store.models)
+    if shared_file:
+        warnings += change_shared(snapshot, shared_file, without_them, progress)
     return _reply(snapshot, shared_file, warnings).model_copy(update={"forgotten": listed})
 
 
 def share_all(options: Options, progress: Progress) -> Forgotten:
+    """The machine's live entries take the place of those that they come before, and of those that have lapsed."""
     snapshot = _survey(options)
-    file, own = file_to_keep(snapshot, may_make=True), snapshot.settings.tuned.document.models
-    live = [model for model in own if not (model.tries or snapshot.tuned_here.why_lapsed(model))]
+    file, here = file_to_keep(snapshot, may_make=True), snapshot.tuned_here
+    live = [model for model in snapshot.settings.tuned.document.models if not here.why_lapsed(model)]
     if not (file and live):
         fix = "Give a command, as in `imprint-setup tune --share -- python app.py`."
         raise SetupError("not_tuned", "No model is tuned here, so there is nothing to share.", fix)
-    warnings = share(snapshot, file, live, [model.entry for model in live])
-    return _reply(snapshot, file, warnings + take_again(snapshot, progress))
+
+    def with_them(models: list[TunedModel]) -> list[TunedModel]:
+        tuned_anew = {model.model for model in live} | {model.sha256 for model in live}
+        lapsed = [model for model in models if {model.model, model.sha256} & tuned_anew and here.why_lapsed(model)]
+        return [model for model in here.with_shared(live, models) if model not in lapsed]
+
+    return _reply(snapshot, file, change_shared(snapshot, file, with_them, progress))
 
 
 def _survey(options: Options) -> Snapshot:
@@ -60,7 +72,8 @@ def _survey(options: Options) -> Snapshot:
 
 
 def _reply(before: Snapshot, shared_file: Path | None, warnings: list[str]) -> Forgotten:
-    models = surveyed_again(before).tuned_here.models()
+    here = surveyed_again(before).tuned_here
+    models = here.as_settings(here.entries)
     return Forgotten(
         forgotten=[], models=models, warnings=warnings, shared_file=str(shared_file) if shared_file else None
     )

@@ -207,7 +207,7 @@ def read_recordings(folder: Path, digests: identity.Digests) -> list[Recording]:
             tally = json.loads(path.read_bytes())
             if "path" in tally["identity"]:
                 tally.update(_once_hashed(tally, digests))
-            key = json.dumps([tally["model"], tally["conditions"]], sort_keys=True)
+            key = json.dumps([tally["identity"], tally["conditions"]], sort_keys=True)
             by_model.setdefault(key, {}).setdefault(tally["use"], []).append(tally)
     ledger = copies.read_ledger(str(folder))[0]
     recordings = [_of_model(list(uses.values()), ledger, digests) for uses in by_model.values()]
@@ -244,7 +244,8 @@ def _of_model(uses: list[list[Tally]], ledger: list[dict[str, Any]], digests: id
             flags[name] = flags.get(name) or tally[name]
         paths += filter(None, [tally["path"]])
         fork_signs.update(tally["fork_signs"])
-    files = paths + [line["copy"] for line in ledger if line.get("model") == uses[0][0]["model"]]
+    names = {use[0]["model"] for use in uses}  # there are several where programs have not hashed it
+    files = paths + [line["copy"] for line in ledger if line.get("model") in names]
     unchanged = (file for file in files if identity.matching([main.identity], identity.Source(file), digests))
     model_file = next(unchanged, None)
     return replace(

@@ -17,7 +17,7 @@ from ..user_python.imprint_runtime.tuned.store import copy_path
 from .choose.choice import Finding
 from .choose.cpu_threads import PART_OF_IDLING
 from .record import Recording
-from .save import harmless_run, is_ended_by, unneeded_libraries
+from .save import UNDECIDED, harmless_run, is_ended_by, unneeded_libraries
 
 _BOUNDS = {
     "bytes": f"the bound on bytes ({amount(copies.MOST_INPUT_BYTES)} for a model, {amount(copies.MOST_BYTES)} in all)",
@@ -38,7 +38,7 @@ def result_of(finding: Finding, saved: Sequence[TunedModel], data_dir: Path) -> 
         if not finding.winner and harmless_run(saved[0], finding) is not finding.own:
             outcome = None
     after_ms = compared = gpu_memory = copy_file = None
-    if is_tuned and saved[0].copy_sha256:
+    if is_tuned and saved[0].copy_sha256 and not saved[0].machine:
         copy_file = copy_path(str(data_dir), saved[0].copy_sha256)
     compared_calls = 0
     if outcome:
@@ -117,7 +117,7 @@ def unneeded_by_all(findings: Sequence[Finding], results: Sequence[ModelResult],
     return sorted(unneeded.union(without)) if unneeded.difference(without) else []
 
 
-def warnings_of(findings: Sequence[Finding]) -> list[str]:
+def warnings_of(findings: Sequence[Finding], is_shared: bool = False) -> list[str]:
     warnings = []
     for bound, words in _BOUNDS.items():
         reached = [finding.recording.name for finding in findings if finding.recording.bound == bound]
@@ -133,6 +133,8 @@ def warnings_of(findings: Sequence[Finding]) -> list[str]:
             )
         if finding.is_a_correction or (own and own.fault):
             warnings.append(f"{name} gives other answers than on the CPU. {finding.reason.message}")
+        if finding.reason.code in UNDECIDED and is_shared:
+            warnings.append(f"{name} could not be measured, so the project's file gets no new entry for it.")
         rewritten = [run for run in finding.runs if run.setting.rewrites]
         if rewritten and not any(run.gave_up or (run.ms and run.agrees) for run in rewritten):
             last = rewritten[-1]

@@ -25,7 +25,7 @@ from . import reply, save
 from .choose.choice import Finding
 from .measure.replay import Gpus
 from .record import Recording, delete_abandoned, record, recording_folder
-from .share import adopt, file_to_keep, take_again
+from .share import file_to_keep
 from .tuner import Tuner
 
 
@@ -62,14 +62,9 @@ def tune(request: Request, options: Options, progress: Progress) -> Tuned:
     try:
         with overlays.held(gpus.snapshot.decision.overlay), ExitStack() as until_the_end:
             tuner = Tuner(gpus, request.timeout, progress, shared_file)
-            after = _Tuning(request, tuner, cache, progress).run(before, until_the_end)
+            return _Tuning(request, tuner, cache, progress).run(before, until_the_end)
     finally:
         gpus.remove_unused_plugins()
-    if not (shared_file and shared_file.exists()):
-        return after
-    return after.model_copy(
-        update={"shared_file": str(shared_file), "warnings": after.warnings + take_again(gpus.snapshot, progress)}
-    )
 
 
 class _Tuning:
@@ -88,7 +83,6 @@ class _Tuning:
                 raise SetupError("command_failed", message, "Make it work by itself, then tune it.")
             is_long_running = self._request.long_running or first.was_stopped
             started = time.monotonic()
-            adopt(self._snapshot, recordings, self._tuner.warnings)
             findings = self._tuner.find(recordings, folder, is_long_running)
             for_copies = until_the_end.enter_context(recording_folder(self._cache))  # which outlast the user's inputs
             findings = save.with_copies_in(for_copies, findings)
@@ -110,6 +104,7 @@ class _Tuning:
             results.append(reply.result_of(finding, saved, self._snapshot.settings.data_dir))
         if any(package.ours for package in current(self._snapshot).libraries):  # only those can be left out
             unneeded = reply.unneeded_by_all(findings, results, self._snapshot.settings.without)
+        shared_file = self._tuner.shared_file
         after = {
             "reason": with_this_environment(reason, self._snapshot.environment),
             "judged_by": "later_calls" if is_long_running else "whole_run",
@@ -118,7 +113,8 @@ class _Tuning:
             "models": results,
             "verification": verified,
             "unneeded": unneeded,
-            "warnings": [*before.warnings, *self._tuner.warnings, *reply.warnings_of(findings)],
+            "shared_file": str(shared_file) if shared_file and shared_file.exists() else None,
+            "warnings": [*before.warnings, *self._tuner.warnings, *reply.warnings_of(findings, bool(shared_file))],
         }
         return before.model_copy(update=after)
 

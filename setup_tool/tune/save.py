@@ -1,7 +1,7 @@
 """Step 4: turns findings into entries of `tuned.json`, and writes that file."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from ..state.survey import Snapshot
 from ..state.tuned import read_tuned
 from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import CPU, ON_CUDA
+from ..user_python.imprint_runtime.records import shared_folder
 from ..user_python.imprint_runtime.tuned import identity
 from ..user_python.imprint_runtime.tuned.setting import Setting
 from ..user_python.imprint_runtime.tuned.store import gpu_in_force, packages_in_force, proven_gpu, why_lapsed
@@ -24,46 +25,41 @@ from .choose.choice import Finding
 from .measure.bench import Measured
 from .record import Recording
 
-UNDECIDED = ("out_of_time", "not_compared")  # another `tune` may well find a setting
+UNDECIDED = ("out_of_time", "not_compared", "not_recorded", "replay_failed")  # another `tune` may well find a setting
 _MOST_WITHOUT_A_SETTING = 256
 _NEEDS_CUFFT = {"DFT", "STFT", "Rfft", "Irfft"}
 
 
-def with_findings(
-    models: Sequence[TunedModel],
-    findings: Sequence[Finding],
-    decision: Decision,
-    undecided: Collection[str] = UNDECIDED,
-) -> list[TunedModel]:
-    """A model that is left with no setting gets an entry that says so, unless its reason's code is `undecided`."""
+def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[TunedModel]:
+    """A model that is left with no setting gets an entry that says so, unless it could not be measured."""
     kept = list(models)
     for finding in findings:
         recording = finding.recording
         kept = [model for model in kept if not is_ended_by(model, finding, decision)]
         has_won = finding.winner and (finding.is_settled or finding.thread_runs)
-        if not has_won and (finding.reason.code in undecided or not recording.identity.get("sha256")):
+        if not has_won and (finding.reason.code in UNDECIDED or not recording.identity.get("sha256")):
             continue
-        kept = [model for model in kept if not _is_outdated_note(model, finding, decision)]
+        kept = [model for model in kept if not _is_outdated(model, finding, decision)]
         settings = [model for model in kept if _is_live(model, recording, decision)]
         if finding.winner and has_won:
             kept.append(_entry(finding, finding.winner, models, decision))
         elif not any(model.reaches(recording.provider) for model in settings):
-            holds_for = recording.holds_for if finding.thread_runs else None
-            for provider in sorted({recording.provider, *recording.providers}):
-                note = as_is(recording, provider, finding.reason.code, decision)
-                kept.append(note.model_copy(update={"holds_for": holds_for if provider == CPU else None}))
-    return within_bounds(kept)
+            kept += [_as_is(finding, each, decision) for each in sorted({recording.provider, *recording.providers})]
+    # A program that makes its models up as it goes would fill the file.
+    oldest = [model for model in kept if model.as_is][:-_MOST_WITHOUT_A_SETTING]
+    return [model for model in kept if model not in oldest]
 
 
-def as_is(recording: Recording, provider: str, code: str, decision: Decision) -> TunedModel:
-    """An entry without a setting."""
+def _as_is(finding: Finding, provider: str, decision: Decision) -> TunedModel:
+    recording = finding.recording
     packages = {name: version for name, version in packages_in_force(decision).items() if name in RUNTIMES}
     return TunedModel(
         model=recording.name,
         **recording.identity,
         conditions=recording.conditions,
         **Setting(provider)._asdict(),
-        as_is=code,
+        as_is=finding.reason.code,
+        holds_for=recording.holds_for if finding.thread_runs and provider == CPU else None,
         guards={},
         moves=False,
         corrects=False,
@@ -75,22 +71,15 @@ def as_is(recording: Recording, provider: str, code: str, decision: Decision) ->
     )
 
 
-def within_bounds(models: Sequence[TunedModel]) -> list[TunedModel]:
-    """A program that makes its models up as it goes would fill the file with entries that have no setting."""
-    oldest = [model for model in models if model.as_is][:-_MOST_WITHOUT_A_SETTING]
-    return [model for model in models if model not in oldest]
-
-
-def _is_outdated_note(model: TunedModel, finding: Finding, decision: Decision) -> bool:
-    """Whether it is an entry without a setting, of which the finding knows better."""
+def _is_outdated(model: TunedModel, finding: Finding, decision: Decision) -> bool:
+    """Whether it is the project's entry for a model that this one has replaced, or an `as_is` that no longer holds."""
     recording = finding.recording
-    if not model.as_is or model.gpu not in (None, proven_gpu(decision)):
-        return False
     if not is_the_model(model, recording):
-        return model.model == recording.name and os.path.isabs(model.model)
-    if model.conditions != recording.conditions or why_lapsed(model.entry, decision):
-        return model.conditions == recording.conditions
-    if finding.winner and not finding.thread_runs:
+        return bool(model.as_is or model.machine) and model.model == recording.name and os.path.isabs(model.model)
+    is_another_gpus = model.gpu not in (None, proven_gpu(decision))
+    if not model.as_is or is_another_gpus or model.conditions != recording.conditions:
+        return False
+    if why_lapsed(model.entry, decision) or (finding.winner and not finding.thread_runs):
         return True
     is_for_other_threads = finding.thread_runs and model.holds_for not in (None, recording.holds_for)
     return model.provider in (recording.provider, *recording.providers) and not is_for_other_threads
@@ -148,11 +137,17 @@ def _is_live(model: TunedModel, recording: Recording, decision: Decision) -> boo
     return not model.as_is and is_of(model, recording, decision) and not why_lapsed(model.entry, decision)
 
 
+def with_shared(own: Sequence[TunedModel], snapshot: Snapshot) -> list[TunedModel]:
+    """With the project's entries as they are now."""
+    folder = shared_folder(str(snapshot.environment.home), str(snapshot.settings.data_dir))
+    return snapshot.tuned_here.with_shared(own, read_tuned(Path(folder)).document.models if folder else [])
+
+
 def live_entries(recording: Recording, snapshot: Snapshot) -> list[TunedModel]:
     """At most one of a provider and one of threads, in the order in which a session on the CPU takes them."""
-    data_dir, here, live = snapshot.settings.data_dir, snapshot.tuned_here, []
-    for model in read_tuned(data_dir).document.models:
-        if _is_live(model, recording, snapshot.decision) and (not model.rewrites or here.copy_of(model, here.folders)):
+    live = []
+    for model in with_shared(read_tuned(snapshot.settings.data_dir).document.models, snapshot):
+        if _is_live(model, recording, snapshot.decision) and (not model.rewrites or snapshot.tuned_here.copy_of(model)):
             live.append(model)
     return sorted(live, key=lambda model: (model.provider == CPU, not model.holds_for))
 

@@ -1,23 +1,22 @@
-"""Keeps this kind of machine's entries in the project's `imprint-tuned.json` as its own are."""
+"""Changes this kind of machine's entries in the project's `imprint-tuned.json`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from .._plumbing.files import writable
 from ..documents.stored import TunedModel
 from ..errors import SetupError
 from ..install.shared_settings import take_shared
 from ..messages import Progress
-from ..state.rewritten import add_copy
-from ..state.shared import Lines, is_a_path, is_a_place, line_of, name_of, read_lines, write_lines
+from ..state.shared import Lines, entries_of, is_a_place, line_of, name_of, read_lines, write_lines
 from ..state.survey import Snapshot, surveyed_again
 from ..user_python.imprint_runtime.records import SHARED_FILE
-from ..user_python.imprint_runtime.tuned import identity, store
 from ..user_python.imprint_runtime.tuned.shared import machine_of
-from .record import Recording
-from .save import changing, is_the_model
+from ..user_python.imprint_runtime.tuned.store import proven_gpu
+
+Change = Callable[[list[TunedModel]], list[TunedModel]]
+_ORDER = ("model", "sha256", "conditions", "holds_for", "provider")
 
 
 def file_to_keep(snapshot: Snapshot, *, may_make: bool) -> Path | None:
@@ -34,55 +33,20 @@ def file_to_keep(snapshot: Snapshot, *, may_make: bool) -> Path | None:
     return project.folder / SHARED_FILE
 
 
-def adopt(snapshot: Snapshot, recordings: Sequence[Recording], warnings: list[str]) -> None:
-    """Makes the project's live entries for these models the machine's own, so that they are judged as those are."""
-    here, taken = snapshot.tuned_here, snapshot.settings.shared.taken
-    recorded = [model for model in taken if any(is_the_model(model, recording) for recording in recordings)]
-    if not recorded:
-        return
-    with changing(snapshot, warnings) as own:
-        for model in here.shared(own.models, recorded):
-            if not store.why_lapsed(model.entry, snapshot.decision):
-                own.models.append(model.model_copy(update={"machine": ""}))
-                copy = model.rewrites and here.copy_of(model, here.folders[1:])
-                if copy:
-                    add_copy(snapshot.settings.data_dir, copy, str(model.copy_sha256))
-
-
-def share(snapshot: Snapshot, file: Path, own: Sequence[TunedModel], about: Sequence[dict[str, Any]]) -> list[str]:
-    """Replaces this machine's lines for some models. Returns warnings.
-
-    Each of `about` has a model's path, its identity and its conditions, as an entry does.
-    """
-    decision, roots = snapshot.decision, [*snapshot.environment.python.own_sites_first, str(file.parent)]
+def change_shared(snapshot: Snapshot, file: Path, change: Change, progress: Progress) -> list[str]:
+    """Changes this kind of machine's entries, and gives programs the result. Returns warnings."""
     lines: Lines = read_lines(file) if file.exists() else {"cpu": {}, "gpu": {}}  # again: a pull may have come since
-    kinds, machine = lines["gpu" if store.proven_gpu(decision) else "cpu"], machine_of(decision)
-    subjects = {_subject(each) for each in about}
-    paths = {(name_of(each["model"], roots), each["sha256"]) for each in about}
-    new, warnings = [], []
-    for line in kinds.get(machine, []):
-        at_its_path = {sha256 for name, sha256 in paths if name == line["model"] and is_a_path(name)}
-        is_replaced = at_its_path and line["sha256"] not in at_its_path
-        if not (is_replaced or _subject(line) in subjects):
-            new.append(line)
-    for model in own:
-        if _subject(model.entry) not in subjects or model.tries or store.why_lapsed(model.entry, decision):
-            continue
+    device, machine = "gpu" if proven_gpu(snapshot.decision) else "cpu", machine_of(snapshot.decision)
+    before = lines[device].get(machine, [])
+    roots = [*snapshot.environment.python.own_sites_first, str(file.parent)]  # the first may lie in the last
+    after, warnings = [], []
+    for model in change(snapshot.tuned_here.located(entries_of({device: {machine: before}}), file)):
         if any(map(is_a_place, model.conditions.values())):
             warnings.append(f"{model.model} is not shared, since its options have a path of this machine.")
         else:
-            new.append(line_of(model, name_of(model.model, roots)))
-    new.sort(key=lambda line: (line["model"], _subject(line), json.dumps([line.get("holds_for"), line["provider"]])))
-    if new != kinds.get(machine, []) or not file.exists():
-        kinds[machine] = new
+            after.append(line_of(model, name_of(model.model, roots)))
+    after.sort(key=lambda line: json.dumps([line.get(key) for key in _ORDER], sort_keys=True))
+    if after != before:
+        lines[device][machine] = after
         write_lines(file, lines)
-    return warnings
-
-
-def take_again(before: Snapshot, progress: Progress) -> list[str]:
-    """Gives programs what the file has now. Returns warnings."""
-    return take_shared(surveyed_again(before), progress)[1]
-
-
-def _subject(entry: dict[str, Any]) -> str:
-    return json.dumps([entry.get(key) or None for key in (*identity.KEYS, "conditions")], sort_keys=True)
+    return warnings + take_shared(surveyed_again(snapshot), progress)[1]

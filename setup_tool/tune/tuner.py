@@ -4,21 +4,21 @@ Providers come first. The threads of the models that stay on the CPU are measure
 """
 
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from .._plumbing import signals
 from .._plumbing.words import count
-from ..documents.stored import TunedModel, TunedModels
+from ..documents.stored import TunedModel
 from ..errors import SetupError
 from ..host.driver import detect
 from ..messages import Event, Progress, Reason
 from ..state.survey import Snapshot, layout_of
 from ..user_python.imprint_runtime.decision import decide, is_same_folder
 from ..user_python.imprint_runtime.names import CPU, CUDA
-from ..user_python.imprint_runtime.tuned.store import packages_in_force
+from ..user_python.imprint_runtime.tuned import identity
+from ..user_python.imprint_runtime.tuned.setting import Setting
+from ..user_python.imprint_runtime.tuned.store import NEVER_RUN, packages_in_force
 from . import reply, save
 from .choose.choice import Finding, choose
 from .choose.cpu_threads import NO_GPU, with_threads
@@ -26,42 +26,42 @@ from .measure.bench import Bench
 from .measure.replay import Gpus, replay, why_not_replayed, why_outdated
 from .measure.series import Series
 from .record import Recording
-from .share import share
+from .share import Change, change_shared
 
 _MOST_MODELS = 32
+_SAME = {*identity.KEYS, *Setting._fields, "conditions", "holds_for", "gpu"}  # in two copies of one entry
 _SHARE_FOR_SECOND_MEASUREMENTS = 0.2  # of --timeout, and for threads
 
 
 class Tuner:
     def __init__(self, gpus: Gpus, timeout: float, progress: Progress, shared_file: Path | None = None) -> None:
-        self._gpus, self._timeout, self._progress, self._shared_file = gpus, timeout, progress, shared_file
+        self._gpus, self._timeout, self._progress, self.shared_file = gpus, timeout, progress, shared_file
         self.warnings = gpus.warnings
 
     @property
     def snapshot(self) -> Snapshot:
         return self._gpus.snapshot
 
-    def save(self, findings: Sequence[Finding], undecided: Collection[str] = save.UNDECIDED) -> None:
-        snapshot, home = self.snapshot, str(self.snapshot.environment.home)
-        findings = [finding for finding in findings if is_same_folder(finding.recording.home, home)]
-        recordings = [finding.recording for finding in findings]
-        about = [{"model": each.name, **each.identity, "conditions": each.conditions} for each in recordings]
-        with self.changing(about) as store:
-            self.warnings += reply.warnings_on_dropped(store.models, findings, snapshot.decision)
+    def save(self, findings: Sequence[Finding]) -> None:
+        """A command that has run no model says nothing of those that it has loaded."""
+        snapshot, decision = self.snapshot, self.snapshot.decision
+        findings = [each for each in findings if is_same_folder(each.recording.home, str(snapshot.environment.home))]
+        if all(finding.reason.code == NEVER_RUN for finding in findings):
+            return
+        with save.changing(snapshot, self.warnings) as store:
+            earlier = save.with_shared(store.models, snapshot)
+            self.warnings += reply.warnings_on_dropped(earlier, findings, decision)
             save.with_copies_in(snapshot.settings.data_dir, findings)
-            store.models[:] = save.with_findings(store.models, findings, snapshot.decision, undecided)
+            store.models[:] = [model for model in save.with_findings(earlier, findings, decision) if not model.machine]
+        self._share(lambda models: save.with_findings(models, findings, decision))
 
-    @contextmanager
-    def changing(self, about: Sequence[dict[str, Any]]) -> Iterator[TunedModels]:
-        """The project's file follows the store, for these models."""
-        with save.changing(self.snapshot, self.warnings) as store:
-            yield store
-        if self._shared_file and about:
-            try:
-                self.warnings += share(self.snapshot, self._shared_file, store.models, about)
-            except SetupError as error:
-                message = f"What was found is saved for this machine, and is not shared. {error.message}"
-                raise SetupError(error.code, message, f"{error.fix} Then run `imprint-setup tune --share`.") from None
+    def _share(self, change: Change) -> None:
+        try:
+            if self.shared_file:
+                self.warnings += change_shared(self.snapshot, self.shared_file, change, self._progress)
+        except SetupError as error:
+            message = f"What was found is saved for this machine, and is not shared. {error.message}"
+            raise SetupError(error.code, message, f"{error.fix} Then run `imprint-setup tune --share`.") from None
 
     def find(self, recordings: list[Recording], folder: Path, is_long_running: bool) -> list[Finding]:
         """The costliest model's first, as in `recordings`."""
@@ -140,9 +140,15 @@ class Tuner:
                 series.is_corrected = True
 
     def _replace_now(self, model: TunedModel, successors: list[TunedModel], warning: str) -> None:
-        """At once, so that a harmful setting is gone whatever fails later."""
-        with self.changing([model.entry]) as store:
-            store.models[:] = [other for other in store.models if other != model] + successors
+        """At once, so that a harmful setting is gone whatever fails later. The project's file may have it too."""
+
+        def change(models: list[TunedModel]) -> list[TunedModel]:
+            others = [each for each in models if each.model_dump(include=_SAME) != model.model_dump(include=_SAME)]
+            return others + successors if others != models else models
+
+        with save.changing(self.snapshot, self.warnings) as store:
+            store.models[:] = change(store.models)
+        self._share(change)
         self.warnings.append(warning)
         signals.interruptible_again()
 

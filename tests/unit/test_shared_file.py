@@ -7,6 +7,7 @@ import pytest
 from setup_tool.errors import SetupError
 from setup_tool.state.shared import entries_of, line_of, name_of, read_lines, write_lines
 
+H100 = "H100 with cuda13"
 LINE = {"model": "models/m.onnx", "provider": "CUDAExecutionProvider", "options": {"use_tf32": "0"}, "size": 1}
 LINE |= {"sha256": "a", "packages": {"onnxruntime-gpu": "1.32.0"}}
 THREADS = {"provider": "CPUExecutionProvider", "options": {}, "holds_for": {"cores": 2, "workers": 1, "own_threads": 0}}
@@ -65,12 +66,12 @@ def test_a_file_that_is_not_ours_says_why(file, text, words):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_line_is_written_as_it_was_read_however_the_file_was_saved(file, encoding):
-    lines = {"cpu": {"Xeon": [LINE | THREADS | {"threads": 2}]}, "gpu": {"H100": [LINE | {"model": "é.onnx"}]}}
+    lines = {"cpu": {"Xeon": [LINE | THREADS | {"threads": 2}]}, "gpu": {H100: [LINE | {"model": "é.onnx"}]}}
     write_lines(file, lines)
     file.write_text(file.read_text(), encoding, newline="\r\n")
     on_cpu, on_gpu = entries_of(read_lines(file))
-    assert [(on_cpu.machine, on_cpu.gpu), (on_gpu.machine, on_gpu.gpu)] == [("Xeon", None), ("H100", "H100")]
-    assert [line_of(on_cpu, on_cpu.model), line_of(on_gpu, "é.onnx")] == [*lines["cpu"]["Xeon"], *lines["gpu"]["H100"]]
+    assert [(on_cpu.machine, on_cpu.gpu), (on_gpu.machine, on_gpu.gpu)] == [("Xeon", None), (H100, "H100")]
+    assert [line_of(on_cpu, on_cpu.model), line_of(on_gpu, "é.onnx")] == [*lines["cpu"]["Xeon"], *lines["gpu"][H100]]
 
 
 def test_a_models_name_tells_nothing_of_the_machine(tmp_path):

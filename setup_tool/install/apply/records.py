@@ -1,7 +1,6 @@
 """Writes what a run leaves behind: the verdicts, the saved options, and what the environment remembers."""
 
 import os
-import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,7 +18,7 @@ from ...state.settings import PROFILE_FILE, Settings, chosen_in
 from ...state.survey import Snapshot
 from ...state.tuned import awaits_migration, gather
 from ...state.verdicts import News, read_verdicts
-from ...user_python.imprint_runtime.record.unasked import folder_for
+from ...user_python.imprint_runtime.record import unasked
 from ...wheels.cache import Cache
 from ..choose.plan import fingerprint
 from ..prove.outcome import Attempt, Outcome, main_attempt
@@ -198,7 +197,7 @@ def delete_recording(settings: Settings, home: Path) -> None:
     """That which programs have made unasked. Its tuner then ends."""
     tuner = settings.remembered.document.tuner
     if tuner:
-        shutil.rmtree(folder_for(str(home), tuner.cache), ignore_errors=True)
+        unasked.delete(unasked.folder_for(str(home), tuner.cache))
 
 
 def _bundle_copy(snapshot: Snapshot) -> tuple[str | None, dict[Path, bytes | None]]:

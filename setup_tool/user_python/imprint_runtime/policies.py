@@ -199,6 +199,8 @@ def _why_on_cpu(onnxruntime: Any, decision: Decision, request: Request) -> str:
     asked = request.asked
     if request.is_malformed:
         return "`providers` must be a list of names, or of (name, options) tuples"
+    if not asked and request.entry:
+        return "the program named no providers"
     if not asked:
         return f"the program named no providers (to make it faster, see {command('tune --help')})"
     if decision.withheld:

@@ -41,6 +41,7 @@ class Request:
         self.got: list[str] = []  # what the session lists, once that is known
         self.seconds = 0.0  # that it took to make
         self.tuned: Any = None  # the Setting that it got
+        self.is_worth_recording = False  # unasked
         self.due: Any = None  # the provider's Setting that it should have got
         self.entry: dict[str, Any] = {}  # the one that holds for it: with that setting, or to say why it has none
         self.why_not_tuned: str | None = None

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
-from typing import Any
+from typing import Any, Callable
 
 from ..decision import Decision
-from ..interruptions import ignoring
+from ..interruptions import ignoring, is_from_a_signal_handler
 from ..sessions import Request
 from ..tuned import identity
 from . import tallies
-from .recorder import Record
+from .recorder import Record, shapes_of
 from .tallies import Tally
 
-_SHARE, _AT_ANY_RATE = 0.015, 0.005  # that recording a model may take: of the model's own time, and in seconds
-_LEAST_VARIED = 4  # calls that are looked at, whatever that takes
+_SHARE = 0.015  # of the program's time, that noting and copying calls may take
+_CREDIT = 0.4  # seconds, whose share it may take at once
+_LEAST_NOTED = 4  # of a model's calls, whatever that takes
+_MOST_SHAPES = 10_000
 _INTERVAL = 1.0  # seconds between two writes of a tally
 
 
@@ -23,27 +26,47 @@ class FrugalRecord(Record):
     def __init__(self, onnxruntime: Any, decision: Decision, file: str, token: bytes) -> None:
         """It records into the folder of that file, for as long as the file has the token."""
         super().__init__(onnxruntime, decision, os.path.dirname(file))
-        self._file, self._token = file, token
+        self._file, self._token, self._is_over = file, token, False
+        self._next_due = -math.inf
+        self._ordinary: dict[tuple[Tally, int], int] = {}  # the size class of shapes that are known to be no extreme
 
     def after(self, request: Request, session: Any) -> None:
         if self._is_open():
             super().after(request, session)
 
-    def keep_call(self, tally: Tally, output_names: Any, feeds: Any, facts: dict[str, Any]) -> None:
-        """Beyond its share of the time, it looks only at a call with larger or smaller shapes than any before."""
-        seconds, known = tally.seconds, tally.ordinary_shapes
-        allowed = _AT_ANY_RATE + _SHARE * (seconds["sessions"] + seconds["first_calls"] + seconds["later_calls"])
-        if seconds["recording"] > allowed and tally.sample.seen >= _LEAST_VARIED:
-            size_class = known.get(facts["shapes"])
+    def note(self, use: dict[str, Any], change: Callable[[Tally], None]) -> None:
+        started = time.perf_counter()
+        if self._is_open():
+            super().note(use, change)
+        self._next_due = max(self._next_due, started - _CREDIT) + (time.perf_counter() - started) / _SHARE
+
+    def is_due(self, tally: Tally) -> bool:
+        is_early = tally.counts["later_calls"] < _LEAST_NOTED
+        return not self._is_over and (is_early or time.perf_counter() > self._next_due)
+
+    def count_call(self, tally: Tally, feeds: Any, seconds: float) -> bool:
+        """It declines one with larger or smaller shapes than any before. Without the lock, threads can lose a count."""
+        if self._is_over or tally.left_alone:
+            return True
+        try:  # `ignoring` would take as long as all the rest
+            shapes = shapes_of(feeds)
+            size_class = self._ordinary.get((tally, shapes))
             if size_class is None:
                 sizes = tallies.sizes_of(feeds, with_values=False)
-                if not tally.sample.would_take(sizes):
-                    size_class = tally.note_ordinary(facts["shapes"], tallies.size_class(sizes))
-            if size_class is not None:
-                tally.calls_by_size[size_class] += 1
-                return
-        if self._is_open():
-            super().keep_call(tally, output_names, feeds, facts)
+                if tally.sample.would_take(sizes):
+                    return False
+                size_class = tallies.size_class(sizes)
+                if len(self._ordinary) < _MOST_SHAPES:
+                    self._ordinary[tally, shapes] = size_class
+        except Exception as error:
+            if is_from_a_signal_handler(error):
+                raise
+            return False
+        tally.add_call(seconds, shapes, is_first=False)
+        tally.calls_by_size[size_class] += 1
+        tally.unspanned += seconds
+        self._process.latest_end += seconds  # so that the next pause has only what lay between the calls
+        return True
 
     def _identity_of(self, source: identity.Source) -> dict[str, Any]:
         """A file is left for the tuner to hash."""
@@ -59,7 +82,7 @@ class FrugalRecord(Record):
         """After 1, 2, 4, 8 and so on changes too, so that at most half of them are lost to a kill."""
         tally.changes += 1
         is_due = tally.changes & (tally.changes - 1) == 0 or time.monotonic() - tally.written > _INTERVAL
-        if is_due and self._is_open():
+        if is_due:
             tally.write()
 
     def _write_all(self) -> None:
@@ -68,9 +91,9 @@ class FrugalRecord(Record):
 
     def _is_open(self) -> bool:
         """Once it is not, the folder may be a later recording's."""
-        if not self.is_over:
+        if not self._is_over:
             token = None
             with ignoring(OSError), open(self._file, "rb", buffering=0) as file:
                 token = file.read(len(self._token))
-            self.is_over = token != self._token
-        return not self.is_over
+            self._is_over = token != self._token
+        return not self._is_over

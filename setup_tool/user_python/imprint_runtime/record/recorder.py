@@ -27,7 +27,6 @@ AFTER_A_FORK = "it is used after a fork, and a forked process has neither its pa
 _MOST_TALLIES = 4096  # in one process
 _WRITTEN_AT_ONCE = 2000  # changes to a tally. After those, it is written at intervals and at exit
 _INTERVAL = 0.1
-_BETWEEN_NOTES = 0.003  # seconds. Noting a call takes 35 µs, and counting it a tenth of that
 _LONGEST_PAUSE = 0.05  # seconds. A longer wait for the next call says no more about threads
 
 
@@ -50,7 +49,6 @@ class Record(handlers.HandlingPolicy):
         super().__init__(onnxruntime, decision)
         self._folder, self._session_class = folder, onnxruntime.InferenceSession
         self._process = _Process(folder, has_forked=False)
-        self.is_over = False  # nobody will read any more of it
         tallies.is_varied({})  # which imports what calls need. During one, an import would swallow a TimeoutError
         self._see_model_packages()
         atexit.register(self._write_all)
@@ -67,8 +65,6 @@ class Record(handlers.HandlingPolicy):
 
     def note(self, use: dict[str, Any], change: Callable[[Tally], None]) -> None:
         """Makes a change to this process's tally, and writes it."""
-        if self.is_over:
-            return
         started, process = time.perf_counter(), self._this_process()
         with ignoring(Exception), process.lock:
             tally = self._tally(process, use)
@@ -96,7 +92,7 @@ class Record(handlers.HandlingPolicy):
         """With what came before it in this process: a pause, in which the program worked or was idle."""
         process, thread = self._this_process(), _thread.get_ident()
         pause = max(0.0, times["started"] - process.latest_end)
-        worked = max(0.0, times["worked"] - process.worked.get(thread, math.inf)) if "worked" in times else pause
+        worked = max(0.0, times["worked"] - process.worked.get(thread, math.inf))
 
         def change(tally: Tally) -> None:
             tally.seconds["pauses"] += min(pause, _LONGEST_PAUSE)
@@ -111,19 +107,12 @@ class Record(handlers.HandlingPolicy):
         self.note(use, change)
         process.latest_end, process.worked = time.perf_counter(), {thread: time.thread_time()}
 
-    def count_call(self, tally: Tally, feeds: Any, seconds: float) -> bool:
-        """In place of noting it, if its shapes are ordinary. Without the lock, two threads can lose a count."""
-        try:
-            shapes = _shapes_of(feeds)
-        except (TypeError, AttributeError):  # noting it will say why
-            return False
-        if shapes not in tally.ordinary_shapes:
-            return False
-        tally.add_call(seconds, shapes, is_first=False)
-        tally.calls_by_size[tally.ordinary_shapes[shapes]] += 1
-        tally.unspanned += seconds
-        self._process.latest_end += seconds  # so that the next pause has only what lay between the calls
+    def is_due(self, tally: Tally) -> bool:
+        """Whether the next call is to be noted in full. Any other goes to `count_call`, which may decline it."""
         return True
+
+    def count_call(self, tally: Tally, feeds: Any, seconds: float) -> bool:
+        return False
 
     def keep_call(self, tally: Tally, output_names: Any, feeds: Any, facts: dict[str, Any]) -> None:
         """Copies it if it is one of the first, which are timed, or if the sample of the whole run takes it."""
@@ -264,7 +253,7 @@ class _RecordedSession(handlers.Handler):
         self._policy, self._tally, self._inner = policy, tally, inner
         self._maker, self._has_tuned_threads = os.getpid(), bool(tuned and tuned.has_threads)
         self._initializers = {each.name for each in inner.get_overridable_initializers()}
-        self._has_run, self._next_noted = False, -math.inf
+        self._has_run = False
         self._process: int | None = None  # in which a call has begun
 
     def __del__(self) -> None:
@@ -280,17 +269,14 @@ class _RecordedSession(handlers.Handler):
             self._policy.note(self._tally.use, self._begin)
         inner = self._inner
         inner._enable_fallback = vars(session).get("_enable_fallback")
-        started = time.perf_counter()
-        is_due = started > self._next_noted  # each call is, until some shapes are known to be ordinary
-        times = {"worked": time.thread_time(), "started": time.perf_counter()} if is_due else {"started": started}
+        is_due = not self._has_run or self._policy.is_due(self._tally)
+        times = {"worked": time.thread_time() if is_due else math.inf, "started": time.perf_counter()}
         result = handlers.call(method, inner, output_names, feeds, run_options)
         times["seconds"] = time.perf_counter() - times["started"]
         if inner._providers != vars(session).get("_providers"):  # ONNX Runtime has fallen back to the CPU
             self.hand_over(session, "its own provider failed")
-        if not self._policy.is_over and (is_due or not self._policy.count_call(self._tally, feeds, times["seconds"])):
+        if is_due or not self._policy.count_call(self._tally, feeds, times["seconds"]):
             self._policy.note_call(self._tally.use, times, partial(self._add, times, output_names, feeds, run_options))
-            if self._tally.ordinary_shapes:
-                self._next_noted = times["started"] + _BETWEEN_NOTES
         return result
 
     def hand_over(self, session: Any, why: str) -> None:
@@ -311,13 +297,12 @@ class _RecordedSession(handlers.Handler):
 
     def _add(self, times: dict[str, float], output_names: Any, feeds: Any, run_options: Any, tally: Tally) -> None:
         is_first, self._has_run = not self._has_run, True
-        shapes = _shapes_of(feeds)
-        is_new = tally.add_call(times["seconds"], shapes, is_first)
+        is_new = tally.add_call(times["seconds"], shapes_of(feeds), is_first)
         tally.counts["untuned_calls"] += not (self._has_tuned_threads or handlers.handler_of(self._inner))
         why = handlers.why_not_plain(feeds, run_options, self._initializers, CUDA in self._inner.get_providers())
         tally.leave_alone(why)
         if not tally.left_alone:
-            facts = {**times, "process": self._process, "is_new": is_new, "shapes": shapes}
+            facts = {"started": times["started"], "seconds": times["seconds"], "process": os.getpid(), "is_new": is_new}
             self._policy.keep_call(tally, output_names, feeds, facts)
 
 
@@ -327,7 +312,7 @@ def _note_bound(tally: Tally, error: Exception) -> None:
     tally.bound = "disk" if isinstance(error, OSError) else str(error)
 
 
-def _shapes_of(feeds: Any) -> int:
+def shapes_of(feeds: Any) -> int:
     return hash(tuple(map(_shape_of, feeds.values())))
 
 

@@ -40,7 +40,6 @@ class Tally:
         self.sample = Sample()
         self.sessions_alive = 0
         self.calls_by_size: Counter[int] = Counter()  # by `size_class`
-        self.ordinary_shapes: dict[int, int] = {}  # the class of those that are known to be no extreme, by their hash
         self.unspanned = 0.0  # the seconds of the calls that were only counted, since the latest span
         self.workers = 1  # that its process was one of
         self.follows: set[str] = set()  # the uses whose sessions it has taken turns with
@@ -79,11 +78,6 @@ class Tally:
             self._latest.append(is_new)
         return is_new
 
-    def note_ordinary(self, shapes: int, its_class: int) -> int:
-        if len(self.ordinary_shapes) < _MOST_SHAPES:
-            self.ordinary_shapes[shapes] = its_class
-        return its_class
-
     def add_span(self, started: float, seconds: float) -> None:
         """Every process samples the same instants, which shows the calls that overlapped. A long run has fewer."""
         started, seconds, self.unspanned = started - self.unspanned, seconds + self.unspanned, 0.0
@@ -121,7 +115,7 @@ class Sample:
     def __init__(self) -> None:
         self._extremes: dict[str, int] = {}
         self._holders: dict[str, Any] = {}  # by place
-        self.seen = 0  # varied calls
+        self._seen = 0
         self._random = random.Random(0)  # not the module's own, whose numbers are the program's
 
     def extremes_of(self, sizes: dict[str, int], is_varied: bool) -> list[str]:
@@ -145,8 +139,8 @@ class Sample:
 
     def draw(self) -> list[str]:
         """The place that one more varied call takes, if any. Each of the run's has the same chance to hold one."""
-        self.seen += 1
-        number = self.seen - 1 if self.seen <= DRAWN_CALLS else self._random.randrange(self.seen)
+        self._seen += 1
+        number = self._seen - 1 if self._seen <= DRAWN_CALLS else self._random.randrange(self._seen)
         return [f"drawn {number}"] if number < DRAWN_CALLS else []
 
     def give(self, places: Iterable[str], holder: Any) -> list[Any]:

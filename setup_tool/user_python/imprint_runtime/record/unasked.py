@@ -30,6 +30,15 @@ def folder_for(home: str, cache: str) -> str:
     return os.path.join(cache, FOLDER, records.name_of(home))
 
 
+def delete(folder: str) -> None:
+    """Its programs stop recording, and its tuner ends. Windows cannot delete a file that they hold."""
+    import shutil
+
+    with ignoring(OSError):
+        os.truncate(os.path.join(folder, OPEN), 0)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def is_being_recorded(folder: str) -> bool:
     path = os.path.join(folder, OPEN)
     try:
@@ -69,9 +78,7 @@ class RecordUnasked(Policy):
                 os.close(self._claim())
 
     def after(self, request: Request, session: Any) -> None:
-        entry = request.entry
-        is_still_to_try = entry.get("as_is") == store.NEVER_RUN or 0 < entry.get("tries", 0) < store.MOST_TRIES
-        if (entry and not is_still_to_try) or store.why_switched_off(self._decision.provider):
+        if not request.is_worth_recording or store.why_switched_off(self._decision.provider):
             return
         with ignoring(Exception), self._locks.setdefault(os.getpid(), _thread.RLock()):
             if not self._has_tried:
@@ -119,9 +126,7 @@ class RecordUnasked(Policy):
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 lock = os.dup(file.fileno())
         if os.path.isdir(self._folder):
-            import shutil
-
-            shutil.rmtree(self._folder, ignore_errors=True)
+            delete(self._folder)
         return lock
 
     def _hold(self) -> bytes:

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 import time
+from functools import partial
 from typing import Any
 
 from .. import logs, option_calls, records
 from ..decision import Decision
 from ..interruptions import ignoring
 from ..sessions import Policy, Request
-from . import handlers, identity, session_options, shared, store, thread_pool
+from . import handlers, identity, session_options, shared, store, thread_pool, tries
 from .identity import Source
 from .session_options import LeftAloneError
 from .setting import Setting
 
 FILE = "sessions.json"
 _MOST_NOTED = 64
+_CALLS = ("run", "run_async", "run_with_ort_values", "run_with_iobinding")
 
 _noted: list[dict[str, Any]] = []  # by this process
 
@@ -25,10 +27,11 @@ class AccountForSessions(Policy):
     def __init__(self, onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]], may_record: bool) -> None:
         super().__init__(onnxruntime, decision)
         self._entries, self._is_required = entries, records.is_tuning_required()
-        self._digests = identity.Digests(records.data_folder(records.HOME))
+        self._folder, self._may_record = records.data_folder(records.HOME), may_record
+        self._digests = identity.Digests(self._folder)
         # A note alone is not worth hashing a model at each start, nor waiting for the other workers.
         self._must_know = may_record or self._is_required or records.is_on("IMPRINT_TRACE")
-        self._may_hash_files = self._must_know or os.access(records.data_folder(records.HOME), os.W_OK)
+        self._may_hash_files = self._must_know or os.access(self._folder, os.W_OK)
         option_calls.start(onnxruntime)
         if may_record:
             option_calls.start_for_handlers(onnxruntime)
@@ -40,12 +43,22 @@ class AccountForSessions(Policy):
         option_calls.inherit(session, request.options)
         if not request.tuned:
             request.why_not_tuned = self._why_not_tuned(request, session, source)
+        is_unknown = request.entry.get("as_is") == store.NEVER_RUN
+        if self._may_record and (is_unknown or not request.entry):
+            tried = tries.of_session(self._folder, source, self._decision, self._digests)
+            request.is_worth_recording = tried["count"] < tries.MOST
+            if tried["count"]:
+                ended = f"try {tried['count']} of {tries.MOST} in the background has ended with `{tried['ended']}`"
+                request.why_not_tuned = f"{request.why_not_tuned}, and {ended}"
         setting = request.tuned or Setting(request.provider, threads=request.default_threads)
         note(subject_of(request, source), setting, None if request.tuned else request.why_not_tuned)
-        has_its_entry = request.entry and not request.entry.get("tries") and request.due in (None, request.tuned)
-        if self._is_required and not has_its_entry:
-            message = f"--require-tuned was given, and {request.name} gets no tuned setting: {request.why_not_tuned}."
-            raise RuntimeError(f"imprint-setup: {message} Run {logs.command('tune')} with its program on this machine.")
+        if not self._is_required:
+            return
+        refuse = partial(_refuse, request.name, request.why_not_tuned)
+        if not request.entry or request.due not in (None, request.tuned):
+            refuse()
+        if is_unknown:  # a program may load it, as the tuned one did
+            vars(session).update(dict.fromkeys(_CALLS, refuse))
 
     def _why_not_tuned(self, request: Request, session: Any, source: Source) -> str:
         """If an entry says so, the request gets that."""
@@ -70,10 +83,7 @@ class AccountForSessions(Policy):
         if for_threads and self._must_know:
             fitting, why_none_fits = thread_pool.fitting_this_process(for_threads, copy)
             entries = [entry for entry in entries if entry not in for_threads or entry in fitting]
-        for entry in entries:
-            if entry["sha256"] == "" and not store.why_lapsed(entry, self._decision):  # its file was gone too soon
-                return entry, None
-        entries.sort(key=lambda entry: (entry["as_is"] == store.NEVER_RUN, entry.get("tries", 0)))
+        entries.sort(key=lambda entry: entry["as_is"] == store.NEVER_RUN)
         conditions = session_options.conditions_of(copy, request.copied_providers())
         found, why_not = store.entry_for(entries, source, conditions, self._decision, self._digests)
         return found, why_not if entries else why_none_fits
@@ -89,6 +99,11 @@ class AccountForSessions(Policy):
         if by_path and not identity.matching(by_path, source, self._digests):
             return store.IS_REPLACED
         return "it has not been tuned with these providers" if by_path else "it has not been tuned"
+
+
+def _refuse(name: str, why: str | None, *_: object, **__: object) -> None:
+    message = f"--require-tuned was given, and {name} gets no tuned setting: {why}."
+    raise RuntimeError(f"imprint-setup: {message} Run {logs.command('tune')} with its program on such a machine.")
 
 
 def subject_of(request: Request, source: Source) -> dict[str, str]:

@@ -10,10 +10,13 @@ from .. import cores, records
 from ..decision import Decision
 from . import identity, store
 
+BEFORE_THE_BACKEND = " with "
+
 
 def machine_of(decision: Decision) -> str:
-    """Its kind: the model of its proven GPU, or else that of its processor."""
-    return store.proven_gpu(decision) or _processor()
+    """Its kind: the model of its proven GPU with the build for that, or else the model of its processor."""
+    gpu = store.proven_gpu(decision)
+    return f"{gpu}{BEFORE_THE_BACKEND}{decision.verdict.get('backend') or 'cuda'}" if gpu else _processor()
 
 
 def _processor() -> str:
@@ -40,11 +43,11 @@ def in_force(shared: list[dict[str, Any]], own: list[dict[str, Any]], decision: 
     """Those of the project's entries that are for this kind of machine, and for what it has not tuned itself."""
     machine = machine_of(decision) if shared else None
     of_this_kind = [entry for entry in shared if entry.get("machine") == machine]
-    return [entry for entry in of_this_kind if not any(_replaces(other, entry, decision) for other in own)]
+    return [entry for entry in of_this_kind if not any(replaces(other, entry, decision) for other in own)]
 
 
-def _replaces(own: dict[str, Any], shared: dict[str, Any], decision: Decision) -> bool:
-    if own.get("tries") or any(own.get(key) != shared[key] for key in (*identity.KEYS, "conditions")):
+def replaces(own: dict[str, Any], shared: dict[str, Any], decision: Decision) -> bool:
+    if any(own.get(key) != shared[key] for key in (*identity.KEYS, "conditions")):
         return False
     if own.get("holds_for") and shared.get("holds_for") not in (None, own["holds_for"]):
         return False

@@ -31,9 +31,8 @@ _CURRENT_ENTRY = {
 }
 _REWRITTEN_ENTRY = {"rewrites": [str], "copy_sha256": str}
 _HOLDS_FOR = {"cores": int, "workers": int, "own_threads": int}
-_OPTIONAL = {"as_is": "", "tries": 0, "machine": ""}  # with their defaults
+_OPTIONAL = {"as_is": "", "machine": ""}  # with their defaults
 NEVER_RUN = "never_run"  # as an `as_is`: nothing is known of the model
-MOST_TRIES = 2  # to tune a model in the background
 NO_COPY = "its rewritten copy is missing, damaged or unreadable"
 IS_REPLACED = "its file now holds another model"
 IS_SEEDED = "it draws random numbers from a fixed seed, and another provider would draw others"
@@ -77,7 +76,7 @@ def _listed(folder: str, name: str, key: str) -> list[Any]:
 
 
 def _has_a_setting(entry: Any) -> bool:
-    if not _has_form(entry, _ANY_ENTRY):
+    if not has_form(entry, _ANY_ENTRY):
         return False
     defaults = {**Setting._field_defaults, **_OPTIONAL}
     return all(type(entry.get(name, default)) is type(default) for name, default in defaults.items())
@@ -85,31 +84,31 @@ def _has_a_setting(entry: Any) -> bool:
 
 def is_valid(entry: Any) -> bool:
     """No value is converted. An entry of release 0.3.0 is valid, and has lapsed."""
-    if not _has_a_setting(entry) or not _has_form(entry, {"packages": {str: str}}):
+    if not _has_a_setting(entry) or not has_form(entry, {"packages": {str: str}}):
         return False
     if not isinstance(entry.get("gpu", 0), (str, type(None))):
         return False
     if (Setting.of(entry).has_threads or entry.get("holds_for") is not None) and not _has_valid_threads(entry):
         return False
     if "sha256" not in entry:
-        return _has_form(entry, {"checksum": str})
-    if not _has_form(entry, _CURRENT_ENTRY) or not all(map(is_inside, entry["data_files"])):
+        return has_form(entry, {"checksum": str})
+    if not has_form(entry, _CURRENT_ENTRY) or not all(map(is_inside, entry["data_files"])):
         return False
-    if entry.get("rewrites") and not (_has_form(entry, _REWRITTEN_ENTRY) and entry["copy_sha256"].isalnum()):
+    if entry.get("rewrites") and not (has_form(entry, _REWRITTEN_ENTRY) and entry["copy_sha256"].isalnum()):
         return False
-    return entry.get("guards") == {} or _has_form(entry.get("guards"), _GUARDS)
+    return entry.get("guards") == {} or has_form(entry.get("guards"), _GUARDS)
 
 
 def _has_valid_threads(entry: dict[str, Any]) -> bool:
     setting = Setting.of(entry)
-    if not _has_form(entry.get("holds_for"), _HOLDS_FOR) or setting.spinning not in ("", *SPINNING):
+    if not has_form(entry.get("holds_for"), _HOLDS_FOR) or setting.spinning not in ("", *SPINNING):
         return False
     has_nothing_else = setting._replace(threads=0, spinning="") == Setting(CPU)
     return has_nothing_else and 0 <= setting.threads <= entry["holds_for"]["cores"]
 
 
 def is_valid_for_check(entry: Any) -> bool:
-    return _has_a_setting(entry) and _has_form(entry, {"modified": int})
+    return _has_a_setting(entry) and has_form(entry, {"modified": int})
 
 
 def is_inside(name: str) -> bool:
@@ -117,19 +116,19 @@ def is_inside(name: str) -> bool:
     return not (os.path.isabs(name) or os.path.splitdrive(name)[0] or ".." in name.replace("\\", "/").split("/"))
 
 
-def _has_form(value: Any, form: Any) -> bool:
+def has_form(value: Any, form: Any) -> bool:
     """A form is a type, `[form]` for a list, a tuple of forms, `{str: form}` for a mapping, or the forms of fields."""
     if isinstance(form, type):
         return type(value) is form
     if isinstance(form, list):
-        return type(value) is list and all(_has_form(item, form[0]) for item in value)
+        return type(value) is list and all(has_form(item, form[0]) for item in value)
     if isinstance(form, tuple):
-        return type(value) is list and len(value) == len(form) and all(map(_has_form, value, form))
+        return type(value) is list and len(value) == len(form) and all(map(has_form, value, form))
     if type(value) is not dict:
         return False
     if str in form:
-        return all(_has_form(item, form[str]) for item in value.values())
-    return all(_has_form(value.get(name), its_form) for name, its_form in form.items())
+        return all(has_form(item, form[str]) for item in value.values())
+    return all(has_form(value.get(name), its_form) for name, its_form in form.items())
 
 
 def packages_in_force(decision: Decision) -> dict[str, str]:
@@ -183,8 +182,6 @@ def why_lapsed(entry: dict[str, Any], decision: Decision) -> str | None:
 
 def why_as_is(entry: dict[str, Any]) -> str:
     """For an entry without a setting."""
-    if entry.get("tries"):
-        return f"tuning it in the background has ended with `{entry['as_is']}` (try {entry['tries']} of {MOST_TRIES})"
     return "it is best as it is" if entry["as_is"] == "no_faster" else f"`tune` left it as it is (`{entry['as_is']}`)"
 
 
