@@ -308,3 +308,18 @@ if __name__ == "__main__":
     tallies = [json.loads(path.read_text()) for path in world.folder.glob("recording/*.tally")]
     assert [tally["workers"] for tally in tallies] == [2, 2]
     assert [tallies[0]["seconds"][kind] for kind in ("pauses", "idle")] == pytest.approx([0.06, 0.04], abs=1e-3)
+
+
+def test_a_worker_that_starts_in_a_reload_gets_the_setting_for_the_usual_number(world):
+    world.run("--profile", "cpu")
+    assert tune(world, POOL + CALLS + WORKERS, STAND_IN_THREADS=ONE_IS_BEST)["models"][0]["holds_for"]["workers"] == 2
+    source = """
+import multiprocessing
+old = [multiprocessing.Process(target=time.sleep, args=[60], daemon=True) for _ in range(2)]
+[each.start() for each in old]
+for pause in (0, 2.2):
+    time.sleep(pause)
+    new = multiprocessing.Process(target=work)
+    new.start(), new.join()
+"""
+    assert output(world, CALLS + source).out.split() == ["0//", "1//"]

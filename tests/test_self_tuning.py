@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from .kit.models import EMBEDDING, save
+from .kit.models import EMBEDDING, give_setting, save
 from .kit.world import finish, linux_only, wait_for, with_mounts
 from .test_tune import APP, BANNER, CPU, CUDA, write
 from .test_watch import Watch
@@ -123,6 +123,33 @@ print(session.run(None, {"input_ids": np.arange(5)[None], "attention_mask": np.f
     assert not any(line["kind"] == "model" for line in lines)
 
 
+def test_one_model_by_two_paths_is_judged_by_the_calls_of_both(world):
+    world.run("tune", "--auto")
+    source = """
+short, long = load("./models/m.onnx"), load("models/m.onnx")
+[embed(short, length) for length in range(1, 9)], [embed(long, length) for length in range(300, 330)]
+print(where(long))
+"""
+    output(world, source, STAND_IN_ANSWER="y * (2 if y.size > 300 else 1)")
+    until_tuned(world)
+    assert (output(world, source), tries(world)) == (CPU, 1)
+
+
+def test_the_background_takes_no_setting_back_and_spends_no_try_without_onnx(world):
+    world.run("tune", "--auto")
+    with busy(world):
+        output(world, STAND_IN_SLOW=CUDA)
+        give_setting(world, "models/m.onnx", CUDA)
+    until_tuned(world)
+    assert (output(world), tries(world)) == (CUDA, 1)
+
+    world.run("tune", "--forget")
+    world.run("clean")
+    output(world)
+    until_tuned(world)
+    assert (tries(world), "wheel_missing" in (world.venv / ".imprint/tries.json").read_text()) == (0, True)
+
+
 def test_a_killed_tuner_leaves_no_recording_past_the_next_start_and_two_kills_end_the_trying(world):
     world.run("tune", "--auto")
     for number in (1, 2):
@@ -133,7 +160,7 @@ def test_a_killed_tuner_leaves_no_recording_past_the_next_start_and_two_kills_en
         assert len(recordings(world)) == 1
     assert (output(world), recordings(world), tuners(world)) == (CPU, [], [])
     status = world.run("status", "--require-tuned")
-    assert (status.code, "try 2 of 2" in status["sessions"][0]["why_not"]) == (3, True)
+    assert (status.code, "2 of 2 tries" in status["sessions"][0]["why_not"]) == (3, True)
 
 
 def test_what_was_measured_across_a_sleep_is_measured_again_and_is_no_failure(world):

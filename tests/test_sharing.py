@@ -107,12 +107,43 @@ def test_a_machine_must_have_each_model_of_the_file_that_the_project_still_has(w
     share(world)
     content = json.loads(file.read_text())
     other = {**content["gpu"][RTX_4080][0], "model": save(world, RELU, "relu.onnx"), "sha256": "0" * 64}
+    other |= {"as_is": "no_faster", "checksum": ""}
     file.write_text(json.dumps({"gpu": {**content["gpu"], RTX_5090: [other]}}))
     status = world.run("status", "--require-tuned")
     assert (status.code, status["up_to_date"]) == (3, False)
     assert f"relu.onnx is not tuned here: it was tuned on {RTX_5090}" in required(world).err
     (world.folder / other["model"]).unlink()
     assert required(world).code == 0
+
+    content["gpu"][RTX_4080][0]["model"] = other["model"] = "model.onnx (outside the project)"
+    for version, code in (("1.32.0", 3), ("1.31.0", 0)):  # the second may have been replaced long ago
+        other["packages"] = {"onnxruntime-gpu": version}
+        file.write_text(json.dumps({"gpu": {**content["gpu"], RTX_5090: [other]}}))
+        assert required(world).code == code
+
+
+def test_a_model_that_could_not_be_measured_gets_no_entry_and_one_that_was_only_loaded_may_only_be_loaded(world, file):
+    save(world, RELU, "relu.onnx")
+    run = tune(world, f'load("models/relu.onnx"){APP}', "--share", STAND_IN_FAULT="full")
+    assert "m.onnx could not be measured, so the project's file gets no new entry" in run.warnings
+    assert [line["as_is"] for line in json.loads(file.read_text())["gpu"][RTX_4080]] == ["never_run"]
+    source = 'sys.tracebacklimit = 0; session = load("models/relu.onnx"); print("loaded"); session.run(None, {})'
+    run = required(world, source)
+    assert (run.code, run.out, "gets no tuned setting" in run.err) == (1, "loaded\n", True)
+
+
+def test_sharing_changes_no_line_for_other_cores_or_a_newer_runtime(world, file):
+    share(world)
+    content = json.loads(file.read_text())
+    [line] = content["gpu"][RTX_4080]
+    newer = {**line, "packages": {"onnxruntime-gpu": "1.33.0"}}
+    threads = {key: line[key] for key in ("model", "size", "sha256", "packages", "options")}
+    threads |= {"provider": CPU, "threads": 3, "holds_for": {"cores": 999, "workers": 2, "own_threads": 0}}
+    file.write_text(json.dumps({"gpu": {RTX_4080: [newer, threads]}}))
+    tune(world, APP, STAND_IN_SLOW=CUDA)
+    after = file.read_text()
+    assert [each for each in json.loads(after)["gpu"][RTX_4080] if "as_is" not in each] == [newer, threads]
+    assert (world.run("tune", "--share").code, file.read_text()) == (0, after)
 
 
 def test_under_require_tuned_a_session_raises_rather_than_do_without_its_setting(world):
@@ -184,7 +215,7 @@ def test_the_machines_own_entry_comes_first_and_forgetting_takes_only_its_own_li
     assert not (world.venv / ".imprint/shared-v1").exists()
 
 
-def test_a_shared_setting_that_tune_shows_wrong_leaves_the_file_even_if_nothing_is_kept(world, file):
+def test_a_shared_setting_that_tune_shows_wrong_leaves_the_file(world, file):
     share(world)
     run = tune(world, APP, STAND_IN_ANSWER="y * 2")
     assert "loses its earlier setting" in run.warnings
@@ -202,6 +233,7 @@ def test_a_file_with_conflict_marks_stops_a_run_before_it_changes_anything(world
         assert (run.error, "merge conflict" in run.err) == ("project_invalid", True)
     assert (world.snapshot(), file.read_text()) == before
     assert world.text(write(world, WHERE), command=[world.python]).out == f"{CUDA}\n"
+    assert (world.run("tune", "--no-auto").code, world.run("uninstall").code) == (0, 0)
 
 
 @linux_only

@@ -19,7 +19,7 @@ from ..install.memo import Memo
 from ..install.prove.attempts import predict
 from ..install.prove.outcome import Outcome, Work
 from ..install.set_up import remember
-from ..messages import Event, Progress
+from ..messages import Event, Progress, Reason
 from ..options import Options
 from ..packages import NEEDED_FOR, RUNTIMES, versions_of
 from ..state.current_runtime import (
@@ -42,6 +42,8 @@ def read_status(options: Options, progress: Progress, memo: Memo | None = None) 
     with Probe() as probe, Question(environment.python.executable) as question:
         snapshot = survey(options, environment, probe)
         program = question.answer()
+    if snapshot.settings.shared.fault and not options.host:
+        raise snapshot.settings.shared.fault
     status = _status(snapshot, program)
     if memo and not options.require_tuned:  # which goes by the cores too
         remember(memo, status.to_dict(), snapshot, program)
@@ -86,6 +88,10 @@ def _status(snapshot: Snapshot, program: Program | None) -> Status:
     if interference and (device or not snapshot.is_hook_missing):
         device = "cpu"
 
+    not_tuned = why_not_tuned(snapshot, interference)
+    if not_tuned and next_step and outcome.work & Work.TEST:  # only that will show which kind of machine this is
+        not_tuned = Reason(not_tuned.code, "The runtime has yet to be tested on this machine.", next_step)
+
     listed, pip_shows = snapshot.contents.inventory.builds, None
     if snapshot.contents.active_overlay and listed and str(listed[0]) != str(now.build):
         pip_shows = str(listed[0])
@@ -105,7 +111,7 @@ def _status(snapshot: Snapshot, program: Program | None) -> Status:
         recorded_key=verdict.key if verdict else None,
         current_key=key,
         models=[_as_programs_get(setting, interference) for setting in snapshot.models],
-        not_tuned=why_not_tuned(snapshot, interference),
+        not_tuned=not_tuned,
         sessions=sessions,
         packages=_packages(snapshot, now, interference),
         state_file=str(snapshot.verdicts.file.path),

@@ -249,6 +249,7 @@ class SharedModel(_Entry):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     sha256: str
+    checksum: str = about("Of a provider's setting: it shows that the entry is as `tune` wrote it.", default="")
 
 
 class SharedModels(Document):

@@ -4,6 +4,7 @@ They are fetched when first needed, and enter neither the user's environment nor
 """
 
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,6 +38,12 @@ def fetch_graph_tools(snapshot: Snapshot, scratch: Path, progress: Progress) -> 
     return folders
 
 
+def has_graph_tools(snapshot: Snapshot) -> bool:
+    with suppress(SetupError):
+        return Supply(snapshot).size_of_graph_tools() == 0
+    return False
+
+
 def fetch_for_the_tuner(snapshot: Snapshot, progress: Progress, *, is_agreed: bool) -> list[str]:
     """Puts them into the cache, since the tuner in the background downloads nothing. Returns warnings."""
     host, supply = snapshot.options.host, Supply(snapshot)
@@ -46,7 +53,7 @@ def fetch_for_the_tuner(snapshot: Snapshot, progress: Progress, *, is_agreed: bo
             return []
     try:
         lock = supply.graph_lock()
-        size = supply.size_to_download(lock.pins_but_runtime, lock)
+        size = supply.size_of_graph_tools()
         if size != 0:
             if host and not is_agreed:
                 require_consent(host, size or 0)

@@ -134,7 +134,7 @@ def _result(outcome: Outcome, after: Snapshot, program: Program | None, is_new_e
         would_download_bytes=download,
         restart_needed=bool(running),
     )
-    is_tuned = any(setting.applies for setting in tuned)
+    is_tuned = snapshot.settings.tune == "auto" or any(setting.applies for setting in tuned)
     step = summary.next_step(result, snapshot, is_new_environment=is_new_environment, is_tuned=is_tuned)
     return result.model_copy(update={"next_step": step})
 

@@ -3,6 +3,7 @@
 Anyone may have written the file, so all that it names is checked here. Programs never read it.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -32,6 +33,7 @@ Lines = dict[str, dict[str, list[dict[str, Any]]]]  # the entries as the file ha
 OUTSIDE = " (outside the project)"
 _DEFAULTS = {name: each.default for name, each in SharedModel.model_fields.items() if not each.is_required()}
 _PLACE = re.compile(r"^(~|[a-zA-Z]:|[/\\])|\0")  # a home folder, a drive or the root, on any system
+_DECISIVE = ("sha256", "data_files", "conditions", "provider", "options", "rewrites", "guards", "moves", "is_random")
 _TUNE_ANEW = "Correct it, or take that entry out and tune again."
 
 
@@ -42,6 +44,7 @@ class Shared:
     file: Path | None = None  # the project's, if it is at hand
     wanted: Sequence[TunedModel] = ()  # the file's entries; or `taken`, in an image that lacks the project
     source: str | None = None  # of `wanted`
+    fault: SetupError | None = None  # of the file. Programs then keep what they have
 
 
 def read_shared(project: Project | None, home: Path, data_dir: Path, *, is_an_applications: bool) -> Shared:
@@ -56,7 +59,10 @@ def read_shared(project: Project | None, home: Path, data_dir: Path, *, is_an_ap
         for each in filter(None, [project, of_source]):
             file = each.folder / records.SHARED_FILE
             if reads.is_file(file):
-                return Shared(folder, taken, file, entries_of(read_lines(file)), str(file))
+                try:
+                    return Shared(folder, taken, file, entries_of(read_lines(file)), str(file))
+                except SetupError as error:
+                    return Shared(folder, taken, wanted=taken, source=source or None, fault=error)
     is_moved = project is not None and project.folder == home.parents[1]  # together with its environment
     if of_source or is_moved:
         return Shared(folder, taken)
@@ -88,7 +94,7 @@ def read_lines(file: Path) -> Lines:
         )
         raise _invalid(file, "it has the marks of a merge conflict", fix)
     try:
-        content = json.loads(text.strip() or "{}", object_pairs_hook=_without_repeats)
+        content = json.loads(text, object_pairs_hook=_without_repeats)
         if isinstance(content, dict) and type(content.get("schema")) is int and content["schema"] > SCHEMA:
             message = f"{file} was written by a newer imprint-setup (schema {content['schema']})."
             raise SetupError("schema_too_new", message, "Upgrade imprint-setup. The file was left as it is.")
@@ -135,7 +141,17 @@ def _fault_in(entry: TunedModel) -> str | None:
     is_on_cuda = provider is not None and provider.is_cuda
     if not store.is_valid(dict(entry)) or ((entry.rewrites or entry.cuda_graphs) and not is_on_cuda):
         return "is not one that `tune` could have written"
+    if getattr(entry, "checksum", "") != _checksum_of(entry):
+        return "has been changed since it was measured, by hand or by a merge of two entries"
     return None
+
+
+def _checksum_of(model: TunedModel) -> str:
+    """Of all that decides whether a setting's answers are right. Git would gladly join the halves of two entries."""
+    if model.as_is or model.holds_for:
+        return ""
+    decisive = json.dumps([getattr(model, name) for name in _DECISIVE], sort_keys=True)
+    return hashlib.sha256(decisive.encode()).hexdigest()[:12]
 
 
 def is_a_place(text: str) -> bool:
@@ -149,6 +165,7 @@ def _invalid(file: Path, why: str, fix: str) -> SetupError:
 def line_of(model: TunedModel, name: str) -> dict[str, Any]:
     """Without its defaults, and without the time, so that the same finding changes no line."""
     values = {**dict(model), "model": name, "packages": dict(sorted(model.packages.items()))}
+    values["checksum"] = _checksum_of(model)
     keys = ["model", *SharedModel.model_fields]
     return {key: values[key] for key in keys if key not in _DEFAULTS or values[key] != _DEFAULTS[key]}
 

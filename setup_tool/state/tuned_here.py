@@ -114,6 +114,8 @@ class TunedHere:
         fix = "Run `imprint-setup tune -- COMMAND`, or a bare `imprint-setup tune` if the project has a tune-command."
         if wanted != list(self._settings.shared.taken) or _NO_SHARED_COPY in lacking.values():
             fix = "Run `imprint-setup` in the project, with its models in place. For an image, do so in the build."
+        elif any(map(store.why_switched_off, (model.provider for model in self.entries))):
+            fix = "Unset that variable."
         elif wanted:
             fix += f" Do that on such a machine, and commit {records.SHARED_FILE}. Take out any model that is gone."
         return Reason("not_tuned", message or "No model is tuned here.", fix)

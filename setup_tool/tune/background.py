@@ -1,6 +1,8 @@
 """Tunes what programs have recorded unasked, once the machine is quiet. It installs and downloads nothing."""
 
+import _thread
 import os
+import signal
 import threading
 import time
 from collections.abc import Iterable
@@ -15,6 +17,7 @@ from .._plumbing import signals
 from ..environment import overlays
 from ..environment.locate import locate_to_look
 from ..host.driver import Probe, gpu_load
+from ..install.graph_tools import has_graph_tools
 from ..messages import Event
 from ..options import Options
 from ..state.survey import Snapshot, survey
@@ -22,7 +25,7 @@ from ..user_python.imprint_runtime.record import copies
 from ..user_python.imprint_runtime.record.unasked import DUE, OPEN, is_being_recorded
 from ..user_python.imprint_runtime.tuned import tries
 from ..user_python.imprint_runtime.tuned.identity import Digests
-from ..user_python.imprint_runtime.tuned.store import NEVER_RUN
+from ..user_python.imprint_runtime.tuned.store import OF_ONE_RUN, proven_gpu
 from . import save
 from .choose.choice import Finding
 from .measure.replay import Gpus
@@ -90,10 +93,13 @@ def _tune(folder: Path, options: Options, is_long_running: bool) -> None:
     if not recordings or snapshot.settings.tune != "auto":
         return
 
-    def note_tries(more: int, codes: Iterable[str] = repeat("interrupted")) -> None:
+    def note_tries(more: int, codes: Iterable[str] = repeat("unfinished")) -> None:
         for recording, count, code in zip(recordings, counts, codes, strict=False):
             tries.note(data_dir, recording.identity, decision, count + more, code)
 
+    if proven_gpu(decision) and not has_graph_tools(snapshot):  # as after `clean`. The next run fetches them
+        note_tries(0, repeat("wheel_missing"))
+        return
     note_tries(1)  # first, since a model may take the whole machine down
     try:
         with overlays.held(decision.overlay), _Watchman(folder) as watchman:
@@ -112,7 +118,7 @@ def _is_to_be_saved(finding: Finding, snapshot: Snapshot) -> bool:
     """The next run may be longer. And a setting that these sessions never had is another program's, or a later one."""
     if save.live_entries(finding.recording, snapshot):
         return bool(finding.winner and not finding.thread_runs)
-    return finding.reason.code not in ("too_few_calls", NEVER_RUN)
+    return finding.reason.code not in OF_ONE_RUN
 
 
 class _Watchman:
@@ -131,6 +137,9 @@ class _Watchman:
         while not self._has_ended.wait(0.2):
             self._has_slept |= abs(time.time() - self._latest) > _LONGEST_GAP
             self._latest = time.time()
+            if not (self._folder / OPEN).exists():  # as after `tune --no-auto`
+                _thread.interrupt_main(signal.SIGTERM)
+                return
 
     def before_a_step(self, event: Event | None = None) -> None:
         """Steps that run side by side would wait for each other."""
@@ -140,5 +149,5 @@ class _Watchman:
         while not _is_quiet(seconds=0.25):
             if time.monotonic() > deadline:
                 raise _Disturbed
-        if self._has_slept or not (self._folder / OPEN).exists():  # `tune --no-auto` deletes it
+        if self._has_slept:
             raise _Disturbed

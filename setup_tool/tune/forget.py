@@ -68,7 +68,10 @@ def _survey(options: Options) -> Snapshot:
     environment = locate_to_look(options)
     environment.require()
     with Probe() as probe:
-        return survey(options, environment, probe)
+        snapshot = survey(options, environment, probe)
+    if snapshot.settings.shared.fault:
+        raise snapshot.settings.shared.fault
+    return snapshot
 
 
 def _reply(before: Snapshot, shared_file: Path | None, warnings: list[str]) -> Forgotten:

@@ -10,6 +10,7 @@ from setup_tool.state.shared import entries_of, line_of, name_of, read_lines, wr
 H100 = "H100 with cuda13"
 LINE = {"model": "models/m.onnx", "provider": "CUDAExecutionProvider", "options": {"use_tf32": "0"}, "size": 1}
 LINE |= {"sha256": "a", "packages": {"onnxruntime-gpu": "1.32.0"}}
+LINE = line_of(entries_of({"gpu": {H100: [LINE]}})[0], LINE["model"])
 THREADS = {"provider": "CPUExecutionProvider", "options": {}, "holds_for": {"cores": 2, "workers": 1, "own_threads": 0}}
 
 
@@ -40,6 +41,7 @@ def refusal(file, text):
         ({"command": "rm"}, "`gpu.H100.0.command` is not known"),
         ({"gpu": "H100"}, "is not known"),
         ({"size": "1"}, "is not valid"),
+        *((change, "changed since it was measured") for change in [{"options": {}}, {"sha256": "b"}, {"checksum": ""}]),
         *(({"model": path}, "outside the project") for path in ["/m", "a/../../m", "C:\\m", "..\\m", "~/m", "a\0"]),
         ({"data_files": {"../weights": {"size": 1, "sha256": "b"}}}, "outside the project"),
     ],
@@ -54,11 +56,12 @@ def test_an_entry_can_name_only_what_tune_could_have(file, change, words):
     [
         ('{"gpu": {"H100": [], "H100": []}}', "'H100' twice"),
         ("[]", "not valid"),
+        ("", "not valid JSON"),
         ('{"gpu": {},}', "line 1"),
         ("[" * 100_000, "not valid JSON"),
         ('{"schema": 2, "npu": {}}', "newer imprint-setup"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_file_that_is_not_ours_says_why(file, text, words):
     assert words in refusal(file, text).message
@@ -66,7 +69,8 @@ def test_a_file_that_is_not_ours_says_why(file, text, words):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_line_is_written_as_it_was_read_however_the_file_was_saved(file, encoding):
-    lines = {"cpu": {"Xeon": [LINE | THREADS | {"threads": 2}]}, "gpu": {H100: [LINE | {"model": "é.onnx"}]}}
+    with_threads = {key: value for key, value in (LINE | THREADS | {"threads": 2}).items() if key != "checksum"}
+    lines = {"cpu": {"Xeon": [with_threads]}, "gpu": {H100: [LINE | {"model": "é.onnx"}]}}
     write_lines(file, lines)
     file.write_text(file.read_text(), encoding, newline="\r\n")
     on_cpu, on_gpu = entries_of(read_lines(file))

@@ -63,6 +63,8 @@ def refusal_to_choose(snapshot: Snapshot) -> SetupError | None:
     if settings.saved.unreadable and snapshot.options.profile is None:  # it may well say `cpu`
         message = f"{settings.saved.path} cannot be read: {settings.saved.unreadable}."
         return SetupError("profile_invalid", message, "Correct it; or give --profile, and the file is set aside.")
+    if settings.shared.fault and snapshot.options.tune != "off":  # nothing is to keep a user from ending that
+        return settings.shared.fault
     if settings.placement == "overlay" and not settings.autoload:
         message = "An overlay needs the start-up hook, which --no-autoload leaves out."
         return SetupError("usage", message, "Add --autoload, or use `--placement in-place`.")

@@ -67,6 +67,10 @@ class Supply:
     def graph_lock(self) -> Lock:
         return graph_lock(self._snapshot.settings.locks).select(self._snapshot.machine.python.markers)
 
+    def size_of_graph_tools(self) -> int | None:
+        lock = self.graph_lock()
+        return self.size_to_download(lock.pins_but_runtime, lock)
+
     def lacking(self, pins: Sequence[Pin]) -> list[Pin]:
         """Those whose files are not on this machine yet."""
         return [pin for pin in pins if not (self._in_cache(pin) or self._installed_copy(pin))]
@@ -190,8 +194,7 @@ class Stager:
         """Of what it reads graphs with, which the same question covers."""
         with suppress(SetupError):
             if self._snapshot.settings.tune == "auto":
-                lock = self._supply.graph_lock()
-                return self._supply.size_to_download(lock.pins_but_runtime, lock) or 0
+                return self._supply.size_of_graph_tools() or 0
         return 0
 
     def _space_for(self, wanted: Sequence["Wanted"], to_keep: set[Pin]) -> dict[Path, float]:

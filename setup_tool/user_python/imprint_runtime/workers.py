@@ -14,20 +14,27 @@ from .interruptions import ignoring
 
 BETWEEN_STARTS = 0.15  # seconds. gunicorn waits for up to 0.1 before it starts the next
 _MOST_WAITS = 20
+_ONE_GENERATION = 2.0  # seconds
 
 
 def count() -> int:
     return max(1, len(_ages()))
 
 
-def count_once_started() -> int:
+def wait_for_the_others() -> None:
     """The first worker can get here before its parent has started the last."""
     for _ in range(_MOST_WAITS):
         youngest = min(_ages(), default=BETWEEN_STARTS)
         if not 0 <= youngest < BETWEEN_STARTS:
             break
         time.sleep(BETWEEN_STARTS - youngest)
-    return count()
+
+
+def possible_counts() -> range:
+    """From their number downwards. While a server reloads, up to half of them are old ones that are about to end."""
+    ages = _ages() or [0.0]
+    young = sum(age < min(ages) + _ONE_GENERATION for age in ages)
+    return range(len(ages), max(young, (len(ages) + 1) // 2) - 1, -1)
 
 
 def _ages() -> list[float]:

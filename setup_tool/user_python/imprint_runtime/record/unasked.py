@@ -12,7 +12,7 @@ import sys
 import time
 from typing import Any
 
-from .. import records
+from .. import folders, records
 from ..decision import Decision
 from ..interruptions import ignoring
 from ..sessions import Policy, Request
@@ -63,6 +63,25 @@ def hurry(folder: str) -> bool:
     return False
 
 
+def _claim(folder: str) -> int:
+    """Takes the folder's lock, or raises OSError. Then deletes what a kill has left."""
+    path = f"{folder}.lock"
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    if sys.platform == "win32":  # where a file cannot be deleted while it is open
+        with ignoring(FileNotFoundError):
+            os.unlink(path)
+        lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+    else:
+        import fcntl
+
+        with open(path, "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock = os.dup(file.fileno())
+    if os.path.isdir(folder):
+        delete(folder)
+    return lock
+
+
 class RecordUnasked(Policy):
     """Whatever goes wrong here, the program does not notice."""
 
@@ -73,9 +92,10 @@ class RecordUnasked(Policy):
         self._cache = os.path.abspath(os.environ.get("IMPRINT_CACHE_DIR") or records.as_text(tuner.get("cache")))
         self._folder = folder_for(records.HOME, self._cache)
         self._recorder: Policy | None = None
-        if os.path.isdir(self._folder):
-            with ignoring(OSError):
-                os.close(self._claim())
+        for name in folders.entries(os.path.dirname(self._folder)):  # an application may have been uninstalled since
+            if len(name) == len(os.path.basename(self._folder)) and not name.strip("0123456789abcdef"):
+                with ignoring(OSError):
+                    os.close(_claim(os.path.join(self._cache, FOLDER, name)))
 
     def after(self, request: Request, session: Any) -> None:
         if not request.is_worth_recording or store.why_switched_off(self._decision.provider):
@@ -89,7 +109,7 @@ class RecordUnasked(Policy):
 
     def _join(self) -> Policy | None:
         try:
-            lock = self._claim()
+            lock = _claim(self._folder)
         except OSError:  # another program has come first
             if not os.path.isfile(os.path.join(self._folder, OPEN)):
                 time.sleep(_TO_MAKE_THE_FOLDER)
@@ -110,24 +130,6 @@ class RecordUnasked(Policy):
         from .frugal import FrugalRecord
 
         return FrugalRecord(self._onnxruntime, self._decision, os.path.join(self._folder, OPEN), token)
-
-    def _claim(self) -> int:
-        """Takes the folder's lock, or raises OSError. Then deletes what a kill has left."""
-        path = f"{self._folder}.lock"
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        if sys.platform == "win32":  # where a file cannot be deleted while it is open
-            with ignoring(FileNotFoundError):
-                os.unlink(path)
-            lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-        else:
-            import fcntl
-
-            with open(path, "ab") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                lock = os.dup(file.fileno())
-        if os.path.isdir(self._folder):
-            delete(self._folder)
-        return lock
 
     def _hold(self) -> bytes:
         """Until this process and its forked children have ended. Returns the token."""

@@ -7,7 +7,7 @@ import time
 from functools import partial
 from typing import Any
 
-from .. import logs, option_calls, records
+from .. import option_calls, records
 from ..decision import Decision
 from ..interruptions import ignoring
 from ..sessions import Policy, Request
@@ -47,8 +47,8 @@ class AccountForSessions(Policy):
         if self._may_record and (is_unknown or not request.entry):
             tried = tries.of_session(self._folder, source, self._decision, self._digests)
             request.is_worth_recording = tried["count"] < tries.MOST
-            if tried["count"]:
-                ended = f"try {tried['count']} of {tries.MOST} in the background has ended with `{tried['ended']}`"
+            if tried.get("ended"):
+                ended = f"the background has used {tried['count']} of {tries.MOST} tries (`{tried['ended']}`)"
                 request.why_not_tuned = f"{request.why_not_tuned}, and {ended}"
         setting = request.tuned or Setting(request.provider, threads=request.default_threads)
         note(subject_of(request, source), setting, None if request.tuned else request.why_not_tuned)
@@ -103,7 +103,7 @@ class AccountForSessions(Policy):
 
 def _refuse(name: str, why: str | None, *_: object, **__: object) -> None:
     message = f"--require-tuned was given, and {name} gets no tuned setting: {why}."
-    raise RuntimeError(f"imprint-setup: {message} Run {logs.command('tune')} with its program on such a machine.")
+    raise RuntimeError(f"imprint-setup: {message} Run `imprint-setup tune -- COMMAND` with this very command.")
 
 
 def subject_of(request: Request, source: Source) -> dict[str, str]:

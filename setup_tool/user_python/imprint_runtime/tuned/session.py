@@ -110,7 +110,8 @@ class TunedSession(Handler):
     def _require(self, why: str) -> None:
         if self._is_required:
             message = f"--require-tuned was given, and {self._own.name} cannot go on with its tuned setting: {why}."
-            raise RuntimeError(f"imprint-setup: {message}")
+            fix = "If that is how it is to run, run `imprint-setup tune --forget MODEL`, and tune again."
+            raise RuntimeError(f"imprint-setup: {message} {fix}")
 
     def _run_tuned(self, method: Any, inner: GuardedSession, output_names: Any, feeds: Any, run_options: Any) -> Any:
         if self._provider == CUDA:

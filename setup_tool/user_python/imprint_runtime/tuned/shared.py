@@ -51,4 +51,4 @@ def replaces(own: dict[str, Any], shared: dict[str, Any], decision: Decision) ->
         return False
     if own.get("holds_for") and shared.get("holds_for") not in (None, own["holds_for"]):
         return False
-    return own.get("as_is") != store.NEVER_RUN and not store.why_lapsed(own, decision)
+    return own.get("as_is") not in store.OF_ONE_RUN and not store.why_lapsed(own, decision)

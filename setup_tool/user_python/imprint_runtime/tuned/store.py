@@ -33,6 +33,7 @@ _REWRITTEN_ENTRY = {"rewrites": [str], "copy_sha256": str}
 _HOLDS_FOR = {"cores": int, "workers": int, "own_threads": int}
 _OPTIONAL = {"as_is": "", "machine": ""}  # with their defaults
 NEVER_RUN = "never_run"  # as an `as_is`: nothing is known of the model
+OF_ONE_RUN = (NEVER_RUN, "too_few_calls")  # likewise: that says more of the run than of the model
 NO_COPY = "its rewritten copy is missing, damaged or unreadable"
 IS_REPLACED = "its file now holds another model"
 IS_SEEDED = "it draws random numbers from a fixed seed, and another provider would draw others"

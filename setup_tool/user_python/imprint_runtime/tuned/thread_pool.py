@@ -95,11 +95,12 @@ def _make(onnxruntime: Any, request: Request, session: Any, copy: dict[str, Any]
 
 def fitting_this_process(entries: list[dict[str, Any]], copy: dict[str, Any]) -> tuple[list[dict[str, Any]], str]:
     """Of some entries with `holds_for`; and words for the case that none does."""
-    is_for_workers = any(entry["holds_for"]["workers"] > 1 for entry in entries)
-    count = workers.count_once_started() if is_for_workers else workers.count()
-    here = {"cores": cores.usable(), "workers": count, "own_threads": own_count(copy)}
-    why_none = f"it is for {store.in_words(entries[-1]['holds_for'])}, and not {store.in_words(here)}"
-    return [entry for entry in entries if entry["holds_for"] == here], why_none
+    if any(entry["holds_for"]["workers"] > 1 for entry in entries):
+        workers.wait_for_the_others()
+    counts = workers.possible_counts()
+    here = {"cores": cores.usable(), "workers": counts[0], "own_threads": own_count(copy)}
+    fitting = [entry for count in counts for entry in entries if entry["holds_for"] == {**here, "workers": count}]
+    return fitting, f"it is for {store.in_words(entries[-1]['holds_for'])}, and not {store.in_words(here)}"
 
 
 class ApplyTunedThreads(Policy):
