@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from subprocess import PIPE
 from typing import Any
@@ -27,6 +28,17 @@ kernel, path = ctypes.WinDLL("kernel32"), ctypes.create_unicode_buffer(999)
 kernel.GetModuleHandleW.restype = ctypes.c_void_p
 kernel.GetModuleFileNameW(ctypes.c_void_p(kernel.GetModuleHandleW("cudnn64_9.dll")), path, 999)
 print(ascii(path.value))
+"""
+SELF_TUNING = """
+import setup_tool
+setup_tool.enable_gpu(tune=True)
+import numpy, onnxruntime
+from setup_tool.user_python import graph
+x = numpy.arange(64, dtype="f")
+session = onnxruntime.InferenceSession(graph.model("Relu", {"x": x}, x, {}))
+[session.run(None, {"x": x}) for _ in range(20)]
+print(flush=True)
+input()
 """
 
 
@@ -117,6 +129,25 @@ def application() -> None:
     expect("enable_gpu() goes on without a GPU", codes == ["no_gpu"] * 3, codes)
 
 
+def self_tuning() -> None:
+    """Two copies at once, of the tool's own environment as an application."""
+    variables = "import os; os.environ.update(IMPRINT_OFFLINE='1', IMPRINT_WHEELHOUSE='usb', IMPRINT_CACHE_DIR='cache')"
+    Path("tuning.py").write_text(variables + SELF_TUNING)
+    copies = [start("tool/Scripts/python.exe", "tuning.py") for _ in range(2)]
+    for copy in copies:
+        assert copy.stdout
+        copy.stdout.readline()
+    run("tool/Scripts/imprint-setup.exe", "clean", "--cache-dir", "cache", "--venv", "tool")
+    tallies = list(Path("cache/recordings-v1").glob("*/*.tally"))
+    expect("both record into one folder, which `clean` leaves", len(tallies) == 2, tallies)
+    said = [copy.communicate(b"\n", timeout=60) for copy in copies]
+    deadline = time.monotonic() + 600
+    while tallies[0].parent.exists() and time.monotonic() < deadline:
+        time.sleep(1)
+    tuned = Path("tool/.imprint/tuned.json").exists()
+    expect("one tuner tunes it and deletes the recording", tuned and not tallies[0].parent.exists(), said)
+
+
 def add_missing_dll() -> None:
     """pydantic's core needs ProcessPrng, which Wine 8 lacks. An older function does the same."""
     Path("prng.def").write_text("EXPORTS\nProcessPrng = advapi32.SystemFunction036\n")
@@ -139,6 +170,7 @@ def scenario(python: str) -> None:
 
     run_a_command()
     application()
+    self_tuning()
 
     gpu = tool("--profile", "gpu")
     expect("swap to the GPU build", builds() == ["onnxruntime_gpu"], builds())

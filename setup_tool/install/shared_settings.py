@@ -7,13 +7,13 @@ import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
 from .._plumbing import reads, signals
 from .._plumbing.children import ask
-from .._plumbing.files import make_folder, writable
+from .._plumbing.files import make_folder, writable, write_atomically
+from .._plumbing.words import sentences
 from ..documents.stored import TunedModel, TunedModels
 from ..errors import SetupError, file_errors
 from ..messages import Event, Progress, Reason
@@ -78,8 +78,9 @@ def _lacking_copies(snapshot: Snapshot, wanted: list[TunedModel]) -> tuple[list[
 
 def _make_copies(snapshot: Snapshot, models: list[TunedModel], folder: Path, progress: Progress) -> list[str]:
     """A copy counts only if it has the very bytes that were measured."""
-    warnings, packages = [], None
-    with tempfile.TemporaryDirectory(dir=_made(folder / store.COPIES_FOLDER)) as scratch:
+    warnings, packages, python = [], None, snapshot.environment.python
+    make_folder(folder / store.COPIES_FOLDER)
+    with tempfile.TemporaryDirectory(dir=folder / store.COPIES_FOLDER) as scratch:
         for model in models:
             sha256 = str(model.copy_sha256)
             own = snapshot.tuned_here.copy_of(model, [str(snapshot.settings.data_dir)])
@@ -89,22 +90,11 @@ def _make_copies(snapshot: Snapshot, models: list[TunedModel], folder: Path, pro
             signals.interruptible_again()
             packages = packages or fetch_graph_tools(snapshot, Path(scratch), progress)
             if isinstance(packages, Reason):
-                raise SetupError(
-                    packages.code, f"No model was rewritten, since {packages.message}.", packages.fix or ""
-                )
+                return [sentences(f"No model was rewritten, since {packages.message}.", packages.fix)]
             progress(Event("step", f"Rewriting {os.path.basename(model.model)}"))
-            python = snapshot.environment.python
-            request: dict[str, Any] = {
-                "packages": packages,
-                "job": "rewrite",
-                "model": model.model,
-                "folder": f"{scratch}/{sha256}",
-            }
-            request |= {
-                "names": model.rewrites,
-                "guards": model.guards,
-                "view": current(snapshot).view.as_request(python),
-            }
+            job = {"packages": packages, "job": "rewrite", "model": model.model, "folder": f"{scratch}/{sha256}"}
+            rules = {"names": model.rewrites, "guards": model.guards, "view": current(snapshot).view.as_request(python)}
+            request = {**job, **rules}
             child = ask(python.executable, "graphs.child.answer", request, _SECONDS, flags=["-S"], is_long_lived=True)
             reply = child.wait().reply() or {"error": "it crashed"}
             if "error" in reply:
@@ -112,14 +102,9 @@ def _make_copies(snapshot: Snapshot, models: list[TunedModel], folder: Path, pro
             elif reply.get("sha256") == sha256:
                 add_copy(folder, reply["file"], sha256)
             else:
-                _made(_mark_of(model, str(folder)).parent).joinpath(_DIFFERS).touch()
+                write_atomically(_mark_of(model, str(folder)), b"")
                 warnings.append(_differs(model))
     return warnings
-
-
-def _made(folder: Path) -> Path:
-    make_folder(folder)
-    return folder
 
 
 def _mark_of(model: TunedModel, folder: str) -> Path:

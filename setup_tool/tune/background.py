@@ -58,7 +58,8 @@ def tune_when_quiet(folder: str, python: str, wheelhouse: str, cache: str, data_
             if token.stat().st_size:
                 is_long_running = is_being_recorded(folder)
                 os.truncate(token, 0)
-                time.sleep(is_long_running)  # for a call that is being copied
+                if is_long_running:
+                    time.sleep(1)  # for a call that is being copied
             with suppress(_Disturbed):
                 _tune(Path(folder), options, is_long_running)
                 return

@@ -20,7 +20,7 @@ class EnoughError(Exception):
 class Scene:
     """It stands in for the clock and for the detector. `undo` says whether the environment keeps changing."""
 
-    root, lock_files = Path("env"), ()
+    root, lock_files, recording = Path("env"), (), None
 
     def __init__(self, undo):
         self.now, self.updates, self.events, self._undo = 0.0, [], [], undo

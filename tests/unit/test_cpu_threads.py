@@ -8,7 +8,7 @@ from hypothesis import given, strategies
 
 from setup_tool.documents.runs import ModelSetting
 from setup_tool.messages import Reason, silent
-from setup_tool.state.tuned import warnings_on_lapsed
+from setup_tool.state.tuned_here import warnings_on_lapsed
 from setup_tool.tune import save
 from setup_tool.tune.choose.choice import Finding
 from setup_tool.tune.choose.cpu_threads import NO_GPU, with_threads

@@ -144,19 +144,13 @@ class RecordUnasked(Policy):
         """It has none of the program's streams, and is no child for which the program could wait."""
         import subprocess
 
-        command = [
-            *self._tuner["command"],
-            self._cache,
-            records.HOME,
-            os.path.abspath(records.data_folder(records.HOME)),
-        ]
-        os.stat(command[0])
-        apart: dict[str, Any] = {"stderr": subprocess.DEVNULL, "cwd": self._cache}
+        data_folder = os.path.abspath(records.data_folder(records.HOME))
+        command = [*self._tuner["command"], self._cache, records.HOME, data_folder]
+        os.stat(command[0])  # the tool may have been uninstalled
+        apart: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": lock, "stderr": subprocess.DEVNULL}
         if sys.platform == "win32":
             flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.IDLE_PRIORITY_CLASS
-            _tuners.append(
-                subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=lock, creationflags=flags, **apart)
-            )
+            _tuners.append(subprocess.Popen(command, cwd=self._cache, creationflags=flags, **apart))
         else:
-            shell = ["/bin/sh", "-c", '"$@" &', "sh"]
-            subprocess.run([*shell, *command], stdin=subprocess.DEVNULL, stdout=lock, start_new_session=True, **apart)
+            in_the_background = ["/bin/sh", "-c", '"$@" &', "sh", *command]
+            subprocess.run(in_the_background, cwd=self._cache, start_new_session=True, **apart)
