@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from .. import records
@@ -15,7 +16,7 @@ _FORM = {"size": int, "sha256": str, "data_files": {str: {"size": int, "sha256":
 
 
 def _runtime_of(decision: Decision) -> list[str | None]:
-    return [decision.build, store.proven_gpu(decision)]
+    return [os.path.basename(decision.build or ""), store.proven_gpu(decision)]
 
 
 def stored(folder: str) -> list[dict[str, Any]]:
