@@ -95,7 +95,14 @@ def test_copies_of_a_program_start_one_tuner_which_waits_for_their_end_and_for_a
         (world.folder / "go").touch()
         assert {(run.out, run.err) for run in map(finish, copies)} == {(f"35990.0 {CPU}\nno child\n", BANNER)}
         time.sleep(2)
-        assert (tries(world), tuners(world)) == (0, [tuner])
+        (world.bin / "load").write_text("90\n")
+        others = (world.bin / "nvidia-smi").read_text().partition("\n")[2]
+        world.set_smi(
+            f'case "$1" in *utilization*) cat "${{0%/*}}/load"; echo >> "${{0%/*}}/asked"; exit;; esac\n{others}'
+        )
+    wait_for(lambda: (world.bin / "asked").exists() and len((world.bin / "asked").read_text()) > 1)
+    assert (tries(world), tuners(world)) == (0, [tuner])
+    (world.bin / "load").write_text("0\n")
     until_tuned(world)
     assert (output(world), tuners(world), list(world.server.fetched)) == (CUDA, [], fetched)
     assert "onnx" in fetched

@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from setup_tool.documents.schemas import schemas
+from setup_tool.user_python.imprint_runtime import cores
 
 from .kit.models import EMBEDDING, FILTERED_EMBEDDING, RELU, give_setting, save
 from .kit.world import RTX, linux_only, read_only
@@ -86,7 +87,7 @@ def test_two_gpus_and_a_cpu_share_one_file_and_their_branches_merge(world, file)
     assert required(world, source).out == f"{CUDA}\n"
 
 
-def test_require_tuned_says_what_has_changed_and_what_to_run(world):
+def test_require_tuned_says_what_has_changed_and_what_to_run(world, file):
     nothing = required(world)
     assert (nothing.code, nothing.out, "No model is tuned here" in nothing.err) == (3, "", True)
     share(world)
@@ -96,7 +97,8 @@ def test_require_tuned_says_what_has_changed_and_what_to_run(world):
     new_weights = required(world)
     assert (new_weights.code, new_weights.out) == (3, "")
     assert "m.onnx is not tuned here: its file now holds another model. Run `imprint-setup tune" in new_weights.err
-    save(world, EMBEDDING)
+    tune(world, APP)
+    assert (len(json.loads(file.read_text())["gpu"][RTX_4080]), required(world).code) == (1, 0)
     world.refresh()
     assert "tuned with onnxruntime-gpu 1.32.0, and programs get 1.33.0" in required(world).err
     status = world.run("status", "--require-tuned")
@@ -140,6 +142,7 @@ def test_sharing_changes_no_line_for_other_cores_or_a_newer_runtime(world, file)
     threads = {key: line[key] for key in ("model", "size", "sha256", "packages", "options")}
     threads |= {"provider": CPU, "threads": 3, "holds_for": {"cores": 999, "workers": 2, "own_threads": 0}}
     file.write_text(json.dumps({"gpu": {RTX_4080: [newer, threads]}}))
+    assert "it was tuned for 2 workers on 999 cores, and programs may use" in required(world).err
     tune(world, APP, STAND_IN_SLOW=CUDA)
     after = file.read_text()
     assert [each for each in json.loads(after)["gpu"][RTX_4080] if "as_is" not in each] == [newer, threads]
@@ -147,8 +150,11 @@ def test_sharing_changes_no_line_for_other_cores_or_a_newer_runtime(world, file)
 
 
 def test_under_require_tuned_a_session_raises_rather_than_do_without_its_setting(world):
-    share(world)
-    save(world, RELU, "relu.onnx")
+    world.run()
+    give_setting(world, save(world, FILTERED_EMBEDDING), CUDA, REWRITES)
+    alone = {"cores": cores.usable(), "workers": 1, "own_threads": 0}
+    give_setting(world, "models/m.onnx", CPU, threads=1, holds_for=alone)  # which makes up for no GPU
+    give_setting(world, save(world, RELU, "relu.onnx"), CUDA, as_is="no_faster")  # in a session that names CUDA
     source = """
 def attempt(step):
     try:
@@ -203,9 +209,11 @@ def test_the_machines_own_entry_comes_first_and_forgetting_takes_only_its_own_li
     share(world)
     content = json.loads(file.read_text())
     file.write_text(json.dumps({"gpu": {**content["gpu"], RTX_5090: content["gpu"][RTX_4080]}}))
+    give_setting(world, "models/m.onnx", CPU, as_is="too_few_calls")
+    assert required(world).out == f"{CUDA}\n"
     give_setting(world, "models/m.onnx", CPU, as_is="no_faster")
     assert required(world).out == f"{CPU}\n"
-    assert [model["shared"] for model in world.run("status")["models"]] == [False]
+    assert [model["shared"] for model in world.run("status")["models"]] == [False, False]
 
     assert world.run("tune", "--forget", "m.onnx")["models"] == []
     assert list(json.loads(file.read_text())["gpu"]) == [RTX_5090]
@@ -215,12 +223,11 @@ def test_the_machines_own_entry_comes_first_and_forgetting_takes_only_its_own_li
     assert not (world.venv / ".imprint/shared-v1").exists()
 
 
-def test_a_shared_setting_that_tune_shows_wrong_leaves_the_file(world, file):
+def test_a_shared_setting_that_crashes_leaves_the_file_although_nothing_could_be_measured(world, file):
     share(world)
-    run = tune(world, APP, STAND_IN_ANSWER="y * 2")
-    assert "loses its earlier setting" in run.warnings
-    [line] = json.loads(file.read_text())["gpu"][RTX_4080]
-    assert (line["provider"], line["as_is"]) == (CPU, "outputs_differ")
+    run = tune(world, APP, STAND_IN_FAULT="abort")
+    assert ("loses its earlier setting" in run.warnings, json.loads(file.read_text())["gpu"]) == (True, {})
+    assert world.text(write(world, WHERE), command=[world.python]).out == f"{CPU}\n"
 
 
 def test_a_file_with_conflict_marks_stops_a_run_before_it_changes_anything(world, file):
