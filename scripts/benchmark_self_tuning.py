@@ -18,18 +18,21 @@ import psutil
 SCRIPT = Path(__file__).with_name("programs.py")
 
 
-def tuners() -> list[psutil.Process]:
-    ours = [each for each in psutil.process_iter(["cmdline"]) if "tune.waiter" in " ".join(each.info["cmdline"] or [])]
-    return [each for each in ours if each.info["cmdline"][1:2] == ["-I"]]
+def tuners_of(python: str) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        if python in words and any("tune.waiter" in word for word in words):
+            found.append(process)
+    return found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="the environment's")
+    parser.add_argument("python", help="the environment's", type=os.path.abspath)
     parser.add_argument("models")
     parser.add_argument("programs", nargs="+")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--only-first", action="store_true")
     arguments = parser.parse_args()
 
     def tool(*words: str) -> None:
@@ -50,19 +53,18 @@ def main() -> None:
         for _ in range(arguments.rounds):
             untuned.append(seconds(command, IMPRINT_TUNED="0"))
             first.append(seconds(command))
-            for tuner in tuners():
+            for tuner in tuners_of(arguments.python):
                 with suppress(psutil.Error):
                     tuner.terminate()
-            psutil.wait_procs(tuners())
-        figures = [median(untuned), median(first)]
-        if not arguments.only_first:
-            seconds(command)
-            started = time.perf_counter()
-            psutil.wait_procs(tuners())
-            figures += [time.perf_counter() - started, median(seconds(command) for _ in range(3))]
-            tool("--forget")
-            tool("--", *command)
-            figures.append(median(seconds(command) for _ in range(3)))
+            psutil.wait_procs(tuners_of(arguments.python))
+        seconds(command)
+        started = time.perf_counter()
+        psutil.wait_procs(tuners_of(arguments.python))
+        figures = [median(untuned), median(first), time.perf_counter() - started]
+        figures.append(median(seconds(command) for _ in range(3)))
+        tool("--forget")
+        tool("--", *command)
+        figures.append(median(seconds(command) for _ in range(3)))
         print(program, *(f"{each:.2f}" for each in figures), f"(first: {figures[1] / figures[0] - 1:+.1%})", flush=True)
     tool("--no-auto")
 
