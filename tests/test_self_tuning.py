@@ -210,7 +210,8 @@ def test_a_full_disk_does_not_disturb_the_program_and_no_auto_deletes_what_is_wa
 
 def test_watch_has_a_server_tuned_for_its_next_start_while_it_runs(world):
     world.run("tune", "--auto")
-    write(world, f"{APP}{WAITS}print(embed(session).sum())")
+    steady = 'while not os.path.exists("go"): embed(session, 9), time.sleep(0.05)\n'
+    write(world, f"{APP}{steady}print(embed(session).sum())")
     server = start(world, STAND_IN_START=100)  # which no short run would pay for
     watch = Watch(world)
     try:

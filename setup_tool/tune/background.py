@@ -66,14 +66,15 @@ def tune_when_quiet(folder: str, python: str, wheelhouse: str, cache: str, data_
 
 
 def _has_enough(folder: str) -> bool:
-    """Whether its programs have ended; or `watch` does not wait for that, and no more calls are being kept."""
+    """Whether its programs have ended; or `watch` does not wait for that, and enough calls are kept or no more come."""
     if not (is_being_recorded(folder) and os.path.getsize(os.path.join(folder, OPEN))):
         return True
     calls = [line for line in copies.read_ledger(folder)[0] if line.get("is_varied")]
     if len(calls) < _LEAST_CALLS or not os.path.exists(os.path.join(folder, DUE)):
         return False
-    seconds = _SECONDS_FOR_MORE if len(calls) < copies.FIRST_CALLS / 2 else _SECONDS_FOR_A_FULL_SAMPLE
-    return time.time() - os.path.getmtime(os.path.join(folder, copies.LEDGER)) > seconds
+    if len(calls) >= copies.FIRST_CALLS:  # under steady traffic, the sample would never stop changing
+        return time.time() - os.path.getmtime(os.path.join(folder, DUE)) > _SECONDS_FOR_A_FULL_SAMPLE
+    return time.time() - os.path.getmtime(os.path.join(folder, copies.LEDGER)) > _SECONDS_FOR_MORE
 
 
 def _is_quiet(seconds: float) -> bool:
