@@ -199,11 +199,11 @@ def test_threads_replace_only_those_for_the_same_cores_and_workers_and_no_provid
     def after(*findings):
         models = save.with_findings([entry(DEFAULT, {"moves": False})], findings, DECISION)
         assert all(store.is_valid(model.entry) for model in models)
-        return [model.threads or model.provider for model in models]
+        return [model.as_is or model.threads or model.provider for model in models]
 
     assert after(threads_found(8), threads_found(4)) == [CUDA.provider, 4]
     assert after(threads_found(8), threads_found(4, workers=4), threads_found(2, cores=2)) == [CUDA.provider, 8, 4, 2]
-    assert after(threads_found(8), threads_found(4, workers=4), threads_found(0)) == [CUDA.provider, 4]
+    assert after(threads_found(8), threads_found(4, workers=4), threads_found(0)) == [CUDA.provider, 4, "no_faster"]
     assert after(threads_found(8), replace(threads_found(0), thread_runs=())) == [CUDA.provider, 8]
 
 
