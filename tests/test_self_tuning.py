@@ -109,7 +109,7 @@ def test_copies_of_a_program_start_one_tuner_which_waits_for_their_end_and_for_a
     assert [(model["provider"], model["as_is"]) for model in world.run("status")["models"]] == [(CUDA, None)]
 
 
-def test_a_rare_long_input_is_compared_although_the_time_for_recording_is_used_up(world):
+def test_a_rare_long_or_large_input_is_kept_although_the_time_for_recording_is_used_up(world):
     """The stand-in's calls take no time, so only the first few and the extremes are looked at."""
     (world.folder / "pyproject.toml").write_text('[tool.imprint-setup]\ntune = "auto"\n')
     world.run()
@@ -125,8 +125,9 @@ print(session.run(None, {"input_ids": np.arange(5)[None], "attention_mask": np.f
         lines = [json.loads(line) for line in (folder / "ledger").read_text().split("\n") if line]
         [tally] = [json.loads(path.read_text()) for path in folder.glob("*.tally")]
     sizes = [line["sizes"] for line in lines if "sizes" in line]
-    assert (max(each["all"] for each in sizes), max(each["attention_mask values"] for each in sizes)) == (800, 1)
+    assert (max(each["all"] for each in sizes), max(each["attention_mask values"] for each in sizes)) == (800, 30)
     assert (tally["counts"]["later_calls"], sum(tally["calls_by_size"].values())) == (3999, 4000)
+    assert tally["seconds"]["recording"] < 0.01  # of the stand-in's clock. To note every call takes 0.015
     assert not any(line["kind"] == "model" for line in lines)
 
 

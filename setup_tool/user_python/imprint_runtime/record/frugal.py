@@ -15,10 +15,10 @@ from . import tallies
 from .recorder import Record, shapes_of
 from .tallies import Tally
 
-_SHARE = 0.015  # of the program's time, that noting and copying calls may take
-_CREDIT = 0.4  # seconds, whose share it may take at once
+_SHARE = 0.01  # of the program's time, that noting and copying calls may take
+_CREDIT = 0.6  # seconds, whose share it may take at once
 _LEAST_NOTED = 4  # of a model's calls, whatever that takes
-_MOST_SHAPES = 10_000
+_MOST_OUTLINES = 10_000
 _INTERVAL = 1.0  # seconds between two writes of a tally
 
 
@@ -28,7 +28,7 @@ class FrugalRecord(Record):
         super().__init__(onnxruntime, decision, os.path.dirname(file))
         self._file, self._token, self._is_over = file, token, False
         self._next_due = -math.inf
-        self._ordinary: dict[tuple[Tally, int], int] = {}  # the size class of shapes that are known to be no extreme
+        self._ordinary: dict[object, tuple[int, int]] = {}  # the shapes and size class of calls that are no extreme
 
     def after(self, request: Request, session: Any) -> None:
         if self._is_open():
@@ -45,23 +45,24 @@ class FrugalRecord(Record):
         return not self._is_over and (is_early or time.perf_counter() > self._next_due)
 
     def count_call(self, tally: Tally, feeds: Any, seconds: float) -> bool:
-        """It declines one with larger or smaller shapes than any before. Without the lock, threads can lose a count."""
+        """It declines the largest and smallest so far, in shape or values. With no lock, threads can lose a count."""
         if self._is_over or tally.left_alone:
             return True
         try:  # `ignoring` would take as long as all the rest
-            shapes = shapes_of(feeds)
-            size_class = self._ordinary.get((tally, shapes))
-            if size_class is None:
-                sizes = tallies.sizes_of(feeds, with_values=False)
+            outline = tally, tallies.outline_of(feeds)
+            known = self._ordinary.get(outline)
+            if known is None:
+                sizes = tallies.sizes_of(feeds)
                 if tally.sample.would_take(sizes):
                     return False
-                size_class = tallies.size_class(sizes)
-                if len(self._ordinary) < _MOST_SHAPES:
-                    self._ordinary[tally, shapes] = size_class
+                known = shapes_of(feeds), tallies.size_class(sizes)
+                if len(self._ordinary) < _MOST_OUTLINES:
+                    self._ordinary[outline] = known
         except Exception as error:
             if is_from_a_signal_handler(error):
                 raise
             return False
+        shapes, size_class = known
         tally.add_call(seconds, shapes, is_first=False)
         tally.calls_by_size[size_class] += 1
         tally.unspanned += seconds

@@ -23,6 +23,7 @@ _FINEST_TICK, _MOST_TICKS = 2**-12, 256
 FLAGS = ("left_alone", "bound", "lacks_extremes", "has_forked", "has_begun")
 DRAWN_CALLS = 32
 _BEYOND_ANY_POWER = 9999
+_SMALL_ARRAY = 4096  # values
 _SIDE_INPUT = 8  # values. A smaller input is a parameter, such as a scale or a length
 
 
@@ -154,17 +155,27 @@ class Sample:
         return list({id(holder): holder for holder in self._holders.values()}.values())
 
 
-def sizes_of(feeds: Any, with_values: bool = True) -> dict[str, int]:
+def sizes_of(feeds: Any) -> dict[str, int]:
     """The length of each axis of each input, how large its values are, and how many they are in all."""
     sizes = {"all": 0}
     for name, value in feeds.items():
         for array in _arrays_in(value):
             sizes["all"] += array.size
-            if with_values and array.size and array.dtype.kind in "fiub":
+            if array.size and array.dtype.kind in "fiub":
                 sizes[f"{name} values"] = _size_of_values(array)
             for axis, length in enumerate(array.shape):
                 sizes[f"{name} {axis}"] = max(length, sizes.get(f"{name} {axis}", 0))
     return sizes
+
+
+def outline_of(feeds: Any) -> tuple[Any, ...]:
+    """Calls with one outline have the same sizes. For arrays of numbers it takes a fifth of their time."""
+    outline = []
+    for name, value in feeds.items():
+        if type(value).__name__ != "ndarray" or not value.size or value.dtype.kind not in "fiub":
+            return tuple(sizes_of(feeds).items())
+        outline.append((name, value.shape, _size_of_values(value)))
+    return tuple(outline)
 
 
 def size_class(sizes: Mapping[str, int]) -> int:
@@ -189,7 +200,10 @@ def _size_of_values(array: Any) -> int:
     """A switch's own value, and else a power of two, so that few calls differ in it."""
     if array.size == 1 and array.dtype.kind != "f":
         return int(array.item())
-    largest = max(float(array.max()), -float(array.min()))
+    if array.size <= _SMALL_ARRAY:  # where `max` takes longer to start than `argmax`, which may copy, to finish
+        largest = max(float(array.item(array.argmax())), -float(array.item(array.argmin())))
+    else:
+        largest = max(float(array.max()), -float(array.min()))
     return math.frexp(largest)[1] if math.isfinite(largest) else _BEYOND_ANY_POWER
 
 
@@ -198,7 +212,7 @@ def _arrays_in(value: Any) -> Iterator[Any]:
 
     if hasattr(value, "values") and callable(value.values):
         value = list(value.values())
-    if isinstance(value, (list, tuple)) and not all(isinstance(item, (int, float, str)) for item in value):
+    if isinstance(value, (list, tuple)) and value and not isinstance(value[0], (int, float, str)):
         for item in value:
             yield from _arrays_in(item)
     else:
