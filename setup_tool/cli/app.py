@@ -21,7 +21,7 @@ from ..options import Options
 from ..version import __version__
 from . import flags, locking, tuning
 from .console import Console, echo, one_line
-from .flags import GroupedOptions, examples, option, takes
+from .flags import GroupedOptions, OwnOptions, examples, option, takes
 from .render import OK
 
 Reply = dict[str, Any]  # a document with its context, as the memo keeps it. `main` shows it.
@@ -84,7 +84,7 @@ def _memo(console: Console, options: Options, **context: object) -> Memo:
 )
 @takes(*flags.FLOW, *flags.ONE_RUN, click.version_option(__version__, message="%(prog)s %(version)s"))
 def cli(console: Console, options: Options) -> Reply:
-    """Put the right ONNX Runtime into a Python environment, and prove that it works.
+    """Install the right ONNX Runtime, prove that it works, and make programs faster.
 
     With no command, set up the environment: on the GPU if that works, else on the CPU. Your own packages stay
     as they are. Every option is also an IMPRINT_<NAME> variable.
@@ -98,18 +98,18 @@ def cli(console: Console, options: Options) -> Reply:
 
 
 @cli.command(
-    cls=GroupedOptions,
+    cls=OwnOptions,
     context_settings={"allow_interspersed_args": False},  # what follows the command's first word is the command's
     epilog=examples("run -- python app.py", "run --require-gpu -- uvicorn app:api"),
 )
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
-@takes(*flags.FLOW, flags.REQUIRE_GPU, flags.REQUIRE_TUNED)
+@takes(flags.REQUIRE_GPU, flags.REQUIRE_TUNED, *flags.FLOW)
 def run(console: Console, options: Options, words: tuple[str, ...]) -> Reply:
     """Set up if need be, then run a command in the environment.
 
     Its streams, signals and exit code are its own. With --require-gpu it does not start unless the GPU is proven, and
-    a session that asks for the GPU and gets the CPU is an error. With --require-tuned, so is one that gets no entry
-    of `tune`'s.
+    a session that asks for the GPU and gets the CPU raises an error. With --require-tuned, so does a session whose
+    model is not tuned.
     """
     if not words:
         raise SetupError("usage", "run needs a command.", "For example: `imprint-setup run -- python app.py`.")
@@ -129,12 +129,12 @@ def run(console: Console, options: Options, words: tuple[str, ...]) -> Reply:
 @cli.command(epilog=examples("status", "status --json --require-gpu", "status --freeze > running.txt"))
 @takes(
     option("--freeze", help="Print the packages that programs get, as name==version lines for a scanner."),
+    flags.REQUIRE_GPU,
+    flags.REQUIRE_TUNED,
     *flags.ENVIRONMENT,
     flags.LOCKS,
     flags.DATA_DIR,
     flags.CACHE_DIR,
-    flags.REQUIRE_GPU,
-    flags.REQUIRE_TUNED,
 )
 def status(console: Console, options: Options, freeze: bool) -> Reply:
     """Show which runtime programs get, and why."""
@@ -145,7 +145,7 @@ def status(console: Console, options: Options, freeze: bool) -> Reply:
 
 
 @cli.command(epilog=examples("doctor", "doctor --python ~/miniconda3/envs/app/bin/python"))
-@takes(*flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.TEST_LIMIT)
+@takes(*flags.ENVIRONMENT, flags.TEST_LIMIT, flags.LOCKS, flags.DATA_DIR)
 def doctor(console: Console, options: Options) -> int:
     """Diagnose any environment, and change nothing."""
     from ..commands.doctor import diagnose
@@ -159,7 +159,7 @@ def doctor(console: Console, options: Options) -> int:
     return reports.exit_code(result.findings)
 
 
-@cli.command(cls=GroupedOptions, epilog=examples("watch", "watch --interval 5 --json"))
+@cli.command(cls=OwnOptions, epilog=examples("watch", "watch --interval 5 --json"))
 @takes(option("--interval", **flags.SECONDS, default=10, help="How often to look."), *flags.FLOW)
 def watch(console: Console, options: Options, interval: float) -> int:
     """Stay running, and update when something changes.
@@ -189,7 +189,7 @@ def watch(console: Console, options: Options, interval: float) -> int:
 
 
 @cli.command(epilog=examples("clean", "clean --dry-run"))
-@takes(*flags.ENVIRONMENT, flags.CACHE_DIR, flags.DRY_RUN)
+@takes(flags.DRY_RUN, *flags.ENVIRONMENT, flags.CACHE_DIR)
 def clean(console: Console, options: Options) -> int:
     """Free the cache, and GPU packages that nothing uses."""
     from ..commands.clean import clean
@@ -204,7 +204,7 @@ def clean(console: Console, options: Options) -> int:
 
 
 @cli.command(epilog=examples("uninstall", "uninstall --dry-run"))
-@takes(*flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.CACHE_DIR, *flags.SOURCES, flags.DRY_RUN)
+@takes(flags.DRY_RUN, *flags.ENVIRONMENT, flags.LOCKS, flags.DATA_DIR, flags.CACHE_DIR, *flags.SOURCES)
 def uninstall(console: Console, options: Options) -> int:
     """Remove what was added; leave a working CPU runtime."""
     environment = recovered(options, console.progress)

@@ -1,6 +1,7 @@
 """Every option, once, and their layout in `--help`. Each is also an IMPRINT_<NAME> variable."""
 
 import functools
+import textwrap
 from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import chain
@@ -17,13 +18,22 @@ from .console import Console
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-_GROUPS = {  # in `--help`, after the options that only one command has
-    "Common options": ["profile", "venv", "python", "fallback", "dry-run", "require-gpu", "require-tuned"],
-    "What is installed": ["placement", "without", "beside", "replace", "locks", "no-autoload", "autoload"],
-    "Testing and repair": ["retry-gpu", "repair", "no-smoke", "smoke-timeout"],
-    "Downloads and folders": ["index-url", "wheelhouse", "offline", "cache-dir", "data-dir"],
-    "Output": ["json", "quiet", "verbose", "version", "help"],
+_GROUPS = {
+    "Common options": ["--profile", "--venv", "--python", "--fallback", "--dry-run", "--require-gpu"],
+    "What to install": [
+        "--placement",
+        "--without",
+        "--beside",
+        "--replace",
+        "--locks",
+        "--no-autoload",
+        "--autoload",
+    ],
+    "Testing and repair": ["--retry-gpu", "--repair", "--no-smoke", "--smoke-timeout"],
+    "Downloads and folders": ["--index-url", "--wheelhouse", "--offline", "--cache-dir", "--data-dir"],
+    "Output": ["--json", "--quiet", "--verbose", "--version", "--help"],
 }
+_ALWAYS_DESCRIBED = ("--require-gpu", "--venv")
 # An option on the command line overrules its rival's variable.
 _RIVALS = {"venv": "python", "python": "venv", "autoload": "no_autoload", "no_autoload": "autoload"}
 
@@ -55,14 +65,14 @@ _PLUGINS = ", ".join(provider.lock for provider in PLUGINS)
 
 WITHOUT = option("--without", metavar="LIST", help="Leave out cudnn, cufft or both; `none` restores them.")
 FALLBACK = option("--fallback", metavar="LIST", help=f"Also try {_FALLBACKS}, `all` or `none`.")
-BESIDE = option("--beside", metavar="LIST", help=f"Offer programs {_PLUGINS} beside CUDA too, or `none`.")
-LOCKS = option("--locks", **FOLDER, help="Exact wheels.  [default: as remembered, else the project's, else `shipped`]")
-DATA_DIR = option("--data-dir", **FOLDER, help="Where test results, saved options and tuned settings are kept.")
+BESIDE = option("--beside", metavar="LIST", help=f"A plugin to offer programs beside CUDA: {_PLUGINS}, or `none`.")
+LOCKS = option("--locks", **FOLDER, help="The folder of locks.  [default: as saved, else the project's, else shipped]")
+DATA_DIR = option("--data-dir", **FOLDER, help="The data folder, for verdicts, saved options and tuned settings.")
 CACHE_DIR = option("--cache-dir", **FOLDER, help="Where downloads are kept.  [default: the user's cache folder]")
 REQUIRE_GPU = option("--require-gpu", help="Exit 3 unless the GPU is proven.")
 REQUIRE_TUNED = option("--require-tuned", help="Exit 3 unless this machine has the project's models tuned.")
 DRY_RUN = option("--dry-run", help="Show what would change, and write nothing.")
-TEST_LIMIT = option("--smoke-timeout", **SECONDS, default=SMOKE_TIMEOUT, help="How long the GPU's test may take.")
+TEST_LIMIT = option("--smoke-timeout", **SECONDS, default=SMOKE_TIMEOUT, help="How long the smoke test may take.")
 ENVIRONMENT = [
     option("--venv", **FOLDER, help="The environment.  [default: VIRTUAL_ENV, else the project's, else ./.venv]"),
     option("--python", type=click.Path(), help="Or an interpreter, such as conda's. A new --venv is made from it."),
@@ -77,7 +87,8 @@ FLOW = [
         "--profile",
         type=click.Choice(PROFILES, case_sensitive=False),
         metavar="auto|gpu|cpu",
-        help="auto uses the GPU if it works; gpu tests it on every run.  [default: as saved, else auto]",
+        help="auto takes the GPU if it works, gpu tests it on every run, and cpu leaves it alone.  "
+        "[default: as saved, else auto]",
     ),
     *ENVIRONMENT,
     LOCKS,
@@ -94,16 +105,16 @@ FLOW = [
     FALLBACK,
     BESIDE,
     WITHOUT,
-    option("--no-autoload", help="Leave out the start-up hook that loads CUDA for programs."),
-    option("--autoload", help="Put the hook back."),
-    option("--retry-gpu", help="Test the GPU again, whatever happened last time."),
-    option("--replace", help="Use the locked build, and not the GPU build or vendor's build that is there."),
+    option("--no-autoload", help="Leave out the start-up hook, which overlays and tuned settings need."),
+    option("--autoload", help="Put the start-up hook back."),
+    option("--retry-gpu", help="Run the smoke test again, whatever its last verdict."),
+    option("--replace", help="Replace a GPU build, or another vendor's build, that you installed."),
     TEST_LIMIT,
 ]
 ONE_RUN = [
     REQUIRE_GPU,
     option("--repair", help="Check every locked file by hash, and repair it."),
-    option("--no-smoke", help="Install without testing CUDA, as in an image build."),
+    option("--no-smoke", help="Install without the smoke test, as in an image build."),
     DRY_RUN,
 ]
 _OUTPUT = [
@@ -156,14 +167,35 @@ def _options(values: dict[str, Any]) -> Options:
 
 
 class GroupedOptions(click.Command):
+    """Its help has every option of a run, in groups."""
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         if isinstance(self, click.Group):
             self.format_commands(ctx, formatter)
-        options = [each for each in self.get_params(ctx) if isinstance(each, click.Option)]
-        records = {max(each.opts, key=len).lstrip("-"): each.get_help_record(ctx) for each in options}
-        own = [name for name in records if name not in chain(*_GROUPS.values())]
-        for title, names in {"Options": own, **_GROUPS}.items():
-            rows = list(filter(None, map(records.get, names)))
-            if rows:
-                with formatter.section(title):
-                    formatter.write_dl(rows, col_max=26)
+        rows = _help_rows(self, ctx)
+        for title, names in _GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([rows[name] for name in names if name in rows], col_max=26)
+
+
+class OwnOptions(click.Command):
+    """For a command that starts with a run. Its help describes its own options, and only names those of the run."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = _help_rows(self, ctx)
+        of_the_run = [name for name in chain(*_GROUPS.values()) if name in rows and name not in _ALWAYS_DESCRIBED]
+        with formatter.section("Options"):
+            formatter.write_dl([row for name, row in rows.items() if name not in of_the_run])
+        with formatter.section("Also, as `imprint-setup --help` describes them"):
+            lines = textwrap.wrap(" ".join(of_the_run), formatter.width - 2, break_on_hyphens=False)
+            formatter.write("".join(f"  {line}\n" for line in lines))
+
+
+def _help_rows(command: click.Command, ctx: click.Context) -> dict[str, tuple[str, str]]:
+    """By the option's long name."""
+    rows = {}
+    for parameter in command.get_params(ctx):
+        row = parameter.get_help_record(ctx)
+        if row and isinstance(parameter, click.Option):
+            rows[max(parameter.opts, key=len)] = row
+    return rows

@@ -127,7 +127,7 @@ def _status(console: Console, now: dict[str, Any]) -> None:
     reason = now["reason"]
     _situation(console, now)
     row(console, "Driver", describe_driver(**now["driver"]))
-    row(console, "GPU test", _last_test(now))
+    row(console, "Smoke test", _last_test(now))
     row(console, "Models", *map(_model, now["models"]))
     row(console, "Last got", *map(_session, now["sessions"]))
     for warning in now["warnings"]:
@@ -141,7 +141,7 @@ def _status(console: Console, now: dict[str, Any]) -> None:
 
 def _situation(console: Console, document: dict[str, Any]) -> None:
     row(console, "Environment", document["environment"])
-    row(console, "Settings", *_settings(document))
+    row(console, "Options", *_options(document))
     if document["pip_shows"]:
         row(console, "Placement", f"{_PLACEMENTS['overlay']}, so `pip list` shows {document['pip_shows']}")
     elif document["runtime"] == "gpu" or (document["runtime"] and document["backend"] != "cpu"):
@@ -152,8 +152,8 @@ def _situation(console: Console, document: dict[str, Any]) -> None:
             row(console, "Beside", sentences(plugin["reason"]["message"], plugin["reason"]["fix"]))
 
 
-def _settings(document: dict[str, Any]) -> list[str]:
-    """The profile, and each other setting that is not the default."""
+def _options(document: dict[str, Any]) -> list[str]:
+    """The profile, and each other option that is not the default."""
     lines = {"profile": f"profile {document['profile']}"}
     for origin in document["origins"]:
         name, value = origin["setting"], origin["value"]
@@ -243,7 +243,7 @@ def _what_programs_would_get(dry_run: dict[str, Any]) -> str:
     if dry_run["onnxruntime"]:
         sentence = f"Programs would get {_BUILDS[dry_run['runtime']]} {dry_run['onnxruntime']}"
     if dry_run["reason"]["code"] == "smoke_pending":
-        sentence += ", if it passes its test on the GPU"
+        sentence += ", if it passes the smoke test"
     size = dry_run["would_download_bytes"]
     if size is None:
         sentence += ". The download's size is not known"

@@ -21,7 +21,7 @@ from ..project.table import Table, read_table
 from ..providers import ON_CPU, provider_named
 from . import flags
 from .console import Console
-from .flags import GroupedOptions, examples, option, takes
+from .flags import OwnOptions, examples, option, takes
 from .render import FAULT, NO_GPU, OK, row, show, table
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ _BETWEEN_SHAPES = re.compile(r"(?<=\d),(?=[^,=]*[^\d,=][^,=]*=)")  # a comma can
 _TONE_OF_ADVICE = {"gpu_faster": "good", "outputs_differ": "error", "model_fails_on_cuda": "error"}
 
 
-class _TakesACommand(GroupedOptions):
+class _TakesACommand(OwnOptions):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """What follows the command's first word is the command's. A model to forget can have options after it."""
         ctx.allow_interspersed_args = False
@@ -48,10 +48,10 @@ class _TakesACommand(GroupedOptions):
     cls=_TakesACommand,
     epilog=examples(
         "tune -- python app.py input.png",
-        "tune --long-running -- uvicorn app:api   # use it, then Ctrl-C",
-        "tune --share -- python app.py             # for the team too",
-        "tune --auto                               # programs tune themselves",
-        "tune --forget",
+        "tune -- uvicorn app:api        # use it, then Ctrl-C",
+        "tune --share -- python app.py  # for the team too",
+        "tune --auto                    # programs tune themselves",
+        "tune --forget                  # undo it",
     ),
 )
 @click.argument("words", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
@@ -60,7 +60,7 @@ class _TakesACommand(GroupedOptions):
     option("--verify", help="Run the command again with the settings, and keep them only if it is no slower."),
     option("--share", help="Write the settings to the project's imprint-tuned.json too, to be committed."),
     option("--auto", help="From now on, have programs record their first calls and be tuned in the background."),
-    option("--no-auto", help="End that."),
+    option("--no-auto", help="Stop programs from tuning themselves."),
     option("--forget", help="Drop the setting of the model that follows, or of every model."),
     option("--timeout", **flags.SECONDS, default=900, help="How long the measuring after the command may take."),
     flags.REQUIRE_GPU,
@@ -76,7 +76,9 @@ def tune(
     project's tune-command.
     """
     if [forget, auto, no_auto].count(True) > 1 or (forget and given["share"]):
-        raise SetupError("usage", "--forget, --auto and --no-auto go alone, and --forget without --share.", "Give one.")
+        raise SetupError(
+            "usage", "--forget, --auto and --no-auto exclude each other, as do --forget and --share.", "Give only one."
+        )
     if forget:
         from ..tune.forget import forget as forget_models
 

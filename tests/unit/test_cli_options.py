@@ -89,4 +89,16 @@ def test_help_lists_the_commands_and_the_common_options_first_and_every_option_o
     assert "Options" not in titles  # which would hold those that no group has
     shown = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE)
     assert sorted(shown) == sorted(["--help", *(max(option.opts, key=len) for option in cli.params)])
-    assert "\nOptions:\n  --long-running" in CliRunner().invoke(cli, ["tune", "--help"]).output
+
+
+@pytest.mark.parametrize(
+    ("name", "first"), [("tune", "--long-running"), ("run", "--require-gpu"), ("watch", "--interval")]
+)
+def test_help_of_a_command_describes_its_own_few_options_and_only_names_the_others(name, first):
+    text = CliRunner().invoke(cli, [name, "--help"]).output
+    own, others = text.partition("\nOptions:\n")[2].partition("Examples")[0].split("\nAlso")
+    described = re.findall(r"^  (--[\w-]+)", own, re.MULTILINE)
+    assert described[0] == first
+    assert len(described) < 10
+    taken = [max(each.opts, key=len) for each in cli.commands[name].params if each.opts[0].startswith("-")]
+    assert sorted(described + others.partition("\n")[2].split()) == sorted(["--help", *taken])
