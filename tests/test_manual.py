@@ -43,7 +43,7 @@ session = onnxruntime.InferenceSession("model.onnx", providers=["CPUExecutionPro
 for _ in range(3):
     session.run(None, {"x": numpy.ones((2, 2), "f")})
 """
-ROW = re.compile(r"^(Environment|Settings|Placement|Ready|Next) .*", re.MULTILINE)
+ROW = re.compile(r"^(Environment|Options|Placement|Ready|Next) .*", re.MULTILINE)
 DETAIL = re.compile(r"NVIDIA [^)]*|/.*")
 
 

@@ -32,7 +32,7 @@ def test_a_terminal_gets_a_bar_colour_and_wrapped_lines_and_a_pipe_gets_none(wor
     plain = on_a_terminal(world, COLUMNS="80", NO_COLOR="1")
     assert not COLOUR.search(plain)
     labels = [line[:13].strip() for line in plain.splitlines() if not line.startswith(" ")]
-    assert labels == ["Environment", "Settings", "CPU only", "Why", "Next"]
+    assert labels == ["Environment", "Options", "CPU only", "Why", "Next"]
     assert "[driver_too_old]" in plain
     assert max(len(line) for line in plain.splitlines() if "/" not in line) <= 80
     piped = world.text("--venv", "other", "--cache-dir", "empty")

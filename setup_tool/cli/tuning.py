@@ -76,9 +76,8 @@ def tune(
     project's tune-command.
     """
     if [forget, auto, no_auto].count(True) > 1 or (forget and given["share"]):
-        raise SetupError(
-            "usage", "--forget, --auto and --no-auto exclude each other, as do --forget and --share.", "Give only one."
-        )
+        message = "--forget, --auto and --no-auto exclude each other, and so do --forget and --share."
+        raise SetupError("usage", message, "Give only one.")
     if forget:
         from ..tune.forget import forget as forget_models
 

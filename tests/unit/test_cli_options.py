@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from setup_tool.cli import flags
 from setup_tool.cli.app import cli, run_command
+from setup_tool.cli.console import Console
 from setup_tool.errors import SetupError
 from setup_tool.options import parsed
 
@@ -94,7 +95,8 @@ def test_help_lists_the_commands_and_the_common_options_first_and_every_option_o
 @pytest.mark.parametrize(
     ("name", "first"), [("tune", "--long-running"), ("run", "--require-gpu"), ("watch", "--interval")]
 )
-def test_help_of_a_command_describes_its_own_few_options_and_only_names_the_others(name, first):
+def test_help_of_a_command_describes_its_own_few_options_and_only_names_the_others(name, first, monkeypatch):
+    monkeypatch.setattr(Console, "leaves_stdout_alone", False)  # which `run` sets
     text = CliRunner().invoke(cli, [name, "--help"]).output
     own, others = text.partition("\nOptions:\n")[2].partition("Examples")[0].split("\nAlso")
     described = re.findall(r"^  (--[\w-]+)", own, re.MULTILINE)
