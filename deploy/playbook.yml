@@ -1,6 +1,6 @@
 # Installs imprint-setup on each host, runs it, and prints the host's device and reason.
 #
-#   ansible-playbook -i hosts deploy/playbook.yml -e imprint_wheel=$PWD/dist/imprint_setup-0.3.0-py3-none-any.whl
+#   ansible-playbook -i hosts deploy/playbook.yml -e imprint_wheel=$PWD/dist/imprint_setup-0.4.0-py3-none-any.whl
 #
 # docs/deployment.md lists the variables.
 - name: Give each host a proven ONNX Runtime

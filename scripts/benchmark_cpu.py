@@ -96,7 +96,7 @@ def measure(bench: Bench, situation: str, program: str, runs: int) -> float:
     try:
         return compare(program, command, runs)
     finally:
-        bench.forget()
+        bench.tool("tune", "--forget")
 
 
 def main() -> None:
@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SITUATIONS, default=list(SITUATIONS))
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    bench = Bench(arguments.venv.absolute(), arguments.models.absolute(), Path(__file__).absolute().parents[1])
+    bench = Bench(arguments.venv, arguments.models)
     bench.tool("--profile", "cpu")
     if "quota" in arguments.only:
         time_the_import(bench)

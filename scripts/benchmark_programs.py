@@ -1,6 +1,6 @@
-"""Times the programs of programs.py untuned, tuned, and with each setting forced on all their sessions.
+"""Times the programs of programs.py in three ways: as pip installs them, with plain pip and CUDA forced, and tuned.
 
-Each is tuned on one set of inputs and timed on another. docs/benchmarks.md says how to make the environment.
+Each is tuned on one set of inputs and timed on another. docs/benchmarks.md says how to make the environments.
 """
 
 import argparse
@@ -9,18 +9,17 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from statistics import geometric_mean, mean, median
+from statistics import geometric_mean, mean
 from typing import Any
 
 import numpy as np
-from programs import KOKORO_VOICE, MAIN_PROGRAMS, PROGRAMS
+from programs import KOKORO_VOICE, LIBRARIES
 
 from setup_tool.environment.locate import venv_python
-from setup_tool.providers import MAIN, ON_CPU, PLUGINS
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
 
 SCRIPT = str(Path(__file__).absolute().with_name("programs.py"))
@@ -33,51 +32,22 @@ FILES = {
     ],
 }
 DOWNLOAD = "import sys, huggingface_hub as hub; hub.hf_hub_download(*sys.argv[1:3], local_dir=sys.argv[3])"
-TOKEN_ID_PAST_THE_VOCABULARY = """
-import sys, numpy, onnxruntime, imprint_runtime
-session, ids = onnxruntime.InferenceSession(sys.argv[1]), numpy.array([[101, 30522, 102]])
-print(imprint_runtime.provider_of(session), end=" ")
-try:
-    session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
-    print("ANSWERS")
-except Exception as error:
-    print("raises", type(error).__name__)
-"""
-FORCED = [
-    (provider.name, options)
-    for provider in (ON_CPU, MAIN, *PLUGINS)
-    for options in ({}, *(dict(setting.options) for setting in provider.settings))
-]
+WITHOUT_US = {"IMPRINT_OVERLAY": "0", "IMPRINT_TUNED": "0"}  # the CPU build that pip installed
+RUNS = 3
 
 
 @dataclass
 class Run:
-    items: list[float]  # the seconds of each
+    ms: float  # for each item after the first
     results: list[Any]  # the text or the array of each
-    seconds: float
-    stderr: str
+    seconds: float  # of the whole process
     megabytes: int  # of GPU memory
-
-    @property
-    def ms(self) -> float:
-        """For each item after the first."""
-        return mean(self.items[1:]) * 1000
-
-
-@dataclass
-class Row:
-    untuned: list[Run] = field(default_factory=list)
-    tuned: list[Run] = field(default_factory=list)
-    tuned_for_the_whole_run: list[Run] = field(default_factory=list)
-    tuned_by_the_other: list[Run] = field(default_factory=list)
-    on_cpu: Run | None = None  # of a program that takes the GPU by itself, and that `tune` has changed
-    forced: dict[str, float] = field(default_factory=dict)
-    replies: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Bench:
-    def __init__(self, venv: Path, models: Path, checkout: Path) -> None:
-        self.venv, self.models, self.python, self.checkout = venv, models, venv_python(venv), checkout
+    def __init__(self, venv: Path, models: Path) -> None:
+        self.venv, self.models = venv.absolute(), models.absolute()
+        self.python = venv_python(self.venv)
 
     def download(self) -> None:
         for repository, names in FILES.items():
@@ -90,101 +60,38 @@ class Bench:
 
     def tool(self, *arguments: str) -> dict[str, Any]:
         command = [sys.executable, "-m", "setup_tool", "--venv", str(self.venv), "--json", *arguments]
-        env = {**os.environ, "PYTHONPATH": str(self.checkout)}
-        run = subprocess.run(command, capture_output=True, text=True, env=env, cwd=self.models)
+        run = subprocess.run(command, capture_output=True, text=True, cwd=self.models)
         if run.returncode:
             raise RuntimeError(run.stderr)
         return dict(json.loads(run.stdout))
 
-    def tune(self, program: str, *flags: str) -> dict[str, Any]:
-        start = time.monotonic()
-        reply = self.tool("tune", *flags, "--", "python", SCRIPT, program, str(self.models))
-        return {**reply, "all_added_seconds": time.monotonic() - start - reply["command_seconds"]}
-
-    def run(self, program: str, *flags: str) -> Run:
+    def run(self, program: str, *flags: str, **variables: str) -> Run:
         start = time.monotonic()
         file = self.models / f"{program}.npz"
         command = [self.python, SCRIPT, program, str(self.models), "--seed", "2", "--results", str(file), *flags]
-        run = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        run = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
         if run.returncode:
-            raise RuntimeError(f"{program} failed: {run.stderr[-500:]}")
+            raise RuntimeError(run.stderr[-500:])
         seconds, said = time.monotonic() - start, json.loads(run.stdout.splitlines()[-1])
         with np.load(file) as results:
-            return Run(said["seconds"], list(results.values()), seconds - said["asking"], run.stderr, said["megabytes"])
-
-    def runs(self, program: str, number: int) -> list[Run]:
-        return [self.run(program) for _ in range(number)]
-
-    def measure_tuned(self, program: str, runs: int, skipped: Sequence[str], other: "Bench | None") -> Row:
-        """The runs of the two releases take turns, since a machine's speed drifts."""
-        row = Row(untuned=[self.run(program)])
-        slow = row.untuned[0].seconds > 5  # repeating these would add minutes
-        row.untuned += self.runs(program, 0 if slow else runs - 1)
-        if "long-running" not in skipped:
-            row.replies.append(self.tune(program, "--long-running"))
-            if other:
-                other.tune(program, "--long-running")
-            for _ in range(runs):
-                row.tuned.append(self.run(program))
-                if other:
-                    row.tuned_by_the_other.append(other.run(program))
-            for bench in filter(None, [self, other]):
-                bench.forget()
-            if any(model["tuned"] and model["before"]["provider"] != ON_CPU.name for model in row.replies[0]["models"]):
-                row.on_cpu = self.run(program, "--force", json.dumps([ON_CPU.name, {}]))
-        if "whole-run" not in skipped:
-            row.replies.append(self.tune(program))
-            row.tuned_for_the_whole_run = row.untuned
-            if any(model["tuned"] for model in row.replies[-1]["models"]):
-                row.tuned_for_the_whole_run = self.runs(program, runs)
-                self.forget()
-            row.tuned = row.tuned or row.tuned_for_the_whole_run
-        return row
-
-    def measure_forced(self, program: str, row: Row) -> None:
-        """A setting is cut short once it has lost to the tuned program. Its time is then scaled by that program's."""
-        tuned = middle(row.tuned)
-        for provider, options in FORCED:
-            if options and program.startswith("fastembed"):  # they are about convolutions, and it has none
-                continue
-            flags = "--force", json.dumps([provider, options]), "--give-up", str(sum(tuned.items[1:]) * 1.1)
-            try:
-                run = self.run(program, *flags)
-            except (RuntimeError, subprocess.TimeoutExpired) as error:
-                print(f"forced to {Setting(provider, options)}: {error}")
-                continue
-            ratio = sum(run.items[1:]) / sum(tuned.items[1 : len(run.items)])
-            row.forced[str(Setting(provider, options))] = ratio * tuned.ms
-
-    def compare_memory(self, rows: dict[str, Row]) -> None:
-        """With CUDA's defaults forced on all sessions. Nothing is timed, so the programs run side by side."""
-        with ThreadPoolExecutor(len(rows)) as pool:
-            plain = pool.map(lambda program: self.run(program, "--force", json.dumps([MAIN.name, {}])), rows)
-            for (program, row), run in zip(rows.items(), plain, strict=True):
-                print(f"{program}: {middle(row.tuned).megabytes} MB of GPU memory tuned, {run.megabytes} on plain CUDA")
-
-    def try_a_bad_token_id(self) -> None:
-        """MiniLM is tuned here in a program that names no provider, so that it moves to the GPU."""
-        model = str(self.models / "all-MiniLM-L6-v2/onnx/model.onnx")
-        self.tool("tune", "--long-running", "--", "python", SCRIPT, "minilm", str(self.models))
-        command = [self.python, "-c", TOKEN_ID_PAST_THE_VOCABULARY, model]
-        said = subprocess.run(command, capture_output=True, text=True).stdout
-        print(f"a token id past the vocabulary: {said.strip()}")
-        self.forget()
-
-    def forget(self) -> None:
-        if self.tool("tune", "--forget")["forgotten"]:
-            self.tool("update")
+            ms = mean(said["seconds"][1:]) * 1000
+            return Run(ms, list(results.values()), seconds - said["asking"], said["megabytes"])
 
 
-def middle(runs: list[Run]) -> Run:
-    return sorted(runs, key=lambda run: run.ms)[len(runs) // 2]
+def in_turns(ways: list[Callable[[], Run]], patience: float) -> list[Run]:
+    """The median run of each way, or the faster of two. They take turns, since a machine's speed drifts."""
+    runs: list[list[Run]] = [[] for _ in ways]
+    for _ in range(RUNS):
+        for way, so_far in zip(ways, runs, strict=True):
+            if sum(run.seconds for run in so_far) < patience:
+                so_far.append(way())
+    return [sorted(each, key=lambda run: run.ms)[(len(each) - 1) // 2] for each in runs]
 
 
-def difference(one: Run, other: Run) -> str:
+def difference(on_cpu: Run, other: Run) -> str:
     """Of the program's own results."""
-    pairs = list(zip(one.results, other.results, strict=True))
-    if one.results[0].dtype.kind == "U":
+    pairs = list(zip(on_cpu.results, other.results, strict=True))
+    if on_cpu.results[0].dtype.kind == "U":
         return f"the same text for {sum(a == b for a, b in pairs)} of {len(pairs)} items"
     alike = [(a, b) for a, b in pairs if a.shape == b.shape]
     largest = max((np.abs(a - b).max() / np.abs(a).max() for a, b in alike), default=np.nan)
@@ -192,82 +99,39 @@ def difference(one: Run, other: Run) -> str:
     return f"the same shape for {len(alike)} of {len(pairs)} items; largest error {largest:.1e}, rms {rms:.1e}"
 
 
-def comparison_of(model: dict[str, Any]) -> str:
-    """What `tune` chose for a model, and on how many calls it compared a GPU's answers."""
-    setting = str(Setting.of(model))
-    if model["compared"]:
-        return f"{setting} (compared on {model['compared_calls']} calls)"
-    was_compared = any(each["agrees"] is not None for each in model["settings"][1:])
-    return f"{setting} ({model['reason']['code']}; the GPU was {'compared' if was_compared else 'NOT COMPARED'})"
-
-
-def show(program: str, row: Row) -> None:
-    untuned, tuned = middle(row.untuned), middle(row.tuned)
-    print(f"{program}: {untuned.ms:.2f} ms untuned, {tuned.ms:.2f} ms tuned, {untuned.ms / tuned.ms:.2f} times as fast")
-    if row.tuned_by_the_other:
-        other = middle(row.tuned_by_the_other)
-        print(f"  tuned by the other release: {other.ms:.2f} ms, {other.ms / tuned.ms:.2f} times as long")
-    print(f"  GPU memory: {untuned.megabytes} MB untuned, {tuned.megabytes} MB tuned")
-    print(f"  tuned against untuned: {difference(untuned, tuned)}")
-    if row.on_cpu:
-        print(f"  untuned against the CPU: {difference(row.on_cpu, untuned)}")
-        print(f"  tuned against the CPU: {difference(row.on_cpu, tuned)}")
-    print(f"  lines on stderr: {len(untuned.stderr.splitlines())} untuned, {len(tuned.stderr.splitlines())} tuned")
-    for reply in row.replies:
-        chosen = map(comparison_of, reply["models"])
-        print(f"  {reply['judged_by']}: tune added {reply['all_added_seconds']:.1f} s, and chose {', '.join(chosen)}")
-    if row.tuned_for_the_whole_run:
-        before, after = (median(run.seconds for run in runs) for runs in (row.untuned, row.tuned_for_the_whole_run))
-        print(f"  the whole run: {before:.2f} s untuned, {after:.2f} s tuned without --long-running")
+def measure(program: str, ours: Bench, plain: Bench, patience: float) -> list[Run]:
+    ours.tool("tune", "--forget")
+    reply = ours.tool("tune", "--long-running", "--", "python", SCRIPT, program, str(ours.models))
+    print(f"{program}: tune added {reply['added_seconds']:.0f} s")
+    for model in reply["models"]:
+        print(f"  {os.path.basename(model['model'])}: {Setting.of(model)} [{model['reason']['code']}]")
+    ways: dict[str, Callable[[], Run]] = {
+        "CPU": partial(ours.run, program, **WITHOUT_US),
+        "CUDA forced": partial(plain.run, program, "--force-cuda"),
+        "tuned": partial(ours.run, program),
+    }
+    runs = in_turns(list(ways.values()), patience)
+    for name, run in zip(ways, runs, strict=True):
+        figures = f"{run.ms:.2f} ms, {run.seconds:.2f} s in all, {run.megabytes} MB of GPU memory"
+        print(f"  {name}: {figures}; {difference(runs[0], run)}", flush=True)
+    return runs
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("venv", type=Path, help="an environment with the libraries, whose settings it changes")
+    parser.add_argument("venv", type=Path, help="an environment with the libraries, whose tuned settings are lost")
+    parser.add_argument("plain", type=Path, help="another, in which pip has installed the GPU build")
     parser.add_argument("models", type=Path, help="a folder for the models, which are downloaded if need be")
-    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=[each.__name__ for each in MAIN_PROGRAMS])
-    parser.add_argument("--runs", type=int, default=3, help="of each short program; the median counts")
-    parser.add_argument(
-        "--skip", nargs="+", choices=["long-running", "whole-run", "memory", "forced", "token-id"], default=[]
-    )
-    parser.add_argument("--against", nargs=2, type=Path, metavar=("CHECKOUT", "VENV"), help="another release to time")
-    parser.add_argument("--replies", type=Path, help="a file for the replies of tune")
+    parser.add_argument("--only", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
+    parser.add_argument("--patience", type=float, default=7, help="seconds of runs after which one is not repeated")
     arguments = parser.parse_args()
-    bench, other = Bench(arguments.venv.absolute(), arguments.models.absolute(), Path(SCRIPT).parents[1]), None
-    if arguments.against:
-        other = Bench(arguments.against[1].absolute(), bench.models, arguments.against[0].absolute())
-    bench.download()
-    for each in filter(None, [bench, other]):
-        print(each.tool("--require-gpu")["gpu"], flush=True)
-        each.forget()
-    if "token-id" not in arguments.skip:
-        bench.try_a_bad_token_id()
-    rows = {}
-    for program in arguments.only:
-        try:
-            rows[program] = bench.measure_tuned(program, arguments.runs, arguments.skip, other)
-        except (RuntimeError, subprocess.TimeoutExpired) as error:
-            print(f"{program} is left out: {error}")
-            bench.forget()
-            continue
-        show(program, rows[program])
-        if arguments.replies:
-            arguments.replies.write_text(json.dumps({name: row.replies for name, row in rows.items()}))
-    speed_ups = [middle(row.untuned).ms / middle(row.tuned).ms for row in rows.values()]
-    print(f"geometric mean of {len(rows)}: {geometric_mean(speed_ups):.2f}")
-    if other:
-        gains = [middle(row.tuned_by_the_other).ms / middle(row.tuned).ms for row in rows.values()]
-        print(f"geometric mean over the other release: {geometric_mean(gains):.2f}")
-    if "memory" not in arguments.skip:
-        bench.compare_memory(rows)
-    if "forced" in arguments.skip:
-        return
-    bench.tool("--beside", "all")
-    for program, row in rows.items():
-        bench.measure_forced(program, row)
-        times = ", ".join(f"{setting} {ms:.2f}" for setting, ms in row.forced.items())
-        ratio = middle(row.tuned).ms / min(row.forced.values())
-        print(f"{program}: {ratio:.2f} of the best forced setting ({times})")
+    ours, plain = Bench(arguments.venv, arguments.models), Bench(arguments.plain, arguments.models)
+    ours.download()
+    print(ours.tool("--require-gpu", "--placement", "overlay")["gpu"], flush=True)
+    rows = [measure(program, ours, plain, arguments.patience) for program in arguments.only]
+    over_the_cpu = geometric_mean(on_cpu.ms / tuned.ms for on_cpu, _, tuned in rows)
+    over_forcing = geometric_mean(forced.ms / tuned.ms for _, forced, tuned in rows)
+    print(f"geometric mean of {len(rows)}: {over_the_cpu:.2f} over the CPU, {over_forcing:.2f} over CUDA forced")
 
 
 if __name__ == "__main__":

@@ -121,18 +121,6 @@ def fastembed_int8(models: Path) -> Program:
     return embedder(models, "onnx/model_quantized.onnx"), [[text(10, 60) for _ in range(8)] for _ in range(50)]
 
 
-def minilm(models: Path) -> Program:
-    """With no library, on token ids."""
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(models / "all-MiniLM-L6-v2/onnx/model.onnx")
-
-    def embed(ids: Any) -> Any:
-        return session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})[0]
-
-    return embed, list(np.random.default_rng(random.getrandbits(32)).integers(1000, 30000, (5, 16, 64)))
-
-
 def text_angle(models: Path) -> Program:
     """With no library, RapidOCR's smallest model. One core needs about a millisecond for it."""
     import onnxruntime
@@ -163,22 +151,24 @@ def rapid_layout(models: Path) -> Program:
     return lambda image: " ".join(sorted(analyser(image).class_names)), [page() for _ in range(40)]
 
 
-MAIN_PROGRAMS = (piper, kokoro, rapidocr, nudenet, magika, fastembed_bulk, fastembed_query, fastembed_int8)
-HELD_OUT = (ddddocr, rapid_layout)  # no rule of `tune` was fitted to these
-PROGRAMS = {each.__name__: each for each in (*MAIN_PROGRAMS, *HELD_OUT, minilm, text_angle)}
+_FITTED = (piper, kokoro, rapidocr, nudenet, magika, fastembed_bulk, fastembed_query, fastembed_int8)
+_HELD_OUT = (rapid_layout, ddddocr)  # no rule of `tune` was fitted to these
+LIBRARIES = {each.__name__: each for each in (*_FITTED, *_HELD_OUT)}
+PROGRAMS = {**LIBRARIES, "text_angle": text_angle}
 
 
-def force(provider: str, options: dict[str, str]) -> None:
-    """Puts every session on one setting, as a user who patched each library would."""
+def force_cuda() -> None:
+    """Puts every session on CUDA with its default options, as a user who patched each library would."""
     import onnxruntime
 
     create = onnxruntime.InferenceSession.__init__
 
     def init(self: Any, path: Any, sess_options: Any = None, *_: Any, **__: Any) -> None:
-        create(self, path, sess_options, [(provider, options)])
-        if self.get_providers()[0] != provider:
-            raise RuntimeError(f"{provider} did not load")
+        create(self, path, sess_options, ["CUDAExecutionProvider"])
+        if self.get_providers()[0] != "CUDAExecutionProvider":
+            raise RuntimeError("CUDA did not load")
 
+    onnxruntime.preload_dlls()
     onnxruntime.set_default_logger_severity(3)
     onnxruntime.InferenceSession.__init__ = init
 
@@ -193,8 +183,8 @@ def gpu_megabytes() -> int:
 def run(arguments: argparse.Namespace, start_together: Callable[[], object]) -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
     random.seed(arguments.seed)
-    if arguments.force:
-        force(*arguments.force)
+    if arguments.force_cuda:
+        force_cuda()
     work, items = PROGRAMS[arguments.program](arguments.models)
     seconds: list[float] = []
     results = []
@@ -208,8 +198,6 @@ def run(arguments: argparse.Namespace, start_together: Callable[[], object]) -> 
             wall, processor = time.perf_counter(), time.process_time()
         if arguments.rate:
             time.sleep(max(0.0, wall + len(seconds) / arguments.rate - time.perf_counter()))
-        if sum(seconds[1:]) > arguments.give_up:
-            break
     cores = (time.process_time() - processor) / (time.perf_counter() - wall)
     if arguments.results:
         np.savez(arguments.results, *results)
@@ -225,8 +213,7 @@ def main() -> None:
     parser.add_argument("models", type=Path)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--results", type=Path, help="an .npz file for each item's result")
-    parser.add_argument("--force", type=json.loads, help="a provider and its options")
-    parser.add_argument("--give-up", type=float, default=float("inf"), help="seconds for the items after the first")
+    parser.add_argument("--force-cuda", action="store_true")
     parser.add_argument("--items", type=int, help="the most to work on")
     parser.add_argument("--rate", type=float, help="items a second")
     parser.add_argument("--workers", type=int, help="processes that each do all the work")

@@ -18,6 +18,7 @@ from .kit.world import (
     CONV,
     DEFINE_CONVOLVE,
     ROOT,
+    checked_out,
     let_the_clock_tick,
     linux_only,
     read_only,
@@ -168,8 +169,15 @@ def test_it_takes_nothing_from_the_current_folder_and_an_idle_start_is_light(wor
     assert idle["asked"] == []
 
 
-def test_from_a_no_to_a_late_start_and_a_failed_one(world, start):
+def test_from_a_no_to_a_late_start_and_a_failed_one(world, start, shared):
     """One installation serves them all, since making it takes longest."""
+    earlier = shutil.copytree(checked_out("0.3.0", shared), world.folder / "earlier")
+    shutil.copytree(world.locks, earlier / "locks", dirs_exist_ok=True)
+    script = world.folder / "upgraded.py"
+    script.write_text("import setup_tool; print(setup_tool.enable_gpu(lambda size: print('asked')).reason.code)")
+    assert world.text(script, command=[world.python], PYTHONPATH=earlier).out == "asked\ndownload_declined\n"
+    assert world.text(script, command=[world.python]).out == "download_declined\n", "a no to 0.3.0 was forgotten"
+
     for folder in ("first", "second"):
         script = world.folder / folder / "main.py"
         script.parent.mkdir()

@@ -9,7 +9,8 @@ import pytest
 
 from setup_tool.user_python import graph
 
-from .kit.world import GPU_OK, ON_CPU, ON_GPU, PROVEN, checked_out, read_only
+from .kit.projects import write_project
+from .kit.world import DEFINE_CONVOLVE, GPU_OK, ON_CPU, ON_GPU, PROVEN, RELEASES, checked_out, posix_only, read_only
 
 KILLED_AT_THE_RUNTIME = """
 import os, sys
@@ -21,8 +22,11 @@ main()
 PROVIDERS = "import imprint_runtime; imprint_runtime.preload(); print(imprint_runtime.providers()[0])"
 
 
-every_release = pytest.mark.parametrize("old", ["0.1.0", "0.2.0"], indirect=True)
-from_0_1_0, from_0_2_0 = (pytest.mark.parametrize("old", [version], indirect=True) for version in ("0.1.0", "0.2.0"))
+def made_by(*versions):
+    return pytest.mark.parametrize("old", versions, indirect=True)
+
+
+every_release = made_by(*RELEASES)
 
 
 @pytest.fixture
@@ -71,7 +75,7 @@ def test_its_environments_and_verdicts(world, old, arguments, fault, outcome):
     assert today(world)["changed"] is False
 
 
-@from_0_1_0
+@made_by("0.1.0")
 def test_its_gpu_environment_becomes_an_overlay_with_nothing_but_its_cpu_wheel(world, old):
     old("--profile", "cpu")
     old("--profile", "auto")
@@ -109,7 +113,7 @@ def test_its_interrupted_swap(world, old):
     assert {path: content for path, content in world.snapshot().items() if "imprint" not in path} == before
 
 
-@from_0_2_0
+@made_by("0.2.0", "0.3.0")
 def test_its_overlay_is_kept_and_uninstall_takes_its_hook_too(world, old):
     old("--placement", "overlay")
     overlay = world.overlay
@@ -123,7 +127,7 @@ def test_its_overlay_is_kept_and_uninstall_takes_its_hook_too(world, old):
     assert not list(world.site.glob("imprint_*"))
 
 
-@from_0_2_0
+@made_by("0.2.0", "0.3.0")
 def test_its_read_only_image_still_finds_its_saved_model(world, old):
     old("--data-dir", "state")
     x = np.ones((2, 2), np.float32)
@@ -133,7 +137,7 @@ def test_its_read_only_image_still_finds_its_saved_model(world, old):
     assert world.gets("__import__('imprint_runtime').providers('m.onnx')") == ON_CPU
 
 
-@from_0_2_0
+@made_by("0.2.0", "0.3.0")
 def test_its_spare_and_its_saved_model_still_serve(world, old):
     old()
     x = np.ones((2, 2), np.float32)
@@ -150,7 +154,7 @@ def test_its_spare_and_its_saved_model_still_serve(world, old):
     assert world.gets() == ON_GPU
 
 
-@from_0_2_0
+@made_by("0.2.0", "0.3.0")
 def test_its_unpacked_wheels_make_a_new_overlay(world, old):
     old("--placement", "overlay")
     shutil.rmtree(world.venv / ".imprint")
@@ -158,7 +162,7 @@ def test_its_unpacked_wheels_make_a_new_overlay(world, old):
     assert today(world, "--placement", "overlay").outcome == GPU_OK
 
 
-@from_0_2_0
+@made_by("0.2.0")
 def test_a_list_of_providers_that_it_left_as_it_was_does_not_count(world, old):
     world.run("--profile", "cpu")
     old("--profile", "auto")
@@ -167,9 +171,34 @@ def test_a_list_of_providers_that_it_left_as_it_was_does_not_count(world, old):
     assert world.run("status")["device"] == "cuda"
 
 
-@from_0_2_0
+@made_by("0.2.0")
 def test_wrong_numbers_that_it_found_are_withheld_without_another_test(world, old):
     world.env["STAND_IN_FAULT"] = "conv"
     old("--profile", "gpu")
     assert not today(world, "--no-smoke")["smoke_tested"]
     assert world.gets() == ON_CPU
+
+
+@made_by("0.3.0")
+def test_its_table_holds_in_the_project_and_in_an_image_without_the_file(world, old):
+    write_project(world.folder, '[tool.imprint-setup]\nwithout = ["cufft"]\ndata-dir = ".gpu"\n')
+    before = old()
+    assert before["without"] == ["cufft"]
+    in_the_project = today(world)
+    assert in_the_project["origins"] == before["origins"]
+    assert not in_the_project["smoke_tested"]
+    old()
+    (world.folder / "pyproject.toml").unlink()
+    assert today(world)["without"] == ["cufft"]
+    assert world.run("status")["state_file"] == str(world.folder / ".gpu/gpu_state.json")
+
+
+@posix_only
+@made_by("0.3.0")
+def test_clean_takes_its_cache_and_the_recording_that_its_killed_tune_left(world, old):
+    old()
+    kills_tune = f"{DEFINE_CONVOLVE}convolve(['CPUExecutionProvider']); import os; os.kill(os.getppid(), 9)"
+    assert old("tune", "--", "python", "-c", kills_tune).code == -9
+    assert list(world.folder.glob("cache/recordings-v1/*/*"))
+    assert world.run("clean")["warnings"] == []
+    assert [path for path in (world.folder / "cache").rglob("*") if path.is_file() and path.stat().st_size] == []

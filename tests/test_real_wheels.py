@@ -62,6 +62,19 @@ def test_installed_outside_the_checkout_it_does_the_main_job(machine, repository
     assert (doctor.code, doctor["checks"], doctor["damaged"]) == (0, {"cpu": "passed"}, {})
 
 
+def test_installed_from_a_git_url_it_does_the_main_job(machine, repository):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.test", "-c", "commit.gpgsign=false"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-q", "-m", "All"]):
+        subprocess.run([*git, *command], cwd=repository, check=True)
+    installed = machine.folder / "installed"  # beside the dependencies that the tests have
+    install = ["-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--target", installed]
+    subprocess.run([sys.executable, *install, f"git+{repository.as_uri()}"], check=True)
+    tool = [sys.executable, installed / "bin/imprint-setup"]
+    assert machine.run("--venv", "app", command=tool, PYTHONPATH=installed).outcome == NO_GPU
+    shutil.rmtree(installed / "setup_tool/_shipped")
+    assert machine.text("--venv", "app", command=tool, PYTHONPATH=installed).code == 1, "it ran from the checkout"
+
+
 @linux_only
 def test_a_bundle_installs_the_tool_and_the_runtime_with_the_network_cut(machine, bundle):
     tool = without_network(install_tool(machine, "--no-index", "--find-links", bundle, "imprint-setup"))
