@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 from .errors import SetupError
 from .packages import OPTIONAL
@@ -18,10 +19,9 @@ PROFILES: tuple[Profile, ...] = get_args(Profile)
 PLACEMENTS: tuple[PlacementChoice, ...] = get_args(PlacementChoice)
 FALLBACK_WORDS = tuple(dict.fromkeys(provider.allowed_by for provider in FALLBACKS))
 FALLBACK_NAMES = tuple(dict.fromkeys([*FALLBACK_WORDS, *(provider.lock for provider in FALLBACKS), "all"]))
-SMOKE_TIMEOUT = 120
+_PLUGIN_NAMES = tuple(provider.lock for provider in PLUGINS)
+SMOKE_TIMEOUT = 120  # seconds
 SHIPPED = "shipped"  # in place of a folder of locks
-
-Word = TypeVar("Word", bound=str)
 
 
 @dataclass(frozen=True)
@@ -70,38 +70,32 @@ class Options:
             raise SetupError("usage", "--require-gpu asks for a proof, and --no-smoke skips it.", fix)
 
 
-def parse_profile(value: object) -> Profile:
-    return _one_of(PROFILES, value, "profile")
+def _one_of(known: Sequence[str], noun: str, value: object) -> str:
+    word = re.sub("[_ ]", "-", str(value).strip().lower())
+    if word not in known:
+        raise SetupError("usage", f"{value!r} is not a {noun}.", f"Use {', '.join(known[:-1])} or {known[-1]}.")
+    return word
 
 
-def parse_placement(value: object) -> PlacementChoice:
-    return _one_of(PLACEMENTS, value, "placement")
+def _some_of(known: Sequence[str], noun: str, value: object, all_means: Sequence[str] = ()) -> tuple[str, ...]:
+    """From a list, or from a string with commas."""
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        value = str(value).split(",")
+    words = {_one_of([*known, "none"], noun, part) for part in value if str(part).strip()}
+    if "all" in words:
+        words = set(all_means)
+    return tuple(sorted(words - {"none"}))
 
 
-def parse_tune(value: object) -> Tuning:
-    words: tuple[Tuning, ...] = get_args(Tuning)
-    return _one_of(words, value, "way to tune")
-
-
-def parse_without(value: object) -> tuple[str, ...]:
-    return _some_of(list(OPTIONAL), value, "library that can be left out")
-
-
-def parse_fallback(value: object) -> tuple[str, ...]:
-    return _some_of(FALLBACK_NAMES, value, "fallback", all_means=FALLBACK_WORDS)
-
-
-def parse_beside(value: object) -> tuple[str, ...]:
-    plugins = [provider.lock for provider in PLUGINS]
-    return _some_of([*plugins, "all"], value, "plugin", all_means=plugins)
-
-
-_PARSERS: dict[str, Callable[[Any], object]] = {
-    "profile": parse_profile,
-    "placement": parse_placement,
-    "fallback": parse_fallback,
-    "beside": parse_beside,
-    "without": parse_without,
+# How an option's value is read, whether it comes from a flag, a variable, an argument, a table or a saved file.
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "profile": partial(_one_of, PROFILES, "profile"),
+    "placement": partial(_one_of, PLACEMENTS, "placement"),
+    "tune": partial(_one_of, get_args(Tuning), "way to tune"),
+    "fallback": partial(_some_of, FALLBACK_NAMES, "fallback", all_means=FALLBACK_WORDS),
+    "beside": partial(_some_of, [*_PLUGIN_NAMES, "all"], "plugin", all_means=_PLUGIN_NAMES),
+    "without": partial(_some_of, list(OPTIONAL), "library that can be left out"),
+    "autoload": lambda value: str(value).strip().lower() not in ("false", "no", "off", "0"),
     **dict.fromkeys(["venv", "python", "locks", "data_dir", "cache_dir", "wheelhouse"], Path),
 }
 
@@ -109,24 +103,7 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
 def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
     """The values that are not None, each in the type of its field in `Options`."""
     values = {name: value for name, value in given.items() if value is not None}
-    for name, parse in _PARSERS.items():
+    for name, parse in PARSERS.items():
         if name in values:
             values[name] = parse(values[name])
     return values
-
-
-def _one_of(known: Sequence[Word], value: object, noun: str) -> Word:
-    word = re.sub("[_ ]", "-", str(value).strip().lower())
-    if word not in known:
-        raise SetupError("usage", f"{value!r} is not a {noun}.", f"Use {', '.join(known[:-1])} or {known[-1]}.")
-    return known[known.index(word)]
-
-
-def _some_of(known: Sequence[str], value: object, noun: str, all_means: Sequence[str] = ()) -> tuple[str, ...]:
-    """From a list, or from a string with commas."""
-    if isinstance(value, str) or not isinstance(value, Iterable):
-        value = str(value).split(",")
-    words = {_one_of([*known, "none"], part, noun) for part in value if str(part).strip()}
-    if "all" in words:
-        words = set(all_means)
-    return tuple(sorted(words - {"none"}))

@@ -18,7 +18,7 @@ from setup_tool.documents.stored import ActiveRuntime, GpuState
 from setup_tool.environment import journal
 from setup_tool.environment.locate import Environment
 from setup_tool.install.apply.records import record
-from setup_tool.install.run import dry_run
+from setup_tool.install.set_up import dry_run
 from setup_tool.lockfile import Pin, read_lock
 from setup_tool.locking.requirements import Requirements
 from setup_tool.messages import silent

@@ -130,7 +130,7 @@ def _test_as_it_is(
     progress(Event("step", f"Testing {provider.title}"))
     on_one_gpu = driver.selecting(gpu_build(snapshot, now).gpu_to_test(driver))
     has_cudnn = not (provider.is_cuda and "cudnn" in snapshot.settings.without)
-    test = SmokeTest(snapshot.machine.python, provider, snapshot.options.smoke_timeout, has_cudnn, on_one_gpu)
+    test = SmokeTest(snapshot.python, provider, snapshot.options.smoke_timeout, has_cudnn, on_one_gpu)
     result = judged_without_foreign_copies(test.run(now.view), lambda variables: test.run(now.view, variables))
     if result.fails_with and not result.failure:
         return replace(result, failure=blaming(result.fails_with, "The smoke test failed."))
@@ -176,7 +176,7 @@ def _machine(snapshot: Snapshot, now: Current, driver: Driver) -> Finding | None
     severity: Severity = "error" if now.is_gpu_build else "warning"
     fault, gate = driver_fault(driver), gpu_build(snapshot, now).gate(driver)
     if not gate:
-        unfound = driver.trouble in (None, "no_nvml") and causes.libcuda_off_the_path(snapshot.machine.python)
+        unfound = driver.trouble in (None, "no_nvml") and causes.libcuda_off_the_path(snapshot.python)
         if unfound:
             return unfound.as_finding(severity)
         if in_container() and _is_cut_off(driver):
@@ -232,7 +232,7 @@ def _installed(snapshot: Snapshot, now: Current, program: Program | None) -> lis
         findings.append(interference.reason.as_finding("error"))
     if os.name == "nt" or "cudnn" in now.library_names:  # which needs zlib. The driver has a finding of its own.
         names = [name for name in causes.SYSTEM_LIBRARIES_HERE if name not in causes.DRIVER_LIBRARIES]
-        missing = causes.unloadable(snapshot.machine.python, names)
+        missing = causes.unloadable(snapshot.python, names)
         if missing:
             findings.append(causes.missing_libraries(missing).as_finding("error"))
     if now.is_gpu_build and not has_an_error(findings):
@@ -321,7 +321,7 @@ def notes_on(snapshot: Snapshot, now: Current, driver: Driver, test: SmokeResult
     for lapsed in warnings_on_lapsed(snapshot.models):
         findings.append(Finding("tuning_lapsed", "warning", lapsed, TUNE_AGAIN))
     has_telemetry = now.build and (1, 29) <= release(now.build.version)[:2] <= (1, 32)
-    if has_telemetry and snapshot.machine.python.platform.startswith("linux") and not is_on("ORT_DISABLE_TELEMETRY"):
+    if has_telemetry and snapshot.python.platform.startswith("linux") and not is_on("ORT_DISABLE_TELEMETRY"):
         message = f"{now.build} has telemetry on. With that, a child of os.fork() hangs when it exits."
         findings.append(Finding("telemetry_hang", "info", message, "If a program forks, set ORT_DISABLE_TELEMETRY=1."))
     return findings

@@ -160,7 +160,7 @@ def _device(snapshot: Snapshot, now: Current, working: Candidate | None, outcome
         return working.provider.device
     if snapshot.settings.profile == "cpu" and snapshot.decision.provider != CPU:  # until a run carries that profile out
         return now.provider.device
-    installed = fingerprint(snapshot.contents.inventory.versions(), snapshot.machine.python.version)
+    installed = fingerprint(snapshot.contents.inventory.versions(), snapshot.python.version)
     has_run_on_the_cpu = snapshot.settings.remembered.document.ran_on_cpu == installed
     if now.overlay or has_run_on_the_cpu or outcome.chosen.parts[0].candidate.test is None:
         return "cpu"

@@ -32,9 +32,8 @@ from ..options import SHIPPED, Options
 from ..packages import GPU_RUNTIME, HELPER, nvidia_library, versions_of
 from ..providers import PLUGIN_DISTRIBUTIONS
 from ..state import bundle_copy, rewritten, verdicts
-from ..state.checked_files import CHECKED_FILE
 from ..state.settings import PROFILE_FILE, REMEMBERED_FILE, resolve
-from ..state.survey import ACTIVE_FILE, Snapshot, survey
+from ..state.survey import ACTIVE_FILE, CHECKED_FILE, Snapshot, survey
 from ..state.tuned import MODELS_FILE
 from ..user_python.imprint_runtime.decision import is_same_folder
 from ..user_python.imprint_runtime.records import SHARED_FOLDER, TUNED_FILE

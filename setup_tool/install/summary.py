@@ -10,14 +10,15 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from .._plumbing import reads
-from .._plumbing.words import quoted, sentences
+from .._plumbing.words import listed, quoted, sentences
 from ..documents import runs
-from ..documents.runs import Change, DriverVersions, Result
+from ..documents.runs import Change, DriverVersions, ModelSetting, Result
 from ..documents.stored import Verdict
-from ..environment.advice import for_this_environment, with_this_environment
+from ..environment import processes
+from ..environment.advice import for_an_application, for_this_environment, with_this_environment
 from ..environment.inventory import accepts
 from ..environment.locate import Environment, python_on_path
-from ..environment.program import Question
+from ..environment.program import Program, Question
 from ..errors import SetupError
 from ..host.advisories import advisories_for, how_to_avoid
 from ..messages import Note, Reason
@@ -26,23 +27,105 @@ from ..packages import GPU_RUNTIME, HELPER, versions_of
 from ..project.pyproject import Pyproject
 from ..providers import ON_CPU
 from ..smoke.causes import defective_operators
-from ..state.current_runtime import Interference
+from ..state.current_runtime import (
+    Interference,
+    data_folder_warnings,
+    find_copy_in_front,
+    find_interference,
+    why_not_tuned,
+)
 from ..state.settings import usual_locks
 from ..state.survey import Snapshot
+from ..state.tuned_here import TUNE_AGAIN, warnings_on_lapsed
 from ..version import __version__
 from .choose.candidate import Candidate
 from .choose.plan import advice_on_pin
-from .prove.outcome import Attempt, Outcome, why_it_is_used
+from .prove.outcome import Attempt, Outcome, Work, why_it_is_used
+from .prove.stage import Supply
 
 UNFINISHED_CHANGE = "A change to this environment is under way, or was cut short. The next run undoes it."
 _TUNE = "`imprint-setup tune -- python app.py`"
+
+
+def result_of(outcome: Outcome, after: Snapshot, program: Program | None, is_new_environment: bool) -> Result:
+    """A run's reply. `after` has the tuned models as the run has left them, and `program` what Python now imports."""
+    snapshot, chosen, plan, proof = outcome.snapshot, outcome.chosen, outcome.plan, outcome.chosen.proof
+    is_dry_run, changes = snapshot.options.dry_run, changes_of(outcome)
+    tuned = [setting for setting in after.models if setting.source == "tune"]
+    if is_dry_run and (not proof or outcome.work & ~Work.TEST):  # the interpreter's answer is not yet the one to come
+        interference = find_copy_in_front(snapshot, program)
+    else:
+        interference = find_interference(snapshot, program, expects_gpu=outcome.is_on_gpu)
+    device = gpu = download = None
+    if proof and not interference:
+        device, gpu = chosen.candidate.provider.device, proof.key.gpu
+    elif interference or not is_dry_run:
+        device = "cpu"
+
+    running = []
+    if is_dry_run:
+        with suppress(SetupError):  # the sources don't tell at once, and a dry run needs no network
+            download = Supply(snapshot).size_to_download(outcome.to_unpack, plan.lock)
+    elif not is_new_environment:
+        running = _programs_to_restart(outcome)
+    in_site, pip_shows = chosen.parts[0].plan, None
+    if (in_site.build, in_site.version) != (plan.build, plan.version):
+        pip_shows = f"{in_site.build} {in_site.version}"
+    result = Result(
+        **situation(outcome, interference, plan.build, plan.version, pip_shows),
+        device=device,
+        not_tuned=why_not_tuned(after, interference),
+        gpu=gpu,
+        warnings=_warnings(outcome, tuned, running, is_new_environment),
+        changed=bool(changes) and not is_dry_run,
+        changes=changes,
+        smoke_tested=any(attempt.tested_gpu for attempt in outcome.attempts),
+        downloaded_bytes=sum(attempt.staged.downloaded for attempt in outcome.attempts),
+        dry_run=is_dry_run,
+        would_download_bytes=download,
+        restart_needed=bool(running),
+    )
+    is_tuned = snapshot.settings.tune == "auto" or any(setting.applies for setting in tuned)
+    step = next_step(result, snapshot, is_new_environment=is_new_environment, is_tuned=is_tuned)
+    return result.model_copy(update={"next_step": step})
+
+
+def _warnings(outcome: Outcome, tuned: list[ModelSetting], running: list[str], is_new_environment: bool) -> list[str]:
+    snapshot, candidate, plan = outcome.snapshot, outcome.chosen.candidate, outcome.plan
+    warnings = warnings_of(outcome) + warnings_on_project(snapshot, plan.build, plan.version)
+    if snapshot.options.dry_run:
+        if candidate.role == "installed" and candidate.test == "gpu":
+            warnings.append(f"{plan.build} {plan.version} would be tested first, and kept if it works.")
+        if snapshot.has_unfinished_swap:
+            warnings.append(UNFINISHED_CHANGE)
+    else:
+        if plan.build == GPU_RUNTIME or outcome.is_on_gpu:
+            warnings += data_folder_warnings(snapshot)
+        for lapsed in warnings_on_lapsed(tuned):
+            warnings.append(f"{lapsed} {for_this_environment(TUNE_AGAIN, snapshot.environment)}")
+        if running:
+            warnings.append(f"Running programs and notebook kernels keep their old runtime. Restart {listed(running)}.")
+        if is_new_environment:
+            warnings += warnings_on_new_environment(snapshot)
+    if snapshot.options.host:
+        return list(map(for_an_application, warnings))
+    return warnings
+
+
+def _programs_to_restart(outcome: Outcome) -> list[str]:
+    """Those that are running in the environment. The hook starts with Python, so they keep what they had."""
+    environment, has_new_runtime = outcome.snapshot.environment, outcome.work & (Work.PACKAGES | Work.SWITCH)
+    # The system's Python runs many programs that are not the user's.
+    if not has_new_runtime or outcome.snapshot.options.host or environment.is_the_systems:
+        return []
+    return processes.running_in(environment.root)
 
 
 def situation(
     outcome: Outcome, interference: Interference | None, build: str | None, version: str | None, pip_shows: str | None
 ) -> dict[str, Any]:
     """The fields that a run's reply shares with `status`. Programs get `build`, unless something interferes."""
-    snapshot, settings, driver = outcome.snapshot, outcome.snapshot.settings, outcome.snapshot.machine.driver
+    snapshot, settings, driver = outcome.snapshot, outcome.snapshot.settings, outcome.snapshot.driver
     reason, attempts, beside = outcome.reason, attempts_of(outcome), beside_of(outcome)
     if interference:  # the attempts stay, since they are about the runtime
         reason, build, version = interference.reason, interference.build, interference.version
@@ -280,5 +363,5 @@ def _on_the_runtime(file: Pyproject, snapshot: Snapshot) -> Iterator[Requirement
     with suppress(SetupError):  # which its own tool reports
         for entry in ranges_for_the_runtime(file):
             marker = entry.requirement.marker
-            if marker is None or marker.evaluate(snapshot.machine.python.markers):
+            if marker is None or marker.evaluate(snapshot.python.markers):
                 yield entry.requirement

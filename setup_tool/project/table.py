@@ -12,14 +12,14 @@ from typing import Any
 
 from .._plumbing.redaction import printable
 from ..errors import SetupError
-from ..options import SHIPPED, parse_fallback, parse_placement, parse_profile, parse_tune, parse_without
+from ..options import PARSERS, SHIPPED
 from .search import Project
 
 TABLE = "tool.imprint-setup"
 KEYS = ("profile", "placement", "fallback", "without", "locks", "data-dir", "tune", "tune-command")
 
-_WORDS = {"profile": parse_profile, "placement": parse_placement, "tune": parse_tune}
-_LISTS = {"fallback": parse_fallback, "without": parse_without}
+_WORDS = ("profile", "placement", "tune")
+_LISTS = ("fallback", "without")
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,13 @@ def bad_value(path: object, key: str, message: str, fix: str) -> SetupError:
 
 def _parsed(path: Path, key: str, value: object) -> object:
     if key in _WORDS:
-        return _WORDS[key](value)
+        return PARSERS[key](value)
     if key == "tune-command":
         return _command(value)
     if key not in _LISTS:
         return _folder(path, key, value)
     if isinstance(value, str) or (isinstance(value, list) and all(isinstance(item, str) for item in value)):
-        return list(_LISTS[key](value))
+        return list(PARSERS[key](value))
     raise SetupError("usage", f"{value!r} is not a list of names.", f"Write the words of --{key} in quotes, or [].")
 
 

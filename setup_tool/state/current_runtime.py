@@ -124,7 +124,7 @@ def is_cudnn_optional(now: Current) -> bool:
 
 def gpu_build(snapshot: Snapshot, now: Current) -> CudaBuild:
     """The GPU build that is installed, or else the GPU lock's."""
-    platform, lock = snapshot.machine.python.platform, snapshot.locks.get(MAIN.lock)
+    platform, lock = snapshot.python.platform, snapshot.locks.get(MAIN.lock)
     if now.build and now.is_gpu_build:
         return CudaBuild(now.cuda_major, now.build.version, versions_of(now.libraries), platform)
     if lock and lock.runtime:
@@ -161,13 +161,13 @@ def why_not_tuned(snapshot: Snapshot, interference: Interference | None) -> Reas
 def find_interference(snapshot: Snapshot, program: Program | None, *, expects_gpu: bool) -> Interference | None:
     """Compares the interpreter's answer with the environment, which it reads afresh: a run may have changed it."""
     if program is None:
-        message = f"{snapshot.environment.python.executable} does not start with this shell's variables."
+        message = f"{snapshot.python.executable} does not start with this shell's variables."
         reason = Reason("python_unusable", message, "Check PYTHONHOME and PYTHONPATH.")
         return Interference(reason) if expects_gpu else None
     layout = layout_of(snapshot.environment, snapshot.settings.data_dir)
     layout.sites = list(dict.fromkeys([*filter(folders.is_site, program.path), *layout.sites]))
     decision = decide(layout)
-    expected = decision.recorded or first_with_runtime(snapshot.environment.python.own_sites_first)
+    expected = decision.recorded or first_with_runtime(snapshot.python.own_sites_first)
     needs_hook = snapshot.settings.autoload and bool(decision.overlay or (expects_gpu and layout.record))
     if needs_hook and not program.hook_ran:
         return _instead(program, _hook_did_not_run(snapshot, program))
@@ -238,7 +238,7 @@ def _shadowed(snapshot: Snapshot, program: Program) -> Reason:
 
 def _why_it_comes_first(snapshot: Snapshot, root: str | None) -> tuple[str, str]:
     """The cause and its remedy. This only words the finding: the interpreter has made it."""
-    python = snapshot.environment.python
+    python = snapshot.python
     if os.environ.get("IMPRINT_OVERLAY") == "0" and (root is None or _is_in_environment(snapshot, root)):
         return "IMPRINT_OVERLAY is 0", "Unset that variable."
     if root is None or (_is_among(root, python.own_sites) and not folders.special_build_in(root)):

@@ -5,7 +5,7 @@ them. So it also remembers which the user chose, because only those come before 
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,19 +21,7 @@ from ..documents.stored import BundleManifest, Remembered, RememberedDefaults, S
 from ..environment.locate import Environment
 from ..errors import SetupError
 from ..lockfile import lock_path
-from ..options import (
-    SHIPPED,
-    Options,
-    PlacementChoice,
-    Profile,
-    Tuning,
-    parse_beside,
-    parse_fallback,
-    parse_placement,
-    parse_profile,
-    parse_tune,
-    parse_without,
-)
+from ..options import PARSERS, SHIPPED, Options, PlacementChoice, Profile, Tuning
 from ..project.search import Project, project_around, project_in, start_folder
 from ..project.table import bad_value, read_table
 from ..providers import MAIN, ON_CPU, Provider, allowed_fallbacks, plugins_named
@@ -46,15 +34,6 @@ REMEMBERED_FILE = "environment.json"
 
 _DEFAULTS = {"profile": "auto", "placement": "auto", "fallback": (), "beside": (), "without": (), "autoload": True}
 _DEFAULTS |= {"tune": "off"}
-_PARSERS: dict[str, Callable[[object], Any]] = {
-    "profile": parse_profile,
-    "placement": parse_placement,
-    "fallback": parse_fallback,
-    "beside": parse_beside,
-    "without": parse_without,
-    "tune": parse_tune,
-    "autoload": lambda value: str(value).strip().lower() not in ("false", "no", "off", "0"),
-}
 
 
 @dataclass(frozen=True)
@@ -361,7 +340,7 @@ def _first_stated(
             return value, Origin(name, _in_words(value), "saved", str(file.path))
     if name in defaults.values:
         with suppress(SetupError):  # a table was checked when it was read, so this is a damaged copy
-            value = _PARSERS[name](defaults.values[name])
+            value = PARSERS[name](defaults.values[name])
             return value, defaults.origin(name, _in_words(value))
     value = _saved(bundle, name)
     if value is not None:
@@ -384,7 +363,7 @@ def _saved(file: StoredFile[Any], name: str) -> Any:
     if value is None:
         return None
     try:
-        return _PARSERS[name](value)
+        return PARSERS[name](value)
     except SetupError as error:
         option = "`tune --auto` or `tune --no-auto`" if name == "tune" else f"--{name}"
         fix = f"{error.fix} Giving {option} once corrects the file."

@@ -1,5 +1,6 @@
 """Reads everything that a run goes by, once, into a snapshot, and records what it read. It changes nothing."""
 
+import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -32,31 +33,21 @@ from ..providers import PROVIDERS
 from ..smoke.causes import SYSTEM_LIBRARIES, unloadable
 from ..user_python.imprint_runtime import loading, records
 from ..user_python.imprint_runtime.decision import Decision, Layout, decide, first_with_runtime
-from .checked_files import read_checked_files
 from .settings import Settings, require_projects_locks, resolve
 from .tuned import as_checked_settings
 from .tuned_here import TunedHere
 from .verdicts import Verdicts, read_verdicts
 
 ACTIVE_FILE = "runtime.json"
-
-
-@dataclass(frozen=True)
-class Machine:
-    python: Interpreter
-    driver: Driver | None = None  # None where it was not asked, as under the profile `cpu`
-    graphics: Graphics | None = None  # likewise
-
-    @property
-    def has_nvidia_gpu(self) -> bool:
-        return self.driver is not None and self.driver.state == "answering"
+CHECKED_FILE = "files.json"  # the files whose content is known to be right, so that they are not hashed again
 
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
     options: Options
     settings: Settings
-    machine: Machine
+    driver: Driver | None  # None where it was not asked, as under the profile `cpu`
+    graphics: Graphics | None  # likewise
     locks: Mapping[str, Lock]  # as this interpreter sees them
     has_own_locks: bool  # which are followed exactly; a copy of the shipped ones is not
     contents: Contents
@@ -80,6 +71,14 @@ class Snapshot:
     @property
     def environment(self) -> Environment:
         return self.contents.environment
+
+    @property
+    def python(self) -> Interpreter:
+        return self.environment.python
+
+    @property
+    def has_nvidia_gpu(self) -> bool:
+        return self.driver is not None and self.driver.state == "answering"
 
     @property
     def is_overlay_missing(self) -> bool:
@@ -146,13 +145,14 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             ],
             loads_now=_loads_now(verdicts, environment, settings),
             preloaded=loading.preloaded(),
-            checked_file=read_checked_files(environment, settings.data_dir),
+            checked_file=_checked_file(environment, settings.data_dir),
             outdated_hook=outdated_hook,
             is_hook_missing=not settings.autoload or hook.is_missing(outdated_hook),
             is_writable=_is_writable(environment),
             has_unfinished_swap=journal.half_done(environment.home),
             time=datetime.now(UTC),
-            machine=_ask_machine(settings, environment, probe),  # last, to give the driver its time
+            graphics=detect_graphics() if settings.needs_graphics else None,
+            driver=probe.driver() if settings.profile != "cpu" else None,  # last, to give the driver its time
             reads=read,
         )
 
@@ -165,7 +165,7 @@ def with_files_checked(snapshot: Snapshot, *, all_hashed: bool) -> Snapshot:
     else:
         hashed = {package for package in packages if _is_worth_hashing(package, snapshot)}
         integrity = verify(packages, hashed, snapshot.checked_file.document.packages, snapshot.environment.root)
-    unfit = misfits(packages, snapshot.machine.python, snapshot.environment.home)
+    unfit = misfits(packages, snapshot.python, snapshot.environment.home)
     contents = replace(snapshot.contents, damaged=unfit | integrity.damaged)
     return replace(snapshot, contents=contents, checked=integrity.checked, all_hashed=all_hashed)
 
@@ -201,7 +201,7 @@ def _is_worth_hashing(package: Distribution, snapshot: Snapshot) -> bool:
     if package.ours:
         return True
     if package in inventory.nvidia or package in inventory.builds:
-        return snapshot.settings.profile == "gpu" or snapshot.machine.has_nvidia_gpu
+        return snapshot.settings.profile == "gpu" or snapshot.has_nvidia_gpu
     return snapshot.has_own_locks
 
 
@@ -209,13 +209,6 @@ def _is_writable(environment: Environment) -> bool:
     if environment.exists and not writable(Path(environment.python.scheme["purelib"])):
         return False
     return writable(environment.home)
-
-
-def _ask_machine(settings: Settings, environment: Environment, probe: Probe) -> Machine:
-    if settings.profile == "cpu":
-        return Machine(environment.python)
-    graphics = detect_graphics() if settings.needs_graphics else None
-    return Machine(environment.python, probe.driver(), graphics)
 
 
 def _read_locks(settings: Settings, environment: Environment) -> dict[str, Lock]:
@@ -246,3 +239,25 @@ def _loads_now(verdicts: Verdicts, environment: Environment, settings: Settings)
     if not blamed or settings.profile == "cpu":
         return frozenset()
     return blamed.difference(unloadable(environment.python, sorted(blamed)))
+
+
+def _checked_file(environment: Environment, data_dir: Path) -> StoredFile[CheckedFiles]:
+    """A read-only environment's is in the data folder, which others may share."""
+    at_home = _read_checked(environment.home / CHECKED_FILE)
+    if writable(environment.home):
+        return at_home
+    name = hashlib.sha256(os.fsencode(environment.root)).hexdigest()[:12]
+    elsewhere = _read_checked(data_dir / f"files-{name}.json")
+    if elsewhere.content:
+        return elsewhere
+    return replace(at_home, path=elsewhere.path)
+
+
+def _read_checked(path: Path) -> StoredFile[CheckedFiles]:
+    try:
+        file = storage.read(path, CheckedFiles, megabytes=64)
+    except SetupError as error:
+        return StoredFile(path, CheckedFiles(), {}, error.message, megabytes=64, durable=False)
+    if file.unreadable and path.stat().st_size == 0:  # as a power cut leaves it, and not worth setting aside
+        file = replace(file, unreadable=None)
+    return replace(file, durable=False)

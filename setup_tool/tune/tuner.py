@@ -78,7 +78,7 @@ class Tuner:
                 findings.append(Finding(recording, reason))
             else:
                 waiting.append(recording)
-        bench = Bench(self.snapshot, self.snapshot.machine.driver or detect(), deadline, folder, self._progress)
+        bench = Bench(self.snapshot, self.snapshot.driver or detect(), deadline, folder, self._progress)
         if self._gpus.proven or self._gpus.addable:
             measured, passed_over = self._measure(waiting, bench)
             findings = choose(measured, findings + passed_over, is_long_running)

@@ -101,8 +101,8 @@ def test_every_driver_with_every_gpu(tmp_path, platform):
     snapshot = desk.snapshot(fallback=ALL)
     for capability, (on_older, on_newer) in GPUS[platform].items():
         for version, cuda in DRIVERS.items():
-            machine = replace(snapshot.machine, driver=driver(cuda, capability, version=version))
-            first = next(each for each in choose(replace(snapshot, machine=machine)) if not each.skipped)
+            here = replace(snapshot, driver=driver(cuda, capability, version=version))
+            first = next(each for each in choose(here) if not each.skipped)
             expected = "webgpu" if version == "470" else on_older if int(version) < 580 else on_newer
             assert first.backend == expected, (version, capability)
 

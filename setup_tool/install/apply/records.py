@@ -10,9 +10,14 @@ from typing import Any
 from filelock import FileLock
 
 from ..._plumbing.files import copy_atomically, is_newer, make_folder, share_like, writable, write_atomically
+from ..._plumbing.system import boot_id
 from ...documents import storage
-from ...documents.stored import GpuState, Remembered, SavedProfile, Verdict
+from ...documents.stored import CheckedFiles, CheckedPackage, GpuState, Remembered, SavedProfile, Verdict
+from ...environment.integrity import checked_lines, key_of
+from ...environment.inventory import Inventory
+from ...environment.overlays import read_overlays
 from ...errors import SetupError, file_errors
+from ...lockfile import Pin
 from ...state.bundle_copy import copy_of, remove_copies
 from ...state.settings import PROFILE_FILE, Settings, chosen_in
 from ...state.survey import Snapshot
@@ -57,6 +62,29 @@ def record_tests_of_a_failed_run(snapshot: Snapshot, attempts: Sequence[Attempt]
     if _changes_gpu_state(snapshot, news):
         _prepare_data_folder(snapshot.settings)
         _write_gpu_state(snapshot, news)
+
+
+def record_checked_files(snapshot: Snapshot, installed: Sequence[Pin]) -> None:
+    """Stores what the survey has checked and what the run has unpacked since, and drops packages that are gone.
+
+    The file only saves hashing, so the run does not fail if it cannot be written.
+    """
+    file, environment, inventory = snapshot.checked_file, snapshot.environment, Inventory(snapshot.environment)
+    unpacked = []
+    for pin in installed:
+        unpacked += inventory.inside(pin.name)
+    old_overlays = {overlay.folder for overlay in snapshot.contents.overlays}
+    for overlay in read_overlays(environment):
+        if overlay.folder not in old_overlays:
+            unpacked += overlay.packages
+    known = {**file.document.packages, **snapshot.checked}
+    packages = {key: package for key, package in known.items() if os.path.exists(environment.root / key)}
+    with suppress(OSError, SetupError):
+        for package in unpacked:  # from verified wheels, so their files are right
+            times = {line.name: os.stat(line.path).st_mtime_ns for line in checked_lines(package)}
+            packages[key_of(package, environment.root)] = CheckedPackage(times=times, boot=boot_id())
+        if packages != file.document.packages:
+            file.write(CheckedFiles(packages=packages))
 
 
 def has_news(outcome: Outcome) -> bool:
@@ -163,7 +191,7 @@ def _to_remember(outcome: Outcome) -> dict[str, Any]:
         "data_dir": None if settings.data_dir == home else str(settings.data_dir),
         "defaults": defaults.model_dump() if defaults else None,
         "tuner": _tuner(snapshot) if settings.tune == "auto" else None,
-        "ran_on_cpu": fingerprint(in_site, snapshot.machine.python.version),
+        "ran_on_cpu": fingerprint(in_site, snapshot.python.version),
     }
     chosen = set(settings.chosen_folders)
     if snapshot.options.host and snapshot.options.data_dir:  # a variable at an application's start holds for that start
@@ -189,7 +217,7 @@ def _tuner(snapshot: Snapshot) -> dict[str, Any]:
         "from setup_tool.tune.waiter import main; main(*sys.argv[2:])"
     )
     wheelhouse = os.path.abspath(options.wheelhouse) if options.wheelhouse else ""
-    command = [sys.executable, "-I", "-Xutf8", "-c", start, parent, snapshot.environment.python.executable, wheelhouse]
+    command = [sys.executable, "-I", "-Xutf8", "-c", start, parent, snapshot.python.executable, wheelhouse]
     return {"command": command, "cache": str(Cache(options.cache_dir).folder)}
 
 

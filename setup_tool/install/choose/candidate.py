@@ -55,12 +55,12 @@ def cpu_candidate(snapshot: Snapshot, role: Role, plan: Plan) -> Candidate:
 
 def gpu_candidate(snapshot: Snapshot, role: Role, provider: Provider, plan: Plan) -> Candidate:
     """Skipped if this machine cannot run it, or this environment cannot have it. What is unknown skips nothing."""
-    key = Key(python=snapshot.machine.python.version, runtime=plan.digest)
+    key = Key(python=snapshot.python.version, runtime=plan.digest)
     candidate = Candidate(role, provider, plan, key, skipped=plan.conflict)
     if provider.gate == "nvidia-driver":
         return _on_an_nvidia_gpu(snapshot, candidate)
     if provider.gate == "graphics-adapter":
-        return _on_an_adapter(snapshot.machine.graphics or Graphics(), candidate)
+        return _on_an_adapter(snapshot.graphics or Graphics(), candidate)
     return candidate
 
 
@@ -68,7 +68,7 @@ def unavailable(snapshot: Snapshot, role: Role, provider: Provider) -> Candidate
     """The skipped candidate of a provider whose lock is missing, or has nothing for this interpreter."""
     lock = snapshot.locks.get(provider.lock)
     if lock:
-        message = f"{lock.path.name} has no {provider.title} build for {snapshot.machine.python}."
+        message = f"{lock.path.name} has no {provider.title} build for {snapshot.python}."
         reason = Reason("platform_unsupported", message)
     else:
         message = f"There is no {provider.lock}.lock.txt in {snapshot.settings.locks}."
@@ -79,7 +79,7 @@ def unavailable(snapshot: Snapshot, role: Role, provider: Provider) -> Candidate
 
 
 def _on_an_nvidia_gpu(snapshot: Snapshot, candidate: Candidate) -> Candidate:
-    driver, python, plan = snapshot.machine.driver or Driver("absent"), snapshot.machine.python, candidate.plan
+    driver, python, plan = snapshot.driver or Driver("absent"), snapshot.python, candidate.plan
     build = CudaBuild(plan.cuda_major, plan.version, plan.packages, python.platform)
     refusal = build.gate(driver)
     if snapshot.settings.profile != "gpu":  # which tests CUDA even where the driver does not answer
@@ -160,7 +160,7 @@ def _cpu_test_for(snapshot: Snapshot, plan: Plan) -> Literal["cpu"] | None:
         return None
     contents = snapshot.contents
     last_passed = snapshot.settings.remembered.document.ran_on_cpu
-    has_passed = last_passed == fingerprint(plan.packages, snapshot.machine.python.version)
+    has_passed = last_passed == fingerprint(plan.packages, snapshot.python.version)
     is_intact = contents.is_intact([*contents.inventory.builds, *contents.inventory.inside("numpy")])
     if has_passed and is_intact and not plan.changes_packages:
         return None

@@ -20,7 +20,7 @@ _LAST_RELEASE = {"3.10": "1.23.2"}
 
 def require_support(snapshot: Snapshot) -> None:
     """Raises an error unless there is a runtime for this Python, this platform and these options."""
-    python, gpu_lock, (oldest, *_, newest) = snapshot.machine.python, snapshot.locks.get("gpu"), tables().pythons
+    python, gpu_lock, (oldest, *_, newest) = snapshot.python, snapshot.locks.get("gpu"), tables().pythons
     is_too_new = release(python.version) > release(newest) and not snapshot.has_own_locks
     if is_too_new or release(python.version) < release(oldest):
         message = f"{python.executable} is Python {python.version}, and ONNX Runtime now needs {oldest} to {newest}."
@@ -80,7 +80,7 @@ def refusal_to_choose(snapshot: Snapshot) -> SetupError | None:
 
 def refusal_of_a_run(snapshot: Snapshot) -> SetupError | None:
     """The error that a run would stop with before it chooses a runtime. For the commands that only look."""
-    python = snapshot.environment.python
+    python = snapshot.python
     if snapshot.environment.exists and python.externally_managed:
         message = f"{python.executable} is managed by its distributor (PEP 668), so a run does not change it."
         return SetupError("externally_managed", message, NEW_ENVIRONMENT)

@@ -37,7 +37,7 @@ def choose(snapshot: Snapshot) -> list[Candidate]:
     if installed and installed.provider.is_cuda:
         # A GPU build runs on the CPU too. A login node shares it with GPU nodes, and an image cannot change.
         is_paused = main.skipped and main.skipped.code == "smoke_inconclusive"
-        if is_paused or not snapshot.is_writable or not snapshot.machine.has_nvidia_gpu:
+        if is_paused or not snapshot.is_writable or not snapshot.has_nvidia_gpu:
             on_cpu.insert(0, cpu_candidate(snapshot, "shared", installed.plan))
     if installed and all(candidate.plan.differs for candidate in on_gpu):  # otherwise it is a lock's candidate
         installed = _with_lacking_libraries(snapshot, installed)
@@ -132,7 +132,7 @@ def _hint(snapshot: Snapshot, main: Candidate, base: Plan) -> str | None:
         if not provider.hint or provider.allowed_by in allowed or provider.lock not in snapshot.locks:
             continue
         if provider.gate == "nvidia-driver":  # no graphics driver was asked, and nearly every desktop has one
-            if not snapshot.machine.has_nvidia_gpu:
+            if not snapshot.has_nvidia_gpu:
                 continue
             # A requirement that only the fallback misses is usually the `onnxruntime>=...` that `uv add` writes.
             # A run with the fallback says how to lower it.

@@ -176,7 +176,7 @@ class Prover:
         snapshot, candidate, view = self._snapshot, attempt.candidate, _view_of(attempt)
         is_left_out = "cudnn" in snapshot.settings.without and "cudnn" not in candidate.plan.libraries
         test = SmokeTest(
-            snapshot.machine.python,
+            snapshot.python,
             candidate.provider,
             snapshot.options.smoke_timeout,
             cudnn=not (candidate.provider.is_cuda and is_left_out),
@@ -203,11 +203,11 @@ class Prover:
         self._progress(Event("step", f"Testing {attempt.plan.build} {attempt.plan.version} on the CPU"))
         # --smoke-timeout may have been cut short for a GPU that hangs; a cold disk still needs its time.
         timeout = max(60, self._snapshot.options.smoke_timeout)
-        python = self._snapshot.machine.python
+        python = self._snapshot.python
         return SmokeTest(python, ON_CPU, timeout, write_bytecode=self._may_write_bytecode).run(_view_of(attempt))
 
     def _verdict(self, candidate: Candidate, result: SmokeResult) -> Verdict:
-        machine = self._snapshot.machine
+        python, driver = self._snapshot.python, self._snapshot.driver
         uuid = candidate.variables.get("CUDA_VISIBLE_DEVICES")
         verdict = Verdict(
             key=candidate.key,
@@ -221,14 +221,14 @@ class Prover:
             warnings=[f"{warning.message} {warning.fix}" for warning in result.warnings],
             preloaded=list(self._snapshot.preloaded),
             uuid=uuid,
-            gpus_alike=bool(uuid and machine.driver and machine.driver.are_gpus_alike),
+            gpus_alike=bool(uuid and driver and driver.are_gpus_alike),
         )
         failure = result.failure
         if failure is None:
             return verdict
         broken = {"result": "broken", "reason": failure.message, "cause": failure.code, "fix": failure.fix}
         # To blame a library that loads by itself would make every run try again.
-        if failure.blamed and unloadable(machine.python, [failure.blamed]):
+        if failure.blamed and unloadable(python, [failure.blamed]):
             broken["blamed"] = failure.blamed
         return verdict.model_copy(update=broken)
 

@@ -118,7 +118,6 @@ class Outcome:
     spare: Overlay | None  # one that is there already
 
     warnings: Sequence[str] = ()  # from carrying it out
-    was_idle: bool = False
 
     @property
     def plan(self) -> Plan:
@@ -261,7 +260,7 @@ def _pointer(
         listed_as=listed_as,
         libraries=list(plan.libraries),
         packages=packages,
-        python=snapshot.machine.python.version,
+        python=snapshot.python.version,
         swap=None,
         cpu_build=cpu_build,
         covers=covers,

@@ -43,7 +43,7 @@ class Supply:
 
     @cached_property
     def _tags(self) -> list[str]:
-        return self._snapshot.machine.python.tags()
+        return self._snapshot.python.tags()
 
     def sources(self, lock: Lock) -> "Sources":
         from ...wheels.sources import configured_sources  # it imports the HTTP libraries, as the fetcher does
@@ -54,7 +54,7 @@ class Supply:
     def fetcher(self, sources: "Sources", progress: Progress = silent) -> "Fetcher":
         from ...wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import
 
-        return Fetcher(sources, self.cache, self._tags, str(self._snapshot.machine.python), progress)
+        return Fetcher(sources, self.cache, self._tags, str(self._snapshot.python), progress)
 
     def size_to_download(self, pins: Sequence[Pin], lock: Lock) -> int | None:
         """For a dry run, so it waits for no source. None if one does not tell; an error if none has a wheel."""
@@ -65,7 +65,7 @@ class Supply:
             return fetcher.to_download(fetcher.find(lacking))
 
     def graph_lock(self) -> Lock:
-        return graph_lock(self._snapshot.settings.locks).select(self._snapshot.machine.python.markers)
+        return graph_lock(self._snapshot.settings.locks).select(self._snapshot.python.markers)
 
     def size_of_graph_tools(self) -> int | None:
         lock = self.graph_lock()
@@ -163,7 +163,7 @@ class Stager:
             if self._needs_pip(plan):
                 pip = own_pip()
                 if pip.files:  # a distributor's has no RECORD to tell them
-                    staged.files |= place(pip, self._snapshot.machine.python, site)
+                    staged.files |= place(pip, self._snapshot.python, site)
         return staged
 
     def _fetch(self, pins: list[Pin], also_find: Sequence[Pin], plan: Plan, staged: Staged, is_for_a_gpu: bool) -> None:
@@ -214,9 +214,9 @@ class Stager:
         with self._placing:  # two wheels can ship one file
             staged.warnings += self._unmet_requirements(pin, wheel, plan)
             if staged.overlay and pin in plan.new_overlay:
-                place(wheel, self._snapshot.machine.python, staged.overlay, self._link)
+                place(wheel, self._snapshot.python, staged.overlay, self._link)
             elif staged.site:
-                staged.files |= place(wheel, self._snapshot.machine.python, staged.site)
+                staged.files |= place(wheel, self._snapshot.python, staged.site)
 
     @cached_property
     def _link(self) -> Transfer:
@@ -243,7 +243,7 @@ class Stager:
         if is_part_of_runtime(pin.name) and pin.name not in RUNTIMES:
             return []
         warnings = []
-        for needed in requirements(wheel.read("METADATA"), self._snapshot.machine.python.markers):
+        for needed in requirements(wheel.read("METADATA"), self._snapshot.python.markers):
             name = canonical(needed.name)
             hold = plan.held.get(name)
             if hold and not accepts(needed, hold.package.version):
