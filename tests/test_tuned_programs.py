@@ -10,9 +10,11 @@ import time
 
 import pytest
 
+from setup_tool.user_python.imprint_runtime import cores
+
 from .kit import models
 from .kit.models import EMBEDDING, save
-from .kit.world import RTX, posix_only
+from .kit.world import RTX, linux_only, posix_only
 from .test_providers import ACME, add_acme
 from .test_tune import BANNER, CPU, CUDA, START, tune
 
@@ -168,6 +170,48 @@ except Exception as error:
     print("terminate flag" in str(error), embed(session).sum(), where(session))
 """
     assert program(world, source).out == f"True 3.0 {CUDA}\n"
+
+
+@pytest.mark.parametrize("given", ["a provider", "threads", pytest.param("the default threads", marks=linux_only)])
+def test_another_thread_can_cancel_a_load_at_any_step_and_the_setting_stays(world, given):
+    if given == "a provider":
+        give_setting(world)
+    elif given == "threads":
+        alone = {"cores": cores.usable(), "workers": 1, "own_threads": 0}
+        give_setting(world, CPU, fields={"threads": 1, "holds_for": alone})
+    else:
+        save(world, EMBEDDING)
+    source = """
+import threading
+def cancelling_before(owner, step, *flags):
+    options, original = ort.SessionOptions(), getattr(owner, step)
+    def cancel(*arguments):
+        if b"probe" not in getattr(arguments[0], "_model", b""):
+            setattr(owner, step, original)
+            thread = threading.Thread(target=lambda: list(map(options.set_load_cancellation_flag, flags)))
+            thread.start(), thread.join()
+        return original(*arguments)
+    setattr(owner, step, cancel)
+    return options
+def got(options):
+    try:
+        session = load("models/m.onnx", options)
+    except Exception as error:
+        return type(error).__name__
+    return f"{where(session)}/{native(session).session_options.intra_op_num_threads}"
+print(got(None))
+for step in (ort.SessionOptions, "__init__"), (ort._NativeSession, "initialize_session"):
+    print(got(cancelling_before(*step, True)), got(cancelling_before(*step, True, False)), got(None))
+"""
+    if given == "the default threads":
+        (world.folder / "other.py").write_text(START + source, "utf-8")
+        run = world.text("other.py", command=["taskset", "-c", str(min(os.sched_getaffinity(0))), world.python])
+    else:
+        run = program(world, source)
+    usual, *lines = run.out.splitlines()
+    assert usual.startswith(CUDA if given == "a provider" else CPU), run.err
+    assert given != "threads" or usual.endswith("/1")
+    assert lines == [f"ModelLoadCanceled {usual} {usual}"] * 2
 
 
 def test_a_call_that_frees_the_memory_of_the_programs_gpu_works_on_the_cpu_and_can_be_cancelled(world):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import wraps
 from weakref import WeakKeyDictionary
 
@@ -12,15 +12,16 @@ from .sessions import named_like
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any, Callable, Iterator
+    from typing import Any, Callable
 
 SET_SEED, SET_THREAD_POOL = "set_seed", "set_global_thread_pool_sizes"
+CANCEL_LOAD = "set_load_cancellation_flag"  # a method of SessionOptions, whose flag cannot be read
 
 functions_called: set[str] = set()  # of those two
 originals: dict[str, Any] = {}  # the functions that were replaced, by name
 
 _calls: WeakKeyDictionary[Any, dict[str, dict[str, Any]]] = WeakKeyDictionary()
-_loading: list[tuple[Any, Any]] = []  # the program's options, and ours that a session is being made with instead
+_followers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by options of ours: the program's that they copy
 
 
 def start(onnxruntime: Any) -> None:
@@ -36,6 +37,7 @@ def start_for_handlers(onnxruntime: Any) -> None:
     if SET_SEED in originals:
         return
     _note_methods(onnxruntime.RunOptions)
+    _pass_on_terminate(onnxruntime.RunOptions)
     _note_function(onnxruntime, SET_SEED, lambda *_, **__: functions_called.add(SET_SEED))
     _note_function(onnxruntime, "set_default_logger_severity", logs.note_level)
     _note_function(onnxruntime, "set_default_logger_callback", logs.note_callback)
@@ -54,17 +56,41 @@ def inherit(session: Any, options: Any) -> None:
     """A session's own copy of its options has all that the program's had. insightface makes more sessions with it."""
     its_own, calls = vars(session).get("_sess_options"), {} if options is None else calls_on(options)
     if its_own is not None and calls is not None and calls_on(its_own) is None:
-        _calls[its_own] = {method: dict(values) for method, values in calls.items()}
+        _calls[its_own] = snapshot(calls)
 
 
-@contextmanager
-def cancelled_with(programs: Any, ours: Any) -> Iterator[None]:
-    """Another thread can cancel a load through the program's options."""
-    _loading.append((programs, ours))
-    try:
-        yield
-    finally:
-        _loading.remove((programs, ours))
+def snapshot(calls: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Another thread may add a call meanwhile, as when it cancels a load."""
+    return {method: dict(values) for method, values in dict(calls).items()}
+
+
+def is_load_cancelled(options: Any) -> bool:
+    return bool((calls_on(options) or {}).get(CANCEL_LOAD, {}).get("flag"))
+
+
+def cancel_with(programs: Any, ours: Any) -> None:
+    """Another thread cancels a load or a call through the program's options, and may have since they were copied."""
+    _followers[ours] = programs
+    if hasattr(programs, "terminate"):
+        ours.terminate = programs.terminate
+    elif is_load_cancelled(programs):
+        ours.set_load_cancellation_flag(True)
+
+
+def _followers_of(programs: Any) -> list[Any]:
+    alive = filter(None, (reference() for reference in _followers.keyrefs()))
+    return [ours for ours in alive if _followers.get(ours) is programs]
+
+
+def _pass_on_terminate(kind: Any) -> None:
+    terminate = kind.terminate
+
+    def set_terminate(self: Any, value: bool) -> None:
+        terminate.fset(self, value)
+        for ours in _followers_of(self):
+            terminate.fset(ours, value)
+
+    kind.terminate = property(terminate.fget, set_terminate, doc=terminate.__doc__)
 
 
 def _note_methods(kind: Any) -> None:
@@ -78,16 +104,16 @@ def _noting(name: str, method: Any) -> Any:
     @wraps(method)
     def noting(self: Any, *arguments: Any, **named: Any) -> Any:
         result = method(self, *arguments, **named)
-        if name == "set_load_cancellation_flag":
-            for programs, ours in list(_loading):
-                if programs is self:
-                    method(ours, *arguments, **named)
         if name == "__init__":
             with suppress(TypeError):  # a subclass need not be hashable
                 _calls[self] = {}
         elif calls_on(self) is not None:
             values = _calls[self].setdefault(name, {})
-            if list(map(type, arguments)) in ([str, str], [str, int]):
+            if name == CANCEL_LOAD:
+                values["flag"] = any([*arguments, *named.values()])
+                for ours in _followers_of(self):
+                    method(ours, *arguments, **named)
+            elif list(map(type, arguments)) in ([str, str], [str, int]):
                 values[arguments[0]] = arguments[1]
             else:
                 _calls[self].setdefault(f"{name}(...)", {})  # which nothing can repeat

@@ -85,13 +85,8 @@ class FitThreadsToCores(Policy):
         super().__init__(onnxruntime, decision)
         option_calls.start(onnxruntime)
 
-    def before(self, request: Request) -> None:
-        from .tuned.run_async import keep_run_async  # only now, since importing onnxruntime must stay quick
-
-        keep_run_async(self._onnxruntime)
-
     def make(self, request: Request, session: Any) -> bool:
-        from .tuned.thread_pool import make_by_default
+        from .tuned.thread_pool import make_by_default  # only now, since importing onnxruntime must stay quick
 
         request.default_threads = make_by_default(self._onnxruntime, request, session)
         return request.default_threads > 0

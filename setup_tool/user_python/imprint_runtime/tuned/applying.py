@@ -13,7 +13,7 @@ from ..sessions import NEVER_TUNED, Request, plain_session
 from . import gpu_use, handlers, identity, outcomes, protobuf, session_options, store
 from .guarded_session import GuardedSession
 from .identity import Source
-from .session import ModelFiles, OwnSession, TunedSession, cause_of, pass_on_cancellation
+from .session import ModelFiles, OwnSession, TunedSession, cause_of
 from .session_options import LeftAloneError
 from .setting import Setting
 
@@ -26,7 +26,6 @@ class ApplyTunedSetting(handlers.HandlingPolicy):
         self._entries, of_threads = store.by_kind(entries)
         self._with_threads = {entry.get("sha256") for entry in of_threads}
         self._failed: list[dict[str, Any]] = []  # entries, which later sessions of this process do not try again
-        pass_on_cancellation(onnxruntime.RunOptions)
         if any(entry.get("cuda_graphs") for entry in entries):
             from . import captures
 
@@ -130,12 +129,15 @@ class ApplyTunedSetting(handlers.HandlingPolicy):
         setting = setting.over(Setting(setting.provider, dict(request.granted()).get(setting.provider, {})))
         silent = session_options.with_attributes(copy, log_severity_level=logs.FATAL)
         try:
-            arguments = self._onnxruntime, store.on_tested_gpu(setting, self._decision), entry["guards"], source, silent
+            setting = store.on_tested_gpu(setting, self._decision)
+            arguments = self._onnxruntime, setting, entry["guards"], source, silent, request.options
             return gpu_use.make_on(setting.provider, partial(logs.silently, GuardedSession, *arguments))
         except Exception as error:
             if is_from_a_signal_handler(error):
                 raise
-            self._failed.append(entry)
+            # A cancelled load is no fault of the setting. The program's own load follows, and raises the usual error.
+            if not option_calls.is_load_cancelled(request.options):
+                self._failed.append(entry)
             raise LeftAloneError(cause_of(error)) from None
 
     def _on_end(self, entry: dict[str, Any], name: str, subject: dict[str, str], why: str, has_failed: bool) -> None:

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from ..interruptions import ignoring
-from . import identity, protobuf, session_options
+from . import protobuf, session_options
 from .handlers import SHRINK
+from .identity import Source, data_file_names
 from .setting import Setting
-from .thread_pool import with_threads
+from .thread_pool import options_with
 
 # On a GPU, its fused kernel reads past the table of positions when a text is too long.
 _UNCHECKED_FUSION = "EmbedLayerNormFusion"
@@ -38,9 +39,9 @@ class RefusedError(Exception):
 
 class GuardedSession:
     def __init__(
-        self, onnxruntime: Any, setting: Setting, guards: dict[str, Any], source: identity.Source, copy: dict[str, Any]
+        self, onnxruntime: Any, setting: Setting, guards: Any, source: Source, copy: dict[str, Any], own: Any = None
     ) -> None:
-        """`guards` is that field of an entry, and `copy` has the program's options.
+        """`guards` is that field of an entry, and `copy` is of the program's `own` options, which can cancel the load.
 
         For a setting with rewrites, `source` is the rewritten copy, which has the guards' outputs already.
         """
@@ -64,7 +65,7 @@ class GuardedSession:
             self.graphs = CudaGraphs(onnxruntime, _device_of(setting))
             setting = setting.with_options(self.graphs.provider_options)
             copy = session_options.with_entry(copy, session_options.RECORD_PLACEMENT, "1")
-        options = session_options.rebuilt(onnxruntime, with_threads(copy, setting))
+        options = options_with(onnxruntime, copy, setting, own)
         with ExitStack() as mapped_files:
             model = source.as_given
             if added and not setting.rewrites:
@@ -195,7 +196,7 @@ def as_array(value: Any) -> Any:
     return value.numpy() if hasattr(value, "device_name") else np.asarray(value)
 
 
-def _in_memory(source: identity.Source, options: Any, mapped_files: ExitStack) -> bytes:
+def _in_memory(source: Source, options: Any, mapped_files: ExitStack) -> bytes:
     """The model without its weights, which `options` are given instead. To pass them in its bytes takes twice as long.
 
     ONNX Runtime copies them as it loads, so the session does not depend on the files.
@@ -203,7 +204,7 @@ def _in_memory(source: identity.Source, options: Any, mapped_files: ExitStack) -
     content = mapped_files.enter_context(_mapped(source.path)) if source.path else source.content
     model = protobuf.without_weights(content, _ITSELF)
     files = {_ITSELF: content}
-    for name in identity.data_file_names(identity.Source(model, source.folder)):
+    for name in data_file_names(Source(model, source.folder)):
         files[name] = mapped_files.enter_context(_mapped(source.data_file(name)))
     buffers = list(files.values())
     options.add_external_initializers_from_files_in_memory(list(files), buffers, [len(each or b"") for each in buffers])

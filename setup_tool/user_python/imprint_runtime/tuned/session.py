@@ -10,7 +10,7 @@ import os
 import sys
 from contextlib import contextmanager
 from typing import Any, Callable, Iterable, Iterator
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from .. import logs, option_calls, records
 from ..interruptions import ignoring, is_from_a_signal_handler
@@ -21,7 +21,7 @@ from .guarded_session import GuardedSession, RefusedError
 from .handlers import HANDLER, SHRINK, Handler, arenas_to_shrink, why_not_plain
 from .identity import Source
 from .setting import Setting
-from .thread_pool import with_threads
+from .thread_pool import options_with
 
 # The checks of inputs and outputs come before any node runs, and a cancelled call ends alike on every provider.
 _SAME_ON_EVERY_PROVIDER = (
@@ -37,7 +37,6 @@ _CHUNK = 1 << 20
 _locks: dict[int, Any] = {}  # by process, since a fork can copy a lock that another thread holds
 _open: set[int] = set()
 _files: WeakValueDictionary[tuple[str, str], _File] = WeakValueDictionary()
-_followers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by RunOptions of ours: the program's that they copy
 
 
 class TunedSession(Handler):
@@ -152,23 +151,8 @@ def _without_gpu_arenas(run_options: Any) -> Any:
     if others:
         ours.add_run_config_entry(SHRINK, ";".join(others))
     ours.only_execute_path_to_fetches = run_options.only_execute_path_to_fetches
-    _followers[ours] = run_options
-    ours.terminate = run_options.terminate
+    option_calls.cancel_with(run_options, ours)
     return ours
-
-
-def pass_on_cancellation(kind: Any) -> None:
-    """Has `terminate` reach a call that runs with our copy of the RunOptions."""
-    terminate = kind.terminate
-
-    def set_terminate(self: Any, value: bool) -> None:
-        terminate.fset(self, value)
-        for reference in _followers.keyrefs():
-            ours = reference()
-            if ours is not None and _followers.get(ours) is self:
-                terminate.fset(ours, value)
-
-    kind.terminate = property(terminate.fget, set_terminate, doc=terminate.__doc__)
 
 
 class OwnSession:
@@ -213,7 +197,7 @@ class OwnSession:
         if self._entry["is_random"] and option_calls.SET_SEED not in option_calls.functions_called:
             set_seed = option_calls.originals[option_calls.SET_SEED]
             set_seed(int.from_bytes(os.urandom(3), "little"))  # or it repeats its first draws
-        options = session_options.rebuilt(self._onnxruntime, with_threads(copy, Setting(CPU)))
+        options = options_with(self._onnxruntime, copy, Setting(CPU))
         named = {**copy["named"], "enable_fallback": int(may_fall_back)}
         session = plain_session(self._onnxruntime, source.path or source.content, options, providers, **named)
         session._model_path = self._path

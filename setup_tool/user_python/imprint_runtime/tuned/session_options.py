@@ -11,7 +11,7 @@ from typing import Any
 from .. import logs
 from ..decision import Decision
 from ..names import CPU, CUDA, TAKES_NO_NODES
-from ..option_calls import SET_THREAD_POOL, calls_on, functions_called
+from ..option_calls import SET_THREAD_POOL, calls_on, functions_called, snapshot
 from ..sessions import Request
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"  # for a model in memory
@@ -158,6 +158,7 @@ def _repeatable_calls(options: Any) -> dict[str, dict[str, Any]]:
     calls = calls_on(options)
     if calls is None:
         raise LeftAloneError("its SessionOptions were not made in Python, and cannot be read")
+    calls = snapshot(calls)
     for method in calls:
         if method not in _REPEATABLE:
             usual = "custom operators, weights in memory or devices"
@@ -165,7 +166,7 @@ def _repeatable_calls(options: Any) -> dict[str, dict[str, Any]]:
     for key in calls.get(ADD_ENTRY, ()):
         if key.startswith(_ENTRIES_ABOUT_ITS_PROVIDER):
             raise LeftAloneError(f"its SessionOptions have {key}")
-    return {method: dict(values) for method, values in calls.items()}
+    return calls
 
 
 def _changed_attributes(options: Any, defaults: Any) -> dict[str, Any]:

@@ -44,14 +44,20 @@ def default_for(copy: dict[str, Any]) -> Setting:
     return Setting(CPU, threads=own or cores.threads_for(cores.usable()), spinning="" if has_chosen else "in_calls")
 
 
-def with_threads(copy: dict[str, Any], setting: Setting) -> dict[str, Any]:
-    """The options with the setting's threads. Where it has no count, they have the default's."""
+def options_with(onnxruntime: Any, copy: dict[str, Any], setting: Setting, programs: Any = None) -> Any:
+    """New SessionOptions with the setting's threads, or the default's where it has no count.
+
+    `programs` are the options that `copy` was made of, if the program is waiting for the load and can cancel it.
+    """
     default = setting if setting.threads else default_for(copy)
     if default.threads:
+        keep_run_async(onnxruntime)
         copy = session_options.with_attributes(copy, **{COUNT: default.threads})
     if setting.spinning or default.spinning:
         copy = session_options.with_entry(copy, *SPINNING[setting.spinning or default.spinning])
-    return copy
+    options = session_options.rebuilt(onnxruntime, copy)
+    option_calls.cancel_with(programs, options)
+    return options
 
 
 def make_by_default(onnxruntime: Any, request: Request, session: Any) -> int:
@@ -72,6 +78,7 @@ def make_by_default(onnxruntime: Any, request: Request, session: Any) -> int:
         _make(onnxruntime, request, session, copy, default)
         return default.threads
     # As with custom operators. The count can be lent to the program's own object, but no entry can be taken back.
+    keep_run_async(onnxruntime)
     try:
         _lent[id(options)] = own
         setattr(options, COUNT, default.threads)
@@ -84,10 +91,8 @@ def make_by_default(onnxruntime: Any, request: Request, session: Any) -> int:
 
 
 def _make(onnxruntime: Any, request: Request, session: Any, copy: dict[str, Any], setting: Setting) -> None:
-    options = session_options.rebuilt(onnxruntime, with_threads(copy, setting))
     try:
-        with option_calls.cancelled_with(request.options, options):
-            request.make(options)
+        request.make(options_with(onnxruntime, copy, setting, request.options))
     finally:
         vars(session)["_sess_options_initial"] = request.options
     vars(session)["_sess_options"] = session_options.rebuilt(onnxruntime, copy)
@@ -108,7 +113,6 @@ class ApplyTunedThreads(Policy):
         super().__init__(onnxruntime, decision)
         self._entries, self._digests = entries, identity.Digests(records.data_folder(records.HOME))
         option_calls.start(onnxruntime)
-        keep_run_async(onnxruntime)
 
     def after(self, request: Request, session: Any) -> None:
         option_calls.inherit(session, request.options)
