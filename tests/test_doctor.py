@@ -237,6 +237,41 @@ def test_a_healthy_cpu_machine_that_we_never_touched_has_no_errors(world):
     assert (world.run("doctor", "--venv", ".venv").findings, world.venv.exists()) == (["no_environment"], False)
 
 
+@posix_only
+@pytest.mark.parametrize("whose", ["ours", "theirs"])
+def test_a_gpu_build_without_a_driver_is_told_as_that_and_not_as_a_failed_check(stranger, whose):
+    world = stranger
+    world.no_driver()
+    world.env["STAND_IN_FAULT"] = "libcuda.so.1"
+    if whose == "theirs":
+        world.ship()
+        world.add(*world.common, world.gpu, *world.nvidia)
+    world.run("--profile", "gpu", "--no-smoke")
+    world.run("--profile", "auto")
+    run = world.run("doctor")
+    assert (run.code, run.findings, run["checks"]) == (1, ["no_driver"], {"cpu": "passed"})
+    assert "only on the CPU" in run["findings"][0]["message"]
+    assert "install its driver" in run["findings"][0]["fix"]
+    follow(world, run["findings"][0]["fix"])
+    run = world.run("doctor")
+    assert (run.code, run.findings) == (0, [])
+
+
+def test_a_damaged_record_that_programs_go_by_is_named(world):
+    world.run()
+    for name, content, code in [
+        ("tuned.json", "{", "tuning_lapsed"),
+        ("tuned.json", '{"schema": 1, "models": [{"model": 7}]}', "tuning_lapsed"),
+        ("gpu_state.json", "{", "profile_invalid"),
+    ]:
+        path = world.venv / ".imprint" / name
+        path.write_text(content)
+        run = world.run("doctor")
+        assert run.findings == [code]
+        assert name in run["findings"][0]["message"]
+        path.unlink()
+
+
 def test_only_the_advisories_for_this_gpu_are_shown(world):
     world.lock("gpu", world.gpu, *world.nvidia[:-1], cudnn(world, "9.17.1.4"))
     world.run("--no-smoke")

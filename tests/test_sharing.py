@@ -105,6 +105,15 @@ def test_require_tuned_says_what_has_changed_and_what_to_run(world, file):
     assert (status.code, status["not_tuned"]["code"], world.run("status").code) == (3, "not_tuned", 0)
 
 
+def test_doctor_names_a_damaged_copy_of_the_file_and_a_run_mends_it(world):
+    share(world)
+    world.run()
+    (world.venv / ".imprint/shared-v1/tuned.json").write_text("{")
+    assert world.run("doctor").findings == ["tuning_lapsed"]
+    world.run()
+    assert world.run("doctor").findings == []
+
+
 def test_a_machine_must_have_each_model_of_the_file_that_the_project_still_has(world, file):
     share(world)
     content = json.loads(file.read_text())

@@ -28,7 +28,7 @@ from ..install.prove.outcome import Outcome
 from ..messages import Event, Finding, Progress, Reason, Severity, worst_first
 from ..options import Options
 from ..packages import GPU_RUNTIME, RUNTIMES, cuda_of_library, nvidia_library, share_files, versions_of
-from ..providers import MAIN, PLUGINS, Provider
+from ..providers import MAIN, ON_CPU, PLUGINS, Provider
 from ..smoke import causes
 from ..smoke.run import SmokeResult, SmokeTest, blaming, judged_without_foreign_copies
 from ..state.current_runtime import Current, current, find_interference, gpu_build, tolerant_survey
@@ -36,8 +36,9 @@ from ..state.survey import Snapshot, packages_to_check
 from ..state.tuned_here import TUNE_AGAIN, warnings_on_lapsed
 from ..user_python.imprint_runtime.cuda import cudnn_major_for
 from ..user_python.imprint_runtime.loading import HOW_TO_CLEAR, foreign_copies
-from ..user_python.imprint_runtime.records import is_on
+from ..user_python.imprint_runtime.records import SHARED_FILE, is_on
 from ..versions import major, release
+from .status import damaged_records
 
 _SET_UP = "Run `imprint-setup`."
 _REPAIR = "Run `imprint-setup --repair`."
@@ -127,6 +128,8 @@ def _with_refusal(findings: list[Finding], refusal: Reason, has_a_build: bool) -
 def _test_as_it_is(
     snapshot: Snapshot, now: Current, provider: Provider, driver: Driver, progress: Progress
 ) -> SmokeResult:
+    if provider.is_cuda and driver.state == "absent":  # its first check would fail, and hide the cause
+        provider = ON_CPU
     progress(Event("step", f"Testing {provider.title}"))
     on_one_gpu = driver.selecting(gpu_build(snapshot, now).gpu_to_test(driver))
     has_cudnn = not (provider.is_cuda and "cudnn" in snapshot.settings.without)
@@ -156,6 +159,10 @@ def findings_before_the_test(
     machine = None if now.provider.plugin else _machine(snapshot, now, driver)  # a plugin needs no CUDA
     if machine and why_no_gpu and why_no_gpu.code == machine.code.replace("no_driver", "no_gpu"):
         machine = replace(machine, fix=why_no_gpu.fix or "")  # it names the fallback that would fit
+    if machine and machine.code == "no_driver" and machine.severity == "error":
+        message = f"{machine.message} Without one, the GPU build runs only on the CPU."
+        fix = "If it has none, run `imprint-setup --profile cpu`; or, for an image, run doctor on a node with a GPU."
+        machine = replace(machine, message=message, fix=sentences(machine.fix, fix))
     findings = [machine] if machine else []
     if not snapshot.environment.exists:
         message = f"There is no environment at {snapshot.environment.root}."
@@ -172,8 +179,9 @@ def findings_before_the_test(
 
 
 def _machine(snapshot: Snapshot, now: Current, driver: Driver) -> Finding | None:
-    """With the CPU build, an unusable GPU is a missed chance. With the GPU build it is a fault."""
-    severity: Severity = "error" if now.is_gpu_build else "warning"
+    """With the CPU build, an unusable GPU is a missed chance. With the GPU build in use, it is a fault."""
+    needs_gpu = now.is_gpu_build and snapshot.settings.profile != "cpu"
+    severity: Severity = "error" if needs_gpu else "warning"
     fault, gate = driver_fault(driver), gpu_build(snapshot, now).gate(driver)
     if not gate:
         unfound = driver.trouble in (None, "no_nvml") and causes.libcuda_off_the_path(snapshot.python)
@@ -187,7 +195,7 @@ def _machine(snapshot: Snapshot, now: Current, driver: Driver) -> Finding | None
         return gate.as_finding(severity) if gate else None
     message, fix = fault.message, fault.fix or ""
     if driver.state == "absent":
-        return Finding("no_driver", severity if now.is_gpu_build or seems_to_have_a_gpu() else "info", message, fix)
+        return Finding("no_driver", severity if needs_gpu or seems_to_have_a_gpu() else "info", message, fix)
     if driver.trouble == "hidden":
         return Finding("gpu_hidden", severity, message, fix)
     if driver.trouble == "no_mig_instance":
@@ -317,7 +325,10 @@ def notes_on(snapshot: Snapshot, now: Current, driver: Driver, test: SmokeResult
             findings.append(_if_pinned_by_another(finding, package, snapshot))
         if advisories.wrong_results_in(package.name, package.version, causes.defective_operators(test.checks)):
             warnings = [warning for warning in warnings if warning.code != "average_pool_defect"]
-    findings += [warning.as_finding("warning") for warning in warnings]
+    findings += [reason.as_finding("warning") for reason in [*warnings, *damaged_records(snapshot)]]
+    if snapshot.tuned_here.wanted() != list(snapshot.settings.shared.taken):
+        message = f"Programs' copy of {SHARED_FILE} is missing, damaged or out of date."
+        findings.append(Finding("tuning_lapsed", "warning", message, _SET_UP))
     for lapsed in warnings_on_lapsed(snapshot.models):
         findings.append(Finding("tuning_lapsed", "warning", lapsed, TUNE_AGAIN))
     has_telemetry = now.build and (1, 29) <= release(now.build.version)[:2] <= (1, 32)

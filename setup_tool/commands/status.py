@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from .._plumbing import reads
+from .._plumbing.words import sentences
 from ..documents.runs import Device, ModelSetting, Status
 from ..documents.stored import Key, Verdict
 from ..environment.advice import NEW_ENVIRONMENT, for_this_environment
@@ -207,14 +208,26 @@ def _damaged(snapshot: Snapshot, now: Current) -> dict[str, str]:
     return faults
 
 
+def damaged_records(snapshot: Snapshot) -> list[Reason]:
+    """Of the files that programs go by. A program passes over a damaged one in silence."""
+    tuned, verdicts, reasons = snapshot.settings.tuned, snapshot.verdicts.file, []
+    fix = "Correct it, or run `imprint-setup tune --forget` and tune again."
+    if tuned.unreadable:
+        message = f"{tuned.path} is unreadable ({tuned.unreadable}), so programs get none of its settings."
+        reasons.append(Reason("tuning_lapsed", message, fix))
+    elif tuned.flaw:
+        reasons.append(Reason("tuning_lapsed", f"{tuned.path} has {tuned.flaw}.", fix))
+    if verdicts.unreadable:
+        message = f"{verdicts.path} is unreadable ({verdicts.unreadable}), so programs have no verdict to go by."
+        reasons.append(Reason("profile_invalid", message, "Correct it, or run `imprint-setup` to test again."))
+    return reasons
+
+
 def _warnings(snapshot: Snapshot, now: Current) -> list[str]:
-    warnings = []
-    for file in (snapshot.verdicts.file, snapshot.settings.saved, snapshot.settings.tuned):
-        if file.unreadable:
-            warnings.append(f"{file.path} is unreadable ({file.unreadable}). Correct it.")
-    tuned = snapshot.settings.tuned
-    if tuned.flaw:
-        warnings.append(f"{tuned.path} has {tuned.flaw}. Correct it, or run `imprint-setup tune --forget`.")
+    warnings = [sentences(reason.message, reason.fix) for reason in damaged_records(snapshot)]
+    saved = snapshot.settings.saved
+    if saved.unreadable:
+        warnings.append(f"{saved.path} is unreadable ({saved.unreadable}). Correct it.")
     if snapshot.has_unfinished_swap:
         warnings.append(summary.UNFINISHED_CHANGE)
 
