@@ -25,7 +25,7 @@ from setup_tool.environment.interpreter import describe
 from setup_tool.options import Options
 from setup_tool.providers import MAIN
 from setup_tool.smoke.run import SmokeTest, View
-from setup_tool.wheels.sources import configured_sources
+from setup_tool.wheels.configuration import configured_sources
 
 TOOLS = ("imprint-setup", "uv", "pip")
 UV_MODES = ("uv, hardlink", "uv, copy")  # plain "uv" chooses by the file system

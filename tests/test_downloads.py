@@ -10,8 +10,7 @@ from setup_tool.lockfile import Pin
 from setup_tool.messages import silent
 from setup_tool.wheels.cache import Cache
 from setup_tool.wheels.fetch import Fetcher
-from setup_tool.wheels.source import Role, Source
-from setup_tool.wheels.sources import Sources
+from setup_tool.wheels.sources import Role, Source, Sources
 
 from .kit import wheels
 from .kit.network import Authority

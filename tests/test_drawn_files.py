@@ -28,8 +28,8 @@ from setup_tool.state.survey import layout_of
 from setup_tool.user_python.imprint_runtime.decision import decide
 from setup_tool.user_python.imprint_runtime.tuned import store
 from setup_tool.wheels.cache import Cache
+from setup_tool.wheels.configuration import configured_sources
 from setup_tool.wheels.fetch import Fetcher
-from setup_tool.wheels.sources import configured_sources
 
 from .kit.desk import Desk
 from .kit.world import posix_only

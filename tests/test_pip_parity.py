@@ -12,8 +12,8 @@ from setup_tool.lockfile import Pin
 from setup_tool.messages import silent
 from setup_tool.options import Options
 from setup_tool.wheels.cache import Cache
+from setup_tool.wheels.configuration import configured_sources
 from setup_tool.wheels.fetch import Fetcher
-from setup_tool.wheels.sources import configured_sources
 
 from .kit import wheels
 from .kit.network import Authority, Proxy

@@ -9,15 +9,14 @@ import pytest
 
 from setup_tool.errors import SetupError
 from setup_tool.lockfile import parse_lock, read_lock
-from setup_tool.locking.catalogue import ApplicationCatalogue
+from setup_tool.locking.catalogue import Catalogue
 from setup_tool.locking.export import export_of
-from setup_tool.locking.needs import Demand, Need, allowed_by, why_unmet
 from setup_tool.locking.requirements import Requirements
-from setup_tool.locking.solve import solve
+from setup_tool.locking.solve import Demand, Need, allowed_by, solve, why_unmet
 from setup_tool.locking.targets import Target
 from setup_tool.options import Options
+from setup_tool.wheels.configuration import configured_sources
 from setup_tool.wheels.index import Index
-from setup_tool.wheels.sources import configured_sources
 
 from .kit import wheels
 from .kit.advice import follow
@@ -138,7 +137,7 @@ class Lab:
         if sources.problems:
             raise sources.problems[0]
         with Index(sources) as asked:
-            catalogue = ApplicationCatalogue(asked, None, self.wanted)
+            catalogue = Catalogue(asked, None, self.wanted)
             demands = [Demand(entry, each, "") for entry, each in self.wanted.roots if each.name == "corp-lib"]
             version = catalogue.newest("corp-lib", allowed_by(demands), [LINUX])
             if version is None:

@@ -12,14 +12,14 @@ from ..errors import SetupError
 from ..host import advisories
 from ..host.hardware import cuda_of_runtime, tables
 from ..lockfile import REQUIRED_LOCKS, Lock, Pin, locks_in, read_lock
+from ..locking.catalogue import read_hash
 from ..locking.entries import cuda_of_package
-from ..locking.releases import read_hash
 from ..locking.targets import Target, by_platform, describe, targets_of, without
 from ..messages import Event, Finding, Progress, Severity, worst_first
 from ..options import Options
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, nvidia_library
+from ..wheels.configuration import configured_sources
 from ..wheels.index import Index, Offer
-from ..wheels.sources import configured_sources
 
 _REFRESH = "Run `imprint-setup lock`."
 

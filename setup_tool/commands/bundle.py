@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from .. import shipped
 from .._plumbing import signals
 from .._plumbing.files import draft_of, move
 from ..documents import storage
@@ -23,8 +25,7 @@ from ..install.choose.refusals import optional_libraries_allowed
 from ..lockfile import BUILD_OF_LOCK, REQUIRED_LOCKS, Lock, Pin, graph_lock, lock_path, read_lock
 from ..locking.catalogue import Catalogue
 from ..locking.entries import Line, entry_on, for_build
-from ..locking.needs import Unmet
-from ..locking.solve import Group
+from ..locking.solve import Group, Unmet
 from ..locking.targets import Target
 from ..messages import Event, Progress
 from ..options import Options
@@ -33,12 +34,14 @@ from ..providers import allowed_fallbacks
 from ..state.bundle_copy import BUNDLE_FILE
 from ..state.settings import resolve
 from ..wheels.cache import Cache, claimed
+from ..wheels.configuration import configured_sources
 from ..wheels.fetch import Fetcher
 from ..wheels.index import Index
-from ..wheels.pack import own_distribution, pack_tool
-from ..wheels.sources import Sources, configured_sources
+from ..wheels.sources import Sources
+from ..wheels.unpack import own_distribution
 from .audit import file_options_of
 
+_WHEEL = b"Wheel-Version: 1.0\nGenerator: imprint-setup\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 _IN_MANIFEST = {"profile", "platform", "python", "without", "fallback", "beside", "wheels"}
 
 
@@ -89,7 +92,7 @@ def bundle(
         folder.mkdir(parents=True, exist_ok=True)
         wheels = [_copy(path, folder / path.name) for path in fetcher.wheels(wanted)]
         if with_tool:
-            wheels.append(pack_tool(folder))
+            wheels.append(_pack_tool(folder))
         signals.past_undoing()  # more wheels do a bundle no harm, but its locks and its manifest belong together
         _copy_locks(locks, folder, locks_folder)
         result = Bundle(
@@ -170,3 +173,21 @@ def _copy(source: Path, destination: Path) -> Path:
         finally:
             draft.unlink(missing_ok=True)
     return destination
+
+
+def _pack_tool(folder: Path) -> Path:
+    """A wheel of this very tool, whether it runs from a wheel or from a checkout."""
+    tool, package = own_distribution(INSTALLER), Path(shipped.__file__).parent
+    stem = f"imprint_setup-{tool.version}"
+    files = {f"{stem}.dist-info/WHEEL": _WHEEL, f"{stem}.dist-info/RECORD": b""}  # an installer writes the real one
+    for path in (*package.rglob("*.py"), package / "py.typed"):
+        files[path.relative_to(package.parent).as_posix()] = path.read_bytes()
+    for path in (*shipped.LOCKS.glob("*.lock.txt"), *shipped.REQUIREMENTS.glob("*.txt"), *shipped.DATA.glob("*.toml")):
+        files[f"{package.name}/_shipped/{path.parent.name}/{path.name}"] = path.read_bytes()
+    for name in ("METADATA", "entry_points.txt", "licenses/LICENSE"):
+        files[f"{stem}.dist-info/{name}"] = (tool.read_text(name) or "").encode()
+    wheel = folder / f"{stem}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for member, data in files.items():
+            archive.writestr(zipfile.ZipInfo(member), data)  # undated, so the same files give the same hash
+    return wheel

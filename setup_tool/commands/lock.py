@@ -27,8 +27,9 @@ from ..options import Options
 from ..project.pyproject import pinned_python
 from ..versions import release
 from ..wheels.cache import Cache
+from ..wheels.configuration import configured_sources
 from ..wheels.index import Index
-from ..wheels.sources import Sources, configured_sources
+from ..wheels.sources import Sources
 from .audit import as_lock_reports_them, audit, audit_locks
 
 

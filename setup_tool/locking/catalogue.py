@@ -1,12 +1,26 @@
-"""The releases that a lock may choose from, and their dependencies under each target's markers."""
+"""The releases that a lock may choose from, and their dependencies under each target's markers.
 
+The order of the sources decides, so that a stranger's package never takes a private one's place. A package with hashes
+comes only from an index that has one of them. Any other comes from the index that it names, or else from the first of
+uv's that has its name, or else from the default index and pip's extra ones, among which the highest version wins.
+"""
+
+import hashlib
+import io
+import os
 import re
-from collections.abc import Collection
+import tempfile
+import zipfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from functools import cache
+from typing import IO
 
+from installer.sources import WheelFile
 from packaging.metadata import parse_email
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import parse_sdist_filename
 from packaging.version import Version
 
 from ..errors import SetupError
@@ -14,9 +28,12 @@ from ..host.hardware import cuda_of_runtime, tables
 from ..lockfile import Pin
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, canonical
 from ..project.tools import PIPENV
-from ..wheels.index import Index, Offer
+from ..wheels.cache import sha256_of
+from ..wheels.fetch import LARGEST_WHEEL
+from ..wheels.index import Index, Offer, offers_in, unreachable
+from ..wheels.network import NetworkError
+from ..wheels.sources import Role, Source, local_path
 from .entries import Entry, for_build
-from .releases import has_only_source_code, read_hash, read_metadata, served, with_these_hashes
 from .requirements import Requirements
 from .targets import Target, targets_of
 
@@ -24,18 +41,44 @@ from .targets import Target, targets_of
 MetadataCache = dict[str, list[str]]
 # Stands for a dependency on an address, which no release of an index meets.
 FROM_AN_ADDRESS = SpecifierSet("<0.dev0")
+_BLOCK = 1 << 18
 
 
 class Catalogue:
-    def __init__(self, index: Index, metadata: MetadataCache | None = None) -> None:
-        self.index = index
+    def __init__(self, index: Index, metadata: MetadataCache | None = None, wanted: Requirements | None = None) -> None:
+        self.index, self.is_an_applications = index, bool(wanted and wanted.application)
         self.releases, self.wheel = cache(self._releases), cache(self._wheel)
         self._metadata = {} if metadata is None else metadata
         self._platforms_wheel: dict[tuple[str, Version, str], Offer] = {}
+        self._pins: dict[str, dict[Version | None, Entry]] = {}  # whose hashes say which index they come from
+        self._resolved: set[str] = set()  # the packages whose dependencies the project's tool has worked out
+        if not (wanted and wanted.application):
+            return
+        # Pipenv locks only for the platform that it runs on.
+        is_for_every_platform = wanted.export and wanted.export.tool is not PIPENV
+        for entry in wanted.entries:
+            if entry.is_kept or (entry.hashes and entry.version):
+                self._pins.setdefault(entry.name, {})[entry.version] = entry
+            is_exported = is_for_every_platform and entry.is_kept and not entry.is_constraint
+            if is_exported and any(map(entry.holds_on, targets_of(CPU_RUNTIME))):
+                self._resolved.add(entry.name)
 
     def _releases(self, name: str) -> dict[Version, list[Offer]]:
-        """Newest first, without yanked wheels."""
-        return dict(sorted(self._listed(name).items(), reverse=True))
+        """Newest first, without yanked wheels. For an application, each build has the other's version numbers too.
+
+        A patch release is often published for one build only. There is no onnxruntime-gpu 1.22.1, so that number stands
+        for the nearest release of the series, 1.22.0, and every requirement that 1.22.1 meets is met.
+        """
+        own = self._published(name)
+        if self.is_an_applications and name in RUNTIMES:
+            [other] = set(RUNTIMES) - {name}
+            usable = sorted(version for version, offers in own.items() if offers and not version.is_prerelease)
+            for version in self._published(other).keys() - own.keys():
+                for release in usable:  # the last earlier one, so that a cap still holds; or else the first later one
+                    is_nearer = release < version or version not in own
+                    if is_nearer and release.release[:2] == version.release[:2] and not version.is_prerelease:
+                        own[version] = own[release]
+        return dict(sorted(own.items(), reverse=True))
 
     def _wheel(self, name: str, version: Version, target: Target) -> Offer | None:
         return target.best(self.releases(name).get(version, []))
@@ -66,58 +109,14 @@ class Catalogue:
                 by_extra.setdefault(extra, []).append(requirement)
         return by_extra
 
-    def _listed(self, name: str) -> dict[Version, list[Offer]]:
-        found: dict[Version, list[Offer]] = {}
-        for offer in served(self.index, name):
-            offers = found.setdefault(offer.version, [])
-            if not offer.link.is_yanked:
-                offers.append(offer)
-        return found
-
-    def _declared(self, name: str, offer: Offer) -> list[str]:
-        if offer.url not in self._metadata:
-            fields, _ = parse_email(read_metadata(self.index, offer))
-            self._metadata[offer.url] = fields.get("requires_dist", [])
-        return self._metadata[offer.url]
-
-
-class ApplicationCatalogue(Catalogue):
-    """Each release of the GPU build requires its CUDA's libraries, and each build has the other's version numbers.
-
-    A patch release is often published for one build only. There is no onnxruntime-gpu 1.22.1, so that number stands
-    for the nearest release of the series, 1.22.0, and every requirement that 1.22.1 meets is met.
-    """
-
-    def __init__(self, index: Index, metadata: MetadataCache | None, wanted: Requirements) -> None:
-        super().__init__(index, metadata)
-        self._pins: dict[str, dict[Version | None, Entry]] = {}  # whose hashes say which index they come from
-        self._resolved: set[str] = set()  # the packages whose dependencies the project's tool has worked out
-        # Pipenv locks only for the platform that it runs on.
-        is_for_every_platform = wanted.export and wanted.export.tool is not PIPENV
-        for entry in wanted.entries:
-            if entry.is_kept or (entry.hashes and entry.version):
-                self._pins.setdefault(entry.name, {})[entry.version] = entry
-            is_exported = is_for_every_platform and entry.is_kept and not entry.is_constraint
-            if is_exported and any(map(entry.holds_on, targets_of(CPU_RUNTIME))):
-                self._resolved.add(entry.name)
-
-    def _listed(self, name: str) -> dict[Version, list[Offer]]:
-        own = self._published(name)
-        if name not in RUNTIMES:
-            return own
-        [other] = set(RUNTIMES) - {name}
-        usable = sorted(version for version, offers in own.items() if offers and not version.is_prerelease)
-        for version in self._published(other).keys() - own.keys():
-            for release in usable:  # the last earlier one, so that a cap still holds; or else the first later one
-                is_nearer = release < version or version not in own
-                if is_nearer and release.release[:2] == version.release[:2] and not version.is_prerelease:
-                    own[version] = own[release]
-        return own
-
     def _published(self, name: str) -> dict[Version, list[Offer]]:
-        if name not in self._pins:
-            return super()._listed(name)
         found: dict[Version, list[Offer]] = {}
+        if name not in self._pins:
+            for offer in served(self.index, name):
+                offers = found.setdefault(offer.version, [])
+                if not offer.link.is_yanked:
+                    offers.append(offer)
+            return found
         for version, entry in self._pins[name].items():
             offers = with_these_hashes(self.index, name, version, entry.hashes)
             if not offers and not version:
@@ -132,8 +131,11 @@ class ApplicationCatalogue(Catalogue):
         return found
 
     def _declared(self, name: str, offer: Offer) -> list[str]:
-        declared = super()._declared(name, offer)
-        if name == GPU_RUNTIME:
+        if offer.url not in self._metadata:
+            fields, _ = parse_email(read_metadata(self.index, offer))
+            self._metadata[offer.url] = fields.get("requires_dist", [])
+        declared = self._metadata[offer.url]
+        if self.is_an_applications and name == GPU_RUNTIME:
             return _with_cuda_libraries(declared, str(offer.version))
         if name == CPU_RUNTIME or name not in self._resolved:
             return declared
@@ -172,3 +174,155 @@ def _evaluated(line: str, target: Target) -> list[tuple[str, Requirement]]:
         return [(canonical(word), requirement) for word in words if marker.evaluate(target.markers | {"extra": word})]
     except (ValueError, KeyError):  # pip ignores metadata that it cannot parse, too
         return []
+
+
+def with_these_hashes(index: Index, name: str, version: Version | None, hashes: Collection[str]) -> list[Offer]:
+    """A release's wheels in the wheelhouse, and at the first source that has one of these hashes.
+
+    With no hashes, that is the first source that lists none either. With no version, only the wheelhouse is asked.
+    """
+    found: list[Offer] = []
+    sources = index.sources.in_order_for(name)
+    for source in sources:
+        offers = index.offers(source, name, str(version or ""))
+        if source.role is Role.WHEELHOUSE:
+            found += offers
+        elif version is None:
+            return found
+        elif any(read_hash(index, offer) in hashes if hashes else not offer.link.sha256 for offer in offers):
+            return found + offers
+    if not found:
+        index.raise_unless_answered(sources, name, found=False)
+    return found
+
+
+def has_only_source_code(index: Index, name: str, versions: SpecifierSet) -> bool:
+    """Whether these releases are published, but none as a wheel."""
+    with_wheels = [offer.version for offer in served(index, name)]
+    as_source = [version for source in _serving(index, name) for version in _source_releases(index, source, name)]
+    published = set(versions.filter([*with_wheels, *as_source], prereleases=True))
+    return bool(published) and published.isdisjoint(with_wheels)
+
+
+def served(index: Index, name: str) -> list[Offer]:
+    """The wheels that a lock may choose from."""
+    return [offer for source in _serving(index, name) for offer in index.offers(source, name)]
+
+
+def only_indexes_for(index: Index, name: str) -> list[Source] | None:
+    """Those that keep the others from serving this name: the ones that it names, or the first of uv's that has it."""
+    if name in index.sources.named:
+        return index.sources.named_by(name)
+    for source in index.sources.having(Role.RANKED):
+        if _claims(index, source, name):
+            return [source]
+    return None
+
+
+def _serving(index: Index, name: str) -> list[Source]:
+    sources, only = index.sources, only_indexes_for(index, name)
+    merged = sources.having(Role.WHEELHOUSE)
+    if name not in sources.named:
+        merged += sources.having(Role.LINKS)
+    if only is None:
+        merged += sources.having(Role.MERGED)
+    serving = merged + [source for source in only or () if _claims(index, source, name)]
+    index.raise_unless_answered(merged, name, found=any(index.offers(source, name) for source in serving))
+    return serving
+
+
+def _claims(index: Index, source: Source, name: str) -> bool:
+    """Whether the source has the name. Doubt is an error, since the next index could serve a stranger's package."""
+    if source.is_local and not os.path.exists(local_path(source.url)):
+        raise unreachable(source, NetworkError("there is nothing at its path"))
+    page = index.page(source, name)
+    if page.error is None:  # even an index's empty page claims the name
+        return source.is_index or bool(offers_in(page.links, name)) or any(_source_releases(index, source, name))
+    if page.error.status in source.ignored_statuses or (page.error.status == 404 and source.is_index):
+        return False
+    raise unreachable(source, page.error)
+
+
+def _source_releases(index: Index, source: Source, name: str) -> Iterator[Version]:
+    """The versions that have a source distribution there."""
+    for link in index.page(source, name).links:
+        with suppress(ValueError):
+            project, version = parse_sdist_filename(link.filename)
+            if project == name:
+                yield version
+
+
+def read_metadata(index: Index, offer: Offer) -> str:
+    def fetch(timeout: float) -> str:
+        if offer.path:
+            return _metadata_in(offer.path.open("rb"), offer)
+        if offer.link.has_metadata:
+            with suppress(NetworkError):
+                return b"".join(_body(index, f"{offer.url}.metadata", timeout)).decode(errors="replace")
+        size = index.size(offer)
+        if size:
+            with suppress(NetworkError):  # not every server gives ranges
+                return _metadata_in(_Remote(index, offer.url, size, timeout), offer)
+        with tempfile.TemporaryFile() as whole:
+            whole.writelines(_body(index, offer.url, timeout))
+            return _metadata_in(whole, offer)
+
+    return _from_source(index, offer, fetch)
+
+
+def read_hash(index: Index, offer: Offer) -> str:
+    def fetch(timeout: float) -> str:
+        if offer.path:
+            return sha256_of(offer.path, index.stop).hexdigest()
+        digest = hashlib.sha256()
+        for block in _body(index, offer.url, timeout):
+            digest.update(block)
+        return digest.hexdigest()
+
+    return offer.link.sha256 or _from_source(index, offer, fetch)
+
+
+def _metadata_in(file: IO[bytes] | io.RawIOBase, offer: Offer) -> str:
+    with file, zipfile.ZipFile(file) as archive:
+        archive.filename = offer.link.filename
+        return WheelFile(archive).read_dist_info("METADATA")
+
+
+def _body(index: Index, url: str, timeout: float) -> Iterator[bytes]:
+    with index.network.open(url, timeout, {}) as response:
+        yield from index.network.blocks(response, timeout, LARGEST_WHEEL)
+
+
+def _from_source(index: Index, offer: Offer, fetch: Callable[[float], str]) -> str:
+    try:
+        return index.network.persist(fetch)
+    except (NetworkError, zipfile.BadZipFile, KeyError, ValueError) as error:
+        message = f"Could not read {offer.link.filename}: {error}."
+        raise SetupError("download_failed", message, "Check the index, and run again.") from None
+
+
+class _Remote(io.RawIOBase):
+    """A file behind HTTP range requests. It keeps the block that it read last."""
+
+    def __init__(self, index: Index, url: str, size: int, timeout: float) -> None:
+        self._network, self._url, self._size, self._timeout = index.network, url, size, timeout
+        self._position, self._start, self._block = 0, 0, b""
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        self._position = self._size if size < 0 else min(self._size, start + size)
+        if start < self._start or self._position > self._start + len(self._block):
+            self._start = max(0, min(start, self._size - _BLOCK))  # a zip's directory is at its end
+            end = min(self._size, max(self._position, self._start + _BLOCK))
+            with self._network.open(self._url, self._timeout, {"Range": f"bytes={self._start}-{end - 1}"}) as response:
+                if response.status_code != 206:
+                    raise NetworkError("the server gives no ranges")
+                self._block = b"".join(self._network.blocks(response, self._timeout, end - self._start))
+        return self._block[start - self._start : self._position - self._start]

@@ -28,7 +28,7 @@ from .._plumbing.children import Child
 from .._plumbing.redaction import hide_addresses
 from ..errors import SetupError
 from ..packages import canonical
-from ..wheels.source import Role
+from ..wheels.sources import Role
 from .catalogue import Catalogue
 from .entries import Entry
 from .targets import Target

@@ -20,8 +20,7 @@ from ..lockfile import BUILD_OF_LOCK, GRAPH_LOCK, REQUIRED_LOCKS, Pin
 from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, cuda_suffix, nvidia_library
 from ..project.pyproject import Pyproject
 from ..providers import PLUGIN_DISTRIBUTIONS
-from ..wheels.credentials import without_credentials
-from ..wheels.source import as_url
+from ..wheels.sources import as_url, without_credentials
 from . import toml_files
 from .entries import Entry, Line, entry_on, for_build, invalid, names_of
 from .export import Export

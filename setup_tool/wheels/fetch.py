@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from .._plumbing.threads import run_all
 from .._plumbing.words import amount, count, listed
@@ -18,8 +18,6 @@ from .index import Index, Offer
 from .network import NetworkError
 from .sources import Sources
 from .unpack import Unpacked, unpack
-
-T = TypeVar("T")
 
 _WORKERS = 16
 LARGEST_WHEEL = 8 << 30  # where nothing announces a size
@@ -57,10 +55,6 @@ class Fetcher(Index):
         sizes = [each.to_download for each in wanted]
         return None if None in sizes else sum(filter(None, sizes))
 
-    def wheels(self, wanted: Sequence[Wanted]) -> list[Path]:
-        """The paths of the verified wheels, downloaded where needed."""
-        return self._for_each(wanted, lambda pin, path, sha256: path)
-
     def unpack(
         self, wanted: Sequence[Wanted], scratch: Callable[[Pin], Path], use: Callable[[Pin, Unpacked, str], None]
     ) -> None:
@@ -69,10 +63,10 @@ class Fetcher(Index):
         def unpack_and_use(pin: Pin, path: Path, sha256: str) -> None:
             use(pin, unpack(path, sha256, scratch(pin) / "files", self.stop), path.name)
 
-        self._for_each(wanted, unpack_and_use)
+        self.wheels(wanted, unpack_and_use)
 
-    def _for_each(self, wanted: Sequence[Wanted], then: Callable[[Pin, Path, str], T]) -> list[T]:
-        """Fetches the wheels on threads, hands each on with its hash, and reports the progress."""
+    def wheels(self, wanted: Sequence[Wanted], then: Callable[[Pin, Path, str], None] = lambda *_: None) -> list[Path]:
+        """The verified wheels, downloaded on threads where needed. `then` gets each with its hash as it arrives."""
         remote, total = [each for each in wanted if each.to_download != 0], self.to_download(wanted)
         title = f"Downloading {count(len(remote), 'wheel')}"
         if total:
@@ -84,7 +78,7 @@ class Fetcher(Index):
                 self._progress(Event("download", title, min(done, total or done), total))
 
         tick()
-        results = run_all(lambda each: then(each.pin, *self._verified(each.pin)), wanted, _WORKERS, self.stop, tick)
+        results = run_all(lambda each: self._fetch(each.pin, then), wanted, _WORKERS, self.stop, tick)
         tick(total or 0)  # another run may have fetched some
         return results
 
@@ -103,23 +97,24 @@ class Fetcher(Index):
     def _places(self, pin: Pin) -> Iterator[Path | Offer]:
         """Where the pin's wheel may be, in the order to try: the cache, then each source."""
         yield from self._cache.wheels(pin, self._tags)
-        for offers in self.by_source(pin.name, pin.version):
-            for offer in best_first(offers, pin, self._tags):
+        for source in self.sources.in_order_for(pin.name):
+            for offer in best_first(self.offers(source, pin.name, pin.version), pin, self._tags):
                 if offer.link.sha256 in (None, *pin.hashes):
                     yield offer.path or offer
 
-    def _verified(self, pin: Pin) -> tuple[Path, str]:
-        """The path and hash of the first wheel that the lock accepts; or the last place's error."""
+    def _fetch(self, pin: Pin, then: Callable[[Pin, Path, str], None]) -> Path:
+        """The first wheel that the lock accepts; or the last place's error."""
         problem = None
         for place in self._places(pin):
             try:
-                if isinstance(place, Offer):
-                    return self._download(pin, place)
-                return self._check(pin, place)
+                path, sha256 = self._download(pin, place) if isinstance(place, Offer) else self._check(pin, place)
             except SetupError as error:
                 if error.code not in ("hash_mismatch", "download_failed"):
                     raise
                 problem = error
+            else:
+                then(pin, path, sha256)
+                return path
         raise problem or self._not_found([pin])
 
     def _check(self, pin: Pin, path: Path) -> tuple[Path, str]:
@@ -143,8 +138,12 @@ class Fetcher(Index):
             for path in self._cache.wheels(pin, self._tags):  # another run may have fetched it while we waited
                 with suppress(SetupError):
                     return self._check(pin, path)
+            is_resumed = partial.is_file() and partial.stat().st_size > 0
             try:
-                sha256 = download(self, offer, partial, pin.hashes, self._received)
+                sha256 = self._complete(offer, partial)
+                if is_resumed and sha256 not in pin.hashes:  # the old part may be what is wrong
+                    partial.unlink()
+                    sha256 = self._complete(offer, partial)
             except NetworkError as error:
                 fix = "Check the network and run again; the download goes on from where it stopped."
                 raise SetupError("download_failed", f"Could not download {offer.name}: {error}.", fix) from None
@@ -152,6 +151,41 @@ class Fetcher(Index):
                 partial.unlink()
                 raise _mismatch(pin, offer.name, sha256)
             return self._cache.keep(partial, sha256, offer.name), sha256
+
+    def _complete(self, offer: Offer, partial: Path) -> str:
+        """Downloads what `partial` lacks, and returns its SHA-256. Raises NetworkError."""
+        partial.touch()
+        digest, size = sha256_of(partial, self.stop), self.size(offer)
+
+        def start_again() -> None:
+            nonlocal digest
+            partial.write_bytes(b"")
+            digest = hashlib.sha256()
+
+        def attempt(timeout: float) -> None:
+            start = partial.stat().st_size
+            try:
+                with self.network.open(offer.url, timeout, {"Range": f"bytes={start}-"} if start else {}) as response:
+                    if response.status_code != 206:  # it ignores ranges
+                        start = 0
+                        start_again()
+                    elif not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+                        raise NetworkError("the server sent a range that was not asked for", temporary=True, status=416)
+                    is_bounded = "Content-Length" in response.headers and "Content-Encoding" not in response.headers
+                    most = size if size and not is_bounded else LARGEST_WHEEL
+                    with partial.open("ab") as file:
+                        for block in self.network.blocks(response, timeout, most - start):
+                            self._received[partial] += file.write(block)
+                            digest.update(block)
+            except NetworkError as error:
+                if not (start and error.status in (400, 416, 501)):  # it refuses that range, or any
+                    raise
+                start_again()
+                attempt(timeout)
+
+        if partial.stat().st_size != size:
+            self.network.persist(attempt, lambda: partial.stat().st_size)
+        return digest.hexdigest()
 
     def _not_found(self, missing: list[Pin]) -> SetupError:
         """The error names every missing pin, and takes its cause from the first."""
@@ -176,46 +210,3 @@ def _mismatch(pin: Pin, file: str, sha256: str) -> SetupError:
     message = f"The hash of {file} (sha256 {sha256}) is not one that the lock lists for {pin} ({pin.origin})."
     fix = "It is damaged or was replaced. Fetch it from a source you trust; refresh the lock only if you expected that."
     return SetupError("hash_mismatch", message, fix)
-
-
-def download(index: Index, offer: Offer, partial: Path, accepted: frozenset[str], received: Counter[Path]) -> str:
-    """Completes `partial`, and returns its SHA-256. Counts its new bytes in `received`. Raises NetworkError."""
-    partial.touch()
-    digest = sha256_of(partial, index.stop)
-
-    def start_again() -> None:
-        nonlocal digest
-        partial.write_bytes(b"")
-        digest = hashlib.sha256()
-
-    def attempt(timeout: float) -> None:
-        start, headers = partial.stat().st_size, {"Accept-Encoding": "identity"}
-        if start:
-            headers["Range"] = f"bytes={start}-"
-        try:
-            with index.network.open(offer.url, timeout, headers) as response:
-                if response.status_code != 206:  # it ignores ranges
-                    start = 0
-                    start_again()
-                elif not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
-                    raise NetworkError("the server sent a range that was not asked for", temporary=True, status=416)
-                is_bounded = "Content-Length" in response.headers and "Content-Encoding" not in response.headers
-                most = size if size and not is_bounded else LARGEST_WHEEL
-                with partial.open("ab") as file:
-                    for block in index.network.blocks(response, timeout, most - start):
-                        received[partial] += file.write(block)
-                        digest.update(block)
-        except NetworkError as error:
-            if not (start and error.status in (400, 416, 501)):  # it refuses that range, or any
-                raise
-            start_again()
-            attempt(timeout)
-
-    size, old_part = index.size(offer), partial.stat().st_size
-    if old_part != size:
-        index.network.persist(attempt, lambda: partial.stat().st_size)
-    sha256 = digest.hexdigest()
-    if old_part and sha256 not in accepted:  # the old part may be what is wrong
-        partial.unlink()
-        return download(index, offer, partial, accepted, received)
-    return sha256

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from html.parser import HTMLParser
@@ -21,10 +21,10 @@ from ..errors import SetupError
 from ..packages import canonical
 from ..versions import same_version
 from .network import Network, NetworkError
-from .source import Role, Source, local_path
-from .sources import Sources, invalid_setting
+from .sources import Role, Source, Sources, invalid_setting, local_path
 
 JSON = "application/vnd.pypi.simple.v1+json"
+_FOR_A_PAGE = {"Accept": f"{JSON}, text/html; q=0.1", "Accept-Encoding": "gzip, deflate"}
 _LARGEST_PAGE = 100 << 20
 _LARGEST_SIZE = 1 << 40  # that a source is believed
 _NO_PAGE = "its answer is not a package index page (does the network want you to sign in?)"
@@ -90,10 +90,10 @@ class Index:
     def __exit__(self, *_: object) -> None:
         self.network.session.close()
 
-    def by_source(self, name: str, version: str | None = None) -> Iterator[list[Offer]]:
-        """Each source's wheels in turn. A source is asked only when the caller gets that far."""
-        for source in self.sources.in_order_for(name):
-            yield self.reachable(offers_in(self.page(source, name).links, name, version))
+    def offers(self, source: Source, name: str, version: str | None = None) -> list[Offer]:
+        """The source's wheels of this package or release. With --offline, only the local ones."""
+        offers = offers_in(self.page(source, name).links, name, version)
+        return [offer for offer in offers if offer.path or not self.sources.offline]
 
     def everything(self, name: str, version: str, hashes: Collection[str]) -> list[Offer]:
         """A pin's wheels, from any source; or an error, where a partial list would mislead."""
@@ -104,7 +104,7 @@ class Index:
             if found and source.role is Role.SPARE and source not in self.sources.named_by(name):
                 continue
             asked.append(source)
-            offers += self.reachable(offers_in(self.page(source, name).links, name, version))
+            offers += self.offers(source, name, version)
             claimed = {offer.link.sha256 for offer in offers}
             found = bool(claimed & {None, *hashes} if hashes else claimed)
             if hashes and claimed.issuperset(hashes):
@@ -128,16 +128,11 @@ class Index:
             message = "An index or find-links address is neither a valid http, https or file URL, nor a folder."
             raise invalid_setting(f"{message} Special characters in a password need %-encoding.")
 
-    def reachable(self, offers: list[Offer]) -> list[Offer]:
-        """All of them; or with --offline, the local ones."""
-        return [offer for offer in offers if offer.path or not self.sources.offline]
-
     def size(self, offer: Offer) -> int | None:
         """As its page or its server announces it."""
-        headers = {"Accept-Encoding": "identity"}
         if offer.url not in self._sizes and not offer.link.size:
             self._sizes[offer.url] = None
-            with suppress(NetworkError, KeyError, ValueError), self.network.open(offer.url, 5, headers, "HEAD") as head:
+            with suppress(NetworkError, KeyError, ValueError), self.network.open(offer.url, 5, {}, "HEAD") as head:
                 self._sizes[offer.url] = _plausible(int(head.headers["Content-Length"]))
         return offer.link.size or self._sizes[offer.url]
 
@@ -167,7 +162,7 @@ class Index:
             raise NetworkError('it has `authenticate = "always"`, and no password was found', status=401)
 
         def fetch(timeout: float) -> list[Link]:
-            with network.open(url, timeout, {"Accept": f"{JSON}, text/html; q=0.1"}) as response:
+            with network.open(url, timeout, _FOR_A_PAGE) as response:
                 content = b"".join(network.blocks(response, timeout, _LARGEST_PAGE))
             links = read_page(content, response.headers.get("Content-Type", ""), response.url)
             if not any(link.filename.endswith((".whl", ".gz", ".zip")) for link in links) and _SIGN_IN.search(content):

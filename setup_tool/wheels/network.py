@@ -1,30 +1,34 @@
-"""HTTP as pip does it, on the libraries that pip uses, and the policy for trying again."""
+"""HTTP as pip does it, on the libraries that pip uses: logins, certificates, and the policy for trying again."""
 
+import base64
 import http.client
 import ipaddress
 import os
+import shutil
 import ssl
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
+from importlib import import_module
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import certifi
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
+from requests.auth import AuthBase
+from requests.utils import get_netrc_auth
 from urllib3.exceptions import HTTPError, InsecureRequestWarning
 
+from .._plumbing.children import Child
 from .._plumbing.threads import Stop
 from ..version import __version__
-from .credentials import Credentials
-from .sources import Sources, invalid_setting
-from .uv_config import is_on
+from .sources import Source, Sources, invalid_setting, is_on, without_credentials
 
 T = TypeVar("T")
 
@@ -47,6 +51,7 @@ class Network:
         self.credentials = Credentials(sources.places)
         self.session = session = requests.Session()
         session.headers["User-Agent"] = f"imprint-setup/{__version__}"
+        session.headers["Accept-Encoding"] = "identity"  # sizes and ranges are those of the file itself
         session.auth = self.credentials
         session.trust_env = not ("proxy" in sources.pip or is_on(sources.pip, "no-proxy-env"))
         if "proxy" in sources.pip:
@@ -232,3 +237,76 @@ def _verifying_context(authority: str) -> ssl.SSLContext:
     elif authority:
         context.load_verify_locations(authority)
     return context
+
+
+class Credentials(AuthBase):
+    """Finds the user and password for a request where pip would: in its address, an index's, .netrc or the keyring."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self._sources = sources
+        self._from_keyring: dict[str, tuple[str, str] | None] = {}  # by host
+        self._asking = threading.Lock()
+
+    def __call__(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        login = ":".join(self.find(str(request.url)) or ())
+        request.url = without_credentials(str(request.url))
+        if login:
+            encoded = login.encode("latin-1" if max(login) <= "\xff" else "utf-8", "replace")
+            request.headers["Authorization"] = f"Basic {base64.b64encode(encoded).decode()}"
+        return request
+
+    def find(self, url: str) -> tuple[str, str] | None:
+        """The user and password for this address, if there are any."""
+        if any(source.authenticate == "never" and _lies_under(url, source.url) for source in self._sources):
+            return None
+        if self._from_keyring.get(_host(url)):
+            return self._from_keyring[_host(url)]
+        token = None  # a user without a password, which counts only if .netrc has nothing
+        for parts in (urlsplit(url), urlsplit(self._source_of(url))):
+            if parts.password is not None:
+                return unquote(parts.username or ""), unquote(parts.password)
+            if parts.username and not token:
+                token = (unquote(parts.username), "")
+        return get_netrc_auth(url) or token
+
+    def ask_keyring(self, url: str) -> bool:
+        """Looks up the host's login after a refusal, once. Says whether the keyring has one to try."""
+        host, source = _host(url), self._source_of(url)
+        user = unquote(urlsplit(source).username or urlsplit(url).username or "")
+        with self._asking:
+            if host not in self._from_keyring:
+                index = without_credentials(source).rstrip("/") + "/"
+                self._from_keyring[host] = _keyring(index, user) or _keyring(host, user)
+        return self._from_keyring[host] is not None
+
+    def _source_of(self, url: str) -> str:
+        """The nearest configured address that this one lies under; else the first on its host that names a user."""
+        above = [source.url for source in self._sources if _lies_under(url, source.url)]
+        if above:
+            return max(above, key=lambda address: len(urlsplit(address).path))
+        for source in self._sources:
+            if _host(source.url) == _host(url) and urlsplit(source.url).username:
+                return source.url
+        return url
+
+
+def _lies_under(url: str, address: str) -> bool:
+    return _host(url) == _host(address) and urlsplit(url).path.startswith(urlsplit(address).path.rstrip("/") + "/")
+
+
+def _host(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2].lower()
+
+
+def _keyring(service: str, user: str) -> tuple[str, str] | None:
+    with suppress(Exception):  # it is optional, and its back ends fail in ways of their own
+        found = import_module("keyring").get_credential(service, user or None)
+        if found:
+            return found.username, found.password
+    program = shutil.which("keyring")
+    if program and user:
+        with suppress(OSError, ValueError):
+            run = Child([program, "get", service, user], timeout=60).wait()
+            if run.code == 0:
+                return user, run.text.rstrip("\r\n")
+    return None

@@ -1,23 +1,49 @@
-"""Where wheels come from: pip's and uv's configuration, as the command line and the lock amend it."""
+"""The places that wheels come from, the part that each plays among the others, and their addresses."""
 
-import configparser
 import os
-import sys
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import takewhile
 from pathlib import Path
+from urllib.parse import urlsplit, urlunsplit
+from urllib.request import url2pathname
 
-import platformdirs
-
-from .._plumbing.files import read_text
+from .._plumbing.redaction import printable, safe_address
 from ..errors import SetupError
 from ..messages import Finding
-from ..options import Options
-from .credentials import without_credentials
-from .source import Role, Source, as_url
-from .uv_config import UvConfig, is_on
+
+
+class Role(Enum):
+    WHEELHOUSE = auto()  # adds its wheels to those of any index
+    LINKS = auto()  # likewise, except for a package that names its index
+    RANKED = auto()  # uv's: the first that has a name serves it
+    MERGED = auto()  # the default index and pip's extra ones, which together rank last
+    SPARE = auto()  # serves a package that names it, and a locked hash that no other source has
+
+
+@dataclass(frozen=True)
+class Source:
+    url: str  # empty for a malformed address, which is never shown: it can hide a password anywhere
+    is_index: bool  # otherwise a folder or a page of links
+    role: Role
+    is_uvs: bool = False
+    authenticate: str = "auto"  # or uv's `always` or `never`
+    ignored_statuses: tuple[int, ...] = ()  # they mean what 404 does
+    name: str | None = field(default=None, compare=False)  # in uv's configuration
+
+    def __str__(self) -> str:
+        if self.is_local:
+            path = local_path(self.url)
+            return str(path) if os.path.exists(path) else "a folder that does not exist"
+        if self.name:
+            return f"{safe_address(self.url)} ({printable(self.name)[:40]})"
+        return safe_address(self.url)
+
+    @property
+    def is_local(self) -> bool:
+        return self.url.startswith("file:")
 
 
 @dataclass(frozen=True)
@@ -49,167 +75,36 @@ class Sources:
         return list(dict.fromkeys([*folders, *self.named_by(name), *self.places]))
 
 
-def configured_sources(
-    options: Options,
-    prefix: str = sys.prefix,
-    file_options: Sequence[tuple[str, str]] = (),
-    *,
-    application: Path | None = None,
-    for_locking: bool = False,
-) -> Sources:
-    """`file_options` are those of a lock or a requirements file. `application` is what `--from` named."""
-    pip, uv = pip_settings(prefix), UvConfig(application, reads_current_folder=options.host is None)
-    file = defaultdict(list)
-    for name, value in file_options:
-        file[name].append(value)
-    if for_locking:  # the sources decide what is pinned, so the folders that only this machine knows are left out
-        remote = [url for url in pip.get("extra-index-url", "").split() if url.startswith(("http:", "https:"))]
-        pip |= {"extra-index-url": " ".join(remote), "find-links": ""}
-        uv.machines_links.clear()
-    else:  # the hashes decide what is installed, so the file's index is only one more place to look in
-        file["extra-index-url"] = file.pop("index-url", []) + file["extra-index-url"]
-
-    found = _wheelhouse(options.wheelhouse) + _parsed(pip.get("find-links", "").split(), Role.LINKS)
-    warnings: list[Finding] = []
-    if options.index_url or not ("no-index" in file or is_on(pip, "no-index")):
-        default, losers, warnings = _strongest(_defaults(options.index_url, file["index-url"], pip, uv))
-        found += uv.ranked
-        if for_locking and (uv.ranked or any(source.is_uvs for source in default)):
-            found += _parsed(file["extra-index-url"], Role.RANKED)  # to uv, any extra index precedes the default
-        found += default + losers + uv.spare
-    if options.index_url or "no-index" not in file:
-        found += _parsed(file["extra-index-url"], Role.MERGED)
-    found += _parsed(file["find-links"], Role.LINKS) + uv.projects_links + uv.machines_links
-
-    return Sources(
-        places=_usable(found, offline=options.offline),
-        named=uv.named,
-        only_uv_can_rank=uv.has_an_order_of_its_own,
-        offline=options.offline,
-        pip=pip,
-        trusted_hosts=(*pip.get("trusted-host", "").split(), *file["trusted-host"], *uv.insecure_hosts),
-        timeout=_number(pip, "timeout", 15) or 15,
-        retries=int(_number(pip, "retries", 5)),
-        is_impatient=options.host is not None,
-        malformed=not all(source.url for source in found),
-        problems=tuple(uv.problems),
-        passed_over=tuple(warnings),
-    )
+def as_url(location: str, is_index: bool, folder: str | Path = "") -> str | None:
+    """None if it is neither an address nor a path. A relative path starts at `folder`."""
+    with suppress(ValueError, OSError):
+        if location.startswith("file:"):
+            return local_path(location).absolute().as_uri()
+        if "://" in location:
+            parts = urlsplit(location)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                return location
+        elif location.strip():
+            path = os.path.abspath(os.path.join(folder, os.path.expanduser(location)))
+            if os.path.exists(path) or not (is_index or "@" in location):
+                return Path(path).as_uri()
+    return None
 
 
-def _defaults(flag: str | None, in_file: list[str], pip: Mapping[str, str], uv: UvConfig) -> dict[str, list[Source]]:
-    """Each default index that is set, the strongest first, by the words for it. pip's extra indexes go with pip's."""
-    extras = [] if in_file else pip.get("extra-index-url", "").split()
-    if flag:
-        return {"--index-url": _parsed([flag, *extras], Role.MERGED)}
-    defaults = {}
-    if uv.default is not None and uv.is_default_chosen:
-        defaults["uv's default index"] = uv.default
-    if in_file:
-        defaults["the requirements' --index-url"] = _parsed(in_file[-1:], Role.MERGED)
-    elif "index-url" in pip:
-        defaults["pip's index"] = _parsed([pip["index-url"], *extras], Role.MERGED)
-    elif uv.default is None:
-        from pip._internal.models.index import PyPI  # pip has no public way to ask for it
-
-        defaults["pip's index"] = _parsed([PyPI.simple_url, *extras], Role.MERGED)
-    if uv.default is not None:
-        defaults.setdefault("uv's default index", uv.default)
-    if extras and "pip's index" not in defaults:
-        defaults["pip's extra index"] = _parsed(extras, Role.MERGED)
-    return defaults
+def local_path(url: str) -> Path:
+    parts = urlsplit(url)
+    share = "" if parts.netloc in ("", "localhost") else f"//{parts.netloc}"
+    return Path(url2pathname(share + parts.path))
 
 
-def _strongest(defaults: Mapping[str, list[Source]]) -> tuple[list[Source], list[Source], list[Finding]]:
-    """The default that wins; the others, as spare sources; and a warning for each of those that is elsewhere."""
-    winner, *others = defaults
-    losers, warnings = [], []
-    for other in others:
-        losers += [replace(source, role=Role.SPARE) for source in defaults[other]]
-        if _addresses(defaults[other]).isdisjoint(_addresses(defaults[winner])):
-            message = f"Packages were looked for at {winner}, and not at {other}."
-            warnings.append(Finding("index_ignored", "warning", message, "To use that one, give it to --index-url."))
-    return defaults[winner], losers, warnings
+def without_credentials(url: str) -> str:
+    parts = urlsplit(url)
+    return urlunsplit(parts._replace(netloc=parts.netloc.rpartition("@")[2]))
 
 
-def _addresses(sources: Iterable[Source]) -> set[str]:
-    return {without_credentials(source.url).rstrip("/") for source in sources if source.url}
-
-
-def _usable(found: Iterable[Source], *, offline: bool) -> tuple[Source, ...]:
-    """The sources that may be asked, with the spare ones last. Each counts once, in its first role."""
-    places: dict[tuple[str, bool], Source] = {}
-    for source in sorted(found, key=lambda source: source.role is Role.SPARE):
-        if source.url and (source.is_local or not offline):
-            places.setdefault((source.url, source.is_index), source)
-    return tuple(places.values())
-
-
-def _parsed(locations: Iterable[str], role: Role) -> list[Source]:
-    is_index = role is not Role.LINKS
-    return [Source(as_url(location, is_index) or "", is_index, role) for location in locations]
-
-
-def _wheelhouse(folder: Path | None) -> list[Source]:
-    if folder is None:
-        return []
-    if not folder.is_dir():
-        fix = "Point --wheelhouse at a folder of wheels, such as one that `imprint-setup bundle` made."
-        raise SetupError("wheelhouse_missing", f"There is no folder {folder}.", fix)
-    return [Source(Path(os.path.abspath(folder)).as_uri(), False, Role.WHEELHOUSE)]
-
-
-def _number(pip: Mapping[str, str], name: str, default: float) -> float:
-    try:
-        return min(1000, max(0.0, float(pip.get(name, default))))
-    except ValueError:
-        raise invalid_setting(f"pip's `{name}` is not a number.") from None
+def is_on(settings: Mapping[str, str], name: str) -> bool:
+    return settings.get(name, "").lower() in ("1", "true", "yes", "on", "y", "t")
 
 
 def invalid_setting(message: str) -> SetupError:
     return SetupError("pip_config_invalid", message, "Correct it. `pip config debug` shows where pip's settings are.")
-
-
-def pip_settings(prefix: str) -> dict[str, str]:
-    """Those of `pip install` in that environment.
-
-    `pip config list` cannot tell them: it sorts the files by name, which hides the one that wins, and obeys `quiet`.
-    """
-    files = configparser.RawConfigParser(strict=False)
-    files.optionxform = _normal  # type: ignore[assignment, method-assign]
-    for path in filter(os.path.isfile, _pip_files(prefix)):
-        try:
-            if os.name == "nt":  # pip reads it in the ANSI code page, so that is how a path in it is spelled
-                files.read_string(path.read_text(encoding="locale", errors="replace"))
-            else:
-                files.read_string(read_text(path, megabytes=1))
-        except PermissionError:  # pip skips it too. Such a file often holds root's password
-            continue
-        except (configparser.Error, UnicodeError):  # its text would quote the line, password and all
-            raise invalid_setting(f"{path} is not a valid pip configuration.") from None
-    settings = []
-    for section in filter(files.has_section, ("global", "install")):
-        settings += files.items(section)
-    settings += [(_normal(name[4:]), value) for name, value in os.environ.items() if name.startswith("PIP_")]
-    return {name: value.strip() for name, value in settings if value.strip()}
-
-
-def _normal(name: str) -> str:
-    return name.lower().replace("_", "-").removeprefix("--").removeprefix("default-")
-
-
-def _pip_files(prefix: str) -> list[Path]:
-    """pip's documented configuration files, weakest first."""
-    named = os.environ.get("PIP_CONFIG_FILE", "")
-    if named == os.devnull:
-        return []
-    name, legacy = ("pip.ini", "~/pip") if os.name == "nt" else ("pip.conf", "~/.pip")
-    folders = platformdirs.site_config_dir("pip", False, multipath=True).split(os.pathsep)
-    if sys.platform == "linux":
-        folders.append("/etc")
-    if not os.path.exists(named):
-        folders.append(os.path.expanduser(legacy))
-        if sys.platform == "darwin":
-            folders.append(os.path.expanduser("~/.config/pip"))
-        folders.append(platformdirs.user_config_dir("pip", False, roaming=True))
-    return [Path(folder, name) for folder in (*folders, prefix)] + [Path(named)]

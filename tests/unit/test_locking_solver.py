@@ -23,8 +23,7 @@ from setup_tool.locking.targets import Target
 from setup_tool.project.pyproject import Pyproject
 from setup_tool.project.tools import UV
 from setup_tool.wheels.index import Index
-from setup_tool.wheels.source import Role, Source
-from setup_tool.wheels.sources import Sources
+from setup_tool.wheels.sources import Role, Source, Sources
 
 from ..kit import wheels
 

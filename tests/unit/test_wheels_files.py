@@ -16,9 +16,8 @@ from setup_tool.messages import silent
 from setup_tool.wheels import unpack
 from setup_tool.wheels.cache import Cache, UnpackedCache, alone, claimed
 from setup_tool.wheels.fetch import Fetcher
-from setup_tool.wheels.place import place
-from setup_tool.wheels.source import Role, Source
-from setup_tool.wheels.sources import Sources
+from setup_tool.wheels.sources import Role, Source, Sources
+from setup_tool.wheels.unpack import place
 
 from ..kit import wheels
 

@@ -15,8 +15,7 @@ from setup_tool.lockfile import Pin
 from setup_tool.wheels.cache import best_first
 from setup_tool.wheels.index import JSON, Index, Link, offers_in, read_page
 from setup_tool.wheels.network import Network, NetworkError, from_status
-from setup_tool.wheels.source import Role, Source
-from setup_tool.wheels.sources import Sources
+from setup_tool.wheels.sources import Role, Source, Sources
 
 PAGE, WHEEL = "https://a.example/simple/acme/", "acme-1-py3-none-any.whl"
 

@@ -7,9 +7,9 @@ import pytest
 
 from setup_tool import SetupError
 from setup_tool.options import Options
-from setup_tool.wheels.credentials import Credentials
-from setup_tool.wheels.source import Role, Source
-from setup_tool.wheels.sources import configured_sources, pip_settings
+from setup_tool.wheels.configuration import configured_sources, pip_settings
+from setup_tool.wheels.network import Credentials
+from setup_tool.wheels.sources import Role, Source
 
 A, B, C, D = (f"https://{name}.example/simple" for name in "abcd")
 PROJECT = '[project]\nname = "app"\nversion = "1"\n'

@@ -25,9 +25,7 @@ from ...packages import RUNTIMES, WHEEL_HASH_FILE, canonical, is_part_of_runtime
 from ...state.survey import Snapshot
 from ...user_python.imprint_runtime.decision import IN_USE
 from ...wheels.cache import Cache, UnpackedCache, claimed
-from ...wheels.pack import own_pip
-from ...wheels.place import Transfer, link_across_disks, place
-from ...wheels.unpack import Unpacked
+from ...wheels.unpack import Transfer, Unpacked, link_across_disks, own_pip, place
 from ..choose.candidate import Candidate
 from ..choose.plan import Plan, conflict
 
@@ -46,7 +44,7 @@ class Supply:
         return self._snapshot.python.tags()
 
     def sources(self, lock: Lock) -> "Sources":
-        from ...wheels.sources import configured_sources  # it imports the HTTP libraries, as the fetcher does
+        from ...wheels.configuration import configured_sources  # it imports the HTTP libraries, as the fetcher does
 
         root = str(self._snapshot.environment.root)
         return configured_sources(self._snapshot.options, root, lock.options, application=lock.application)

@@ -1,25 +1,187 @@
-"""The indexes that uv is configured with, as places to look in. The machine that installs need not have uv.
+"""Reads where wheels come from: pip's and uv's configuration, as the command line and the lock amend it.
 
-Which of them uv would take a package from is not worked out here. uv says that itself, by the hashes in its export.
+The machine that installs need not have uv. Which index uv takes a package from, it says by the hashes in its export.
 """
 
+import configparser
 import os
 import re
-from collections.abc import Mapping
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 from urllib.parse import quote, urlsplit
 
+import platformdirs
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from .._plumbing.files import read_text
 from ..errors import SetupError
+from ..messages import Finding
+from ..options import Options
 from ..packages import canonical
 from ..project.pyproject import NAME, Pyproject, read_pyproject
 from ..project.search import Project, project_around, start_folder
 from ..project.tools import UV, tools_of
-from .credentials import without_credentials
-from .source import Role, Source, as_url
+from .sources import Role, Source, Sources, as_url, invalid_setting, is_on, without_credentials
+
+
+def configured_sources(
+    options: Options,
+    prefix: str = sys.prefix,
+    file_options: Sequence[tuple[str, str]] = (),
+    *,
+    application: Path | None = None,
+    for_locking: bool = False,
+) -> Sources:
+    """`file_options` are those of a lock or a requirements file. `application` is what `--from` named."""
+    pip, uv = pip_settings(prefix), _Uv(application, reads_current_folder=options.host is None)
+    file = defaultdict(list)
+    for name, value in file_options:
+        file[name].append(value)
+    if for_locking:  # the sources decide what is pinned, so the folders that only this machine knows are left out
+        remote = [url for url in pip.get("extra-index-url", "").split() if url.startswith(("http:", "https:"))]
+        pip |= {"extra-index-url": " ".join(remote), "find-links": ""}
+        uv.machines_links.clear()
+    else:  # the hashes decide what is installed, so the file's index is only one more place to look in
+        file["extra-index-url"] = file.pop("index-url", []) + file["extra-index-url"]
+
+    found = _wheelhouse(options.wheelhouse) + _parsed(pip.get("find-links", "").split(), Role.LINKS)
+    warnings: list[Finding] = []
+    if options.index_url or not ("no-index" in file or is_on(pip, "no-index")):
+        default, warnings = _default_index(options.index_url, file["index-url"], pip, uv)
+        found += uv.ranked
+        if for_locking and any(source.is_uvs and source.role is not Role.SPARE for source in uv.ranked + default):
+            found += _parsed(file["extra-index-url"], Role.RANKED)  # to uv, any extra index precedes the default
+        found += default + uv.spare
+    if options.index_url or "no-index" not in file:
+        found += _parsed(file["extra-index-url"], Role.MERGED)
+    found += _parsed(file["find-links"], Role.LINKS) + uv.projects_links + uv.machines_links
+
+    return Sources(
+        places=_usable(found, offline=options.offline),
+        named=uv.named,
+        only_uv_can_rank=uv.has_an_order_of_its_own,
+        offline=options.offline,
+        pip=pip,
+        trusted_hosts=(*pip.get("trusted-host", "").split(), *file["trusted-host"], *uv.insecure_hosts),
+        timeout=_number(pip, "timeout", 15) or 15,
+        retries=int(_number(pip, "retries", 5)),
+        is_impatient=options.host is not None,
+        malformed=not all(source.url for source in found),
+        problems=tuple(uv.problems),
+        passed_over=tuple(warnings),
+    )
+
+
+def _default_index(
+    flag: str | None, in_file: list[str], pip: Mapping[str, str], uv: "_Uv"
+) -> tuple[list[Source], list[Finding]]:
+    """The first that is set of: --index-url, uv's if it was chosen, the requirements', pip's, and uv's otherwise.
+
+    pip's extra indexes go with pip's index. One that loses follows as a spare, with a warning if it is elsewhere.
+    """
+    named = flag or (in_file[-1] if in_file else pip.get("index-url"))
+    extras = [] if in_file else pip.get("extra-index-url", "").split()
+    if flag or uv.default is None:
+        if not named:
+            from pip._internal.models.index import PyPI  # pip has no public way to ask for it
+
+            named = PyPI.simple_url
+        return _parsed([named, *extras], Role.MERGED), []
+    pips = _parsed([named, *extras] if named else extras, Role.MERGED)
+    title = "pip's index" if named else "pip's extra index"
+    rivals = [("uv's default index", uv.default), ("the requirements' --index-url" if in_file else title, pips)]
+    if named and not uv.is_default_chosen:
+        rivals.reverse()
+    (winner, used), (loser, unused) = rivals
+    warnings = []
+    if pips and _addresses(used).isdisjoint(_addresses(unused)):
+        message = f"Packages were looked for at {winner}, and not at {loser}."
+        warnings.append(Finding("index_ignored", "warning", message, "To use that one, give it to --index-url."))
+    return used + [replace(source, role=Role.SPARE) for source in unused], warnings
+
+
+def _addresses(sources: Iterable[Source]) -> set[str]:
+    return {without_credentials(source.url).rstrip("/") for source in sources if source.url}
+
+
+def _usable(found: Iterable[Source], *, offline: bool) -> tuple[Source, ...]:
+    """The sources that may be asked, with the spare ones last. Each counts once, in its first role."""
+    places: dict[tuple[str, bool], Source] = {}
+    for source in sorted(found, key=lambda source: source.role is Role.SPARE):
+        if source.url and (source.is_local or not offline):
+            places.setdefault((source.url, source.is_index), source)
+    return tuple(places.values())
+
+
+def _parsed(locations: Iterable[str], role: Role) -> list[Source]:
+    is_index = role is not Role.LINKS
+    return [Source(as_url(location, is_index) or "", is_index, role) for location in locations]
+
+
+def _wheelhouse(folder: Path | None) -> list[Source]:
+    if folder is None:
+        return []
+    if not folder.is_dir():
+        fix = "Point --wheelhouse at a folder of wheels, such as one that `imprint-setup bundle` made."
+        raise SetupError("wheelhouse_missing", f"There is no folder {folder}.", fix)
+    return [Source(Path(os.path.abspath(folder)).as_uri(), False, Role.WHEELHOUSE)]
+
+
+def _number(pip: Mapping[str, str], name: str, default: float) -> float:
+    try:
+        return min(1000, max(0.0, float(pip.get(name, default))))
+    except ValueError:
+        raise invalid_setting(f"pip's `{name}` is not a number.") from None
+
+
+def pip_settings(prefix: str) -> dict[str, str]:
+    """Those of `pip install` in that environment.
+
+    `pip config list` cannot tell them: it sorts the files by name, which hides the one that wins, and obeys `quiet`.
+    """
+    files = configparser.RawConfigParser(strict=False)
+    files.optionxform = _normal  # type: ignore[assignment, method-assign]
+    for path in filter(os.path.isfile, _pip_files(prefix)):
+        try:
+            if os.name == "nt":  # pip reads it in the ANSI code page, so that is how a path in it is spelled
+                files.read_string(path.read_text(encoding="locale", errors="replace"))
+            else:
+                files.read_string(read_text(path, megabytes=1))
+        except PermissionError:  # pip skips it too. Such a file often holds root's password
+            continue
+        except (configparser.Error, UnicodeError):  # its text would quote the line, password and all
+            raise invalid_setting(f"{path} is not a valid pip configuration.") from None
+    settings = []
+    for section in filter(files.has_section, ("global", "install")):
+        settings += files.items(section)
+    settings += [(_normal(name[4:]), value) for name, value in os.environ.items() if name.startswith("PIP_")]
+    return {name: value.strip() for name, value in settings if value.strip()}
+
+
+def _normal(name: str) -> str:
+    return name.lower().replace("_", "-").removeprefix("--").removeprefix("default-")
+
+
+def _pip_files(prefix: str) -> list[Path]:
+    """pip's documented configuration files, weakest first."""
+    named = os.environ.get("PIP_CONFIG_FILE", "")
+    if named == os.devnull:
+        return []
+    name, legacy = ("pip.ini", "~/pip") if os.name == "nt" else ("pip.conf", "~/.pip")
+    folders = platformdirs.site_config_dir("pip", False, multipath=True).split(os.pathsep)
+    if sys.platform == "linux":
+        folders.append("/etc")
+    if not os.path.exists(named):
+        folders.append(os.path.expanduser(legacy))
+        if sys.platform == "darwin":
+            folders.append(os.path.expanduser("~/.config/pip"))
+        folders.append(platformdirs.user_config_dir("pip", False, roaming=True))
+    return [Path(folder, name) for folder in (*folders, prefix)] + [Path(named)]
 
 
 class _Table(BaseModel):
@@ -52,7 +214,7 @@ class _Settings(_Table):
     pip: "_Settings | None" = None
 
 
-class UvConfig:
+class _Uv:
     """What uv finds from the folder of `application`; or from the current folder, if there is nothing of uv's there.
 
     A file that cannot be read counts as empty, and leaves an error in `problems`.
@@ -73,7 +235,7 @@ class UvConfig:
 
         nearest, project = _nearest(application, reads_current_folder)
         self._add(self._variables(), None, is_chosen=True)
-        for path, is_chosen in _files(nearest).items():
+        for path, is_chosen in _uv_files(nearest).items():
             settings = self._read(path)
             for table in filter(None, [settings.pip, settings]):
                 self._add(table, path, is_chosen=is_chosen)
@@ -83,24 +245,19 @@ class UvConfig:
         self.has_an_order_of_its_own |= bool(self.ranked) and self._strategy not in (None, "first-index")
 
     def _variables(self) -> _Settings:
+        """An index is URL or NAME=URL; or NAME alone, which moves an index of the files up."""
         settings = _Settings()
-        for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL"):
-            self._add_index(settings, os.environ.get(variable, "").strip(), is_default=True)
-        for variable in ("UV_INDEX", "UV_EXTRA_INDEX_URL"):
-            for word in os.environ.get(variable, "").split():
-                self._add_index(settings, word, is_default=False)
+        for variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_EXTRA_INDEX_URL"):
+            value, is_default = os.environ.get(variable, ""), variable in ("UV_DEFAULT_INDEX", "UV_INDEX_URL")
+            for text in [value.strip()] if is_default else value.split():
+                if re.fullmatch(r"\w[\w-]*", text):
+                    self.has_an_order_of_its_own = True
+                elif named := re.fullmatch(r"(?:([\w.-]+)=)?(.+)", text, re.DOTALL):
+                    settings.index.append(_Index(name=named[1], url=named[2], default=is_default))
         settings.find_links = list(filter(None, map(str.strip, os.environ.get("UV_FIND_LINKS", "").split(","))))
         settings.allow_insecure_host = os.environ.get("UV_INSECURE_HOST", "").split()
         settings.index_strategy = os.environ.get("UV_INDEX_STRATEGY")
         return settings
-
-    def _add_index(self, settings: _Settings, text: str, *, is_default: bool) -> None:
-        """`text` is URL or NAME=URL; or NAME alone, which moves an index of the files up."""
-        named = re.fullmatch(r"(?:([\w.-]+)=)?(.+)", text, re.DOTALL)
-        if re.fullmatch(r"\w[\w-]*", text):
-            self.has_an_order_of_its_own = True
-        elif named:
-            settings.index.append(_Index(name=named[1], url=named[2], default=is_default))
 
     def _read(self, path: Path) -> _Settings:
         file = read_pyproject(path)
@@ -121,6 +278,8 @@ class UvConfig:
             indexes.append(_Index(url=settings.index_url, default=True))
         if settings.no_index:
             indexes = []
+            if self.default is None:
+                self.default, self.is_default_chosen = [], is_chosen
         for index in indexes:
             if index.default and self.default is None:
                 self.default = [] if index.explicit else self._sources(index, path, Role.MERGED)
@@ -129,8 +288,6 @@ class UvConfig:
                 self.spare += self._sources(index, path, Role.SPARE)
             else:
                 self.ranked += self._sources(index, path, Role.RANKED)
-        if settings.no_index and self.default is None:
-            self.default, self.is_default_chosen = [], is_chosen
         links = self.projects_links if path and is_chosen else self.machines_links
         for url in settings.find_links:
             links += self._sources(_Index(url=url, format="flat"), path, Role.LINKS)
@@ -186,11 +343,7 @@ def _is_for_uv(file: Pyproject) -> bool:
     return file.has("tool.uv") or bool(file.fault and re.search(r"\buv\b", file.text))
 
 
-def is_on(settings: Mapping[str, str], name: str) -> bool:
-    return settings.get(name, "").lower() in ("1", "true", "yes", "on", "y", "t")
-
-
-def _files(nearest: Path | None) -> dict[Path, bool]:
+def _uv_files(nearest: Path | None) -> dict[Path, bool]:
     """The files that uv reads, the strongest first, and whether each was chosen for this project."""
     if os.environ.get("UV_CONFIG_FILE"):
         return {Path(os.path.abspath(os.path.expanduser(os.environ["UV_CONFIG_FILE"]))): True}
