@@ -6,13 +6,10 @@ session = onnxruntime.InferenceSession(path, providers=imprint_runtime.providers
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from . import importing
 from .names import CPU, CUDA, WEBGPU
-
-TYPE_CHECKING = False  # `typing` takes longer to import than all of this
-if TYPE_CHECKING:
-    from typing import Any
 
 __all__ = ["CPU", "CUDA", "WEBGPU", "preload", "provider_of", "providers"]
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 import os
 import sys
 
+from .folders import text_of
+
 CGROUP, CGROUPS = "/proc/self/cgroup", "/sys/fs/cgroup"
 SIBLINGS = "/sys/devices/system/cpu/cpu0/topology/thread_siblings"  # a mask of the first core's hyperthreads
 _BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
@@ -23,7 +25,7 @@ def _limit() -> float:
     if sys.platform != "linux":
         return _online()
     cores: float = len(os.sched_getaffinity(0))
-    for line in read(CGROUP).splitlines():
+    for line in text_of(CGROUP).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers:
             cores = min([cores, *_quotas(CGROUPS, group, ["cpu.max"])])
@@ -57,7 +59,7 @@ def _online() -> int:
 
 def _hyperthreads() -> int:
     try:
-        return bin(int(read(SIBLINGS).replace(",", ""), 16)).count("1") or 1
+        return bin(int(text_of(SIBLINGS).replace(",", ""), 16)).count("1") or 1
     except ValueError:
         return 1
 
@@ -71,19 +73,7 @@ def _quotas(top: str, group: str, files: list[str]) -> list[float]:
         del parts[0]
     quotas = []
     for depth in range(len(parts) + 1):
-        numbers = " ".join(read(top, *parts[:depth], file) for file in files).split()
+        numbers = " ".join(text_of(top, *parts[:depth], file) for file in files).split()
         if len(numbers) == 2 and all(map(str.isdecimal, numbers)) and int(numbers[1]):  # no quota is `max`, or -1
             quotas.append(int(numbers[0]) / int(numbers[1]))
     return quotas
-
-
-def read(*path: str) -> str:
-    """`open` takes twice as long, and every import of onnxruntime waits for this."""
-    try:
-        descriptor = os.open(os.path.join(*path), os.O_RDONLY)
-        try:
-            return os.fsdecode(os.read(descriptor, 1 << 14))
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return ""

@@ -7,15 +7,12 @@ from __future__ import annotations
 
 import os
 from types import SimpleNamespace
+from typing import Any, Collection
 
 from . import cuda, folders, loading, records
 from .logs import command
 from .names import CPU, CUDA, WEBGPU
 from .records import as_dict, as_key, as_list, as_text
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Collection
 
 IN_USE = "in-use"  # a file in each overlay, which every program that imported it keeps open and locked
 # Release 0.2.0 wrote only a `backend`. These are what it meant by one that was not CUDA's. No row is ever added.

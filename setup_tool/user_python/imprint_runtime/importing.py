@@ -9,6 +9,7 @@ import os
 import sys
 from functools import lru_cache, partial
 from importlib.machinery import PathFinder, SourceFileLoader
+from typing import Any
 
 from . import folders, loading, policies, records, sessions
 from .decision import IN_USE, Decision, Layout, decide, first_with_runtime, is_same_folder
@@ -16,10 +17,6 @@ from .folders import PACKAGE, is_site
 from .logs import command, print_to_stderr, warn
 from .names import CUDA
 from .records import HOME
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _OWN_LOADER = "_imprint_loader"  # where the hook's finder keeps a spec's loader
 

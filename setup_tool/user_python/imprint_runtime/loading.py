@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Any
 
 from . import folders
 from .cuda import STEMS, Library
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 HOW_TO_CLEAR = "Take its folder out of LD_LIBRARY_PATH (on Windows, PATH), or the file out of LD_PRELOAD."
 _FIRST = ("cublasLt", "cudnn_graph", "cudnn_ops")  # in this order; the other files of their library need them

@@ -10,12 +10,9 @@ import _thread
 import os
 import sys
 from contextlib import contextmanager
+from typing import Any, Iterator
 
 from .records import HOME, SITE
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Iterator
 
 WARNING, FATAL = 2, 4  # ONNX Runtime's levels
 

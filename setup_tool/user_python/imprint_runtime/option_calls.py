@@ -5,14 +5,11 @@ from __future__ import annotations
 import sys
 from contextlib import suppress
 from functools import wraps
+from typing import Any, Callable
 from weakref import WeakKeyDictionary
 
 from . import logs
 from .sessions import named_like
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, Callable
 
 SET_SEED, SET_THREAD_POOL = "set_seed", "set_global_thread_pool_sizes"
 CANCEL_LOAD = "set_load_cancellation_flag"  # a method of SessionOptions, whose flag cannot be read

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from functools import lru_cache
+from typing import Any
 
 from . import cores, loading, records
 from .decision import Decision
 from .logs import command, warn
 from .names import CPU, CUDA, ON_CUDA, ON_GPU, TENSORRT
 from .sessions import Policy, Request
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 why_providers_gave_the_cpu: str | None = None  # set by `imprint_runtime.providers()`, for the trace
 
@@ -140,8 +138,6 @@ class LeaveOutTensorRT(Policy):
 @lru_cache(maxsize=None)
 def _libraries_of_tensorrt(capi: str) -> list[str]:
     """Their names have TensorRT's major version, which the provider's file tells."""
-    import re
-
     prefix, suffix, usual = "lib", ".so", "libnvinfer.so.10"
     if sys.platform == "win32":
         prefix, suffix, usual = "", ".dll", "nvinfer_10.dll"

@@ -65,7 +65,7 @@ def _why_unusable(onnxruntime: Any, provider: str) -> str | None:
     if provider == CUDA:
         if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
             return "CUDA_VISIBLE_DEVICES hides every GPU"
-        return None if sessions.is_offered(provider) else f"{provider} is not on offer"
+        return None if sessions.offered([provider]) else f"{provider} is not on offer"
     try:
         # Ours are registered already. `check --save` can also choose a plugin that the user installed.
         if not plugins.is_registered(onnxruntime, provider):

@@ -5,10 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from typing import Any
 
 SITE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))  # above imprint_runtime/release_…
 TUNED_FILE = "tuned.json"

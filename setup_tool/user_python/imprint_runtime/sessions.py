@@ -7,15 +7,12 @@ import sys
 import time
 from collections.abc import Sequence
 from functools import partial, wraps
+from typing import Any
 
 from . import logs
 from .decision import Decision
 from .names import CPU, TAKES_NO_NODES
 from .records import as_dict
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 NEVER_TUNED = "_imprint_never_tuned"  # an attribute of the sessions that we make
 
@@ -113,11 +110,6 @@ def plain_session(onnxruntime: Any, *arguments: Any, **named: Any) -> Any:
     return session
 
 
-def is_offered(provider: str) -> bool:
-    """Whether the policies let programs have it."""
-    return provider in _offered([provider])
-
-
 def keep_stdout_clean(onnxruntime: Any) -> None:
     """A GPU provider that fails makes ONNX Runtime print a banner, which the CPU build would never have printed."""
     module = sys.modules.get(onnxruntime.InferenceSession.__module__)
@@ -130,12 +122,10 @@ def _wrap_listings(onnxruntime: Any) -> None:
     list_devices: Any = getattr(onnxruntime, "get_ep_devices", None)
 
     def get_available_providers() -> list[str]:
-        return _offered(list_providers())
+        return offered(list_providers())
 
     def get_ep_devices() -> list[Any]:
-        devices = list_devices()
-        offered = _offered([device.ep_name for device in devices])
-        return [device for device in devices if device.ep_name in offered]
+        return [device for device in list_devices() if offered([device.ep_name])]
 
     onnxruntime.get_available_providers = named_like(list_providers, get_available_providers)
     if list_devices:
@@ -149,7 +139,8 @@ def named_like(original: Any, function: Any) -> Any:
     return function
 
 
-def _offered(names: list[str]) -> list[str]:
+def offered(names: list[str]) -> list[str]:
+    """Which of these providers the policies let programs have."""
     for policy in _policies:
         names = policy.offered(names)
     return names

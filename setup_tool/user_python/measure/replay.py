@@ -16,7 +16,7 @@ from typing import Any, Iterable, NamedTuple
 
 from ..imprint_runtime import devices, loading, plugins
 from ..imprint_runtime.names import CPU, CUDA
-from ..imprint_runtime.record.copies import IN_MEMORY, Value, plain, size_of
+from ..imprint_runtime.record.copies import IN_MEMORY, ORT_VALUE, plain, size_of
 from ..imprint_runtime.record.tallies import is_varied
 from ..imprint_runtime.tuned import captures, protobuf, session_options
 from ..imprint_runtime.tuned.cuda_graphs import CALLS_BEFORE_A_GRAPH
@@ -291,8 +291,8 @@ def source_at(model: str) -> Source:
 def read_call(onnxruntime: Any, number: int, folder: str, file: str) -> Call:
     outputs, feeds = _unpickled(folder, file)
     for name, value in feeds.items():
-        if isinstance(value, dict) and list(value) == [Value.__name__]:
-            feeds[name] = onnxruntime.OrtValue.ortvalue_from_numpy(value[Value.__name__])
+        if isinstance(value, dict) and list(value) == [ORT_VALUE]:
+            feeds[name] = onnxruntime.OrtValue.ortvalue_from_numpy(value[ORT_VALUE])
     return Call(number, outputs, feeds)
 
 

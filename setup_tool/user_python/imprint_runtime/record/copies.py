@@ -1,6 +1,7 @@
 """Copies a program's models and inputs into the recording's folder, within bounds that all its processes share.
 
 Each copy is a line in a ledger. No file stays open, since a program may close any descriptor and reuse its number.
+At a bound the copying stops, and calls are still counted. A model that lacks its largest or smallest call is not tuned.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from ..tuned.session_options import LeftAloneError
 
 LEDGER = "ledger"
 IN_MEMORY = "model.in-memory"  # the name of such a model's copy
+ORT_VALUE = "Value"  # the one key of a dict that stands for an OrtValue in the CPU's memory
 FIRST_CALLS = 48  # for each model, which are timed
 MOST_INPUT_BYTES = 256_000_000  # for each model's first calls, and as many again for its sample
 MOST_BYTES = 2_000_000_000  # of inputs in all, and as many again of models
@@ -27,16 +29,6 @@ _DISK_SHARE = 0.25  # of the free space. The rest is the program's
 
 class BoundReachedError(Exception):
     """Its argument names the bound: bytes or disk."""
-
-
-class Value:
-    """Stands for an OrtValue that lies in the CPU's memory."""
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    def __reduce__(self) -> Any:
-        return dict, ([(Value.__name__, self.array)],)
 
 
 def plain(value: Any) -> Any:
@@ -52,7 +44,7 @@ def plain(value: Any) -> Any:
     if hasattr(value, "items"):
         return {plain(key): plain(item) for key, item in value.items()}
     if type(value).__name__ == "OrtValue":
-        return Value(value.numpy())
+        return {ORT_VALUE: value.numpy()}
     if isinstance(value, (bytes, bytearray, memoryview)):
         return bytes(value)
     if value is None or type(value) in (bool, int, float):
@@ -62,8 +54,6 @@ def plain(value: Any) -> Any:
 
 def size_of(value: Any) -> int:
     """About how many bytes a plain value takes."""
-    if isinstance(value, Value):
-        return size_of(value.array)
     if isinstance(value, dict):
         return sum(map(size_of, value.values()))
     if isinstance(value, list):

@@ -26,8 +26,14 @@ from .tallies import Tally
 AFTER_A_FORK = "it is used after a fork, and a forked process has neither its parent's threads nor its GPU"
 _MOST_TALLIES = 4096  # in one process
 _WRITTEN_AT_ONCE = 2000  # changes to a tally. After those, it is written at intervals and at exit
-_INTERVAL = 0.1
+_INTERVAL = 0.1  # seconds
 _LONGEST_PAUSE = 0.05  # seconds. A longer wait for the next call says no more about threads
+# For a program that tunes itself:
+_SHARE = 0.01  # of the program's time, that noting and copying calls may take
+_CREDIT = 0.6  # seconds, whose share it may take at once
+_LEAST_NOTED = 4  # of a model's calls, whatever that takes
+_MOST_OUTLINES = 10_000
+_FRUGAL_INTERVAL = 1.0
 
 
 class _Process:
@@ -58,7 +64,7 @@ class Record(handlers.HandlingPolicy):
     def after(self, request: Request, session: Any) -> None:
         started = time.perf_counter()
         with ignoring(Exception):
-            super().after(request, session)
+            option_calls.inherit(session, request.options)
             source = handlers.source_of(request, session)
             if source and (source.content or os.path.isfile(source.path or "")):
                 self._begin(request, session, source, started)
@@ -246,6 +252,86 @@ class Record(handlers.HandlingPolicy):
                 tally.write()
 
 
+class FrugalRecord(Record):
+    """For a program that nobody has asked to tune, and that must hardly be slower for it."""
+
+    def __init__(self, onnxruntime: Any, decision: Decision, file: str, token: bytes) -> None:
+        """It records into the folder of that file, for as long as the file has the token."""
+        super().__init__(onnxruntime, decision, os.path.dirname(file))
+        self._file, self._token, self._is_over = file, token, False
+        self._next_due = -math.inf
+        self._ordinary: dict[object, tuple[int, int]] = {}  # the shapes and size class of calls that are no extreme
+
+    def after(self, request: Request, session: Any) -> None:
+        if self._is_open():
+            super().after(request, session)
+
+    def note(self, use: dict[str, Any], change: Callable[[Tally], None]) -> None:
+        started = time.perf_counter()
+        if self._is_open():
+            super().note(use, change)
+        self._next_due = max(self._next_due, started - _CREDIT) + (time.perf_counter() - started) / _SHARE
+
+    def is_due(self, tally: Tally) -> bool:
+        is_early = tally.counts["later_calls"] < _LEAST_NOTED
+        return not self._is_over and (is_early or time.perf_counter() > self._next_due)
+
+    def count_call(self, tally: Tally, feeds: Any, seconds: float) -> bool:
+        """It declines the largest and smallest so far, in shape or values. With no lock, threads can lose a count."""
+        if self._is_over or tally.left_alone:
+            return True
+        try:  # `ignoring` would take as long as all the rest
+            outline = tally, tallies.outline_of(feeds)
+            known = self._ordinary.get(outline)
+            if known is None:
+                sizes = tallies.sizes_of(feeds)
+                if tally.sample.places_for(sizes, is_varied=True):
+                    return False
+                known = _shapes_of(feeds), tallies.size_class(sizes)
+                if len(self._ordinary) < _MOST_OUTLINES:
+                    self._ordinary[outline] = known
+        except Exception as error:
+            if is_from_a_signal_handler(error):
+                raise
+            return False
+        shapes, size_class = known
+        tally.add_call(seconds, shapes, is_first=False)
+        tally.calls_by_size[size_class] += 1
+        tally.unspanned += seconds
+        self._process.latest_end += seconds  # so that the next pause has only what lay between the calls
+        return True
+
+    def _identity_of(self, source: identity.Source) -> dict[str, Any]:
+        """A file is left for the tuner to hash."""
+        if not source.path:
+            return super()._identity_of(source)
+        return {"size": source.size, "sha256": "", "data_files": {}, "path": source.path}
+
+    def _keep_model(self, use: dict[str, Any], source: identity.Source) -> None:
+        if not source.path:
+            super()._keep_model(use, source)
+
+    def _write_if_due(self, tally: Tally) -> None:
+        """After 1, 2, 4, 8 and so on changes too, so that at most half of them are lost to a kill."""
+        tally.changes += 1
+        is_due = tally.changes & (tally.changes - 1) == 0 or time.monotonic() - tally.written > _FRUGAL_INTERVAL
+        if is_due:
+            tally.write()
+
+    def _write_all(self) -> None:
+        if self._is_open():
+            super()._write_all()
+
+    def _is_open(self) -> bool:
+        """Once it is not, the folder may be a later recording's."""
+        if not self._is_over:
+            token = None
+            with ignoring(OSError), open(self._file, "rb", buffering=0) as file:
+                token = file.read(len(self._token))
+            self._is_over = token != self._token
+        return not self._is_over
+
+
 class _RecordedSession(handlers.Handler):
     """`inner` is the session as it was made, tuned under --verify. A call that fails is not recorded."""
 
@@ -297,7 +383,7 @@ class _RecordedSession(handlers.Handler):
 
     def _add(self, times: dict[str, float], output_names: Any, feeds: Any, run_options: Any, tally: Tally) -> None:
         is_first, self._has_run = not self._has_run, True
-        is_new = tally.add_call(times["seconds"], shapes_of(feeds), is_first)
+        is_new = tally.add_call(times["seconds"], _shapes_of(feeds), is_first)
         tally.counts["untuned_calls"] += not (self._has_tuned_threads or handlers.handler_of(self._inner))
         why = handlers.why_not_plain(feeds, run_options, self._initializers, CUDA in self._inner.get_providers())
         tally.leave_alone(why)
@@ -312,7 +398,7 @@ def _note_bound(tally: Tally, error: Exception) -> None:
     tally.bound = "disk" if isinstance(error, OSError) else str(error)
 
 
-def shapes_of(feeds: Any) -> int:
+def _shapes_of(feeds: Any) -> int:
     return hash(tuple(map(_shape_of, feeds.values())))
 
 

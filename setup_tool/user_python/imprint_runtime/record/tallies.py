@@ -121,11 +121,11 @@ class Sample:
 
     def extremes_of(self, sizes: dict[str, int], is_varied: bool) -> list[str]:
         """The places that this call takes for its sizes. Warming up on zeros does not hide the real calls' extremes."""
-        places = self._places_for(sizes, is_varied)
+        places = self.places_for(sizes, is_varied)
         self._extremes.update(places)
         return list(places)
 
-    def _places_for(self, sizes: dict[str, int], is_varied: bool) -> dict[str, int]:
+    def places_for(self, sizes: dict[str, int], is_varied: bool) -> dict[str, int]:
         places = {}
         for name, size in sizes.items():
             for direction, measure in (("most", size), ("least", -size)):
@@ -133,10 +133,6 @@ class Sample:
                 if measure > self._extremes.get(place, -math.inf):
                     places[place] = measure
         return places
-
-    def would_take(self, sizes: dict[str, int]) -> bool:
-        """Whether a varied call with these sizes is an extreme."""
-        return bool(self._places_for(sizes, is_varied=True))
 
     def draw(self) -> list[str]:
         """The place that one more varied call takes, if any. Each of the run's has the same chance to hold one."""

@@ -18,6 +18,9 @@ from ..interruptions import ignoring
 from ..sessions import Policy, Request
 from ..tuned import store
 
+if sys.platform != "win32":
+    import fcntl
+
 FOLDER = "recordings-v1"  # in the cache
 OPEN = "open"  # a file with a random token, which the tuner empties once it takes no more calls
 DUE = "due"  # a file with which `watch` says not to wait for the programs' end
@@ -45,8 +48,6 @@ def is_being_recorded(folder: str) -> bool:
         if sys.platform == "win32":  # where a file cannot be renamed while it is open
             os.rename(path, path)
         else:
-            import fcntl
-
             with open(path, "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -72,8 +73,6 @@ def _claim(folder: str) -> int:
             os.unlink(path)
         lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
     else:
-        import fcntl
-
         with open(path, "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             lock = os.dup(file.fileno())
@@ -127,7 +126,7 @@ class RecordUnasked(Policy):
                 os.close(lock)
         if not token:
             return None
-        from .frugal import FrugalRecord
+        from .recorder import FrugalRecord
 
         return FrugalRecord(self._onnxruntime, self._decision, os.path.join(self._folder, OPEN), token)
 
@@ -135,8 +134,6 @@ class RecordUnasked(Policy):
         """Until this process and its forked children have ended. Returns the token."""
         descriptor = os.open(os.path.join(self._folder, OPEN), os.O_RDONLY | getattr(os, "O_BINARY", 0))
         if sys.platform != "win32":
-            import fcntl
-
             fcntl.flock(descriptor, fcntl.LOCK_SH)
         return os.read(descriptor, 8)
 

@@ -1,6 +1,7 @@
 """Keeps the capture of a CUDA graph apart from whatever waits for the whole GPU, since both would fail.
 
 ONNX Runtime waits so when it makes or frees a session, and for a binding. Other libraries may at any time.
+So while other threads run, none is captured if such a library is loaded; on Windows, which does not tell, none at all.
 """
 
 from __future__ import annotations
@@ -30,15 +31,11 @@ idle_threads = 0  # those of our own, in a measuring child
 _lock = _thread.RLock()  # held during a capture
 _under_way: set[object] = set()  # a token for each call that may wait for the GPU
 _natives: weakref.WeakSet[Any] = weakref.WeakSet()  # of all sessions
-_is_watching = False
 _has_seen_another_library = False
 
 
+@lru_cache(maxsize=None)  # onnxruntime may be reloaded
 def watch(onnxruntime: Any) -> None:
-    global _is_watching
-    if _is_watching:  # onnxruntime was reloaded
-        return
-    _is_watching = True
     _keep_apart(onnxruntime.InferenceSession, "_create_inference_session")
     _keep_apart(onnxruntime.IOBinding, "synchronize_inputs")
     _keep_apart(onnxruntime.IOBinding, "synchronize_outputs")

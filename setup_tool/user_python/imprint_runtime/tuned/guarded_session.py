@@ -54,7 +54,9 @@ class GuardedSession:
             folder = os.path.dirname(str(source.as_given)) or os.curdir
             copy = session_options.with_entry(copy, session_options.DATA_FOLDER, folder)
         if setting.rewrites or setting.cuda_graphs:
-            copy = _with_its_own_arena(copy)
+            # A graph overwrites what else lies in its arena. Memory patterns would add a block for each shape.
+            copy = session_options.with_entry(copy, "session.use_env_allocators", "0")
+            copy = session_options.with_attributes(copy, enable_mem_pattern=0)
         if setting.rewrites:
             setting = setting.with_options(_options_for_a_copy(setting))
             named["disabled_optimizers"] = [*named.get("disabled_optimizers", ()), *_NOT_FOR_A_COPY]
@@ -120,12 +122,6 @@ def _options_for_a_copy(setting: Setting) -> dict[str, str]:
     if "attention" in setting.rewrites:
         options["sdpa_kernel"] = _PLAIN_ATTENTION
     return options
-
-
-def _with_its_own_arena(copy: dict[str, Any]) -> dict[str, Any]:
-    """A graph overwrites what else lies in its arena. Memory patterns would add a block for each shape."""
-    copy = session_options.with_entry(copy, "session.use_env_allocators", "0")
-    return session_options.with_attributes(copy, enable_mem_pattern=0)
 
 
 class Guards:

@@ -58,9 +58,6 @@ class HandlingPolicy(Policy):
             _wrap_runs(base)
             _bind_on_first_use(onnxruntime.IOBinding, onnxruntime.InferenceSession)
 
-    def after(self, request: Request, session: Any) -> None:
-        option_calls.inherit(session, request.options)
-
 
 def source_of(request: Request, session: Any) -> Source | None:
     """None for what is no model, and for a session of our own."""

@@ -1,6 +1,7 @@
 """Knows a model by all of its bytes and of its external data, so that a copy, or those bytes in memory, is the same.
 
 Sizes are compared first, so that other models cost nothing, and a file's digest is remembered by its stamp.
+A model in memory is hashed for each session, if an entry has its size.
 """
 
 from __future__ import annotations
@@ -58,19 +59,14 @@ class Digests:
         if stamp_of(path) != stamp:
             raise OSError(f"{path} is being written")
         if is_settled:
-            self._remember(stamp, digest)
+            self._known[stamp] = digest
+            if self._may_write:  # of two programs that write at once one loses, and hashes once more
+                latest = [*self._stored().items(), (stamp, digest)][-_MOST_STAMPS:]
+                write(self._folder, DIGESTS_FILE, files=dict(latest))
         return digest
 
     def _stored(self) -> dict[str, Any]:
         return records.as_dict(records.read(self._folder, DIGESTS_FILE).get("files"))
-
-    def _remember(self, stamp: str, digest: str) -> None:
-        """Of two programs that write at once one loses, and hashes once more."""
-        self._known[stamp] = digest
-        if not self._may_write:
-            return
-        files = dict([*self._stored().items(), (stamp, digest)][-_MOST_STAMPS:])
-        write(self._folder, DIGESTS_FILE, files=files)
 
 
 def write(folder: str, name: str, **content: Any) -> None:

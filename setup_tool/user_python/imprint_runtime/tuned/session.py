@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import _thread
 import os
+import re
 import sys
 from contextlib import contextmanager
 from typing import Any, Callable, Iterable, Iterator
@@ -131,8 +132,6 @@ def _says(error: Exception, phrases: tuple[str, ...]) -> bool:
 
 def cause_of(error: Exception) -> str:
     """ONNX Runtime's own text has C++ signatures and the host's name."""
-    import re
-
     text = " ".join(str(error).split())
     known = re.search(r"\bCU\w* failure[^;]*|Failed to allocate memory[\w ]*", text)
     cause = known[0] if known else re.sub(r".*(::\S*|was false\.)", "", text)

@@ -77,7 +77,17 @@ def copy_of(request: Request, session: Any, onnxruntime: Any, decision: Decision
 
 def copy_of_options(onnxruntime: Any, options: Any) -> dict[str, Any]:
     """Raises LeftAloneError if they have what cannot be copied."""
-    calls = _repeatable_calls(options)
+    calls = calls_on(options)
+    if calls is None:
+        raise LeftAloneError("its SessionOptions were not made in Python, and cannot be read")
+    calls = snapshot(calls)
+    for method in calls:
+        if method not in _REPEATABLE:
+            usual = "custom operators, weights in memory or devices"
+            raise LeftAloneError(f"its SessionOptions were given what cannot be copied, such as {usual} ({method})")
+    for key in calls.get(ADD_ENTRY, ()):
+        if key.startswith(_ENTRIES_ABOUT_ITS_PROVIDER):
+            raise LeftAloneError(f"its SessionOptions have {key}")
     return {**nothing(), "calls": calls, "attributes": _changed_attributes(options, onnxruntime.SessionOptions())}
 
 
@@ -152,21 +162,6 @@ def _check_providers(request: Request, onnxruntime: Any, decision: Decision) -> 
             tested = decision.tested_device()
             if tested is not None and options["device_id"] != str(tested):
                 raise LeftAloneError("it names another GPU than the tested one")
-
-
-def _repeatable_calls(options: Any) -> dict[str, dict[str, Any]]:
-    calls = calls_on(options)
-    if calls is None:
-        raise LeftAloneError("its SessionOptions were not made in Python, and cannot be read")
-    calls = snapshot(calls)
-    for method in calls:
-        if method not in _REPEATABLE:
-            usual = "custom operators, weights in memory or devices"
-            raise LeftAloneError(f"its SessionOptions were given what cannot be copied, such as {usual} ({method})")
-    for key in calls.get(ADD_ENTRY, ()):
-        if key.startswith(_ENTRIES_ABOUT_ITS_PROVIDER):
-            raise LeftAloneError(f"its SessionOptions have {key}")
-    return calls
 
 
 def _changed_attributes(options: Any, defaults: Any) -> dict[str, Any]:

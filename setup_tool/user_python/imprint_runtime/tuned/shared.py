@@ -6,8 +6,9 @@ import os
 import sys
 from typing import Any
 
-from .. import cores, records
+from .. import records
 from ..decision import Decision
+from ..interruptions import ignoring
 from . import identity, store
 
 BEFORE_THE_BACKEND = " with "
@@ -22,9 +23,10 @@ def machine_of(decision: Decision) -> str:
 def _processor() -> str:
     if sys.platform == "win32":
         return os.environ.get("PROCESSOR_IDENTIFIER", "CPU")
-    for line in cores.read("/proc/cpuinfo").splitlines():
-        if line.startswith("model name"):
-            return " ".join(line.partition(":")[2].split())
+    with ignoring(OSError), open("/proc/cpuinfo", errors="replace") as lines:  # to read all is slow with many cores
+        for line in lines:
+            if line.startswith("model name"):
+                return " ".join(line.partition(":")[2].split())
     return f"{os.uname().sysname} {os.uname().machine}"
 
 

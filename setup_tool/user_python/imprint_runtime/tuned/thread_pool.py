@@ -6,6 +6,7 @@ Nothing else about the session changes, so it is the program's own, and needs no
 from __future__ import annotations
 
 import os
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 from .. import cores, option_calls, records, workers
@@ -14,7 +15,6 @@ from ..interruptions import ignoring
 from ..names import CPU
 from ..sessions import Policy, Request
 from . import handlers, identity, session_options, store
-from .run_async import keep_run_async
 from .session_options import ADD_ENTRY, LeftAloneError
 from .setting import SPINNING, Setting
 
@@ -51,7 +51,7 @@ def options_with(onnxruntime: Any, copy: dict[str, Any], setting: Setting, progr
     """
     default = setting if setting.threads else default_for(copy)
     if default.threads:
-        keep_run_async(onnxruntime)
+        _keep_run_async(onnxruntime)
         copy = session_options.with_attributes(copy, **{COUNT: default.threads})
     if setting.spinning or default.spinning:
         copy = session_options.with_entry(copy, *SPINNING[setting.spinning or default.spinning])
@@ -78,7 +78,7 @@ def make_by_default(onnxruntime: Any, request: Request, session: Any) -> int:
         _make(onnxruntime, request, session, copy, default)
         return default.threads
     # As with custom operators. The count can be lent to the program's own object, but no entry can be taken back.
-    keep_run_async(onnxruntime)
+    _keep_run_async(onnxruntime)
     try:
         _lent[id(options)] = own
         setattr(options, COUNT, default.threads)
@@ -114,9 +114,6 @@ class ApplyTunedThreads(Policy):
         self._entries, self._digests = entries, identity.Digests(records.data_folder(records.HOME))
         option_calls.start(onnxruntime)
 
-    def after(self, request: Request, session: Any) -> None:
-        option_calls.inherit(session, request.options)
-
     def make(self, request: Request, session: Any) -> bool:
         source = handlers.source_of(request, session)
         alike = identity.of_this_size(self._entries, source) if source else []
@@ -138,3 +135,43 @@ class ApplyTunedThreads(Policy):
         request.tuned, request.entry = Setting.of(entry), entry
         _make(self._onnxruntime, request, session, copy, request.tuned)
         return True
+
+
+@lru_cache(maxsize=None)
+def _keep_run_async(onnxruntime: Any) -> None:
+    """A session with one thread has no pool for `run_async`. Where that was our choice, Python's threads stand in."""
+    kind = onnxruntime.InferenceSession
+    plain = getattr(kind, "run_async", None)
+    if plain is None:  # before 1.16
+        return
+
+    @wraps(plain)
+    def run_async(
+        self: Any, output_names: Any, input_feed: Any, callback: Any, user_data: Any, run_options: Any = None
+    ) -> Any:
+        try:
+            return plain(self, output_names, input_feed, callback, user_data, run_options)
+        except Exception as error:
+            own = self._sess_options.intra_op_num_threads or os.environ.get("ORT_INTRA_OP_NUM_THREADS")
+            if own in (1, "1") or "at least one thread for RunAsync" not in str(error):
+                raise
+        run = partial(self._sess.run, output_names or [each.name for each in self._outputs_meta], dict(input_feed))
+        _callers(os.getpid()).submit(_call_back, partial(run, run_options), callback, user_data)
+        return None
+
+    kind.run_async = run_async
+
+
+@lru_cache(maxsize=None)
+def _callers(process: int) -> Any:
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor()
+
+
+def _call_back(run: Any, callback: Any, user_data: Any) -> None:
+    try:
+        outputs, message = run(), ""
+    except Exception as error:
+        outputs, message = [], str(error).split(" : ", 3)[-1]  # without the code, as ONNX Runtime gives it
+    callback(outputs, user_data, message)
