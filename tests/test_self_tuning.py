@@ -217,6 +217,7 @@ def test_watch_has_a_server_tuned_for_its_next_start_while_it_runs(world):
     watch = Watch(world)
     try:
         watch.next("tuning")
+        os.utime(recordings(world)[0] / "due", (0, 0))  # which spares the wait for a fuller sample
         until_tuned(world)
     finally:
         watch.process.terminate()

@@ -137,10 +137,20 @@ def test_a_model_that_could_not_be_measured_gets_no_entry_and_one_that_was_only_
     save(world, RELU, "relu.onnx")
     run = tune(world, f'load("models/relu.onnx"){APP}', "--share", STAND_IN_FAULT="full")
     assert "m.onnx could not be measured, so the project's file gets no new entry" in run.warnings
+    assert "`nvidia-smi` shows who has it" in run["models"][0]["reason"]["fix"]
     assert [line["as_is"] for line in json.loads(file.read_text())["gpu"][RTX_4080]] == ["never_run"]
     source = 'sys.tracebacklimit = 0; session = load("models/relu.onnx"); print("loaded"); session.run(None, {})'
     run = required(world, source)
     assert (run.code, run.out, "gets no tuned setting" in run.err) == (1, "loaded\n", True)
+
+
+def test_require_tuned_passes_for_a_model_that_fails_on_cuda_and_one_that_cannot_be_compared(world):
+    world.run()
+    save(world, RELU, "relu.onnx")
+    source = f"""load("models/relu.onnx", providers=[{CPU!r}]).run(None, {{"x": np.zeros(9, "f")}}){APP}"""
+    run = tune(world, source, STAND_IN_FAULT="777")
+    assert [model["reason"]["code"] for model in run["models"]] == ["replay_failed", "not_compared"]
+    assert required(world, source).out == f"35990.0 {CPU}\n"
 
 
 def test_sharing_changes_no_line_for_other_cores_or_a_newer_runtime(world, file):
@@ -235,7 +245,12 @@ def test_the_machines_own_entry_comes_first_and_forgetting_takes_only_its_own_li
 def test_a_shared_setting_that_crashes_leaves_the_file_although_nothing_could_be_measured(world, file):
     share(world)
     run = tune(world, APP, STAND_IN_FAULT="abort")
-    assert ("loses its earlier setting" in run.warnings, json.loads(file.read_text())["gpu"]) == (True, {})
+    [line] = json.loads(file.read_text())["gpu"][RTX_4080]
+    assert ("loses its earlier setting" in run.warnings, line["provider"], line["as_is"]) == (
+        True,
+        CPU,
+        "replay_failed",
+    )
     assert world.text(write(world, WHERE), command=[world.python]).out == f"{CPU}\n"
 
 

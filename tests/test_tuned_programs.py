@@ -396,6 +396,17 @@ def test_status_and_doctor_say_what_programs_get(world):
     assert world.run("doctor").findings == ["tuning_lapsed"]
 
 
+def test_under_the_profile_cpu_a_gpus_setting_waits_and_has_not_lapsed(world):
+    give_setting(world)
+    assert (world.run("--profile", "cpu")["warnings"], program(world, WHERE).out) == ([], "CPU\n")
+    [model] = world.run("status")["models"]
+    assert (model["applies"], model["lapsed"]) == (False, None)
+    assert "not used under the profile cpu" in " ".join(world.text("status").out.split())
+    assert "tuning_lapsed" not in world.run("doctor").findings
+    world.run("--profile", "auto")
+    assert program(world, WHERE).out == "CUDA\n"
+
+
 def test_a_bad_entry_is_named_hides_no_other_and_is_kept_aside(world):
     give_setting(world)
     file = world.venv / ".imprint/tuned.json"

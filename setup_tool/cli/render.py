@@ -205,8 +205,10 @@ def _model(saved: dict[str, Any]) -> str:
         return f"{line} (tuned, and lapsed: {saved['lapsed']}. Tune its program again)"
     if saved["as_is"]:
         return f"{line} ({saved['as_is']})"
+    if saved["source"] == "tune":
+        return f"{line} (tuned)" if saved["applies"] else f"{line} (tuned, and not used under the profile cpu)"
     if saved["applies"]:
-        return f"{line} (tuned)" if saved["source"] == "tune" else line
+        return line
     return f"{line} (out of date: run `imprint-setup check --save` again)"
 
 

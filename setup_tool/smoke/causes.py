@@ -175,9 +175,9 @@ def _from_error(report: Report, stage: str) -> Cause:
             return missing_libraries([driver])
     if NO_MIG_DEVICES in error:
         return Cause("no_mig_instance", *TROUBLES["no_mig_instance"], lasting=False)
-    for (numbers, names), cause in _CUDA_ERRORS.items():
-        if re.search(f"CUDA failure ({numbers}):|{names}", error):
-            return cause
+    cause = cuda_cause(error)
+    if cause:
+        return cause
     if _FOR_NUMPY_1.search(error):
         fix = "Upgrade ONNX Runtime to 1.19 or later (`imprint-setup --replace`), or install `numpy<2`."
         return Cause("numpy_too_new", "This ONNX Runtime was built for numpy 1, and the environment has numpy 2.", fix)
@@ -195,6 +195,13 @@ def _from_error(report: Report, stage: str) -> Cause:
         fix = "Run `imprint-setup --repair`. An old glibc or Visual C++ runtime can cause this too."
         return Cause("import_failed", f"onnxruntime cannot be imported: {essence(error)}.", fix)
     return Cause("smoke_error", f"ONNX Runtime failed during {stage}: {essence(error)}.", REPAIR_AND_RETRY)
+
+
+def cuda_cause(error: str) -> Cause | None:
+    for (numbers, names), cause in _CUDA_ERRORS.items():
+        if re.search(f"CUDA failure ({numbers}):|{names}", error):
+            return cause
+    return None
 
 
 def _not_loaded(report: Report) -> list[str]:

@@ -17,7 +17,7 @@ from ..user_python.imprint_runtime.tuned.store import copy_path
 from .choose.choice import Finding
 from .choose.cpu_threads import PART_OF_IDLING
 from .record import Recording
-from .save import UNDECIDED, harmless_run, is_ended_by, unneeded_libraries
+from .save import harmless_run, is_ended_by, unneeded_libraries
 
 _BOUNDS = {
     "bytes": f"the bound on bytes ({amount(copies.MOST_INPUT_BYTES)} for a model, {amount(copies.MOST_BYTES)} in all)",
@@ -133,7 +133,7 @@ def warnings_of(findings: Sequence[Finding], is_shared: bool = False) -> list[st
             )
         if finding.is_a_correction or (own and own.fault):
             warnings.append(f"{name} gives other answers than on the CPU. {finding.reason.message}")
-        if finding.reason.code in UNDECIDED and is_shared:
+        if finding.is_unfinished and is_shared:
             warnings.append(f"{name} could not be measured, so the project's file gets no new entry for it.")
         rewritten = [run for run in finding.runs if run.setting.rewrites]
         if rewritten and not any(run.gave_up or (run.ms and run.agrees) for run in rewritten):

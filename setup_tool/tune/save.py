@@ -25,19 +25,18 @@ from .choose.choice import Finding
 from .measure.bench import Measured
 from .record import Recording
 
-UNDECIDED = ("out_of_time", "not_compared", "not_recorded", "replay_failed")  # another `tune` may well find a setting
 _MOST_WITHOUT_A_SETTING = 256
 _NEEDS_CUFFT = {"DFT", "STFT", "Rfft", "Irfft"}
 
 
 def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], decision: Decision) -> list[TunedModel]:
-    """A model that is left with no setting gets an entry that says so, unless it could not be measured."""
+    """A model that is left with no setting gets an entry that says so, unless its measuring is unfinished."""
     kept = list(models)
     for finding in findings:
         recording = finding.recording
         kept = [model for model in kept if not is_ended_by(model, finding, decision)]
         has_won = finding.winner and (finding.is_settled or finding.thread_runs)
-        if not has_won and (finding.reason.code in UNDECIDED or not recording.identity.get("sha256")):
+        if not has_won and (finding.is_unfinished or not recording.identity.get("sha256")):
             continue
         kept = [model for model in kept if not _is_outdated(model, finding, decision)]
         settings = [model for model in kept if _is_live(model, recording, decision)]

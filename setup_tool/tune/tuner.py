@@ -29,6 +29,7 @@ from .record import Recording
 from .share import Change, change_shared
 
 _MOST_MODELS = 32
+BEYOND_THE_LIMIT = Reason("not_recorded", f"Only the {_MOST_MODELS} costliest models of a run are measured.")
 _SAME = {*identity.KEYS, *Setting._fields, "conditions", "holds_for", "gpu"}  # in two copies of one entry
 _SHARE_FOR_SECOND_MEASUREMENTS = 0.2  # of --timeout, and for threads
 
@@ -73,7 +74,7 @@ class Tuner:
             self._stop_moving_to_cuda(recording)
             reason = why_not_replayed(recording, self._gpus)
             if reason is None and len(waiting) == _MOST_MODELS:
-                reason = Reason("not_recorded", f"Only the {_MOST_MODELS} costliest models of a run are measured.")
+                reason = BEYOND_THE_LIMIT
             if reason:
                 findings.append(Finding(recording, reason))
             else:

@@ -11,6 +11,7 @@ from setup_tool.tune import reply, save
 from setup_tool.tune.choose.choice import Finding
 from setup_tool.tune.measure.bench import Fault, Measured
 from setup_tool.tune.measure.graphs import Graph
+from setup_tool.tune.tuner import BEYOND_THE_LIMIT
 from setup_tool.user_python.imprint_runtime.decision import Decision
 
 from .test_series import CPU, CUDA, DEFAULT, recorded
@@ -47,6 +48,32 @@ def test_a_winner_replaces_only_the_entry_of_the_same_bytes_options_and_gpu():
 @pytest.mark.parametrize("winner", [None, DEFAULT])
 def test_what_is_not_settled_changes_nothing(winner):
     assert after(entry(), finding(winner=winner, is_settled=False)) == [CUDA]
+
+
+NO_ONNX, NOT_ONNX = (Graph(error=Reason(code, "")) for code in ("wheel_missing", "model_invalid"))
+
+
+@pytest.mark.parametrize(
+    ("code", "fields", "has_an_entry"),
+    [
+        ("replay_failed", {"runs": [Measured(CUDA, error="no kernel for it")]}, True),
+        ("replay_failed", {"runs": [Measured(CUDA, error="CUDA failure 2: out of memory")]}, False),
+        ("not_compared", {"graph": NOT_ONNX}, True),
+        ("not_compared", {"graph": NO_ONNX}, False),
+        ("not_compared", {"runs": [Measured(CUDA, timed_out=True)]}, False),
+        ("not_recorded", {}, False),
+        ("out_of_time", {}, False),
+    ],
+)
+def test_a_model_that_was_not_measured_stays_as_it_is_unless_the_user_can_mend_that(code, fields, has_an_entry):
+    found = finding(reason=Reason(code, "", "Do this."), is_settled=False, **fields)
+    assert [model.as_is for model in save.with_findings([], [found], DECISION)] == [code] * has_an_entry
+    assert after(entry(), found) == [CUDA]
+
+
+def test_a_model_beyond_the_limit_stays_as_it_is():
+    [model] = save.with_findings([], [finding(reason=BEYOND_THE_LIMIT, is_settled=False)], DECISION)
+    assert model.as_is == "not_recorded"
 
 
 def test_a_model_that_is_best_as_it_is_keeps_only_a_harmless_setting_or_a_correction():

@@ -142,6 +142,15 @@ class Finding:
         """Where it runs from now on."""
         return self.winner.provider.name if self.winner else self.recording.provider
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether the user can mend what kept it from being measured. Otherwise `tune` has done all that it can."""
+        code, error = self.reason.code, self.graph.error
+        if code in ("replay_failed", "not_compared"):
+            lacks_onnx = error is not None and error.code != "model_invalid"
+            return lacks_onnx or any(run.timed_out or run.remedy for run in self.runs)
+        return code in ("out_of_time", "not_recorded") and self.reason.fix is not None
+
 
 def choose(models: Sequence[Series], others: Sequence[Finding], is_long_running: bool) -> list[Finding]:
     """The costliest model's first. `others` are of the models that were not replayed.

@@ -51,7 +51,7 @@ def why_not_timed(run: Measured) -> Reason:
     if run.timed_out:
         return Reason("out_of_time", f"--timeout ran out before it was timed on {run.provider.title}.", MORE_TIME)
     fix = "Add cuDNN with `imprint-setup --without none`." if run.lacks_cudnn else "Run `imprint-setup doctor`."
-    return Reason("replay_failed", f"It fails on {run.provider.title} ({run.cause}).", fix)
+    return Reason("replay_failed", f"It fails on {run.provider.title} ({run.cause}).", run.remedy or fix)
 
 
 def _is_greedy(run: Measured, runs: Sequence[Measured]) -> bool:

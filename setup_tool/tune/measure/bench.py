@@ -15,7 +15,7 @@ from ...host.driver import Driver, memory_query
 from ...install.graph_tools import fetch_graph_tools
 from ...messages import Progress, Reason
 from ...providers import PROVIDERS_BY_NAME, Provider
-from ...smoke.causes import essence
+from ...smoke.causes import cuda_cause, essence
 from ...state.current_runtime import current, gpu_build
 from ...state.survey import Snapshot
 from ...user_python.imprint_runtime.tuned.setting import Setting
@@ -129,6 +129,12 @@ class Measured:
         if self.gave_up:
             return "it was much slower than another setting"
         return essence(self.error) or ("it ran out of time (--timeout)" if self.timed_out else "ONNX Runtime crashed")
+
+    @property
+    def remedy(self) -> str | None:
+        """If it has failed for a cause that passes, such as a full GPU."""
+        cause = cuda_cause(self.error)
+        return cause.fix if cause and not cause.lasting else None
 
     @property
     def lacks_cudnn(self) -> bool:

@@ -29,7 +29,7 @@ from .search import measure_candidates
 from .series import Series
 
 _SECONDS_TO_ADD = 5  # with less time left, a plugin could not be timed after its test
-_FILE_HAS_CHANGED = Reason("not_recorded", "Its file has gone or changed since the program loaded it.")
+_FILE_HAS_CHANGED = Reason("not_recorded", "Its file has gone or changed since it was loaded.", "Leave it in place.")
 _LOAD_IN_EACH_WORKER = "Load it in each worker instead: start them with `spawn`, or gunicorn without --preload."
 
 
@@ -114,7 +114,8 @@ def why_not_replayed(recording: Recording, gpus: Gpus) -> Reason | None:
     if not recording.calls:
         return Reason("never_run", "It was loaded, and never run.", "Tune a command that runs it.")
     if not recording.timed or recording.lacks_extremes:
-        return Reason("not_recorded", "There was no room to keep its largest inputs.", FREE_SOME_SPACE)
+        fix = None if recording.bound == "bytes" else FREE_SOME_SPACE
+        return Reason("not_recorded", "There was no room to keep its largest inputs.", fix)
     if recording.model_file is None:
         return _FILE_HAS_CHANGED
     if not gpus.can_run(recording.provider):
