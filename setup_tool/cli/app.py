@@ -116,14 +116,13 @@ def run(console: Console, options: Options, words: tuple[str, ...]) -> Reply:
     options = replace(options, command=words)
     signals.stay_interruptible()  # a request to stop must not be lost, and the command started after it
     memo = _memo(console, options, command_starts_at=len(sys.argv) - len(words))
-    is_in_our_cache = Path(memo.cache or "") == Path(options.cache_dir or "")  # and not in the command's --cache-dir
+    if Path(memo.cache or "") != Path(options.cache_dir or ""):  # it has taken the command's --cache-dir for ours
+        memo.switch_off()
     with prepared(options, console.progress) as (environment, probe):
-        from ..install.set_up import set_up_for_command
+        from ..install.set_up import set_up
 
-        result, activation = set_up_for_command(
-            options, environment, probe, console.progress, memo if is_in_our_cache else None
-        )
-    return {**memo.context, "document": result.to_dict(), "activation": activation}
+        result = set_up(options, environment, probe, console.progress, memo)
+    return {**memo.context, "document": result.to_dict()}
 
 
 @cli.command(epilog=examples("status", "status --json --require-gpu", "status --freeze > running.txt"))

@@ -27,7 +27,7 @@ def fetch_graph_tools(snapshot: Snapshot, scratch: Path, progress: Progress) -> 
     try:
         supply = Supply(snapshot)
         lock = supply.graph_lock()
-        fetcher = supply.fetcher(supply.sources(lock), progress)
+        fetcher = supply.fetcher(lock, progress)
         with file_errors(scratch), claimed(supply.cache.folder), fetcher:
             top = Path(tempfile.mkdtemp(dir=scratch))
             fetcher.unpack(fetcher.find(lock.pins_but_runtime), lambda pin: top / pin.name, use)
@@ -57,7 +57,7 @@ def fetch_for_the_tuner(snapshot: Snapshot, progress: Progress, *, is_agreed: bo
         if size != 0:
             if host and not is_agreed:
                 require_consent(host, size or 0)
-            with file_errors(), claimed(supply.cache.folder), supply.fetcher(supply.sources(lock), progress) as fetcher:
+            with file_errors(), claimed(supply.cache.folder), supply.fetcher(lock, progress) as fetcher:
                 fetcher.wheels(fetcher.find(lock.pins_but_runtime))
     except SetupError as error:
         return [f"No model is moved to the GPU in the background until a run has fetched onnx. {error}"]

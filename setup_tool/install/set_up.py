@@ -40,28 +40,21 @@ from .summary import result_of
 def set_up(
     options: Options, environment: Environment, probe: Probe, progress: Progress, memo: Memo | None = None
 ) -> Result:
-    return set_up_for_command(options, environment, probe, progress, memo)[0]
-
-
-def set_up_for_command(
-    options: Options, environment: Environment, probe: Probe, progress: Progress, memo: Memo | None
-) -> tuple[Result, Activation]:
-    """The reply, and what a command needs to run in the environment as it is afterwards."""
+    """The memo's context gets what a command needs to run in the environment as it is afterwards."""
     if options.command and options.require_gpu:
         outcome = dry_run(survey(options, environment, probe))
         if not outcome.is_on_gpu and outcome.reason.code != "smoke_pending":
             options = replace(options, dry_run=True)  # the command is refused, so nothing is changed for it
-    with _question(options, environment) as question:  # beside the survey, for a run that changes nothing
-        if options.dry_run:
-            outcome, idle = dry_run(survey(options, environment, probe)), None
-        else:
-            idle = _if_there_is_nothing_to_do(options, environment, probe)
-            outcome = idle or _run(options, environment, probe, progress)
-        program = question.answer() if options.dry_run or idle else _ask_after_the_change(outcome)
-    snapshot, settings = outcome.snapshot, outcome.snapshot.settings
-    activation = Activation.of(snapshot.environment, settings.data_dir)
     if options.dry_run:
-        return result_of(outcome, snapshot, program, not environment.exists), activation
+        outcome, idle = dry_run(survey(options, environment, probe)), None
+    else:
+        idle = _if_there_is_nothing_to_do(options, environment, probe)
+        outcome = idle or _run(options, environment, probe, progress)
+    snapshot, settings, program = outcome.snapshot, outcome.snapshot.settings, _ask_python(outcome)
+    if memo:
+        memo.context["activation"] = Activation.of(snapshot.environment, settings.data_dir)
+    if options.dry_run:
+        return result_of(outcome, snapshot, program, not environment.exists)
 
     require_unchanged(snapshot.environment)
     tuner_warnings = _prepare_the_tuner(outcome, progress)
@@ -76,7 +69,7 @@ def set_up_for_command(
     result = result_of(outcome, snapshot, program, not environment.exists)
     if memo and idle and not (took_shared or tuner_warnings or options.require_tuned):  # that goes by the cores too
         remember(memo, result.to_dict(), snapshot, program)
-    return result, activation
+    return result
 
 
 def _if_there_is_nothing_to_do(options: Options, environment: Environment, probe: Probe) -> Outcome | None:
@@ -135,7 +128,9 @@ def _prove(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> 
     finally:
         require_unchanged(snapshot.environment)  # or what was tested, and why it failed, means nothing
 
-    if not snapshot.all_hashed and any(map(_may_be_down_to_damage, attempts)):
+    # A failure counts only on files that have passed their hashes, and those that were not unpacked now may not have.
+    failed = [attempt.plan for attempt in attempts if attempt.has_failed_for_good]
+    if not snapshot.all_hashed and any(len(plan.to_unpack) < len(plan.lock.pins) for plan in failed):
         progress(Event("step", "Checking the installed files' hashes"))
         hashed = with_files_checked(snapshot, all_hashed=True)
         if hashed.contents.damaged != snapshot.contents.damaged:  # then the GPU is not to blame
@@ -145,11 +140,6 @@ def _prove(snapshot: Snapshot, transaction: Transaction, progress: Progress) -> 
     if result.code != "runtime_broken":  # after a failed download, what the tests showed still holds
         records.record_tests_of_a_failed_run(snapshot, attempts)
     raise result
-
-
-def _may_be_down_to_damage(attempt: Attempt) -> bool:
-    """Whether it failed for good, on files of which some were trusted by their size and time."""
-    return attempt.has_failed_for_good and len(attempt.plan.to_unpack) < len(attempt.plan.lock.pins)
 
 
 def _apply(outcome: Outcome, transaction: Transaction, progress: Progress) -> Outcome:
@@ -178,14 +168,11 @@ def _prepare_the_tuner(outcome: Outcome, progress: Progress) -> list[str]:
     return fetch_for_the_tuner(snapshot, progress, is_agreed=is_agreed)
 
 
-def _question(options: Options, environment: Environment) -> Question:
-    return Question(environment.python.executable, for_any_folder=options.host is not None)
-
-
-def _ask_after_the_change(outcome: Outcome) -> Program | None:
-    environment = outcome.snapshot.environment
-    with _question(outcome.snapshot.options, environment) as question:
-        if outcome.hook_files and not is_another_users(environment.root.stat()):
+def _ask_python(outcome: Outcome) -> Program | None:
+    """What it would import now. A new start-up hook is compiled meanwhile."""
+    options, environment = outcome.snapshot.options, outcome.snapshot.environment
+    with Question(environment.python.executable, for_any_folder=options.host is not None) as question:
+        if outcome.hook_files and not options.dry_run and not is_another_users(environment.root.stat()):
             hook.compile_files(environment).wait()
         return question.answer()
 
@@ -204,7 +191,6 @@ def remember(memo: Memo, reply: object, snapshot: Snapshot, program: Program | N
         return
     if not _depends_on_the_active_python(snapshot):
         asked = Asked(environment.python.executable, program, always=options.require_gpu)
-        memo.context["activation"] = Activation.of(environment, snapshot.settings.data_dir)
         memo.keep(reply, snapshot.reads, driver, asked)
 
 

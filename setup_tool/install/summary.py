@@ -40,7 +40,7 @@ from ..state.tuned_here import TUNE_AGAIN, warnings_on_lapsed
 from ..version import __version__
 from .choose.candidate import Candidate
 from .choose.plan import advice_on_pin
-from .prove.outcome import Attempt, Outcome, Work, why_it_is_used
+from .prove.outcome import Attempt, Outcome, Work
 from .prove.stage import Supply
 
 UNFINISHED_CHANGE = "A change to this environment is under way, or was cut short. The next run undoes it."
@@ -90,28 +90,6 @@ def result_of(outcome: Outcome, after: Snapshot, program: Program | None, is_new
     return result.model_copy(update={"next_step": step})
 
 
-def _warnings(outcome: Outcome, tuned: list[ModelSetting], running: list[str], is_new_environment: bool) -> list[str]:
-    snapshot, candidate, plan = outcome.snapshot, outcome.chosen.candidate, outcome.plan
-    warnings = warnings_of(outcome) + warnings_on_project(snapshot, plan.build, plan.version)
-    if snapshot.options.dry_run:
-        if candidate.role == "installed" and candidate.test == "gpu":
-            warnings.append(f"{plan.build} {plan.version} would be tested first, and kept if it works.")
-        if snapshot.has_unfinished_swap:
-            warnings.append(UNFINISHED_CHANGE)
-    else:
-        if plan.build == GPU_RUNTIME or outcome.is_on_gpu:
-            warnings += data_folder_warnings(snapshot)
-        for lapsed in warnings_on_lapsed(tuned):
-            warnings.append(f"{lapsed} {for_this_environment(TUNE_AGAIN, snapshot.environment)}")
-        if running:
-            warnings.append(f"Running programs and notebook kernels keep their old runtime. Restart {listed(running)}.")
-        if is_new_environment:
-            warnings += warnings_on_new_environment(snapshot)
-    if snapshot.options.host:
-        return list(map(for_an_application, warnings))
-    return warnings
-
-
 def _programs_to_restart(outcome: Outcome) -> list[str]:
     """Those that are running in the environment. The hook starts with Python, so they keep what they had."""
     environment, has_new_runtime = outcome.snapshot.environment, outcome.work & (Work.PACKAGES | Work.SWITCH)
@@ -152,34 +130,26 @@ def situation(
 
 def attempts_of(outcome: Outcome) -> list[runs.Attempt]:
     """The GPU runtimes that were passed over, and last what was chosen."""
-    reported = []
-    for attempt in outcome.attempts:
-        if attempt.candidate.is_gpu_runtime and attempt.why_not:
-            reported.append(_passed_over(attempt, attempt.why_not))
+    passed_over = [attempt for attempt in outcome.attempts if attempt.candidate.is_gpu_runtime and attempt.why_not]
     backend = outcome.chosen.candidate.backend if outcome.is_on_gpu else ON_CPU.backend
-    return [*reported, runs.Attempt(backend, "chosen", outcome.reason)]
+    return [*(_reported(attempt, outcome) for attempt in passed_over), runs.Attempt(backend, "chosen", outcome.reason)]
 
 
 def beside_of(outcome: Outcome) -> list[runs.Attempt]:
-    reported = []
-    for attempt in outcome.attempts_beside:
-        if attempt.why_not:
-            reported.append(_passed_over(attempt, attempt.why_not))
-            continue
-        reason = why_it_is_used(attempt, outcome.attempts)
-        if attempt.proof:
-            how = f"A session can name {attempt.candidate.provider.name}"
-            if not outcome.snapshot.settings.autoload:
-                how += " once its program has called imprint_runtime.preload()"
-            reason = replace(reason, fix=f"{how}.")
-        reported.append(runs.Attempt(attempt.candidate.backend, "chosen", reason))
-    return list(dict.fromkeys(reported))
+    return list(dict.fromkeys(_reported(attempt, outcome) for attempt in outcome.attempts_beside))
 
 
-def _passed_over(attempt: Attempt, reason: Reason) -> runs.Attempt:
-    if attempt.skipped:
-        return runs.Attempt(attempt.candidate.backend, "skipped", reason)
-    return runs.Attempt(attempt.candidate.backend, "failed", reason)
+def _reported(attempt: Attempt, outcome: Outcome) -> runs.Attempt:
+    """Of a runtime that was passed over, or of a plugin."""
+    if attempt.why_not:
+        return runs.Attempt(attempt.candidate.backend, "skipped" if attempt.skipped else "failed", attempt.why_not)
+    reason = outcome.why_it_is_used(attempt)
+    if attempt.proof:
+        how = f"A session can name {attempt.candidate.provider.name}"
+        if not outcome.snapshot.settings.autoload:
+            how += " once its program has called imprint_runtime.preload()"
+        reason = replace(reason, fix=f"{how}.")
+    return runs.Attempt(attempt.candidate.backend, "chosen", reason)
 
 
 def plugins_passed_over(outcome: Outcome) -> list[Reason]:
@@ -219,8 +189,35 @@ def changes_of(outcome: Outcome) -> list[Change]:
     return [Change(name, old.get(name), new.get(name)) for name in sorted({*old, *new})]
 
 
-def warnings_of(outcome: Outcome) -> list[str]:
-    warnings = list(outcome.warnings)
+def _warnings(outcome: Outcome, tuned: list[ModelSetting], running: list[str], is_new_environment: bool) -> list[str]:
+    snapshot, candidate, plan = outcome.snapshot, outcome.chosen.candidate, outcome.plan
+    warnings = [*outcome.warnings, *warnings_on_packages(outcome)]
+    for attempt in (outcome.chosen, *outcome.plugins):
+        if attempt.proof:
+            warnings += _warnings_once_proven(attempt.candidate, attempt.proof)
+    warnings += warnings_on_plugins(outcome) + warnings_on_project(snapshot, plan.build, plan.version)
+    if snapshot.options.dry_run:
+        if candidate.role == "installed" and candidate.test == "gpu":
+            warnings.append(f"{plan.build} {plan.version} would be tested first, and kept if it works.")
+        if snapshot.has_unfinished_swap:
+            warnings.append(UNFINISHED_CHANGE)
+    else:
+        if plan.build == GPU_RUNTIME or outcome.is_on_gpu:
+            warnings += data_folder_warnings(snapshot)
+        for lapsed in warnings_on_lapsed(tuned):
+            warnings.append(f"{lapsed} {for_this_environment(TUNE_AGAIN, snapshot.environment)}")
+        if running:
+            warnings.append(f"Running programs and notebook kernels keep their old runtime. Restart {listed(running)}.")
+        if is_new_environment:
+            warnings += _warnings_on_new_environment(snapshot)
+    if snapshot.options.host:
+        warnings = list(map(for_an_application, warnings))
+    return list(dict.fromkeys(warnings))
+
+
+def warnings_on_packages(outcome: Outcome) -> list[str]:
+    """A run names every package of the user's that it replaces or removes."""
+    warnings: list[str] = []
     notes: list[Note] = []
     for part in (*outcome.chosen.parts, *outcome.plugins):
         warnings += part.staged.warnings
@@ -234,12 +231,7 @@ def warnings_of(outcome: Outcome) -> list[str]:
             notes.append(Note(f"{theirs}, with {package.name} {successors[package.name]}.", "replace"))
         else:
             notes.append(Note(f"{theirs}.", "remove"))
-    for note in notes:
-        warnings.append(note.sentence(dry_run=outcome.snapshot.options.dry_run))
-    for attempt in (outcome.chosen, *outcome.plugins):
-        if attempt.proof:
-            warnings += _warnings_once_proven(attempt.candidate, attempt.proof)
-    return list(dict.fromkeys([*warnings, *warnings_on_plugins(outcome)]))
+    return warnings + [note.sentence(dry_run=outcome.snapshot.options.dry_run) for note in notes]
 
 
 def _warnings_once_proven(candidate: Candidate, proof: Verdict) -> list[str]:
@@ -320,7 +312,7 @@ def warnings_on_project(snapshot: Snapshot, build: str | None, version: str | No
     return list(dict.fromkeys(warnings))
 
 
-def warnings_on_new_environment(snapshot: Snapshot) -> list[str]:
+def _warnings_on_new_environment(snapshot: Snapshot) -> list[str]:
     """For one that was made although the user named none: their program does not run in it yet."""
     search, root = snapshot.environment.search, snapshot.environment.root
     if search is None or (search.tool and search.tool.making_installs):

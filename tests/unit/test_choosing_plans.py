@@ -8,7 +8,7 @@ import pytest
 from setup_tool.install.choose.plan_in_place import follow_lock, keep_runtime
 from setup_tool.install.choose.plan_overlay import overlay_of_lock
 from setup_tool.install.choose.runtimes import choose
-from setup_tool.install.summary import changes_of, warnings_of
+from setup_tool.install.summary import changes_of, warnings_on_packages
 from setup_tool.lockfile import Pin
 
 from ..kit.desk import Desk, driver, names
@@ -139,7 +139,7 @@ def test_a_guest_does_not_repair_what_its_user_may_have_patched(desk, own, repai
 def test_two_builds_in_one_folder_both_go_and_the_users_is_named(desk):
     outcome = desk.install("gpu").add("onnxruntime", "1.30").outcome(placement="in-place")
     assert (names(outcome.install), names(outcome.remove)) == (["onnxruntime-gpu"], ["onnxruntime", "onnxruntime-gpu"])
-    assert "Removed onnxruntime 1.30, which pip installed." in warnings_of(outcome)
+    assert "Removed onnxruntime 1.30, which pip installed." in warnings_on_packages(outcome)
 
 
 def test_around_their_build_only_our_own_packages_are_kept_up(desk):

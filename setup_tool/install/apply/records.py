@@ -26,7 +26,7 @@ from ...state.verdicts import News, read_verdicts
 from ...user_python.imprint_runtime.record import unasked
 from ...wheels.cache import Cache
 from ..choose.plan import fingerprint
-from ..prove.outcome import Attempt, Outcome, main_attempt
+from ..prove.outcome import Attempt, Outcome
 
 DATA_LOCK = ".data.lock"
 
@@ -117,7 +117,7 @@ def data_folder_locked(snapshot: Snapshot) -> Iterator[None]:
 
 def _news_of(outcome: Outcome) -> News:
     """The verdict in force is the chosen runtime's if it runs on CUDA, else the GPU lock's if that ruled CUDA out."""
-    proof, main, in_force = outcome.chosen.proof, main_attempt(outcome.attempts), None
+    proof, main, in_force = outcome.chosen.proof, outcome.main, None
     if outcome.is_on_gpu and outcome.chosen.candidate.provider.is_cuda:
         in_force = outcome.chosen.verdict
     elif main and main.verdict and main.verdict.result == "broken":

@@ -8,21 +8,18 @@ from dataclasses import replace
 from functools import cache
 
 from ..._plumbing.files import is_another_users
-from ..._plumbing.words import listed
 from ...documents.stored import Verdict
 from ...environment.journal import Transaction
 from ...errors import SetupError
-from ...lockfile import Pin
 from ...messages import Event, Progress, Reason, now
 from ...providers import ON_CPU, plugins_named
 from ...smoke.causes import DRIVER_LIBRARIES, REPAIR_AND_RETRY, Cause, unloadable
 from ...smoke.run import SmokeResult, SmokeTest, View, judged_without_foreign_copies
 from ...state.survey import Snapshot
 from ..choose.candidate import Candidate
-from ..choose.refusals import read_only
 from ..choose.runtimes import choose_beside
 from .outcome import Attempt, Outcome, outcome_of
-from .stage import Staged, Stager
+from .stage import Stager
 
 Trying = Callable[[Candidate, Attempt | None], Attempt]  # given a candidate, and the base that it rests on
 
@@ -120,14 +117,15 @@ class Prover:
     def __init__(
         self, snapshot: Snapshot, candidates: Sequence[Candidate], transaction: Transaction, progress: Progress
     ) -> None:
-        self._snapshot, self._candidates, self._progress = snapshot, candidates, progress
+        self._snapshot, self._progress = snapshot, progress
+        self._on_cpu = next(candidate.plan for candidate in candidates if candidate.role == "cpu")
         self._stager = Stager(snapshot, transaction, progress)
         # Not as root in someone else's environment: its owner could not remove the bytecode.
         self._may_write_bytecode = not is_another_users(snapshot.environment.root.stat())
 
     def attempt(self, candidate: Candidate, base: Attempt | None) -> Attempt:
         try:
-            attempt = Attempt(candidate, base, staged=self._stage(candidate))
+            attempt = Attempt(candidate, base, staged=self._stager.stage(candidate, self._on_cpu))
         except SetupError as error:
             # A plugin that cannot be had must not keep the runtime from being installed or repaired. Nor must a GPU
             # runtime keep an application from starting.
@@ -141,18 +139,6 @@ class Prover:
             failure = self._test_cpu(attempt).failure
             return replace(attempt, failure=failure, ran_on_cpu=failure is None)
         return replace(attempt, verdict=candidate.verdict)
-
-    def _stage(self, candidate: Candidate) -> Staged:
-        plan = candidate.plan
-        if plan.changes_packages and not self._snapshot.is_writable:
-            raise read_only(self._snapshot, listed(plan.to_unpack or plan.remove))
-        if not plan.to_unpack:
-            return Staged()
-        also_find: Sequence[Pin] = ()
-        if candidate.is_gpu_runtime and self._snapshot.settings.is_bundle:
-            # A bundle without the CPU's wheels is incomplete now, and not only once the GPU has failed.
-            also_find = next(each.plan.install for each in self._candidates if each.role == "cpu")
-        return self._stager.stage(plan, also_find, is_for_a_gpu=candidate.role != "cpu")
 
     def _tested_on_the_gpu(self, attempt: Attempt) -> Attempt:
         candidate = attempt.candidate
@@ -207,8 +193,7 @@ class Prover:
         return SmokeTest(python, ON_CPU, timeout, write_bytecode=self._may_write_bytecode).run(_view_of(attempt))
 
     def _verdict(self, candidate: Candidate, result: SmokeResult) -> Verdict:
-        python, driver = self._snapshot.python, self._snapshot.driver
-        uuid = candidate.variables.get("CUDA_VISIBLE_DEVICES")
+        driver, failure, uuid = self._snapshot.driver, result.failure, candidate.variables.get("CUDA_VISIBLE_DEVICES")
         verdict = Verdict(
             key=candidate.key,
             result="ok",
@@ -223,12 +208,11 @@ class Prover:
             uuid=uuid,
             gpus_alike=bool(uuid and driver and driver.are_gpus_alike),
         )
-        failure = result.failure
         if failure is None:
             return verdict
         broken = {"result": "broken", "reason": failure.message, "cause": failure.code, "fix": failure.fix}
         # To blame a library that loads by itself would make every run try again.
-        if failure.blamed and unloadable(python, [failure.blamed]):
+        if failure.blamed and unloadable(self._snapshot.python, [failure.blamed]):
             broken["blamed"] = failure.blamed
         return verdict.model_copy(update=broken)
 

@@ -93,14 +93,13 @@ class Work(Flag):
     """What stands between an environment and an outcome."""
 
     PACKAGES = auto()  # in site-packages, or for a new overlay
-    HOOK = auto()
+    HOOK = auto()  # its files, or the plugins that it offers beside the runtime
     SWITCH = auto()  # programs are to get another overlay, or none
-    PLUGINS = auto()  # programs are to be offered other plugins beside the runtime
     TEST = auto()
     UPKEEP = auto()  # the spare, or another field of `runtime.json`
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Outcome:
     """Of a real run, or of one that is only predicted."""
 
@@ -108,15 +107,10 @@ class Outcome:
     attempts: Sequence[Attempt]  # in the order in which they ended
     chosen: Attempt  # a GPU build that failed can be chosen too, to run on the CPU
     plugins: Sequence[Attempt]  # those that `runtime.json` is to list beside it
-    reason: Reason
-
     install: Sequence[Pin]  # into site-packages, with the base's
     remove: Sequence[Distribution]
     hook_files: Mapping[Path, bytes | None]
     pointer: ActiveRuntime  # without what is known only once the files are in place
-    needs_spare: bool
-    spare: Overlay | None  # one that is there already
-
     warnings: Sequence[str] = ()  # from carrying it out
 
     @property
@@ -128,6 +122,11 @@ class Outcome:
         return [attempt for attempt in self.attempts if attempt.candidate.role == "beside"]
 
     @property
+    def main(self) -> Attempt | None:
+        """The GPU lock's. None under the profile `cpu`, and where someone else's GPU build came first and works."""
+        return next((attempt for attempt in self.attempts if attempt.candidate.role == "main"), None)
+
+    @property
     def to_unpack(self) -> list[Pin]:
         pins = [*self.install, *self.plan.new_overlay]
         for plugin in self.plugins:
@@ -137,6 +136,22 @@ class Outcome:
     @property
     def is_on_gpu(self) -> bool:
         return self.chosen.is_on_gpu
+
+    @property
+    def needs_spare(self) -> bool:
+        """Only the hook can lead programs to the spare."""
+        return self.snapshot.settings.autoload and _is_our_build_in_site(self.snapshot, self.plan)
+
+    @property
+    def spare(self) -> Overlay | None:
+        """The recorded one, if it is needed, and is a whole copy of the build that stays."""
+        contents, recorded = self.snapshot.contents, self.snapshot.active.document.spare
+        if self.needs_spare and self.plan.lock.runtime not in self.plan.install:
+            for overlay in contents.overlays:
+                is_a_copy = overlay.build and overlay.build.version == self.plan.version
+                if overlay.name == recorded and is_a_copy and contents.is_intact(overlay.packages):
+                    return overlay
+        return None
 
     @property
     def work(self) -> Work:
@@ -154,11 +169,50 @@ class Outcome:
         if not self.snapshot.is_writable:  # programs can do without the rest, so it is not owed
             return work
         if self.pointer.providers[1:] != active.providers[1:]:
-            work |= Work.PLUGINS
+            work |= Work.HOOK
         differs = any(getattr(self.pointer, name) != getattr(active, name) for name in self.pointer.model_fields_set)
         if differs or (self.needs_spare and self.spare is None):
             work |= Work.UPKEEP
         return work
+
+    @property
+    def reason(self) -> Reason:
+        """On the CPU, it is why the GPU lock's runtime was passed over, with the way to a fallback."""
+        if self.chosen.candidate.is_gpu_runtime:
+            return self.chosen.why_not or self.why_it_is_used(self.chosen)
+        why_not, hint = self.main and self.main.why_not, self.chosen.candidate.hint
+        if not why_not:
+            return Reason("profile_cpu", "The profile is cpu.")
+        if why_not.code in _NOT_ABOUT_THE_RUNTIME or any(attempt.blamed for attempt in self.attempts):
+            return why_not  # no fallback cures those
+        for attempt in reversed(self.attempts):  # a fallback can fit the machine, and yet conflict with a requirement
+            role, skipped = attempt.candidate.role, attempt.skipped
+            if role == "fallback" and skipped and skipped.code == "conflict" and why_not.code != "conflict":
+                hint = f"Or, to get {attempt.candidate.backend}: {skipped.fix}"
+        return replace(why_not, fix=sentences(why_not.fix, hint) or None)
+
+    def why_it_is_used(self, attempt: Attempt) -> Reason:
+        """The reason of an attempt on a GPU that has not failed."""
+        candidate, title = attempt.candidate, attempt.candidate.provider.title
+        why_not_a_lock = self._why_not_replaced(candidate) if candidate.role == "installed" else None
+        if attempt.verdict and why_not_a_lock:
+            kept = f"Kept {attempt.plan.build} {attempt.plan.version}, which works here, instead of ours."
+            return Reason("kept_previous", f"{kept} {why_not_a_lock.message}", why_not_a_lock.fix)
+        if attempt.verdict:
+            return Reason("gpu_ok", f"{title} passed the smoke test on {attempt.verdict.key.gpu or 'this GPU'}.")
+        if candidate.test == "gpu":
+            return Reason("smoke_pending", f"The smoke test decides whether {title} works here.")
+        message = f"The runtime is installed, and {title} was not tested (--no-smoke)."
+        fix = "Run `imprint-setup update` on the machine with the GPU."
+        return why_not_a_lock or Reason("smoke_skipped", message, fix)
+
+    def _why_not_replaced(self, installed: Candidate) -> Reason | None:
+        """Why the lock that would replace it was passed over, if one was."""
+        if installed.provider.plugin:  # the GPU lock was passed over when this was first chosen, too
+            for other in self.attempts:
+                if other.candidate.provider == installed.provider and other.why_not:
+                    return other.why_not
+        return self.main.why_not if self.main else None
 
 
 def outcome_of(snapshot: Snapshot, attempts: Sequence[Attempt], chosen: Attempt) -> Outcome:
@@ -167,25 +221,12 @@ def outcome_of(snapshot: Snapshot, attempts: Sequence[Attempt], chosen: Attempt)
     for part in chosen.parts:
         install += part.plan.install
         remove += part.plan.remove
-    plugins, hook_files, needs_spare = _plugins_to_list(attempts, chosen), {}, False
+    plugins, hook_files = _plugins_to_list(attempts, chosen), {}
     if snapshot.is_writable:
         hook_files = dict(snapshot.outdated_hook)
         remove += snapshot.contents.inventory.inside(HELPER)  # release 0.1.0 installed the hook as a package
-        # Only the hook can lead programs to the spare.
-        needs_spare = snapshot.settings.autoload and _is_our_build_in_site(snapshot, chosen.plan)
-    return Outcome(
-        snapshot=snapshot,
-        attempts=attempts,
-        chosen=chosen,
-        plugins=plugins,
-        reason=_reason_for(chosen, attempts),
-        install=install,
-        remove=list(dict.fromkeys(remove)),
-        hook_files=hook_files,
-        pointer=_pointer(snapshot, chosen, plugins, remove),
-        needs_spare=needs_spare,
-        spare=_usable_spare(snapshot, chosen.plan) if needs_spare else None,
-    )
+    pointer = _pointer(snapshot, chosen, plugins, remove)
+    return Outcome(snapshot, attempts, chosen, plugins, install, list(dict.fromkeys(remove)), hook_files, pointer)
 
 
 def _plugins_to_list(attempts: Sequence[Attempt], runtime: Attempt) -> list[Attempt]:
@@ -208,16 +249,6 @@ def _is_our_build_in_site(snapshot: Snapshot, plan: Plan) -> bool:
         return False
     build = snapshot.contents.inventory.gpu_build
     return plan.lock.runtime in plan.install or (build is not None and build.ours)
-
-
-def _usable_spare(snapshot: Snapshot, plan: Plan) -> Overlay | None:
-    """The recorded one, if it is a whole copy of the build that stays."""
-    for overlay in snapshot.contents.overlays:
-        if overlay.name != snapshot.active.document.spare or overlay.build is None or plan.lock.runtime in plan.install:
-            continue
-        if overlay.build.version == plan.version and snapshot.contents.is_intact(overlay.packages):
-            return overlay
-    return None
 
 
 def _pointer(
@@ -294,53 +325,3 @@ def offer_beside(attempt: Attempt, overlay: Overlay) -> OfferedProvider:
         packages=attempt.plan.packages,
         plugin=OfferedPlugin(distribution=plugin.distribution, module=plugin.module, folder=overlay.name, files=sizes),
     )
-
-
-def main_attempt(attempts: Sequence[Attempt]) -> Attempt | None:
-    """The GPU lock's. None under the profile `cpu`, and where someone else's GPU build came first and works."""
-    return next((attempt for attempt in attempts if attempt.candidate.role == "main"), None)
-
-
-def _reason_for(chosen: Attempt, attempts: Sequence[Attempt]) -> Reason:
-    """On the CPU, it is why the GPU lock's runtime was passed over, with the way to a fallback."""
-    if chosen.candidate.is_gpu_runtime:
-        return chosen.why_not or why_it_is_used(chosen, attempts)
-    main = main_attempt(attempts)
-    why_not = main.why_not if main else None
-    if not why_not:
-        return Reason("profile_cpu", "The profile is cpu.")
-    if why_not.code in _NOT_ABOUT_THE_RUNTIME or any(attempt.blamed for attempt in attempts):  # no fallback cures those
-        return why_not
-    hint = chosen.candidate.hint
-    for attempt in reversed(attempts):  # a fallback can fit the machine, and yet conflict with a package's requirement
-        role, skipped = attempt.candidate.role, attempt.skipped
-        if role == "fallback" and skipped and skipped.code == "conflict" and why_not.code != "conflict":
-            hint = f"Or, to get {attempt.candidate.backend}: {skipped.fix}"
-    return replace(why_not, fix=sentences(why_not.fix, hint) or None)
-
-
-def why_it_is_used(attempt: Attempt, attempts: Sequence[Attempt]) -> Reason:
-    """The reason of an attempt on a GPU that has not failed."""
-    candidate, title = attempt.candidate, attempt.candidate.provider.title
-    why_not_a_lock = _why_not_replaced(candidate, attempts)
-    if attempt.verdict and why_not_a_lock:
-        kept = f"Kept {attempt.plan.build} {attempt.plan.version}, which works here, instead of ours."
-        return Reason("kept_previous", f"{kept} {why_not_a_lock.message}", why_not_a_lock.fix)
-    if attempt.verdict:
-        return Reason("gpu_ok", f"{title} passed the smoke test on {attempt.verdict.key.gpu or 'this GPU'}.")
-    if candidate.test == "gpu":
-        return Reason("smoke_pending", f"The smoke test decides whether {title} works here.")
-    message = f"The runtime is installed, and {title} was not tested (--no-smoke)."
-    return why_not_a_lock or Reason("smoke_skipped", message, "Run `imprint-setup update` on the machine with the GPU.")
-
-
-def _why_not_replaced(candidate: Candidate, attempts: Sequence[Attempt]) -> Reason | None:
-    """Why the lock that would replace an installed runtime was passed over, if one was."""
-    if candidate.role != "installed":
-        return None
-    if candidate.provider.plugin:  # the GPU lock was passed over when this was first chosen, too
-        for other in attempts:
-            if other.candidate.provider == candidate.provider and other.why_not:
-                return other.why_not
-    main = main_attempt(attempts)
-    return main.why_not if main else None

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,10 +28,10 @@ from ...wheels.cache import Cache, UnpackedCache, claimed
 from ...wheels.unpack import Transfer, Unpacked, link_across_disks, own_pip, place
 from ..choose.candidate import Candidate
 from ..choose.plan import Plan, conflict
+from ..choose.refusals import read_only
 
 if TYPE_CHECKING:
     from ...wheels.fetch import Fetcher, Wanted
-    from ...wheels.sources import Sources
 
 
 class Supply:
@@ -43,15 +43,14 @@ class Supply:
     def _tags(self) -> list[str]:
         return self._snapshot.python.tags()
 
-    def sources(self, lock: Lock) -> "Sources":
-        from ...wheels.configuration import configured_sources  # it imports the HTTP libraries, as the fetcher does
+    def fetcher(self, lock: Lock, progress: Progress = silent, *, waits: bool = True) -> "Fetcher":
+        from ...wheels.configuration import configured_sources  # the HTTP libraries take a sixth of a second to import
+        from ...wheels.fetch import Fetcher
 
         root = str(self._snapshot.environment.root)
-        return configured_sources(self._snapshot.options, root, lock.options, application=lock.application)
-
-    def fetcher(self, sources: "Sources", progress: Progress = silent) -> "Fetcher":
-        from ...wheels.fetch import Fetcher  # the HTTP libraries take a sixth of a second to import
-
+        sources = configured_sources(self._snapshot.options, root, lock.options, application=lock.application)
+        if not waits:
+            sources = replace(sources, retries=0, timeout=5)
         return Fetcher(sources, self.cache, self._tags, str(self._snapshot.python), progress)
 
     def size_to_download(self, pins: Sequence[Pin], lock: Lock) -> int | None:
@@ -59,7 +58,7 @@ class Supply:
         lacking = self.lacking(pins)
         if not lacking:
             return 0
-        with self.fetcher(replace(self.sources(lock), retries=0, timeout=5)) as fetcher:
+        with self.fetcher(lock, waits=False) as fetcher:
             return fetcher.to_download(fetcher.find(lacking))
 
     def graph_lock(self) -> Lock:
@@ -141,8 +140,14 @@ class Stager:
         self._snapshot, self._transaction, self._progress = snapshot, transaction, progress
         self._supply, self._placing = Supply(snapshot), threading.Lock()
 
-    def stage(self, plan: Plan, also_find: Sequence[Pin], *, is_for_a_gpu: bool) -> Staged:
-        """Unpacks a plan's pins. The wheels of `also_find` must be available too, but are not fetched."""
+    def stage(self, candidate: Candidate, on_cpu: Plan) -> Staged:
+        """A bundle without the wheels of `on_cpu` is incomplete now, and not only once the GPU has failed."""
+        plan = candidate.plan
+        if plan.changes_packages and not self._snapshot.is_writable:
+            raise read_only(self._snapshot, listed(plan.to_unpack or plan.remove))
+        if not plan.to_unpack:
+            return Staged()
+        also_find = on_cpu.install if candidate.is_gpu_runtime and self._snapshot.settings.is_bundle else ()
         site = self._transaction.new_folder()
         staged = Staged(site)
         with file_errors(site), claimed(self._supply.cache.folder):
@@ -157,16 +162,17 @@ class Stager:
                 else:
                     missing.append(pin)
             if missing or also_find:
-                self._fetch(missing, also_find, plan, staged, is_for_a_gpu)
+                self._fetch(missing, also_find, candidate, staged)
             if self._needs_pip(plan):
                 pip = own_pip()
                 if pip.files:  # a distributor's has no RECORD to tell them
                     staged.files |= place(pip, self._snapshot.python, site)
         return staged
 
-    def _fetch(self, pins: list[Pin], also_find: Sequence[Pin], plan: Plan, staged: Staged, is_for_a_gpu: bool) -> None:
+    def _fetch(self, pins: list[Pin], also_find: Sequence[Pin], candidate: Candidate, staged: Staged) -> None:
         """An overlay's wheels are unpacked in the cache, for it and later ones to link to."""
         supply, host, scratch = self._supply, self._snapshot.options.host, self._transaction.new_folder()
+        plan = candidate.plan
         to_keep = set(pins) & set(plan.new_overlay) if writable(supply.cache.folder) else set()
 
         def use(pin: Pin, wheel: Unpacked, filename: str) -> None:
@@ -174,16 +180,15 @@ class Stager:
                 wheel = supply.unpacked_cache.keep(wheel, filename)
             self._place(pin, wheel, plan, staged)
 
-        with supply.fetcher(supply.sources(plan.lock), self._progress) as fetcher:
+        with supply.fetcher(plan.lock, self._progress) as fetcher:
             wanted = [each for each in fetcher.find(list(dict.fromkeys([*pins, *also_find]))) if each.pin in pins]
             if not wanted:
                 return
-            space, download = self._space_for(wanted, to_keep), fetcher.to_download(wanted)
-            require_space(space)
-            if host and is_for_a_gpu and download != 0:
+            space, download = self._require_space(wanted, to_keep), fetcher.to_download(wanted)
+            if host and candidate.role != "cpu" and download != 0:
                 require_consent(host, download + self._size_for_the_tuner() if download else 0)
             names = plan.describe([each.pin for each in wanted])
-            self._progress(Event("step", f"Getting {names}: {_cost(download, sum(space.values()))}"))
+            self._progress(Event("step", f"Getting {names}: {_cost(download, space)}"))
             with supply.unpacked_cache.scratch() if to_keep else nullcontext(scratch) as in_cache:
                 fetcher.unpack(wanted, lambda pin: (in_cache if pin in to_keep else scratch) / pin.name, use)
             staged.downloaded = fetcher.downloaded
@@ -195,18 +200,27 @@ class Stager:
                 return self._supply.size_of_graph_tools() or 0
         return 0
 
-    def _space_for(self, wanted: Sequence["Wanted"], to_keep: set[Pin]) -> dict[Path, float]:
-        """The bytes needed in the cache and in the environment. A file that is linked takes none in the latter."""
+    def _require_space(self, wanted: Sequence["Wanted"], to_keep: set[Pin]) -> float:
+        """Returns the bytes needed in the cache and the environment. A file that is linked takes none in the latter."""
         cache, home = self._supply.cache.folder, self._snapshot.environment.home
-        links = self._link is link_across_disks or _disk_of(cache) == _disk_of(home)
+        is_one_disk = nearest_existing(cache).stat().st_dev == nearest_existing(home).stat().st_dev
         space = {cache: 0.0, home: 0.0}
         for each in wanted:
             space[cache] += each.to_download or 0
             if each.pin in to_keep:
                 space[cache] += _unpacked_size(each.size or 0)
-            if not (each.pin in to_keep and links):
+            if not (each.pin in to_keep and (is_one_disk or self._link is link_across_disks)):
                 space[home] += _unpacked_size(each.size or 0)
-        return space
+
+        growing = [folder for folder in space if space[folder]]
+        for folder in growing:
+            on_its_disk = growing if is_one_disk else [folder]
+            needed, free = sum(space[each] for each in on_its_disk), shutil.disk_usage(nearest_existing(folder)).free
+            if needed > free:
+                message = f"This needs about {amount(needed)} in {listed(on_its_disk)}, and {amount(free)} is free."
+                fix = "Free some space, or put the cache (--cache-dir) or the environment (--venv) on another disk."
+                raise SetupError("disk_full", message, fix)
+        return sum(space.values())
 
     def _place(self, pin: Pin, wheel: Unpacked, plan: Plan, staged: Staged) -> None:
         with self._placing:  # two wheels can ship one file
@@ -255,18 +269,6 @@ class Stager:
         return warnings
 
 
-def require_space(needs: Mapping[Path, float]) -> None:
-    """`needs` has the bytes that each folder grows by."""
-    for folder in filter(needs.get, needs):
-        on_its_disk = [other for other in needs if needs[other] and _disk_of(other) == _disk_of(folder)]
-        needed = sum(needs[other] for other in on_its_disk)
-        free = shutil.disk_usage(nearest_existing(folder)).free
-        if needed > free:
-            message = f"This needs about {amount(needed)} in {listed(on_its_disk)}, and {amount(free)} is free."
-            fix = "Free some space, or put the cache (--cache-dir) or the environment (--venv) on another disk."
-            raise SetupError("disk_full", message, fix)
-
-
 def _cost(download: int | None, disk: float) -> str:
     if download is None:
         return "the index does not tell their size"
@@ -278,7 +280,3 @@ def _cost(download: int | None, disk: float) -> str:
 def _unpacked_size(wheel: int) -> float:
     """The GPU lock is 1.52 GB of wheels and 2.4 GB of files. Small wheels, such as numpy's, grow more."""
     return wheel * (3 if wheel < 30e6 else 1.7)
-
-
-def _disk_of(folder: Path) -> int:
-    return os.stat(nearest_existing(folder)).st_dev
