@@ -10,7 +10,7 @@ import pytest
 from setup_tool.errors import SetupError
 from setup_tool.lockfile import parse_lock, read_lock
 from setup_tool.locking.catalogue import Catalogue
-from setup_tool.locking.export import export_of
+from setup_tool.locking.projects import export_of
 from setup_tool.locking.requirements import Requirements
 from setup_tool.locking.solve import Demand, Need, allowed_by, solve, why_unmet
 from setup_tool.locking.targets import Target

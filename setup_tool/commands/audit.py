@@ -1,6 +1,5 @@
 """`audit`: the locks' platform coverage and known defects."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -70,7 +69,7 @@ def _faults(lock: Lock) -> Iterator[Finding]:
         if pin.name == GPU_RUNTIME:
             yield from _cuda_mismatch(pin, lock, _needing(pin, targets))
 
-    excluded = _unserved(lock, targets)
+    excluded = without(targets, _served(lock, targets))
     if excluded:
         severity: Severity = "warning" if lock.name in REQUIRED_LOCKS and not lock.application else "info"
         message = f"A marker keeps {lock.path.name}'s runtime from {describe(excluded)}."
@@ -98,12 +97,10 @@ def _needing(pin: Pin, targets: Iterable[Target]) -> list[Target]:
     return [target for target in targets if pin.applies(target.markers)]
 
 
-def _unserved(lock: Lock, targets: list[Target]) -> list[Target]:
-    """Those for which the lock has no runtime."""
-    for pin in lock.pins:
-        if pin.name == lock.build:
-            targets = without(targets, _needing(pin, targets))
-    return targets
+def _served(lock: Lock, targets: list[Target]) -> list[Target]:
+    """Those for which the lock has a runtime."""
+    runtimes = [pin for pin in lock.pins if pin.name == lock.build]
+    return [target for target in targets if any(pin.applies(target.markers) for pin in runtimes)]
 
 
 def _coverage(lock: Lock, index: Index, findings: list[Finding]) -> Iterator[Coverage]:
@@ -113,8 +110,7 @@ def _coverage(lock: Lock, index: Index, findings: list[Finding]) -> Iterator[Cov
         offers = index.everything(pin.name, pin.version, pin.hashes)
         return [offer for offer in offers if not pin.hashes or read_hash(index, offer) in pin.hashes]
 
-    targets = targets_of(lock.build, lock.noted("targets"), required=False)
-    targets = without(targets, _unserved(lock, targets))
+    targets = _served(lock, targets_of(lock.build, lock.noted("targets"), required=False))
     for pin, offers in zip(lock.pins, run_all(locked_wheels, lock.pins, 8, index.stop), strict=True):
         needed = _needing(pin, targets)
         missing = [target for target in needed if not target.best(offers)]
@@ -129,10 +125,9 @@ def _coverage(lock: Lock, index: Index, findings: list[Finding]) -> Iterator[Cov
 
 def _platform_limits() -> Iterator[Finding]:
     """Notes on the platforms that ONNX Runtime has no GPU build for, or no build at all."""
-    names_by_builds = defaultdict(list)
-    for name, platform in tables().platforms.items():
-        names_by_builds[tuple(platform.builds)].append(name)
-    cpu_only, neither = listed(names_by_builds[(CPU_RUNTIME,)]), listed(names_by_builds[()])
+    builds = {name: list(platform.builds) for name, platform in tables().platforms.items()}
+    cpu_only = listed(name for name in builds if builds[name] == [CPU_RUNTIME])
+    neither = listed(name for name in builds if not builds[name])
     yield Finding("no_gpu_build", "info", f"ONNX Runtime has no GPU build for {cpu_only}.", "They get the CPU build.")
     yield Finding("no_build", "info", f"ONNX Runtime has no build at all for {neither}.", "Build it from source there.")
 

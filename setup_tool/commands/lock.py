@@ -18,7 +18,7 @@ from ..errors import SetupError
 from ..lockfile import BUILD_OF_LOCK, Lock, Pin, lock_path, parse_lock, read_lock
 from ..locking.catalogue import MetadataCache
 from ..locking.entries import invalid
-from ..locking.export import export_of
+from ..locking.projects import export_of
 from ..locking.requirements import Recipe, Requirements, recipes_in, without_application
 from ..locking.solve import Solution, solve
 from ..locking.targets import describe, platforms_and_pythons

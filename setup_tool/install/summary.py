@@ -350,7 +350,7 @@ def _on_the_runtime(file: Pyproject, snapshot: Snapshot) -> Iterator[Requirement
     """What a project asks of ONNX Runtime on this machine."""
     if "onnxruntime" not in file.text.lower():
         return
-    from ..locking.toml_files import ranges_for_the_runtime  # most runs do without the resolver's modules
+    from ..locking.projects import ranges_for_the_runtime  # most runs do without the resolver's modules
 
     with suppress(SetupError):  # which its own tool reports
         for entry in ranges_for_the_runtime(file):

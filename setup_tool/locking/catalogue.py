@@ -112,10 +112,11 @@ class Catalogue:
     def _published(self, name: str) -> dict[Version, list[Offer]]:
         found: dict[Version, list[Offer]] = {}
         if name not in self._pins:
-            for offer in served(self.index, name):
-                offers = found.setdefault(offer.version, [])
-                if not offer.link.is_yanked:
-                    offers.append(offer)
+            for source in _serving(self.index, name):
+                for offer in self.index.offers(source, name):
+                    offers = found.setdefault(offer.version, [])
+                    if not offer.link.is_yanked:
+                        offers.append(offer)
             return found
         for version, entry in self._pins[name].items():
             offers = with_these_hashes(self.index, name, version, entry.hashes)
@@ -198,15 +199,11 @@ def with_these_hashes(index: Index, name: str, version: Version | None, hashes: 
 
 def has_only_source_code(index: Index, name: str, versions: SpecifierSet) -> bool:
     """Whether these releases are published, but none as a wheel."""
-    with_wheels = [offer.version for offer in served(index, name)]
-    as_source = [version for source in _serving(index, name) for version in _source_releases(index, source, name)]
+    sources = _serving(index, name)
+    with_wheels = [offer.version for source in sources for offer in index.offers(source, name)]
+    as_source = [version for source in sources for version in _source_releases(index, source, name)]
     published = set(versions.filter([*with_wheels, *as_source], prereleases=True))
     return bool(published) and published.isdisjoint(with_wheels)
-
-
-def served(index: Index, name: str) -> list[Offer]:
-    """The wheels that a lock may choose from."""
-    return [offer for source in _serving(index, name) for offer in index.offers(source, name)]
 
 
 def only_indexes_for(index: Index, name: str) -> list[Source] | None:
@@ -220,6 +217,7 @@ def only_indexes_for(index: Index, name: str) -> list[Source] | None:
 
 
 def _serving(index: Index, name: str) -> list[Source]:
+    """The sources whose releases a lock may choose from."""
     sources, only = index.sources, only_indexes_for(index, name)
     merged = sources.having(Role.WHEELHOUSE)
     if name not in sources.named:

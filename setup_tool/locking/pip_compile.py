@@ -51,12 +51,10 @@ class Conflict(Exception):
     def __init__(self, causes: Sequence[tuple[str, str | None, str | None]]) -> None:
         self.name = causes[0][0]
         self.parents: dict[str, Version] = {}  # the newest release of each, since its older ones failed alike
-        self.involved = set()
         for name, parent, version in causes:
-            self.involved.add(name)
             if name == self.name and parent and version:
-                self.involved.add(parent)
                 self.parents[parent] = max(Version(version), self.parents.get(parent, Version(version)))
+        self.involved = {name for name, _, _ in causes} | set(self.parents)
 
 
 class Stubs:

@@ -21,9 +21,9 @@ from ..packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, cuda_suffix, nvidia_l
 from ..project.pyproject import Pyproject
 from ..providers import PLUGIN_DISTRIBUTIONS
 from ..wheels.sources import as_url, without_credentials
-from . import toml_files
+from . import projects
 from .entries import Entry, Line, entry_on, for_build, invalid, names_of
-from .export import Export
+from .projects import Export
 from .targets import Target, describe, targets_of, without
 
 _INCLUDE = re.compile(r"(-r|-c|--requirement|--constraint)[=\s]*(.+)")
@@ -38,9 +38,9 @@ class Requirements:
         self.name = str(application or path)
         self.build, self.application, self.export = build, application, export
         self.entries: list[Entry] = []  # as they are written
-        self.scopes: toml_files.Scopes = {}
+        self.scopes: projects.Scopes = {}
         self.options: list[tuple[str, str]] = []
-        self.index_lines: list[str] = []  # for the lock to repeat
+        self.index_lines: list[str] = []  # for the lock to repeat. uv's indexes are not among them
         self.accepted: list[str] = []  # the names of known defects
         self._read(path, is_ours=application is not None)
         # A plugin's lock keeps our ranges: the plugin does not load into an older runtime.
@@ -61,7 +61,7 @@ class Requirements:
     def free_the_runtime(self, project: Pyproject) -> None:
         """Puts the project's range for the runtime in the place of the release that its tool has locked."""
         self.entries = [entry for entry in self.entries if not (entry.is_kept and entry.name in RUNTIMES)]
-        self.entries += toml_files.ranges_for_the_runtime(project) or toml_files.runtime_in_extras(project)
+        self.entries += projects.ranges_for_the_runtime(project) or projects.runtime_in_extras(project)
 
     def on(self, target: Target) -> list[Entry]:
         """The entries that hold on a target, without their markers.
@@ -91,17 +91,17 @@ class Requirements:
         if file.fault:
             raise invalid(f"Cannot read {path}: {file.fault}.", "Correct it.")
         if is_valid_pylock_path(path) or file.has("lock-version"):
-            entries, self.scopes = toml_files.read_pylock(file)
+            entries, self.scopes = projects.read_pylock(file)
         else:
-            self.scopes = toml_files.pythons_of(file)
-            entries, includes = toml_files.dependencies_of(file)
+            self.scopes = projects.pythons_of(file)
+            entries, includes = projects.dependencies_of(file)
             for included in includes:
                 self._read(included)
         self.entries += entries
 
     def _read_export(self, export: Export) -> None:
         self.entries += export.entries
-        self.scopes = toml_files.pythons_of(export.project)
+        self.scopes = projects.pythons_of(export.project)
         self._note_accepted(export.project.path, export.project.text)
         if names_of(export.entries).isdisjoint(RUNTIMES):
             self.free_the_runtime(export.project)
@@ -234,7 +234,7 @@ def recipes_in(
             continue
         wanted = Requirements(build, path, application, export)
         if export and build == GPU_RUNTIME and (name not in REQUIRED_LOCKS or _has_another_cuda(export)):
-            wanted.free_the_runtime(export.project)
+            wanted.free_the_runtime(export.project)  # the tool's release may have no build for this CUDA
         # A marker on the runtime limits the whole lock, as it must for CUDA 12, which has no build for aarch64.
         targets = candidates = list(filter(wanted.is_for, targets_of(build, narrowing)))
         for line, machines in wanted.scopes.items():

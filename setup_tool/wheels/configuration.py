@@ -217,7 +217,7 @@ class _Settings(_Table):
 class _Uv:
     """What uv finds from the folder of `application`; or from the current folder, if there is nothing of uv's there.
 
-    A file that cannot be read counts as empty, and leaves an error in `problems`.
+    A file that cannot be read counts as empty, and leaves an error in `problems`. Logins of `uv auth` are not read.
     """
 
     def __init__(self, application: Path | None, *, reads_current_folder: bool) -> None:

@@ -34,14 +34,14 @@ try:
 except ImportError:
     import zlib as fast_zlib  # type: ignore[no-redef]
 
+Transfer = Callable[[str, str], object]
+
 _LARGE = 2 << 20
 _BLOCK = 1 << 19
 _MALFORMED: Any = (
     *(InstallerError, InvalidRecordEntry, BadZipFile, zlib.error, fast_zlib.error, struct.error),
     *(ValueError, KeyError, EOFError, AssertionError, NotImplementedError),
 )
-Transfer = Callable[[str, str], object]
-
 _LAUNCHERS: dict[str, Any] = {"win_amd64": "win-amd64", "win_arm64": "win-arm64", "win32": "win-ia32"}
 _IMPORTABLE = ("purelib", "platlib")
 

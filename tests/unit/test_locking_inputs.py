@@ -10,10 +10,10 @@ from packaging.markers import Marker
 from setup_tool import shipped
 from setup_tool.errors import SetupError
 from setup_tool.lockfile import Pin, digest
-from setup_tool.locking import export
+from setup_tool.locking import projects
+from setup_tool.locking.projects import ranges_for_the_runtime
 from setup_tool.locking.requirements import recipes_in
 from setup_tool.locking.targets import describe, marker_for, targets_of
-from setup_tool.locking.toml_files import ranges_for_the_runtime
 from setup_tool.project.pyproject import Pyproject
 
 HASH = f"--hash=sha256:{'a' * 64}"
@@ -95,9 +95,9 @@ def uv(tmp_path, monkeypatch):
     def recipes(table, needed, names=(), **with_option):
         (tmp_path / "pyproject.toml").write_text(f'[project]\nname = "app"\n{table}\n')
         (tmp_path / "uv.lock").write_text("".join(f'[[package]]\nname = "{name}"\n' for name in names))
-        monkeypatch.setattr(export, "ask", lambda command, *_, **__: with_option.get(command[-1][8:], needed))
+        monkeypatch.setattr(projects, "ask", lambda command, *_, **__: with_option.get(command[-1][8:], needed))
         path = tmp_path / "pyproject.toml"
-        found = recipes_in(shipped.REQUIREMENTS, path, [], export.export_of(path, offline=True))
+        found = recipes_in(shipped.REQUIREMENTS, path, [], projects.export_of(path, offline=True))
         return {recipe.name: recipe for recipe in found}
 
     return recipes

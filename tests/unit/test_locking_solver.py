@@ -15,8 +15,8 @@ from setup_tool import shipped
 from setup_tool.errors import SetupError
 from setup_tool.lockfile import Pin
 from setup_tool.locking.entries import Line, entry_on
-from setup_tool.locking.export import Export
 from setup_tool.locking.pip_compile import Conflict
+from setup_tool.locking.projects import Export
 from setup_tool.locking.requirements import recipes_in
 from setup_tool.locking.solve import solve
 from setup_tool.locking.targets import Target
