@@ -8,8 +8,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple, Self
+from contextlib import AbstractContextManager, suppress
+from typing import Any, NamedTuple
 
 from .. import user_python
 from .threads import Stop
@@ -42,7 +42,7 @@ class Finished(NamedTuple):
         return None
 
 
-class Child:
+class Child(AbstractContextManager["Child"]):
     """Starts at once, so that several can run side by side. Leaving the `with` block ends it."""
 
     def __init__(
@@ -69,9 +69,6 @@ class Child:
         # A daemon thread, because a child stuck in the driver survives any kill and never closes its pipe.
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._process.poll() is not None:

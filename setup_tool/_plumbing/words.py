@@ -43,7 +43,4 @@ def quoted(path: object) -> str:
 
 
 def shapes_in_words(inputs: Mapping[str, list[int]]) -> str:
-    shapes = []
-    for name, shape in inputs.items():
-        shapes.append(f"{name} {'x'.join(map(str, shape)) or 'scalar'}")
-    return ", ".join(shapes)
+    return ", ".join(f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in inputs.items())

@@ -27,10 +27,7 @@ LOCK_FILE = "lock"
 
 @contextmanager
 def prepared(options: Options, progress: Progress) -> Iterator[tuple[Environment, Probe]]:
-    """The driver is slow to answer, so it is asked at once if the profile is known not to be `cpu`."""
     with file_errors(), Probe() as probe:
-        if options.profile in ("auto", "gpu"):
-            probe.start()
         yield recovered(options, progress), probe
 
 

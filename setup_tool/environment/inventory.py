@@ -2,13 +2,13 @@
 
 import csv
 import os
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.metadata import parse_email
 from packaging.requirements import Requirement
 
 from .. import packages
@@ -42,7 +42,7 @@ class Distribution:
         self, environment: Environment, site: str, entry: str, inside: bool, conda_packages: Collection[str] = ()
     ) -> None:
         name, _, version = entry.rpartition(".")[0].partition("-")
-        self.name, self.version = packages.canonical(name), version.partition("-")[0]
+        self.name, self.version = canonical(name), version.partition("-")[0]
         self.site, self.info = site, site + os.sep + entry
         self.inside = inside  # otherwise it is a base environment's: we may shadow it, but never change it
         self.in_overlay = site.startswith(f"{environment.home}{os.sep}")
@@ -99,11 +99,11 @@ class Distribution:
 class Inventory:
     def __init__(self, environment: Environment) -> None:
         self.all = _read_packages(environment)
-        self._by_name: dict[str, list[Distribution]] = {}
+        self.found: dict[str, Distribution] = {}  # by name, the copy that an import would find
         for package in self.all:
-            self._by_name.setdefault(package.name, []).append(package)
+            self.found.setdefault(package.name, package)
         self.builds = list(filter(_is_a_build, self.all))
-        self.nvidia = [first for first, *_ in self._by_name.values() if _is_a_cuda_library(first)]  # of any CUDA major
+        self.nvidia = list(filter(_is_a_cuda_library, self.found.values()))  # of any CUDA major
 
         self.folder = os.path.join(environment.python.scheme["platlib"], "onnxruntime")
         main_file = os.path.join(self.folder, "__init__.py")
@@ -117,12 +117,11 @@ class Inventory:
             reads.note(os.path.join(self.folder, "capi"))  # no RECORD lists its files
 
     def get(self, name: str) -> Distribution | None:
-        """The copy that an import would find."""
-        return next(iter(self._by_name.get(name, ())), None)
+        return self.found.get(name)
 
     def inside(self, name: str) -> list[Distribution]:
         """More than one is what an interrupted installer leaves."""
-        return [each for each in self._by_name.get(name, ()) if each.inside]
+        return [each for each in self.all if each.name == name and each.inside]
 
     @property
     def gpu_build(self) -> Distribution | None:
@@ -142,7 +141,7 @@ class Inventory:
     def versions(self) -> dict[str, str]:
         """The packages that a smoke test's outcome depends on."""
         found = [*self.builds, *self.nvidia, self.get("numpy"), *map(self.get, PLUGIN_DISTRIBUTIONS)]
-        return packages.versions_of(filter(None, found))
+        return versions_of(filter(None, found))
 
 
 def _read_packages(environment: Environment) -> list[Distribution]:
@@ -207,7 +206,8 @@ def accepts(requirement: Requirement, version: str) -> bool:
 
 def requirements(metadata: str, markers: Mapping[str, str]) -> list[Requirement]:
     """What a package requires here, with no extra."""
-    return [requirement for requirement in _declared_in(metadata) if _applies(requirement, markers, extra="")]
+    declared = (_parsed(line) for line, _ in _lines_and_names(metadata))
+    return [requirement for requirement in declared if requirement and _applies(requirement, markers, extra="")]
 
 
 class Neighbours:
@@ -215,12 +215,10 @@ class Neighbours:
 
     def __init__(self, inventory: Inventory, markers: Mapping[str, str]) -> None:
         self._markers = markers
-        self._headers: list[tuple[Distribution, str, str]] = []  # as they are, and with names spelled canonically
-        self._requirers_of = cache(self._find_requirers)
-        for package in inventory.all:
-            if inventory.get(package.name) is package:
-                headers = (package.read("METADATA") or package.read("PKG-INFO")).partition("\n\n")[0]
-                self._headers.append((package, headers, headers.lower().replace("_", "-").replace(".", "-")))
+        self._lines: dict[str, list[tuple[Distribution, str]]] = {}  # by the name that each requires
+        for package in inventory.found.values():
+            for line, name in _lines_and_names(package.read("METADATA") or package.read("PKG-INFO")):
+                self._lines.setdefault(canonical(name), []).append((package, line))
 
     def demands(self, name: str, ignoring: Collection[str] = ()) -> list[Demand]:
         """What other packages require of this one. `ignoring` names packages whose requirements do not count."""
@@ -240,15 +238,11 @@ class Neighbours:
                 return free
             candidates = free  # one that stays may require another
 
-    def _find_requirers(self, name: str) -> list[Demand]:
+    def _requirers_of(self, name: str) -> Iterator[Demand]:
         """Every requirement that names this package, whatever its marker."""
-        found = []
-        for package, headers, searchable in self._headers:
-            if name in searchable:
-                for requirement in _declared_in(headers, mentioning=name):
-                    if canonical(requirement.name) == name:
-                        found.append(Demand(package, requirement))
-        return found
+        for package, line in self._lines.get(name, ()):
+            if requirement := _parsed(line):
+                yield Demand(package, requirement)
 
     def _in_force_for(self, declared: Demand, seen: set[Demand]) -> list[Distribution]:
         """The package that declares it; or, behind an extra, those that ask for that. PyTorch pins in that way."""
@@ -263,13 +257,15 @@ class Neighbours:
         return list(dict.fromkeys(askers))
 
 
-def _declared_in(metadata: str, mentioning: str = "") -> list[Requirement]:
-    declared = []
-    for line in parse_email(metadata)[0].get("requires_dist", []):
-        if mentioning in canonical(line):  # parsing a requirement is slow
-            with suppress(ValueError):  # pip ignores metadata that it cannot parse, too
-                declared.append(Requirement(line.strip()))
-    return declared
+def _lines_and_names(metadata: str) -> list[tuple[str, str]]:
+    headers = metadata.replace("\r\n", "\n").partition("\n\n")[0]
+    return re.findall(r"^Requires-Dist:\s*(([\w.-]+).*)", headers, re.MULTILINE | re.IGNORECASE)
+
+
+def _parsed(line: str) -> Requirement | None:
+    with suppress(ValueError):  # pip ignores metadata that it cannot parse, too
+        return Requirement(line.strip())
+    return None
 
 
 def _applies(requirement: Requirement, markers: Mapping[str, str], extra: str) -> bool:

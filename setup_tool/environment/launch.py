@@ -34,41 +34,28 @@ def means_python(name: str) -> bool:
 class Activation(NamedTuple):
     root: str
     python: str
-    scripts: str
-    is_venv: bool
-    data_dir: str
-    has_usual_data_dir: bool
+    changes: dict[str, str | None]  # that activating the environment makes to our variables; None unsets one
     is_a_scripts: bool
 
     @classmethod
     def of(cls, environment: "Environment", data_dir: os.PathLike[str]) -> "Activation":
-        python = environment.python
-        return cls(
-            root=str(environment.root),
-            python=python.executable,
-            scripts=python.scheme["scripts"],
-            is_venv=python.is_venv,
-            data_dir=str(data_dir),
-            has_usual_data_dir=data_dir == environment.home,
-            is_a_scripts=environment.is_a_scripts,
-        )
+        """conda's activation scripts are not run."""
+        python, root = environment.python, str(environment.root)
+        folders = [os.path.dirname(python.executable), python.scheme["scripts"]]
+        changes: dict[str, str | None] = {"VIRTUAL_ENV": None}
+        if python.is_venv:
+            changes = {"VIRTUAL_ENV": root, "PYTHONHOME": None}
+        elif not environment.is_the_systems:
+            changes["CONDA_PREFIX"] = root
+            if os.name == "nt":
+                folders.append(os.path.join(root, "Library", "bin"))
+        changes["PATH"] = os.pathsep.join([*dict.fromkeys(folders), os.environ.get("PATH", os.defpath)])
+        if data_dir != environment.home or "IMPRINT_DATA_DIR" in os.environ:
+            changes["IMPRINT_DATA_DIR"] = str(data_dir)
+        return cls(root, python.executable, changes, environment.is_a_scripts)
 
     def variables(self) -> dict[str, str]:
-        """Our own variables, as activating the environment would change them."""
-        folders = [os.path.dirname(self.python), self.scripts]
-        variables = dict(os.environ)
-        variables.pop("VIRTUAL_ENV", None)
-        if self.is_venv:
-            variables["VIRTUAL_ENV"] = self.root
-            variables.pop("PYTHONHOME", None)
-        elif os.path.isdir(os.path.join(self.root, "conda-meta")):
-            variables["CONDA_PREFIX"] = self.root
-            if os.name == "nt":
-                folders.append(os.path.join(self.root, "Library", "bin"))
-        variables["PATH"] = os.pathsep.join([*dict.fromkeys(folders), os.environ.get("PATH", os.defpath)])
-        if not self.has_usual_data_dir or "IMPRINT_DATA_DIR" in variables:
-            variables["IMPRINT_DATA_DIR"] = self.data_dir
-        return variables
+        return {name: value for name, value in {**os.environ, **self.changes}.items() if value is not None}
 
     def resolved(self, command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
         """The command with its program's full path. `python`, and a script's name, mean the environment's Python."""

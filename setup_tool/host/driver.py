@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cached_property
 from itertools import product
 from typing import Literal, NamedTuple
 
@@ -72,21 +73,19 @@ def locate() -> str | None:
     return shutil.which("nvidia-smi") or shutil.which("nvidia-smi", path=elsewhere)
 
 
+def _query(fields: str) -> list[str]:
+    return [locate() or "nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+
+
 def memory_query(gpu: Gpu | None) -> list[str] | None:
     """The command that prints how many MiB of the GPU's memory are in use."""
-    program = locate()
-    if not (program and gpu and gpu.uuid):
-        return None
-    return [program, "--query-gpu=memory.used", "--format=csv,noheader,nounits", f"--id={gpu.uuid}"]
+    return [*_query("memory.used"), f"--id={gpu.uuid}"] if gpu and gpu.uuid and locate() else None
 
 
 def gpu_load() -> int:
     """Of the busiest GPU, in percent. 0 if that is not known."""
-    program = locate()
-    if not program:
-        return 0
     try:
-        run = Child([program, "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"], timeout=10).wait()
+        run = Child(_query("utilization.gpu"), timeout=10).wait()
     except OSError:
         return 0
     return max((int(line) for line in map(str.strip, run.text.splitlines()) if line.isdecimal()), default=0)
@@ -163,29 +162,28 @@ class Probe(ExitStack):
     """One look at the driver. Asking is slow, so it can be started early. Leaving the `with` block ends it."""
 
     _answer: Driver | None = None
-    _smi: tuple[Child, Child] | None = None  # its table, and its list of GPUs
-    _library: Child | None = None
 
     def start(self) -> None:
-        if self._smi or self._library:
-            return
-        program = locate()
-        if program:
-            with suppress(OSError):
-                table = self.enter_context(Child([program], TIMEOUT, with_stderr=True))
-                self._smi = table, self._query("uuid,name,compute_cap")
-        if not self._smi:
-            self._start_library()
+        _ = self._smi or self._library
 
     def driver(self) -> Driver:
         if self._answer is None:
             with self:
-                self.start()
                 self._answer = conclude(*self._read_smi(), self._read_library)
         return self._answer
 
-    def _query(self, fields: str) -> Child:
-        return self.enter_context(Child([str(locate()), f"--query-gpu={fields}", "--format=csv,noheader"], TIMEOUT))
+    @cached_property
+    def _smi(self) -> tuple[Child, Child] | None:
+        """Its table, and its list of GPUs."""
+        if program := locate():
+            with suppress(OSError):
+                table = self.enter_context(Child([program], TIMEOUT, with_stderr=True))
+                return table, self.enter_context(Child(_query("uuid,name,compute_cap"), TIMEOUT))
+        return None
+
+    @cached_property
+    def _library(self) -> Child:
+        return self.enter_context(ask(sys.executable, "drivers.nvidia_driver", {}, TIMEOUT, flags=["-S"]))
 
     def _read_smi(self) -> tuple[Header, tuple[Gpu, ...]]:
         if not self._smi:
@@ -197,16 +195,11 @@ class Probe(ExitStack):
         rows = listing.wait()
         if rows.code and not read_gpus(rows):  # old drivers don't know compute_cap
             with suppress(OSError):
-                rows = self._query("uuid,name").wait()
+                rows = Child(_query("uuid,name"), TIMEOUT).wait()
         return header, read_gpus(rows)
 
-    def _start_library(self) -> Child:
-        if self._library is None:
-            self._library = self.enter_context(ask(sys.executable, "drivers.nvidia_driver", {}, TIMEOUT, flags=["-S"]))
-        return self._library
-
     def _read_library(self) -> Library:
-        reply = self._start_library().wait().reply() or {}
+        reply = self._library.wait().reply() or {}
         gpus = tuple(Gpu(printable(each["name"]), each["uuid"], each["capability"]) for each in reply.pop("gpus", ()))
         return Library(**reply, gpus=gpus)
 

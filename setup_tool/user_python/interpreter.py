@@ -18,6 +18,7 @@ def describe() -> dict[str, object]:
     is_venv = sys.prefix != sys.base_prefix
     version = "{}.{}".format(*sys.version_info)
     system, machine = platform.system(), platform.machine()
+    libc, libc_version = platform.libc_ver() if system == "Linux" else ("", "")
     home, headers = f"{HOME}-{version}", paths["include"]
     if is_venv:
         home, headers = HOME, os.path.join(sys.prefix, "include", "site", f"python{version}")
@@ -31,7 +32,7 @@ def describe() -> dict[str, object]:
         "is_venv": is_venv,
         "home": os.path.join(paths["data"], home),
         "platform": _platform(system, machine),
-        "glibc": _glibc(),
+        "glibc": libc_version if libc == "glibc" else None,
         "scheme": {name: paths[name] for name in ("purelib", "platlib", "scripts", "data")},
         "headers": headers,
         "sites": [path for path in sys.path if path.endswith("-packages")],
@@ -61,13 +62,6 @@ def _platform(system: str, machine: str) -> str:
     if sys.maxsize <= 2**32:
         machine = "32bit"
     return f"{name}_{machine}"
-
-
-def _glibc() -> str | None:
-    try:
-        return str(getattr(os, "confstr")("CS_GNU_LIBC_VERSION")).split()[1]  # noqa: B009
-    except (AttributeError, IndexError, OSError, ValueError):
-        return None
 
 
 def tags(packaging: str) -> list[str]:

@@ -7,7 +7,7 @@ import io
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import TYPE_CHECKING, Any
 
 from . import drivers, graph
 from .imprint_runtime import loading, plugins
@@ -32,7 +32,7 @@ def answer(
     report: dict[str, Any] = {"provider": provider, "checks": {}, "stage": "import", "load_errors": {}}
     complaints = sys.stderr = io.StringIO()
     try:
-        _run(report, view, provider, cudnn, plugin, skipped)
+        _run(report, view, plugin, skipped, cudnn)
     except Exception as error:
         report["error"] = f"{type(error).__name__}: {error}"
         if report["stage"] == "import":  # numpy explains a mismatch there, and the exception has no text
@@ -44,16 +44,9 @@ def answer(
     return {**report, "libraries": drivers.loaded(report.get("chosen", [])), "finished": True}
 
 
-def _run(
-    report: dict[str, Any],
-    view: dict[str, Any],
-    provider: str,
-    cudnn: bool,
-    plugin: str | None = None,
-    skipped: Sequence[str] = (),
-) -> None:
+def _run(report: dict[str, Any], view: dict[str, Any], plugin: str | None, skipped: list[str], cudnn: bool) -> None:
     """`plugin` is the module that has the provider, unless the runtime does."""
-    decision = decide_for(view)
+    provider, decision = report["provider"], decide_for(view)
     report["chosen"] = [path for library in decision.libraries for path in library.files]
     report["foreign"] = loading.foreign_copies(decision.libraries)
     reply(report)

@@ -27,7 +27,7 @@ ERRORS = {
 
 
 def run_with_one_wrong_value(check, monkeypatch):
-    report = {"checks": {}, "load_errors": {}}
+    report = {"provider": CUDA, "checks": {}, "load_errors": {}}
 
     class Session:
         def __init__(self, model, options, providers, enable_fallback):
@@ -46,7 +46,8 @@ def run_with_one_wrong_value(check, monkeypatch):
         get_available_providers=lambda: [CUDA],
     )
     monkeypatch.setattr(smoke, "import_runtime", lambda view, decision: (runtime, {}))
-    smoke._run(report, {"staged": [], "sites": [], "leaving": [], "overlay": None, "found": None}, CUDA, cudnn=True)
+    view = {"staged": [], "sites": [], "leaving": [], "overlay": None, "found": None}
+    smoke._run(report, view, plugin=None, skipped=[], cudnn=True)
     return Report(**report, finished=True)
 
 
