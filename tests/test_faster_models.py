@@ -126,7 +126,8 @@ def test_a_disk_that_fills_during_a_rewrite_is_named_as_the_cause(world):
     onnx.save(large, world.folder / "large.onnx")
     source = """
 import onnxruntime
-from setup_tool.user_python.graphs.child import failure_of, rewritten_copy
+from setup_tool.user_python.graphs.rewriting import rewritten_copy
+from setup_tool.user_python.protocol import failure_of
 try:
     rewritten_copy(onnxruntime, "large.onnx", "models/copy", ["products"], {})
 except Exception as error:

@@ -12,7 +12,7 @@ from onnx import numpy_helper, parser
 from setup_tool.providers import MAIN, provider_named
 from setup_tool.state.rewritten import add_copy
 from setup_tool.tune.measure.graphs import Graph
-from setup_tool.user_python.graphs import child
+from setup_tool.user_python.graphs import child, rewriting
 from setup_tool.user_python.imprint_runtime.tuned.identity import Digests, Source, identity_of
 
 HEAD = '<ir_version: 9, producer_name: "producer", opset_import: ["" : 19, "ai.onnx.contrib" : 1]> '
@@ -75,7 +75,7 @@ def give_setting(machine, model, provider, rewrites=(), **fields):
         graph = Graph(**child.facts_of(path, str(Path(scratch, "copy"))))
         entry = {"model": path, **identity_of(Source(path), Digests(scratch)), "conditions": {}}
         if rewrites:
-            copy = child.rewritten_copy(onnxruntime, path, f"{scratch}/rewritten", rewrites, graph.guards_on(MAIN))
+            copy = rewriting.rewritten_copy(onnxruntime, path, f"{scratch}/rewritten", rewrites, graph.guards_on(MAIN))
             assert copy["rewrites"] == rewrites
             add_copy(file.parent, copy["file"], copy["sha256"])
             entry |= {"rewrites": rewrites, "copy_sha256": copy["sha256"]}

@@ -8,7 +8,7 @@ from hypothesis import given, strategies
 
 from setup_tool.providers import MAIN
 from setup_tool.tune.measure.graphs import Graph
-from setup_tool.user_python.graphs import child, nudge
+from setup_tool.user_python.graphs import child, variants
 from setup_tool.user_python.imprint_runtime.tuned import identity, session_options
 from setup_tool.user_python.imprint_runtime.tuned.guarded_session import GuardedSession, Guards
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting
@@ -166,7 +166,7 @@ def test_random_operators_get_the_same_numbers_in_every_call(tmp_path, node, mea
 @pytest.mark.parametrize("external", [{}, {"save_as_external_data": True, "location": "weights"}])
 def test_each_weight_is_nudged_by_one_unit_and_the_original_stays(tmp_path, external):
     onnx.save(parsed(CHAOS, weight=0.25), tmp_path / "m.onnx", **external)
-    copy = nudge.nudged_copy(str(tmp_path / "m.onnx"), str(tmp_path / "copy"))["copy"]
+    copy = variants.nudged_copy(str(tmp_path / "m.onnx"), str(tmp_path / "copy"))["copy"]
     before, after = (
         onnx.numpy_helper.to_array(onnx.load(path).graph.initializer[0]) for path in (tmp_path / "m.onnx", copy)
     )

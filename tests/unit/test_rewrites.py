@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from setup_tool.user_python.graphs import child, walk
+from setup_tool.user_python.graphs import child, rewriting, walk
 from setup_tool.user_python.graphs.rewrites import REWRITES
 from setup_tool.user_python.imprint_runtime.tuned import session_options
 from setup_tool.user_python.imprint_runtime.tuned.guarded_session import GuardedSession
@@ -114,7 +114,7 @@ def session_of_copy(file):
 
 
 def rewritten(path, names=ALL):
-    return child.rewritten_copy(onnxruntime, str(path), str(path.with_name("copy")), names, {})
+    return rewriting.rewritten_copy(onnxruntime, str(path), str(path.with_name("copy")), names, {})
 
 
 def answer(session, feeds):

@@ -6,7 +6,6 @@ import os
 import sys
 from typing import Any
 
-from ..imprint_runtime.tuned.identity import chunks_of, digest_of
 from ..protocol import failure_of
 from ..view import decide_for, import_runtime
 
@@ -15,9 +14,11 @@ def answer(packages: list[str], job: str, model: str, folder: str, **more: Any) 
     """`folder` is for a copy, and does not exist yet."""
     sys.path[:0] = packages
     try:
-        from .nudge import nudged_copy
+        from .variants import nudged_copy
 
         if job == "rewrite":
+            from .rewriting import rewritten_copy
+
             view = more.pop("view")
             os.chdir(os.path.dirname(model))  # whose name ONNX Runtime may not be able to take
             return rewritten_copy(import_runtime(view, decide_for(view))[0], os.path.basename(model), folder, **more)
@@ -27,37 +28,20 @@ def answer(packages: list[str], job: str, model: str, folder: str, **more: Any) 
 
 
 def facts_of(path: str, folder: str) -> dict[str, Any]:
-    from . import domains, indices, random_numbers, walk
+    from . import domains, indices, variants, walk
 
     model = walk.load(path)
-    random_nodes = random_numbers.random_nodes_of(model)
+    random_nodes = variants.random_nodes_of(model)
     facts: dict[str, Any] = {
         "operators": sorted({node.op_type for node in walk.nodes_of(model)}),
         "partial_operators": domains.partial_operators_of(model),
         "is_random": bool(random_nodes),
-        "is_seeded": any(map(random_numbers.is_seeded, random_nodes)),
+        "is_seeded": any(map(variants.is_seeded, random_nodes)),
     }
     if random_nodes:
-        random_numbers.replace_in(model)
+        variants.fix_random_numbers(model)
         walk.copy_data_files(model, path, folder)
         facts["copy"] = walk.save(model, folder)
         model = walk.load(path)
     found = indices.findings_in(model)
     return {**facts, **vars(found), "unguarded": sorted(found.unguarded)}
-
-
-def rewritten_copy(
-    onnxruntime: Any, path: str, folder: str, names: list[str], guards: dict[str, Any]
-) -> dict[str, Any]:
-    """The fields of a `Copy` of `tune/measure/graphs.py`."""
-    from . import random_numbers, rewriting, walk
-
-    os.mkdir(folder)
-    model, applied = rewriting.rewritten(onnxruntime, path, names, guards, folder)
-    if not applied:
-        return {"rewrites": []}
-    file = to_compare = walk.save(model, folder)
-    if random_numbers.random_nodes_of(model):
-        random_numbers.replace_in(model)
-        to_compare = walk.save(model, folder, "fixed.onnx")
-    return {"rewrites": applied, "file": file, "sha256": digest_of(chunks_of(file)), "to_compare": to_compare}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import inliner
 
-from .random_numbers import RANDOM_OPERATORS
+from .variants import RANDOM_OPERATORS
 from .walk import attribute_of, external_place, subgraphs_of, tensors_of, with_subgraphs
 
 

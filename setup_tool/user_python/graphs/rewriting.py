@@ -15,11 +15,11 @@ import onnx
 from onnx import helper
 
 from ..imprint_runtime.names import CPU
-from ..imprint_runtime.tuned import session_options
 from ..imprint_runtime.tuned.guarded_session import GUARD, GuardedSession
-from ..imprint_runtime.tuned.identity import Source
+from ..imprint_runtime.tuned.identity import Source, chunks_of, digest_of
+from ..imprint_runtime.tuned.session_options import ADD_ENTRY
 from ..imprint_runtime.tuned.setting import Setting
-from . import walk
+from . import variants, walk
 from .editing import Editor
 from .rewrites import REWRITES
 
@@ -27,17 +27,13 @@ _OLDEST_OPSET = 11  # which has Range, and whose Pad takes its sizes as an opera
 _OLDEST_IR_VERSION = 4  # in which an initializer need not be an input
 _BASIC = 1  # ONNX Runtime's optimisations that hold for every provider
 _HIDE_PATTERNS = ["MatMulAddFusion", "TransposeOptimizer"]  # from the rewrites, and from its own fusions
-_SIMPLIFIED, _ITS_WEIGHTS = "simplified.onnx", "simplified.data"
+_WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 _NO_ROOM = 1 << 20  # free bytes
 
 
-def rewritten(
-    onnxruntime: Any, path: str, names: list[str], guards: dict[str, Any], folder: str
-) -> tuple[Any, list[str]]:
-    """The model, with the outputs that its guards watch, and those of the rewrites that changed it.
-
-    `folder` is for passing files.
-    """
+def rewritten_copy(onnxruntime: Any, path: str, folder: str, names: list[str], guards: Any) -> dict[str, Any]:
+    """The fields of a `Copy` of `tune/measure/graphs.py`. The copy has the outputs that the model's guards watch."""
+    os.mkdir(folder)
     with _scratch_in(folder) as scratch:
         model, applied = _simplified(onnxruntime, path, guards, scratch), []
         declared = deepcopy(list(model.graph.output))
@@ -47,10 +43,15 @@ def rewritten(
                 rule = import_module(f".rewrites.{rewrite.name}", __package__).rewrite
                 if Editor(model.graph, opset, scratch).apply(rule):
                     applied.append(rewrite.name)
-        if applied:
-            onnx.load_external_data_for_model(model, scratch)
+        if not applied:
+            return {"rewrites": []}
+        onnx.load_external_data_for_model(model, scratch)
     _restore_outputs(model, declared)
-    return model, applied
+    file = to_compare = walk.save(model, folder)
+    if variants.random_nodes_of(model):
+        variants.fix_random_numbers(model)
+        to_compare = walk.save(model, folder, "fixed.onnx")
+    return {"rewrites": applied, "file": file, "sha256": digest_of(chunks_of(file)), "to_compare": to_compare}
 
 
 @contextmanager
@@ -67,18 +68,11 @@ def _scratch_in(folder: str) -> Iterator[str]:
 
 def _simplified(onnxruntime: Any, path: str, guards: dict[str, Any], folder: str) -> Any:
     """ONNX Runtime folds the constants and the batch norms, inlines the functions, and puts the nodes in order."""
-    simplified = os.path.join(folder, _SIMPLIFIED)
-    options = session_options.with_attributes(
-        {**session_options.nothing(), "named": {"disabled_optimizers": _HIDE_PATTERNS}},
-        graph_optimization_level=_BASIC,
-        intra_op_num_threads=1,
-        optimized_model_filepath=simplified,
-    )
-    options = session_options.with_entry(
-        options, "session.optimized_model_external_initializers_file_name", _ITS_WEIGHTS
-    )
-    options = session_options.with_entry(options, "session.disable_prepacking", "1")
-    GuardedSession(onnxruntime, Setting(CPU), guards, Source(path), options)
+    simplified = os.path.join(folder, "simplified.onnx")
+    attributes = {"graph_optimization_level": _BASIC, "intra_op_num_threads": 1, "optimized_model_filepath": simplified}
+    entries = {_WEIGHTS_FILE: "simplified.data", "session.disable_prepacking": "1"}
+    copy = {"attributes": attributes, "calls": {ADD_ENTRY: entries}, "named": {"disabled_optimizers": _HIDE_PATTERNS}}
+    GuardedSession(onnxruntime, Setting(CPU), guards, Source(path), copy)
     model = walk.load(simplified)
     if model.ir_version < _OLDEST_IR_VERSION:
         constants = {tensor.name for tensor in model.graph.initializer}

@@ -24,8 +24,18 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
         policies.append(WithholdCuda(onnxruntime, decision))
     elif TENSORRT in onnxruntime.get_available_providers():
         policies.append(LeaveOutTensorRT(onnxruntime, decision))
-    tuner, entries = records.tuner(), _entries(decision)
-    policies += _for_tuned_models(onnxruntime, decision, entries) if entries else []
+    tuner, entries = records.tuner(), None
+    if records.has_settings():
+        from .tuned import shared, store, thread_pool
+
+        entries = shared.entries_for_programs(decision)
+        of_providers, of_threads = store.by_kind(entries)
+        if of_providers:
+            from .tuned.applying import ApplyTunedSetting
+
+            policies.append(ApplyTunedSetting(onnxruntime, decision, entries))
+        if of_threads:
+            policies.append(thread_pool.ApplyTunedThreads(onnxruntime, decision, of_threads))
     if not records.is_tuning_off() and cores.are_limited():
         policies.append(FitThreadsToCores(onnxruntime, decision))
     if records.is_on("IMPRINT_STRICT"):
@@ -48,34 +58,12 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
     return policies
 
 
-def _entries(decision: Decision) -> list[dict[str, Any]] | None:
-    """None where nothing has been tuned, on any machine."""
-    has_shared = not records.is_tuning_off() and records.shared_folder(records.HOME, records.data_folder(records.HOME))
-    if not (records.folder_of_settings() or has_shared):
-        return None
-    from .tuned import shared
-
-    return shared.entries_for_programs(decision)
-
-
-def _for_tuned_models(onnxruntime: Any, decision: Decision, entries: list[dict[str, Any]]) -> list[Policy]:
-    from .tuned import store
-
-    policies: list[Policy] = []
-    of_providers, of_threads = store.by_kind(entries)
-    if of_providers:
-        from .tuned.applying import ApplyTunedSetting
-
-        policies.append(ApplyTunedSetting(onnxruntime, decision, entries))
-    if of_threads:
-        from .tuned.thread_pool import ApplyTunedThreads
-
-        policies.append(ApplyTunedThreads(onnxruntime, decision, of_threads))
-    return policies
-
-
 class FitThreadsToCores(Policy):
-    """ONNX Runtime starts a spinning thread for each of the machine's cores, and those use a quota up in no time."""
+    """ONNX Runtime starts a spinning thread for each of the machine's cores, and those use a quota up in no time.
+
+    So a session gets one for each core that its process may use. They are not pinned, and do not spin between calls.
+    A process that has no limit when it imports onnxruntime is not touched.
+    """
 
     def __init__(self, onnxruntime: Any, decision: Decision) -> None:
         from . import option_calls

@@ -61,6 +61,11 @@ def folder_of_settings() -> str | None:
     return folder
 
 
+def has_settings() -> bool:
+    """Whether anything has been tuned for this program, on any machine."""
+    return bool(folder_of_settings() or (not is_tuning_off() and shared_folder(HOME, data_folder(HOME))))
+
+
 def shared_folders(home: str, data: str) -> list[str]:
     """Where a run puts the project's settings and their rewritten copies. The first with a `tuned.json` counts.
 

@@ -1,7 +1,9 @@
 """The rewrites: each turns a model into one that gives the same answers, and is faster on CUDA.
 
 A rewrite is a row of this table, and a file of that name with the function `rewrite`, a `Rule` of `editing.py`. It
-leaves alone what it does not understand. The tool reads the table too, so this file imports no `onnx`.
+sees each node, in branches and loops too, once ONNX Runtime has folded the constants. It leaves alone what it does not
+understand, and weights that a call can override. For any finite input, its nodes give the old answer or fail, and the
+program's own session then gets the call. The tool reads the table too, so this file imports no `onnx`.
 """
 
 from __future__ import annotations

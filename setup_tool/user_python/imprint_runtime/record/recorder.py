@@ -51,6 +51,8 @@ class _Process:
 
 
 class Record(handlers.HandlingPolicy):
+    _leaves_files = False  # whether a model's file is neither hashed nor copied, but left for the tuner
+
     def __init__(self, onnxruntime: Any, decision: Decision, folder: str) -> None:
         super().__init__(onnxruntime, decision)
         self._folder, self._session_class = folder, onnxruntime.InferenceSession
@@ -160,9 +162,9 @@ class Record(handlers.HandlingPolicy):
             inner = self._session_class.__new__(self._session_class)
             vars(inner).update({**vars(session), NEVER_TUNED: True})
             vars(session)[handlers.HANDLER] = _RecordedSession(self, tally, inner, request.tuned)
-            if not tally.left_alone:
+            if not (tally.left_alone or (source.path and self._leaves_files)):
                 try:
-                    self._keep_model(use, source)
+                    self._this_process().copies.keep_model(use["model"], source, use["identity"]["data_files"])
                 except (BoundReachedError, OSError) as error:
                     _note_bound(tally, error)
 
@@ -185,7 +187,10 @@ class Record(handlers.HandlingPolicy):
         provider, options = request.provider, dict(request.granted())[request.provider]
         # A replay has the model's copy in another folder.
         copy["calls"].setdefault(session_options.ADD_ENTRY, {}).pop(session_options.DATA_FOLDER, None)
-        its_identity = self._identity_of(source)
+        if source.path and self._leaves_files:
+            its_identity = {"size": source.size, "sha256": "", "data_files": {}, "path": source.path}
+        else:
+            its_identity = identity.identity_of(source, self._digests)
         use = {
             "model": _name_for(its_identity),
             "conditions": session_options.conditions_of(copy, request.copied_providers()),
@@ -199,12 +204,6 @@ class Record(handlers.HandlingPolicy):
             "own_threads": thread_pool.own_count(copy),
         }
         return {**use, "use": _name_for(use), "identity": its_identity, "path": source.path}
-
-    def _identity_of(self, source: identity.Source) -> dict[str, Any]:
-        return identity.identity_of(source, self._digests)
-
-    def _keep_model(self, use: dict[str, Any], source: identity.Source) -> None:
-        self._this_process().copies.keep_model(use["model"], source, use["identity"]["data_files"])
 
     def _see_model_packages(self) -> None:
         """Their sessions are made in native code, and then wrapped."""
@@ -255,6 +254,8 @@ class Record(handlers.HandlingPolicy):
 class FrugalRecord(Record):
     """For a program that nobody has asked to tune, and that must hardly be slower for it."""
 
+    _leaves_files = True
+
     def __init__(self, onnxruntime: Any, decision: Decision, file: str, token: bytes) -> None:
         """It records into the folder of that file, for as long as the file has the token."""
         super().__init__(onnxruntime, decision, os.path.dirname(file))
@@ -300,16 +301,6 @@ class FrugalRecord(Record):
         tally.unspanned += seconds
         self._process.latest_end += seconds  # so that the next pause has only what lay between the calls
         return True
-
-    def _identity_of(self, source: identity.Source) -> dict[str, Any]:
-        """A file is left for the tuner to hash."""
-        if not source.path:
-            return super()._identity_of(source)
-        return {"size": source.size, "sha256": "", "data_files": {}, "path": source.path}
-
-    def _keep_model(self, use: dict[str, Any], source: identity.Source) -> None:
-        if not source.path:
-            super()._keep_model(use, source)
 
     def _write_if_due(self, tally: Tally) -> None:
         """After 1, 2, 4, 8 and so on changes too, so that at most half of them are lost to a kill."""

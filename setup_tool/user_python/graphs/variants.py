@@ -1,14 +1,16 @@
-"""Replaces a model's random operators with fixed numbers, so that every provider gets the same ones in every call."""
+"""Variants of a model, by which `tune` tells a wrong answer from chance and from rounding."""
 
 from __future__ import annotations
 
+import math
+import os
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .walk import attribute_of, bodies_of, nodes_of, opset_of
+from .walk import attribute_of, bodies_of, copy_data_files, external_place, load, nodes_of, opset_of, save, tensors_of
 
 _REPLACED = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
 RANDOM_OPERATORS = (*_REPLACED, "Multinomial")
@@ -16,6 +18,9 @@ RANDOM_OPERATORS = (*_REPLACED, "Multinomial")
 _NUMBERS = 16411  # for each node, and then again. It is prime, so that no tensor's rows repeat each other
 _OLDEST_OPSET = 10  # whose Slice takes its bounds as operands
 _NEWEST_WITHOUT_CAST_LIKE = 14
+_FLOAT_TYPES = {onnx.TensorProto.FLOAT: "<f4", onnx.TensorProto.FLOAT16: "<f2", onnx.TensorProto.DOUBLE: "<f8"}
+_LARGEST_PARAMETER = 8  # values. A smaller tensor is no weight: a scale of 0.5, for one, decides a shape
+_BLOCK = 1 << 16
 
 
 def random_nodes_of(model: Any) -> list[Any]:
@@ -26,8 +31,8 @@ def is_seeded(node: Any) -> bool:
     return node.op_type != "Dropout" and attribute_of(node, "seed") is not None
 
 
-def replace_in(model: Any) -> None:
-    """What it cannot replace stays, and then the CPU's answers differ from each other."""
+def fix_random_numbers(model: Any) -> None:
+    """Every provider then gets the same ones in every call. An operator that it cannot replace stays random."""
     opset = opset_of(model)
     if opset < _OLDEST_OPSET:
         return
@@ -91,3 +96,33 @@ class _Replacement:
         result = f"{self._prefix}_{len(self._nodes)}"
         self._nodes.append(helper.make_node(operator, operands, [result], name=result, **attributes))
         return result
+
+
+def nudged_copy(path: str, folder: str) -> dict[str, Any]:
+    """Moves each weight by one unit in its last place. What that does to the answers is mere rounding."""
+    model = load(path)
+    copy_data_files(model, path, folder)  # which are changed in place
+    generator, done = np.random.default_rng(0), set()
+    for tensor in tensors_of(model):
+        size, place = math.prod(tensor.dims), external_place(tensor)
+        if tensor.data_type not in _FLOAT_TYPES or size <= _LARGEST_PARAMETER or place in done:
+            continue
+        if place:
+            done.add(place)  # two tensors can share their data
+            file, offset = place
+            _nudge(np.memmap(os.path.join(folder, file), _FLOAT_TYPES[tensor.data_type], "r+", offset, size), generator)
+        else:
+            values = numpy_helper.to_array(tensor).copy()
+            _nudge(values.reshape(-1), generator)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    return {"copy": save(model, folder)}
+
+
+def _nudge(values: Any, generator: Any) -> None:
+    """Whole numbers stay. They are exact, and may be compared or used as indices."""
+    for start in range(0, values.size, _BLOCK):
+        block = values[start : start + _BLOCK]
+        steps = generator.integers(0, 2, block.size, np.int8) * 2 - 1
+        with np.errstate(invalid="ignore"):
+            steps *= (block != np.rint(block)) & (block == block)
+        block.view(f"<i{block.itemsize}")[:] += steps  # neighbouring floats have neighbouring bits
