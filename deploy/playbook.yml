@@ -2,7 +2,19 @@
 #
 #   ansible-playbook -i hosts deploy/playbook.yml -e imprint_wheel=$PWD/dist/imprint_setup-0.4.0-py3-none-any.whl
 #
-# docs/deployment.md lists the variables.
+# A host is `changed` only if the tool, the locks or packages changed, and `--check` makes a dry run. Add `--become` if
+# the login user may not write to imprint_home.
+#
+#   imprint_wheel        The tool's wheel on the controller. Required.
+#   imprint_home         Where the tool goes: /opt/imprint.
+#   imprint_venv         The environment to set up: `venv` in that folder.
+#   imprint_python       A Python 3.11 or later with `venv`: python3.
+#   imprint_profile      That option: auto.
+#   imprint_placement    That option: as saved.
+#   imprint_fallback     That option: as saved.
+#   imprint_locks        A folder of your own locks on the controller.
+#   imprint_options      More options, such as ["--require-gpu"], which fails the hosts that end on the CPU.
+#   imprint_environment  Variables for every step, such as PIP_INDEX_URL.
 - name: Give each host a proven ONNX Runtime
   hosts: all
   gather_facts: false

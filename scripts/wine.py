@@ -1,6 +1,12 @@
 """Runs the real tool on Windows Python and the real Windows wheels, under Wine, from a bundle and with no network.
 
-Run it on Linux with the Python of `.tool`. docs/architecture.md says what it needs, and what it proves.
+    sudo apt install wine wine64 binutils-mingw-w64-x86-64
+    micromamba create -p winpy --platform win-64 -c conda-forge python=3.11   # 3.12 does not start under Wine 8
+    .tool/bin/python scripts/wine.py winpy/python.exe
+
+It covers both placements, the start-up hook, repairs, `run`, `uninstall`, an application that tunes itself, and a swap
+while a program has the runtime loaded. A loaded DLL cannot be deleted, so it stays in `.imprint` until a later run.
+It does not show CUDA, a real `nvidia-smi.exe`, NTFS, virus scanners or the console.
 """
 
 import argparse

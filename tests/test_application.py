@@ -14,6 +14,7 @@ import pytest
 from .kit import projects, wheels
 from .kit.models import EMBEDDING, save
 from .kit.projects import tool, write_project
+from .kit.manual import blocks
 from .kit.world import (
     CONV,
     DEFINE_CONVOLVE,
@@ -72,12 +73,11 @@ def tool_wheel(world, bundle):
 @pytest.fixture
 def example(world, tool_wheel):
     """The folder of the manual's application. The current folder has a model, and its inputs."""
-    manual = (ROOT / "docs/applications.md").read_text(encoding="utf-8")
-    code = dict(re.findall(r"```(toml|python)\n(.*?)```", manual, re.DOTALL))
+    pyproject, source, _ = blocks(ROOT / "docs/applications.md", "toml", "python")
     folder = world.folder / "example"
     (folder / "src/run_model").mkdir(parents=True)
-    (folder / "src/run_model/__init__.py").write_text(code["python"])
-    (folder / "pyproject.toml").write_text(code["toml"].replace("file:///path/to/imprint-setup", tool_wheel.as_uri()))
+    (folder / "src/run_model/__init__.py").write_text(source)
+    (folder / "pyproject.toml").write_text(pyproject.replace("file:///path/to/imprint-setup", tool_wheel.as_uri()))
     (world.folder / "model.onnx").write_bytes(CONV)
     np.savez(world.folder / "inputs.npz", **dict.fromkeys("xw", np.ones((1, 1, 3, 3), "f")))
     return folder

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import runpy
 from typing import get_args
 
 import jsonschema
@@ -70,6 +71,13 @@ def test_every_file_that_the_architecture_page_or_a_docstring_names_exists():
     texts = [page("architecture.md"), *(path.read_text("utf-8") for path in (ROOT / "setup_tool").rglob("*.py"))]
     named = set(re.findall(r"`([\w/]+\.py)`", "\n".join(texts))) - {"sitecustomize.py", "setup.py", "app.py"}
     assert [name for name in sorted(named) if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_the_chart_is_drawn_from_the_table():
+    """`python scripts/chart.py` draws it again."""
+    script = runpy.run_path(ROOT / "scripts/chart.py")
+    assert len(script["speed_ups"](page("benchmarks.md"))) == 10
+    assert script["chart"](page("benchmarks.md")) == page("benchmarks.svg")
 
 
 def anchors_in(path):

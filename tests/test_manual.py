@@ -21,21 +21,18 @@ pytestmark = linux_only
 NOT_RUN = {
     "python scripts/run.py": "it has a test of its own",
     "python scripts/test.py": "it is running now",
+    "pipx install": "test_real_wheels.py installs the tool",
     "uv tool install . &&": "test_application.py runs it",
     "pip wheel": "test_deploy.py builds the wheel",
     "ansible-playbook": "test_deploy.py runs it",
     "pip install --no-index": "test_real_wheels.py installs from a bundle",
     "imprint-setup bundle usb --platform": "scripts/wine.py runs it; the stand-in locks have no tool for Windows",
     "imprint-setup --offline --wheelhouse usb": "it needs that bundle",
-    "python -m venv libs": "a benchmark",
+    "python -m venv": "a benchmark",
     "libs/bin/pip": "a benchmark",
-    ".tool/bin/python scripts/": "a benchmark, or Wine",
-    "sudo ": "it changes the machine",
-    "micromamba": "it needs conda-forge",
-    "systemctl": "it needs systemd",
-    "loginctl": "it needs systemd",
+    "plain/bin/pip": "a benchmark",
+    ".tool/bin/python scripts/": "a benchmark",
     "pip-audit": "it needs a service",
-    "cyclonedx-py": "it is not among the tests' dependencies",
 }
 APP = """
 import numpy, onnxruntime
@@ -66,14 +63,12 @@ def commands_to_run(path):
 def project(world):
     """What a reader has: a synced project with a program and its model, and the tool on PATH."""
     projects.prepare(world)
-    write_project(world.folder, "".join(blocks(ROOT / "docs/projects.md", "toml")))
+    write_project(world.folder, "".join(blocks(ROOT / "docs/setup.md", "toml")))
     ones = np.ones((2, 2), np.float32)
-    for name in ("model.onnx", "piper.onnx"):
-        (world.folder / name).write_bytes(graph.model("Relu", {"x": ones}, ones, {}))
+    (world.folder / "model.onnx").write_bytes(graph.model("Relu", {"x": ones}, ones, {}))
     (world.folder / "app.py").write_text(APP)
     (world.folder / "my_app.py").write_text(APP)
     (world.folder / "requirements.txt").write_text("onnxruntime\n")
-    (world.folder / "deploy").symlink_to(ROOT / "deploy")
     (world.bin / "imprint-setup").write_text(f'#!/bin/sh\nexec "{sys.executable}" -P -m setup_tool "$@"\n')
     (world.bin / "imprint-setup").chmod(0o755)
     world.env["HOME"] = str(world.folder / "home")
@@ -91,7 +86,7 @@ def run_line(world, line):
 
 @pytest.mark.parametrize("path", [path for path in PAGES if commands_to_run(path)], ids=lambda path: path.name)
 def test_the_commands_work_and_print_the_rows_that_are_shown(project, path):
-    if path.name == "README.md":  # whose project has no settings
+    if path.name in ("README.md", "setup.md"):  # which show a first run, in a project with no table
         write_project(project.folder)
     elif path.name == "locks.md":
         wheels.runtime(project.files, requires=["nvidia-cuda-runtime; extra == 'cuda'"])
@@ -106,8 +101,8 @@ def test_the_commands_work_and_print_the_rows_that_are_shown(project, path):
 
 
 @pytest.mark.skipif(Path(sys.prefix) != ROOT / ".tool", reason="it would install the tool into the checkout")
-def test_the_readmes_first_command_sets_an_environment_up(world):
-    [line, _] = commands_of(ROOT / "README.md")[0]
+def test_the_readmes_command_for_a_clone_sets_an_environment_up(world):
+    [line] = [line for line, _ in commands_of(ROOT / "README.md") if line.startswith("python scripts/run.py")]
     _, script, *arguments = shlex.split(line, comments=True)
     assert world.run(ROOT / script, *arguments, command=[sys.executable]).outcome == GPU_OK
 
@@ -118,22 +113,19 @@ def test_every_exception_is_still_needed():
 
 
 def test_the_code_works_for_a_teammate_who_has_not_run_the_tool_and_for_one_who_has(project):
-    programs = blocks(ROOT / "docs/libraries.md", "python")
-    assert len(programs) == 2
-    for source in programs:
-        assert project.program(source).out == "CPUExecutionProvider\n"
+    [source] = blocks(ROOT / "docs/setup.md", "python")
+    assert project.program(source).out == "CPUExecutionProvider\n"
     project.run()
-    for source in programs:
-        assert project.program(source).out == "CUDAExecutionProvider\n"
+    assert project.program(source).out == "CUDAExecutionProvider\n"
 
 
 def test_the_example_of_the_api_works(project):
-    [source] = blocks(ROOT / "docs/deployment.md", "python")
+    [_, source] = blocks(ROOT / "docs/applications.md", "python")
     run = project.text("-P", "-c", source, command=[sys.executable])
     assert run.out.splitlines()[-1].startswith("cuda CUDA passed"), run.err
 
 
 def test_no_other_page_has_code_that_nothing_runs():
-    """test_application.py runs that of applications.md, and test_projects.py the notebook's cell."""
+    """test_application.py runs the application, and test_projects.py the notebook's cell."""
     with_code = [path.name for path in PAGES if blocks(path, "python", "ipython")]
-    assert with_code == ["applications.md", "deployment.md", "libraries.md", "projects.md"]
+    assert with_code == ["applications.md", "setup.md"]

@@ -244,7 +244,7 @@ def test_a_notebook_is_told_its_kernels_environment_and_then_to_restart(world):
         "said = !imprint-setup --json 2>/dev/null",
         "import json; error = json.loads(said.n)['error']; print(error['code'])",
         "command = error['fix'].split('`')[1]",
-        *blocks(ROOT / "docs/projects.md", "ipython"),
+        *blocks(ROOT / "docs/setup.md", "ipython"),
         "!{command}",
     ]
     run = world.text("-c", CELLS, world.python, *cells, command=[sys.executable], cwd=subfolder, HOME=world.folder)
