@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from .kit import projects, wheels
+from .kit.manual import blocks
 from .kit.models import EMBEDDING, save
 from .kit.projects import tool, write_project
-from .kit.manual import blocks
 from .kit.world import (
     CONV,
     DEFINE_CONVOLVE,
