@@ -7,8 +7,7 @@ import sys
 import jsonschema
 import pytest
 
-from setup_tool.documents.schemas import schemas
-
+from .kit.manual import schema
 from .kit.models import EMBEDDING, RELU, give_setting, save
 from .kit.world import TOOL, linux_only, with_mounts
 from .test_tune import CPU, CUDA, START, by_name, tune
@@ -187,12 +186,12 @@ def test_without_a_gpu_workers_get_threads_that_hold_only_for_their_number_cores
     two_cores, source = on_16_cores(world), CALLS + WORKERS
     run = tune(world, POOL + source, command=[*two_cores, *TOOL])
     assert run.code == 0, run.err
-    jsonschema.validate(run.json, schemas()["tune"])
+    jsonschema.validate(run.json, schema("tune"))
     [model] = run["models"]
     assert (run["has_gpu"], model["tuned"], model["threads"], model["processes"]) == (False, True, 1, 2)
     assert model["holds_for"] == {"cores": 2, "workers": 2, "own_threads": 0}
     assert [round(each["ms"]) for each in model["thread_settings"]] == [50, 10]
-    jsonschema.validate(json.loads((world.venv / ".imprint/tuned.json").read_text()), schemas()["tuned"])
+    jsonschema.validate(json.loads((world.venv / ".imprint/tuned.json").read_text()), schema("tuned"))
 
     assert output(world, source, two_cores).out.split() == ["1//"] * 2
     assert output(world, source, two_cores, WORKERS=3).out.split() == ["2/1/"] * 3

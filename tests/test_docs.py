@@ -10,10 +10,9 @@ import jsonschema
 import pytest
 
 from setup_tool.cli.app import cli
-from setup_tool.documents.schemas import schemas
 from setup_tool.host import advisories
 
-from .kit.manual import PAGES
+from .kit.manual import PAGES, schema
 from .kit.world import ROOT
 
 
@@ -46,7 +45,7 @@ def test_every_command_and_option_is_documented():
 def test_the_published_schemas_are_the_models():
     """`python scripts/schemas.py` writes them again."""
     published = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in ROOT.glob("docs/schemas/*.json")}
-    assert published == schemas()
+    assert published == runpy.run_path(ROOT / "scripts/schemas.py")["schemas"]()
     assert [name for name in published if f"schemas/{name}.json" not in page("formats.md")] == []
 
 
@@ -56,9 +55,9 @@ def test_real_replies_and_files_fit_their_schemas(world):
     documents |= {path.stem: json.loads(path.read_text()) for path in world.venv.glob(".imprint/*.json")}
     assert len(documents) == 9
     for name, document in documents.items():
-        jsonschema.validate(document, schemas()[name])
+        jsonschema.validate(document, schema(name))
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(documents["run"] | {"device": "tpu"}, schemas()["run"])
+        jsonschema.validate(documents["run"] | {"device": "tpu"}, schema("run"))
 
 
 def test_the_architecture_page_accounts_for_every_top_level_module():

@@ -7,9 +7,9 @@ import subprocess
 import jsonschema
 import pytest
 
-from setup_tool.documents.schemas import schemas
 from setup_tool.user_python.imprint_runtime import cores
 
+from .kit.manual import schema
 from .kit.models import EMBEDDING, FILTERED_EMBEDDING, RELU, give_setting, save
 from .kit.world import RTX, linux_only, read_only
 from .test_tune import APP, CPU, CUDA, tune, write
@@ -71,7 +71,7 @@ def test_two_gpus_and_a_cpu_share_one_file_and_their_branches_merge(world, file)
     git(world, "merge", "--no-edit", "gpu")
 
     merged = json.loads(file.read_text())
-    jsonschema.validate(merged, schemas()["imprint-tuned"])
+    jsonschema.validate(merged, schema("imprint-tuned"))
     assert merged["gpu"][RTX_4080] == json.loads(first)["gpu"][RTX_4080]
     [[on_cpu]] = merged["cpu"].values()
     assert [on_cpu["model"], on_cpu["as_is"], merged["gpu"][RTX_5090][0]["as_is"]] == [

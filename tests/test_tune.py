@@ -11,8 +11,8 @@ import pytest
 import uv
 
 from setup_tool._plumbing.words import quoted
-from setup_tool.documents.schemas import schemas
 
+from .kit.manual import schema
 from .kit.models import EMBEDDING, RELU, VOICE, give_setting, save
 from .kit.world import ROOT, TOOL, Machine, finish, linux_only, posix_only, wait_for, with_mounts
 from .test_providers import ACME, add_acme
@@ -112,7 +112,7 @@ def test_a_program_is_set_up_tuned_shown_and_forgotten(world):
     assert "`imprint-setup tune` chose that" in output(IMPRINT_TRACE=1).err
     assert CPU in output(IMPRINT_TUNED=0).out
     assert "m.onnx: CUDA (tuned)" in world.text("status").out
-    jsonschema.validate(json.loads((world.venv / ".imprint/tuned.json").read_text()), schemas()["tuned"])
+    jsonschema.validate(json.loads((world.venv / ".imprint/tuned.json").read_text()), schema("tuned"))
 
     assert world.run("tune", "--forget", "other.onnx").error == "not_tuned"
     assert len(world.run("tune", "--forget", "m.onnx")["forgotten"]) == 1
@@ -139,7 +139,7 @@ def test_a_slow_start_keeps_a_short_run_on_the_cpu_and_takes_back_an_earlier_set
     world.env["STAND_IN_START"] = "100"
     as_if_tuned(world)
     run = tune(world, APP)
-    jsonschema.validate(run.json, schemas()["tune"])
+    jsonschema.validate(run.json, schema("tune"))
     [model] = run["models"]
     assert f"35990.0 {CPU}" in run.err
     assert model["reason"]["code"] == "too_few_calls"

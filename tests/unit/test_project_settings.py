@@ -5,15 +5,15 @@ import tomllib
 import jsonschema
 import pytest
 
-from setup_tool.documents.schemas import schemas
 from setup_tool.errors import SetupError
 from setup_tool.project.search import project_in
 from setup_tool.project.table import KEYS, read_table
 
+from ..kit.manual import schema
 from ..kit.projects import write_project
 
 TABLE = "[tool.imprint-setup]\n"
-SCHEMA = schemas()["pyproject"]
+SCHEMA = schema("pyproject")
 
 
 def table_of(folder, lines):
