@@ -23,14 +23,7 @@ from ..install.set_up import remember
 from ..messages import Event, Progress, Reason
 from ..options import Options
 from ..packages import NEEDED_FOR, RUNTIMES, versions_of
-from ..state.current_runtime import (
-    Current,
-    Interference,
-    current,
-    data_folder_warnings,
-    find_interference,
-    why_not_tuned,
-)
+from ..state.current_runtime import Current, Interference, current, find_interference, why_not_tuned
 from ..state.survey import Snapshot, survey
 from ..state.tuned_here import sessions_in
 from ..user_python.imprint_runtime.names import CPU
@@ -85,7 +78,7 @@ def _status(snapshot: Snapshot, program: Program | None) -> Status:
     if environment.exists:
         interference = find_interference(snapshot, program, expects_gpu=device not in (None, "cpu"))
         if verdict and snapshot.active.document.backend != "cpu":
-            warnings += data_folder_warnings(snapshot)
+            warnings += summary.warnings_on_data_folder(snapshot)
     if interference and (device or not snapshot.is_hook_missing):
         device = "cpu"
 

@@ -27,16 +27,12 @@ from ..packages import GPU_RUNTIME, HELPER, versions_of
 from ..project.pyproject import Pyproject
 from ..providers import ON_CPU
 from ..smoke.causes import defective_operators
-from ..state.current_runtime import (
-    Interference,
-    data_folder_warnings,
-    find_copy_in_front,
-    find_interference,
-    why_not_tuned,
-)
+from ..state.current_runtime import Interference, find_copy_in_front, find_interference, why_not_tuned
 from ..state.settings import usual_locks
 from ..state.survey import Snapshot
 from ..state.tuned_here import TUNE_AGAIN, warnings_on_lapsed
+from ..user_python.imprint_runtime.decision import is_same_folder
+from ..user_python.imprint_runtime.records import data_folder
 from ..version import __version__
 from .choose.candidate import Candidate
 from .choose.plan import advice_on_pin
@@ -123,7 +119,7 @@ def situation(
         "without": settings.without,
         "fallback": settings.fallback,
         "environment": str(snapshot.environment.root),
-        "locks": settings.locks_name,
+        "locks": settings.named_locks.name,
         "origins": settings.origins,
     }
 
@@ -203,7 +199,7 @@ def _warnings(outcome: Outcome, tuned: list[ModelSetting], running: list[str], i
             warnings.append(UNFINISHED_CHANGE)
     else:
         if plan.build == GPU_RUNTIME or outcome.is_on_gpu:
-            warnings += data_folder_warnings(snapshot)
+            warnings += warnings_on_data_folder(snapshot)
         for lapsed in warnings_on_lapsed(tuned):
             warnings.append(f"{lapsed} {for_this_environment(TUNE_AGAIN, snapshot.environment)}")
         if running:
@@ -312,6 +308,15 @@ def warnings_on_project(snapshot: Snapshot, build: str | None, version: str | No
     return list(dict.fromkeys(warnings))
 
 
+def warnings_on_data_folder(snapshot: Snapshot) -> list[str]:
+    """A read-only environment cannot remember its data folder, so programs may look in another."""
+    data_dir = str(snapshot.settings.data_dir)
+    if is_same_folder(data_folder(str(snapshot.environment.home)), data_dir):
+        return []
+    message = f"Programs do not know of the data folder {data_dir}, and so cannot go by its verdicts."
+    return [f"{message} Start them with IMPRINT_DATA_DIR={quoted(data_dir)}."]
+
+
 def _warnings_on_new_environment(snapshot: Snapshot) -> list[str]:
     """For one that was made although the user named none: their program does not run in it yet."""
     search, root = snapshot.environment.search, snapshot.environment.root
@@ -335,8 +340,7 @@ def _warnings_on_new_environment(snapshot: Snapshot) -> list[str]:
 def _warnings_on_unused_locks(snapshot: Snapshot) -> list[str]:
     """An environment keeps the locks of its first run, and the project may have made its own since."""
     settings = snapshot.settings
-    is_stated = "locks" in settings.chosen_folders or "locks" in settings.defaults.values
-    if settings.locks_name != SHIPPED or is_stated:
+    if settings.named_locks.name != SHIPPED or settings.named_locks.is_chosen or "locks" in settings.defaults.values:
         return []
     with reads.recording(snapshot.reads):
         found = usual_locks(snapshot.options, settings.defaults).path

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._plumbing.redaction import printable
@@ -21,7 +21,7 @@ from ..options import SHIPPED, Options
 from ..packages import CPU_RUNTIME, CUDNN_OPTIONAL_FROM, GPU_RUNTIME, versions_of
 from ..providers import MAIN, ON_CPU, PLUGINS, Provider, provider_named
 from ..smoke.run import View
-from ..user_python.imprint_runtime import folders, records
+from ..user_python.imprint_runtime import folders
 from ..user_python.imprint_runtime.cuda import by_name
 from ..user_python.imprint_runtime.decision import IN_USE, decide, first_with_runtime, is_same_folder
 from ..versions import release
@@ -34,8 +34,8 @@ class Current:
     overlay: Overlay | None  # or the spare
     view: View
     provider: Provider  # that it was set up for, proven or not
-    plugins: Mapping[str, Distribution] = field(default_factory=dict)  # that programs can import, by provider's name
-    plugins_beside: Mapping[str, Distribution] = field(default_factory=dict)  # of those, the ones of --beside
+    plugins: Mapping[str, Distribution]  # that programs can import, by provider's name
+    plugins_beside: Mapping[str, Distribution]  # of those, the ones of --beside
     cuda_major: int | None = None
     library_names: tuple[str, ...] = ()
     libraries: tuple[Distribution, ...] = ()  # the packages that they come from: NVIDIA's, or PyTorch
@@ -83,8 +83,8 @@ def current(snapshot: Snapshot) -> Current:
     elif build and build.name == GPU_RUNTIME:
         provider = MAIN
     beside = _plugins([package for package in contents.in_overlays if package.site in offered])
-    now = Current(build, overlay, view, provider, plugins_beside=beside)
-    now = replace(now, plugins=_plugins([*now.overlay_packages, *inventory.all]) | beside)
+    plugins = _plugins([*(overlay.packages if overlay else ()), *inventory.all]) | beside
+    now = Current(build, overlay, view, provider, plugins, beside)
     if build is None or not now.is_gpu_build:
         return now
     libraries = by_name(decision.libraries, decision.cuda_major or 0)
@@ -190,20 +190,6 @@ def find_copy_in_front(snapshot: Snapshot, program: Program | None) -> Interfere
     if program is None or program.root is None or _is_in_environment(snapshot, program.root):
         return None
     return _instead(program, _shadowed(snapshot, program))
-
-
-def data_folder_warnings(snapshot: Snapshot) -> list[str]:
-    """Warns if programs would look for the GPU's verdict in another folder.
-
-    A read-only environment cannot remember its data folder.
-    """
-    data_dir = str(snapshot.settings.data_dir)
-    if is_same_folder(records.data_folder(str(snapshot.environment.home)), data_dir):
-        return []
-    return [
-        f"Programs do not know of the data folder {data_dir}, and so cannot go by the GPU's test. "
-        f"Start them with IMPRINT_DATA_DIR={quoted(data_dir)}."
-    ]
 
 
 def _instead(program: Program, reason: Reason) -> Interference:

@@ -51,7 +51,7 @@ class Defaults:
         return Origin(setting, value, "application")
 
 
-def find_defaults(options: Options, environment: Environment, earlier: RememberedDefaults | None) -> Defaults:
+def _find_defaults(options: Options, environment: Environment, earlier: RememberedDefaults | None) -> Defaults:
     """An environment remembers them, so that they are the same from any folder, and in an image without the file."""
     host = options.host
     if host and earlier and earlier.file:  # its author's own environment keeps what it has from the project
@@ -115,7 +115,7 @@ class Folder:
         return shipped.LOCKS if self.name == SHIPPED else Path(self.name)
 
 
-def locks_folder(options: Options, remembered: StoredFile[Remembered], defaults: Defaults) -> Folder:
+def _locks_folder(options: Options, remembered: StoredFile[Remembered], defaults: Defaults) -> Folder:
     if options.host:
         return Folder(SHIPPED)
     return _stated("locks", options, remembered, defaults) or usual_locks(options, defaults)
@@ -124,7 +124,7 @@ def locks_folder(options: Options, remembered: StoredFile[Remembered], defaults:
 def locks_of_current_project(options: Options) -> Folder:
     """For a command that is about locks, and about no environment."""
     nothing_remembered = StoredFile(Path(os.devnull), Remembered(), {})
-    return locks_folder(options, nothing_remembered, _in_table_of(project_around(start_folder())))
+    return _locks_folder(options, nothing_remembered, _in_table_of(project_around(start_folder())))
 
 
 def locks_in_table() -> Path | None:
@@ -133,7 +133,7 @@ def locks_in_table() -> Path | None:
     return None if named == Path(SHIPPED) else named
 
 
-def data_folder(
+def _data_folder(
     options: Options, remembered: StoredFile[Remembered], defaults: Defaults, locks: Folder, home: Path
 ) -> Folder:
     stated = _stated("data_dir", options, remembered, defaults)
@@ -223,8 +223,7 @@ class Settings:
     autoload: bool
     tune: Tuning
     locks: Path  # which are read: `named_locks`, or the copy of a bundle that is unplugged
-    named_locks: Path
-    locks_name: str  # the path, or "shipped"
+    named_locks: Folder
     data_dir: Path
     moves_from: Path | None  # the data folder so far, if the project now has another
     chosen_folders: list[str]  # which of `data_dir` and `locks` are the user's choice
@@ -253,13 +252,13 @@ def resolve(options: Options, environment: Environment) -> Settings:
     home = environment.home
     remembered = storage.read(home / REMEMBERED_FILE, Remembered)
     with reads.about("profile"):
-        defaults = find_defaults(options, environment, remembered.document.defaults)
+        defaults = _find_defaults(options, environment, remembered.document.defaults)
     with reads.about("locks"):
-        named_locks = locks_folder(options, remembered, defaults)
+        named_locks = _locks_folder(options, remembered, defaults)
         locks = named_locks.path
         if options.locks is None and not reads.is_file(lock_path(locks, "cpu")):
             locks = find_copy(home, remembered.document.locks_copy) or locks
-    data = data_folder(options, remembered, defaults, named_locks, home)
+    data = _data_folder(options, remembered, defaults, named_locks, home)
     # A teammate's change to the table must not cost this user their choices and their tuned settings.
     moves_from: Path | None = stored_path(remembered.document.data_dir) or home
     if data.is_chosen or moves_from == data.path or "locks" not in remembered.content:
@@ -271,7 +270,7 @@ def resolve(options: Options, environment: Environment) -> Settings:
         saved_files = [saved]
         if not writable(home):
             # An image is built with one data folder and run with another. What was left out of it is still left out.
-            usual = data_folder(replace(options, data_dir=None), remembered, defaults, named_locks, home)
+            usual = _data_folder(replace(options, data_dir=None), remembered, defaults, named_locks, home)
             saved_files.append(storage.read(usual.path / PROFILE_FILE, SavedProfile))
         bundle = storage.read(locks / BUNDLE_FILE, BundleManifest)
 
@@ -299,8 +298,7 @@ def resolve(options: Options, environment: Environment) -> Settings:
         **values,
         may_add_plugins=may_add_plugins,
         locks=locks,
-        named_locks=named_locks.path,
-        locks_name=named_locks.name,
+        named_locks=named_locks,
         data_dir=data.path,
         moves_from=moves_from,
         chosen_folders=[name for name, folder in (("data_dir", data), ("locks", named_locks)) if folder.is_chosen],
@@ -330,7 +328,7 @@ def _first_stated(
     defaults: Defaults,
     bundle: StoredFile[BundleManifest],
 ) -> tuple[Any, Origin] | None:
-    """A setting's value from the first place that has it, and which that was."""
+    """An option's value from the first place that has it, and which that was."""
     value = getattr(options, name)
     if value is not None:
         return value, Origin(name, _in_words(value), "variable" if name in options.from_variables else "option")

@@ -187,7 +187,7 @@ def _to_remember(outcome: Outcome) -> dict[str, Any]:
             in_site.pop(package.name, None)
     before, defaults = settings.remembered.document, settings.defaults.to_remember
     wanted: dict[str, Any] = {
-        "locks": settings.locks_name,
+        "locks": settings.named_locks.name,
         "data_dir": None if settings.data_dir == home else str(settings.data_dir),
         "defaults": defaults.model_dump() if defaults else None,
         "tuner": _tuner(snapshot) if settings.tune == "auto" else None,
@@ -202,7 +202,7 @@ def _to_remember(outcome: Outcome) -> dict[str, Any]:
         wanted["locks"] = before.locks
         if "locks" in chosen_in(before):
             chosen.add("locks")
-    elif settings.locks == settings.named_locks:  # otherwise the copy is in use, and stays
+    elif settings.locks == settings.named_locks.path:  # otherwise the copy is in use, and stays
         wanted["locks_copy"] = _bundle_copy(snapshot)[0]
     goes_without_saying = sorted(chosen) == chosen_in(Remembered(locks=wanted["locks"], data_dir=wanted["data_dir"]))
     wanted["chosen"] = None if goes_without_saying else sorted(chosen)

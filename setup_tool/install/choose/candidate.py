@@ -118,7 +118,7 @@ def _on_an_adapter(graphics: Graphics, candidate: Candidate) -> Candidate:
 def with_test_or_reason(snapshot: Snapshot, candidate: Candidate) -> Candidate:
     """Gives a candidate on a GPU its verdict, and its test or the reason to skip it. The first rule that fits wins."""
     plan, options = candidate.plan, snapshot.options
-    trusts_verdicts = snapshot.settings.profile == "auto"
+    trusts_verdicts = snapshot.settings.profile == "auto"  # `gpu` tests on every run
     verdict = _standing_verdict(snapshot, candidate)
     candidate = replace(candidate, verdict=verdict)
 

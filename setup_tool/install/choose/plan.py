@@ -67,17 +67,16 @@ class Plan:
             return f"{self.lock.runtime} and {count(len(pins) - 1, 'other package')}"
         return count(len(pins), "package")
 
-
-def with_unlisted_libraries(plan: Plan, contents: Contents) -> Plan:
-    """Libraries outside any wheel, as in conda's `lib`, decide a test too. They are known by their size."""
-    unlisted = {}
-    for name, library in contents.libraries(plan.cuda_major, plan.remove).items():
-        if contents.package_at(library.source) is None:
-            size = sum(contents.library_sizes.get(path, 0) for path in library.files)
-            unlisted[f"{name} (no wheel)"] = f"{size} bytes"
-    if not unlisted:
-        return plan
-    return replace(plan, packages=plan.packages | unlisted, digest=digest([], {"wheels": plan.digest, **unlisted}))
+    def with_unlisted_libraries(self, contents: Contents) -> "Plan":
+        """Libraries outside any wheel, as in conda's `lib`, decide a test too. They are known by their size."""
+        unlisted = {}
+        for name, library in contents.libraries(self.cuda_major, self.remove).items():
+            if contents.package_at(library.source) is None:
+                size = sum(contents.library_sizes.get(path, 0) for path in library.files)
+                unlisted[f"{name} (no wheel)"] = f"{size} bytes"
+        if not unlisted:
+            return self
+        return replace(self, packages=self.packages | unlisted, digest=digest([], {"wheels": self.digest, **unlisted}))
 
 
 def fingerprint(packages: Mapping[str, str], python: str) -> str:

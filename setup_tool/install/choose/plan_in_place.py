@@ -2,7 +2,7 @@
 
 These decide what gets deleted. A package goes only by one of four rules:
 
-- a pin is installed in its place (`_replaced_by`);
+- a pin is installed in its place, and the runtime's pin in that of every build, since all write one folder;
 - it is our own library for another CUDA major, has the files of a pin, and nothing needs it;
 - it is our own library, is no longer wanted, and nothing needs it (`_unwanted_libraries`);
 - it is our own build, and the one that stays has overwritten it.
@@ -21,16 +21,7 @@ from ...messages import Note, Reason
 from ...packages import CPU_RUNTIME, GPU_RUNTIME, RUNTIMES, is_part_of_runtime, left_out, nvidia_library, share_files
 from ...providers import PLUGIN_DISTRIBUTIONS
 from ...versions import major, same_version
-from .plan import (
-    Hold,
-    Plan,
-    conflict,
-    damaged_conflict,
-    fingerprint,
-    libraries_among,
-    wanted_pins,
-    with_unlisted_libraries,
-)
+from .plan import Hold, Plan, conflict, damaged_conflict, fingerprint, libraries_among, wanted_pins
 
 
 def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exact: bool) -> Plan:
@@ -53,7 +44,8 @@ def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exa
     install, remove = [], []
     differs = bool(dropped or lock.runtime in stand_ins or contents.active_overlay)
     for pin in pins:
-        present, is_another_version = _replaced_by(pin, lock, inventory), _is_another_version(pin, lock, inventory)
+        present = inventory.builds if pin == lock.runtime else inventory.inside(pin.name)
+        is_another_version = _is_another_version(pin, lock, inventory)
         is_missing_or_doubled, loses_files = len(present) != 1, _shares_files(pin, replaced_rivals)
         differs |= is_another_version
         if is_another_version or is_missing_or_doubled or loses_files or pin.name in repairs:
@@ -78,7 +70,7 @@ def follow_lock(contents: Contents, lock: Lock, without: tuple[str, ...], *, exa
         repairs=repairs,
         conflict=_rival_conflict(contents, overwritten, outgoing) or _held_conflict(contents, lock, held),
     )
-    return with_unlisted_libraries(_with_notes(plan, contents), contents)
+    return _with_notes(plan, contents).with_unlisted_libraries(contents)
 
 
 def keep_runtime(
@@ -129,7 +121,7 @@ def keep_runtime(
         held=held,
         repairs=repairs,
     )
-    return with_unlisted_libraries(_with_notes(plan, contents), contents)
+    return _with_notes(plan, contents).with_unlisted_libraries(contents)
 
 
 def _holds(contents: Contents, lock: Lock, pins: Sequence[Pin], outgoing: set[str], exact: bool) -> dict[str, Hold]:
@@ -190,13 +182,6 @@ def _cudnn_hold(contents: Contents, lock: Lock, pins: Sequence[Pin], outgoing: s
             if not theirs.ours:
                 return {theirs.name: Hold(theirs, pin, f"{theirs.installed_by} installed it")}
     return {}
-
-
-def _replaced_by(pin: Pin, lock: Lock, inventory: Inventory) -> list[Distribution]:
-    """Every build of the runtime writes the same folder, so its pin replaces them all."""
-    if pin == lock.runtime:
-        return inventory.builds
-    return inventory.inside(pin.name)
 
 
 def _unwanted_libraries(

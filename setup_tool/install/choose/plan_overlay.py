@@ -11,7 +11,7 @@ from ...messages import Note, Reason
 from ...packages import GPU_RUNTIME, RUNTIMES, is_part_of_runtime, nvidia_library, versions_of
 from ...providers import MAIN
 from ...versions import same_version
-from .plan import Plan, advice_on_pin, damaged_conflict, fingerprint, libraries_among, with_unlisted_libraries
+from .plan import Plan, advice_on_pin, damaged_conflict, fingerprint, libraries_among
 
 
 def overlay_of_lock(contents: Contents, lock: Lock, wanted: Sequence[Pin], base: Plan, *, exact: bool) -> Plan:
@@ -57,7 +57,7 @@ def overlay_of_lock(contents: Contents, lock: Lock, wanted: Sequence[Pin], base:
         remove=remove,
         conflict=conflict,
     )
-    return with_unlisted_libraries(_with_an_overlay_of(pins, plan, contents), contents)
+    return _with_an_overlay_of(pins, plan, contents).with_unlisted_libraries(contents)
 
 
 def keep_overlay(contents: Contents, overlay: Overlay, libraries: Sequence[str], base: Plan) -> Plan:
@@ -74,7 +74,7 @@ def keep_overlay(contents: Contents, overlay: Overlay, libraries: Sequence[str],
         overlay=overlay,
         conflict=_version_conflict(contents, overlay.build, base.lock),
     )
-    return with_unlisted_libraries(plan, contents)
+    return plan.with_unlisted_libraries(contents)
 
 
 def overlay_of_plugin(contents: Contents, lock: Lock, plugin: Pin | Overlay, runtime: Plan) -> Plan:

@@ -19,7 +19,7 @@ _ALWAYS_THERE = ("pip", "setuptools", HELPER)
 
 
 def choose(snapshot: Snapshot) -> list[Candidate]:
-    """The GPU's runtimes, best first, and then the CPU's."""
+    """The GPU's runtimes, best first, and then the CPU's. So once a better one fits, the next run moves up to it."""
     require_support(snapshot)
     plans = _cpu_plans(snapshot)
     on_cpu = [cpu_candidate(snapshot, "cpu", plan) for plan in plans]
@@ -86,7 +86,7 @@ def choose_beside(snapshot: Snapshot, provider: Provider, runtime: Plan, *, is_o
 
 
 def placement_for(snapshot: Snapshot) -> Placement:
-    """The first rule that fits wins."""
+    """An overlay wherever another installer could write over the GPU build. The first rule that fits wins."""
     settings, contents, inventory = snapshot.settings, snapshot.contents, snapshot.contents.inventory
     if settings.placement != "auto":
         return settings.placement
