@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-from setup_tool.environment.locate_command import interpreter_of
+from setup_tool.environment.locate import interpreter_of
 
 from .kit import projects, wheels
 from .kit.advice import follow

@@ -17,7 +17,7 @@ from ..environment import processes
 from ..environment.access import prepared
 from ..environment.contents import manager_of
 from ..environment.inventory import Inventory
-from ..environment.locate import locate, locate_unchecked
+from ..environment.locate import locate_for_run, locate_unchecked
 from ..errors import SetupError, file_errors
 from ..host.adapters import detect_graphics
 from ..host.driver import Probe, detect
@@ -139,7 +139,7 @@ class Watcher:
 
     def _culprit(self) -> str:
         with suppress(SetupError), file_errors():
-            contents = survey(replace(self._options, profile="cpu"), locate(self._options), Probe()).contents
+            contents = survey(replace(self._options, profile="cpu"), locate_for_run(self._options), Probe()).contents
             for package in (*contents.inventory.builds, *contents.inventory.nvidia):
                 if not package.ours:
                     advice = why_the_cpu_build_returns(contents) if package.name == CPU_RUNTIME else ""
@@ -181,7 +181,7 @@ class ChangeDetector:
         reads: Reads = {}
         try:
             with file_errors(), Probe() as probe:
-                environment = locate(self._options)
+                environment = locate_for_run(self._options)
                 self.root = environment.root
                 self._settings = resolve(self._options, environment)  # first, in case a lock cannot be read
                 tuner = self._settings.remembered.document.tuner

@@ -19,8 +19,7 @@ from ..options import Options
 from ..project.tools import POETRY, ToolError
 from . import journal
 from .interpreter import describe
-from .locate import UNFINISHED, Environment, config_stamp, of_interpreter, venv_python
-from .locate_command import locate_for_run
+from .locate import UNFINISHED, Environment, config_stamp, locate_for_run, of_interpreter, venv_python
 
 LOCK_FILE = "lock"
 

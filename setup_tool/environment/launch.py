@@ -12,14 +12,11 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .._plumbing import children, signals
 from .._plumbing.words import quoted
 from ..errors import SetupError
-
-if TYPE_CHECKING:
-    from .locate import Environment
 
 _STOPS_BEFORE_A_KILL = 3
 _WINDOWS_CONTROL_C = 0xC000013A
@@ -36,23 +33,6 @@ class Activation(NamedTuple):
     python: str
     changes: dict[str, str | None]  # that activating the environment makes to our variables; None unsets one
     is_a_scripts: bool
-
-    @classmethod
-    def of(cls, environment: "Environment", data_dir: os.PathLike[str]) -> "Activation":
-        """conda's activation scripts are not run."""
-        python, root = environment.python, str(environment.root)
-        folders = [os.path.dirname(python.executable), python.scheme["scripts"]]
-        changes: dict[str, str | None] = {"VIRTUAL_ENV": None}
-        if python.is_venv:
-            changes = {"VIRTUAL_ENV": root, "PYTHONHOME": None}
-        elif not environment.is_the_systems:
-            changes["CONDA_PREFIX"] = root
-            if os.name == "nt":
-                folders.append(os.path.join(root, "Library", "bin"))
-        changes["PATH"] = os.pathsep.join([*dict.fromkeys(folders), os.environ.get("PATH", os.defpath)])
-        if data_dir != environment.home or "IMPRINT_DATA_DIR" in os.environ:
-            changes["IMPRINT_DATA_DIR"] = str(data_dir)
-        return cls(root, python.executable, changes, environment.is_a_scripts)
 
     def variables(self) -> dict[str, str]:
         return {name: value for name, value in {**os.environ, **self.changes}.items() if value is not None}

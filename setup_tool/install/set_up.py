@@ -14,7 +14,6 @@ from ..documents.runs import Result
 from ..environment import hook, journal, overlays
 from ..environment.access import locked_and_created, made_by_its_tool, require_unchanged
 from ..environment.journal import Transaction
-from ..environment.launch import Activation
 from ..environment.locate import Environment, is_in_a_cell
 from ..environment.program import Program, Question
 from ..errors import SetupError
@@ -52,7 +51,7 @@ def set_up(
         outcome = idle or _run(options, environment, probe, progress)
     snapshot, settings, program = outcome.snapshot, outcome.snapshot.settings, _ask_python(outcome)
     if memo:
-        memo.context["activation"] = Activation.of(snapshot.environment, settings.data_dir)
+        memo.context["activation"] = snapshot.environment.activation(settings.data_dir)
     if options.dry_run:
         return result_of(outcome, snapshot, program, not environment.exists)
 

@@ -189,7 +189,7 @@ class Recording:
 def record(snapshot: Snapshot, folder: Path, *, stdout_to_stderr: bool) -> tuple[launch.Ended, list[Recording]]:
     """Runs the command once. The hook in each of its processes writes to the folder (`imprint_runtime/record/`)."""
     data_dir = snapshot.settings.data_dir
-    activation = launch.Activation.of(snapshot.environment, data_dir)
+    activation = snapshot.environment.activation(data_dir)
     variables = activation.variables() | {RECORDING_VARIABLE: str(folder)}
     variables.pop("IMPRINT_TUNED", None)
     command = activation.resolved(snapshot.options.command, variables)

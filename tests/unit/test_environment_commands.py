@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from installer.scripts import Script
 
-from setup_tool.environment.locate_command import _script_in, _started_by_a_tool, interpreter_of
+from setup_tool.environment.locate import _script_in, _started_by_a_tool, interpreter_of
 from setup_tool.errors import SetupError
 
 from ..kit.world import posix_only

@@ -5,7 +5,7 @@ import os
 from ...environment.advice import NEW_ENVIRONMENT, how_to_reinstall, pip_command
 from ...environment.contents import Contents
 from ...environment.inventory import Distribution
-from ...environment.launch import Activation, means_python
+from ...environment.launch import means_python
 from ...errors import SetupError
 from ...host.hardware import missing_build, tables
 from ...lockfile import Lock
@@ -92,7 +92,7 @@ def require_command(snapshot: Snapshot) -> None:
     command, environment, search = snapshot.options.command, snapshot.environment, snapshot.environment.search
     if not command:
         return
-    activation = Activation.of(environment, snapshot.settings.data_dir)
+    activation = environment.activation(snapshot.settings.data_dir)
     variables = activation.variables() if environment.exists else {"PATH": os.defpath, **os.environ}
     try:
         activation.resolved(command, variables)
