@@ -34,8 +34,7 @@ from ..smoke.run import SmokeResult, SmokeTest, blaming, judged_without_foreign_
 from ..state.current_runtime import Current, current, find_interference, gpu_build, tolerant_survey
 from ..state.survey import Snapshot, packages_to_check
 from ..state.tuned_here import TUNE_AGAIN, warnings_on_lapsed
-from ..user_python.imprint_runtime.cuda import cudnn_major_for
-from ..user_python.imprint_runtime.loading import HOW_TO_CLEAR, foreign_copies
+from ..user_python.imprint_runtime.cuda import HOW_TO_CLEAR, cudnn_major_for, foreign_copies
 from ..user_python.imprint_runtime.records import SHARED_FILE, is_on
 from ..versions import major, release
 from .status import damaged_records

@@ -37,7 +37,7 @@ from ..state.survey import ACTIVE_FILE, CHECKED_FILE, Snapshot, survey
 from ..state.tuned import MODELS_FILE
 from ..user_python.imprint_runtime.decision import is_same_folder
 from ..user_python.imprint_runtime.records import SHARED_FOLDER, TUNED_FILE
-from ..user_python.imprint_runtime.tuned import outcomes, tries
+from ..user_python.imprint_runtime.tuned import outcomes
 from ..user_python.imprint_runtime.tuned.identity import DIGESTS_FILE
 from ..user_python.imprint_runtime.tuned.store import COPIES_FOLDER
 from ..version import __version__
@@ -48,7 +48,7 @@ _OF_DATA_FOLDER: dict[str, type[stored.Stored]] = {
     PROFILE_FILE: stored.SavedProfile,
     TUNED_FILE: stored.TunedModels,
     DIGESTS_FILE: stored.KnownDigests,
-    tries.FILE: stored.Tries,
+    outcomes.TRIES_FILE: stored.Tries,
     outcomes.FILE: stored.SessionOutcomes,
 }
 _OF_ENVIRONMENT: dict[str, type[stored.Stored]] = {

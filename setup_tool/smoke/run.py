@@ -14,8 +14,8 @@ from ..environment.interpreter import Interpreter
 from ..host.advisories import advisory_named, how_to_avoid
 from ..messages import Reason
 from ..providers import Provider
+from ..user_python.imprint_runtime.cuda import HOW_TO_CLEAR, stem_of
 from ..user_python.imprint_runtime.decision import first_with_runtime
-from ..user_python.imprint_runtime.loading import HOW_TO_CLEAR, stem_of
 from .causes import SYSTEM_LIBRARIES_HERE, Cause, Report, defective_operators, name_cause, with_the_drivers_cause
 
 _CAUSED_BY_LIBRARIES = ("wrong_results", "smoke_error", "smoke_crashed", "library_missing", "import_failed")

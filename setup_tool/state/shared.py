@@ -25,7 +25,7 @@ from ..providers import provider_named
 from ..user_python.graphs.rewrites import REWRITES
 from ..user_python.imprint_runtime import records
 from ..user_python.imprint_runtime.tuned import store
-from ..user_python.imprint_runtime.tuned.shared import BEFORE_THE_BACKEND
+from ..user_python.imprint_runtime.tuned.store import BEFORE_THE_BACKEND
 from .tuned import read_tuned
 
 Lines = dict[str, dict[str, list[dict[str, Any]]]]  # the entries as the file has them: by `cpu` or `gpu`, and by kind

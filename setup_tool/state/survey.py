@@ -31,7 +31,7 @@ from ..options import Options
 from ..packages import versions_of
 from ..providers import PROVIDERS
 from ..smoke.causes import SYSTEM_LIBRARIES, unloadable
-from ..user_python.imprint_runtime import loading, records
+from ..user_python.imprint_runtime import cuda, records
 from ..user_python.imprint_runtime.decision import Decision, Layout, decide, first_with_runtime
 from .settings import Settings, require_projects_locks, resolve
 from .tuned import as_checked_settings
@@ -144,7 +144,7 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
                 *tuned.as_settings(tuned.entries),
             ],
             loads_now=_loads_now(verdicts, environment, settings),
-            preloaded=loading.preloaded(),
+            preloaded=cuda.preloaded(),
             checked_file=_checked_file(environment, settings.data_dir),
             outdated_hook=outdated_hook,
             is_hook_missing=not settings.autoload or hook.is_missing(outdated_hook),

@@ -16,7 +16,7 @@ from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.names import CPU, CUDA
 from ..user_python.imprint_runtime.records import TUNED_FILE, as_list
 from ..user_python.imprint_runtime.tuned import store
-from ..user_python.imprint_runtime.tuned.store import is_checked_for, plugins_of
+from ..user_python.imprint_runtime.tuned.store import is_checked_for
 from .rewritten import add_copy, tidy_copies
 
 MODELS_FILE = store.MODELS_FILE
@@ -74,7 +74,7 @@ def plugins_in_use(models: Sequence[TunedModel]) -> set[str]:
 
 def as_checked_settings(models: Sequence[SavedModel], decision: Decision, inventory: Inventory) -> list[ModelSetting]:
     """Those of `check --save`. Its plugin can go while the verdict stays, and can be one that the user installed."""
-    on_offer = [CPU, CUDA, decision.provider, *plugins_of(decision)]
+    on_offer = [CPU, CUDA, decision.provider, *(plugin.name for plugin in decision.plugins)]
     on_offer += [plugin.name for plugin in PLUGINS if inventory.get(plugin.distribution)]
     settings = []
     for saved in models:

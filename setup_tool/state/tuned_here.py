@@ -19,7 +19,7 @@ from ..packages import RUNTIMES
 from ..user_python.imprint_runtime import cores, records
 from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.tuned import identity, outcomes, store
-from ..user_python.imprint_runtime.tuned.shared import in_force, machine_of
+from ..user_python.imprint_runtime.tuned.store import in_force, machine_of
 from .settings import Settings
 from .shared import OUTSIDE, is_a_path
 

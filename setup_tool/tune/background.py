@@ -23,8 +23,8 @@ from ..options import Options
 from ..state.survey import Snapshot, survey
 from ..user_python.imprint_runtime.record import copies
 from ..user_python.imprint_runtime.record.unasked import DUE, OPEN, is_being_recorded
-from ..user_python.imprint_runtime.tuned import tries
 from ..user_python.imprint_runtime.tuned.identity import Digests
+from ..user_python.imprint_runtime.tuned.outcomes import MOST_TRIES, count_tries, note_tries
 from ..user_python.imprint_runtime.tuned.store import OF_ONE_RUN, proven_gpu
 from . import save
 from .choose.choice import Finding
@@ -87,22 +87,22 @@ def _tune(folder: Path, options: Options, is_long_running: bool) -> None:
     data_dir, decision = str(snapshot.settings.data_dir), snapshot.decision
     recordings, counts = [], []
     for recording in read_recordings(folder, Digests(data_dir)):
-        count = tries.count(data_dir, recording.identity, decision)
+        count = count_tries(data_dir, recording.identity, decision)
         # A file that was only loaded costs next to nothing to record again, and may be run some day.
-        if count < tries.MOST and (recording.calls or recording.left_alone or not os.path.isabs(recording.name)):
+        if count < MOST_TRIES and (recording.calls or recording.left_alone or not os.path.isabs(recording.name)):
             recordings.append(recording)
             counts.append(count)
     if not recordings or snapshot.settings.tune != "auto":
         return
 
-    def note_tries(more: int, codes: Iterable[str] = repeat("unfinished")) -> None:
+    def note_all(more: int, codes: Iterable[str] = repeat("unfinished")) -> None:
         for recording, count, code in zip(recordings, counts, codes, strict=False):
-            tries.note(data_dir, recording.identity, decision, count + more, code)
+            note_tries(data_dir, recording.identity, decision, count + more, code)
 
     if proven_gpu(decision) and not has_graph_tools(snapshot):  # as after `clean`. The next run fetches them
-        note_tries(0, repeat("wheel_missing"))
+        note_all(0, repeat("wheel_missing"))
         return
-    note_tries(1)  # first, since a model may take the whole machine down
+    note_all(1)  # first, since a model may take the whole machine down
     try:
         with overlays.held(decision.overlay), _Watchman(folder) as watchman:
             tuner = Tuner(Gpus(snapshot), _TIMEOUT, watchman.before_a_step)
@@ -111,9 +111,9 @@ def _tune(folder: Path, options: Options, is_long_running: bool) -> None:
         tuner.require_the_same_runtime()
         tuner.save([finding for finding in findings if _is_to_be_saved(finding, snapshot)])
     except (_Disturbed, signals.Interrupted):  # as when its user logs out
-        note_tries(0)
+        note_all(0)
         raise
-    note_tries(1, [finding.reason.code for finding in findings])
+    note_all(1, [finding.reason.code for finding in findings])
 
 
 def _is_to_be_saved(finding: Finding, snapshot: Snapshot) -> bool:

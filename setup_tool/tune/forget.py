@@ -13,8 +13,8 @@ from ..messages import Progress
 from ..options import Options
 from ..state.rewritten import copies_in
 from ..state.survey import Snapshot, survey, surveyed_again
-from ..user_python.imprint_runtime.tuned import tries
 from ..user_python.imprint_runtime.tuned.identity import Digests, Source, matching
+from ..user_python.imprint_runtime.tuned.outcomes import TRIES_FILE
 from ..wheels.cache import Cache
 from .record import delete_abandoned
 from .save import changing
@@ -34,7 +34,7 @@ def forget(names: Sequence[str], options: Options, progress: Progress) -> Forgot
         forgotten = [model for model in forgotten if model in named]
     listed = here.as_settings([model for model in here.with_shared(own, forgotten) if model in forgotten])
     with file_errors(data_dir):
-        (data_dir / tries.FILE).unlink(missing_ok=True)
+        (data_dir / TRIES_FILE).unlink(missing_ok=True)
 
     def without_them(models: list[TunedModel]) -> list[TunedModel]:
         return [model for model in models if model not in forgotten]

@@ -15,8 +15,7 @@ from ..state.shared import Lines, entries_of, is_a_place, line_of, name_of, read
 from ..state.survey import Snapshot, surveyed_again
 from ..user_python.imprint_runtime.folders import numbers_of
 from ..user_python.imprint_runtime.records import SHARED_FILE
-from ..user_python.imprint_runtime.tuned.shared import machine_of
-from ..user_python.imprint_runtime.tuned.store import packages_in_force, proven_gpu
+from ..user_python.imprint_runtime.tuned.store import machine_of, packages_in_force, proven_gpu
 
 Change = Callable[[list[TunedModel]], list[TunedModel]]
 _ORDER = ("model", "sha256", "conditions", "holds_for", "provider")

@@ -10,7 +10,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from . import drivers, graph
-from .imprint_runtime import loading, plugins
+from .imprint_runtime import cuda, plugins
 from .imprint_runtime.names import CPU, CUDA
 from .protocol import reply
 from .view import decide_for, import_runtime
@@ -48,7 +48,7 @@ def _run(report: dict[str, Any], view: dict[str, Any], plugin: str | None, skipp
     """`plugin` is the module that has the provider, unless the runtime does."""
     provider, decision = report["provider"], decide_for(view)
     report["chosen"] = [path for library in decision.libraries for path in library.files]
-    report["foreign"] = loading.foreign_copies(decision.libraries)
+    report["foreign"] = cuda.foreign_copies(decision.libraries)
     reply(report)
     onnxruntime, errors = import_runtime(view, decision)
     from onnxruntime import InferenceSession  # noqa: F401  (a hollow package imports, but lacks it)
@@ -66,7 +66,7 @@ def _run(report: dict[str, Any], view: dict[str, Any], plugin: str | None, skipp
     elif provider == CUDA:
         # A library that is there and needs one that is not, such as the system's zlib.
         report["load_errors"] = {name: error for name, error in errors.items() if "shared object" in error}
-        report["preload"] = loading.preload_dlls(onnxruntime)
+        report["preload"] = cuda.preload_dlls(onnxruntime)
         report["providers"] = onnxruntime.get_available_providers()
     for check in smoke_checks.on_gpu():
         if check.name in skipped or (check.operator == "Conv" and not cudnn):

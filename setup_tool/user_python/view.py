@@ -7,7 +7,7 @@ from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 from typing import Any
 
-from .imprint_runtime import loading
+from .imprint_runtime import cuda
 from .imprint_runtime.decision import Decision, Layout, decide
 from .imprint_runtime.folders import PACKAGE
 
@@ -32,7 +32,7 @@ def import_runtime(view: dict[str, Any], decision: Decision) -> tuple[Any, dict[
     sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__module__ != "imprint_autoload"]
     sys.path[:0] = filter(None, [*view["plugins"], decision.overlay, *view["staged"]])
     sys.path += [site for site in view["sites"] if site not in sys.path]  # an isolated child lacks the user's
-    errors = loading.load(decision.libraries)
+    errors = cuda.load(decision.libraries)
     spec = PathFinder.find_spec(PACKAGE, [decision.root]) if decision.root else None
     if spec and spec.loader and PACKAGE not in sys.modules:
         sys.modules[PACKAGE] = module_from_spec(spec)

@@ -9,7 +9,7 @@ import os
 from types import SimpleNamespace
 from typing import Any, Collection
 
-from . import cuda, folders, loading, records
+from . import cuda, folders, records
 from .logs import command
 from .names import CPU, CUDA, WEBGPU
 from .records import as_dict, as_key, as_list, as_text
@@ -318,7 +318,7 @@ def _why_withheld(layout: Layout, decision: Decision, is_proven: bool) -> Withhe
         return Withheld(code="verdict_broken", because=f"it {harm} in its test here", remedy=remedy)
     foreign = _foreign_library_that_fails(layout, decision)
     if foreign:
-        return Withheld(code="foreign_library", because=f"its test failed with {foreign}", remedy=loading.HOW_TO_CLEAR)
+        return Withheld(code="foreign_library", because=f"its test failed with {foreign}", remedy=cuda.HOW_TO_CLEAR)
     return None
 
 
@@ -328,8 +328,8 @@ def _foreign_library_that_fails(layout: Layout, decision: Decision) -> str | Non
     blamed = as_list(as_dict(layout.state.get("fails_with")).get(str(digest)))
     if not blamed or not decision.is_recorded:
         return None
-    within_reach = loading.foreign_copies(decision.libraries)
+    within_reach = cuda.foreign_copies(decision.libraries)
     for path in filter(None, map(as_text, blamed)):
-        if decision.verdict.get("result") != "ok" or path in within_reach or loading.is_loaded(path):
+        if decision.verdict.get("result") != "ok" or path in within_reach or cuda.is_loaded(path):
             return path
     return None

@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from importlib.machinery import PathFinder, SourceFileLoader
 from typing import Any
 
-from . import folders, loading, policies, records, sessions
+from . import cuda, folders, policies, records, sessions
 from .decision import IN_USE, Decision, Layout, decide, first_with_runtime, is_same_folder
 from .folders import PACKAGE, is_site
 from .logs import command, print_to_stderr, warn
@@ -243,7 +243,7 @@ def _load_libraries(decision: Decision) -> None:
     if decision.withheld and decision.withheld.code != "profile_cpu":
         warn(f"CUDA is off, because {decision.withheld.because}. {decision.withheld.remedy or update}")
     elif decision.libraries:
-        loading.load(decision.libraries)
+        cuda.load(decision.libraries)
 
 
 def _prepare(onnxruntime: Any, decision: Decision) -> None:
@@ -254,7 +254,7 @@ def _prepare(onnxruntime: Any, decision: Decision) -> None:
     has_cuda = CUDA in onnxruntime.get_available_providers()  # first, since the wrapped one may load TensorRT
     sessions.wrap(onnxruntime, policies.for_program(onnxruntime, decision))
     if has_cuda and not decision.withheld:
-        for line in loading.preload_dlls(onnxruntime).splitlines():
+        for line in cuda.preload_dlls(onnxruntime).splitlines():
             if "torch" not in line.lower():  # its advice on PyTorch's CUDA version does not hold here
                 print_to_stderr(line)
     if decision.is_recorded and (decision.cuda_major or decision.plugin):

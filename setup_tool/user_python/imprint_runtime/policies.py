@@ -8,7 +8,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
-from . import cores, loading, records
+from . import cores, cuda, records
 from .decision import Decision
 from .logs import command, warn
 from .names import CPU, CUDA, ON_CUDA, ON_GPU, TENSORRT
@@ -26,9 +26,9 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
         policies.append(LeaveOutTensorRT(onnxruntime, decision))
     tuner, entries = records.tuner(), None
     if records.has_settings():
-        from .tuned import shared, store, thread_pool
+        from .tuned import store, thread_pool
 
-        entries = shared.entries_for_programs(decision)
+        entries = store.entries_for_programs(decision)
         of_providers, of_threads = store.by_kind(entries)
         if of_providers:
             from .tuned.applying import ApplyTunedSetting
@@ -118,7 +118,7 @@ class LeaveOutTensorRT(Policy):
         """Loading the provider itself would tell too, but can crash outside a session."""
         capi = os.path.join(os.path.dirname(self._onnxruntime.__file__), "capi")
         for name in _libraries_of_tensorrt(capi):
-            if not (loading.can_load(name) or loading.can_load(os.path.join(capi, name))):
+            if not (cuda.can_load(name) or cuda.can_load(os.path.join(capi, name))):
                 return False
         return True
 

@@ -9,7 +9,7 @@ from . import importing, plugins, policies, records, sessions
 from .decision import Decision
 from .logs import command
 from .names import CPU, CUDA
-from .tuned import identity, shared, store
+from .tuned import identity, store
 from .tuned.setting import Setting
 
 
@@ -36,7 +36,7 @@ def _saved_setting(model: str | os.PathLike[str], decision: Decision, data_folde
 
     Not one that `tune` found on a plugin: a session gets that all the same, and safely only if it does not name it.
     """
-    entries = store.by_kind(shared.entries_for_programs(decision))[0]
+    entries = store.by_kind(store.entries_for_programs(decision))[0]
     if entries and isinstance(model, (str, bytes, os.PathLike)):
         source, digests = identity.Source(os.fspath(model)), identity.Digests(data_folder)
         tuned, _ = store.entry_for(entries, source, {}, decision, digests)

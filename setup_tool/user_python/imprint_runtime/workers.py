@@ -17,10 +17,6 @@ _MOST_WAITS = 20
 _ONE_GENERATION = 2.0  # seconds
 
 
-def count() -> int:
-    return max(1, len(_ages()))
-
-
 def wait_for_the_others() -> None:
     """The first worker can get here before its parent has started the last."""
     for _ in range(_MOST_WAITS):

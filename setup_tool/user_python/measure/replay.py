@@ -14,7 +14,7 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, Iterable, NamedTuple
 
-from ..imprint_runtime import devices, loading, plugins
+from ..imprint_runtime import cuda, devices, plugins
 from ..imprint_runtime.names import CPU, CUDA
 from ..imprint_runtime.record.copies import IN_MEMORY, ORT_VALUE, plain, size_of
 from ..imprint_runtime.record.tallies import is_varied
@@ -90,7 +90,7 @@ class Replay:
         if self._asked.plugin:
             plugins.register(self._onnxruntime, provider, self._asked.plugin)
         elif provider == CUDA:
-            loading.preload_dlls(self._onnxruntime)
+            cuda.preload_dlls(self._onnxruntime)
         return self._onnxruntime.InferenceSession(protobuf.SMALLEST_MODEL, providers=[provider, CPU], enable_fallback=0)
 
     def _load(self, setting: Setting) -> None:

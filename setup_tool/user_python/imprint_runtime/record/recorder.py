@@ -158,7 +158,7 @@ class Record(handlers.HandlingPolicy):
             tally.add_session(request.seconds)
             tally.leave_alone(left_alone)
             if tally.counts["sessions"] == 1:
-                tally.workers = workers.count()
+                tally.workers = workers.possible_counts()[0]
             inner = self._session_class.__new__(self._session_class)
             vars(inner).update({**vars(session), NEVER_TUNED: True})
             vars(session)[handlers.HANDLER] = _RecordedSession(self, tally, inner, request.tuned)

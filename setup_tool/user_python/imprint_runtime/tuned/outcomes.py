@@ -1,4 +1,7 @@
-"""Finds out why a session has no tuned setting, notes what each has got, and raises if one must be tuned."""
+"""Finds out why a session has no tuned setting, notes what each has got, and raises if one must be tuned.
+
+It also counts how often a model has been tuned in the background, with this runtime and GPU.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,15 @@ from .. import option_calls, records
 from ..decision import Decision
 from ..interruptions import ignoring
 from ..sessions import Policy, Request
-from . import handlers, identity, session_options, shared, store, thread_pool, tries
+from . import handlers, identity, session_options, store, thread_pool
 from .identity import Source
 from .session_options import LeftAloneError
 from .setting import Setting
 
-FILE = "sessions.json"
-_MOST_NOTED = 64
+FILE, TRIES_FILE = "sessions.json", "tries.json"
+MOST_TRIES = 2  # that succeed too. Otherwise a session that cannot take its setting would be tuned at every start
+_MOST_NOTED, _MOST_TRIED = 64, 256  # models in those files
+_TRIED = {"size": int, "sha256": str, "data_files": {str: {"size": int, "sha256": str}}, "count": int, "ended": str}
 _CALLS = ("run", "run_async", "run_with_ort_values", "run_with_iobinding")
 
 _noted: list[dict[str, Any]] = []  # by this process
@@ -45,10 +50,10 @@ class AccountForSessions(Policy):
             request.why_not_tuned = self._why_not_tuned(request, session, source)
         is_unknown = request.entry.get("as_is") == store.NEVER_RUN
         if self._may_record and (is_unknown or not request.entry):
-            tried = tries.of_session(self._folder, source, self._decision, self._digests)
-            request.is_worth_recording = tried["count"] < tries.MOST
+            tried = self._tries_of(source)
+            request.is_worth_recording = tried["count"] < MOST_TRIES
             if tried.get("ended"):
-                ended = f"the background has used {tried['count']} of {tries.MOST} tries (`{tried['ended']}`)"
+                ended = f"the background has used {tried['count']} of {MOST_TRIES} tries (`{tried['ended']}`)"
                 request.why_not_tuned = f"{request.why_not_tuned}, and {ended}"
         setting = request.tuned or Setting(request.provider, threads=request.default_threads)
         note(subject_of(request, source), setting, None if request.tuned else request.why_not_tuned)
@@ -59,6 +64,13 @@ class AccountForSessions(Policy):
             refuse()
         if is_unknown:  # a program may load it, as the tuned one did
             vars(session).update(dict.fromkeys(_CALLS, refuse))
+
+    def _tries_of(self, source: Source) -> dict[str, Any]:
+        """A model whose file was gone before the tuner came is known by its size alone."""
+        alike = identity.of_this_size(_stored_tries(self._folder), source)
+        alike = [each for each in alike if each.get("with") == _runtime_of(self._decision)]
+        its_own = [each for each in alike if not each["sha256"]] or identity.matching(alike, source, self._digests)
+        return its_own[0] if its_own else {"count": 0}
 
     def _why_not_tuned(self, request: Request, session: Any, source: Source) -> str:
         """If an entry says so, the request gets that."""
@@ -91,8 +103,8 @@ class AccountForSessions(Policy):
     def _why_it_has_no_entry(self, source: Source) -> str:
         if records.is_tuning_off():
             return "IMPRINT_TUNED is off"
-        here = shared.machine_of(self._decision)
-        elsewhere = {entry.get("machine", here) for entry in identity.of_this_size(shared.of_every_machine(), source)}
+        here = store.machine_of(self._decision)
+        elsewhere = {entry.get("machine", here) for entry in identity.of_this_size(store.shared_entries(), source)}
         if elsewhere and here not in elsewhere:
             return f"it was tuned on {' and '.join(sorted(elsewhere))}, and this is {here}"
         by_path = [entry for entry in self._entries if entry["model"] == source.path]
@@ -123,3 +135,24 @@ def note(subject: dict[str, str], setting: Setting, why_not: str | None) -> None
         others = [each for each in stored if not subject.items() <= each.items()]
         latest = {**outcome, "since": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}
         identity.write(folder, FILE, sessions=[*others, latest][-_MOST_NOTED:])
+
+
+def count_tries(folder: str, model: dict[str, Any], decision: Decision) -> int:
+    """`model` is an identity."""
+    subject = {**model, "with": _runtime_of(decision)}
+    return sum(each["count"] for each in _stored_tries(folder) if subject.items() <= each.items())
+
+
+def note_tries(folder: str, model: dict[str, Any], decision: Decision, count: int, ended: str) -> None:
+    subject = {**model, "with": _runtime_of(decision)}
+    others = [each for each in _stored_tries(folder) if not subject.items() <= each.items()]
+    identity.write(folder, TRIES_FILE, models=[*others, {**subject, "count": count, "ended": ended}][-_MOST_TRIED:])
+
+
+def _stored_tries(folder: str) -> list[dict[str, Any]]:
+    stored = records.as_list(records.read(folder, TRIES_FILE).get("models"))
+    return [each for each in stored if store.has_form(each, _TRIED)]
+
+
+def _runtime_of(decision: Decision) -> list[str | None]:
+    return [os.path.basename(decision.build or ""), store.proven_gpu(decision)]

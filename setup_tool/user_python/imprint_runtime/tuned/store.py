@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from .. import folders, records
@@ -34,6 +35,7 @@ _HOLDS_FOR = {"cores": int, "workers": int, "own_threads": int}
 _OPTIONAL = {"as_is": "", "machine": ""}  # with their defaults
 NEVER_RUN = "never_run"  # as an `as_is`: nothing is known of the model
 OF_ONE_RUN = (NEVER_RUN, "too_few_calls", "not_recorded", "not_compared", "replay_failed")  # another may find a setting
+BEFORE_THE_BACKEND = " with "  # in the name of a kind of machine
 NO_COPY = "its rewritten copy is missing, damaged or unreadable"
 IS_REPLACED = "its file now holds another model"
 IS_SEEDED = "it draws random numbers from a fixed seed, and another provider would draw others"
@@ -155,10 +157,6 @@ def _is_proven(decision: Decision) -> bool:
     return bool(decision.verdict.get("result") == decision.verdict_here().get("result") == "ok")
 
 
-def plugins_of(decision: Decision) -> list[str]:
-    return [plugin.name for plugin in decision.plugins]
-
-
 def why_lapsed(entry: dict[str, Any], decision: Decision) -> str | None:
     """A new driver is no cause, and neither is a change to a package that the model does not run on."""
     if "sha256" not in entry:
@@ -252,3 +250,46 @@ def on_tested_gpu(setting: Setting, decision: Decision) -> Setting:
         return setting
     device: Any = decision.tested_device()
     return setting.with_options({"device_id": device}) if device else setting
+
+
+def machine_of(decision: Decision) -> str:
+    """Its kind: the model of its proven GPU with the build for that, or else the model of its processor."""
+    gpu = proven_gpu(decision)
+    return f"{gpu}{BEFORE_THE_BACKEND}{decision.verdict.get('backend') or 'cuda'}" if gpu else _processor()
+
+
+def _processor() -> str:
+    if sys.platform == "win32":
+        return os.environ.get("PROCESSOR_IDENTIFIER", "CPU")
+    with ignoring(OSError), open("/proc/cpuinfo", errors="replace") as lines:  # to read all is slow with many cores
+        for line in lines:
+            if line.startswith("model name"):
+                return " ".join(line.partition(":")[2].split())
+    return f"{os.uname().sysname} {os.uname().machine}"
+
+
+def shared_entries() -> list[dict[str, Any]]:
+    """Those of the project's `imprint-tuned.json`, for every kind of machine."""
+    folder = records.shared_folder(records.HOME, records.data_folder(records.HOME))
+    return entries_in(folder) if folder and not records.is_under_tune() else []
+
+
+def entries_for_programs(decision: Decision) -> list[dict[str, Any]]:
+    folder = records.folder_of_settings()
+    own = entries_in(folder) if folder else []
+    return [*own, *in_force(shared_entries(), own, decision)]
+
+
+def in_force(shared: list[dict[str, Any]], own: list[dict[str, Any]], decision: Decision) -> list[dict[str, Any]]:
+    """Those of the project's entries that are for this kind of machine, and for what it has not tuned itself."""
+    machine = machine_of(decision) if shared else None
+    of_this_kind = [entry for entry in shared if entry.get("machine") == machine]
+    return [entry for entry in of_this_kind if not any(_replaces(other, entry, decision) for other in own)]
+
+
+def _replaces(own: dict[str, Any], shared: dict[str, Any], decision: Decision) -> bool:
+    if any(own.get(key) != shared[key] for key in (*identity.KEYS, "conditions")):
+        return False
+    if own.get("holds_for") and shared.get("holds_for") not in (None, own["holds_for"]):
+        return False
+    return own.get("as_is") not in OF_ONE_RUN and not why_lapsed(own, decision)
