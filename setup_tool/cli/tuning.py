@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -25,7 +25,7 @@ from .flags import OwnOptions, examples, option, takes
 from .render import FAULT, NO_GPU, OK, row, show, table
 
 if TYPE_CHECKING:
-    from ..documents.reports import Checked, Forgotten, ModelResult, Output, Timing, Tuned, Verification
+    from ..documents.reports import Checked, Forgotten, ModelResult, Output, Timing, Tuned
 
 Reply = TypeVar("Reply", "Checked", "Forgotten", "Tuned")
 _ANSWERS = {True: "right", False: "DIFFER", None: "-"}
@@ -128,18 +128,13 @@ def _projects_command(options: Options) -> tuple[Options, tuple[str, ...]]:
     table = read_table(project) if project else Table()
     if not (table.path and "tune_command" in table.values):
         return options, ()
-    paths: dict[str, Any] = {name: path.absolute() for name, path in vars(options).items() if _is_a_place(name, path)}
+    paths: dict[str, Any] = {}
+    for name, path in vars(options).items():
+        if isinstance(path, Path) and (name, str(path)) != ("locks", SHIPPED):
+            is_a_program = name == "python" and len(path.parts) <= 1  # on PATH
+            paths[name] = path if is_a_program else path.absolute()
     os.chdir(table.path.parent)
     return replace(options, **paths), tuple(table.values["tune_command"])
-
-
-def _is_a_place(option: str, path: object) -> bool:
-    """`--python` can name a program on PATH."""
-    return (
-        isinstance(path, Path)
-        and (option, str(path)) != ("locks", SHIPPED)
-        and (option != "python" or len(path.parts) > 1)
-    )
 
 
 def _shapes(ctx: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
@@ -213,11 +208,8 @@ def _show_tuned(console: Console, reply: Tuned) -> None:
     advice = sentences(reply.reason.message, reply.reason.fix)
     is_done = reply.reason.code in ("tuned", "nothing_tuned")
     if reply.command_seconds is None:
-        console.warn(
-            "--require-gpu was given, and no GPU is proven, so the command was not run.",
-            advice,
-            f"[{reply.reason.code}]",
-        )
+        refusal = "--require-gpu was given, and no GPU is proven, so the command was not run."
+        console.warn(refusal, advice, f"[{reply.reason.code}]")
     elif not is_done:
         console.warn(advice)
     if reply.models:
@@ -242,9 +234,12 @@ def _show_models(console: Console, reply: Tuned) -> None:
     row(console, "Changes", *(f"{names[model.model]}: {', '.join(_changes(model))}." for model in changed))
     row(console, "Stays", *_reasons([model for model in reply.models if model.reason.code != "tuned"], names))
     row(console, "Note", *_notes(reply, names))
-    if reply.verification:
-        label = "Verified" if reply.verification.kept else "Two runs"
-        row(console, label, *_two_runs(reply.verification, calls_decide=reply.judged_by == "later_calls"))
+    runs = reply.verification
+    if runs:
+        calls = "The tuned models' calls" + (", which decide," if reply.judged_by == "later_calls" else "")
+        of_command = _took("The command", runs.before_seconds, runs.after_seconds)
+        of_calls = _took(calls, runs.calls_before_seconds, runs.calls_after_seconds)
+        row(console, "Verified" if runs.kept else "Two runs", of_command, of_calls)
 
 
 def _reasons(models: list[ModelResult], names: dict[str, str]) -> list[str]:
@@ -319,14 +314,8 @@ def _notes(reply: Tuned, names: dict[str, str]) -> list[str]:
     return notes
 
 
-def _two_runs(runs: Verification, calls_decide: bool) -> Iterator[str]:
-    calls = "The tuned models' calls, which decide," if calls_decide else "The tuned models' calls"
-    for what, before, after in (
-        ("The command", runs.before_seconds, runs.after_seconds),
-        (calls, runs.calls_before_seconds, runs.calls_after_seconds),
-    ):
-        if after:
-            yield f"{what} took {duration(before * 1000)} before and {duration(after * 1000)} after."
+def _took(what: str, before: float, after: float | None) -> str | None:
+    return f"{what} took {duration(before * 1000)} before and {duration(after * 1000)} after." if after else None
 
 
 def _show_forgotten(console: Console, reply: Forgotten) -> None:

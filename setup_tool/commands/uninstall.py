@@ -31,10 +31,10 @@ from ..messages import Progress
 from ..options import SHIPPED, Options
 from ..packages import GPU_RUNTIME, HELPER, nvidia_library, versions_of
 from ..providers import PLUGIN_DISTRIBUTIONS
-from ..state import bundle_copy, rewritten, verdicts
+from ..state import bundle_copy, verdicts
 from ..state.settings import PROFILE_FILE, REMEMBERED_FILE, resolve
 from ..state.survey import ACTIVE_FILE, CHECKED_FILE, Snapshot, survey
-from ..state.tuned import MODELS_FILE
+from ..state.tuned import MODELS_FILE, copies_in, tidy_copies
 from ..user_python.imprint_runtime.decision import is_same_folder
 from ..user_python.imprint_runtime.records import SHARED_FOLDER, TUNED_FILE
 from ..user_python.imprint_runtime.tuned import outcomes
@@ -92,7 +92,7 @@ def uninstall(options: Options, environment: Environment, progress: Progress) ->
             for path in _own_records(snapshot):
                 path.unlink()
             if not (home / TUNED_FILE).exists():
-                rewritten.tidy_copies(home, [])
+                tidy_copies(home, [])
         if obstacles:
             warnings.append(f"{obstacles[0]} Run `imprint-setup uninstall` again later.")
         else:
@@ -167,7 +167,7 @@ def _reply(
     ours = bundle_copy.copies_in(home)  # what goes from `.imprint`, each with its files
     for path in [*_own_records(snapshot), *_own_lock_files(home), *journal.leftovers(home)]:
         ours[path] = [str(path)]
-    if rewritten.copies_in(home) and (home / TUNED_FILE in ours or not (home / TUNED_FILE).exists()):
+    if copies_in(home) and (home / TUNED_FILE in ours or not (home / TUNED_FILE).exists()):
         ours[home / COPIES_FOLDER] = [str(home / COPIES_FOLDER)]
     if (home / SHARED_FOLDER).is_dir():
         ours[home / SHARED_FOLDER] = [str(home / SHARED_FOLDER)]

@@ -19,9 +19,8 @@ from ..errors import SetupError, file_errors
 from ..messages import Event, Progress, Reason
 from ..packages import RUNTIMES
 from ..state.current_runtime import current
-from ..state.rewritten import add_copy, tidy_copies
 from ..state.survey import Snapshot
-from ..state.tuned import read_tuned
+from ..state.tuned import add_copy, read_tuned, tidy_copies
 from ..user_python.imprint_runtime import records
 from ..user_python.imprint_runtime.tuned import identity, store
 from ..version import __version__

@@ -104,6 +104,7 @@ class TunedHere:
         return None
 
     def why_not_tuned(self, why_no_hook: str | None) -> Reason | None:
+        """The machine needs a live entry, and one for each model of the project's file that the project still has."""
         wanted, lacking = self.wanted(), {}
         has_any = not why_no_hook and not all(map(self._why_of_no_use, self.entries))
         for model in filter(self._is_still_needed, wanted) if has_any else [*wanted, *self.entries]:

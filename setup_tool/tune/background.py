@@ -1,4 +1,10 @@
-"""Tunes what programs have recorded unasked, once the machine is quiet. It installs and downloads nothing."""
+"""Tunes what programs have recorded unasked, once they have ended and the machine is quiet.
+
+It measures and chooses as `tune` does. It prints, installs and downloads nothing, leaves `imprint-tuned.json` alone,
+and takes back no setting for being slow. If the machine sleeps or stays busy, it starts again. A model is tried twice
+at most, for one runtime and GPU; a kill counts, and so does a run too short to pay for the GPU's start.
+A server that `watch` has hurried is measured while it runs, as with --long-running.
+"""
 
 import _thread
 import os
@@ -28,16 +34,16 @@ from ..user_python.imprint_runtime.tuned.outcomes import MOST_TRIES, count_tries
 from ..user_python.imprint_runtime.tuned.store import OF_ONE_RUN, proven_gpu
 from . import save
 from .choose.choice import Finding
-from .measure.replay import Gpus
 from .record import read_recordings
 from .tuner import Tuner
 
 _TIMEOUT = 900
-_BUSY = 30  # percent, of all cores or of a GPU
+_BUSY = 30  # percent, of all cores or of a GPU. Below that, the machine is quiet
 _LONGEST_WAIT = 3600  # seconds, for a quiet machine. The recording then goes, and a later start makes another
-_LONGEST_BREAK = 20  # between two measurements, after which the earlier ones no longer count
-_LONGEST_GAP = 3  # that the clock may jump
-_LEAST_CALLS, _SECONDS_FOR_MORE, _SECONDS_FOR_A_FULL_SAMPLE = 3, 60, 5  # of a program that goes on running
+_LONGEST_BREAK = 20  # seconds of being busy between two measurements, after which the earlier ones no longer count
+_LONGEST_GAP = 3  # seconds that the clock may jump. More is taken for a sleep
+_LEAST_CALLS, _SECONDS_FOR_MORE = 3, 60  # a server has made enough calls once this many are copied, and then none
+_SECONDS_FOR_A_FULL_SAMPLE = 5  # or this long after it was hurried, if it has made all the first 48
 
 
 class _Disturbed(BaseException):
@@ -105,7 +111,7 @@ def _tune(folder: Path, options: Options, is_long_running: bool) -> None:
     note_all(1)  # first, since a model may take the whole machine down
     try:
         with overlays.held(decision.overlay), _Watchman(folder) as watchman:
-            tuner = Tuner(Gpus(snapshot), _TIMEOUT, watchman.before_a_step)
+            tuner = Tuner(snapshot, _TIMEOUT, watchman.before_a_step)
             findings = tuner.find(recordings, folder, is_long_running)
             watchman.before_a_step()
         tuner.require_the_same_runtime()

@@ -11,29 +11,29 @@ from typing import Any
 from .._plumbing.files import writable
 from .._plumbing.words import shapes_in_words
 from ..documents.reports import Checked
+from ..documents.stored import SavedModel
 from ..environment.advice import for_this_environment, with_this_environment
 from ..environment.locate import locate_to_look
 from ..errors import SetupError
 from ..host.driver import Driver, Probe
 from ..host.driver_faults import driver_fault
 from ..install.apply.records import require_data_folder
-from ..messages import Event, Progress, Reason
+from ..messages import Event, Progress, Reason, now
 from ..options import Options
 from ..providers import MAIN, ON_CPU, PLUGINS, Provider
 from ..smoke.run import SmokeResult, SmokeTest
 from ..state.current_runtime import gpu_build, tolerant_survey
 from ..state.survey import Snapshot
-from ..user_python.imprint_runtime.names import CUDA
 from ..user_python.imprint_runtime.records import as_key
 from ..user_python.imprint_runtime.tuned.setting import Setting
 from ..user_python.imprint_runtime.tuned.store import stamp_for_check
 from ..wheels.cache import Cache
-from . import save
 from .choose.advice import TUNE_INSTEAD, Advice, as_argument
 from .measure.bench import MORE_TIME, Bench, Measured
 from .measure.search import measure_candidates
 from .measure.series import PLAIN_CPU, Series
 from .record import KeptCall, Recording, recording_folder
+from .save import changing
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,12 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
     if request.save and why_not:
         warnings.append(f"Nothing was saved, because {why_not}.")
     elif request.save:
-        save.save_checked(snapshot, stamp, best.setting, warnings)
+        key = snapshot.decision.verdict.get("key")
+        entry = SavedModel.model_construct(**stamp, **best.setting._asdict(), key=key, time=now())
+        with changing(snapshot, warnings) as store:
+            store.checked[:] = [other for other in store.checked if other.model != entry.model] + [entry]
 
-    on_cuda, needs_cudnn = series.first_on(CUDA) or Measured(Setting(CUDA)), None
+    on_cuda, needs_cudnn = series.first_on(MAIN.name) or Measured(Setting(MAIN.name)), None
     if on_cuda.ms or on_cuda.lacks_cudnn:
         needs_cudnn = not on_cuda.runs_without_cudnn
     return Checked(
@@ -143,32 +146,25 @@ def _unusable(what: str, run: Measured) -> SetupError:
 def _proven_providers(snapshot: Snapshot, driver: Driver, bench: Bench) -> tuple[Reason | None, list[Provider]]:
     """The GPU providers that pass the smoke test now, after the reason if there is none."""
     bench.progress(Event("step", "Testing the runtime"))
-    no_cuda = _why_no_cuda(snapshot, driver, bench)
+    runtime = bench.runtime
+    no_cuda = driver_fault(driver) or gpu_build(snapshot, runtime).gate(driver)
+    if no_cuda is None and not runtime.is_gpu_build:
+        no_cuda = Reason("cpu_build", "This environment has no GPU build.", "Run `imprint-setup --profile auto`.")
+    has_cudnn = "cudnn" not in snapshot.settings.without and "cudnn" in runtime.library_names
+    test = _smoke_test(snapshot, bench, ON_CPU if no_cuda else MAIN, cudnn=has_cudnn)
+    if test.failure and not test.ran_on_cpu:
+        fix = for_this_environment("Run `imprint-setup`.", snapshot.environment)
+        raise SetupError("runtime_broken", test.failure.message, fix)
+    if test.failure:
+        no_cuda = Reason(test.failure.code, test.failure.message, test.failure.fix)
     providers = [] if no_cuda else [MAIN]
     for plugin in PLUGINS:
-        if plugin.name in bench.runtime.plugins and not _smoke_test(snapshot, bench, plugin).failure:
+        if plugin.name in runtime.plugins and not _smoke_test(snapshot, bench, plugin).failure:
             providers.append(plugin)
     if no_cuda and not providers:
         bench.progress(Event("step", f"There is no GPU to compare with, so only the CPU is timed. {no_cuda.message}"))
         return no_cuda, []
     return None, providers
-
-
-def _why_no_cuda(snapshot: Snapshot, driver: Driver, bench: Bench) -> Reason | None:
-    """Raises an error if the runtime does not even work on the CPU."""
-    runtime = bench.runtime
-    reason = driver_fault(driver) or gpu_build(snapshot, runtime).gate(driver)
-    if reason is None and not runtime.is_gpu_build:
-        reason = Reason("cpu_build", "This environment has no GPU build.", "Run `imprint-setup --profile auto`.")
-    provider = ON_CPU if reason else MAIN
-    has_cudnn = "cudnn" not in snapshot.settings.without and "cudnn" in runtime.library_names
-    test = _smoke_test(snapshot, bench, provider, cudnn=has_cudnn)
-    if test.failure is None:
-        return reason
-    if not test.ran_on_cpu:
-        fix = for_this_environment("Run `imprint-setup`.", snapshot.environment)
-        raise SetupError("runtime_broken", test.failure.message, fix)
-    return Reason(test.failure.code, test.failure.message, test.failure.fix)
 
 
 def _smoke_test(snapshot: Snapshot, bench: Bench, provider: Provider, cudnn: bool = True) -> SmokeResult:
@@ -186,6 +182,6 @@ def _why_not_in_force(snapshot: Snapshot, series: Series, driver: Driver) -> str
     if series.first_on(provider) is None:
         return f"programs get {provider}, which could not be measured"
     gpu_name = gpu.name if gpu else None
-    if provider == CUDA and key and (key.get("gpu"), key.get("driver")) != (gpu_name, driver.version):
+    if provider == MAIN.name and key and (key.get("gpu"), key.get("driver")) != (gpu_name, driver.version):
         return "the GPU or its driver is not the one of the last test: run `imprint-setup update` first"
     return None

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..documents.reports import Forgotten
+from ..documents.runs import ModelSetting
 from ..documents.stored import TunedModel
 from ..environment.locate import locate_to_look
 from ..errors import SetupError, file_errors
 from ..host.driver import Probe
 from ..messages import Progress
 from ..options import Options
-from ..state.rewritten import copies_in
 from ..state.survey import Snapshot, survey, surveyed_again
+from ..state.tuned import copies_in
 from ..user_python.imprint_runtime.tuned.identity import Digests, Source, matching
 from ..user_python.imprint_runtime.tuned.outcomes import TRIES_FILE
 from ..wheels.cache import Cache
 from .record import delete_abandoned
-from .save import changing
-from .share import change_shared, file_to_keep
+from .save import change_shared, changing, file_to_keep
 
 
 def forget(names: Sequence[str], options: Options, progress: Progress) -> Forgotten:
@@ -44,7 +44,7 @@ def forget(names: Sequence[str], options: Options, progress: Progress) -> Forgot
             store.models[:] = without_them(store.models)
     if shared_file:
         warnings += change_shared(snapshot, shared_file, without_them, progress)
-    return _reply(snapshot, shared_file, warnings).model_copy(update={"forgotten": listed})
+    return _reply(snapshot, shared_file, warnings, listed)
 
 
 def share_all(options: Options, progress: Progress) -> Forgotten:
@@ -61,7 +61,7 @@ def share_all(options: Options, progress: Progress) -> Forgotten:
         lapsed = [model for model in models if {model.model, model.sha256} & tuned_anew and here.why_lapsed(model)]
         return [model for model in here.with_shared(live, models) if model not in lapsed]
 
-    return _reply(snapshot, file, change_shared(snapshot, file, with_them, progress))
+    return _reply(snapshot, file, change_shared(snapshot, file, with_them, progress), [])
 
 
 def _survey(options: Options) -> Snapshot:
@@ -74,12 +74,9 @@ def _survey(options: Options) -> Snapshot:
     return snapshot
 
 
-def _reply(before: Snapshot, shared_file: Path | None, warnings: list[str]) -> Forgotten:
-    here = surveyed_again(before).tuned_here
-    models = here.as_settings(here.entries)
-    return Forgotten(
-        forgotten=[], models=models, warnings=warnings, shared_file=str(shared_file) if shared_file else None
-    )
+def _reply(before: Snapshot, shared_file: Path | None, warnings: list[str], forgotten: list[ModelSetting]) -> Forgotten:
+    here, file = surveyed_again(before).tuned_here, str(shared_file) if shared_file else None
+    return Forgotten(forgotten=forgotten, models=here.as_settings(here.entries), warnings=warnings, shared_file=file)
 
 
 def _named(name: str, saved: Sequence[TunedModel], digests: Digests) -> list[TunedModel]:

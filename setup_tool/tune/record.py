@@ -195,7 +195,8 @@ def record(snapshot: Snapshot, folder: Path, *, stdout_to_stderr: bool) -> tuple
     command = activation.resolved(snapshot.options.command, variables)
     ended = launch.run(command, variables, stdout_to_stderr=stdout_to_stderr)
     if shutil.disk_usage(folder).free < _NEARLY_FULL:
-        raise disk_full(f"The disk of {folder.parents[1]} is full, so the command could not be recorded.")
+        message = f"The disk of {folder.parents[1]} is full, so the command could not be recorded."
+        raise SetupError("disk_full", message, FREE_SOME_SPACE)
     return ended, read_recordings(folder, identity.Digests(str(data_dir)))
 
 
@@ -295,10 +296,6 @@ def _sum(some: list[Tally], name: str) -> Counter[str]:
     for tally in some:
         total.update(tally[name])
     return total
-
-
-def disk_full(message: str) -> SetupError:
-    return SetupError("disk_full", message, FREE_SOME_SPACE)
 
 
 @contextmanager

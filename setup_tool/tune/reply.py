@@ -23,7 +23,7 @@ _BOUNDS = {
     "bytes": f"the bound on bytes ({amount(copies.MOST_INPUT_BYTES)} for a model, {amount(copies.MOST_BYTES)} in all)",
     "disk": "the bound on disk space (a quarter of what is free in the cache folder)",
 }
-_NOISE = 1.02
+_NOISE = 1.02  # --verify keeps the settings if the second run ends as the first, uses them, and is at most this slow
 
 
 def result_of(finding: Finding, saved: Sequence[TunedModel], data_dir: Path) -> ModelResult:
@@ -37,14 +37,8 @@ def result_of(finding: Finding, saved: Sequence[TunedModel], data_dir: Path) -> 
         now, is_tuned = saved[0].setting, True
         if not finding.winner and harmless_run(saved[0], finding) is not finding.own:
             outcome = None
-    after_ms = compared = gpu_memory = copy_file = None
-    if is_tuned and saved[0].copy_sha256 and not saved[0].machine:
-        copy_file = copy_path(str(data_dir), saved[0].copy_sha256)
-    compared_calls = 0
-    if outcome:
-        after_ms, gpu_memory = finding.after_ms, outcome.gpu_memory or None
-        if not outcome.provider.is_cpu:
-            compared, compared_calls = outcome.agrees is not None, outcome.compared_calls
+    copy_sha256 = saved[0].copy_sha256 if is_tuned and not saved[0].machine else None
+    on_gpu = outcome if outcome and not outcome.provider.is_cpu else None
     return ModelResult(
         model=recording.name,
         calls=recording.calls,
@@ -52,15 +46,15 @@ def result_of(finding: Finding, saved: Sequence[TunedModel], data_dir: Path) -> 
         processes=recording.processes,
         recorded_calls=len(recording.kept),
         replayed_calls=len(finding.runs[0].first_pass) if finding.runs else finding.replayed_calls,
-        compared_calls=compared_calls,
+        compared_calls=on_gpu.compared_calls if on_gpu else 0,
         before=SettingFields(**recording.own._asdict()),
         **now._asdict(),
         tuned=is_tuned,
         before_ms=finding.before_ms,
-        after_ms=after_ms,
-        compared=compared,
-        gpu_memory_bytes=gpu_memory,
-        copy_file=copy_file,
+        after_ms=finding.after_ms if outcome else None,
+        compared=on_gpu.agrees is not None if on_gpu else None,
+        gpu_memory_bytes=on_gpu.gpu_memory or None if on_gpu else None,
+        copy_file=copy_sha256 and copy_path(str(data_dir), copy_sha256),
         calls_to_pay=finding.calls_to_pay,
         reason=reason,
         settings=[run.timing for run in finding.runs],
@@ -81,7 +75,9 @@ def reason_of(findings: Sequence[Finding], home: str) -> Reason:
         return Reason("no_calls", "No call of a model was recorded.", "Each model's row says why.")
     codes = [finding.reason.code for finding in findings]
     if "tuned" not in codes and "out_of_time" in codes:
-        return Reason("out_of_time", "--timeout ran out, and no model has a new setting.", "Allow more time.")
+        return Reason(
+            "out_of_time", "--timeout ran out, and no model has a new setting.", "Allow more time with --timeout."
+        )
     if "tuned" not in codes:
         return Reason("nothing_tuned", "No model has a new setting.")
     message = f"Saved for {count(codes.count('tuned'), 'model')}. Run your program as you always do."
@@ -106,10 +102,8 @@ def unneeded_by_all(findings: Sequence[Finding], results: Sequence[ModelResult],
     """The libraries that --without could leave out for this program."""
     for finding, result in zip(findings, results, strict=True):
         keeps_an_earlier_setting = result.provider != finding.provider  # which may need them
-        if keeps_an_earlier_setting or (finding.why_no_gpu or finding.reason).code in (
-            "not_compared",
-            "outputs_differ",
-        ):
+        is_in_doubt = (finding.why_no_gpu or finding.reason).code in ("not_compared", "outputs_differ")
+        if keeps_an_earlier_setting or is_in_doubt:
             return []
     if not any(finding.own and finding.runs for finding in findings):
         return []

@@ -1,30 +1,43 @@
-"""Step 4: turns findings into entries of `tuned.json`, and writes that file."""
+"""Step 4: turns findings into entries, and writes them to `tuned.json` and to the project's `imprint-tuned.json`."""
 
+import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .._plumbing import signals
-from ..documents.stored import SavedModel, TunedModel, TunedModels
+from .._plumbing.files import writable
+from ..documents.stored import TunedModel, TunedModels
+from ..errors import SetupError
 from ..install.apply.records import data_folder_locked
-from ..messages import now
+from ..install.shared_settings import take_shared
+from ..messages import Progress, now
 from ..packages import OPTIONAL, RUNTIMES, left_out, nvidia_library
-from ..state.rewritten import add_copy, tidy_copies
-from ..state.survey import Snapshot
-from ..state.tuned import read_tuned
+from ..state.shared import Lines, entries_of, is_a_place, line_of, name_of, read_lines, write_lines
+from ..state.survey import Snapshot, surveyed_again
+from ..state.tuned import add_copy, read_tuned, tidy_copies
 from ..user_python.imprint_runtime.decision import Decision
+from ..user_python.imprint_runtime.folders import numbers_of
 from ..user_python.imprint_runtime.names import CPU, ON_CUDA
-from ..user_python.imprint_runtime.records import shared_folder
+from ..user_python.imprint_runtime.records import SHARED_FILE, shared_folder
 from ..user_python.imprint_runtime.tuned import identity
 from ..user_python.imprint_runtime.tuned.setting import Setting
-from ..user_python.imprint_runtime.tuned.store import gpu_in_force, packages_in_force, proven_gpu, why_lapsed
+from ..user_python.imprint_runtime.tuned.store import (
+    gpu_in_force,
+    machine_of,
+    packages_in_force,
+    proven_gpu,
+    why_lapsed,
+)
 from .choose.choice import Finding
 from .measure.bench import Measured
 from .record import Recording
 
+Change = Callable[[list[TunedModel]], list[TunedModel]]
+_ORDER = ("model", "sha256", "conditions", "holds_for", "provider")  # of the shared file's lines
 _MOST_WITHOUT_A_SETTING = 256
 _NEEDS_CUFFT = {"DFT", "STFT", "Rfft", "Irfft"}
 
@@ -51,7 +64,6 @@ def with_findings(models: Sequence[TunedModel], findings: Sequence[Finding], dec
 
 def _as_is(finding: Finding, provider: str, decision: Decision) -> TunedModel:
     recording = finding.recording
-    packages = {name: version for name, version in packages_in_force(decision).items() if name in RUNTIMES}
     return TunedModel(
         model=recording.name,
         **recording.identity,
@@ -65,9 +77,52 @@ def _as_is(finding: Finding, provider: str, decision: Decision) -> TunedModel:
         is_random=False,
         fork_signs=[],
         gpu=proven_gpu(decision),
+        packages={name: version for name, version in packages_in_force(decision).items() if name in RUNTIMES},
+        time=now(),
+    )
+
+
+def _entry(finding: Finding, winner: Measured, earlier: Sequence[TunedModel], decision: Decision) -> TunedModel:
+    recording, graph = finding.recording, finding.graph
+    signs = [model.fork_signs for model in earlier if is_of(model, recording, decision)]
+    unneeded, packages = tuple(unneeded_libraries(finding)), {}
+    for name, version in packages_in_force(decision).items():
+        is_its_library = winner.provider.is_cuda and nvidia_library(name) and not left_out(name, unneeded)
+        if name in (*RUNTIMES, winner.provider.distribution) or is_its_library:
+            packages[name] = version
+    return TunedModel(
+        model=recording.name,
+        **recording.identity,
+        conditions=recording.conditions,
+        **winner.setting._asdict(),
+        copy_sha256=finding.copy.sha256 if finding.copy else None,
+        guards=graph.guards_on(winner.provider),
+        holds_for=recording.holds_for if finding.thread_runs else None,
+        moves=not finding.thread_runs and (winner.provider.is_cpu or not (graph.error or graph.unguarded)),
+        corrects=finding.is_a_correction,
+        is_random=graph.is_random or graph.error is not None,
+        fork_signs=sorted(set(recording.fork_signs).union(*signs)),
+        gpu=None if finding.thread_runs else gpu_in_force(decision),
         packages=packages,
         time=now(),
     )
+
+
+def unneeded_libraries(finding: Finding) -> set[str]:
+    """Those of --without that this model is known to do without."""
+    if finding.provider not in ON_CUDA:
+        return set(OPTIONAL)
+    models = [finding.winner.setting.rewrites if finding.winner else []]
+    if finding.recording.provider in ON_CUDA:  # the session that it asks for can take over at any time
+        models.append([])
+    unneeded = set(OPTIONAL)
+    for rewrites in models:
+        run = next((run for run in finding.runs if run.provider.is_cuda and run.setting.rewrites == rewrites), None)
+        if not (run and run.runs_without_cudnn):
+            unneeded.discard("cudnn")
+        if not (run and run.on_gpu is not None and _NEEDS_CUFFT.isdisjoint(run.on_gpu)):
+            unneeded.discard("cufft")
+    return unneeded
 
 
 def _is_outdated(model: TunedModel, finding: Finding, decision: Decision) -> bool:
@@ -175,52 +230,42 @@ def with_copies_in(folder: Path, findings: Sequence[Finding]) -> list[Finding]:
     return moved
 
 
-def save_checked(snapshot: Snapshot, stamp: dict[str, Any], setting: Setting, warnings: list[str]) -> None:
-    """For `check --save`. Sessions do not get this setting: `imprint_runtime.providers(path)` names it."""
-    key = snapshot.decision.verdict.get("key")
-    entry = SavedModel.model_construct(**stamp, **setting._asdict(), key=key, time=now())
-    with changing(snapshot, warnings) as store:
-        store.checked[:] = [other for other in store.checked if other.model != entry.model] + [entry]
+def file_to_keep(snapshot: Snapshot, *, may_make: bool) -> Path | None:
+    """The project's file, if it has one; or with `may_make`, in any case."""
+    project = snapshot.settings.defaults.project
+    if not may_make:
+        return snapshot.settings.shared.file
+    if project is None:
+        message = f"{SHARED_FILE} belongs beside pyproject.toml, and {snapshot.environment.root} is no project's."
+        fix = "Run this in your project. A pyproject.toml with the one line `[tool.imprint-setup]` makes a folder one."
+        raise SetupError("usage", message, fix)
+    if not writable(project.folder):
+        raise SetupError("not_writable", f"Cannot write to {project.folder}.", "Share from a clone that is yours.")
+    return project.folder / SHARED_FILE
 
 
-def unneeded_libraries(finding: Finding) -> set[str]:
-    """Those of --without that this model is known to do without."""
-    if finding.provider not in ON_CUDA:
-        return set(OPTIONAL)
-    models = [finding.winner.setting.rewrites if finding.winner else []]
-    if finding.recording.provider in ON_CUDA:  # the session that it asks for can take over at any time
-        models.append([])
-    unneeded = set(OPTIONAL)
-    for rewrites in models:
-        run = next((run for run in finding.runs if run.provider.is_cuda and run.setting.rewrites == rewrites), None)
-        if not (run and run.runs_without_cudnn):
-            unneeded.discard("cudnn")
-        if not (run and run.on_gpu is not None and _NEEDS_CUFFT.isdisjoint(run.on_gpu)):
-            unneeded.discard("cufft")
-    return unneeded
+def change_shared(snapshot: Snapshot, file: Path, change: Change, progress: Progress) -> list[str]:
+    """Changes this kind of machine's entries, and gives programs the result. Returns warnings."""
+    lines: Lines = read_lines(file) if file.exists() else {"cpu": {}, "gpu": {}}  # again: a pull may have come since
+    device, machine = "gpu" if proven_gpu(snapshot.decision) else "cpu", machine_of(snapshot.decision)
+    before = lines[device].get(machine, [])
+    roots = [*snapshot.environment.python.own_sites_first, str(file.parent)]  # the first may lie in the last
+    after, warnings = [line for line in before if _is_for_a_newer_runtime(line, snapshot)], []
+    ours = [line for line in before if line not in after]
+    for model in change(snapshot.tuned_here.located(entries_of({device: {machine: ours}}), file)):
+        if any(map(is_a_place, model.conditions.values())):
+            warnings.append(f"{model.model} is not shared, since its options have a path of this machine.")
+        else:
+            after.append(line_of(model, name_of(model.model, roots)))
+    after.sort(key=lambda line: json.dumps([line.get(key) for key in _ORDER], sort_keys=True))
+    if after != before:
+        lines[device][machine] = after
+        write_lines(file, lines)
+    return warnings + take_shared(surveyed_again(snapshot), progress)[1]
 
 
-def _entry(finding: Finding, winner: Measured, earlier: Sequence[TunedModel], decision: Decision) -> TunedModel:
-    recording, graph = finding.recording, finding.graph
-    signs = [model.fork_signs for model in earlier if is_of(model, recording, decision)]
-    unneeded, packages = tuple(unneeded_libraries(finding)), {}
-    for name, version in packages_in_force(decision).items():
-        is_its_library = winner.provider.is_cuda and nvidia_library(name) and not left_out(name, unneeded)
-        if name in (*RUNTIMES, winner.provider.distribution) or is_its_library:
-            packages[name] = version
-    return TunedModel(
-        model=recording.name,
-        **recording.identity,
-        conditions=recording.conditions,
-        **winner.setting._asdict(),
-        copy_sha256=finding.copy.sha256 if finding.copy else None,
-        guards=graph.guards_on(winner.provider),
-        holds_for=recording.holds_for if finding.thread_runs else None,
-        moves=not finding.thread_runs and (winner.provider.is_cpu or not (graph.error or graph.unguarded)),
-        corrects=finding.is_a_correction,
-        is_random=graph.is_random or graph.error is not None,
-        fork_signs=sorted(set(recording.fork_signs).union(*signs)),
-        gpu=None if finding.thread_runs else gpu_in_force(decision),
-        packages=packages,
-        time=now(),
-    )
+def _is_for_a_newer_runtime(line: dict[str, Any], snapshot: Snapshot) -> bool:
+    """It has lapsed here, but a teammate who is behind must not take it from the fleet."""
+    here = packages_in_force(snapshot.decision)
+    names = set(RUNTIMES).intersection(here, line["packages"])
+    return any(numbers_of(line["packages"][name]) > numbers_of(here[name]) for name in names)

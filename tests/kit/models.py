@@ -10,8 +10,8 @@ import onnxruntime
 from onnx import numpy_helper, parser
 
 from setup_tool.providers import MAIN, provider_named
-from setup_tool.state.rewritten import add_copy
-from setup_tool.tune.measure.graphs import Graph
+from setup_tool.state.tuned import add_copy
+from setup_tool.tune.measure.bench import Graph
 from setup_tool.user_python.graphs import child, rewriting
 from setup_tool.user_python.imprint_runtime.tuned.identity import Digests, Source, identity_of
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from setup_tool.documents.stored import TunedModel, TunedModels
-from setup_tool.state.rewritten import add_copy, copies_in, tidy_copies
-from setup_tool.state.tuned import gather, read_tuned
+from setup_tool.state.tuned import add_copy, copies_in, gather, read_tuned, tidy_copies
 from setup_tool.user_python.imprint_runtime.tuned import store
 from setup_tool.user_python.imprint_runtime.tuned.identity import Digests
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, strategies
 
 from setup_tool.providers import MAIN
-from setup_tool.tune.measure.graphs import Graph
+from setup_tool.tune.measure.bench import Graph
 from setup_tool.user_python.graphs import child, variants
 from setup_tool.user_python.imprint_runtime.tuned import identity, session_options
 from setup_tool.user_python.imprint_runtime.tuned.guarded_session import GuardedSession, Guards

@@ -12,8 +12,7 @@ from setup_tool.messages import Reason, silent
 from setup_tool.providers import MAIN, ON_CPU, PLUGINS
 from setup_tool.tune.choose.advice import Advice
 from setup_tool.tune.choose.choice import Finding, choose
-from setup_tool.tune.measure.bench import Calls, Measured
-from setup_tool.tune.measure.graphs import Copy, Graph
+from setup_tool.tune.measure.bench import Copy, Graph, Measured, calls_of
 from setup_tool.tune.measure.search import candidates, measure_candidates
 from setup_tool.tune.measure.series import Series
 from setup_tool.tune.record import KeptCall, Recording
@@ -378,11 +377,11 @@ def test_why_a_model_stays_and_whether_that_ends_an_earlier_setting(measured, fi
 
 def test_check_compares_every_sample_and_tune_names_only_the_calls_that_it_replays(tmp_path):
     others = [KeptCall(str(number), sizes={"x": 1}) for number in range(5000)]
-    calls = Calls.of(recorded(others=others), tmp_path)
-    assert set(calls.files) == {0, 1, *calls.needed, *calls.sample}
-    assert len(calls.files) < 200
-    calls = Calls.of(recorded(others=others[:200], is_made_up=True, resized=["longer"]), tmp_path)
-    assert (calls.needed, calls.resized, calls.files[202]) == (list(range(202)), [202], "longer")
+    calls = calls_of(recorded(others=others), tmp_path)
+    assert set(calls["files"]) == {0, 1, *calls["needed"], *calls["sample"]}
+    assert len(calls["files"]) < 200
+    calls = calls_of(recorded(others=others[:200], is_made_up=True, resized=["longer"]), tmp_path)
+    assert (calls["needed"], calls["resized"], calls["files"][202]) == (list(range(202)), [202], "longer")
 
 
 def test_check_warns_if_its_setting_is_bad_for_changing_shapes():

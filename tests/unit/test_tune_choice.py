@@ -13,8 +13,7 @@ from setup_tool.providers import MAIN, ON_CPU, PLUGINS
 from setup_tool.tune.choose import choice, judge
 from setup_tool.tune.choose.advice import Advice
 from setup_tool.tune.choose.choice import Costs
-from setup_tool.tune.measure.bench import Fault, Measured
-from setup_tool.tune.measure.graphs import Graph
+from setup_tool.tune.measure.bench import Fault, Graph, Measured
 from setup_tool.tune.measure.series import Series
 from setup_tool.tune.record import KeptCall, Recording
 from setup_tool.user_python.imprint_runtime.tuned.setting import Setting

@@ -9,8 +9,7 @@ from setup_tool.documents.reports import Verification
 from setup_tool.messages import Reason
 from setup_tool.tune import reply, save
 from setup_tool.tune.choose.choice import Finding
-from setup_tool.tune.measure.bench import Fault, Measured
-from setup_tool.tune.measure.graphs import Graph
+from setup_tool.tune.measure.bench import Fault, Graph, Measured
 from setup_tool.tune.tuner import BEYOND_THE_LIMIT
 from setup_tool.user_python.imprint_runtime.decision import Decision
 

@@ -1,4 +1,8 @@
-"""What `check` advises. It has no program's run to go by, so it goes by the time of one call. Pure."""
+"""What `check` advises. It has no program's run to go by, so it goes by the median time of one call. Pure.
+
+That is the time at one shape. The time with a new shape for each call decides where a sequence's length is left open
+or the user's samples differ in shape; and where an image's size is left open, and the choice depends on it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +17,8 @@ from . import judge
 Time = Literal["ms", "changing_ms"]
 
 TUNE_INSTEAD = "`imprint-setup tune -- COMMAND` measures it on your program's own inputs."
-_WORTH_A_GPU = 1.2
-_MUCH_SLOWER = 2
+_WORTH_A_GPU = 1.2  # the GPU wins from this speed-up
+_MUCH_SLOWER = 2  # the choice depends on the sizes if new shapes slow a winner down this much, and another not
 
 
 class Advice:
@@ -35,9 +39,8 @@ class Advice:
             if reason.code == "not_compared" and why_not_compared:
                 return why_not_compared
             if reason.code == "outputs_differ":
-                return replace(
-                    reason, fix="Keep it on the CPU. Try real data with --inputs, and `imprint-setup doctor`."
-                )
+                fix = "Keep it on the CPU. Try real data with --inputs, and `imprint-setup doctor`."
+                return replace(reason, fix=fix)
             return reason
         is_faster = not self.best.provider.is_cpu and default.on_gpu != {}
         if self._depends_on_open_sizes():
@@ -51,13 +54,13 @@ class Advice:
                 return Reason("gpu_faster", message, "It needs no cuDNN: `imprint-setup --without cudnn` would do.")
             return Reason("gpu_faster", message)
         if not self._best_by("ms").provider.is_cpu and self.judged_by == "changing_ms":
-            message = "Keep this model on CPU: the GPU is no faster when the inputs' shapes keep changing."
+            message = "Keep this model on the CPU: the GPU is no faster when the inputs' shapes keep changing."
             fix = f"If you pad inputs to one length, check again with --shape. {TUNE_INSTEAD}"
             return Reason("gpu_no_faster", message, fix)
         fix = f"A larger batch (--shape) may change that. {TUNE_INSTEAD}"
         if self._on_cpu.precision == "quantized":
             fix = "Try its fp32 or fp16 export on the GPU."
-        return Reason("gpu_no_faster", "Keep this model on CPU: the GPU is no faster at this size.", fix)
+        return Reason("gpu_no_faster", "Keep this model on the CPU: the GPU is no faster at this size.", fix)
 
     def if_shapes_change(self) -> list[str]:
         """A warning, where the best setting at one shape is a bad one for a program whose shapes change after all."""

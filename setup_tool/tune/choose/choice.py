@@ -1,7 +1,11 @@
-"""Which setting each replayed model is to have, by what the recorded run would cost with it. Times are in ms.
+"""Which setting each replayed model is to have: the right one with which the recorded run takes least. Times are in ms.
 
-A process starts a provider once, for all its models, so those that move to it share that cost. One that the program
-names is started in any case, to learn what its sessions would tell the program.
+That counts starting the provider, making the sessions, and all their calls. --long-running counts a later call, and
+making sessions only if the program keeps replacing them. Calls with new shapes and with known ones are timed apart,
+and weighted as in the whole recording. A process starts a provider once, so the models that move to it share that
+time. One that the program names is started in any case, to learn what its sessions would tell the program.
+
+A program whose own setting is wrong gets the fastest right one. `judge.py` has the rules for near equals and memory.
 """
 
 import math
@@ -17,18 +21,17 @@ from ...messages import Reason
 from ...providers import PROVIDERS_BY_NAME
 from ...user_python.imprint_runtime.names import CPU
 from ..measure import answers
-from ..measure.bench import MORE_TIME, Fault, Measured
-from ..measure.graphs import Copy, Graph
+from ..measure.bench import MORE_TIME, Copy, Fault, Graph, Measured
 from ..measure.series import Series
 from ..record import Recording
 from . import judge
 
 Shares = Mapping[str, float]  # by provider
-CLEAR_WIN = 1.15
-_HARDLY_SLOWER = 1.05
-LEAST_GAIN_MS = 20  # in a whole run. Less is lost in the noise of starting a process
-_BEYOND_DOUBT = 2.0  # a win that noise does not explain
-_FAR_AHEAD = 3.0  # of both the replay and the recording. Such a win is not measured again
+CLEAR_WIN = 1.15  # a setting replaces the program's own if it is this many times as fast, in two measurements
+LEAST_GAIN_MS = 20  # and if a whole run gains this much. Less is lost in the noise of starting a process
+_FAR_AHEAD = 3.0  # of both the replay and the recording: then one measurement does, unless the model draws numbers
+_BEYOND_DOUBT = 2.0  # a recording this many times as slow as the winner is the second measurement of the program's own
+_HARDLY_SLOWER = 1.05  # right answers that are slower than this replace wrong ones only for a gross error
 _NO_FASTER = Reason("no_faster", "No other setting is clearly faster.")
 _ONE_CALL = Reason("out_of_time", "One call was timed, which does not show what new shapes cost.", MORE_TIME)
 
@@ -153,10 +156,7 @@ class Finding:
 
 
 def choose(models: Sequence[Series], others: Sequence[Finding], is_long_running: bool) -> list[Finding]:
-    """The costliest model's first. `others` are of the models that were not replayed.
-
-    The models are chosen for together, since they share the providers' starts.
-    """
+    """For all models together, since they share the providers' starts. `others` were not replayed."""
 
     def findings(shares: Shares, must_repeat: bool) -> list[Finding]:
         return [*(_Choice(model, is_long_running, shares).finding(must_repeat) for model in models), *others]
@@ -171,7 +171,7 @@ def choose(models: Sequence[Series], others: Sequence[Finding], is_long_running:
     # First without second measurements, which take time, and then with those of the settings that still win.
     shares = settled(shares, partial(providers, must_repeat=False))
     shares = settled(shares, partial(providers, must_repeat=True))
-    return sorted(findings(shares, must_repeat=True), key=lambda each: -each.recording.total_seconds)
+    return findings(shares, must_repeat=True)
 
 
 class _Choice:
@@ -238,29 +238,20 @@ class _Choice:
         costs, after = self._costs, self._costs.of(best)
         is_far_ahead = after * _FAR_AHEAD <= min(self._before, costs.as_recorded())
         if self._series.graph.is_random or not is_far_ahead:  # the first ran a copy with fixed numbers
-            again = self._series.once_more(best)
-            objection = self._objection_to(again)
-            if objection:
-                return objection
+            again, before_again = self._series.once_more(best), costs.as_recorded()
+            if not again.ms:
+                return self._found(judge.why_not_timed(again), is_settled=False)
+            if not self._is_recording_enough(costs.of(again)):
+                own_again = self._series.once_more(self._own)
+                if not own_again.ms:
+                    return self._found(judge.why_not_timed(own_again), is_settled=False)
+                before_again = costs.of(own_again)
+            if not costs.is_clear_win(before_again, costs.of(again)):
+                return self._found(Reason("no_faster", f"{again.provider.title} won once, and not a second time."))
             after = (after + costs.of(again)) / 2
         reason = Reason("tuned", f"It is {self._before / after:.1f} times as fast on {best.provider.title}.")
         calls_to_pay = None if best.provider.is_cpu else costs.calls_to_pay(self._own, best)
         return self._found(reason, winner=best, after_ms=after, calls_to_pay=calls_to_pay)
-
-    def _objection_to(self, again: Measured) -> Finding | None:
-        """`again` is the second measurement of the best setting."""
-        costs = self._costs
-        if not again.ms:
-            return self._found(judge.why_not_timed(again), is_settled=False)
-        before_again = costs.as_recorded()
-        if not self._is_recording_enough(costs.of(again)):
-            own_again = self._series.once_more(self._own)
-            if not own_again.ms:
-                return self._found(judge.why_not_timed(own_again), is_settled=False)
-            before_again = costs.of(own_again)
-        if not costs.is_clear_win(before_again, costs.of(again)):
-            return self._found(Reason("no_faster", f"{again.provider.title} won once, and not a second time."))
-        return None
 
     def _is_recording_enough(self, rival: float) -> bool:
         """Whether the program's own times can serve as the second measurement of its own setting.

@@ -1,5 +1,7 @@
-"""Which threads the models that stay on the CPU are to have. Of near equals, the one that burns less wins.
+"""Which threads the models that stay on the CPU are to have. `measure/workload.py` lists the counts to try.
 
+Fewer threads are tried for as long as they keep up. A setting wins if, in two measurements, it is `CLEAR_WIN` times as
+fast as the program's own; or if it takes clearly less processor time, and the program is no slower.
 No answers are compared: the kernels are the CPU's own, as on a machine with that many cores.
 """
 
@@ -18,11 +20,11 @@ from ..record import Recording
 from . import judge
 from .choice import CLEAR_WIN, LEAST_GAIN_MS, Costs, Finding
 
-_NO_SLOWER = 1.02
-_NEAR_EQUAL = 1.03
-_CLEARLY_LESS, _LIKE_BURN = 1.5, 1.1  # processor time
-_NEXT_TO_NOTHING = 0.08  # of a core
-PART_OF_IDLING = 0.04  # that a call may lose. No core is to burn while its program waits, only so that no thread sleeps
+_CLEARLY_LESS, _NO_SLOWER = 1.5, 1.02  # that is a third less processor time, and a program at most 2% longer
+_NEAR_EQUAL, _LIKE_BURN = 1.03, 1.1  # of winners within 3% of the fastest, one within 10% of the least burning is taken
+_NEXT_TO_NOTHING = 0.08  # of a core. Below that, burning less does not count, and the one with most threads is taken
+# No core is to burn while its program waits, only so that no thread sleeps. So a call may also lose a little time:
+PART_OF_IDLING = 0.04  # of the idling before it, which counts up to 50 ms. --verify allows that too
 NO_GPU = Reason("no_faster", "There is no GPU to try.")
 _BEST_AS_IT_IS = Reason("no_faster", "No other threads are clearly faster, or as fast with less processor time.")
 

@@ -15,11 +15,10 @@ from ..measure.series import PLAIN_CPU
 
 Cost = Callable[[Measured], float]  # 0 for a setting that was not timed
 
-_AS_FAST = 1.05
-_NEAR_EQUAL = 1.1
-_LIKE_MEMORY = 1.25
-_MANY_TIMES = 4
-_SMALL_MEMORY = 1e9  # bytes. CUDA takes about this much before any model
+_AS_FAST = 1.05  # an earlier setting within this of the program's own does it no harm, and stays
+_NEAR_EQUAL, _LIKE_MEMORY = 1.1, 1.25  # times within the first are equal, and amounts of GPU memory within the second
+_MANY_TIMES = 4  # a setting that needs this many times the others' GPU memory is out
+_SMALL_MEMORY = 1e9  # bytes, as which any less counts there. CUDA takes about this much before any model
 
 
 def usable(runs: Sequence[Measured], cost: Cost) -> list[Measured]:

@@ -1,10 +1,15 @@
 """Whether a setting's answers are the CPU's, by one rule for every model. Pure.
 
 An output is right if it is within 0.1% of the CPU's, or within twice the CPU's distance from itself. That holds for
-the largest error and for the root mean square, of each quantity in it. Shapes, whole numbers, strings and the places
-of NaN are equal wherever the CPU's own are.
+the largest error, as a share of the largest value, and for the root mean square, of each quantity in it. Shapes, whole
+numbers, strings and the places of NaN and infinity are equal wherever the CPU's own are.
 
-Each comparison is one output of one call, as `user_python/measure/outputs.py` measures it.
+The CPU's distance from itself is the worst over all calls, with graph optimisations off and with each weight moved by
+one unit in its last place. It is measured only if an answer is not within 0.1%. Random operators give the same fixed
+numbers on both sides. Nothing is proven by inputs that are empty or constant, by an output that is always empty, zero
+or NaN, or by one that differs between two runs on the CPU or that rounding changes wholly.
+
+Each comparison is one output of one call, asked for or not, as `user_python/measure/outputs.py` measures it.
 """
 
 import math
@@ -21,7 +26,7 @@ Comparison = Mapping[str, Any]
 
 _CLOSE = 0.001
 _TIMES_THE_CPUS_OWN = 2
-_RARE_LEAP = 4  # times the upper quartile of the calls' distances
+_RARE_LEAP = 4  # times the upper quartile of the calls' distances. A larger one counts only for its own call
 _GROSS = 0.1
 _REPEATED = 1e-4  # between two runs of one session, whose threads can add in another order
 _MEASURES = ("largest error", "root mean square error")

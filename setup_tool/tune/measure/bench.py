@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from ..._plumbing.children import ask
 from ..._plumbing.threads import Stop
 from ...documents.reports import Output, Precision, Timing
+from ...errors import SetupError
 from ...host.driver import Driver, memory_query
 from ...install.graph_tools import fetch_graph_tools
 from ...messages import Progress, Reason
@@ -19,8 +20,7 @@ from ...smoke.causes import cuda_cause, essence
 from ...state.current_runtime import current, gpu_build
 from ...state.survey import Snapshot
 from ...user_python.imprint_runtime.tuned.setting import Setting
-from ..record import Recording, disk_full
-from .graphs import Copy, Graph
+from ..record import FREE_SOME_SPACE, Recording
 
 MORE_TIME = "Allow more time with --timeout."
 _SHARE_OF_ONE_MEASUREMENT = 1 / 6  # of the time that is left. More will follow, and each has to start
@@ -31,37 +31,22 @@ _REPEATS, _REPEATS_OF_CHECK = (400, 0.6), (50, 3.0)  # the most calls and second
 Purpose = Literal["reference", "compare", "unoptimised", "time"]
 
 
-@dataclass(frozen=True)
-class Calls:
+def calls_of(recording: Recording, answers: Path) -> dict[str, Any]:
     """What every setting of a model replays. Calls go by their numbers, and the timed ones come first."""
-
-    folder: str  # the recording's
-    files: Mapping[int, str]  # only of the calls below and the timed ones, since a command line has to hold them
-    needed: Sequence[int]  # to compare however long that takes
-    sample: Sequence[int]  # to compare as far as there is time, the most telling first
-    resized: Sequence[int] | None  # to time new shapes on; None where the timed calls show those
-    repeats: tuple[int, float]
-    makes_sessions_again: bool
-    session_options: Mapping[str, Any]  # the program's
-    answers: str  # a private folder, for the CPU's answers and for changed copies of the model
-
-    @classmethod
-    def of(cls, recording: Recording, folder: Path) -> "Calls":
-        """`folder` is a new one, inside the recording's."""
-        needed, sample = recording.to_compare()
-        kept, resized = recording.kept, dict(enumerate(recording.resized, start=len(recording.kept)))
-        files = {number: kept[number].file for number in [*range(len(recording.timed)), *needed, *sample]}
-        return cls(
-            folder=str(folder.parent),
-            files=files | resized,
-            needed=needed,
-            sample=sample,
-            resized=list(resized) if recording.is_made_up else None,
-            repeats=_REPEATS_OF_CHECK if recording.is_made_up else _REPEATS,
-            makes_sessions_again=recording.counts["sessions"] > recording.processes,
-            session_options=recording.session_options,
-            answers=str(folder),
-        )
+    needed, sample = recording.to_compare()
+    kept, resized = recording.kept, dict(enumerate(recording.resized, start=len(recording.kept)))
+    files = {number: kept[number].file for number in [*range(len(recording.timed)), *needed, *sample]}
+    return {
+        "folder": str(answers.parent),  # the recording's
+        "files": files | resized,  # only of the calls that are replayed, since a command line has to hold them
+        "needed": needed,  # to compare however long that takes
+        "sample": sample,  # to compare as far as there is time, the most telling first
+        "resized": list(resized) if recording.is_made_up else None,  # otherwise the timed calls show new shapes
+        "repeats": _REPEATS_OF_CHECK if recording.is_made_up else _REPEATS,
+        "makes_sessions_again": recording.counts["sessions"] > recording.processes,
+        "session_options": recording.session_options,
+        "answers": str(answers),  # a private folder, for the CPU's answers and for changed copies of the model
+    }
 
 
 @dataclass(frozen=True)
@@ -163,6 +148,40 @@ class Measured:
         )
 
 
+@dataclass(frozen=True)
+class Graph:
+    """The reply of `user_python/graphs/child.py`; or nothing but the `error`, whose message can follow "since"."""
+
+    error: Reason | None = None
+    operators: Sequence[str] = ()
+    partial_operators: Sequence[str] = ()  # that could make NaN or infinity of finite values
+    is_random: bool = False
+    is_seeded: bool = False  # by an attribute
+    unguarded: Sequence[str] = ()  # the operators whose indices cannot be watched
+    ranges: Mapping[str, list[int]] = field(default_factory=dict)
+    lookups: Sequence[Mapping[str, Any]] = ()
+    divisors: Sequence[str] = ()
+    copy: str | None = None  # of the model: nudged, or with fixed numbers if it draws random ones
+
+    def guards_on(self, provider: Provider) -> dict[str, Any]:
+        """As an entry of `tuned.json` has them."""
+        guards = {"ranges": self.ranges, "lookups": self.lookups, "divisors": self.divisors}
+        if provider.is_cpu or not (provider.needs_ordinary_inputs or any(guards.values())):
+            return {}
+        return {**guards, "ordinary": provider.needs_ordinary_inputs}
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A rewritten copy of a model, if any of the rewrites changed it."""
+
+    rewrites: Sequence[str] = ()
+    file: str = ""
+    sha256: str = ""
+    to_compare: str = ""  # the same, with fixed numbers if it draws random ones
+    error: Reason | None = None
+
+
 class Bench:
     """The environment's runtime, on one of the machine's GPUs, until a deadline."""
 
@@ -178,12 +197,12 @@ class Bench:
     def seconds_left(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
 
-    def measure(self, model: str, calls: Calls, trial: Trial) -> Measured:
+    def measure(self, model: str, calls: Mapping[str, Any], trial: Trial) -> Measured:
         provider = PROVIDERS_BY_NAME[trial.setting.provider]
         needs_memory = trial.purpose == "compare" and not provider.is_cpu
         request = {
             **asdict(trial),
-            **asdict(calls),
+            **calls,
             "seconds": self.seconds_left * _SHARE_OF_ONE_MEASUREMENT,
             "plugin": provider.plugin_module,
             "memory_query": memory_query(self.gpu) if needs_memory else None,
@@ -228,5 +247,5 @@ class Bench:
         child = ask(python, function, request, seconds, env=env, flags=[flag], is_long_lived=True).wait(self.stop)
         reply = child.reply() or {}
         if reply.pop("is_disk_full", False):
-            raise disk_full("The cache's disk filled up with a model's inputs, answers or copies.")
+            raise SetupError("disk_full", "The cache's disk filled up while a model was measured.", FREE_SOME_SPACE)
         return {**reply, "timed_out": child.code is None}

@@ -1,4 +1,9 @@
-"""Which settings are measured for a model, and in which order. Each takes seconds, so only those that could win are."""
+"""Which settings are measured for a model, and in which order. Each takes seconds, so only those that could win are.
+
+On CUDA a rewritten copy comes first, with TF32 off; convolutions are rewritten only for changing shapes or short calls.
+Then comes the model as it is, with each of cuDNN's three searches if it has convolutions, and with TF32 off once
+answers differ. Last come CUDA graphs, for short calls whose shapes recur, in a model that draws no random numbers.
+"""
 
 from collections.abc import Sequence
 
@@ -14,7 +19,7 @@ _REPLAY_MS = 0.03  # the least that a graph takes
 _ARITHMETIC_COUNTS_MS = 2  # TF32 saves nothing in a shorter call
 _QUICKER_THAN_PLANS_MS = 100  # cuDNN takes about this long to plan a network for a new shape
 _MOST_NEW_SHAPES = 0.5  # of the calls, for graphs to pay
-_TIMES_PLAIN_MEMORY = 2
+_TIMES_PLAIN_MEMORY = 2  # a copy or a graph that needs more than this many times the model's memory on CUDA is out
 _LEAST_PLAIN_MEMORY = 800e6  # bytes, which CUDA takes for even a small model
 
 
@@ -47,7 +52,6 @@ def rewrites_for(recording: Recording, operators: Sequence[str], cpu_ms: float) 
 
 
 def needs_too_much_memory(run: Measured, runs: Sequence[Measured]) -> bool:
-    """Whether a rewritten copy or its graphs take over twice what the model as it is was seen to take on CUDA."""
     plain = [each.gpu_memory for each in runs if each.provider.is_cuda and each.setting.is_only_providers]
     if run.setting.is_only_providers or plain[:1] == [0]:  # as where the model itself does not run, for want of cuDNN
         return False
@@ -63,7 +67,7 @@ def measure_candidates(series: Series, provider: Provider) -> None:
             return
     rewritten = _measure_rewritten(series, provider)
     _measure_as_it_is(series, provider, rewritten)
-    is_sensitive = series.has_measured_rounding or _is_imprecise(series, provider)
+    is_sensitive = series.rounding or _is_imprecise(series, provider)
     if rewritten and rewritten.ms > _ARITHMETIC_COUNTS_MS and not is_sensitive:  # with TF32, then
         series.compare(rewritten.setting._replace(options={}), may_measure_rounding=False)
     if provider.is_cuda and not recording.is_made_up:

@@ -18,18 +18,20 @@ from ...messages import Event, Reason
 from ...providers import MAIN, ON_CPU, PROVIDERS_BY_NAME, Provider
 from ...state.current_runtime import is_cudnn_optional
 from ...user_python.imprint_runtime import cores
-from ...user_python.imprint_runtime.names import CUDA
 from ...user_python.imprint_runtime.tuned import session_options
 from ...user_python.imprint_runtime.tuned.setting import Setting
 from ..record import Recording
 from . import answers
-from .bench import Bench, Calls, Measured, Purpose, Trial
-from .graphs import Copy, Graph
+from .bench import Bench, Copy, Graph, Measured, Purpose, Trial, calls_of
 
 PLAIN_CPU = Setting(ON_CPU.name)
 _MANY_CORES, _LARGE_MODEL = 8, 1e9  # the second is in bytes
 _AMPLE_DISK = 20  # times the model's size. A copy of an int8 one takes four
-_GIVE_UP_FACTOR, _GIVE_UP_MS = 1.5, 1000  # of and beyond the quickest first pass so far
+_GIVE_UP_FACTOR, _GIVE_UP_MS = 1.5, 1000  # a setting this far behind the quickest first pass so far is cut short
+
+
+def not_moved(why: str, fix: str | None = None) -> Reason:
+    return Reason("left_alone", f"It keeps its providers: {why}.", fix)
 
 
 class Series:
@@ -46,19 +48,14 @@ class Series:
         self.graph = Graph()
         with file_errors(bench.folder):
             self._folder = Path(tempfile.mkdtemp(dir=bench.folder))
-        self._calls = Calls.of(recording, self._folder)
+        self._calls = calls_of(recording, self._folder)
         self._model = self._model_to_compare = recording.model_file or ""
-        self._rounding: list[Measured] | None = None  # the runs that show the CPU's distance from itself
+        self.rounding: Sequence[Measured] = ()  # the runs that show the CPU's distance from itself, once answers differ
         self._why_rounding_is_unknown: str | None = "it was not worth the time"
         self._copies: dict[tuple[str, ...], Copy] = {}  # by the rewrites that were asked for, and by those that it has
         self._second_runs: dict[str, Measured] = {}
         self._cores = cores.usable()
         self._runs_side_by_side = self._cores >= _MANY_CORES and 0 < recording.size < _LARGE_MODEL  # 0 if unknown
-
-    @property
-    def has_measured_rounding(self) -> bool:
-        """Which it does once a setting's answers are not close to the CPU's."""
-        return self._rounding is not None
 
     def read_graph(self) -> None:
         self.graph = self.bench.ask_onnx("facts", self._model, self._folder / "fixed")
@@ -82,7 +79,7 @@ class Series:
             self._copies[tuple(names)] = copy
             self._copies.setdefault(tuple(copy.rewrites), copy)
             if copy.error:
-                setting, is_late = Setting(CUDA, rewrites=list(names)), copy.error.code == "out_of_time"
+                setting, is_late = Setting(MAIN.name, rewrites=list(names)), copy.error.code == "out_of_time"
                 self.runs.append(Measured(setting, finished=True, timed_out=is_late, error=copy.error.message))
         return list(self._copies.get(tuple(names), Copy()).rewrites)
 
@@ -98,9 +95,9 @@ class Series:
         elif run.agrees is not None or run is self.reference:
             return run
         place = self.runs.index(run)
-        is_due = may_measure_rounding and not self.has_measured_rounding
+        is_due = may_measure_rounding and not self.rounding
         if is_due and answers.judged(run, self.reference).agrees is False:
-            self._rounding = self._measure_rounding()
+            self.rounding = self._measure_rounding()
         self.runs[place] = self._judged(run)
         return self.runs[place]
 
@@ -138,6 +135,19 @@ class Series:
         operators = {*self.reference.operators, *self.graph.operators}
         return wrong_results_in(provider.distribution, version, operators) if version else None
 
+    def why_barred(self, provider: Provider) -> Reason | None:
+        """The program's own provider needs no guards to be as safe as it is, so its other settings are tried."""
+        is_a_move = provider.name != self.recording.provider
+        if self.graph.error and is_a_move:
+            return Reason("not_compared", f"No GPU was tried, since {self.graph.error.message}.", self.graph.error.fix)
+        defect = self.defect_of(provider)
+        if defect:
+            return Reason("known_defect", f"{provider.title} was not tried. {defect}")
+        if self.graph.unguarded and is_a_move:
+            indices = f"the indices of its {listed(self.graph.unguarded)}"
+            return not_moved(f"{indices} cannot be checked, and a GPU answers one that is out of range")
+        return self.why_not_compared()
+
     def why_not_compared(self) -> Reason | None:
         """Why no run on a GPU could show that it is right."""
         if not self.reference.varied:
@@ -151,8 +161,8 @@ class Series:
             return Reason("not_compared", message)
         return None
 
-    def _is_own(self, setting: Setting) -> bool:
-        return setting == Setting(self.recording.provider)
+    def _is_a_tuned_one(self, setting: Setting) -> bool:
+        return setting != Setting(self.recording.provider) and not self.recording.is_made_up
 
     def _first_run(self, setting: Setting) -> Measured:
         if setting.rewrites and self.rewrite(setting.rewrites) != setting.rewrites:  # an earlier entry's
@@ -160,7 +170,10 @@ class Series:
         trial = self._trial_of(setting)
         is_first_on_a_gpu = setting.provider != ON_CPU.name and all(run.provider.is_cpu for run in self.runs)
         if is_first_on_a_gpu and self._runs_side_by_side and self._has_ample_disk():
-            run = self._measure_while_making_copies(trial)
+            # Both copies may be needed next. Each takes one core, as a GPU's run does.
+            jobs: list[Callable[[], Any]] = [partial(self._measure, trial), lambda: self._nudged]
+            jobs.append(partial(self.rewrite, self.to_rewrite))
+            run: Measured = run_all(lambda job: job(), jobs, len(jobs), self.bench.stop)[0]
         else:
             run = self._measure(trial)
         if setting.rewrites and run.ms and run.description != self.reference.description:
@@ -168,7 +181,7 @@ class Series:
         return replace(run, defect=self.defect_of(run.provider))
 
     def _judged(self, run: Measured) -> Measured:
-        run = answers.judged(run, self.reference, self._rounding or ())
+        run = answers.judged(run, self.reference, self.rounding)
         if run.fault and math.isfinite(run.fault.share) and self._why_rounding_is_unknown:
             doubt = f"{run.fault.words}, but its rounding could not be measured: {self._why_rounding_is_unknown}"
             return replace(run, agrees=None, fault=None, doubt=doubt)
@@ -176,10 +189,14 @@ class Series:
 
     def _trial_of(self, setting: Setting) -> Trial:
         trial = Trial(setting, "compare", len(self.reference.first_pass), self.reference.answered)
-        if not (self._is_own(setting) or self.recording.is_made_up):  # `check` shows the time of each
-            trial = replace(trial, give_up_ms=self._give_up_ms())
+        if self._is_a_tuned_one(setting):  # `check` shows the time of each
+            right = [run.first_pass[1:] for run in self.runs if run.ms and run.agrees is not False]
+            quickest = accumulate(min(right, key=sum, default=self.reference.first_pass[1:]), initial=0)
+            trial = replace(trial, give_up_ms=[_GIVE_UP_FACTOR * ms + _GIVE_UP_MS for ms in quickest])
         on_cuda = [run.setting.rewrites for run in self.runs if run.provider.is_cuda]
-        if setting.provider == CUDA and setting.rewrites not in on_cuda:  # the first one of the model, or of a copy
+        if (
+            setting.provider == MAIN.name and setting.rewrites not in on_cuda
+        ):  # the first one of the model, or of a copy
             is_optional = is_cudnn_optional(self.bench.runtime)
             trial = replace(trial, try_without_cudnn=is_optional, shows_its_memory=not setting.rewrites)
         return trial
@@ -191,7 +208,7 @@ class Series:
         if trial.purpose == "time":
             model, again = copy.file, " again"
         self.bench.progress(Event("step", f"Timing {self.recording.short_name} on {setting}{again}"))
-        if not (self._is_own(setting) or self.recording.is_made_up):  # only a tuned session has guards
+        if self._is_a_tuned_one(setting):  # only a tuned session has guards
             trial = replace(trial, guards=self.graph.guards_on(PROVIDERS_BY_NAME[setting.provider]))
         trial = replace(trial, setting=setting.over(self.recording.own))
         return replace(self.bench.measure(model, self._calls, trial), setting=setting)
@@ -200,16 +217,6 @@ class Series:
         """So that a copy that is not needed cannot take the room of one that is."""
         with file_errors(self._folder):
             return shutil.disk_usage(self._folder).free > _AMPLE_DISK * self.recording.size
-
-    def _measure_while_making_copies(self, trial: Trial) -> Measured:
-        """The nudged one and the rewritten one, which may be needed next. Each takes one core, as a GPU's run does."""
-        jobs: list[Callable[[], Any]] = [
-            partial(self._measure, trial),
-            lambda: self._nudged,
-            partial(self.rewrite, self.to_rewrite),
-        ]
-        run: Measured = run_all(lambda job: job(), jobs, len(jobs), self.bench.stop)[0]
-        return run
 
     @cached_property
     def _nudged(self) -> Graph:
@@ -221,8 +228,8 @@ class Series:
         calls, workers = self._calls, 1
         if self._runs_side_by_side:  # nothing is timed, so both run at once
             threads = self._cores // 2
-            options = session_options.with_attributes(dict(calls.session_options), intra_op_num_threads=threads)
-            calls, workers = replace(calls, session_options=options), 2
+            options = session_options.with_attributes(calls["session_options"], intra_op_num_threads=threads)
+            calls, workers = {**calls, "session_options": options}, 2
 
         def measure(purpose: Purpose) -> Measured:
             model = self._model_to_compare
@@ -236,8 +243,3 @@ class Series:
         unoptimised, nudged = run_all(measure, purposes, workers, self.bench.stop)
         self._why_rounding_is_unknown = None if answers.is_whole(nudged, self.reference) else nudged.cause
         return [unoptimised, nudged]
-
-    def _give_up_ms(self) -> list[float]:
-        right = [run.first_pass[1:] for run in self.runs if run.ms and run.agrees is not False]
-        quickest = min(right, key=sum, default=self.reference.first_pass[1:])
-        return [_GIVE_UP_FACTOR * ms + _GIVE_UP_MS for ms in accumulate(quickest, initial=0)]

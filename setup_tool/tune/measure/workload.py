@@ -1,12 +1,15 @@
 """What a program asks of the CPU, and how long that takes with other threads.
 
-Models whose sessions take turns in a process are one workload, since one's spinning slows the next.
+A replay has calls of each size, with the program's pauses. As many run at once as were seen to overlap, in threads or
+in processes; and one at a time too, if the program was often that quiet. Each counts as it did in the run.
+Models whose sessions take turns in a process are one workload, and get one setting: one's spinning slows the next.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -112,7 +115,7 @@ class Workload:
         return sum(recording.seconds[kind] for recording in self.recordings for kind in kinds)
 
     def candidates(self) -> list[list[Setting]]:
-        """In rounds: each busy worker's share of the cores, and then half as many threads each time.
+        """In rounds: each busy worker's share of the cores, and then half as many threads; with each way to spin.
 
         A count is tried only for concurrency that a later session can see, or a program that runs alone would get it.
         """
@@ -149,15 +152,9 @@ class Workload:
         loads = [self._at_one_load(setting, load) for load in by_load]
         if not self._weights:
             self._weights = [share / load.ms for share, load in zip(self._loads.values(), loads, strict=True)]
-        ms = processor_ms = 0.0
-        by_model = [0.0] * len(self.recordings)
-        for load, weight in zip(loads, self._weights, strict=True):
-            share = weight / sum(self._weights)
-            ms += share * load.ms
-            processor_ms += share * load.processor_ms
-            for place, model_ms in enumerate(load.ms_by_model):
-                by_model[place] += share * model_ms
-        return Timed(setting, ms, processor_ms, by_model)
+        mean = partial(fmean, weights=self._weights)
+        by_model = [mean(times) for times in zip(*(load.ms_by_model for load in loads), strict=True)]
+        return Timed(setting, mean(load.ms for load in loads), mean(load.processor_ms for load in loads), by_model)
 
     def _at_one_load(self, setting: Setting, load: dict[str, Any]) -> Timed:
         by_model = [0.0] * len(self.recordings)

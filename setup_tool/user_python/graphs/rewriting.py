@@ -32,7 +32,7 @@ _NO_ROOM = 1 << 20  # free bytes
 
 
 def rewritten_copy(onnxruntime: Any, path: str, folder: str, names: list[str], guards: Any) -> dict[str, Any]:
-    """The fields of a `Copy` of `tune/measure/graphs.py`. The copy has the outputs that the model's guards watch."""
+    """The fields of a `Copy` of `tune/measure/bench.py`. The copy has the outputs that the model's guards watch."""
     os.mkdir(folder)
     with _scratch_in(folder) as scratch:
         model, applied = _simplified(onnxruntime, path, guards, scratch), []

@@ -10,6 +10,7 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from statistics import mean
 from threading import Barrier
 from types import SimpleNamespace
@@ -38,9 +39,7 @@ class Replay:
         sessions, loads = [self._load(model, setting) for model in self._asked.models], []
         for callers in self._asked.callers:
             burnt = time.process_time()
-            times = [
-                each for of_one in _side_by_side(partial(self._call, sessions, callers), callers) for each in of_one
-            ]
+            times = list(chain(*_side_by_side(partial(self._call, sessions, callers), callers)))
             burnt = time.process_time() - burnt
             seconds = sum(taken + self._pause_before(step) for step, taken in times)
             by_step = [mean(taken for step, taken in times if step == number) for number in range(len(self._steps))]
