@@ -124,7 +124,7 @@ def _run_with_iobinding(self, binding, run_options=None, plainly=InferenceSessio
 
 def _library(name, *more, real=ctypes.CDLL, **named):
     """The smoke test asks the driver too, and gets the machine's."""
-    is_for_graphs = name in ("libcuda.so.1", "nvcuda.dll") and "cuda_stream" in sys._getframe(2).f_code.co_filename
+    is_for_graphs = name in ("libcuda.so.1", "nvcuda.dll") and "cuda_graphs" in sys._getframe(2).f_code.co_filename
     return _Driver() if is_for_graphs else real(name, *more, **named)
 
 

@@ -112,11 +112,7 @@ class Sources:
         self._pytorch: list[str] = []  # on Windows it carries its own, and cannot be imported beside others
         self._prefixes: list[str] = []  # where conda puts a framework's
         for root in roots:
-            infos = []
-            for entry in folders.entries(root):
-                if entry.startswith("nvidia_") and entry.endswith(".dist-info"):
-                    infos.append(os.path.join(root, entry))
-            self._wheels.append(infos)
+            self._wheels.append(folders.infos_in(root, "nvidia_"))
             self._pytorch += filter(os.path.isdir, [os.path.join(root, "torch", "lib")])
             self._prefixes += _library_folders_of_environment(root)
         self.plain_folders = [*self._pytorch, *self._prefixes]

@@ -23,6 +23,12 @@ def entries(folder: str) -> list[str]:
         return []
 
 
+def infos_in(root: str, start: str | tuple[str, ...] = "") -> list[str]:
+    """The dist-info folders whose names start so."""
+    names = [name for name in entries(root) if name.startswith(start) and name.endswith(".dist-info")]
+    return [os.path.join(root, name) for name in names]
+
+
 def text_of(*path: str) -> str:
     try:
         with open(os.path.join(*path), encoding="utf-8", errors="replace") as file:
@@ -79,11 +85,9 @@ def build_in(root: str) -> str | None:
     Every build writes that one folder, so of several the one that was installed last has its files there.
     """
     builds = []
-    for entry in entries(root):
-        if entry.startswith((PACKAGE, "ort_")) and entry.endswith(".dist-info"):
-            info = os.path.join(root, entry)
-            if entry.startswith(f"{PACKAGE}-") or f"{PACKAGE}/__init__.py," in text_of(info, "RECORD"):
-                builds.append(info)
+    for info in infos_in(root, (PACKAGE, "ort_")):
+        if os.path.basename(info).startswith(f"{PACKAGE}-") or f"{PACKAGE}/__init__.py," in text_of(info, "RECORD"):
+            builds.append(info)
     if len(builds) > 1:
         for info in builds:
             if all(has_size(path, size) for path, size in recorded_binaries(info).items()):

@@ -50,12 +50,8 @@ def complete(spec: Any) -> None:
 def find_distributions(name: str) -> list[Any]:
     from importlib.metadata import Distribution
 
-    found = []
-    for overlay in _overlays_in_use():
-        for entry in folders.entries(overlay):
-            if entry.endswith(".dist-info") and folders.name_and_version(entry)[0] == name:
-                found.append(Distribution.at(os.path.join(overlay, entry)))
-    return found
+    infos = [info for overlay in _overlays_in_use() for info in folders.infos_in(overlay)]
+    return [Distribution.at(info) for info in infos if folders.name_and_version(info)[0] == name]
 
 
 def import_runtime() -> Any:
