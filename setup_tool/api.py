@@ -50,10 +50,10 @@ def ensure(
     if kept:
         reply = kept["document"]
     else:
-        with prepared(options, progress or silent) as (environment, probe):
+        with prepared(options, progress or silent) as environment:
             from .install.set_up import set_up
 
-            reply = set_up(options, environment, probe, progress or silent, memo).to_dict()
+            reply = set_up(options, environment, progress or silent, memo).to_dict()
     from .documents.runs import GpuRequiredError, Result
 
     result = Result.model_validate(reply)

@@ -43,28 +43,33 @@ def test_an_old_driver_that_rejects_compute_cap(world, in_process):
     assert driver.detect() == driver.Driver("answering", "470.1", "11.4", (Gpu("Tesla K80", "GPU-1"),))
 
 
+def once_both_have_started(monkeypatch, pids, then):
+    def wait(child):
+        wait_for(lambda: pids.exists() and len(pids.read_text().split()) == 2)
+        return then(child)
+
+    monkeypatch.setattr(Child, "wait", wait)
+
+
 @posix_only
 def test_a_hanging_nvidia_smi_and_its_children_are_ended(world, in_process, monkeypatch):
     world.no_driver()
     world.set_smi('sleep 600 & echo $! >> "${0%/*}/pids"; wait')
     pids = world.bin / "pids"
     monkeypatch.setattr(driver, "TIMEOUT", 0)
-    with driver.Probe() as probe:
-        probe.start()
-        wait_for(lambda: pids.exists() and len(pids.read_text().split()) == 2)
-        assert probe.driver() == driver.Driver("failing", trouble="timeout")
+    once_both_have_started(monkeypatch, pids, Child.wait)
+    assert driver.detect() == driver.Driver("failing", trouble="timeout")
     for pid in map(int, pids.read_text().split()):
         wait_for(lambda pid=pid: not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie")
 
 
 @posix_only
-def test_a_probe_that_was_started_and_never_read_is_ended(world, in_process):
+def test_an_nvidia_smi_whose_answer_is_never_read_is_ended(world, in_process, monkeypatch):
     pids = world.bin / "pids"
     world.set_smi('echo $$ >> "${0%/*}/pids"; exec sleep 600')
-    with driver.Probe() as probe:
-        probe.start()
-        probe.start()
-        wait_for(lambda: pids.exists() and len(pids.read_text().split()) >= 2)
+    once_both_have_started(monkeypatch, pids, lambda child: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        driver.detect()
     assert [psutil.pid_exists(int(pid)) for pid in pids.read_text().split()] == [False, False]
 
 

@@ -48,10 +48,10 @@ def set_up_application(
         progress = progress or console.progress
         try:
             options = _options(host)
-            with prepared(options, progress) as (environment, probe):
+            with prepared(options, progress) as environment:
                 from ..install.set_up import set_up
 
-                return set_up(options, environment, probe, progress, memo).to_dict()
+                return set_up(options, environment, progress, memo).to_dict()
         except SetupError as error:
             return _despite(Reason(error.code, error.message, for_an_application(error.fix)), host)
 

@@ -90,10 +90,10 @@ def cli(console: Console, options: Options) -> Reply:
     as they are. Every option is also an IMPRINT_<NAME> variable.
     """
     memo = _memo(console, options)
-    with prepared(options, console.progress) as (environment, probe):
+    with prepared(options, console.progress) as environment:
         from ..install.set_up import set_up
 
-        result = set_up(options, environment, probe, console.progress, memo)
+        result = set_up(options, environment, console.progress, memo)
     return {**memo.context, "document": result.to_dict()}
 
 
@@ -118,10 +118,10 @@ def run(console: Console, options: Options, words: tuple[str, ...]) -> Reply:
     memo = _memo(console, options, command_starts_at=len(sys.argv) - len(words))
     if Path(memo.cache or "") != Path(options.cache_dir or ""):  # it has taken the command's --cache-dir for ours
         memo.switch_off()
-    with prepared(options, console.progress) as (environment, probe):
+    with prepared(options, console.progress) as environment:
         from ..install.set_up import set_up
 
-        result = set_up(options, environment, probe, console.progress, memo)
+        result = set_up(options, environment, console.progress, memo)
     return {**memo.context, "document": result.to_dict()}
 
 

@@ -113,10 +113,10 @@ def tune(
 
 def _switch(console: Console, options: Options) -> int:
     """`--auto` and `--no-auto` are saved by a run, as other options are."""
-    with prepared(options, console.progress) as (environment, probe):
+    with prepared(options, console.progress) as environment:
         from ..install.set_up import set_up
 
-        code = show(console, set_up(options, environment, probe, console.progress).to_dict(), options.require_gpu)
+        code = show(console, set_up(options, environment, console.progress).to_dict(), options.require_gpu)
     on = "A program now keeps a few of its inputs in the cache, until it has ended and its models are tuned."
     row(console, "Tuning", on if options.tune == "auto" else "Programs no longer tune themselves. Their settings stay.")
     return code

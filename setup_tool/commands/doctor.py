@@ -15,10 +15,10 @@ from ..environment.contents import Contents
 from ..environment.integrity import checked_lines
 from ..environment.inventory import Distribution
 from ..environment.locate import locate_to_look
-from ..environment.program import Program, Question
+from ..environment.program import Program, ask_program
 from ..errors import SetupError
 from ..host import advisories
-from ..host.driver import Driver, Probe
+from ..host.driver import Driver, detect
 from ..host.driver_faults import driver_fault, in_container, seems_to_have_a_gpu
 from ..install import summary
 from ..install.choose.refusals import read_only, refusal_of_a_run, require_support, vendor_build, vendor_fault
@@ -46,9 +46,8 @@ _REPAIR = "Run `imprint-setup --repair`."
 def diagnose(options: Options, progress: Progress) -> Diagnosis:
     environment = locate_to_look(options)
     progress(Event("step", "Checking the installed files' hashes"))
-    with Probe() as probe, Question(environment.python.executable) as question:
-        snapshot, unreadable = tolerant_survey(replace(options, repair=True), environment, probe)
-        driver, program = probe.driver(), question.answer()
+    snapshot, unreadable = tolerant_survey(replace(options, repair=True), environment)
+    driver, program = snapshot.driver or detect(), ask_program(environment.python.executable)
     now, contents = current(snapshot), snapshot.contents
 
     outcome, why_no_gpu = _what_a_run_would_do(replace(snapshot, options=replace(snapshot.options, repair=False)))

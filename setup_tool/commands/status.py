@@ -9,8 +9,7 @@ from ..documents.stored import Key, Verdict
 from ..environment.advice import NEW_ENVIRONMENT, for_this_environment
 from ..environment.inventory import Distribution
 from ..environment.locate import locate_to_look
-from ..environment.program import Program, Question
-from ..host.driver import Probe
+from ..environment.program import Program, ask_program
 from ..install import summary
 from ..install.choose.candidate import Candidate
 from ..install.choose.plan import fingerprint
@@ -33,9 +32,7 @@ from ..user_python.imprint_runtime.tuned.store import why_switched_off
 def read_status(options: Options, progress: Progress, memo: Memo | None = None) -> Status:
     environment = locate_to_look(options)
     progress(Event("detail", f"Reading {environment.root}"))
-    with Probe() as probe, Question(environment.python.executable) as question:
-        snapshot = survey(options, environment, probe)
-        program = question.answer()
+    snapshot, program = survey(options, environment), ask_program(environment.python.executable)
     if snapshot.settings.shared.fault and not options.host:
         raise snapshot.settings.shared.fault
     status = _status(snapshot, program)

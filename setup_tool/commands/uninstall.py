@@ -17,7 +17,6 @@ from ..environment.inventory import Distribution
 from ..environment.journal import Transaction
 from ..environment.locate import Environment
 from ..errors import SetupError, file_errors
-from ..host.driver import Probe
 from ..install.apply.activate import swap_site, write_files
 from ..install.apply.records import DATA_LOCK, delete_recording
 from ..install.choose.runtimes import choose
@@ -105,7 +104,7 @@ def uninstall(options: Options, environment: Environment, progress: Progress) ->
 
 def _survey(options: Options, environment: Environment) -> Snapshot:
     """Surveys as a guest, whatever the locks: a runtime that someone else installed is the one to leave."""
-    return replace(survey(options, environment, Probe()), has_own_locks=False)
+    return replace(survey(options, environment), has_own_locks=False)
 
 
 def _plan(snapshot: Snapshot, transaction: Transaction | None, progress: Progress) -> tuple[Outcome, Uninstalled]:

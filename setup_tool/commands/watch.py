@@ -19,8 +19,7 @@ from ..environment.contents import manager_of
 from ..environment.inventory import Inventory
 from ..environment.locate import locate_for_run, locate_unchecked
 from ..errors import SetupError, file_errors
-from ..host.adapters import detect_graphics
-from ..host.driver import Probe, detect
+from ..host.driver import detect, detect_graphics
 from ..install.choose.plan_in_place import why_the_cpu_build_returns
 from ..install.set_up import set_up
 from ..messages import Event, Reason, now
@@ -75,8 +74,8 @@ class Watcher:
 
     def _update(self) -> Result | SetupError:
         try:
-            with prepared(self._options, self._step) as (environment, probe):
-                result = set_up(self._options, environment, probe, self._step)
+            with prepared(self._options, self._step) as environment:
+                result = set_up(self._options, environment, self._step)
         except SetupError as error:
             return error
         self._has_seen_environment = True
@@ -139,7 +138,7 @@ class Watcher:
 
     def _culprit(self) -> str:
         with suppress(SetupError), file_errors():
-            contents = survey(replace(self._options, profile="cpu"), locate_for_run(self._options), Probe()).contents
+            contents = survey(replace(self._options, profile="cpu"), locate_for_run(self._options)).contents
             for package in (*contents.inventory.builds, *contents.inventory.nvidia):
                 if not package.ours:
                     advice = why_the_cpu_build_returns(contents) if package.name == CPU_RUNTIME else ""
@@ -180,13 +179,13 @@ class ChangeDetector:
         """Learns which files to look at. After an update they can be others."""
         reads: Reads = {}
         try:
-            with file_errors(), Probe() as probe:
+            with file_errors():
                 environment = locate_for_run(self._options)
                 self.root = environment.root
                 self._settings = resolve(self._options, environment)  # first, in case a lock cannot be read
                 tuner = self._settings.remembered.document.tuner
                 self.recording = folder_for(str(environment.home), tuner.cache) if tuner else None
-                survey_unchecked(self._options, environment, probe, reads)
+                survey_unchecked(self._options, environment, reads)
         except SetupError:  # the update that follows reports it
             self._reads |= reads
         else:

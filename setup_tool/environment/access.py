@@ -13,7 +13,6 @@ from .._plumbing.files import make_folder, nearest_existing, prune, share_like, 
 from .._plumbing.system import uninterrupted
 from .._plumbing.words import quoted
 from ..errors import SetupError, file_errors
-from ..host.driver import Probe
 from ..messages import Event, Progress
 from ..options import Options
 from ..project.tools import POETRY, ToolError
@@ -25,9 +24,9 @@ LOCK_FILE = "lock"
 
 
 @contextmanager
-def prepared(options: Options, progress: Progress) -> Iterator[tuple[Environment, Probe]]:
-    with file_errors(), Probe() as probe:
-        yield recovered(options, progress), probe
+def prepared(options: Options, progress: Progress) -> Iterator[Environment]:
+    with file_errors():
+        yield recovered(options, progress)
 
 
 def recovered(options: Options, progress: Progress) -> Environment:

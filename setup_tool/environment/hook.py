@@ -80,11 +80,11 @@ def is_missing(outdated_files: dict[Path, bytes | None]) -> bool:
     return bool(missing)
 
 
-def compile_files(environment: Environment) -> Child:
+def compile_files(environment: Environment) -> None:
     """A program that may not write bytecode, as in most containers, would compile the hook on every start."""
     site = Path(environment.python.scheme["purelib"])
     sources = [str(site / PACKAGE), str(site / AUTOLOAD)]
-    return Child([environment.python.executable, "-I", "-S", "-m", "compileall", "-q", *sources], timeout=60)
+    Child([environment.python.executable, "-I", "-S", "-m", "compileall", "-q", *sources], timeout=60).wait()
 
 
 def outdated(files: Mapping[Path, bytes | None]) -> dict[Path, bytes | None]:

@@ -1,7 +1,6 @@
 """Asks a plainly started interpreter which onnxruntime it would import. No list of places could predict that."""
 
 import os
-from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 from .. import user_python
@@ -31,33 +30,28 @@ class Program(NamedTuple):
         return [*self.path, *self.start_up_files, *filter(None, [self.file])]
 
 
-class Question(ExitStack):
-    """Asked at once, so that other work can go on meanwhile. Leaving the `with` block ends it."""
+def ask_program(python: str, *, for_any_folder: bool = False) -> Program | None:
+    """None if Python does not start with the user's variables.
 
-    def __init__(self, python: str, *, for_any_folder: bool = False) -> None:
-        """With `for_any_folder`, the working folder is not on its path, as it is not for an installed application."""
-        super().__init__()
-        self._child: Child | None = None
-        with suppress(OSError):
-            flags = ["-B", "-P"] if for_any_folder else ["-B"]
-            command = [python, *flags, "-c", _RUN_SCRIPT, _SCRIPT, user_python.MARK]
-            self._child = self.enter_context(Child(command, timeout=60))
+    With `for_any_folder`, the working folder is not on its path, as it is not for an installed application.
+    """
+    import ast
 
-    def answer(self) -> Program | None:
-        """None if Python does not start with the user's variables."""
-        import ast
-
-        output = self._child.wait().text if self._child else ""
-        _, mark, rest = output.rpartition(user_python.MARK)
-        if not mark:
-            return None
-        said = ast.literal_eval(rest.partition("\n")[0])
-        return Program(
-            file=said["file"] and os.path.abspath(_respelt(said["file"])),
-            hook_ran=said["hook_ran"],
-            path=[_respelt(entry) or os.curdir for entry in said["path"]],
-            start_up_files=list(map(_respelt, said["start_up_files"])),
-        )
+    flags = ["-B", "-P"] if for_any_folder else ["-B"]
+    try:
+        output = Child([python, *flags, "-c", _RUN_SCRIPT, _SCRIPT, user_python.MARK], timeout=60).wait().text
+    except OSError:
+        return None
+    _, mark, rest = output.rpartition(user_python.MARK)
+    if not mark:
+        return None
+    said = ast.literal_eval(rest.partition("\n")[0])
+    return Program(
+        file=said["file"] and os.path.abspath(_respelt(said["file"])),
+        hook_ran=said["hook_ran"],
+        path=[_respelt(entry) or os.curdir for entry in said["path"]],
+        start_up_files=list(map(_respelt, said["start_up_files"])),
+    )
 
 
 def _respelt(path: str) -> str:

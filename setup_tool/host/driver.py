@@ -1,18 +1,18 @@
-"""Asks the NVIDIA driver what it supports and which GPUs a program would see: `nvidia-smi` first, then its library."""
+"""Asks the drivers what they support and which GPUs a program would see. For NVIDIA's, `nvidia-smi` comes first."""
 
 import os
 import re
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cache
 from itertools import product
 from typing import Literal, NamedTuple
 
 from .._plumbing.children import Child, Finished, ask
 from .._plumbing.redaction import printable
 
+ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"  # the WebGPU plugin's own variable
 NO_MIG_DEVICES = "No MIG devices found"
 # The last cell of a GPU's rows. A star marks a mode that is only pending, so the GPU is still in the other one.
 _IN_MIG_MODE = r"\|\s+(?:Enabled|Disabled\*)\s+\|"
@@ -158,54 +158,35 @@ class Library(NamedTuple):
     gpus: tuple[Gpu, ...] = ()
 
 
-class Probe(ExitStack):
-    """One look at the driver. Asking is slow, so it can be started early. Leaving the `with` block ends it."""
-
-    _answer: Driver | None = None
-
-    def start(self) -> None:
-        _ = self._smi or self._library
-
-    def driver(self) -> Driver:
-        if self._answer is None:
-            with self:
-                self._answer = conclude(*self._read_smi(), self._read_library)
-        return self._answer
-
-    @cached_property
-    def _smi(self) -> tuple[Child, Child] | None:
-        """Its table, and its list of GPUs."""
-        if program := locate():
-            with suppress(OSError):
-                table = self.enter_context(Child([program], TIMEOUT, with_stderr=True))
-                return table, self.enter_context(Child(_query("uuid,name,compute_cap"), TIMEOUT))
-        return None
-
-    @cached_property
-    def _library(self) -> Child:
-        return self.enter_context(ask(sys.executable, "drivers.nvidia_driver", {}, TIMEOUT, flags=["-S"]))
-
-    def _read_smi(self) -> tuple[Header, tuple[Gpu, ...]]:
-        if not self._smi:
-            return Header(trouble="error" if locate() else None), ()
-        table, listing = self._smi
-        header = read_header(table.wait())
-        if header.trouble:
-            return header, ()
-        rows = listing.wait()
-        if rows.code and not read_gpus(rows):  # old drivers don't know compute_cap
-            with suppress(OSError):
-                rows = Child(_query("uuid,name"), TIMEOUT).wait()
-        return header, read_gpus(rows)
-
-    def _read_library(self) -> Library:
-        reply = self._library.wait().reply() or {}
-        gpus = tuple(Gpu(printable(each["name"]), each["uuid"], each["capability"]) for each in reply.pop("gpus", ()))
-        return Library(**reply, gpus=gpus)
+Probe = Callable[[], Driver]  # `detect`, or what remembers its answer
 
 
 def detect() -> Driver:
-    return Probe().driver()
+    return conclude(*_ask_smi(), cache(_ask_library))
+
+
+def _ask_smi() -> tuple[Header, tuple[Gpu, ...]]:
+    """It is slow, so its table and its list of GPUs are asked for side by side."""
+    program, query = locate(), _query("uuid,name,compute_cap")
+    if not program:
+        return Header(), ()
+    try:
+        with Child([program], TIMEOUT, with_stderr=True) as table, Child(query, TIMEOUT) as listing:
+            header = read_header(table.wait())
+            if header.trouble:
+                return header, ()
+            rows = listing.wait()
+        if rows.code and not read_gpus(rows):  # old drivers don't know compute_cap
+            rows = Child(_query("uuid,name"), TIMEOUT).wait()
+    except OSError:
+        return Header(trouble="error"), ()
+    return header, read_gpus(rows)
+
+
+def _ask_library() -> Library:
+    reply = ask(sys.executable, "drivers.nvidia_driver", {}, TIMEOUT, flags=["-S"]).wait().reply() or {}
+    gpus = tuple(Gpu(printable(each["name"]), each["uuid"], each["capability"]) for each in reply.pop("gpus", ()))
+    return Library(**reply, gpus=gpus)
 
 
 def conclude(header: Header, gpus: tuple[Gpu, ...], ask_library: Callable[[], Library]) -> Driver:
@@ -282,3 +263,31 @@ def copies_off_the_path(library: str) -> list[str]:
         if os.path.isfile(path) and os.path.realpath(folder) not in searched:
             copies.append(path)
     return copies
+
+
+class Adapter(NamedTuple):
+    name: str
+    driver: str
+    software: bool
+
+
+class Graphics(NamedTuple):
+    """The adapters of any vendor, for a provider that runs on Vulkan, Direct3D 12 or Metal."""
+
+    has_loader: bool = True  # on Linux, Vulkan's
+    adapters: tuple[Adapter, ...] = ()
+    software_allowed: bool = False
+
+    @property
+    def adapter(self) -> Adapter | None:
+        """The adapter that a provider is expected to take."""
+        usable = [each for each in self.adapters if self.software_allowed or not each.software]
+        return min(usable, key=lambda each: each.software, default=None)
+
+
+def detect_graphics() -> Graphics:
+    reply = ask(sys.executable, "drivers.graphics_adapters", {}, TIMEOUT, flags=["-S"]).wait().reply()
+    if reply is None:
+        return Graphics()
+    adapters = tuple(Adapter(printable(each["name"]), each["driver"], each["software"]) for each in reply["adapters"])
+    return Graphics(reply["loader"], adapters, os.environ.get(ALLOW_SOFTWARE) == "1")

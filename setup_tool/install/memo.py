@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._plumbing.system import boot_id, default_cache_folder, stamp
-from ..environment.program import Program, Question
-from ..host.driver import Driver, Probe
+from ..environment.program import Program, ask_program
+from ..host.driver import Driver, detect
 
 FOLDER = "runs-v1"
 # The starts of the names of the variables that a reply can rest on.
@@ -77,13 +77,10 @@ class Memo:
             return None
         with suppress(OSError, ValueError, RecursionError, KeyError):
             kept = json.loads(_checked_content(self._path))
-            with Probe() as probe:
-                if kept["driver"]:
-                    probe.start()
-                if not (_are_unchanged(kept["files"]) and self._has_the_same_answer(**kept["asked"])):
-                    return None
-                if kept["driver"] is None or kept["driver"] == json.dumps(probe.driver()):
-                    return kept["reply"]
+            if not (_are_unchanged(kept["files"]) and self._has_the_same_answer(**kept["asked"])):
+                return None
+            if kept["driver"] is None or kept["driver"] == json.dumps(detect()):
+                return kept["reply"]
         return None
 
     def keep(self, document: object, files: Iterable[str], driver: Driver | None, asked: Asked) -> None:
@@ -122,8 +119,7 @@ class Memo:
         """The working folder is among the places, and changes often. So a change costs a question, and not a run."""
         if places and _are_unchanged(places):
             return True
-        with Question(python, for_any_folder=self._for_any_folder) as question:
-            program = question.answer()
+        program = ask_program(python, for_any_folder=self._for_any_folder)
         return program is not None and _essentials(program) == answer
 
 

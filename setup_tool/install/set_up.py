@@ -6,6 +6,7 @@ survey  ->  Snapshot  ->  choose  ->  Candidates  ->  prove  ->  Outcome  ->  ap
 import os
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 
 from .._plumbing import signals
 from .._plumbing.files import is_another_users, writable
@@ -15,9 +16,9 @@ from ..environment import hook, journal, overlays
 from ..environment.access import locked_and_created, made_by_its_tool, require_unchanged
 from ..environment.journal import Transaction
 from ..environment.locate import Environment, is_in_a_cell
-from ..environment.program import Program, Question
+from ..environment.program import Program, ask_program
 from ..errors import SetupError
-from ..host.driver import Probe
+from ..host.driver import Probe, detect
 from ..messages import Event, Progress
 from ..options import Options
 from ..smoke.causes import DRIVER_LIBRARIES
@@ -36,10 +37,9 @@ from .shared_settings import take_shared
 from .summary import result_of
 
 
-def set_up(
-    options: Options, environment: Environment, probe: Probe, progress: Progress, memo: Memo | None = None
-) -> Result:
+def set_up(options: Options, environment: Environment, progress: Progress, memo: Memo | None = None) -> Result:
     """The memo's context gets what a command needs to run in the environment as it is afterwards."""
+    probe = cache(detect)  # the driver is slow to answer, so all of the run's surveys go by one answer
     if options.command and options.require_gpu:
         outcome = dry_run(survey(options, environment, probe))
         if not outcome.is_on_gpu and outcome.reason.code != "smoke_pending":
@@ -168,12 +168,11 @@ def _prepare_the_tuner(outcome: Outcome, progress: Progress) -> list[str]:
 
 
 def _ask_python(outcome: Outcome) -> Program | None:
-    """What it would import now. A new start-up hook is compiled meanwhile."""
+    """What it would import now. A new start-up hook is compiled first."""
     options, environment = outcome.snapshot.options, outcome.snapshot.environment
-    with Question(environment.python.executable, for_any_folder=options.host is not None) as question:
-        if outcome.hook_files and not options.dry_run and not is_another_users(environment.root.stat()):
-            hook.compile_files(environment).wait()
-        return question.answer()
+    if outcome.hook_files and not options.dry_run and not is_another_users(environment.root.stat()):
+        hook.compile_files(environment)
+    return ask_program(environment.python.executable, for_any_folder=options.host is not None)
 
 
 def remember(memo: Memo, reply: object, snapshot: Snapshot, program: Program | None) -> None:

@@ -18,7 +18,7 @@ from ..environment import processes
 from ..environment.advice import for_an_application, for_this_environment, with_this_environment
 from ..environment.inventory import accepts
 from ..environment.locate import Environment, python_on_path
-from ..environment.program import Program, Question
+from ..environment.program import Program, ask_program
 from ..errors import SetupError
 from ..host.advisories import advisories_for, how_to_avoid
 from ..messages import Note, Reason
@@ -327,8 +327,7 @@ def _warnings_on_new_environment(snapshot: Snapshot) -> list[str]:
     python = python_on_path()
     if python is None or python.startswith(f"{root}{os.sep}"):
         return []
-    with Question(python) as question:
-        program = question.answer()
+    program = ask_program(python)
     if program is None or program.file is None:
         return []
     return [

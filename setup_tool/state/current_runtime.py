@@ -14,7 +14,6 @@ from ..environment.locate import Environment
 from ..environment.overlays import Overlay
 from ..environment.program import Program
 from ..errors import SetupError
-from ..host.driver import Probe
 from ..host.hardware import CudaBuild
 from ..messages import Finding, Reason, Severity
 from ..options import SHIPPED, Options
@@ -108,14 +107,14 @@ def _plugins(packages: Sequence[Distribution]) -> dict[str, Distribution]:
     return found
 
 
-def tolerant_survey(options: Options, environment: Environment, probe: Probe) -> tuple[Snapshot, list[Finding]]:
+def tolerant_survey(options: Options, environment: Environment) -> tuple[Snapshot, list[Finding]]:
     """An environment can be examined even if its locks or its saved files cannot be read."""
     try:
-        return survey(options, environment, probe), []
+        return survey(options, environment), []
     except SetupError as error:
         plain = replace(options, locks=Path(SHIPPED), data_dir=Path(os.devnull))
         severity: Severity = "info" if error.code == "lock_missing" else "warning"
-        return survey(plain, environment, probe), [Finding(error.code, severity, error.message, error.fix)]
+        return survey(plain, environment), [Finding(error.code, severity, error.message, error.fix)]
 
 
 def is_cudnn_optional(now: Current) -> bool:

@@ -23,8 +23,7 @@ from ..environment.interpreter import Interpreter
 from ..environment.inventory import Distribution
 from ..environment.locate import Environment
 from ..errors import SetupError
-from ..host.adapters import Graphics, detect_graphics
-from ..host.driver import Driver, Probe
+from ..host.driver import Driver, Graphics, Probe, detect, detect_graphics
 from ..host.hardware import tables
 from ..lockfile import REQUIRED_LOCKS, Lock, digest, locks_in, read_lock
 from ..options import Options
@@ -88,16 +87,15 @@ class Snapshot:
         return all(overlay.name != named for overlay in self.contents.overlays)
 
 
-def survey(options: Options, environment: Environment, probe: Probe) -> Snapshot:
-    return with_files_checked(survey_unchecked(options, environment, probe, {}), all_hashed=options.repair)
+def survey(options: Options, environment: Environment, probe: Probe = detect) -> Snapshot:
+    return with_files_checked(survey_unchecked(options, environment, {}, probe), all_hashed=options.repair)
 
 
 def surveyed_again(before: Snapshot) -> Snapshot:
-    with Probe() as probe:
-        return survey(before.options, before.environment, probe)
+    return survey(before.options, before.environment)
 
 
-def survey_unchecked(options: Options, environment: Environment, probe: Probe, read: Reads) -> Snapshot:
+def survey_unchecked(options: Options, environment: Environment, read: Reads, probe: Probe = detect) -> Snapshot:
     """No package counts as damaged yet. `read` is filled as it goes, and so also shows how far a failed survey came."""
     with reads.recording(read):
         with reads.about("environment"):  # what the interpreter's description of itself rests on
@@ -110,8 +108,6 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
         settings = resolve(options, environment)
         with reads.about("environment"):
             reads.note(*environment.reads)
-        if settings.profile != "cpu":  # which must not wake a GPU
-            probe.start()
         with reads.about("locks"):
             require_projects_locks(settings)
             locks = _read_locks(settings, environment)
@@ -152,7 +148,7 @@ def survey_unchecked(options: Options, environment: Environment, probe: Probe, r
             has_unfinished_swap=journal.half_done(environment.home),
             time=datetime.now(UTC),
             graphics=detect_graphics() if settings.needs_graphics else None,
-            driver=probe.driver() if settings.profile != "cpu" else None,  # last, to give the driver its time
+            driver=probe() if settings.profile != "cpu" else None,  # which must not wake a GPU
             reads=read,
         )
 

@@ -22,7 +22,7 @@ import psutil
 from .._plumbing import signals
 from ..environment import overlays
 from ..environment.locate import locate_to_look
-from ..host.driver import Probe, gpu_load
+from ..host.driver import gpu_load
 from ..install.graph_tools import has_graph_tools
 from ..messages import Event
 from ..options import Options
@@ -88,8 +88,7 @@ def _is_quiet(seconds: float) -> bool:
 
 
 def _tune(folder: Path, options: Options, is_long_running: bool) -> None:
-    with Probe() as probe:
-        snapshot = survey(options, locate_to_look(options), probe)
+    snapshot = survey(options, locate_to_look(options))
     data_dir, decision = str(snapshot.settings.data_dir), snapshot.decision
     recordings, counts = [], []
     for recording in read_recordings(folder, Digests(data_dir)):

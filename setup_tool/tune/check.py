@@ -15,7 +15,7 @@ from ..documents.stored import SavedModel
 from ..environment.advice import for_this_environment, with_this_environment
 from ..environment.locate import locate_to_look
 from ..errors import SetupError
-from ..host.driver import Driver, Probe
+from ..host.driver import Driver, detect
 from ..host.driver_faults import driver_fault
 from ..install.apply.records import require_data_folder
 from ..messages import Event, Progress, Reason, now
@@ -52,9 +52,8 @@ def check(request: Request, options: Options, progress: Progress) -> Checked:
             raise SetupError("file_missing", f"There is no file {path}.", "Check the path.")
     environment = locate_to_look(options)
     environment.require()
-    with Probe() as probe:
-        snapshot, _ = tolerant_survey(options, environment, probe)
-        driver = probe.driver()
+    snapshot, _ = tolerant_survey(options, environment)
+    driver = snapshot.driver or detect()
     if request.save and (snapshot.outdated_hook or not snapshot.active.content):
         message = "Programs here lack this release's `imprint_runtime`, which would read the saved setting."
         fix = for_this_environment("Run `imprint-setup` first, or leave out --save.", environment)

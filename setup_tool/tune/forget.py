@@ -9,7 +9,6 @@ from ..documents.runs import ModelSetting
 from ..documents.stored import TunedModel
 from ..environment.locate import locate_to_look
 from ..errors import SetupError, file_errors
-from ..host.driver import Probe
 from ..messages import Progress
 from ..options import Options
 from ..state.survey import Snapshot, survey, surveyed_again
@@ -67,8 +66,7 @@ def share_all(options: Options, progress: Progress) -> Forgotten:
 def _survey(options: Options) -> Snapshot:
     environment = locate_to_look(options)
     environment.require()
-    with Probe() as probe:
-        snapshot = survey(options, environment, probe)
+    snapshot = survey(options, environment)
     if snapshot.settings.shared.fault:
         raise snapshot.settings.shared.fault
     return snapshot

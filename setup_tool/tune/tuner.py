@@ -51,13 +51,13 @@ _SECONDS_TO_ADD = 5  # with less time left, a plugin could not be timed after it
 
 def set_up_to_tune(options: Options, progress: Progress) -> tuple[Result, Snapshot]:
     """A run, and the environment as it leaves it."""
-    with prepared(options, progress) as (environment, probe):
+    with prepared(options, progress) as environment:
         if not resolve(options, environment).autoload:
             message = "tune needs the start-up hook, which --no-autoload leaves out."
             raise SetupError("no_autoload", message, "Add --autoload.")
-        result = set_up(options, environment, probe, progress)
+        result = set_up(options, environment, progress)
         signals.interruptible_again()
-        return result, survey(options, environment if environment.exists else recovered(options, progress), probe)
+        return result, survey(options, environment if environment.exists else recovered(options, progress))
 
 
 class Tuner:

@@ -44,9 +44,6 @@ class Desk:
             "python", python, str(self.root), True, "", platform, "2.39", scheme, "", [], None, False, self.markers
         )
 
-    def start(self):
-        """It stands in for the probe too."""
-
     def driver(self):
         return self.answer
 
@@ -95,7 +92,7 @@ class Desk:
             patch("setup_tool.state.survey.read_lock", self._read_lock),
             patch("setup_tool.environment.hook.wanted_files", lambda environment, autoload: {}),  # paper has no hook
         ):
-            found = survey(Options(**{"locks": Path("shipped"), **options}), self.environment, self)
+            found = survey(Options(**{"locks": Path("shipped"), **options}), self.environment, self.driver)
         return replace(found, has_own_locks=own or found.has_own_locks)
 
     def _read_lock(self, folder, name):

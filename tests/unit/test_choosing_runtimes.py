@@ -10,8 +10,7 @@ import pytest
 
 from setup_tool import SetupError, shipped
 from setup_tool.documents.stored import GpuState, Timeouts, Verdict
-from setup_tool.host.adapters import Adapter, Graphics
-from setup_tool.host.driver import Driver, Gpu
+from setup_tool.host.driver import Adapter, Driver, Gpu, Graphics
 from setup_tool.install.choose.runtimes import choose, placement_for
 from setup_tool.install.prove.attempts import execute, predict
 from setup_tool.install.prove.outcome import Attempt

@@ -77,7 +77,7 @@ def test_the_choice_looks_at_no_file(desk, placement):
 def test_whatever_the_survey_looks_at_is_recorded_or_shows_in_a_folder_that_is(desk, tmp_path):
     options = Options(locks=desk.own_locks())
     with paths_looked_at() as seen:
-        recorded = set(map(Path, survey(options, desk.environment, desk).reads))
+        recorded = set(map(Path, survey(options, desk.environment, desk.driver).reads))
     unnoticed = []
     for path in map(Path, dict.fromkeys(seen)):
         if tmp_path not in path.parents or path in recorded or path.is_dir():

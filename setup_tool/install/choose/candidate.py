@@ -6,8 +6,7 @@ from typing import Literal
 
 from ..._plumbing.words import sentences
 from ...documents.stored import Key, Verdict
-from ...host.adapters import ALLOW_SOFTWARE, Graphics
-from ...host.driver import Driver
+from ...host.driver import ALLOW_SOFTWARE, Driver, Graphics
 from ...host.driver_faults import driver_fault
 from ...host.hardware import CudaBuild, missing_build
 from ...messages import Reason
