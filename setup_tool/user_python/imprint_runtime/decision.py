@@ -295,7 +295,7 @@ def _is_about(build: str, verdict: dict[str, Any]) -> bool:
 
 
 def _harm_in(verdict: dict[str, Any]) -> str | None:
-    """What the runtime did in its test, if it must not get the chance to do that to a program."""
+    """What the runtime did in its smoke test, if it must not get the chance to do that to a program."""
     if verdict.get("result") != "broken":
         return None
     for check, result in as_dict(verdict.get("checks")).items():  # release 0.2.0 stored no cause
@@ -315,10 +315,11 @@ def _why_withheld(layout: Layout, decision: Decision, is_proven: bool) -> Withhe
     harm = _harm_in(decision.verdict)
     if harm:
         remedy = f"{command('status')} says more."
-        return Withheld(code="verdict_broken", because=f"it {harm} in its test here", remedy=remedy)
+        return Withheld(code="verdict_broken", because=f"it {harm} in its smoke test here", remedy=remedy)
     foreign = _foreign_library_that_fails(layout, decision)
     if foreign:
-        return Withheld(code="foreign_library", because=f"its test failed with {foreign}", remedy=cuda.HOW_TO_CLEAR)
+        because = f"its smoke test failed with {foreign}"
+        return Withheld(code="foreign_library", because=because, remedy=cuda.HOW_TO_CLEAR)
     return None
 
 

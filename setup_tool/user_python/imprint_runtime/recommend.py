@@ -55,7 +55,7 @@ def _why_not_proven(decision: Decision, data_folder: str) -> str | None:
         return f"this build has no CUDA ({command('status')} says why)"
     if decision.is_recorded and not decision.verdict:
         return (
-            f"{data_folder} has no test of this runtime "
+            f"{data_folder} has no verdict on this runtime "
             "(run `imprint-setup`, or set IMPRINT_DATA_DIR to the --data-dir that it was given)"
         )
     return f"this runtime is not proven on the GPU ({command('status')} says why)"
