@@ -1,4 +1,7 @@
-"""`clean`: frees the cache, the overlays that are not in use, and the NVIDIA wheels of ours that nothing uses."""
+"""`clean`: frees the cache, the overlays that are not in use, and the NVIDIA wheels of ours that nothing uses.
+
+The cache stays while another run is using it, and every overlay while `runtime.json` is missing or damaged.
+"""
 
 import os
 from contextlib import ExitStack
@@ -44,10 +47,7 @@ class Unused:
         for build in [*inventory.builds, *(overlay.build for overlay in in_use)]:
             if build and build.name == GPU_RUNTIME:
                 used += inventory.libraries_for(build.cuda_major)
-        ours = []
-        for package in inventory.all:
-            if nvidia_library(package.name) and package.ours and package.record and package not in used:
-                ours.append(package)
+        ours = [package for package in inventory.removable if nvidia_library(package.name) and package not in used]
         self.libraries = Neighbours(inventory, environment.python.markers).unneeded(ours)  # in site-packages
         self.library_files = files_to_remove(self.libraries, inventory, environment)
 

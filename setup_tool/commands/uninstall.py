@@ -1,4 +1,7 @@
-"""`uninstall`: removes the overlay, the hook, our records and the GPU packages of ours. A working CPU runtime stays."""
+"""`uninstall`: removes the overlay, the hook, our records and the GPU packages of ours. A working CPU runtime stays.
+
+Only what we can show that we wrote is deleted. The rest of `.imprint` is named, and another data folder stays.
+"""
 
 import os
 from collections.abc import Collection, Sequence
@@ -150,12 +153,9 @@ def _without_a_wheel(predicted: Outcome, error: SetupError) -> tuple[Outcome, Un
 
 def _our_gpu_packages(snapshot: Snapshot, leaving: Collection[str]) -> list[Distribution]:
     """NVIDIA's libraries and the plugins that we installed, unless a package that stays requires them."""
-    ours = []
-    for package in snapshot.contents.inventory.all:
-        is_for_the_gpu = nvidia_library(package.name) or package.name in PLUGIN_DISTRIBUTIONS
-        if is_for_the_gpu and package.ours and package.record:
-            ours.append(package)
-    return snapshot.contents.neighbours.unneeded(ours, leaving)
+    ours = snapshot.contents.inventory.removable
+    for_the_gpu = [each for each in ours if nvidia_library(each.name) or each.name in PLUGIN_DISTRIBUTIONS]
+    return snapshot.contents.neighbours.unneeded(for_the_gpu, leaving)
 
 
 def _reply(

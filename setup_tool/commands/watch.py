@@ -1,4 +1,7 @@
-"""`watch`: runs `update` at the start, and again whenever something that it rests on has changed."""
+"""`watch`: runs `update` at the start, and again whenever something that it rests on has changed.
+
+While idle it holds no file lock and no GPU memory, so it blocks no other run and no program.
+"""
 
 import math
 import os

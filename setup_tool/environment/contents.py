@@ -69,10 +69,7 @@ class Contents:
         return self.package_at(library.source)
 
     def package_at(self, info: str | None) -> Distribution | None:
-        for package in (*self.inventory.all, *self.in_overlays):
-            if package.info == info:
-                return package
-        return None
+        return next((each for each in (*self.inventory.all, *self.in_overlays) if each.info == info), None)
 
 
 def read_contents(

@@ -102,6 +102,7 @@ class Inventory:
         self.found: dict[str, Distribution] = {}  # by name, the copy that an import would find
         for package in self.all:
             self.found.setdefault(package.name, package)
+        self.removable = [package for package in self.all if package.ours and package.record]
         self.builds = list(filter(_is_a_build, self.all))
         self.nvidia = list(filter(_is_a_cuda_library, self.found.values()))  # of any CUDA major
 

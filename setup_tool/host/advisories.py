@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from packaging.specifiers import SpecifierSet
 
@@ -38,23 +38,18 @@ class Advisory:
 
 
 @cache
-def _read() -> tuple[list[Advisory], dict[str, str]]:
-    data = tomllib.loads((shipped.DATA / "advisories.toml").read_text(encoding="utf-8"))
-    return [Advisory(**row) for row in data["advisory"]], data["reviewed"]
+def _data() -> dict[str, Any]:
+    return tomllib.loads((shipped.DATA / "advisories.toml").read_text(encoding="utf-8"))
 
 
-def names() -> list[str]:
-    return [advisory.name for advisory in _read()[0]]
-
-
-def advisory_named(name: str) -> Advisory:
-    return _read()[0][names().index(name)]
+def known() -> dict[str, Advisory]:
+    return {row["name"]: Advisory(**row) for row in _data()["advisory"]}
 
 
 def advisories_for(name: str, version: str, capabilities: Sequence[str] | None = None) -> list[Advisory]:
     """On GPUs of these compute capabilities, or with None, on any."""
     package = nvidia_library(name) or name
-    return [each for each in _read()[0] if each.package == package and each.affects(version, capabilities)]
+    return [each for each in known().values() if each.package == package and each.affects(version, capabilities)]
 
 
 def wrong_results_in(name: str, version: str, operators: Set[str]) -> str | None:
@@ -73,7 +68,7 @@ def findings_for(
     for name, version in versions.items():
         for advisory in advisories_for(name, version, capabilities):
             findings.append(_finding(advisory, name, version, capabilities, accepted))
-        reviewed = _read()[1].get(nvidia_library(name) or name)
+        reviewed = _data()["reviewed"].get(nvidia_library(name) or name)
         if reviewed and release(version)[: len(release(reviewed))] > release(reviewed):
             message = f"{name} {version} is newer than the last release whose defects were looked up ({reviewed})."
             findings.append(Finding("not_reviewed", "info", message, "Try your models with `imprint-setup check`."))

@@ -154,7 +154,7 @@ class Requirements:
         for kind, words in lockfile.notes_in(text):
             if kind == "accept":
                 self.accepted += words.replace(",", " ").split()
-        unknown = without(self.accepted, advisories.names())
+        unknown = without(self.accepted, advisories.known())
         if unknown:
             raise invalid(f"{path} accepts `{unknown[0][:40]}`, which is no known defect.", "`audit` names each one.")
 

@@ -11,7 +11,7 @@ from .._plumbing.children import ask
 from .._plumbing.redaction import anonymous
 from .._plumbing.words import listed
 from ..environment.interpreter import Interpreter
-from ..host.advisories import advisory_named, how_to_avoid
+from ..host import advisories
 from ..messages import Reason
 from ..providers import Provider
 from ..user_python.imprint_runtime.cuda import HOW_TO_CLEAR, stem_of
@@ -114,9 +114,9 @@ def _warnings(report: Report, provider: Provider, strays: list[str]) -> list[Rea
     warnings = []
     if report.finished and defective_operators(report.checks):
         fix = "`imprint-setup check MODEL` tells whether a model is affected."
-        known, build = advisory_named("average-pool"), provider.distribution
+        known, build = advisories.known()["average-pool"], provider.distribution
         if provider.is_cuda and known.affects(report.version, None):
-            fix = f"{how_to_avoid(known, build, report.version)} {fix}"
+            fix = f"{advisories.how_to_avoid(known, build, report.version)} {fix}"
         elif provider.is_cuda:
             fix = f"The known defect was fixed in {known.fixed}, so this is a new one. {fix}"
         message = "AveragePool with unequal padding or dilation fails on the GPU, or returns wrong numbers."

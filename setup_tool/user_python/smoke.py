@@ -1,4 +1,8 @@
-"""Runs the checks and reports what happened. The parent decides what it means."""
+"""Runs the checks and reports what happened. The parent decides what it means.
+
+ONNX Runtime lists CUDA on a machine with no driver, and a cuDNN that lacks one file gives wrong numbers in silence.
+So real operators run, with the fallback to the CPU forbidden.
+"""
 
 from __future__ import annotations
 
