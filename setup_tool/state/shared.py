@@ -1,6 +1,8 @@
 """A project's `imprint-tuned.json`, and the copy of it that a run leaves for programs.
 
 Anyone may have written the file, so all that it names is checked here. Programs never read it.
+A kind of machine is a model of GPU with its backend or, where none is proven, a model of processor. `tune` changes
+only its own kind's lines for the models that it ran, and none that is for other cores or a newer runtime.
 """
 
 import hashlib

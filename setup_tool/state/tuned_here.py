@@ -67,9 +67,8 @@ class TunedHere:
         settings = []
         for model in models:
             lapsed = self.why_lapsed(model)
-            state: dict[str, Any] = {"applies": not lapsed, "source": "tune", "lapsed": lapsed}
-            if model.gpu and self._settings.profile == "cpu":  # it only waits for another profile
-                state["lapsed"] = None
+            waits = model.gpu and self._settings.profile == "cpu"  # for another profile, so nothing is wrong with it
+            state: dict[str, Any] = {"applies": not lapsed, "source": "tune", "lapsed": None if waits else lapsed}
             state |= {"holds_for": model.holds_for, "shared": bool(model.machine)}
             as_is = store.why_as_is(model.entry) if model.as_is else None
             settings.append(ModelSetting(model=model.model, **model.setting._asdict(), as_is=as_is, **state))

@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
@@ -109,7 +109,7 @@ def _tune(folder: Path, options: Options, is_long_running: bool) -> None:
         return
     note_all(1)  # first, since a model may take the whole machine down
     try:
-        with overlays.held(decision.overlay), _Watchman(folder) as watchman:
+        with overlays.held(decision.overlay), closing(_Watchman(folder)) as watchman:
             tuner = Tuner(snapshot, _TIMEOUT, watchman.before_a_step)
             findings = tuner.find(recordings, folder, is_long_running)
             watchman.before_a_step()
@@ -132,12 +132,9 @@ class _Watchman:
     def __init__(self, folder: Path) -> None:
         self._folder, self._has_ended = folder, threading.Event()
         self._has_slept, self._latest = False, time.time()
-
-    def __enter__(self) -> "_Watchman":
         threading.Thread(target=self._watch_the_clock, daemon=True).start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._has_ended.set()
 
     def _watch_the_clock(self) -> None:

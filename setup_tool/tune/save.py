@@ -23,15 +23,8 @@ from ..user_python.imprint_runtime.decision import Decision
 from ..user_python.imprint_runtime.folders import numbers_of
 from ..user_python.imprint_runtime.names import CPU, ON_CUDA
 from ..user_python.imprint_runtime.records import SHARED_FILE, shared_folder
-from ..user_python.imprint_runtime.tuned import identity
+from ..user_python.imprint_runtime.tuned import identity, store
 from ..user_python.imprint_runtime.tuned.setting import Setting
-from ..user_python.imprint_runtime.tuned.store import (
-    gpu_in_force,
-    machine_of,
-    packages_in_force,
-    proven_gpu,
-    why_lapsed,
-)
 from .choose.choice import Finding
 from .measure.bench import Measured
 from .record import Recording
@@ -76,8 +69,8 @@ def _as_is(finding: Finding, provider: str, decision: Decision) -> TunedModel:
         corrects=False,
         is_random=False,
         fork_signs=[],
-        gpu=proven_gpu(decision),
-        packages={name: version for name, version in packages_in_force(decision).items() if name in RUNTIMES},
+        gpu=store.proven_gpu(decision),
+        packages={name: version for name, version in store.packages_in_force(decision).items() if name in RUNTIMES},
         time=now(),
     )
 
@@ -86,7 +79,7 @@ def _entry(finding: Finding, winner: Measured, earlier: Sequence[TunedModel], de
     recording, graph = finding.recording, finding.graph
     signs = [model.fork_signs for model in earlier if is_of(model, recording, decision)]
     unneeded, packages = tuple(unneeded_libraries(finding)), {}
-    for name, version in packages_in_force(decision).items():
+    for name, version in store.packages_in_force(decision).items():
         is_its_library = winner.provider.is_cuda and nvidia_library(name) and not left_out(name, unneeded)
         if name in (*RUNTIMES, winner.provider.distribution) or is_its_library:
             packages[name] = version
@@ -102,7 +95,7 @@ def _entry(finding: Finding, winner: Measured, earlier: Sequence[TunedModel], de
         corrects=finding.is_a_correction,
         is_random=graph.is_random or graph.error is not None,
         fork_signs=sorted(set(recording.fork_signs).union(*signs)),
-        gpu=None if finding.thread_runs else gpu_in_force(decision),
+        gpu=None if finding.thread_runs else store.gpu_in_force(decision),
         packages=packages,
         time=now(),
     )
@@ -130,10 +123,10 @@ def _is_outdated(model: TunedModel, finding: Finding, decision: Decision) -> boo
     recording = finding.recording
     if not is_the_model(model, recording):
         return bool(model.as_is or model.machine) and model.model == recording.name and os.path.isabs(model.model)
-    is_another_gpus = model.gpu not in (None, proven_gpu(decision))
+    is_another_gpus = model.gpu not in (None, store.proven_gpu(decision))
     if not model.as_is or is_another_gpus or model.conditions != recording.conditions:
         return False
-    if why_lapsed(model.entry, decision) or (finding.winner and not finding.thread_runs):
+    if store.why_lapsed(model.entry, decision) or (finding.winner and not finding.thread_runs):
         return True
     is_for_other_threads = finding.thread_runs and model.holds_for not in (None, recording.holds_for)
     return model.provider in (recording.provider, *recording.providers) and not is_for_other_threads
@@ -145,7 +138,7 @@ def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool
         return False
     if model.holds_for:
         is_measured = bool(finding.winner or finding.thread_runs)
-        has_lapsed = model.model == finding.recording.name and bool(why_lapsed(model.entry, decision))
+        has_lapsed = model.model == finding.recording.name and bool(store.why_lapsed(model.entry, decision))
         return is_measured and (has_lapsed or is_of(model, finding.recording, decision))
     if not finding.is_settled:
         return False
@@ -154,7 +147,7 @@ def is_ended_by(model: TunedModel, finding: Finding, decision: Decision) -> bool
     if not is_of(model, finding.recording, decision):
         is_replaced = model.model == finding.recording.name and not is_the_model(model, finding.recording)
         return is_replaced and bool(model.rewrites)  # or each release of a model would leave a copy behind
-    if (finding.winner and not finding.thread_runs) or why_lapsed(model.entry, decision):
+    if (finding.winner and not finding.thread_runs) or store.why_lapsed(model.entry, decision):
         return True
     is_reached = model.reaches(finding.recording.provider)
     return is_reached and not model.corrects and harmless_run(model, finding) is None
@@ -179,7 +172,7 @@ def harmless_run(model: TunedModel, finding: Finding) -> Measured | None:
 
 def is_of(model: TunedModel, recording: Recording, decision: Decision) -> bool:
     """Whether it is about this model, with these options, on this machine's GPU or with these cores and workers."""
-    is_here = model.holds_for == recording.holds_for if model.holds_for else model.gpu == gpu_in_force(decision)
+    is_here = model.holds_for == recording.holds_for if model.holds_for else model.gpu == store.gpu_in_force(decision)
     return is_here and model.conditions == recording.conditions and is_the_model(model, recording)
 
 
@@ -188,7 +181,7 @@ def is_the_model(model: TunedModel, recording: Recording) -> bool:
 
 
 def _is_live(model: TunedModel, recording: Recording, decision: Decision) -> bool:
-    return not model.as_is and is_of(model, recording, decision) and not why_lapsed(model.entry, decision)
+    return not model.as_is and is_of(model, recording, decision) and not store.why_lapsed(model.entry, decision)
 
 
 def with_shared(own: Sequence[TunedModel], snapshot: Snapshot) -> list[TunedModel]:
@@ -211,12 +204,12 @@ def changing(snapshot: Snapshot, warnings: list[str]) -> Iterator[TunedModels]:
     """The block changes the lists of the store, which is then written. What there is to say is added to `warnings`."""
     with data_folder_locked(snapshot):
         file = read_tuned(snapshot.settings.data_dir)
-        store = TunedModels(models=list(file.document.models), checked=list(file.document.checked))
-        yield store
-        if store != file.document or file.unreadable or file.flaw:
+        lists = TunedModels(models=list(file.document.models), checked=list(file.document.checked))
+        yield lists
+        if lists != file.document or file.unreadable or file.flaw:
             signals.past_undoing()
-            warnings += file.write(store)
-        tidy_copies(snapshot.settings.data_dir, store.models)
+            warnings += file.write(lists)
+        tidy_copies(snapshot.settings.data_dir, lists.models)
 
 
 def with_copies_in(folder: Path, findings: Sequence[Finding]) -> list[Finding]:
@@ -247,7 +240,7 @@ def file_to_keep(snapshot: Snapshot, *, may_make: bool) -> Path | None:
 def change_shared(snapshot: Snapshot, file: Path, change: Change, progress: Progress) -> list[str]:
     """Changes this kind of machine's entries, and gives programs the result. Returns warnings."""
     lines: Lines = read_lines(file) if file.exists() else {"cpu": {}, "gpu": {}}  # again: a pull may have come since
-    device, machine = "gpu" if proven_gpu(snapshot.decision) else "cpu", machine_of(snapshot.decision)
+    device, machine = "gpu" if store.proven_gpu(snapshot.decision) else "cpu", store.machine_of(snapshot.decision)
     before = lines[device].get(machine, [])
     roots = [*snapshot.environment.python.own_sites_first, str(file.parent)]  # the first may lie in the last
     after, warnings = [line for line in before if _is_for_a_newer_runtime(line, snapshot)], []
@@ -266,6 +259,6 @@ def change_shared(snapshot: Snapshot, file: Path, change: Change, progress: Prog
 
 def _is_for_a_newer_runtime(line: dict[str, Any], snapshot: Snapshot) -> bool:
     """It has lapsed here, but a teammate who is behind must not take it from the fleet."""
-    here = packages_in_force(snapshot.decision)
+    here = store.packages_in_force(snapshot.decision)
     names = set(RUNTIMES).intersection(here, line["packages"])
     return any(numbers_of(line["packages"][name]) > numbers_of(here[name]) for name in names)

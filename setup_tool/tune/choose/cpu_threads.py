@@ -122,9 +122,8 @@ class _Search:
         if not timed:
             return _with_reason(finding, judge.why_not_timed(self._workload.failure))
         runs = [Measured(each.setting, ms=each.ms_by_model[place], processor_ms=each.processor_ms) for each in timed]
-        finding = replace(
-            finding, thread_runs=runs, replayed_calls=[step.model for step in self._workload.steps].count(place)
-        )
+        replayed_calls = sum(step.model == place for step in self._workload.steps)
+        finding = replace(finding, thread_runs=runs, replayed_calls=replayed_calls)
         if finding.own and not winner:
             return finding
         before = Costs(recording, 0, self._is_long_running).as_recorded()
@@ -140,5 +139,4 @@ class _Search:
         message = f"Its threads are for {in_words(recording.holds_for)}. A call now takes {burn}."
         if winner.ms > timed[0].ms:
             message += " That is worth the little that it takes longer."
-        reason = Reason("tuned", message)
-        return _with_reason(replace(finding, winner=run, after_ms=after), reason)
+        return _with_reason(replace(finding, winner=run, after_ms=after), Reason("tuned", message))
