@@ -11,6 +11,7 @@ import pytest
 
 from setup_tool.cli.app import cli
 from setup_tool.host import advisories
+from setup_tool.user_python.imprint_runtime.tuned.store import NEVER_RUN
 
 from .kit.manual import PAGES, schema
 from .kit.world import ROOT
@@ -27,6 +28,7 @@ def codes_in_the_source():
                 called = ast.unparse(node.func)
                 if called in ("SetupError", "Reason", "Finding", "Cause", "super().__init__"):
                     yield node.args[0].value
+    yield NEVER_RUN
     yield from (f"defect_{kind}" for kind in get_args(advisories.Kind))
 
 

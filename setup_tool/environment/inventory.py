@@ -259,7 +259,7 @@ class Neighbours:
 
 
 def _lines_and_names(metadata: str) -> list[tuple[str, str]]:
-    headers = metadata.replace("\r\n", "\n").partition("\n\n")[0]
+    headers = metadata.replace("\r\n", "\n").partition("\n\n")[0].replace("\n ", " ")  # a header can be folded
     return re.findall(r"^Requires-Dist:\s*(([\w.-]+).*)", headers, re.MULTILINE | re.IGNORECASE)
 
 
