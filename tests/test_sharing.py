@@ -144,6 +144,14 @@ def test_a_model_that_could_not_be_measured_gets_no_entry_and_one_that_was_only_
     assert (run.code, run.out, "gets no tuned setting" in run.err) == (1, "loaded\n", True)
 
 
+@linux_only
+def test_a_replay_that_was_killed_leaves_no_entry(world):
+    world.run()
+    run = tune(world, APP, STAND_IN_FAULT="kill")
+    assert "Free some memory" in run["models"][0]["reason"]["fix"]
+    assert world.run("status", "--require-tuned").code == 3
+
+
 def test_require_tuned_passes_for_a_model_that_fails_on_cuda_and_one_that_cannot_be_compared(world):
     world.run()
     save(world, RELU, "relu.onnx")
@@ -246,11 +254,8 @@ def test_a_shared_setting_that_crashes_leaves_the_file_although_nothing_could_be
     share(world)
     run = tune(world, APP, STAND_IN_FAULT="abort")
     [line] = json.loads(file.read_text())["gpu"][RTX_4080]
-    assert ("loses its earlier setting" in run.warnings, line["provider"], line["as_is"]) == (
-        True,
-        CPU,
-        "replay_failed",
-    )
+    assert "loses its earlier setting" in run.warnings
+    assert (line["provider"], line["as_is"]) == (CPU, "replay_failed")
     assert world.text(write(world, WHERE), command=[world.python]).out == f"{CPU}\n"
 
 

@@ -257,7 +257,7 @@ def test_sessions_that_must_keep_their_providers_are_left_with_the_reason(world)
     words = {
         "bound": "I/O binding",
         "idle": "never run",
-        "failing": "None of its calls ended",
+        "failing": "Each of its calls failed or hung",
         "writes": "optimised model",
         "ops": "custom operators",
         "buffers": "weights in memory",

@@ -200,6 +200,9 @@ def got(options):
         return type(error).__name__
     return f"{where(session)}/{native(session).session_options.intra_op_num_threads}"
 print(got(None))
+taken_back = ort.SessionOptions()
+taken_back.set_load_cancellation_flag(False)
+assert got(taken_back) == got(None)
 for step in (ort.SessionOptions, "__init__"), (ort._NativeSession, "initialize_session"):
     print(got(cancelling_before(*step, True)), got(cancelling_before(*step, True, False)), got(None))
 """

@@ -109,7 +109,7 @@ def run(console: Console, options: Options, words: tuple[str, ...]) -> Reply:
 
     Its streams, signals and exit code are its own. With --require-gpu it does not start unless the GPU is proven, and
     a session that asks for the GPU and gets the CPU raises an error. With --require-tuned, so does a session whose
-    model is not tuned.
+    model `tune` has not seen here.
     """
     if not words:
         raise SetupError("usage", "run needs a command.", "For example: `imprint-setup run -- python app.py`.")

@@ -1,1 +1,1 @@
-"""The installer. One run is choose -> prove -> apply; start at `run.py`."""
+"""The installer. One run is choose -> prove -> apply; start at `set_up.py`."""

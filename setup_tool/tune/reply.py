@@ -39,6 +39,7 @@ def result_of(finding: Finding, saved: Sequence[TunedModel], data_dir: Path) -> 
             outcome = None
     copy_sha256 = saved[0].copy_sha256 if is_tuned and not saved[0].machine else None
     on_gpu = outcome if outcome and not outcome.provider.is_cpu else None
+    gpu_memory = on_gpu.gpu_memory if on_gpu else 0
     return ModelResult(
         model=recording.name,
         calls=recording.calls,
@@ -53,7 +54,7 @@ def result_of(finding: Finding, saved: Sequence[TunedModel], data_dir: Path) -> 
         before_ms=finding.before_ms,
         after_ms=finding.after_ms if outcome else None,
         compared=on_gpu.agrees is not None if on_gpu else None,
-        gpu_memory_bytes=on_gpu.gpu_memory or None if on_gpu else None,
+        gpu_memory_bytes=gpu_memory or None,
         copy_file=copy_sha256 and copy_path(str(data_dir), copy_sha256),
         calls_to_pay=finding.calls_to_pay,
         reason=reason,
@@ -75,9 +76,7 @@ def reason_of(findings: Sequence[Finding], home: str) -> Reason:
         return Reason("no_calls", "No call of a model was recorded.", "Each model's row says why.")
     codes = [finding.reason.code for finding in findings]
     if "tuned" not in codes and "out_of_time" in codes:
-        return Reason(
-            "out_of_time", "--timeout ran out, and no model has a new setting.", "Allow more time with --timeout."
-        )
+        return Reason("out_of_time", "--timeout ran out, and no model has a new setting.", "Allow more time.")
     if "tuned" not in codes:
         return Reason("nothing_tuned", "No model has a new setting.")
     message = f"Saved for {count(codes.count('tuned'), 'model')}. Run your program as you always do."

@@ -117,9 +117,7 @@ class Tuner:
             fix = _LOAD_IN_EACH_WORKER if recording.left_alone == AFTER_A_FORK else None
             return Reason("left_alone", f"It is left as it is: {recording.left_alone}.", fix)
         if recording.has_begun and not recording.calls:
-            return Reason(
-                NEVER_RUN, "None of its calls ended: each failed or hung.", "Make the command work by itself."
-            )
+            return Reason(NEVER_RUN, "Each of its calls failed or hung.", "Make the command work by itself.")
         if not recording.calls:
             return Reason(NEVER_RUN, "It was loaded, and never run.", "Tune a command that runs it.")
         if not recording.timed or recording.lacks_extremes:
@@ -166,9 +164,7 @@ class Tuner:
         recording = series.recording
         series.earlier = [model.setting for model in save.live_entries(recording, self.snapshot) if not model.holds_for]
         if recording.would_lose_cuda_in_children:
-            why = (
-                "its program forks once it is loaded, and the children of a process that has started CUDA cannot use it"
-            )
+            why = "its program forks once it is loaded, and a child cannot use the CUDA that its parent has started"
             return not_moved(why, _LOAD_IN_EACH_WORKER)
         series.read_graph()
         if series.graph.is_random and (series.graph.is_seeded or recording.is_seeded):

@@ -219,6 +219,8 @@ class _NativeSession(_RealSession):
                 raise RuntimeError(f"{self.fault}: cannot open shared object file: No such file") from None
         if self.fault == "hang":
             time.sleep(600)
+        if self.fault == "kill":
+            os.kill(os.getpid(), 9)
         if self.fault == "abort":
             os.write(2, "Invalid handle".encode("utf-16"))
             os.abort()

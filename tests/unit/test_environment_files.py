@@ -149,7 +149,7 @@ def test_clean_takes_only_libraries_of_ours_that_nothing_needs(env):
 
 
 def test_a_requirement_behind_an_extra_is_that_of_the_package_that_asks_for_the_extra(env):
-    install(env.root / "site", "toolkit", {}, requires=["Nvidia_CuBLAS==2; extra == 'a'", "nvidia-cublas-cu12", "??"])
+    install(env.root / "site", "toolkit", {}, requires=["Nvidia_CuBLAS==2;\n extra == 'a'", "nvidia-cublas-cu12", "??"])
     install(env.root / "site", "torch", {}, requires=["toolkit[a]"])
     neighbours = Neighbours(Inventory(env), {})
     assert list(map(str, neighbours.demands("nvidia-cublas"))) == ["torch 1 requires Nvidia_CuBLAS==2"]

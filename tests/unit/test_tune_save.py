@@ -57,6 +57,8 @@ NO_ONNX, NOT_ONNX = (Graph(error=Reason(code, "")) for code in ("wheel_missing",
     [
         ("replay_failed", {"runs": [Measured(CUDA, error="no kernel for it")]}, True),
         ("replay_failed", {"runs": [Measured(CUDA, error="CUDA failure 2: out of memory")]}, False),
+        ("replay_failed", {"runs": [Measured(CUDA, error="cuDNN is unavailable")]}, False),
+        ("replay_failed", {"threads_failure": Measured(CPU, error="std::bad_alloc")}, False),
         ("not_compared", {"graph": NOT_ONNX}, True),
         ("not_compared", {"graph": NO_ONNX}, False),
         ("not_compared", {"runs": [Measured(CUDA, timed_out=True)]}, False),

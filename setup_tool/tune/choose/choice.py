@@ -129,6 +129,7 @@ class Finding:
     runs: Sequence[Measured] = ()
     thread_runs: Sequence[Measured] = ()  # if it stays on the CPU, and its threads could be timed
     replayed_calls: int = 0  # in those
+    threads_failure: Measured | None = None  # if they could not
     why_no_gpu: Reason | None = None  # where `reason` also speaks of its threads
     own: Measured | None = None
     harmless: Sequence[Measured] = ()  # the settings of its provider that are right, and as fast as its own
@@ -151,7 +152,8 @@ class Finding:
         code, error = self.reason.code, self.graph.error
         if code in ("replay_failed", "not_compared"):
             lacks_onnx = error is not None and error.code != "model_invalid"
-            return lacks_onnx or any(run.timed_out or run.remedy for run in self.runs)
+            runs = filter(None, [*self.runs, self.threads_failure])
+            return lacks_onnx or any(run.timed_out or run.remedy for run in runs)
         return code in ("out_of_time", "not_recorded") and self.reason.fix is not None
 
 

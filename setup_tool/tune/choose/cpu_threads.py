@@ -120,7 +120,8 @@ class _Search:
         """`finding` says what the GPU was good for, and `place` is its model's in the workload."""
         recording, timed = finding.recording, self._timed
         if not timed:
-            return _with_reason(finding, judge.why_not_timed(self._workload.failure))
+            failure = self._workload.failure
+            return _with_reason(replace(finding, threads_failure=failure), judge.why_not_timed(failure))
         runs = [Measured(each.setting, ms=each.ms_by_model[place], processor_ms=each.processor_ms) for each in timed]
         replayed_calls = sum(step.model == place for step in self._workload.steps)
         finding = replace(finding, thread_runs=runs, replayed_calls=replayed_calls)

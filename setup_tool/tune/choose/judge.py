@@ -49,8 +49,8 @@ def why_unusable(run: Measured, runs: Sequence[Measured]) -> Reason:
 def why_not_timed(run: Measured) -> Reason:
     if run.timed_out:
         return Reason("out_of_time", f"--timeout ran out before it was timed on {run.provider.title}.", MORE_TIME)
-    fix = "Add cuDNN with `imprint-setup --without none`." if run.lacks_cudnn else "Run `imprint-setup doctor`."
-    return Reason("replay_failed", f"It fails on {run.provider.title} ({run.cause}).", run.remedy or fix)
+    fix = run.remedy or "Run `imprint-setup doctor`."
+    return Reason("replay_failed", f"It fails on {run.provider.title} ({run.cause}).", fix)
 
 
 def _is_greedy(run: Measured, runs: Sequence[Measured]) -> bool:

@@ -22,6 +22,7 @@ from ...state.survey import Snapshot
 from ...user_python.imprint_runtime.tuned.setting import Setting
 from ..record import FREE_SOME_SPACE, Recording
 
+_KILLED = "it was killed, as when the machine runs out of memory"
 MORE_TIME = "Allow more time with --timeout."
 _SHARE_OF_ONE_MEASUREMENT = 1 / 6  # of the time that is left. More will follow, and each has to start
 _REPEATS, _REPEATS_OF_CHECK = (400, 0.6), (50, 3.0)  # the most calls and seconds for going round the timed calls again
@@ -117,9 +118,13 @@ class Measured:
 
     @property
     def remedy(self) -> str | None:
-        """If it has failed for a cause that passes, such as a full GPU."""
+        """If it has failed for a cause that passes or can be mended, such as a full GPU."""
         cause = cuda_cause(self.error)
-        return cause.fix if cause and not cause.lasting else None
+        if self.error == _KILLED or (cause and self.provider.is_cpu):
+            return "Free some memory, and run this again."
+        if cause and not cause.lasting:
+            return cause.fix
+        return "Add cuDNN with `imprint-setup --without none`." if self.lacks_cudnn else None
 
     @property
     def lacks_cudnn(self) -> bool:
@@ -248,4 +253,6 @@ class Bench:
         reply = child.reply() or {}
         if reply.pop("is_disk_full", False):
             raise SetupError("disk_full", "The cache's disk filled up while a model was measured.", FREE_SOME_SPACE)
+        if child.code == -9:  # SIGKILL
+            reply["error"] = _KILLED
         return {**reply, "timed_out": child.code is None}

@@ -194,9 +194,7 @@ class Series:
             quickest = accumulate(min(right, key=sum, default=self.reference.first_pass[1:]), initial=0)
             trial = replace(trial, give_up_ms=[_GIVE_UP_FACTOR * ms + _GIVE_UP_MS for ms in quickest])
         on_cuda = [run.setting.rewrites for run in self.runs if run.provider.is_cuda]
-        if (
-            setting.provider == MAIN.name and setting.rewrites not in on_cuda
-        ):  # the first one of the model, or of a copy
+        if setting.provider == MAIN.name and setting.rewrites not in on_cuda:  # the model's first, or a copy's
             is_optional = is_cudnn_optional(self.bench.runtime)
             trial = replace(trial, try_without_cudnn=is_optional, shows_its_memory=not setting.rewrites)
         return trial

@@ -26,7 +26,7 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
         policies.append(LeaveOutTensorRT(onnxruntime, decision))
     tuner, entries = records.tuner(), None
     if records.has_settings():
-        from .tuned import store, thread_pool
+        from .tuned import store
 
         entries = store.entries_for_programs(decision)
         of_providers, of_threads = store.by_kind(entries)
@@ -35,7 +35,9 @@ def for_program(onnxruntime: Any, decision: Decision) -> list[Policy]:
 
             policies.append(ApplyTunedSetting(onnxruntime, decision, entries))
         if of_threads:
-            policies.append(thread_pool.ApplyTunedThreads(onnxruntime, decision, of_threads))
+            from .tuned.thread_pool import ApplyTunedThreads
+
+            policies.append(ApplyTunedThreads(onnxruntime, decision, of_threads))
     if not records.is_tuning_off() and cores.are_limited():
         policies.append(FitThreadsToCores(onnxruntime, decision))
     if records.is_on("IMPRINT_STRICT"):

@@ -11,7 +11,7 @@ from typing import Any
 from .. import logs
 from ..decision import Decision
 from ..names import CPU, CUDA, TAKES_NO_NODES
-from ..option_calls import SET_THREAD_POOL, calls_on, functions_called, snapshot
+from ..option_calls import CANCEL_LOAD, SET_THREAD_POOL, calls_on, functions_called, is_load_cancelled, snapshot
 from ..sessions import Request
 
 DATA_FOLDER = "session.model_external_initializers_file_folder_path"  # for a model in memory
@@ -81,6 +81,8 @@ def copy_of_options(onnxruntime: Any, options: Any) -> dict[str, Any]:
     if calls is None:
         raise LeftAloneError("its SessionOptions were not made in Python, and cannot be read")
     calls = snapshot(calls)
+    if not is_load_cancelled(options):  # a copy follows that flag from now on
+        calls.pop(CANCEL_LOAD, None)
     for method in calls:
         if method not in _REPEATABLE:
             usual = "custom operators, weights in memory or devices"
