@@ -92,6 +92,8 @@ def test_the_commands_work_and_print_the_rows_that_are_shown(project, path):
         wheels.runtime(project.files, requires=["nvidia-cuda-runtime; extra == 'cuda'"])
     else:
         assert project.run().code == 0
+    if path.name == "ship.md":  # whose --require-tuned needs a model that was measured
+        project.add_graph_tools()
     for line, shown in commands_to_run(path):
         run = run_line(project, line)
         assert run.code == 0, (line, run.out, run.err)
