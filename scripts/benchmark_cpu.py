@@ -104,6 +104,7 @@ def main() -> None:
     parser.add_argument("venv", type=Path)
     parser.add_argument("models", type=Path, help="the folder that benchmark_programs.py has filled")
     parser.add_argument("--only", nargs="+", choices=SITUATIONS, default=list(SITUATIONS))
+    parser.add_argument("--programs", nargs="+", choices=ITEMS, help="in place of each situation's own")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     bench = Bench(arguments.venv, arguments.models)
@@ -112,7 +113,8 @@ def main() -> None:
         time_the_import(bench)
     for situation in arguments.only:
         print(situation, flush=True)
-        gains = [measure(bench, situation, program, arguments.runs) for program in SITUATIONS[situation][0]]
+        programs = arguments.programs or SITUATIONS[situation][0]
+        gains = [measure(bench, situation, program, arguments.runs) for program in programs]
         print(f"  geometric mean: {geometric_mean(gains):.2f}", flush=True)
 
 
