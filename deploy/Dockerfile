@@ -1,6 +1,7 @@
-# Built where there is no GPU, and proven where it runs. From the checkout's root, after `pip wheel --no-deps -w dist .`:
+# Built where there is no GPU, and proven where it runs. Copy this file into your project, beside its requirements.txt
+# and the tool's wheel, which `pip wheel --no-deps PATH/TO/imprint-setup` makes. Put `.venv` into .dockerignore.
 #
-#   docker build -f deploy/Dockerfile -t my-app dist
+#   docker build -t my-app .
 #   docker run --gpus all my-app python -m my_app
 FROM python:3.12-slim
 
@@ -12,6 +13,12 @@ RUN if [ -n "$WEBGPU" ]; then \
 
 COPY imprint_setup-*.whl /opt/wheel/
 RUN python -m venv /opt/tool && /opt/tool/bin/pip install --no-cache-dir /opt/wheel/*.whl
+
+# Your packages come first. Installed after the tool's run, one that needs onnxruntime could undo it.
+WORKDIR /app
+COPY requirements.txt .
+RUN python -m venv /opt/app && /opt/app/bin/pip install --no-cache-dir -r requirements.txt
+COPY . .
 RUN --mount=type=cache,target=/var/cache/imprint \
     /opt/tool/bin/imprint-setup --venv /opt/app --profile gpu --no-smoke --cache-dir /var/cache/imprint \
     ${WEBGPU:+--placement overlay --beside webgpu}

@@ -184,6 +184,9 @@ def test_from_a_no_to_a_late_start_and_a_failed_one(world, start, shared):
         script.write_text("import setup_tool; setup_tool.enable_gpu(lambda size: print('asked'))")
         assert world.text(script, command=[world.python]).out == "asked\n", "another script of that name got the no"
 
+    script.write_text("import setup_tool; setup_tool.enable_gpu(consent=False)")
+    assert "not a function" in world.text(script, command=[world.python]).err
+
     late = start(before="import onnxruntime")
     assert late["restart_needed"]
     assert late["provider"] == "CPU"

@@ -69,6 +69,15 @@ def test_an_installed_tool_is_tuned_from_any_folder_and_stays_so_after_its_upgra
     assert world.run("status", "--venv", run["environment"])["packages"]["speaker"] == "2"
     assert last_line(tool(world, "speak", world.model)) == CUDA
 
+    assert len(world.run("tune", "--forget", "--python", "speak", cwd=world.work)["forgotten"]) == 1
+    assert snapshot(world.work) == before
+
+
+def test_no_environment_is_made_for_programs_to_tune_themselves_in_and_status_names_a_missing_one(world):
+    run = world.run("tune", "--auto", cwd=world.work)
+    assert (run["error"]["code"], list(world.work.iterdir())) == ("no_environment", [])
+    assert "There is no environment at" in world.run("status", "--venv", "typo").warnings
+
 
 def tune(world, *command, **env):
     return world.text("tune", "--json", "--long-running", "--", *command, world.model, cwd=world.work, **env)

@@ -5,7 +5,8 @@ FROM python:3.12-slim
 
 COPY imprint_setup-*.whl /opt/wheel/
 RUN python -m venv /opt/tool && /opt/tool/bin/pip install --no-cache-dir /opt/wheel/*.whl
-RUN python -m venv /opt/app && /opt/app/bin/pip install --no-cache-dir fastapi onnxruntime uvicorn
+# A tuned setting holds for one version of onnxruntime.
+RUN python -m venv /opt/app && /opt/app/bin/pip install --no-cache-dir fastapi onnxruntime==1.32.0 uvicorn
 
 # The run finds imprint-tuned.json here, and makes the rewritten copies that it names.
 WORKDIR /service

@@ -9,6 +9,7 @@ with socket.create_server(("127.0.0.1", 0)) as listener, open("requests.jsonl", 
     command = [sys.executable, "-m", "uvicorn", "--fd", str(listener.fileno()), "--no-access-log", "app:api"]
     with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
         client = http.client.HTTPConnection(*listener.getsockname(), timeout=120)
+        listener.close()  # so that a request fails at once if the server has
         try:
             for line in requests:
                 client.request("POST", "/run", line, {"Content-Type": "application/json"})

@@ -37,6 +37,8 @@ def set_up_application(
     memo: Memo,
 ) -> dict[str, Any]:
     """The reply, as a document. Only a wrong argument is an error, since that is for the author to correct."""
+    if not (consent is None or callable(consent)):  # False must not be taken for the default, which may download
+        raise SetupError("usage", f"consent is {consent!r}, and not a function.", "Give one such as `lambda _: False`.")
     settings: dict[str, object] = {"placement": "overlay"}
     for key, words in parsed(arguments).items():
         settings[key] = words if key == "tune" else list(words)

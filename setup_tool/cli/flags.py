@@ -75,7 +75,7 @@ DRY_RUN = option("--dry-run", help="Show what would change, and write nothing.")
 TEST_LIMIT = option("--smoke-timeout", **SECONDS, default=SMOKE_TIMEOUT, help="How long the smoke test may take.")
 ENVIRONMENT = [
     option("--venv", **FOLDER, help="The environment.  [default: VIRTUAL_ENV, else the project's, else ./.venv]"),
-    option("--python", type=click.Path(), help="Or an interpreter, such as conda's. A new --venv is made from it."),
+    option("--python", type=click.Path(), help="Or a Python, or a pipx program's name. A new --venv is made from it."),
 ]
 SOURCES = [
     option("--index-url", metavar="URL", help="The package index.  [default: pip's]"),

@@ -107,7 +107,7 @@ def _run(console: Console, run: dict[str, Any], lacks_gpu: bool) -> None:
         else:
             console.warn(reason["message"], reason["fix"], f"[{reason['code']}]")
     if lacks_gpu:
-        console.warn("--require-gpu was given, and no GPU is proven.")
+        console.warn("--require-gpu was given, and no GPU is proven. Leave it out to go on with the CPU.")
 
     _situation(console, run)
     if run["dry_run"] or console.verbose:
@@ -175,7 +175,7 @@ def _passed_over(document: dict[str, Any]) -> list[str]:
 
 def _last_test(now: dict[str, Any]) -> str:
     if not now["verdict"]:
-        return "none has run here"
+        return "none has run on a GPU here"
     result = "passed" if now["verdict"] == "ok" else "failed"
     test = f"{result} on {now['recorded_key']['gpu'] or 'no GPU'}, {(now['verdict_time'] or 'undated')[:10]}."
     if result == "failed" and (now["verdict_reason"] or "") not in now["reason"]["message"]:

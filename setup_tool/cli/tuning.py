@@ -116,6 +116,9 @@ def _switch(console: Console, options: Options) -> int:
     with prepared(options, console.progress) as environment:
         from ..install.set_up import set_up
 
+        search = environment.search
+        if search and not (environment.exists or search.project or search.tool):  # no program would run in a new one
+            environment.require()
         code = show(console, set_up(options, environment, console.progress).to_dict(), options.require_gpu)
     on = "A program now keeps a few of its inputs in the cache, until it has ended and its models are tuned."
     row(console, "Tuning", on if options.tune == "auto" else "Programs no longer tune themselves. Their settings stay.")
@@ -323,7 +326,8 @@ def _show_forgotten(console: Console, reply: Forgotten) -> None:
     row(console, "Still tuned" if reply.forgotten else "Tuned", *dict.fromkeys(each.model for each in reply.models))
     _show_shared(console, reply.shared_file)
     if not (reply.forgotten or reply.models):
-        row(console, "Done", "No model is tuned here.", tone="good")
+        row(console, "Done", "No model is tuned in this environment.", tone="good")
+        row(console, "Next", "For a program of pipx or `uv tool`, add `--python PROGRAM`.")
 
 
 def _show_shared(console: Console, file: str | None) -> None:

@@ -216,6 +216,8 @@ def damaged_records(snapshot: Snapshot) -> list[Reason]:
 def _warnings(snapshot: Snapshot, now: Current) -> list[str]:
     warnings = [sentences(reason.message, reason.fix) for reason in damaged_records(snapshot)]
     saved = snapshot.settings.saved
+    if snapshot.options.venv and not snapshot.environment.exists:
+        warnings.append(f"There is no environment at {snapshot.environment.root}. Check that path: a run creates it.")
     if saved.unreadable:
         warnings.append(f"{saved.path} is unreadable ({saved.unreadable}). Correct it.")
     if snapshot.has_unfinished_swap:

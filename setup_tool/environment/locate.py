@@ -86,7 +86,7 @@ class Environment:
 
     def require(self) -> None:
         if not self.exists:
-            fix = "Name one with --venv or --python. `imprint-setup` with no command would create it."
+            fix = "Name one with --venv or --python. For a program of pipx or `uv tool`, add `--python PROGRAM`."
             raise SetupError("no_environment", f"There is no environment at {self.root}.", fix)
 
     def is_same_as(self, other: "Environment | None") -> bool:
@@ -168,6 +168,10 @@ def locate_unchecked(options: Options, *, heeds_active: bool = True) -> Environm
     """The one that is named, active or found, even if the user may mean another."""
     if options.python and not options.venv:
         is_an_applications = options.host is not None
+        program = shutil.which(options.python)
+        its_python = interpreter_of(program) if program else None
+        if its_python and its_python != program:  # a console script, as pipx installs it, stands for its environment
+            return replace(of_interpreter(its_python), stands_apart=True)
         environment = of_interpreter(str(options.python))
         return replace(environment, is_an_applications=is_an_applications, stands_apart=is_an_applications)
     read: Reads = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .._plumbing import reads
-from .._plumbing.words import listed
+from .._plumbing.words import count, listed
 from ..documents import storage
 from ..documents.runs import ModelSetting
 from ..documents.stored import SessionOutcome, SessionOutcomes, TunedModel
@@ -119,7 +119,7 @@ class TunedHere:
         elif any(map(store.why_switched_off, (model.provider for model in self.entries))):
             fix = "Unset that variable."
         elif wanted:
-            fix += f" Do that on such a machine, and commit {records.SHARED_FILE}. Take out any model that is gone."
+            fix += f" Do that on such a machine, and commit {records.SHARED_FILE}. `tune --forget` drops a model."
         return Reason("not_tuned", message or "No model is tuned here.", fix)
 
     def _is_still_needed(self, model: TunedModel) -> bool:
@@ -142,7 +142,8 @@ class TunedHere:
         """Only a session can tell its workers and its own threads."""
         why = self.why_lapsed(model) or store.why_switched_off(model.provider)
         if not why and model.holds_for and model.holds_for["cores"] != cores.usable():
-            return f"it was tuned for {store.in_words(model.holds_for)}, and programs may use {cores.usable()}"
+            usable = count(cores.usable(), "core")
+            return f"it was tuned for {store.in_words(model.holds_for)}, and programs may use {usable}"
         return why
 
 

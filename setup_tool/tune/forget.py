@@ -86,5 +86,6 @@ def _named(name: str, saved: Sequence[TunedModel], digests: Digests) -> list[Tun
             named.append(model)
     named = named or [model for model in saved if model.model.endswith(os.sep + name.replace("/", os.sep))]
     if not named:
-        raise SetupError("not_tuned", f"{name} has no tuned setting.", "`imprint-setup status` lists those that have.")
+        fix = "`imprint-setup status` lists them. For a program of pipx or `uv tool`, add `--python PROGRAM`."
+        raise SetupError("not_tuned", f"{name} is no tuned model of this environment.", fix)
     return named

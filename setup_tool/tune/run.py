@@ -51,6 +51,8 @@ def tune(request: Request, options: Options, progress: Progress) -> Tuned:
     )
     if is_refused:
         return before
+    if options.tune == "auto":  # which is saved, however the command ends
+        progress(Event("step", "Programs now keep a few inputs in the cache, to tune themselves. --no-auto ends that."))
     require_data_folder(snapshot)
     tuner = Tuner(snapshot, request.timeout, progress, save.file_to_keep(snapshot, may_make=request.share))
     if not tuner.gpus:
@@ -84,9 +86,8 @@ def _tune(request: Request, tuner: Tuner, cache: Path, before: Tuned) -> Tuned:
             added_seconds = time.monotonic() - started
         reason, verified = reply.reason_of(findings, str(environment.home)), None
         if request.verify and any(finding.winner for finding in findings):
-            models = save.with_findings(
-                read_tuned(settings.data_dir).document.models, findings, tuner.snapshot.decision
-            )
+            earlier = read_tuned(settings.data_dir).document.models
+            models = save.with_findings(earlier, findings, tuner.snapshot.decision)
             read_tuned(on_trial).write(TunedModels(models=models))
             second, recordings = run_command(on_trial, "Running the command again, with the new settings")
             verified = reply.verification(findings, first, second, recordings, is_long_running=is_long_running)
@@ -101,9 +102,8 @@ def _tune(request: Request, tuner: Tuner, cache: Path, before: Tuned) -> Tuned:
 
     results, unneeded, shared_file = [], [], tuner.shared_file
     for finding in findings:
-        results.append(
-            reply.result_of(finding, save.live_entries(finding.recording, tuner.snapshot), settings.data_dir)
-        )
+        saved = save.live_entries(finding.recording, tuner.snapshot)
+        results.append(reply.result_of(finding, saved, settings.data_dir))
     if any(package.ours for package in current(tuner.snapshot).libraries):  # only those can be left out
         unneeded = reply.unneeded_by_all(findings, results, settings.without)
     after = {

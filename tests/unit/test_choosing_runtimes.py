@@ -15,6 +15,7 @@ from setup_tool.install.choose.runtimes import choose, placement_for
 from setup_tool.install.prove.attempts import execute, predict
 from setup_tool.install.prove.outcome import Attempt
 from setup_tool.install.summary import attempts_of, beside_of, changes_of
+from setup_tool.messages import Reason
 from setup_tool.smoke.causes import Cause
 
 from ..kit.desk import Desk, driver, main_of, names
@@ -132,7 +133,19 @@ def test_a_run_that_ends_on_cpu_names_what_would_help(desk, answer, words):
 )
 def test_webgpu_needs_a_loader_and_a_real_adapter(desk, graphics, code):
     desk.answer, desk.graphics = Driver("absent"), graphics
-    assert attempts_of(desk.outcome(fallback=("webgpu",)))[1].reason.code == code
+    outcome = desk.outcome(fallback=("webgpu",))
+    reason = attempts_of(outcome)[1].reason
+    assert reason.code == code
+    assert reason.fix is None or reason.fix in outcome.reason.fix
+
+
+def test_a_no_to_a_fallbacks_download_is_the_reason(desk):
+    def decline(candidate, base):
+        return Attempt(candidate, base, skipped=Reason("download_declined", "") if candidate.is_gpu_runtime else None)
+
+    desk.answer = driver("12.8")
+    snapshot = desk.snapshot(fallback=("cuda12",))
+    assert execute(snapshot, choose(snapshot), decline).reason.code == "download_declined"
 
 
 @pytest.mark.parametrize(

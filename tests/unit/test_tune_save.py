@@ -12,6 +12,7 @@ from setup_tool.tune.choose.choice import Finding
 from setup_tool.tune.measure.bench import Fault, Graph, Measured
 from setup_tool.tune.tuner import BEYOND_THE_LIMIT
 from setup_tool.user_python.imprint_runtime.decision import Decision
+from setup_tool.user_python.imprint_runtime.tuned.store import why_lapsed
 
 from .test_series import CPU, CUDA, DEFAULT, recorded
 
@@ -36,6 +37,19 @@ def entry(setting=CUDA, changes=None, **fields):
 
 def after(earlier, found):
     return [model.setting for model in save.with_findings([earlier], [found], DECISION) if not model.as_is]
+
+
+@pytest.mark.parametrize(("build", "holds"), [("onnxruntime-1.30", True), ("onnxruntime-1.31", False)])
+def test_threads_hold_for_either_build_of_one_version(build, holds):
+    threads = {
+        "provider": CPU.provider,
+        "gpu": None,
+        "holds_for": {"cores": 2},
+        "packages": {"onnxruntime-gpu": "1.30"},
+    }
+    on_the_cpu = Decision()
+    on_the_cpu.build = f"{build}.dist-info"
+    assert (why_lapsed(entry(changes=threads).entry, on_the_cpu) is None) == holds
 
 
 def test_a_winner_replaces_only_the_entry_of_the_same_bytes_options_and_gpu():

@@ -127,5 +127,7 @@ def _version_conflict(contents: Contents, build: Pin | Distribution, lock: Lock)
                 is_a_fallback = lock.name != MAIN.lock and isinstance(build, Pin)
                 if is_a_fallback and demand.asks_for_newer_than(build.version):  # no lock could give that
                     fix = f"Let {demand.by.name} allow {name} {build.version}, install it again, and repeat this run."
+                if contents.environment.is_an_applications:  # which always takes the shipped locks
+                    fix = f"The author of {demand.by.name} has to allow {name} {build.version}."
                 return Reason("conflict", f"Programs would get {build}, but {demand}.", fix)
     return None

@@ -102,12 +102,15 @@ def require_command(snapshot: Snapshot) -> None:
         raise
     if search and not (environment.exists or search.project or search.tool or means_python(command[0])):
         message = f"{command[0]} is no program of an environment with ONNX Runtime, and this folder has no environment."
-        fix = "Name the one that it runs models in, with --venv or --python. For a new one, add `--venv .venv`."
+        fix = (
+            "Name the one that it runs models in, with --venv or --python. If pipx installed it without ONNX Runtime, "
+            "add that with `pipx inject`. A program in native code cannot be tuned."
+        )
         raise SetupError("no_environment", message, fix)
 
 
 def read_only(snapshot: Snapshot, what: str) -> SetupError:
-    fix = "Run as a user who may write there. If it is part of an image, rebuild that with these locks and options."
+    fix = "Run as a user who may write there. For an image, run this in the build, after every `pip install`."
     if snapshot.options.host or snapshot.environment.stands_apart:
         fix = "Run it once as a user who may write there, or install it for yourself with `uv tool install` or pipx."
     return SetupError("not_writable", f"{snapshot.environment.root} is read-only, and needs {what} changed.", fix)

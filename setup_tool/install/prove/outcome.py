@@ -23,6 +23,7 @@ from ..choose.runtimes import placement_for
 from .stage import Staged
 
 _NOT_ABOUT_THE_RUNTIME = ("download_declined", "download_failed", "index_unreachable", "disk_full", "not_writable")
+_CAN_BE_MENDED = ("conflict", "vulkan_missing", "no_adapter")
 
 
 @dataclass(frozen=True)
@@ -185,9 +186,11 @@ class Outcome:
             return Reason("profile_cpu", "The profile is cpu.")
         if why_not.code in _NOT_ABOUT_THE_RUNTIME or any(attempt.blamed for attempt in self.attempts):
             return why_not  # no fallback cures those
-        for attempt in reversed(self.attempts):  # a fallback can fit the machine, and yet conflict with a requirement
-            role, skipped = attempt.candidate.role, attempt.skipped
-            if role == "fallback" and skipped and skipped.code == "conflict" and why_not.code != "conflict":
+        for attempt in reversed(self.attempts):  # a fallback can fit the machine, and yet be skipped
+            skipped = attempt.skipped if attempt.candidate.role == "fallback" else None
+            if skipped and skipped.code == "download_declined":
+                return skipped
+            if skipped and skipped.code in _CAN_BE_MENDED and skipped.code != why_not.code:
                 hint = f"Or, to get {attempt.candidate.backend}: {skipped.fix}"
         return replace(why_not, fix=sentences(why_not.fix, hint) or None)
 

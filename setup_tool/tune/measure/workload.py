@@ -132,7 +132,8 @@ class Workload:
     def measure(self, settings: Sequence[Setting]) -> list[Timed]:
         """Nothing, if it fails. The first setting that is ever measured must be the program's own."""
         names = ", ".join(recording.short_name for recording in self.recordings)
-        self._bench.progress(Event("step", f"Timing threads for {names}, with {count(self._callers, 'call')} at once"))
+        how = f"with {count(self._callers, 'call')} at once, in {count(len(settings), 'way')}"
+        self._bench.progress(Event("step", f"Timing threads for {names}, {how}"))
         request = {
             "settings": settings,
             "models": list(map(self._as_replayed, self.recordings)),

@@ -173,6 +173,8 @@ def why_lapsed(entry: dict[str, Any], decision: Decision) -> str | None:
     if entry["provider"] not in offered and not entry.get("as_is"):
         return f"{entry['provider']} is no longer on offer"
     packages = packages_in_force(decision)
+    if decision.build and not entry["gpu"]:  # either build has the same kernels for the CPU
+        packages["onnxruntime"] = packages["onnxruntime-gpu"] = folders.name_and_version(decision.build)[1]
     for name, version in entry["packages"].items():
         if packages.get(name) != version:
             return f"it was tuned with {name} {version}, and programs get {packages.get(name, 'none')}"
@@ -181,7 +183,7 @@ def why_lapsed(entry: dict[str, Any], decision: Decision) -> str | None:
 
 def why_as_is(entry: dict[str, Any]) -> str:
     """For an entry without a setting."""
-    return "it is best as it is" if entry["as_is"] == "no_faster" else f"`tune` left it as it is (`{entry['as_is']}`)"
+    return "it is best as it is" if entry["as_is"] == "no_faster" else f"`tune` left it as it is [{entry['as_is']}]"
 
 
 def copy_path(folder: str, sha256: str) -> str:
