@@ -33,8 +33,7 @@ class Line:
     def cannot_be_locked(self) -> SetupError:
         shown = f"`{safe_line(self.text)}`"
         if shown == "`...`":  # all of it is hidden, since it may hold a password
-            named = re.match(r"[\w.-]+(?= @ )", self.text)
-            shown = f"{named[0]} is from an address, and" if named else "an address"
+            shown = "an address"
         return invalid(
             f"{self.place}: {shown} cannot be locked.",
             "Name a package from an index, as in `numpy>=2`. For a repository, an address or a folder, build a wheel "

@@ -185,7 +185,6 @@ def test_a_lock_repeats_an_index_without_its_login_and_with_its_path(tmp_path, a
         ("exported.txt", 'lock-version = "1.0"\n[[packages]]\n', "Name it pylock.toml"),
         ("setup.py", "from setuptools import setup\n", "uv pip compile"),
         ("requirements.txt", "numpy\ngit+https://me:SECRET@example.test/x\n", "line 2: an address cannot be locked"),
-        ("requirements.txt", "app @ https://me:SECRET@example.test/x\n", "app is from an address"),
         ("requirements.txt", "-r gone.txt\n", "line 1: there is no"),
         ("requirements.txt", "-r requirements.txt\n", "includes itself"),
         ("requirements.txt", "-e elsewhere\n", "line 1: `-e elsewhere` cannot be locked"),
