@@ -168,7 +168,7 @@ def locate_unchecked(options: Options, *, heeds_active: bool = True) -> Environm
     """The one that is named, active or found, even if the user may mean another."""
     if options.python and not options.venv:
         is_an_applications = options.host is not None
-        program = shutil.which(options.python)
+        program = shutil.which(str(options.python))
         its_python = interpreter_of(program) if program else None
         if its_python and its_python != program:  # a console script, as pipx installs it, stands for its environment
             return replace(of_interpreter(its_python), stands_apart=True)
